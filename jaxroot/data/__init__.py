@@ -1,0 +1,1 @@
+"""How rows are visited and sums added up."""

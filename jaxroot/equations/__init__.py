@@ -1,0 +1,1 @@
+"""The sums over one batch of rows."""

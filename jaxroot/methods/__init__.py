@@ -1,0 +1,1 @@
+"""Which point to evaluate next. One file a method."""

@@ -1,0 +1,1 @@
+"""The driver, the stopping rule, diagnosis and the implicit derivative."""

@@ -1,0 +1,1 @@
+"""What an iteration will do, and what a fit can promise."""

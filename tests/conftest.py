@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
+
+SHARED = Path(os.environ.get("JAXROOT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference data sets. CI must have it; elsewhere its tests skip."""
+    if not SHARED.is_dir():
+        missing = pytest.fail if os.environ.get("CI") else pytest.skip
+        missing("no reference data: point JAXROOT_DATA at the folder")
+    return SHARED
+
+
+@pytest.fixture
+def float32():
+    """Run one test as a user who never turned x64 on."""
+    jax.config.update("jax_enable_x64", False)
+    yield
+    jax.config.update("jax_enable_x64", True)
