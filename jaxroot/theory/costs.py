@@ -1,0 +1,175 @@
+"""The work that gradient methods need on a strongly convex problem, and which is cheapest.
+
+Throughout, f is λ-strongly convex (`lam`), its gradient is L-Lipschitz, κ = L/λ, and the start
+lies at distance R from the minimiser x*.
+"""
+
+import math
+from dataclasses import dataclass
+
+from jaxroot.theory.bounds import as_count, as_positive
+
+
+def gd_rate(L: float, lam: float, *, step: float | None = None) -> float:
+    """The factor r by which gradient descent is sure to contract: ‖xₜ − x*‖ ≤ rᵗ·‖x₀ − x*‖.
+
+    For a `lam`-strongly convex function with an `L`-Lipschitz gradient and a step h ≤ 2/(λ + L),
+    r = √(1 − 2hλL/(λ + L)). The default is the best step, h = 2/(λ + L), where r = (L − λ)/(L + λ).
+
+    >>> gd_rate(9, 1)
+    0.8
+    """
+    L, lam = _as_curvatures(L, lam)
+    if step is None:
+        return (L - lam) / (L + lam)
+    step, best = as_positive("step", step), 2 / (lam + L)
+    # The best step must pass even if it was worked out in float32.
+    if step > best * (1 + 1e-6):
+        raise ValueError(f"The rate holds for steps up to 2/(lam + L) = {best:.6g}, not {step}.")
+    return math.sqrt(max(0.0, 1 - step * best * lam * L))
+
+
+def gd_steps(L: float, lam: float, eps: float, *, distance: float = 1.0) -> int:
+    """The steps T(ε) after which gradient descent is sure to have f(x) − f* ≤ `eps`.
+
+    With the step 2/(λ + L), r = `gd_rate(L, lam)` and a start at `distance` R from the minimiser,
+
+        T(ε) = max(0, ⌈ln(LR²/(2ε)) / (2·ln(1/r))⌉).
+
+    >>> gd_steps(9, 1, 1e-6, distance=2**0.5)
+    36
+    """
+    L, lam = _as_curvatures(L, lam)
+    eps = as_positive("eps", eps)
+    if distance == 0:
+        return 0
+    first_gap = L * as_positive("distance", distance) ** 2 / 2
+    if first_gap <= eps:
+        return 0
+    if lam == L:
+        return 1
+    # ln(1/r), in a form that keeps its digits when r is all but 1.
+    decay = math.log1p(2 * lam / (L - lam))
+    return math.ceil((math.log(first_gap) - math.log(eps)) / (2 * decay))
+
+
+def epoch_gd_bound(gradient_bound: float, lam: float, steps: int) -> float:
+    """Hazan and Kale's bound for EPOCH-GD with a budget of T gradients: E f(x) − f* ≤ 16Γ²/(λT).
+
+    The iterates must be projected on a bounded convex set, on which f(x) − f* ≥ (λ/2)‖x − x*‖² and
+    E‖ĝ‖² ≤ Γ², with Γ = `gradient_bound`. Each ĝ must be unbiased given the past, which holds for
+    sampling with replacement and not for shuffling.
+
+    >>> epoch_gd_bound(2.0, 0.5, 1000)
+    0.128
+    """
+    gamma = as_positive("gradient_bound", gradient_bound)
+    return 16 * gamma**2 / (as_positive("lam", lam) * as_count("steps", steps))
+
+
+@dataclass(frozen=True)
+class SolverCosts:
+    """The result of `solver_costs`. Print it for a table.
+
+    Attributes:
+        gd: Flops for gradient descent.
+        sgd: Flops for stochastic gradient descent.
+        normal_equations: Flops for forming and factorising XᵀX.
+        gd_steps: The passes over the data that `gd` pays for.
+        sgd_steps: The single rows that `sgd` pays for.
+        crossover_steps: Gradient descent beats the normal equations if it needs fewer steps.
+        crossover_kappa: It does so up to this κ. None if even one step costs too much.
+
+    >>> costs = solver_costs(n=10_000, d=100, kappa=2, eps=1e-6)
+    >>> costs.winner, costs.gd_steps, round(costs.crossover_steps, 2)
+    ('gd', 7, 25.08)
+    """
+
+    gd: float
+    sgd: float
+    normal_equations: float
+    gd_steps: int
+    sgd_steps: int
+    crossover_steps: float
+    crossover_kappa: float | None
+
+    @property
+    def winner(self) -> str:
+        """The name of the smallest cost: "gd", "sgd" or "normal_equations"."""
+        # A tie goes to the first, whose answer is exact.
+        return min(("normal_equations", "gd", "sgd"), key=lambda name: getattr(self, name))
+
+    def __str__(self) -> str:
+        methods = {
+            "gd": ("gradient descent", f"{self.gd_steps:,}"),
+            "sgd": ("SGD", f"{self.sgd_steps:,}"),
+            "normal_equations": ("normal equations", "1"),
+        }
+        width = max(len("steps"), *(len(steps) for _, steps in methods.values()))
+        lines = [f"{'method':16}  {'steps':>{width}}  {'flops':>8}"]
+        for name, (title, steps) in methods.items():
+            mark = "  cheapest" if name == self.winner else ""
+            lines.append(f"{title:16}  {steps:>{width}}  {getattr(self, name):.2e}{mark}")
+        reach = (
+            "no kappa" if self.crossover_kappa is None else f"kappa ≤ {self.crossover_kappa:.3g}"
+        )
+        lines.append(f"Gradient descent beats the normal equations for {reach}.")
+        return "\n".join(lines)
+
+
+def solver_costs(
+    n: int, d: int, kappa: float, eps: float, *, gradient_ratio: float = 1.0
+) -> SolverCosts:
+    """The flops that three methods need for least squares on a dense n×d matrix X.
+
+    Gradient descent takes `gd_steps` steps of 4nd flops; SGD takes the steps of 4d flops that
+    `epoch_gd_bound` asks for; the normal equations take nd² + d³/3. So gradient descent beats them
+    when it needs fewer than d/4 + d²/(12n) steps. These are flops and not seconds, and both step
+    counts are guarantees: a real run may need far fewer, above all with SGD.
+
+    Args:
+        n: The number of rows.
+        d: The number of columns.
+        kappa: The condition number L/λ of XᵀX, which is cond(X)².
+        eps: The objective gap to reach, as a share of LR²/2, the most it can be at the start.
+        gradient_ratio: Γ/(LR), the bound on one row's gradient over that on the mean gradient.
+            SGD takes 32κ·ratio²/ε steps. The default stands for rows that add no noise.
+
+    >>> print(solver_costs(n=10_000, d=100, kappa=100, eps=1e-6))
+    method                    steps     flops
+    gradient descent            346  1.38e+09
+    SGD               3,200,000,000  1.28e+12
+    normal equations              1  1.00e+08  cheapest
+    Gradient descent beats the normal equations for kappa ≤ 7.28.
+    """
+    n, d = as_count("n", n), as_count("d", d)
+    kappa, eps = as_positive("kappa", kappa), as_positive("eps", eps, below=1)
+    if kappa < 1:
+        raise ValueError(f"kappa is L/lam, so it is at least 1, not {kappa}.")
+
+    # Only ratios matter, so take λ = R = 1, which makes L = κ.
+    passes = gd_steps(kappa, 1, eps * kappa / 2)
+    # 16Γ²/(λT) = ε·LR²/2, solved for T.
+    rows = math.ceil(32 * kappa * as_positive("gradient_ratio", gradient_ratio) ** 2 / eps)
+    crossover = d / 4 + d**2 / (12 * n)
+    return SolverCosts(
+        gd=4.0 * n * d * passes,
+        sgd=4.0 * d * rows,
+        normal_equations=n * d**2 + d**3 / 3,
+        gd_steps=passes,
+        sgd_steps=rows,
+        crossover_steps=crossover,
+        crossover_kappa=_largest_kappa(math.ceil(crossover) - 1, eps),
+    )
+
+
+def _largest_kappa(steps: int, eps: float) -> float | None:
+    """Solve r^(2·steps) = ε for κ, using ln(1/r) = 2·artanh(1/κ)."""
+    return 1 / math.tanh(-math.log(eps) / (4 * steps)) if steps else None
+
+
+def _as_curvatures(L: float, lam: float) -> tuple[float, float]:
+    L, lam = as_positive("L", L), as_positive("lam", lam)
+    if lam > L:
+        raise ValueError(f"lam = {lam} exceeds L = {L}, but L is the larger curvature.")
+    return L, lam
