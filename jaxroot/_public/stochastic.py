@@ -1,0 +1,1 @@
+"""Names for the top level."""

@@ -1,0 +1,103 @@
+"""Sparse matrices as pytrees: CSR for the whole data, coordinates for one batch."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SparseRows:
+    """A batch's entries in row order, padded with zeros to a fixed length."""
+
+    values: Array
+    rows: Array
+    columns: Array
+    shape: tuple[int, int] = field(metadata={"static": True})
+
+    def __matmul__(self, other: Array) -> Array:
+        picked = other.at[self.columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return _add_up(self._times(picked), self.rows, self.shape[0])
+
+    def transposed_times(self, other: Array) -> Array:
+        if other.shape[1:] == (1,):
+            return self.transposed_times(other[:, 0])[:, None]
+        picked = other.at[self.rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return _add_up(self._times(picked), self.columns, self.shape[1])
+
+    def squared(self) -> "SparseRows":
+        return replace(self, values=self.values**2)
+
+    def _times(self, picked: Array) -> Array:
+        return self.values.reshape(-1, *[1] * (picked.ndim - 1)) * picked
+
+
+def _add_up(entries: Array, targets: Array, length: int) -> Array:
+    zeros = jnp.zeros((length, *entries.shape[1:]), entries.dtype)
+    return zeros.at[targets].add(entries, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def dense(leaf: Any) -> Array:
+    """One batch's leaf as an array."""
+    if not isinstance(leaf, SparseRows):
+        return leaf
+    return jnp.zeros(leaf.shape, leaf.values.dtype).at[leaf.rows, leaf.columns].add(leaf.values)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sparse:
+    """A whole CSR matrix, in O(nonzeros + rows) memory however uneven its rows are."""
+
+    values: Any
+    columns: Any
+    rows: Any  # the row of each entry
+    starts: Any
+    shape: tuple[int, int] = field(metadata={"static": True})
+    # No 2ᵏ neighbouring rows hold more than capacities[k] entries.
+    capacities: tuple[int, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, matrix: Any, length: int | None = None) -> "Sparse":
+        """From canonical SciPy CSR, its entries padded to `length`."""
+        n, starts = matrix.shape[0], matrix.indptr.astype(np.int32, copy=False)
+        if matrix.nnz >= 2**31:
+            raise ValueError("A sparse matrix holds under 2³¹ entries at once: use a Stream.")
+        rows = np.repeat(np.arange(n, dtype=np.int32), np.diff(starts))
+        entries = [matrix.data, matrix.indices.astype(np.int32, copy=False), rows]
+        if padding := max(length or 0, 1, matrix.nnz) - matrix.nnz:
+            entries = [np.pad(array, (0, padding)) for array in entries]
+        spans = [min(2**k, n) for k in range((n - 1).bit_length() + 1)]
+        capacities = [max(int(np.max(starts[span:] - starts[:-span])), 1) for span in spans]
+        return cls(entries[0], entries[1], entries[2], starts, matrix.shape, tuple(capacities))
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    def window(self, start: Any, size: int) -> SparseRows:
+        shape = (size, self.shape[1])
+        if size == self.shape[0]:
+            return SparseRows(self.values, self.rows, self.columns, shape)
+        capacity = self.capacities[(size - 1).bit_length()]
+        values, rows, columns = (
+            lax.dynamic_slice_in_dim(entries, self.starts[start], capacity)
+            for entries in (self.values, self.rows, self.columns)
+        )
+        inside = (rows >= start) & (rows < start + size)
+        rows = jnp.clip(rows - start, 0, size - 1).astype(jnp.int32)
+        return SparseRows(jnp.where(inside, values, 0), rows, columns, shape)
+
+    def take(self, index: Array) -> SparseRows:
+        """Any rows, each padded to the length of the longest."""
+        positions = self.starts[index, None] + jnp.arange(self.capacities[0], dtype=jnp.int32)
+        inside = positions < self.starts[index + 1, None]
+        positions = jnp.where(inside, positions, 0)
+        rows = jnp.broadcast_to(jnp.arange(len(index), dtype=jnp.int32)[:, None], inside.shape)
+        values = jnp.where(inside, self.values[positions], 0)
+        shape = (len(index), self.shape[1])
+        return SparseRows(values.ravel(), rows.ravel(), self.columns[positions].ravel(), shape)

@@ -1,0 +1,207 @@
+"""From data as users hold it to checked arrays of equal length."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jaxroot.data.weighted import Weighted
+from jaxroot.numerics.control import is_traced
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What one row looks like, and what its parts are called."""
+
+    tree: Any
+    shapes: tuple[jax.ShapeDtypeStruct, ...]
+    sparse: tuple[bool, ...]
+    labels: tuple[str, ...]
+    columns: tuple[tuple[str, ...] | None, ...]
+
+    @property
+    def row(self) -> Any:
+        return self.tree.unflatten(self.shapes)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows that are not yet on a device. Leaves are NumPy, CSR or JAX arrays."""
+
+    leaves: list[Any]
+    count: Any
+    sampling: Any
+    schema: Schema
+
+    def __len__(self) -> int:
+        return self.leaves[0].shape[0]
+
+    def __getitem__(self, rows: Any) -> "Table":
+        leaves, count, sampling = jax.tree.map(
+            lambda leaf: leaf[rows], (self.leaves, self.count, self.sampling)
+        )
+        return Table(leaves, count, sampling, self.schema)
+
+    def padded(self, length: int) -> "Table":
+        """Lengthened with copies of a real row that count for nothing."""
+        count = np.ones(len(self), np.float32) if self.count is None else np.asarray(self.count)
+        if length == len(self):
+            return replace(self, count=count)
+        # The shortest row keeps sparse padding small.
+        sizes = [np.diff(leaf.indptr) for leaf in self.leaves if scipy.sparse.issparse(leaf)]
+        filler = np.full(length - len(self), np.argmin(sum(sizes)))
+        longer = self[np.concatenate([np.arange(len(self)), filler])]
+        return replace(longer, count=np.pad(count, (0, len(filler))))
+
+
+def read_table(data: Any, prepare: Callable[[Any], Any] = lambda rows: rows) -> Table:
+    """Check `data`, letting a model `prepare` it first. It may have no rows."""
+    weights = data if isinstance(data, Weighted) else Weighted(data)
+    if isinstance(data, Weighted) and data.sampling is None and data.frequency is None:
+        raise TypeError("Weighted needs `sampling=` or `frequency=` weights.")
+    found, tree = jax.tree.flatten_with_path(weights.data, is_leaf=is_typed_out)
+    if not found:
+        raise ValueError("The data holds no arrays.")
+    labels = tuple("data" + jax.tree_util.keystr(path) for path, _ in found)
+    originals = [leaf for _, leaf in found]
+    _check_same_index([*originals, weights.sampling, weights.frequency])
+    columns = tuple(_column_names(leaf) for leaf in originals)
+    arrays = [as_array(leaf, label) for leaf, label in zip(originals, labels, strict=True)]
+    n = arrays[0].shape[0]
+    for array, label in zip(arrays, labels, strict=True):
+        _check_length(array, label, n, labels[0])
+    arrays = tree.flatten_up_to(prepare(tree.unflatten(arrays)))
+    leaves = [_numeric(*described) for described in zip(arrays, labels, columns, strict=True)]
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], row_dtype(leaf.dtype)) for leaf in leaves)
+    sparse = tuple(scipy.sparse.issparse(leaf) for leaf in leaves)
+    return Table(
+        leaves,
+        count=_weights(weights.frequency, "frequency", n),
+        sampling=_weights(weights.sampling, "sampling", n),
+        schema=Schema(tree, shapes, sparse, labels, columns),
+    )
+
+
+def row_dtype(stored: Any) -> Any:
+    """The type that H sees. Short integers widen, since `2 * y - 1` wraps round in uint8."""
+    if jnp.issubdtype(stored, jnp.integer):
+        return jnp.result_type(int)
+    if jnp.issubdtype(stored, jnp.floating):
+        return jax.dtypes.canonicalize_dtype(jnp.promote_types(stored, np.float32))
+    return stored
+
+
+def is_typed_out(value: Any) -> bool:
+    """Whether this is an array written as a list, rather than a pytree of arrays."""
+    if not isinstance(value, list | tuple):
+        return False
+    if not value or isinstance(value[0], Number | np.bool_ | str):
+        return True
+    return isinstance(value, list) and is_typed_out(value[0])
+
+
+def as_array(leaf: Any, label: str) -> Any:
+    leaf = getattr(leaf, "__wrapped__", leaf)  # formulaic's matrices are proxies
+    if scipy.sparse.issparse(leaf):
+        if leaf.ndim != 2:
+            raise ValueError(f"{label} is sparse, so must be a matrix, but has shape {leaf.shape}.")
+        matrix = scipy.sparse.csr_array(leaf)
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return matrix if matrix.dtype.kind in "fc" else matrix.astype(jnp.result_type(float))
+    if np.ma.isMaskedArray(leaf):
+        leaf = leaf.astype(float).filled(np.nan)
+    try:
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    except ValueError as error:
+        raise ValueError(f"{label} is not an array: its rows differ in length.") from error
+    if array.ndim == 0:
+        raise TypeError(
+            f"{label} is a single {type(leaf).__name__}, not an array with a row for each sample. "
+            "Give constants to H with jax.tree_util.Partial, and batches with jaxroot.Stream."
+        )
+    return array
+
+
+def _numeric(array: Any, label: str, columns: tuple[str, ...] | None) -> Any:
+    if isinstance(array, jax.Array) and not jnp.iscomplexobj(array):
+        return array
+    if array.dtype.kind == "O":  # frames of mixed types, and nullable columns
+        matrix = array.reshape(len(array), -1)
+        names = columns or range(matrix.shape[1])
+        parts = [
+            _floats(c, f"Column {n!r} of {label}") for c, n in zip(matrix.T, names, strict=False)
+        ]
+        array = np.stack(parts, axis=1).reshape(array.shape)
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.kind in "biu"):
+        what = f"{label} (column {columns[0]!r})" if columns else label
+        raise TypeError(f"{what} holds {array.dtype} values, not real numbers.")
+    if array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, row_dtype(int)):
+        limits = np.iinfo(row_dtype(int))
+        if array.min() < limits.min or array.max() > limits.max:
+            raise ValueError(f"{label} holds integers beyond {limits.dtype}: convert it to floats.")
+    if array.dtype == np.float64 and not jax.config.jax_enable_x64:
+        warnings.warn(
+            "float64 data is cut to float32. To keep its precision, first call "
+            'jax.config.update("jax_enable_x64", True); to accept this, pass float32.',
+            stacklevel=2,
+        )
+    if array.dtype.kind == "f" and array.dtype != (kept := row_dtype(array.dtype)):
+        return array.astype(kept)
+    return array
+
+
+def _floats(column: np.ndarray, what: str) -> np.ndarray:
+    for row, value in enumerate(column):
+        if not isinstance(value, Number | np.bool_):
+            fault = "text" if isinstance(value, str) else "a missing or non-numeric value"
+            raise ValueError(f"{what} holds {fault} in row {row}: {value!r}.")
+    return column.astype(float)
+
+
+def _weights(weights: Any, kind: str, n: int) -> Any:
+    if weights is None:
+        return None
+    label = f"`{kind}`"
+    array = jnp.asarray(weights) if is_traced(weights) else np.asarray(as_array(weights, label))
+    _check_length(array, label, n, "the data")
+    if array.size != n:
+        raise ValueError(f"{label} must be one weight a row, but has shape {array.shape}.")
+    array = array.reshape(n).astype(jnp.result_type(float))
+    if is_traced(array):
+        return jnp.where(array < 0, jnp.nan, array)
+    if (bad := np.flatnonzero(~(np.isfinite(array) & (array >= 0)))).size:
+        raise ValueError(
+            f"Weights must be finite and not negative, but {label} is {array[bad[0]]} "
+            f"in row {bad[0]}."
+        )
+    return array
+
+
+def _column_names(leaf: Any) -> tuple[str, ...] | None:
+    if spec := getattr(leaf, "model_spec", None):
+        return tuple(spec.column_names)
+    if hasattr(leaf, "columns"):
+        return tuple(map(str, leaf.columns))
+    return (name,) if isinstance(name := getattr(leaf, "name", None), str) and name else None
+
+
+def _check_length(array: Any, label: str, n: int, other: str) -> None:
+    if array.shape[0] != n:
+        raise ValueError(f"{label} has {array.shape[0]} rows, but {other} has {n}.")
+
+
+def _check_same_index(leaves: list[Any]) -> None:
+    indexes = [leaf.index for leaf in leaves if hasattr(leaf, "iloc")]
+    if any(len(index) == len(indexes[0]) and not index.equals(indexes[0]) for index in indexes):
+        raise ValueError(
+            "The pandas objects in the data have different indexes, so their rows may not match. "
+            "Align them, or pass `.to_numpy()` to match rows by position."
+        )

@@ -1,0 +1,26 @@
+"""Rows with weights."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weighted:
+    """Data with a weight for each row, usable wherever data is, and as a batch of a `Stream`.
+
+    Both kinds give the same root, but not the same standard errors. A `frequency` says how many
+    identical observations a row stands for. A `sampling` weight (an inverse probability, say) says
+    how much one observation matters; only ratios of them count.
+
+    >>> data = jaxroot.Weighted(np.array([1.0, 4.0]), frequency=[2, 1])
+    >>> print(jaxroot.solve(lambda x, theta: x - theta, data, 0.0).theta)
+    2.0
+    """
+
+    data: Any
+    _: KW_ONLY
+    sampling: Any = None
+    frequency: Any = None

@@ -1,0 +1,139 @@
+"""One traced equation, and its weighted sums over a batch of rows."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxroot.data.batch import Batch
+from jaxroot.data.sparse import SparseRows, dense
+from jaxroot.equations.factoring import Factoring, factor
+from jaxroot.equations.graph import Traced
+from jaxroot.equations.products import Products
+from jaxroot.numerics.floats import irregular
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Equation:
+    """`function(row, θ)` on a flat θ gives `(H,)`, or `(H, loss)` where H = −∇loss.
+
+    Sums are by `vmap` and `jacfwd`, or by matrix products where H has linear predictors.
+    """
+
+    function: Traced
+    sparse: tuple[bool, ...] = field(metadata={"static": True})  # for each leaf of a row
+
+    def __call__(self, row: Any, theta: Array) -> Array:
+        return self.function(row, theta)[0]
+
+    @property
+    def has_loss(self) -> bool:
+        return len(self.function.graph.outputs) > 1
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return self.function.graph.inputs[-1].size
+
+    @property
+    def form(self) -> Factoring | None:
+        """The linear predictors, if there are fewer of them than parameters."""
+        form = factor(self.function.graph, len(self.sparse))
+        predictors = sum(predictor.value.size for predictor in form.predictors)
+        return form if form.terms and predictors < self.size else None
+
+    @property
+    def value_width(self) -> int:
+        """How many numbers `value` holds for each row, besides the data."""
+        if not (form := self.form):
+            return self.rows_width
+        made_dense = [
+            node.size
+            for node, sparse in zip(form.row, self.sparse, strict=True)
+            if sparse and not form.only_in_products(node)
+        ]
+        return sum(made_dense) + sum(term.base.size if term.base else 1 for term in form.terms)
+
+    @property
+    def rows_width(self) -> int:
+        """The same for `rows` and `scatter`."""
+        graph = self.function.graph
+        return max(node.size for node in (graph.outputs[0], *graph.inputs[-1 - len(self.sparse) :]))
+
+    @property
+    def jacobian_width(self) -> int:
+        if not (form := self.form):
+            return self.rows_width * self.size
+        return self.rows_width * max((p.value.size for p in form.predictors), default=1)
+
+    def rows(self, batch: Batch, theta: Array) -> Array:
+        """H for each row, unweighted."""
+        return self._each_row(batch, theta)[0]
+
+    def value(self, batch: Batch, theta: Array) -> Array:
+        """Σ w·H."""
+        products = self._products(batch, theta)
+        total = products.value() if products else batch.weight @ self.rows(batch, theta)
+        return total + self._contagion(batch).astype(total.dtype)
+
+    def loss(self, batch: Batch, theta: Array) -> Array:
+        if not self.has_loss:
+            return jnp.zeros((), theta.dtype)
+        products = self._products(batch, theta)
+        return products.loss() if products else batch.weight @ self._each_row(batch, theta)[1]
+
+    def jacobian(self, batch: Batch, theta: Array, dtype: Any = None) -> Array:
+        """Σ w·∂H/∂θ. The large products may be formed in a shorter `dtype`."""
+        if products := self._products(batch, theta):
+            return products.jacobian(dtype or theta.dtype)
+        return jax.jacfwd(self.value, argnums=1)(batch, theta)
+
+    def scatter(self, batch: Batch, theta: Array, dtype: Any = None) -> Array:
+        """Σ w·HHᵀ, with sampling weights squared."""
+        rows = self.rows(batch, theta) * jnp.sqrt(batch.variance_weight)[:, None]
+        rows = rows.astype(dtype or theta.dtype)
+        return (rows.T @ rows).astype(theta.dtype)
+
+    def jacobian_diagonal(self, batch: Batch, theta: Array) -> Array:
+        """A preconditioner: exact for regressions, and one probe's estimate otherwise."""
+        if products := self._products(batch, theta):
+            return products.jacobian_diagonal()
+        probe = jnp.sign(irregular(theta))
+        estimate = probe * jax.jvp(lambda t: self.value(batch, t), (theta,), (probe,))[1]
+        return jnp.full_like(theta, jnp.mean(estimate))
+
+    def scatter_diagonal(self, batch: Batch, theta: Array) -> Array:
+        if products := self._products(batch, theta):
+            return products.squares(batch.variance_weight)
+        return batch.variance_weight @ self.rows(batch, theta) ** 2
+
+    def used_leaves(self) -> list[bool]:
+        """Which leaves of a row H reads."""
+        form = factor(self.function.graph, len(self.sparse))
+        needed = form.graph.needs(form.graph.outputs)
+        return [node in needed for node in form.row]
+
+    def _each_row(self, batch: Batch, theta: Array) -> tuple[Array, ...]:
+        over_rows = jax.vmap(self.function, in_axes=(0, None), axis_size=len(batch.count))
+        return over_rows([dense(leaf) for leaf in batch.leaves], theta)
+
+    def _products(self, batch: Batch, theta: Array) -> Products | None:
+        form = self.form
+        return Products(form, self.function.constants, batch, theta) if form else None
+
+    def _contagion(self, batch: Batch) -> Array:
+        """0, or NaN if data that H reads is not finite: `y < θ` or a clip would hide that.
+
+        A design passes its NaN on through the product, so needs no second read.
+        """
+        form = factor(self.function.graph, len(self.sparse))
+        designs = {term.design for term in form.terms} if self.form else set()
+        total = jnp.zeros(())
+        for node, leaf, used in zip(form.row, batch.leaves, self.used_leaves(), strict=True):
+            values = leaf.values if isinstance(leaf, SparseRows) else leaf
+            if used and node not in designs and jnp.issubdtype(values.dtype, jnp.floating):
+                total += jnp.sum(0 * jax.lax.stop_gradient(values))
+        return total

@@ -1,0 +1,98 @@
+"""Anderson acceleration of θ ← θ − A⁻¹G, with one A kept for many steps."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import cho_factor, cho_solve
+
+from jaxroot.methods import newton
+from jaxroot.methods.base import FullBatch, Point, Review, View, check_count, settings, static
+from jaxroot.methods.search import loss_noise
+from jaxroot.numerics.control import choose
+from jaxroot.numerics.floats import epsilon, or_one
+from jaxroot.numerics.jacobian import DiagonalJacobian, distance
+
+
+class Memory(NamedTuple):
+    moves: Array  # recent changes of θ; unused rows are zero
+    changes: Array  # the changes of G that they caused
+    rescue: newton.Memory
+    rescuing: Array
+
+
+@settings
+@dataclass(frozen=True)
+class Anderson(FullBatch):
+    """Mixes the last `memory` steps so as to cancel the residual. A step costs one O(nd) pass.
+
+    When a step does not help, it forms A again and takes one of Newton's. On wide problems the
+    diagonal of A stands in for A.
+    """
+
+    memory: int = static(8)
+
+    patience: ClassVar[int] = 3
+
+    def __post_init__(self) -> None:
+        check_count(self.memory, "memory", least=0)
+
+    def start(self, view: View) -> Memory:
+        zeros = jnp.zeros((self.memory, view.point.theta.size), view.point.theta.dtype)
+        return Memory(zeros, zeros, newton.Newton().start(view), jnp.bool_(_is_wide(view)))
+
+    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+        rescuing = memory.rescuing | ~_trusted(view)
+        rescue, safe = newton.Newton().propose(memory.rescue, view)
+        # A diagonal gives a direction but no length: keep the length that was last searched for.
+        length = memory.rescue.line.step if _is_wide(view) else 1.0
+        trial = jnp.where(rescuing, safe, view.point.theta + _extrapolate(memory, view, length))
+        rescue = choose(rescuing, rescue, memory.rescue)
+        return memory._replace(rescue=rescue, rescuing=rescuing), trial
+
+    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+        point = view.point
+        rate = distance(view.jacobian, trial.value) / distance(view.jacobian, point.value)
+        # With only a diagonal, progress is neither fast nor steady.
+        helped, slow = (rate < 3, False) if _is_wide(view) else (rate < 1, rate > 0.6)
+        if point.loss is not None and not _is_wide(view):
+            helped &= trial.loss <= point.loss + loss_noise(point.loss)
+        rescue, searched = newton.Newton().review(memory.rescue, view, trial)
+        review = choose(memory.rescuing, searched, Review(helped, refresh=~helped | slow))
+
+        def remember(past: Array, new: Array) -> Array:
+            kept = jnp.where(review.refresh, 0, past)
+            return jnp.concatenate([jnp.where(review.accept, new, 0)[None], kept])[:-1]
+
+        return Memory(
+            remember(memory.moves, trial.theta - point.theta),
+            remember(memory.changes, trial.value - point.value),
+            choose(memory.rescuing, rescue, memory.rescue),
+            rescuing=~review.accept,
+        ), review
+
+
+def _extrapolate(memory: Memory, view: View, length: Array | float) -> Array:
+    """Move to the mix of recent points with the least residual, and take a plain step from it."""
+    jacobian, value = view.jacobian, view.point.value
+    if not len(memory.moves):
+        return length * jacobian.newton(value)
+    effects = jax.vmap(jacobian.newton)(memory.changes) / jacobian.units
+    sizes = or_one(jnp.linalg.norm(effects, axis=1))
+    effects = effects / sizes[:, None]
+    ridge = epsilon(value) ** 0.7 * jnp.eye(len(sizes), dtype=value.dtype)
+    target = effects @ (jacobian.newton(value) / jacobian.units)
+    mix = cho_solve(cho_factor(effects @ effects.T + ridge), target) / sizes
+    return length * jacobian.newton(value - mix @ memory.changes) - mix @ memory.moves
+
+
+def _is_wide(view: View) -> bool:
+    return isinstance(view.jacobian, DiagonalJacobian)
+
+
+def _trusted(view: View) -> Array:
+    if view.point.loss is None or _is_wide(view):
+        return view.jacobian.full_rank
+    return view.jacobian.definite & (view.jacobian.sign > 0)

@@ -1,0 +1,77 @@
+"""The recursion θ ← θ + μ·Q·G on all the rows."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxroot.equations.parameters import Layout
+from jaxroot.methods.anderson import Anderson
+from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
+from jaxroot.methods.recursion import Recursion, times_Q
+from jaxroot.numerics.control import when
+from jaxroot.numerics.floats import all_finite, epsilon, irregular, or_one
+
+
+class Memory(NamedTuple):
+    step: Array  # a tuned μ, or 0 before there is one
+    least: Array  # the smallest ‖QG‖ so far
+
+
+@settings
+@dataclass(frozen=True)
+class FixedPoint(Recursion, FullBatch):
+    """θ ← θ + step·Q·G(θ), which is gradient descent if H comes from a loss.
+
+    `step` is a number or an optax schedule. `Q` is a matrix, a diagonal or a function, and by
+    default the identity. With no `step` it is set from the largest eigenvalue of QA. With neither,
+    Q = −A⁻¹, which is formed again only when progress slows.
+
+    >>> path = jaxroot.iterate(lambda theta: -theta, None, 1.0, jaxroot.FixedPoint(0.5), 3)
+    >>> print(path.theta)
+    [0.5   0.25  0.125]
+    """
+
+    max_steps: ClassVar[int] = 100_000
+
+    def bind(self, layout: Layout) -> Method:
+        return Anderson(memory=0) if self.step is None and self.Q is None else super().bind(layout)
+
+    def update(self, theta: Array, value: Array, count: Array) -> Array:
+        return theta + self.step_at(count, theta.dtype) * times_Q(self.Q, value)
+
+    def start(self, view: View) -> Memory:
+        zero = jnp.zeros((), view.point.theta.dtype)
+        return Memory(zero, zero + jnp.inf)
+
+    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+        theta, value, _ = view.point
+        push = times_Q(self.Q, value)
+        least = jnp.minimum(memory.least, jnp.linalg.norm(push))
+        if self.step is not None:
+            return Memory(memory.step, least), self.update(theta, value, view.steps)
+        step = when(memory.step == 0, lambda: 1 / self._largest_eigenvalue(view), memory.step)
+        return Memory(step, least), theta + step * push
+
+    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+        growth = jnp.linalg.norm(times_Q(self.Q, trial.value)) / memory.least
+        if self.step is not None:
+            # A stable recursion can amplify errors for a while, but not until no digit is left.
+            diverged = ~all_finite(trial.value) | (growth * epsilon(growth) > 1)
+            return memory, Review(~diverged, diverged=diverged & (memory.least > 0))
+        moved = (trial.value - view.point.value) * view.jacobian.units
+        before = view.point.value * view.jacobian.units
+        # A step that is too long sends G back past its opposite.
+        accept = all_finite(trial.value) & (moved @ moved <= -1.9 * (moved @ before))
+        accept |= jnp.linalg.norm(moved) < 0.5 * jnp.linalg.norm(before)
+        step = jnp.where(accept, memory.step, memory.step / 2)
+        return memory._replace(step=step), Review(accept, diverged=accept & (growth > 1e6))
+
+    def _largest_eigenvalue(self, view: View) -> Array:
+        matrix = view.jacobian.matrix
+
+        def power(_: int, vector: Array) -> Array:
+            return times_Q(self.Q, times_Q(matrix, vector / or_one(jnp.linalg.norm(vector))))
+
+        return or_one(jnp.linalg.norm(lax.fori_loop(0, 20, power, irregular(view.point.theta))))

@@ -1,0 +1,131 @@
+"""Newton's method, made to work from far away."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from jaxroot.equations.parameters import Layout
+from jaxroot.equations.problem import refuse_wide
+from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
+from jaxroot.methods.search import Line
+from jaxroot.numerics.control import choose, when
+from jaxroot.numerics.floats import epsilon, or_one
+from jaxroot.numerics.jacobian import DiagonalJacobian, distance
+
+# The directions that are searched from one point, in this order, until one gives a step.
+_NEWTON, _DAMPED, _OPPOSITE = range(3)
+
+
+class Memory(NamedTuple):
+    line: Line
+    searching: Array
+    attempt: Array
+    damping: Array  # λ, or 0 until it is first needed
+
+
+@settings
+@dataclass(frozen=True)
+class Newton(FullBatch):
+    """θ ← θ − t·A⁻¹G, with t from a line search. Each step costs O(nd² + d³).
+
+    Where A is singular, or a loss is not convex, the step is damped as Levenberg's is.
+
+    >>> fit = jaxroot.solve(jnp.arctan, None, 2.0, jaxroot.Newton())
+    >>> bool(abs(fit.theta) < 1e-12)
+    True
+    """
+
+    max_steps: ClassVar[int] = 200
+    patience: ClassVar[int] = 2
+    always_refreshes: ClassVar[bool] = True
+
+    def bind(self, layout: Layout) -> Method:
+        refuse_wide(layout.size, layout.dtype, self.name, "LBFGS() and Anderson() need none.")
+        return self
+
+    def start(self, view: View) -> Memory:
+        zeros = jnp.zeros_like(view.point.theta)
+        return Memory(Line.along(zeros, zeros), jnp.bool_(False), jnp.int32(_NEWTON), zeros[0])
+
+    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+        aim = _aim_by_diagonal if isinstance(view.jacobian, DiagonalJacobian) else _aim
+        memory = choose(memory.searching, memory, aim(memory, view))
+        return memory, memory.line.trial(view.point)
+
+    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+        line, accept, failed = memory.line.judge(view.point, trial, _worse(memory, view, trial))
+        was_damped = accept & (memory.attempt > _NEWTON)
+        damping = jnp.where(was_damped, memory.damping / (4 * line.step), memory.damping)
+        attempt = jnp.where(accept, _NEWTON, memory.attempt + failed)
+        memory = Memory(line, ~accept & ~failed, attempt, damping)
+        return memory, Review(accept, refresh=accept, stuck=attempt > _OPPOSITE)
+
+
+def _aim(memory: Memory, view: View) -> Memory:
+    jacobian, value = view.jacobian, view.point.value
+    usable = jacobian.full_rank
+    if view.point.loss is not None:
+        usable = jacobian.definite & (jacobian.sign > 0)
+    attempt = jnp.maximum(memory.attempt, ~usable)
+
+    step = jacobian.newton(value)
+    natural = step / jacobian.units
+    covector = jnp.where(jacobian.definite, step, (natural / jacobian.units) @ jacobian.inverse)
+    # On an exponential, Newton's steps are all the same length. Double them while they are.
+    change = jnp.linalg.norm(natural - memory.line.direction / jacobian.units)
+    marching = (change < 0.2 * jnp.linalg.norm(natural)) & (memory.line.step >= 1)
+    first = jnp.where(marching & (attempt == _NEWTON), 2 * memory.line.step, 1)
+
+    step, covector, damping = when(
+        (attempt > _NEWTON) & ~memory.searching,
+        lambda: _damped(view, memory.damping),
+        (step, covector, memory.damping),
+    )
+    step = jnp.where(attempt == _OPPOSITE, -step, step)
+    return Memory(Line.along(step, covector, first), jnp.bool_(True), attempt, damping)
+
+
+def _damped(view: View, damping: Array) -> tuple[Array, Array, Array]:
+    """(|A| + λΣ)⁻¹G, its covector, and λ. Σ gives the step its units where A is zero."""
+    jacobian, scatter = view.jacobian, view.scatter
+    assert scatter.factor is not None
+    basis = jnp.diag(1 / or_one(scatter.spread))
+    whitened = solve_triangular(scatter.factor, basis, lower=True)
+    basis = jnp.where(jacobian.symmetric & ~scatter.degenerate, whitened, basis)
+    matrix = basis @ jnp.nan_to_num(jacobian.matrix, posinf=0, neginf=0) @ basis.T
+    value = basis @ view.point.value
+
+    largest = jnp.max(jnp.abs(matrix))
+    first = jnp.where(largest > 0, 0.01 * largest, or_one(jnp.linalg.norm(value)))
+    damping = jnp.maximum(jnp.where(damping > 0, damping, first), epsilon(value) ** 0.5 * largest)
+
+    sign = jacobian.sign if view.point.loss is None else 1
+    curvatures, axes = jnp.linalg.eigh(matrix)
+    downhill = sign * axes @ (value @ axes / (jnp.abs(curvatures) + damping))
+    # Without symmetry there is no downhill: push each equation's own slope away from zero.
+    signs = jnp.where(jnp.diagonal(matrix) == 0, sign, -jnp.sign(jnp.diagonal(matrix)))
+    shifted = jnp.linalg.solve(damping * jnp.diag(signs) - matrix, value)
+    is_gradient = jacobian.symmetric | (view.point.loss is not None)
+    step = jnp.where(is_gradient, downhill, shifted) @ basis
+    return step, jnp.where(is_gradient, step, value @ basis), damping
+
+
+def _aim_by_diagonal(memory: Memory, view: View) -> Memory:
+    """Jacobi's step, for methods that fall back on this one when A is too large to form."""
+    step = view.jacobian.newton(view.point.value)
+    step = jnp.where(memory.attempt == _OPPOSITE, -step, step)
+    line = Line.along(step, view.jacobian.downhill(view.point.value))
+    return memory._replace(line=line, searching=jnp.bool_(True))
+
+
+def _worse(memory: Memory, view: View, trial: Point) -> Array:
+    """Whether a Newton step has not brought the root closer, as A promised."""
+    jacobian = view.jacobian
+    if isinstance(jacobian, DiagonalJacobian):
+        return jnp.bool_(False)
+    farther = distance(jacobian, trial.value) > distance(jacobian, view.point.value)
+    steeper = memory.line.remaining(view.point, trial) > 1
+    return (memory.attempt == _NEWTON) & jnp.where(jacobian.definite, steeper, farther)

@@ -1,0 +1,70 @@
+"""A line search that needs no loss.
+
+Along θ + t·p it watches φ(t) = c·G(θ + t·p) / c·G(θ), which starts at 1 and should end near 0. If G
+is a gradient and c = p, then φ is the slope of the loss, and this is a Wolfe search.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxroot.methods.base import Point
+from jaxroot.numerics.floats import all_finite, epsilon
+
+_MAX_TRIES = 30
+
+
+class Line(NamedTuple):
+    direction: Array  # p
+    covector: Array  # c
+    step: Array  # the t to try next
+    short: Array  # the largest t that was too short, or 0
+    far: Array  # the smallest t that was too far, or ∞
+    tries: Array
+    crossed: Array  # φ was negative at `far`, so has a zero inside the bracket
+
+    @classmethod
+    def along(cls, direction: Array, covector: Array, step: Any = 1.0) -> "Line":
+        step, short, far = (jnp.asarray(t, direction.dtype) for t in (step, 0, jnp.inf))
+        return cls(direction, covector, step, short, far, jnp.int32(0), jnp.bool_(False))
+
+    def trial(self, origin: Point) -> Array:
+        return origin.theta + self.step * self.direction
+
+    def remaining(self, origin: Point, trial: Point) -> Array:
+        """φ."""
+        return (self.covector @ trial.value) / (self.covector @ origin.value)
+
+    def judge(self, origin: Point, trial: Point, worse: Any = False) -> tuple["Line", Array, Array]:
+        """The next state, whether to accept `trial`, and whether the search has failed.
+
+        `worse` is the caller's own reason to think that the trial went too far.
+        """
+        phi = self.remaining(origin, trial)
+        crossed, gained = phi < -0.5, phi < 0.999
+        if origin.loss is not None:
+            gain, noise = origin.loss - trial.loss, loss_noise(origin.loss)
+            promised = self.step * (self.direction @ origin.value)
+            crossed &= gain < 0.1 * promised + noise
+            gained, worse = gained | (gain > noise), ~(gain >= -noise)
+        too_far = crossed | worse | ~all_finite(trial.value) | ~jnp.isfinite(phi)
+        short = jnp.where(too_far, self.short, self.step)
+        far = jnp.where(too_far, self.step, self.far)
+        crossed = jnp.where(too_far, crossed, self.crossed)
+        tight = far < jnp.where(crossed, 1.2, 2.5) * short
+        accept = ~too_far & ((phi <= 0.9) | (tight & (crossed | gained)))
+
+        # A start may be wrong by any power of ten, so the factors are 2, 4, 16, 256, …
+        factor = 2 ** (2 ** jnp.minimum(self.tries, 5).astype(phi.dtype))
+        step = jnp.where(jnp.isinf(far), short * factor, jnp.sqrt(short) * jnp.sqrt(far))
+        step = jnp.where(short == 0, far / factor, step)
+        failed = ~accept & ((self.tries >= _MAX_TRIES) | (~too_far & tight))
+        step = jnp.where(accept, self.step, step)
+        line = Line(self.direction, self.covector, step, short, far, self.tries + 1, crossed)
+        return line, accept, failed
+
+
+def loss_noise(loss: Array) -> Array:
+    """A change in the loss that is too small to trust."""
+    return epsilon(loss) ** 0.5 * jnp.abs(loss) + 100 * epsilon(loss)

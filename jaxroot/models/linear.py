@@ -1,0 +1,137 @@
+"""Models that see a row only through a linear predictor η = offset + intercept + x·β."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from jaxroot.data.table import as_array, is_typed_out
+from jaxroot.equations.model import Model
+from jaxroot.equations.parameters import Names
+from jaxroot.equations.setup import Estimate
+from jaxroot.methods.base import static
+from jaxroot.numerics.control import is_traced
+
+
+@dataclass(frozen=True)
+class LinearModel(Model):
+    """The mean of `loss(η, y)` plus (l2/2)·‖β‖², on data (X, y) or (X, y, offset).
+
+    A subclass gives `score` = −∂loss/∂η and `loss`, and may check its responses in `recode`.
+    """
+
+    _: KW_ONLY
+    l2: Any = 0.0
+    intercept: bool = static(False)
+
+    def __post_init__(self) -> None:
+        if not is_traced(self.l2) and not (np.ndim(self.l2) == 0 and 0 <= self.l2 < np.inf):
+            raise ValueError(f"`l2` must be one finite number that is not negative, not {self.l2}.")
+
+    def score(self, eta: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def loss(self, eta: Array, y: Array) -> Array | None:
+        return None
+
+    def recode(self, y: Any, whole: bool) -> Any:
+        """Check a vector of responses, and return it as `score` wants it."""
+        return y
+
+    @property
+    def outputs(self) -> tuple[Any, ...] | None:
+        """Labels for the columns of θ, if η is a vector."""
+        return None
+
+    def with_loss(self, row: Any, theta: Array) -> tuple[Array, Array | None]:
+        x, y, *offset = row
+        x, beta = jnp.atleast_1d(x).astype(theta.dtype), theta[int(self.intercept) :]
+        eta = self._shift(x @ beta, theta, *offset)
+        score, loss = self.score(eta, y), self.loss(eta, y)
+        value = (jnp.outer(x, score) if self.outputs else x * score) - self.l2 * beta
+        value = jnp.concatenate([score[None], value]) if self.intercept else value
+        return value, None if loss is None else loss + self.l2 / 2 * jnp.sum(beta**2)
+
+    def prepare(self, rows: Any, whole: bool) -> Any:
+        if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
+            raise TypeError("A built-in model takes its data as (X, y) or (X, y, offset).")
+        X, y, *offset = rows
+        if X.ndim > 2:
+            raise ValueError(f"X must be a matrix, but has shape {X.shape}.")
+        offset = [o if self.outputs and o.ndim == 2 else _vector(o, "The offset") for o in offset]
+        parts = [X, self.recode(_vector(y, "y"), whole), *offset]
+        return rows._make(parts) if hasattr(rows, "_make") else type(rows)(parts)
+
+    def complete(self, row: Any, theta: Any) -> Any:
+        if row is None:
+            raise TypeError("A built-in model needs data: (X, y) or (X, y, offset).")
+        if theta is None:
+            return np.zeros(self._shape(row[0].size))
+        return self._checked(theta, row[0].size)
+
+    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        outputs = (self.outputs,) if self.outputs else ()
+        slopes = (
+            ("", (columns[0], *outputs)) if columns[0] else ("x", (range(row[0].size), *outputs))
+        )
+        return Names((("", (("intercept",), *outputs)),) * self.intercept + (slopes,))
+
+    def has_unique_root(self) -> bool:
+        return not is_traced(self.l2) and bool(self.l2 > 0)
+
+    def linear_predictor(self, theta: Any, X: Any, offset: Any = None) -> Array:
+        """η for each row of X. `theta` may be a `Solution`."""
+        given, X = X, as_array(X, "X")
+        X = X[:, None] if X.ndim == 1 else X
+        if isinstance(theta, Estimate):
+            self._check_columns(getattr(theta, "names", ()), given)
+            theta = theta.theta
+        theta = self._checked(theta, X.shape[1])
+        beta = theta[int(self.intercept) :]
+        if scipy.sparse.issparse(X):
+            eta = jnp.asarray(X @ np.asarray(beta))
+        else:
+            X = X if is_traced(X) else np.asarray(X, jnp.result_type(beta, float))
+            eta = jnp.matmul(X, beta, precision="highest")
+        if offset is None:
+            return self._shift(eta, theta)
+        offset = jnp.asarray(as_array(offset, "offset"))
+        if len(offset) != len(eta):
+            raise ValueError(f"The offset has {len(offset)} rows, but X has {len(eta)}.")
+        return self._shift(eta, theta, offset.reshape(len(eta), *[-1] * (eta.ndim - 1)))
+
+    def _shift(self, eta: Array, theta: Array, offset: Any = None) -> Array:
+        eta = eta + theta[0] if self.intercept else eta
+        return eta if offset is None else eta + offset
+
+    def _shape(self, width: int) -> tuple[int, ...]:
+        return (width + self.intercept, *([len(self.outputs)] if self.outputs else []))
+
+    def _checked(self, theta: Any, width: int) -> Any:
+        if is_typed_out(theta) or not isinstance(theta, Array):
+            theta = (jnp if is_traced(theta) else np).asarray(theta)
+        if theta.shape != self._shape(width):
+            raise ValueError(
+                f"X has {width} columns, so θ must have shape {self._shape(width)}, not "
+                f"{theta.shape}. For LIBSVM files, `n_features=` gives them all the same width."
+            )
+        return theta
+
+    def _check_columns(self, fitted: Sequence[str], X: Any) -> None:
+        """Refuse a frame that has the columns of the fit in another order."""
+        if not hasattr(X, "columns"):
+            return
+        columns = tuple(map(str, X.columns))
+        wanted = list(self.names([np.empty(len(columns))], [columns]))
+        if wanted != list(fitted) and sorted(wanted) == sorted(fitted):
+            raise ValueError(f"X has the columns {columns}, which the fit had in another order.")
+
+
+def _vector(values: Any, what: str) -> Any:
+    if scipy.sparse.issparse(values) or values.shape[1:] not in [(), (1,)]:
+        raise ValueError(f"{what} must be one value for each row, but has shape {values.shape}.")
+    return values if values.ndim == 1 else values.reshape(-1)

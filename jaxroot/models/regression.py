@@ -1,0 +1,50 @@
+"""Linear regression."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxroot.methods.base import settings
+from jaxroot.models.linear import LinearModel
+
+
+@settings
+@dataclass(frozen=True)
+class LeastSquares(LinearModel):
+    def score(self, eta: Array, y: Array) -> Array:
+        return y - eta
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return (y - eta) ** 2 / 2
+
+    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+        """The fitted value for each row of X."""
+        return self.linear_predictor(theta, X, offset)
+
+    def companions(self) -> dict[str, Callable[..., Any]]:
+        return {"regression": jax.tree_util.Partial(LeastSquares._regression, self)}
+
+    def _regression(self, row: Any, theta: Array) -> tuple[Array, Array, Array]:
+        """A row's design and target, and the penalty on each parameter."""
+        x, y, *offset = row
+        x = jnp.atleast_1d(x).astype(theta.dtype)
+        pad = (int(self.intercept), 0)
+        penalties = jnp.pad(jnp.full_like(x, self.l2), pad)
+        return jnp.pad(x, pad, constant_values=1), y - sum(offset), penalties
+
+
+def least_squares(l2: float = 0.0, intercept: bool = False) -> LeastSquares:
+    """Linear regression on data (X, y) or (X, y, offset), with the loss (y − x·θ)²/2.
+
+    `l2` adds (l2/2)·‖θ‖² to the mean loss. An `intercept` comes first in θ and is not penalised.
+
+    >>> X, y = np.array([[0.0], [1.0], [2.0]]), np.array([1.0, 3.0, 5.0])
+    >>> model = jaxroot.models.least_squares(intercept=True)
+    >>> print(model.predict(jaxroot.solve(model, (X, y)), np.array([[3.0]])).round(6))
+    [7.]
+    """
+    return LeastSquares(l2=l2, intercept=bool(intercept))

@@ -1,0 +1,1 @@
+"""Linear algebra and control flow that know nothing of data or methods."""

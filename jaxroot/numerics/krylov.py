@@ -1,0 +1,56 @@
+"""Linear solves from products alone, for Jacobians too large to form.
+
+`jax.scipy.sparse.linalg` traces its products, so it cannot take one that reads a stream.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxroot.numerics.control import loop
+from jaxroot.numerics.floats import epsilon, ratio
+
+_MAX_STEPS = 2000
+
+
+class _State(NamedTuple):
+    solution: Array
+    residual: Array
+    direction: Array
+    overlap: Array
+    steps: Array
+
+
+def solve(product: Callable[[Array], Array], target: Array, units: Array) -> tuple[Array, Array]:
+    """Solve `product(x) = target` by BiCGSTAB, scaled by `units`. Also says if it converged."""
+    first = units * target
+    goal = epsilon(target) ** 0.65 * jnp.linalg.norm(first)
+
+    def scaled(vector: Array) -> Array:
+        return units * product(units * vector)
+
+    def step(state: _State) -> _State:
+        image = scaled(state.direction)
+        alpha = ratio(state.overlap, first @ image)
+        half = state.residual - alpha * image
+        half_image = scaled(half)
+        omega = ratio(half_image @ half, half_image @ half_image)
+        residual = half - omega * half_image
+        overlap = first @ residual
+        beta = ratio(overlap * alpha, state.overlap * omega)
+        return _State(
+            solution=state.solution + alpha * state.direction + omega * half,
+            residual=residual,
+            direction=residual + beta * (state.direction - omega * image),
+            overlap=overlap,
+            steps=state.steps + 1,
+        )
+
+    end = loop(
+        lambda state: (jnp.linalg.norm(state.residual) > goal) & (state.steps < _MAX_STEPS),
+        step,
+        _State(jnp.zeros_like(first), first, first, first @ first, jnp.int32(0)),
+    )
+    return units * end.solution, jnp.linalg.norm(end.residual) <= goal

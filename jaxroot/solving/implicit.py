@@ -1,0 +1,63 @@
+"""Derivatives of a root, by the implicit function theorem: dθ = −A⁻¹·∂G."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxroot.equations.problem import Problem, precisely
+from jaxroot.solving.routes import differentiable
+from jaxroot.solving.status import Outcome, Status
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def implicitly(find: Callable[[Problem, Any], Outcome], problem: Problem, how: Any) -> Outcome:
+    """`find(problem, how)`, differentiable in the problem. `how` does not move a root."""
+    return find(problem, how)
+
+
+@precisely
+def _derivative(find: Any, primals: Any, tangents: Any) -> tuple[Outcome, Outcome]:
+    # Calling the decorated function again is what makes higher derivatives work.
+    outcome = implicitly(find, *primals)
+    theta = outcome.theta
+    leaves, tree = jax.tree.flatten(primals[0])
+    # Leaving out what does not move saves a tangent the size of the data.
+    moves = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if _is_real(t)}
+
+    def value(moved: dict[int, Array]) -> Array:
+        problem = tree.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return differentiable(problem, theta).value(theta)
+
+    _, push = jax.jvp(value, ({i: leaves[i] for i in moves},), (moves,))
+    shift = -_solve(differentiable(primals[0], theta), theta, push)
+    shift *= jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan)
+    return outcome, jax.tree.map(_no_tangent, outcome)._replace(theta=shift)
+
+
+implicitly.defjvp(_derivative, symbolic_zeros=True)
+
+
+def _solve(problem: Problem, theta: Array, target: Array) -> Array:
+    jacobian = problem.factor_jacobian(problem.measure(theta, "jacobian").jacobian)
+    if not problem.diagonal:
+        return -jacobian.newton(target) * jnp.where(jacobian.full_rank, 1, jnp.nan)
+
+    def invert(transposed: bool, _: Any, target: Array) -> Array:
+        solution, converged = problem.invert(theta, target, jacobian.units, transposed)
+        return jnp.where(converged, solution, jnp.nan)
+
+    forward, backward = (functools.partial(invert, transposed) for transposed in (False, True))
+    return lax.custom_linear_solve(lambda v: problem.product(theta, v), target, forward, backward)
+
+
+def _is_real(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+
+
+def _no_tangent(primal: Any) -> SymbolicZero:
+    return SymbolicZero(jax.typeof(primal).to_tangent_aval())

@@ -1,0 +1,163 @@
+"""Which runs make up a full-batch solve."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxroot.equations.problem import Problem, staged
+from jaxroot.methods.anderson import Anderson
+from jaxroot.methods.base import FullBatch, Method, settings
+from jaxroot.methods.lbfgs import LBFGS
+from jaxroot.methods.newton import Newton
+from jaxroot.methods.normal_equations import NormalEquations
+from jaxroot.numerics.control import on_host, when
+from jaxroot.numerics.floats import epsilon, irregular
+from jaxroot.solving import driver, orthogonal
+from jaxroot.solving.driver import Run, Task, drive
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.status import Outcome, Status
+from jaxroot.solving.verdict import verdict
+
+# An outcome's "method" note indexes this.
+CHOICES = ("Newton", "Anderson", "LBFGS", "NormalEquations")
+
+
+@settings
+@dataclass(frozen=True)
+class Automatic(Method):
+    """What `method=None` stands for."""
+
+
+@functools.singledispatch
+def run_method(method: Any, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    """Solve with a bound method. Each family of methods registers its own way."""
+    raise TypeError(f"{method!r} is not a method that `solve` can run.")
+
+
+@run_method.register
+def _run_full_batch(method: FullBatch, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    return verdict(problem, drive(problem, _task(method, start, limits), limits), start)
+
+
+@run_method.register
+def _run_direct(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    outcome = _run_full_batch(method, problem, start, limits)
+    if "regression" not in problem.companions:
+        return outcome
+
+    def again() -> Outcome:
+        rebased, basis, usable = orthogonal.rebase(problem, start)
+
+        def solve() -> Outcome:
+            found = _run_full_batch(method, rebased, jnp.zeros_like(start), limits)
+            theta = jnp.matmul(basis, found.theta, precision="highest")
+            return found._replace(theta=theta, passes=found.passes + outcome.passes + 3)
+
+        return when(usable, solve, outcome)
+
+    status = on_host(outcome.status)
+    return when((status != Status.CONVERGED) & (status != Status.NONFINITE), again, outcome)
+
+
+@run_method.register
+def _run_automatic(_: Automatic, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    def plain(method: FullBatch, problem: Problem = problem) -> Outcome:
+        return _named(run_method(method, problem, start, limits), method)
+
+    def by_diagonal() -> Outcome:
+        wide = replace(problem, diagonal=True)
+        if problem.equation.has_loss:
+            return plain(LBFGS(), wide)
+        symmetric = on_host(_is_symmetric(wide, start))
+        blank = _blank(start)
+        outcome = when(symmetric, lambda: plain(LBFGS(), wide), blank)
+        return when(~symmetric, lambda: plain(Anderson(memory=20), wide), outcome)
+
+    def exactly() -> Outcome:
+        return plain(NormalEquations() if "regression" in problem.companions else Newton())
+
+    if problem.diagonal:
+        return by_diagonal()
+    if problem.unique and any(problem.equation.sparse) and problem.size > 256:
+        return by_diagonal()  # a dense A would cost far more than all the passes together
+    if (stride := _pilot_stride(problem)) == 1:
+        return exactly()
+    outcome = _named(_from_pilot(problem, start, limits, stride), Anderson())
+
+    def again() -> Outcome:
+        second = exactly()
+        return second._replace(passes=second.passes + outcome.passes)
+
+    return when(on_host(outcome.status) != Status.CONVERGED, again, outcome)
+
+
+def _pilot_stride(problem: Problem) -> int:
+    """One row in this many is enough for an A that gains a digit or so on each pass."""
+    rows = problem.source.rows
+    if rows is None or not problem.source.compiled or rows * problem.size**2 < 2e7:
+        return 1
+    return max(1, min(rows // max(40 * problem.size, 4096), 32))
+
+
+def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
+    """Newton on a subsample; then, from its root and with its A, Anderson on all the rows."""
+    rough = problem.size >= 64 and start.dtype == np.float64
+    pilot = replace(problem.thinned(stride), rough=rough)
+    first = drive(pilot, Task(Newton(), start, 0.3, 30), limits)
+
+    def finish() -> Outcome:
+        steps = 40 if limits.max_steps is None else limits.max_steps
+        task = Task(Anderson(), first.view.point.theta, limits.tol, steps, guide=pilot)
+        return _if_root(problem, drive(problem, task, limits, first), start)
+
+    halt, jacobian = on_host(first.halt), first.view.jacobian
+    found = (halt == driver.CERTAIN) | (halt == driver.SETTLED)
+    return when(found & on_host(jacobian.full_rank), finish, _blank(start, problem))
+
+
+def _if_root(problem: Problem, run: Run, start: Array) -> Outcome:
+    """The verdict, without the cost of explaining a failure that another run will replace."""
+    halt = on_host(run.halt)
+    found = (halt == driver.CERTAIN) | (halt == driver.SETTLED)
+    failed = _blank(start, problem)._replace(passes=run.passes)
+    return when(found, lambda: verdict(problem, run, start), failed)
+
+
+def _task(method: FullBatch, start: Array, limits: Limits) -> Task:
+    steps = method.max_steps if limits.max_steps is None else limits.max_steps
+    return Task(method, start, limits.tol, steps)
+
+
+def _named(outcome: Outcome, method: Method) -> Outcome:
+    return outcome._replace(notes=outcome.notes | {"method": np.int32(CHOICES.index(method.name))})
+
+
+def _blank(start: Array, problem: Problem | None = None) -> Outcome:
+    """An outcome that stands for a run that was not made."""
+    zero = np.zeros((), start.dtype)
+    notes: dict[str, Any] = {"method": np.int32(0)} if problem is None else {}
+    if problem is not None and problem.equation.has_loss:
+        notes = {"definite": np.False_, "sign": zero}
+    history = jax.eval_shape(driver.history.empty)
+    return Outcome(
+        start,
+        np.int32(Status.MAX_STEPS),
+        zero,
+        np.int32(0),
+        np.float32(0),
+        np.zeros(history.shape, history.dtype),
+        start,
+        notes,
+    )
+
+
+@staged
+def _is_symmetric(problem: Problem, theta: Array) -> Array:
+    vector = irregular(theta)
+    forward, backward = problem.product(theta, vector), problem.product(theta, vector, True)
+    return jnp.linalg.norm(forward - backward) <= epsilon(theta) ** 0.5 * jnp.linalg.norm(forward)
