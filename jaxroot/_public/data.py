@@ -1,1 +1,5 @@
-"""Names for the top level."""
+"""Public names for kinds of data."""
+
+from jaxroot.data.stream import Stream
+
+__all__ = ["Stream"]

@@ -76,3 +76,10 @@ class Borrowed:
             self.middle, first, size * width, allow_negative_indices=False
         )
         return flat.reshape(size, *self.shape[1:])
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Like `np.empty`, but JAX can share all of it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from jaxroot.data.batch import Batch
 from jaxroot.data.borrowed import Borrowed
-from jaxroot.data.sparse import Sparse
+from jaxroot.data.sparse import Room, Sparse, least_capacities
 from jaxroot.data.table import Table, row_dtype
+from jaxroot.numerics.control import is_traced
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class Resident:
     length: int = field(metadata={"static": True})
     dtype: Any = field(metadata={"static": True})  # of weights and sums
     stride: int = field(default=1, metadata={"static": True})  # one row in this many is visited
+    filled: Any = None  # the rows from this one on are padding
 
     @classmethod
     def of(cls, table: Table, dtype: Any) -> "Resident":
@@ -43,6 +45,18 @@ class Resident:
 
         weights = jax.tree.map(_to_device, (table.count, table.sampling))
         return cls([place(leaf) for leaf in table.leaves], *weights, len(table), dtype)
+
+    @classmethod
+    def piece(cls, table: Table, filled: int, dtype: Any, room: Room) -> "Resident":
+        """One of a series of padded tables, which all get the same type."""
+        leaves = [
+            Sparse.of(leaf, room.grant(place, least_capacities(leaf)))
+            if scipy.sparse.issparse(leaf)
+            else leaf
+            for place, leaf in enumerate(table.leaves)
+        ]
+        piece = cls(leaves, table.count, table.sampling, len(table), dtype, 1, np.int32(filled))
+        return jax.device_put(piece)
 
     @property
     def compiled(self) -> bool:
@@ -55,7 +69,9 @@ class Resident:
     @property
     def real_rows(self) -> int:
         """The number of rows, without any padding at the end."""
-        return self.length
+        if self.filled is None:
+            return self.length
+        return self.filled if is_traced(self.filled) else int(self.filled)
 
     def thinned(self, stride: int) -> "Resident":
         """A subsample that is spread over all the rows, so sorted data is no harm."""
@@ -108,6 +124,7 @@ class Resident:
             for weights in (self.count, self.sampling)
         )
         count = jnp.ones(len(index), self.dtype) if count is None else count
+        count = count if self.filled is None else jnp.where(index < self.filled, count, 0)
         leaves = [read(leaf) for leaf in self.leaves]
         leaves = [x.astype(row_dtype(x.dtype)) if isinstance(x, Array) else x for x in leaves]
         return Batch(leaves, count, sampling, index)

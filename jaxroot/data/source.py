@@ -7,7 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 import jax
 
+from jaxroot.data.reader import FRESH, Reader
 from jaxroot.data.resident import Resident
+from jaxroot.data.stream import Stream
+from jaxroot.data.streamed import Streamed
 from jaxroot.data.table import Schema, Table, read_table
 
 T = TypeVar("T")
@@ -28,7 +31,11 @@ class Source(Protocol):
         """The sum of `function(batch, *args)`, which holds `width` numbers for each row."""
 
     def pieces(self) -> Iterator[Resident]:
-        """One pass, in order, as parts that each fit on a device."""
+        """One pass, in order, as parts that each fit on a device.
+
+        A part may end in padding, past its `real_rows`. Wait for the work on one part before
+        starting that on the next, or JAX's queue of calls will hold many of them in memory.
+        """
 
     def thinned(self, stride: int) -> "Source":
         """One row in every `stride`. Only needed where `rows` is known."""
@@ -57,3 +64,11 @@ def open_data(data: Any, prepare: Callable[[Any, bool], Any], mesh: Any = None) 
     if not len(table):
         raise ValueError("The data has no rows.")
     return Opened(table.schema, lambda dtype: Resident.of(table, dtype), table)
+
+
+@open_data.register
+def _open_stream(data: Stream, prepare: Callable[[Any, bool], Any], mesh: Any = None) -> Opened:
+    reader = Reader(data, lambda rows: prepare(rows, False))
+    if reader.sample is None:
+        raise ValueError(f"The Stream is empty: it has no rows. {FRESH}")
+    return Opened(reader.sample.schema, lambda dtype: Streamed(reader, dtype))

@@ -62,18 +62,20 @@ class Sparse:
     capacities: tuple[int, ...] = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, matrix: Any, length: int | None = None) -> "Sparse":
-        """From canonical SciPy CSR, its entries padded to `length`."""
+    def of(cls, matrix: Any, capacities: tuple[int, ...] | None = None) -> "Sparse":
+        """From canonical SciPy CSR, its entries padded to the last of `capacities`."""
         n, starts = matrix.shape[0], matrix.indptr.astype(np.int32, copy=False)
-        if matrix.nnz >= 2**31:
-            raise ValueError("A sparse matrix holds under 2³¹ entries at once: use a Stream.")
+        if max(matrix.nnz, *matrix.shape) >= 2**31:
+            raise ValueError(
+                "A sparse matrix must have under 2³¹ columns, and under 2³¹ rows and entries "
+                "unless it comes in a Stream."
+            )
+        capacities = capacities or least_capacities(matrix)
         rows = np.repeat(np.arange(n, dtype=np.int32), np.diff(starts))
         entries = [matrix.data, matrix.indices.astype(np.int32, copy=False), rows]
-        if padding := max(length or 0, 1, matrix.nnz) - matrix.nnz:
+        if padding := capacities[-1] - matrix.nnz:
             entries = [np.pad(array, (0, padding)) for array in entries]
-        spans = [min(2**k, n) for k in range((n - 1).bit_length() + 1)]
-        capacities = [max(int(np.max(starts[span:] - starts[:-span])), 1) for span in spans]
-        return cls(entries[0], entries[1], entries[2], starts, matrix.shape, tuple(capacities))
+        return cls(entries[0], entries[1], entries[2], starts, matrix.shape, capacities)
 
     @property
     def dtype(self) -> Any:
@@ -101,3 +103,32 @@ class Sparse:
         values = jnp.where(inside, self.values[positions], 0)
         shape = (len(index), self.shape[1])
         return SparseRows(values.ravel(), rows.ravel(), self.columns[positions].ravel(), shape)
+
+
+def least_capacities(matrix: Any) -> tuple[int, ...]:
+    n, starts = matrix.shape[0], matrix.indptr
+    spans = [min(2**k, n) for k in range((n - 1).bit_length() + 1)]
+    return tuple(max(int(np.max(starts[span:] - starts[:-span])), 1) for span in spans)
+
+
+class Room:
+    """Capacities for a series of matrices. They seldom grow, since each change is a compile."""
+
+    def __init__(self) -> None:
+        self._granted: dict[Any, tuple[int, ...]] = {}
+
+    def grant(self, leaf: int, needed: tuple[int, ...]) -> tuple[int, ...]:
+        granted = self._granted.get((leaf, len(needed)), (0,) * len(needed))
+        if any(need > have for need, have in zip(needed, granted, strict=True)):
+            longest = max(2 ** (needed[0] - 1).bit_length(), granted[0])
+            granted = self._granted[leaf, len(needed)] = tuple(
+                max(have, min(longest << k, _round_up(need + need // 16 + 2 * longest)))
+                for k, (need, have) in enumerate(zip(needed, granted, strict=True))
+            )
+        return granted
+
+
+def _round_up(count: int) -> int:
+    """To three binary digits."""
+    shift = max(count.bit_length() - 3, 0)
+    return -(-count >> shift) << shift

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
@@ -43,24 +43,48 @@ class Table:
         return self.leaves[0].shape[0]
 
     def __getitem__(self, rows: Any) -> "Table":
-        leaves, count, sampling = jax.tree.map(
-            lambda leaf: leaf[rows], (self.leaves, self.count, self.sampling)
-        )
+        return self.map(lambda leaf: _rows_of(leaf, rows))
+
+    def map(self, function: Callable[..., Any], *others: "Table") -> "Table":
+        """Apply `function` to each array, weights included."""
+        arrays = [(table.leaves, table.count, table.sampling) for table in (self, *others)]
+        leaves, count, sampling = jax.tree.map(function, *arrays)
         return Table(leaves, count, sampling, self.schema)
 
-    def padded(self, length: int) -> "Table":
-        """Lengthened with copies of a real row that count for nothing."""
-        count = np.ones(len(self), np.float32) if self.count is None else np.asarray(self.count)
-        if length == len(self):
-            return replace(self, count=count)
-        # The shortest row keeps sparse padding small.
-        sizes = [np.diff(leaf.indptr) for leaf in self.leaves if scipy.sparse.issparse(leaf)]
-        filler = np.full(length - len(self), np.argmin(sum(sizes)))
-        longer = self[np.concatenate([np.arange(len(self)), filler])]
-        return replace(longer, count=np.pad(count, (0, len(filler))))
+    def copy(self) -> "Table":
+        return self.map(lambda leaf: leaf.copy())
+
+    def on_host(self) -> "Table":
+        return self.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)
+
+    def lengths(self) -> np.ndarray:
+        """The number of sparse entries in each row."""
+        sizes = (np.diff(leaf.indptr) for leaf in self.leaves if scipy.sparse.issparse(leaf))
+        return sum(sizes, np.zeros(len(self), int))
+
+    def repeated(self, row: int, times: int) -> "Table":
+        def repeat(leaf: Any) -> Any:
+            if scipy.sparse.issparse(leaf):
+                return leaf[np.full(times, row)]
+            return np.broadcast_to(leaf[row], (times, *leaf.shape[1:]))
+
+        return self.map(repeat)
 
 
-def read_table(data: Any, prepare: Callable[[Any], Any] = lambda rows: rows) -> Table:
+@dataclass(frozen=True)
+class Named:
+    """An array with names for its columns, from a reader that has no frame to give."""
+
+    values: np.ndarray
+    columns: tuple[str, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
+
+
+def read_table(
+    data: Any, prepare: Callable[[Any], Any] = lambda rows: rows, warn: bool = True
+) -> Table:
     """Check `data`, letting a model `prepare` it first. It may have no rows."""
     weights = data if isinstance(data, Weighted) else Weighted(data)
     if isinstance(data, Weighted) and data.sampling is None and data.frequency is None:
@@ -75,8 +99,17 @@ def read_table(data: Any, prepare: Callable[[Any], Any] = lambda rows: rows) -> 
     arrays = [as_array(leaf, label) for leaf, label in zip(originals, labels, strict=True)]
     n = arrays[0].shape[0]
     for array, label in zip(arrays, labels, strict=True):
-        _check_length(array, label, n, labels[0])
-    arrays = tree.flatten_up_to(prepare(tree.unflatten(arrays)))
+        check_length(array, label, n, labels[0])
+    if n:
+        arrays = tree.flatten_up_to(prepare(tree.unflatten(arrays)))
+    else:  # the types of an empty batch mean nothing
+        arrays = [np.empty(array.shape, np.float32) for array in arrays]
+    if warn and not jax.config.jax_enable_x64 and any(a.dtype == np.float64 for a in arrays):
+        warnings.warn(
+            "float64 data is cut to float32. To keep its precision, first call "
+            'jax.config.update("jax_enable_x64", True); to accept this, pass float32.',
+            stacklevel=2,
+        )
     leaves = [_numeric(*described) for described in zip(arrays, labels, columns, strict=True)]
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], row_dtype(leaf.dtype)) for leaf in leaves)
     sparse = tuple(scipy.sparse.issparse(leaf) for leaf in leaves)
@@ -130,6 +163,17 @@ def as_array(leaf: Any, label: str) -> Any:
     return array
 
 
+def _rows_of(leaf: Any, rows: Any) -> Any:
+    if not (scipy.sparse.issparse(leaf) and isinstance(rows, slice) and rows.step is None):
+        return leaf[rows]
+    # SciPy's slices copy their entries one by one.
+    start, stop, _ = rows.indices(leaf.shape[0])
+    starts = leaf.indptr[start : max(start, stop) + 1]
+    entries = slice(starts[0], starts[-1])
+    parts = leaf.data[entries], leaf.indices[entries], starts - starts[0]
+    return scipy.sparse.csr_array(parts, shape=(len(starts) - 1, leaf.shape[1]))
+
+
 def _numeric(array: Any, label: str, columns: tuple[str, ...] | None) -> Any:
     if isinstance(array, jax.Array) and not jnp.iscomplexobj(array):
         return array
@@ -147,12 +191,6 @@ def _numeric(array: Any, label: str, columns: tuple[str, ...] | None) -> Any:
         limits = np.iinfo(row_dtype(int))
         if array.min() < limits.min or array.max() > limits.max:
             raise ValueError(f"{label} holds integers beyond {limits.dtype}: convert it to floats.")
-    if array.dtype == np.float64 and not jax.config.jax_enable_x64:
-        warnings.warn(
-            "float64 data is cut to float32. To keep its precision, first call "
-            'jax.config.update("jax_enable_x64", True); to accept this, pass float32.',
-            stacklevel=2,
-        )
     if array.dtype.kind == "f" and array.dtype != (kept := row_dtype(array.dtype)):
         return array.astype(kept)
     return array
@@ -171,7 +209,7 @@ def _weights(weights: Any, kind: str, n: int) -> Any:
         return None
     label = f"`{kind}`"
     array = jnp.asarray(weights) if is_traced(weights) else np.asarray(as_array(weights, label))
-    _check_length(array, label, n, "the data")
+    check_length(array, label, n, "the data")
     if array.size != n:
         raise ValueError(f"{label} must be one weight a row, but has shape {array.shape}.")
     array = array.reshape(n).astype(jnp.result_type(float))
@@ -193,7 +231,7 @@ def _column_names(leaf: Any) -> tuple[str, ...] | None:
     return (name,) if isinstance(name := getattr(leaf, "name", None), str) and name else None
 
 
-def _check_length(array: Any, label: str, n: int, other: str) -> None:
+def check_length(array: Any, label: str, n: int, other: str) -> None:
     if array.shape[0] != n:
         raise ValueError(f"{label} has {array.shape[0]} rows, but {other} has {n}.")
 
