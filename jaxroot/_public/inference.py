@@ -1,1 +1,6 @@
 """Names for the top level."""
+
+from jaxroot.inference.result import Inference
+from jaxroot.inference.sandwich import sandwich
+
+__all__ = ["Inference", "sandwich"]
