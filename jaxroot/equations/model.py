@@ -36,12 +36,23 @@ class Model:
             raise TypeError("A starting point theta0 is needed: only built-in models have one.")
         return theta
 
+    def calibrated(self, moments: Callable[..., Array]) -> "Model":
+        """The model with any constants that it takes from all the rows.
+
+        `moments(f)` reads the data once and gives the weighted mean of u·vᵀ, for (u, v) = f(row).
+        """
+        return self
+
     def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
         """Hashable parameter names in flat order, given the column names of each leaf."""
         return None
 
     def companions(self) -> dict[str, Callable[..., Any]]:
-        """Other functions of (row, θ), as pytrees, that a method or a covariance can use."""
+        """Other functions of (row, θ), as pytrees, that a method or a covariance can use.
+
+        Those named "start 1", "start 2", … are easier equations, solved in turn to replace a start
+        of zeros. Each returns what `with_loss` does, or `(H,)`.
+        """
         return {}
 
     def default_method(self) -> Any:

@@ -1,6 +1,7 @@
 """Ready-made equations, usable wherever H is."""
 
 from jaxroot.models.classifiers import logistic, softmax
+from jaxroot.models.generalised import glm, poisson
 from jaxroot.models.regression import least_squares
 
-__all__ = ["least_squares", "logistic", "softmax"]
+__all__ = ["glm", "least_squares", "logistic", "poisson", "softmax"]

@@ -1,0 +1,178 @@
+"""Exponential families and their links, as functions of one row's linear predictor η."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy import special
+
+
+class Link(NamedTuple):
+    mean: Callable[[Array], Array]  # μ(η)
+    predictor: Callable[[Array], Array]  # η(μ)
+    log_mean: Callable[[Array], Array]  # NaN where μ would be negative
+    # For probabilities: log(1 − μ), and the slopes of log μ and −log(1 − μ), all kept accurate
+    # in the tails, where their textbook forms are 0/0.
+    log_rest: Any = None
+    slopes: Any = None
+
+
+def _probit_slopes(eta: Array) -> tuple[Array, Array]:
+    log_density = -(eta**2 + float(np.log(2 * np.pi))) / 2
+    above, below = (jnp.exp(log_density - special.log_ndtr(z)) for z in (eta, -eta))
+    return above, below
+
+
+def _hazard(eta: Array) -> Array:
+    return jnp.exp(jnp.clip(eta, -30, 30))
+
+
+def _cloglog_slopes(eta: Array) -> tuple[Array, Array]:
+    hazard = _hazard(eta)
+    return hazard * jnp.exp(-hazard) / -jnp.expm1(-hazard), jnp.exp(jnp.minimum(eta, 30))
+
+
+LINKS = {
+    "identity": Link(lambda eta: eta, lambda mean: mean, jnp.log),
+    "log": Link(jnp.exp, jnp.log, lambda eta: eta),
+    "sqrt": Link(jnp.square, jnp.sqrt, lambda eta: 2 * jnp.log(eta)),
+    "inverse": Link(jnp.reciprocal, jnp.reciprocal, lambda eta: -jnp.log(eta)),
+    "inverse_squared": Link(jax.lax.rsqrt, lambda mean: mean**-2, lambda eta: -jnp.log(eta) / 2),
+    "logit": Link(
+        jax.nn.sigmoid,
+        special.logit,
+        jax.nn.log_sigmoid,
+        lambda eta: jax.nn.log_sigmoid(-eta),
+        lambda eta: (jax.nn.sigmoid(-eta), jax.nn.sigmoid(eta)),
+    ),
+    "probit": Link(
+        special.ndtr,
+        special.ndtri,
+        special.log_ndtr,
+        lambda eta: special.log_ndtr(-eta),
+        _probit_slopes,
+    ),
+    "cloglog": Link(
+        lambda eta: -jnp.expm1(-jnp.exp(eta)),
+        lambda mean: jnp.log(-jnp.log1p(-mean)),
+        lambda eta: jnp.log(-jnp.expm1(-_hazard(eta))) + jnp.minimum(eta + 30, 0),
+        lambda eta: -jnp.exp(jnp.minimum(eta, 30)),
+        _cloglog_slopes,
+    ),
+}
+
+
+def slope(function: Callable[[Array], Array], eta: Array) -> tuple[Array, Array]:
+    """A function's value and derivative."""
+    return jax.jvp(function, (eta,), (jnp.ones_like(eta),))
+
+
+class Family:
+    """`score` is (y − μ)·μ′/V(μ), which is affine in y, and `loss` its negative integral."""
+
+    links: tuple[str, ...] = ("log", "identity", "sqrt", "inverse", "inverse_squared")
+    responses = "not negative"
+    free_dispersion = True
+
+    def __init__(self, link: Link, shape: Any) -> None:
+        self.link, self.shape = link, shape
+
+    @staticmethod
+    def allows(y: Any) -> Any:
+        return y >= 0
+
+    def variance(self, mean: Array) -> Array:
+        raise NotImplementedError
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def score(self, eta: Array, y: Array) -> Array:
+        return -slope(lambda eta: self.loss(eta, y), eta)[1]
+
+
+class Gaussian(Family):
+    links = ("identity", "log", "inverse", "sqrt")
+    responses = "numbers"
+
+    @staticmethod
+    def allows(y: Any) -> Any:
+        return y == y
+
+    def variance(self, mean: Array) -> Array:
+        return jnp.ones_like(mean)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return (y - self.link.mean(eta)) ** 2 / 2
+
+
+class Binomial(Family):
+    links = ("logit", "probit", "cloglog")
+    responses = "between 0 and 1"
+    free_dispersion = False
+
+    @staticmethod
+    def allows(y: Any) -> Any:
+        return (y >= 0) & (y <= 1)
+
+    def variance(self, mean: Array) -> Array:
+        return mean * (1 - mean)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return -y * self.link.log_mean(eta) - (1 - y) * self.link.log_rest(eta)
+
+    def score(self, eta: Array, y: Array) -> Array:
+        up, down = self.link.slopes(eta)
+        return y * up - (1 - y) * down
+
+
+class Poisson(Family):
+    free_dispersion = False
+
+    def variance(self, mean: Array) -> Array:
+        return mean
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        log_mean = self.link.log_mean(eta)
+        return jnp.exp(log_mean) - y * log_mean
+
+
+class NegativeBinomial(Family):
+    free_dispersion = False
+
+    def variance(self, mean: Array) -> Array:
+        return mean + self.shape * mean**2
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        odds = self.link.log_mean(eta) + jnp.log(self.shape)
+        return y * jax.nn.softplus(-odds) + jax.nn.softplus(odds) / self.shape
+
+
+class Tweedie(Family):
+    """V = μᵖ with 1 < p < 2."""
+
+    def variance(self, mean: Array) -> Array:
+        return mean**self.shape
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        log_mean, p = self.link.log_mean(eta), self.shape
+        return jnp.exp((2 - p) * log_mean) / (2 - p) - y * jnp.exp((1 - p) * log_mean) / (1 - p)
+
+
+class Steep(Tweedie):
+    """V = μᵖ with p > 2, which puts no mass at zero."""
+
+    responses = "positive"
+
+    @staticmethod
+    def allows(y: Any) -> Any:
+        return y > 0
+
+
+class Gamma(Steep):
+    def loss(self, eta: Array, y: Array) -> Array:
+        log_mean = self.link.log_mean(eta)
+        return y * jnp.exp(-log_mean) + log_mean

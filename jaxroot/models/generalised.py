@@ -1,0 +1,180 @@
+"""Generalised linear models."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxroot.equations.model import Model
+from jaxroot.methods.base import check_positive, settings, static
+from jaxroot.models import families
+from jaxroot.models.linear import LinearModel
+from jaxroot.numerics.control import is_traced
+
+# Each family, its default link, and the p of V = μᵖ where that is fixed.
+_FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
+    "gaussian": (families.Gaussian, "identity", None),
+    "binomial": (families.Binomial, "logit", None),
+    "poisson": (families.Poisson, "log", None),
+    "negative_binomial": (families.NegativeBinomial, "log", None),
+    "gamma": (families.Gamma, "inverse", 2.0),
+    "inverse_gaussian": (families.Steep, "inverse_squared", 3.0),
+    "tweedie": (families.Tweedie, "log", None),
+}
+
+
+@settings
+@dataclass(frozen=True)
+class GLM(LinearModel):
+    family: type[families.Family] = static(families.Gaussian)
+    link: str = static("identity")
+    shape: Any = None  # the negative binomial's α, or the p of V = μᵖ
+    level: Any = None  # the mean of y, where the start needs it
+
+    @property
+    def _family(self) -> families.Family:
+        return self.family(families.LINKS[self.link], self.shape)
+
+    def score(self, eta: Array, y: Array) -> Array:
+        # An impossible response that is traced cannot be refused, so must spoil the sum.
+        return self._family.score(eta, jnp.where(self.family.allows(y), y, jnp.nan))
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return self._family.loss(eta, y.astype(eta.dtype))
+
+    def recode(self, y: Any, whole: bool) -> Any:
+        if is_traced(y) or y.dtype.kind not in "biuf":
+            return y
+        values = np.asarray(y)
+        if (bad := np.flatnonzero(~self.family.allows(values) & ~np.isnan(values))).size:
+            raise ValueError(
+                f"The responses of this family must be {self.family.responses}, but y is "
+                f"{values[bad[0]]} in row {bad[0]}."
+            )
+        return y
+
+    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+        """The mean response for each row of X."""
+        return self._family.link.mean(self.linear_predictor(theta, X, offset))
+
+    def has_unique_root(self) -> bool:
+        return super().has_unique_root() and self._is_convex
+
+    def calibrated(self, moments: Callable[..., Array]) -> Model:
+        if self._is_convex:
+            return self
+        return replace(self, level=moments(lambda row: (jnp.ones(1, int), row[1][None])))
+
+    def companions(self) -> dict[str, Callable[..., Any]]:
+        return {} if self.level is None else {"start 1": jax.tree_util.Partial(GLM._flat, self)}
+
+    def dispersion(self, row: Any, theta: Array) -> Array | None:
+        """The squared Pearson residual, or None if the family's dispersion is 1."""
+        if not self.family.free_dispersion:
+            return None
+        mean = self._family.link.mean(self._eta(row, theta))
+        return (row[1] - mean) ** 2 / self._family.variance(mean)
+
+    def information(self, row: Any, theta: Array) -> Array:
+        """A function like H whose Jacobian is minus the expected information."""
+        eta, family = self._eta(row, theta), self._family
+        per_response = families.slope(lambda y: family.score(eta, y), jnp.ones_like(eta))[1]
+        weight = per_response * families.slope(family.link.mean, eta)[1]
+        return self._along_row(row, -lax.stop_gradient(weight) * eta)
+
+    @property
+    def _is_convex(self) -> bool:
+        """Whether the loss is defined and convex for every η, so that zero is a safe start."""
+        if self.family is families.Gaussian:
+            return self.link == "identity"
+        if self.family is families.Binomial:
+            return True
+        return self.link == "log" and self.family is not families.Steep
+
+    def _flat(self, row: Any, theta: Array) -> tuple[Array, Array]:
+        """Least squares for the θ that predicts the mean of y in every row."""
+        # A mean outside the link's range, as a Gaussian's may be, gives no better start than 1.
+        target = self._family.link.predictor(self.level[0, 0])
+        target = jnp.where(jnp.isfinite(target), target, 1)
+        error = target.astype(theta.dtype) - self._eta(row, theta)
+        slopes = theta.at[0].set(0) if self.intercept else theta
+        loss = (error**2 + self.l2 * jnp.sum(slopes**2)) / 2
+        return self._along_row(row, error) - self.l2 * slopes, loss
+
+    def _eta(self, row: Any, theta: Array) -> Array:
+        x = jnp.atleast_1d(row[0]).astype(theta.dtype)
+        return self._shift(x @ theta[int(self.intercept) :], theta, *row[2:])
+
+    def _along_row(self, row: Any, score: Array) -> Array:
+        value = jnp.atleast_1d(row[0]).astype(score.dtype) * score
+        return jnp.concatenate([score[None], value]) if self.intercept else value
+
+
+def glm(
+    family: str,
+    link: str | None = None,
+    *,
+    l2: float = 0.0,
+    intercept: bool = False,
+    alpha: float | None = None,
+    power: float | None = None,
+) -> GLM:
+    """A generalised linear model on data (X, y) or (X, y, offset).
+
+    Args:
+        family: "gaussian", "binomial", "poisson", "negative_binomial", "gamma",
+            "inverse_gaussian" or "tweedie".
+        link: For the binomial "logit", "probit" or "cloglog"; otherwise "identity", "log", "sqrt",
+            "inverse" or "inverse_squared". By default the canonical link, or "log" for the
+            negative binomial and Tweedie.
+        l2: Adds (l2/2)·‖θ‖² to the mean loss, which is half the mean deviance.
+        intercept: Whether θ starts with an intercept, which is not penalised.
+        alpha: The negative binomial's variance is μ + alpha·μ².
+        power: The Tweedie variance is proportional to μ to this power: 0, or at least 1.
+
+    >>> X, y = np.ones((3, 1)), np.array([1.0, 2.0, 9.0])
+    >>> model = jaxroot.models.glm("gamma", link="log")
+    >>> print(model.predict(jaxroot.solve(model, (X, y)), X[:1]).round(6))
+    [4.]
+    """
+    if family not in _FAMILIES:
+        raise ValueError(f"`family` must be one of {', '.join(_FAMILIES)}, not {family!r}.")
+    kind, default, shape = _FAMILIES[family]
+    for name, value, owner in [("alpha", alpha, "negative_binomial"), ("power", power, "tweedie")]:
+        if (value is None) == (family == owner):
+            raise ValueError(f"`{name}` must be given for the {owner} family, and for no other.")
+    if alpha is not None:
+        check_positive(shape := alpha, "alpha")
+    if power is not None:
+        kind, shape = _tweedie(power), float(power)
+    link = default if link is None else link
+    if link not in kind.links:
+        raise ValueError(
+            f"The {family} family has the links {', '.join(kind.links)}: not {link!r}."
+        )
+    return GLM(kind, link, shape, l2=l2, intercept=bool(intercept))
+
+
+def poisson(l2: float = 0.0, intercept: bool = False) -> GLM:
+    """Poisson regression with a log link, on data (X, y) or (X, y, log of exposure).
+
+    `l2` adds (l2/2)·‖θ‖² to the mean loss. An `intercept` comes first in θ and is not penalised.
+    """
+    return glm("poisson", l2=l2, intercept=intercept)
+
+
+class _QuasiPoisson(families.Poisson):
+    free_dispersion = True
+
+
+def _tweedie(power: float) -> type[families.Family]:
+    if is_traced(power):
+        raise TypeError("`power` decides which responses are possible, so cannot be traced.")
+    if not (power == 0 or 1 <= power < np.inf):
+        raise ValueError(f"`power` must be 0 or at least 1, not {power}.")
+    named: dict[float, Any] = {0: families.Gaussian, 1: _QuasiPoisson, 2: families.Gamma}
+    return named.get(power) or (families.Tweedie if power < 2 else families.Steep)
