@@ -1,0 +1,141 @@
+"""The recursion θ ← θ + μ·Q·H on one sample, or one small batch, at a time."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxroot.data.walk import ORDERS
+from jaxroot.equations.graph import Traced, trace
+from jaxroot.equations.parameters import Layout
+from jaxroot.methods.base import Method, check_count, settings, static
+from jaxroot.methods.recursion import Recursion, times_Q
+from jaxroot.methods.stochastic import (
+    Stochastic,
+    check_choice,
+    check_key,
+    check_projection,
+    flat_projection,
+)
+from jaxroot.numerics.control import is_traced
+from jaxroot.numerics.counter import Counter
+
+
+@settings
+@dataclass(frozen=True)
+class SGD(Recursion, Stochastic):
+    """θ ← θ + step·Q·H, with H from one batch of samples for each update.
+
+    With no `step` and no `optimizer` it tunes itself: a pilot sample gives the start, Q = −A⁻¹ and
+    a decreasing step, and the iterates are averaged.
+
+    Args:
+        step: A number, or an optax schedule of the number of updates made.
+        Q: A matrix, a diagonal or a function. With a `step`, the default is the identity.
+        batch_size: The samples in each update.
+        reduction: "mean" averages H over a batch. "sum" adds it up, so the step is per sample.
+        order: "shuffle" takes each epoch in a new order, "cycle" takes the rows as they come, and
+            "replace" draws them with replacement. A batch runs on over the end of an epoch.
+        key: A `jax.random.key` or a seed, for the order and for a `Sampler`. The default is 0.
+        epochs: How many epochs `solve` runs. By default it stops once the residual is within `tol`.
+        average: Whether the estimate is the mean of the iterates. By default, only if self-tuned.
+        burn_in: The number of updates that are left out of that mean.
+        projection: A function applied to θ after each update, such as one of `optax.projections`.
+        optimizer: An optax transformation, in place of `step`. Its gradient is −Q·H.
+
+    >>> x, H = np.array([1.0, 3.0]), lambda x, theta: x - theta
+    >>> print(jaxroot.iterate(H, x, 0.0, jaxroot.SGD(0.5, order="cycle"), 3).theta)
+    [0.5   1.75  1.375]
+    """
+
+    _: KW_ONLY
+    batch_size: int = static(1)
+    reduction: str = static("mean")
+    order: str = static("shuffle")
+    key: Any = None
+    epochs: Any = None
+    average: bool | None = static(None)
+    burn_in: Any = 0
+    projection: Any = None
+    optimizer: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.batch_size, "batch_size")
+        check_choice(self.reduction, "reduction", ("mean", "sum"))
+        check_choice(self.order, "order", ORDERS)
+        check_key(self.key)
+        check_projection(self.projection)
+        if self.epochs is not None and not is_traced(self.epochs):
+            check_count(self.epochs, "epochs")
+        if self.average not in (None, False, True):
+            raise TypeError("`average` is True or False. `burn_in` says when averaging starts.")
+        if not is_traced(self.burn_in):
+            check_count(self.burn_in, "burn_in", least=0)
+            if self.burn_in and self.averages_from is None:
+                raise ValueError("`burn_in` delays averaging, so it needs `average=True`.")
+        if self.optimizer is None:
+            return
+        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
+            raise TypeError("`optimizer` must be an optax transformation, such as optax.adam(0.1).")
+        if self.step is not None:
+            raise ValueError("Give `step` or `optimizer`, not both: an optimizer has its own step.")
+
+    @property
+    def tunes_itself(self) -> bool:
+        return self.step is None and self.optimizer is None
+
+    @property
+    def averages_from(self) -> Any:
+        averages = self.tunes_itself if self.average is None else self.average
+        return self.burn_in if averages else None
+
+    @property
+    def divisor(self) -> int:
+        """What the sum of H over a batch is divided by."""
+        return self.batch_size if self.reduction == "mean" else 1
+
+    def bind(self, layout: Layout) -> Method:
+        bound: Any = super().bind(layout)
+        return replace(
+            bound,
+            projection=flat_projection(self.projection, layout),
+            optimizer=self.optimizer and _flat_optimizer(self.optimizer, layout),
+        )
+
+    def init(self, theta: Array) -> tuple[Array, Any]:
+        return theta, self.optimizer and self.optimizer.init(theta)
+
+    def rate(self, count: Counter, dtype: Any) -> Array:
+        step = jnp.ones((), dtype) if self.optimizer else self.step_at(count.whole(), dtype)
+        return step / self.divisor
+
+    def update(
+        self, theta: Array, memory: Any, total: Callable[[Array], Array], rate: Array
+    ) -> tuple[Array, Any]:
+        move = rate * times_Q(self.Q, total(theta))
+        if self.optimizer:
+            move, memory = self.optimizer.update(-move, memory, theta)
+        return self.projection(theta + move) if self.projection else theta + move, memory
+
+
+class _Optimizer(NamedTuple):
+    init: Traced
+    update: Traced
+
+
+def _flat_optimizer(optimizer: Any, layout: Layout) -> _Optimizer:
+    """Traced, so that an optimizer that is built anew for each call compiles only once."""
+
+    def init(theta: Array) -> Any:
+        return jax.tree.map(jnp.asarray, optimizer.init(layout.unflatten(theta)))
+
+    def update(gradient: Array, state: Any, theta: Array) -> tuple[Array, Any]:
+        move, new = optimizer.update(layout.unflatten(gradient), state, layout.unflatten(theta))
+        return layout.flatten(move), jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state)
+
+    theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+    return _Optimizer(trace(init, theta), trace(update, theta, jax.eval_shape(init, theta), theta))

@@ -1,0 +1,83 @@
+"""What a stochastic method is: an `init` and an `update`, scanned over batches of samples."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxroot.equations.graph import Traced, trace
+from jaxroot.equations.parameters import Layout
+from jaxroot.methods.base import Method
+from jaxroot.numerics.counter import Counter
+
+
+class Stochastic(Method):
+    stochastic: ClassVar[bool] = True
+
+    batch_size: int
+    order: str
+    key: Any
+
+    @property
+    def averages_from(self) -> Any:
+        """How many iterates are left out of the average, or None if none is kept."""
+        return None
+
+    def init(self, theta: Array) -> tuple[Array, Any]:
+        """The first iterate, and the method's memory."""
+        return theta, None
+
+    def rate(self, count: Counter, dtype: Any) -> Array:
+        """A number for the update that follows `count` others. A chunk's are computed at once."""
+        raise NotImplementedError
+
+    def update(
+        self, theta: Array, memory: Any, total: Callable[[Array], Array], rate: Array
+    ) -> tuple[Array, Any]:
+        """One update, where `total(θ)` is the sum of H over its batch."""
+        raise NotImplementedError
+
+    def answer(self, theta: Array, memory: Any) -> Array:
+        """The estimate, if the run were to end here."""
+        return theta
+
+
+def flat_projection(projection: Any, layout: Layout) -> Any:
+    """A projection of the user's pytree, as one of a flat θ."""
+    if projection is None or isinstance(projection, Traced):
+        return projection
+
+    def flat(projection: Any, theta: Array) -> Array:
+        projected = projection(layout.unflatten(theta))
+        if Layout.of(projected, layout.dtype) != layout:
+            raise ValueError("`projection` must return the structure and the shapes of θ.")
+        return layout.flatten(projected)
+
+    theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+    return trace(jax.tree_util.Partial(flat, projection), theta)
+
+
+def check_projection(projection: Any) -> None:
+    if projection is not None and not callable(projection):
+        raise TypeError(
+            "`projection` must be a function of θ, such as "
+            f"optax.projections.projection_non_negative, not {projection!r}."
+        )
+
+
+def check_key(key: Any) -> None:
+    if key is None:
+        return
+    array = key if isinstance(key, Array) else np.asarray(key)
+    is_raw = array.dtype == np.uint32 and array.shape == (2,)
+    kinds = jax.dtypes.prng_key, jnp.integer
+    if not is_raw and (array.ndim or not any(jnp.issubdtype(array.dtype, k) for k in kinds)):
+        raise TypeError(f"`key` must be one jax.random.key or an integer seed, not {key!r}.")
+
+
+def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
