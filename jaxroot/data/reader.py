@@ -52,27 +52,29 @@ class Reader:
             return table
         if self.sample is None:
             self.sample = table[np.arange(1)]
-        return conform(table, self.sample, "the first batch")
+        schema = self.sample.schema
+        if difference := differ(table, self.sample):
+            raise ValueError("The data has {}, but the first batch had {}.".format(*difference))
+        leaves = [_cast(leaf, schema, place) for place, leaf in enumerate(table.leaves)]
+        return replace(table, leaves=leaves, schema=schema)
 
 
-def conform(table: Table, first: Table, where: str) -> Table:
-    """`table` in the types of `first`, which came from `where`, if its rows are of that kind."""
-    schema = first.schema
-    if table.schema != schema or _weights(table) != _weights(first):
-        for found, wanted in zip(_traits(table), _traits(first), strict=False):
-            if found != wanted:
-                raise ValueError(f"The data has {found}, but {where} had {wanted}.")
-    leaves = [_cast(leaf, schema, place, where) for place, leaf in enumerate(table.leaves)]
-    return replace(table, leaves=leaves, schema=schema)
+def differ(table: Table, other: Table, types: bool = False) -> tuple[str, str] | None:
+    """The first way in which the rows of two tables are not alike, in words."""
+    if table.schema == other.schema and _weights(table) == _weights(other):
+        return None
+    pairs = zip(_traits(table, types), _traits(other, types), strict=False)
+    return next((pair for pair in pairs if pair[0] != pair[1]), None)
 
 
-def _traits(table: Table) -> list[str]:
+def _traits(table: Table, types: bool) -> list[str]:
     schema = table.schema
     traits = [f"the structure {schema.tree}", _weights(table)]
     for label, row, sparse, columns in zip(
         schema.labels, schema.shapes, schema.sparse, schema.columns, strict=True
     ):
-        traits.append(f"{'sparse' if sparse else 'dense'} rows of shape {row.shape} in {label}")
+        kind = ("sparse" if sparse else "dense") + f" {row.dtype}" * types
+        traits.append(f"{kind} rows of shape {row.shape} in {label}")
         traits.append(f"the columns {columns} in {label}" if columns else f"no names in {label}")
     return traits
 
@@ -82,7 +84,7 @@ def _weights(table: Table) -> str:
     return (" and ".join(k for k, w in kinds.items() if w is not None) or "no") + " weights"
 
 
-def _cast(leaf: Any, schema: Schema, place: int, where: str) -> Any:
+def _cast(leaf: Any, schema: Schema, place: int) -> Any:
     dtype = schema.shapes[place].dtype
     if np.can_cast(leaf.dtype, dtype) or (leaf.dtype.kind in "iu" and dtype.kind == "f"):
         return leaf.astype(dtype, copy=False)
@@ -94,7 +96,7 @@ def _cast(leaf: Any, schema: Schema, place: int, where: str) -> Any:
         names = schema.columns[place]
         raise ValueError(
             f"{schema.labels[place]}{f' (columns {names})' if names else ''} holds {fault} values, "
-            f"but was {dtype} in {where}. Give it the same type throughout."
+            f"but was {dtype} in the first batch. Give it the same type throughout."
         )
     return cast
 

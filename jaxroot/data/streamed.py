@@ -15,6 +15,7 @@ from jaxroot.data.cutting import cut
 from jaxroot.data.digest import digest
 from jaxroot.data.reader import FRESH, Reader
 from jaxroot.data.resident import Resident, add_compensated
+from jaxroot.data.sharded import Sharded, unplaced
 from jaxroot.data.sparse import Room
 from jaxroot.numerics.control import is_traced
 
@@ -43,10 +44,10 @@ class Driven:
         _sources[int(self.ticket)] = self
 
     def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:
-        raise _under_jit()
+        raise under_jit()
 
     def pieces(self) -> Iterator[Resident]:
-        raise _under_jit()
+        raise under_jit()
 
     def thinned(self, stride: int) -> "Driven":
         raise TypeError("A Stream cannot be thinned, since it can only be read in order.")
@@ -67,36 +68,44 @@ class Driven:
 
 @jax.tree_util.register_pytree_node_class
 class Streamed(Driven):
-    def __init__(self, reader: Reader, dtype: Any) -> None:
+    def __init__(self, reader: Reader, dtype: Any, mesh: Any = None) -> None:
         super().__init__()
-        self._reader, self._dtype, self._room = reader, dtype, Room()
+        self._reader, self._dtype, self._mesh = reader, dtype, mesh
+        self._room, self._shared_room = Room(), Room()
         self.counted: int | None = None  # the rows in a pass, once one has ended
-        self._checksum = 0
+        self.checksum = 0
 
     def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:
         running = None
-        with contextlib.closing(self.pieces()) as pieces:
+        with contextlib.closing(self._pieces(self._mesh)) as pieces:
             for piece in pieces:
                 part = piece.total(function, *args, width=width)
                 if is_traced(part):
-                    raise _under_jit()
+                    raise under_jit()
                 # Calls return at once. Waiting for the one before keeps pieces from piling up.
                 jax.block_until_ready(running)
                 running = _start(part) if running is None else _add(running, part)
         assert running is not None
-        return running[0]
+        return unplaced(running[0]) if self._mesh else running[0]
 
     def pieces(self) -> Generator[Resident, None, None]:
+        return self._pieces(None)
+
+    def _pieces(self, mesh: Any) -> Generator[Any, None, None]:
         rows, checksum, pending = 0, 0, np.uint32(0)
         with contextlib.closing(self._reader.tables()) as tables:
-            for table, real in cut(tables):
+            for table, real in cut(tables, mesh.size if mesh else 1):
                 rows += real
                 if self.counted is not None and rows > self.counted:
                     raise _changed(f"{self.counted:,} rows at first, then more")
-                piece = Resident.piece(table, real, self._dtype, self._room)
+                piece = (
+                    Sharded.of(table, self._dtype, mesh, real, self._shared_room)
+                    if mesh
+                    else Resident.piece(table, real, self._dtype, self._room)
+                )
                 checksum, pending = checksum + int(pending), piece.total(digest)
                 if is_traced(pending):
-                    raise _under_jit()
+                    raise under_jit()
                 yield piece
                 if listener := on_read.get():
                     listener(rows, self.counted)
@@ -104,12 +113,12 @@ class Streamed(Driven):
 
     def _compare(self, rows: int, checksum: int) -> None:
         if self.counted is None:
-            self.counted, self._checksum = rows, checksum
+            self.counted, self.checksum = rows, checksum
         elif not rows:
             raise ValueError(f"The Stream gave {self.counted:,} rows, then none. {FRESH}")
         elif rows != self.counted:
             raise _changed(f"{self.counted:,} rows at first, then {rows:,}")
-        elif checksum != self._checksum:
+        elif checksum != self.checksum:
             raise _changed("different values on two passes")
 
 
@@ -124,5 +133,8 @@ def _changed(how: str) -> ValueError:
     )
 
 
-def _under_jit() -> TypeError:
-    return TypeError("A Stream is read by Python, so cannot be used under jit, vmap or grad.")
+def under_jit() -> TypeError:
+    return TypeError(
+        "Python drives the passes over a Stream, and over data on several processes, so they "
+        "cannot be used under jit, vmap or grad."
+    )

@@ -1,21 +1,97 @@
 """Following a long run from outside: a progress bar, and the last iterate in case it is cut off."""
 
+import sys
+import time
+import warnings
 from typing import Any, NamedTuple
+
+import jax
+
+from jaxroot.data.streamed import on_read
+from jaxroot.numerics.control import is_traced
+
+# Seconds before a bar appears unasked, and between redraws.
+PATIENCE = 2.0
+_REDRAW = 0.1
 
 
 class Watch:
+    """Shows a bar if `progress` is True; if None, only to a person who is kept waiting."""
+
     def __init__(self, progress: bool | None = False) -> None:
+        if progress not in (True, False, None):
+            raise TypeError(f"`progress` must be True, False or None, not {progress!r}.")
         self.last: tuple[Any, Any, Any, Any] | None = None
+        self._shown = progress or (progress is None and _interactive() and not jax.process_index())
+        self._began = time.monotonic()
+        self._due = self._began + (0 if progress else PATIENCE)
+        self._bar: Any = None
+        self._passes = self._rows = 0.0
+        # A stream reports each piece, so there the bar moves within a pass.
+        self._position: int | None = None
+        self._length: int | None = None
+        self._listening = on_read.set(self._read) if self._shown else None
 
     def update(self, theta: Any, steps: Any, passes: Any, residual: Any, rows: Any) -> None:
         """Called from Python between stretches of work. `rows` is the number in one pass."""
         self.last = theta, steps, passes, residual
+        if self._shown and not is_traced((passes, residual, rows)):
+            if self._position is None:
+                self._passes, self._rows = float(passes), float(passes) * float(rows or 0)
+            self._draw_if_due()
 
     def close(self) -> None:
-        pass
+        if self._listening:
+            on_read.reset(self._listening)
+            self._listening = None
+        if self._bar is not None:
+            self._draw()
+            self._bar.close()
+            self._bar = None
+
+    def _read(self, position: int, length: int | None) -> None:
+        if self._position is None or position <= self._position:
+            self._passes, self._position = self._passes + 1, 0
+        self._rows += position - self._position
+        self._position, self._length = position, length
+        self._draw_if_due()
+
+    def _draw_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self._draw()
+
+    def _draw(self) -> None:
+        bar = self._bar = _new_bar() if self._bar is None else self._bar
+        now = time.monotonic()
+        self._due, elapsed = now + _REDRAW, max(now - self._began, 1e-3)
+        parts = [f"pass {self._passes:,.0f}"]
+        if self._position and not self._length:
+            parts.append(f"row {self._position:,}")
+        parts.append(f"{bar.format_sizeof(self._rows / elapsed)} rows/s")
+        if self.last and not is_traced(self.last[3]):
+            parts.append(f"residual {float(self.last[3]):.2g}")
+        bar.bar_format = "{desc} |{bar}| {percentage:3.0f}%" if self._length else "{desc}"
+        bar.n = (self._position or 0) / self._length if self._length else 1
+        bar.set_description_str(", ".join([*parts, bar.format_interval(elapsed)]))
 
 
 class Limits(NamedTuple):
     tol: Any  # None for the method's default, as is `max_steps`
     max_steps: Any
     watch: Watch
+
+
+def _interactive() -> bool:
+    return "ipykernel.zmqshell" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
+def _new_bar() -> Any:
+    with warnings.catch_warnings():
+        # A notebook without ipywidgets gets a bar made of text, which needs no warning.
+        warnings.simplefilter("ignore")
+        from tqdm.auto import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # or tqdm leaves a thread running
+
+    return Bar(total=1, bar_format="{desc}")
