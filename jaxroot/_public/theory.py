@@ -1,1 +1,5 @@
 """Names for the top level."""
+
+from jaxroot.theory.stability import Stability, stability
+
+__all__ = ["Stability", "stability"]
