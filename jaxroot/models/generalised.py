@@ -30,7 +30,7 @@ _FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
 @settings
 @dataclass(frozen=True)
 class GLM(LinearModel):
-    family: type[families.Family] = static(families.Gaussian)
+    family: Any = static(families.Gaussian)  # noqa: RUF009
     link: str = static("identity")
     shape: Any = None  # the negative binomial's α, or the p of V = μᵖ
     level: Any = None  # the mean of y, where the start needs it

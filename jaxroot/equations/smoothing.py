@@ -1,0 +1,134 @@
+"""A problem with its jumps smoothed, and bandwidths for it from the data."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxroot.data.batch import Batch
+from jaxroot.data.sparse import dense
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.graph import trace
+from jaxroot.equations.probing import gaps, switches_of
+from jaxroot.equations.problem import Problem, staged
+from jaxroot.equations.switches import Kernel
+from jaxroot.numerics.floats import or_one
+
+# A histogram of |gap|/unit, with this many bins to each doubling.
+_PER_OCTAVE, _OCTAVES = 8, 48
+_BINS = 2 * _OCTAVES * _PER_OCTAVE
+
+
+def barrier(u: Array) -> Array:
+    """The step whose roots, for a quantile, follow an interior-point method's central path.
+
+    Its long tails let Newton's method feel rows that are still far off. They end at |u| = 1000.
+    """
+    u = jnp.clip(u, -1e3, 1e3)
+    step = u / (1 + jnp.sqrt(1 + u**2))
+    faded = (u / 1e3) ** 2 * (2 - (u / 1e3) ** 2)
+    return (1 + step + faded * (jnp.sign(u) - step)) / 2
+
+
+def gaussian(u: Array) -> Array:
+    return lax.erfc(-u * 0.5**0.5) / 2
+
+
+def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:
+    """The problem with smoothed steps. It has no loss, since H's own no longer matches."""
+    equation = problem.equation
+    switches = switches_of(equation)
+
+    def H(constants: list[Any], bandwidths: Array, row: list[Array], theta: Array) -> Any:
+        return (switches.smooth([*constants, *row, theta], bandwidths, kernel),)
+
+    function = jax.tree_util.Partial(H, equation.function.constants, bandwidths)
+    function = trace(function, *equation_arguments(equation))
+    return replace(problem, equation=Equation(function, equation.sparse), companions={})
+
+
+def with_bandwidths(smooth: Problem, bandwidths: Array) -> Problem:
+    """A `smoothed` problem at other bandwidths, without tracing it again."""
+    function = smooth.equation.function
+    function = replace(function, constants=[*function.constants[:-1], bandwidths])
+    return replace(smooth, equation=replace(smooth.equation, function=function))
+
+
+def equation_arguments(equation: Equation) -> tuple[list[Any], Any]:
+    """The shapes of a row's leaves and of θ."""
+    nodes = equation.function.graph.inputs[-1 - len(equation.sparse) :]
+    *row, theta = (jax.ShapeDtypeStruct(node.shape, node.aval.dtype) for node in nodes)
+    return row, theta
+
+
+class Survey(NamedTuple):
+    """How each gap is spread over the rows."""
+
+    n: Array
+    unit: Array
+    on: Array  # the share of rows in which it is positive
+    mean: Array  # of |gap|
+    size: Array  # of the part that θ makes, which sets its rounding error
+    below: Array  # the share of rows up to each bin's end
+
+    def quantile(self, share: Any) -> Array:
+        """Of |gap|, to within a bin."""
+        bins = jnp.sum(self.below < jnp.reshape(share, (-1, 1)), axis=1) + 1
+        return self.unit * 2 ** (bins / _PER_OCTAVE - _OCTAVES).astype(self.unit.dtype)
+
+    def share_within(self, distance: Array) -> Array:
+        return self.below[jnp.arange(len(self.unit)), _bin(distance / self.unit)]
+
+
+@staged
+def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
+    """One pass. The histogram covers fourteen powers of ten on each side of `unit`."""
+    unit, width = or_one(unit), problem.equation.rows_width + len(unit)
+    sums = problem.source.total(_Tally(), problem.equation, theta, unit, width=width)
+    return _shares(sums, unit)
+
+
+@jax.jit
+def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
+    """Gaussian bandwidths for the density of each gap at zero, and whether rows pile up there.
+
+    The window holds the share of rows that Hall and Sheather's rule gives for a 95% interval.
+    """
+    n = spread.n
+    z = jax.scipy.special.ndtri(jnp.clip(spread.on, 0.5 / n, 1 - 0.5 / n))
+    curvature = 1.5 * jnp.exp(-(z**2)) / (2 * jnp.pi) / (2 * z**2 + 1)
+    window = jnp.maximum(2 * jnp.cbrt(1.96**2 * curvature / n), 8 / n)
+    # A root puts as many rows on the jump as there are parameters. They tell nothing of spread.
+    tied = spread.share_within(1e-3 * window * spread.quantile(0.95))
+    reach = spread.quantile(jnp.minimum(tied + window, 0.95))
+    return 0.7 * reach, tied > 3 * size / n + window / 2
+
+
+@dataclass(frozen=True)
+class _Tally:
+    def __call__(self, batch: Batch, equation: Equation, theta: Array, unit: Array) -> Any:
+        def one(row: list[Array]) -> tuple[Array, Array]:
+            return jax.jvp(lambda theta: gaps(equation, row, theta), (theta,), (theta,))
+
+        gap, part = jax.vmap(one)([dense(leaf) for leaf in batch.leaves])
+        counted = jnp.isfinite(gap) & jnp.isfinite(part)
+        weight, gap, part = (jnp.where(counted, x, 0) for x in (batch.weight[:, None], gap, part))
+        places = _bin(jnp.abs(gap) / unit) + _BINS * jnp.arange(len(unit))
+        counts = jax.ops.segment_sum(weight.ravel(), places.ravel(), _BINS * len(unit))
+        sums = [jnp.sum(weight * x, axis=0) for x in (gap > 0, jnp.abs(gap), jnp.abs(part))]
+        return jnp.sum(batch.count), sums, counts.reshape(-1, _BINS)
+
+
+@jax.jit
+def _shares(sums: Any, unit: Array) -> Survey:
+    n, totals, counts = sums
+    below = jnp.cumsum(counts, axis=1)
+    mass = or_one(below[:, -1])
+    on, mean, size = (total / mass for total in totals)
+    return Survey(n, unit, on, mean, size, below / mass[:, None])
+
+
+def _bin(ratio: Array) -> Array:
+    return jnp.clip((jnp.log2(ratio) + _OCTAVES) * _PER_OCTAVE, 0, _BINS - 1).astype(int)

@@ -1,0 +1,43 @@
+"""Quantile regression."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxroot.methods.base import settings
+from jaxroot.models.linear import LinearModel
+from jaxroot.numerics.control import is_traced
+
+
+@settings
+@dataclass(frozen=True)
+class Quantile(LinearModel):
+    tau: Any = 0.5
+
+    def score(self, eta: Array, y: Array) -> Array:
+        return self.tau - (y < eta).astype(eta.dtype)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return jnp.maximum(self.tau * (y - eta), (self.tau - 1) * (y - eta))
+
+    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+        """The fitted quantile for each row of X."""
+        return self.linear_predictor(theta, X, offset)
+
+
+def quantile(tau: float = 0.5, l2: float = 0.0, intercept: bool = False) -> Quantile:
+    """Regression for the `tau` quantile of y, on data (X, y) or (X, y, offset).
+
+    It minimises the mean check loss, plus (l2/2)·‖θ‖². An `intercept` comes first in θ and is not
+    penalised. Standard errors use a kernel estimate of the density of y at the quantile.
+
+    >>> X, y = np.ones((5, 1)), np.array([1.0, 2.0, 3.0, 4.0, 100.0])
+    >>> print(jaxroot.solve(jaxroot.models.quantile(0.5), (X, y)).theta.round(6))
+    [3.]
+    """
+    if not is_traced(tau) and not (np.ndim(tau) == 0 and 0 < tau < 1):
+        raise ValueError(f"`tau` must be one number strictly between 0 and 1, not {tau}.")
+    return Quantile(tau, l2=l2, intercept=bool(intercept))
