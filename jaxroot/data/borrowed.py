@@ -25,6 +25,7 @@ class Borrowed:
     skipped: Array  # how many numbers come before `middle`
     ends: Array  # the first and the last few rows
     shape: tuple[int, ...] = field(metadata={"static": True})
+    by_columns: bool = field(metadata={"static": True})  # Fortran's order, which frames have
 
     @staticmethod
     def suits(array: Any) -> bool:
@@ -34,19 +35,20 @@ class Borrowed:
             and array.nbytes >= _WORTHWHILE_BYTES
             and len(array) >= 2 * _ALIGNMENT
             and array.size < jnp.iinfo(jnp.result_type(int)).max
-            and array.flags.c_contiguous
+            and (array.flags.c_contiguous or (array.flags.f_contiguous and array.ndim == 2))
             and array.flags.aligned
             and array.dtype == jax.dtypes.canonicalize_dtype(array.dtype)
         )
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Borrowed":
+        by_columns = not array.flags.c_contiguous
         skipped = -array.ctypes.data % _ALIGNMENT // array.itemsize
         length = array.size - _ALIGNMENT // array.itemsize
-        middle = array.reshape(-1)[skipped : skipped + length]
-        edge = math.ceil(_ALIGNMENT / array[0].nbytes)
+        middle = array.ravel("K")[skipped : skipped + length]
+        edge = math.ceil(_ALIGNMENT / (array.itemsize if by_columns else array[0].nbytes))
         ends = np.concatenate([array[:edge], array[-edge:]])
-        return cls(*jax.device_put((middle, np.int32(skipped), ends)), array.shape)
+        return cls(*jax.device_put((middle, np.int32(skipped), ends)), array.shape, by_columns)
 
     @property
     def dtype(self) -> Any:
@@ -71,11 +73,16 @@ class Borrowed:
 
     def _slice(self, start: Any, size: int) -> Array:
         width = math.prod(self.shape[1:])
-        first = jnp.asarray(start, int) * width - self.skipped
-        flat = lax.dynamic_slice_in_dim(
-            self.middle, first, size * width, allow_negative_indices=False
+        start = jnp.asarray(start, int)
+        if self.by_columns:
+            firsts = start + self.shape[0] * jnp.arange(width)
+            return jax.vmap(lambda first: self._run(first, size))(firsts).T
+        return self._run(start * width, size * width).reshape(size, *self.shape[1:])
+
+    def _run(self, first: Array, length: int) -> Array:
+        return lax.dynamic_slice_in_dim(
+            self.middle, first - self.skipped, length, allow_negative_indices=False
         )
-        return flat.reshape(size, *self.shape[1:])
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

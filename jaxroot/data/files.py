@@ -10,8 +10,9 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from jaxroot.data.frames import Named, side_by_side
 from jaxroot.data.libsvm import libsvm_batches, libsvm_width
-from jaxroot.data.table import Named, check_length, is_typed_out
+from jaxroot.data.table import check_length, is_typed_out
 from jaxroot.extras import require
 
 MakeBatches = Callable[[], Iterator[Any]]
@@ -105,18 +106,13 @@ def _leaf(batch: Any, group: str | list[str]) -> Any:
         for name, part in zip(group, parts, strict=True)
         for label in ([name] if part.ndim == 1 else [f"{name}[{i}]" for i in range(part.shape[1])])
     ]
-    # As objects, dates and text reach the check that names their column.
-    parts = [part if part.dtype.kind in "biuf" else part.astype(object) for part in parts]
-    return Named(np.vstack([part.T for part in parts]).T, tuple(names))
+    return Named(side_by_side(parts, group, "the file"), tuple(names))
 
 
 def _column(batch: Any, name: str) -> np.ndarray:
     column = batch.column(name)
     if not hasattr(column, "value_lengths"):
-        values = column.to_numpy(zero_copy_only=False)
-        if values.dtype.kind in "mM":
-            raise TypeError(f"Column {name!r} holds {column.type} values, not real numbers.")
-        return values
+        return column.to_numpy(zero_copy_only=False)
     if column.null_count or len(column.value_lengths().unique()) > 1:
         raise ValueError(f"Column {name!r} holds lists that are missing or differ in length.")
     return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), -1)

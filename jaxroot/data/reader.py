@@ -1,17 +1,21 @@
 """A stream's batches, checked against its first one."""
 
 import contextlib
+import operator
 import re
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.sparse
 
 from jaxroot.data.table import Schema, Table, read_table
 
 FRESH = "`make_batches` must return a fresh iterable on each call, not one that has been used."
+# How many rows are kept for each vector, each with a least value that no other batch had.
+_WITNESSES = 3
 
 
 class Reader:
@@ -23,6 +27,7 @@ class Reader:
     def __init__(self, batches: Iterable[Any], prepare: Callable[[Any], Any]) -> None:
         self._batches, self._prepare = batches, prepare
         self.sample: Table | None = None  # the first row; None if there is none
+        self._witnesses: dict[tuple[int, Any], Any] = {}
         tables = self._read()
         first = next(tables, None)
         self._begun = None if first is None else _resumed([first], tables)
@@ -47,7 +52,13 @@ class Reader:
                     yield table
 
     def _checked(self, batch: Any) -> Table:
-        table = read_table(batch, self._prepare, warn=self.sample is None).on_host()
+        raw = []
+
+        def prepare(rows: Any) -> Any:
+            raw.append(rows)
+            return self._prepare(rows)
+
+        table = read_table(batch, prepare, warn=self.sample is None).on_host()
         if not len(table):
             return table
         if self.sample is None:
@@ -56,7 +67,32 @@ class Reader:
         if difference := differ(table, self.sample):
             raise ValueError("The data has {}, but the first batch had {}.".format(*difference))
         leaves = [_cast(leaf, schema, place) for place, leaf in enumerate(table.leaves)]
+        self._check_across(raw[0])
         return replace(table, leaves=leaves, schema=schema)
+
+    def _has_room(self, place: int) -> bool:
+        return sum(leaf == place for leaf, _ in self._witnesses) < _WITNESSES
+
+    def _check_across(self, rows: Any) -> None:
+        """Show the model rows from different batches together.
+
+        Labels {0, 1} in one batch and {−1, 1} in another pass in each, yet are three classes.
+        """
+        known = len(self._witnesses)
+        for place, leaf in enumerate(jax.tree.leaves(rows)):
+            is_vector = leaf.shape[1:] in [(), (1,)] and not scipy.sparse.issparse(leaf)
+            if is_vector and leaf.dtype.kind in "if" and self._has_room(place):
+                row = np.argmin(values := np.ravel(leaf), keepdims=True)
+                if (key := (place, values[row].item())) not in self._witnesses:
+                    self._witnesses[key] = jax.tree.map(operator.itemgetter(row), rows)
+        if len(self._witnesses) > max(known, 1):
+            self._prepare(jax.tree.map(_stacked, *self._witnesses.values()))
+
+
+def _stacked(*rows: Any) -> Any:
+    if scipy.sparse.issparse(rows[0]):
+        return scipy.sparse.vstack(rows, format="csr")
+    return np.concatenate(rows)
 
 
 def differ(table: Table, other: Table, types: bool = False) -> tuple[str, str] | None:
@@ -90,13 +126,17 @@ def _cast(leaf: Any, schema: Schema, place: int) -> Any:
         return leaf.astype(dtype, copy=False)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = leaf.astype(dtype)
-    before, after = (a.data if scipy.sparse.issparse(a) else a for a in (leaf, cast))
-    if not np.array_equal(before, after, equal_nan=True):
-        fault = "missing" if np.isnan(before).any() else leaf.dtype
+    lost = cast != leaf
+    if dtype.kind == "f" and not scipy.sparse.issparse(leaf):
+        lost &= ~np.isnan(leaf)
+    if (rows := lost.nonzero())[0].size:
+        first = tuple(axis[0] for axis in rows)
         names = schema.columns[place]
+        column = f", column {names[first[-1] if first[1:] else 0]!r}" if names else ""
+        cure = "Fill in missing values" if np.isnan(leaf[first]) else "Use one type throughout"
         raise ValueError(
-            f"{schema.labels[place]}{f' (columns {names})' if names else ''} holds {fault} values, "
-            f"but was {dtype} in the first batch. Give it the same type throughout."
+            f"{schema.labels[place]} holds {leaf[first]} in row {first[0]}{column}, but was "
+            f"{dtype} in the first batch. {cure}."
         )
     return cast
 

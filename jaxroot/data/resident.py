@@ -23,6 +23,8 @@ T = TypeVar("T")
 # Numbers in a chunk: enough to share among a CPU's cores and stay in cache, or to fill a GPU.
 _CPU_CHUNK = 2**20
 _ACCELERATOR_CHUNK = 2**27
+# Products and scatters add rows one after another, so float32 only keeps its digits over this many.
+_BLOCK = 2**10
 
 
 @jax.tree_util.register_dataclass
@@ -96,14 +98,14 @@ class Resident:
     def chunk_rows(self, width: int, carried: int = 0) -> int:
         """Rows in a chunk, for work that holds `width` numbers a row and `carried` in all."""
         budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
-        stored = sum(_stored(leaf) for leaf in self.leaves) // self.length
-        size = 2 ** int(math.log2(max(max(budget, 4 * carried) // max(width, stored, 16), 1)))
+        size = 2 ** int(math.log2(max(max(budget, 4 * carried) // self._row_size(width), 1)))
         return self.rows if self.rows <= 2 * size else size
 
     def fold(self, step: Callable[[T, Batch], T], carry: T, width: int = 1) -> T:
         """Pass `carry` through the chunks in order. The last starts with uncounted repeats."""
-        size = self.chunk_rows(width, sum(leaf.size for leaf in jax.tree.leaves(carry)))
+        return self._fold(step, carry, self.chunk_rows(width, _size(carry)))
 
+    def _fold(self, step: Callable[[T, Batch], T], carry: T, size: int) -> T:
         def visit(number: Any, carry: T) -> T:
             start = jnp.minimum(number * size, self.rows - size)
             batch = self.window(start, size)
@@ -117,6 +119,26 @@ class Resident:
     def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:
         """The sum of `function(batch, *args)` over the chunks. `function` must be hashable."""
         return _total(self, function, args, width)
+
+    def _row_size(self, width: int) -> int:
+        return max(width, sum(map(_stored, self.leaves)) // self.length, 16)
+
+    def _blocks(self, batch: Batch, block: int) -> Batch:
+        """A chunk as a stack of smaller batches."""
+
+        def split(array: Array) -> Array:
+            return array.reshape(len(array) // block, block, *array.shape[1:])
+
+        index = split(batch.index)
+        leaves = []
+        for whole, leaf in zip(self.leaves, batch.leaves, strict=True):
+            if not isinstance(whole, Sparse):
+                leaves.append(split(leaf))
+            elif self.stride > 1:
+                leaves.append(jax.vmap(whole.take)(index))
+            else:
+                leaves.append(jax.vmap(functools.partial(whole.window, size=block))(index[:, 0]))
+        return Batch(leaves, *jax.tree.map(split, (batch.count, batch.sampling, batch.index)))
 
     def _batch(self, read: Callable[[Any], Any], index: Array) -> Batch:
         count, sampling = (
@@ -146,22 +168,38 @@ def add_compensated(running: tuple[T, T], part: T) -> tuple[T, T]:
 @functools.partial(jax.jit, static_argnames=("function", "width"))
 def _total(source: Resident, function: Callable[..., T], args: tuple[Any, ...], width: int) -> T:
     with jax.default_matmul_precision("highest"):
-        if source.chunk_rows(width) == source.rows:
+        single = source.dtype != np.float64
+        if source.chunk_rows(width) == source.rows and not (single and source.rows > 4 * _BLOCK):
             return function(source.window(0, source.rows), *args)
         shapes = jax.eval_shape(lambda: function(source.window(0, 1), *args))
         zeros = jax.tree.map(jnp.zeros_like, shapes)
-        if source.dtype == np.float64:
-            return source.fold(
-                lambda total, batch: jax.tree.map(jnp.add, total, function(batch, *args)),
-                zeros,
-                width,
-            )
-        total, _ = source.fold(
-            lambda running, batch: add_compensated(running, function(batch, *args)),
-            (zeros, zeros),
-            width,
+        if single:
+            return _careful_total(source, lambda batch: function(batch, *args), zeros, width)
+        return source.fold(
+            lambda total, batch: jax.tree.map(jnp.add, total, function(batch, *args)), zeros, width
         )
-        return total
+
+
+def _careful_total(source: Resident, function: Callable[[Batch], T], zeros: T, width: int) -> T:
+    """Short blocks side by side within a chunk, and Kahan's sum from one chunk to the next."""
+    size = source.chunk_rows(width, _size(zeros))
+    # The blocks' sums must not take more memory than their rows do.
+    block = max(_BLOCK, 2 ** (_size(zeros) // source._row_size(width)).bit_length())
+    blocked = size > 4 * block
+    if blocked and size % block:
+        size = -(-size // (2 * block)) * block
+
+    def step(running: tuple[T, T], batch: Batch) -> tuple[T, T]:
+        if not blocked:
+            return add_compensated(running, function(batch))
+        sums = jax.vmap(function)(source._blocks(batch, block))
+        return add_compensated(running, jax.tree.map(lambda x: x.sum(0, x.dtype), sums))
+
+    return source._fold(step, (zeros, zeros), size)[0]
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
 def _to_device(leaf: Any) -> Array:

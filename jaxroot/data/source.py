@@ -76,7 +76,12 @@ def _open(data: Any, prepare: Callable[[Any, bool], Any], mesh: Mesh | None) -> 
     first, place = _read(data, prepare, mesh, whole=True)
     if first is None:
         raise _no_rows(data)
-    return Opened(first.schema, place, None if isinstance(data, Stream) else first)
+    if isinstance(data, Stream):
+        return Opened(first.schema, place)
+    weights = [w for w in (first.count, first.sampling) if w is not None]
+    if weights and not is_traced(weights) and not np.any(np.all(weights, axis=0)):
+        raise ValueError("Every row has a weight of zero.")
+    return Opened(first.schema, place, first)
 
 
 def _read(

@@ -1,5 +1,6 @@
 """From data as users hold it to checked arrays of equal length."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from jaxroot.data.frames import check_same_index, column_names, frame_values
 from jaxroot.data.weighted import Weighted
 from jaxroot.numerics.control import is_traced
 
@@ -71,17 +73,6 @@ class Table:
         return self.map(repeat)
 
 
-@dataclass(frozen=True)
-class Named:
-    """An array with names for its columns, from a reader that has no frame to give."""
-
-    values: np.ndarray
-    columns: tuple[str, ...]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.values, dtype, copy=copy)
-
-
 def read_table(
     data: Any, prepare: Callable[[Any], Any] = lambda rows: rows, warn: bool = True
 ) -> Table:
@@ -89,14 +80,14 @@ def read_table(
     weights = data if isinstance(data, Weighted) else Weighted(data)
     if isinstance(data, Weighted) and data.sampling is None and data.frequency is None:
         raise TypeError("Weighted needs `sampling=` or `frequency=` weights.")
-    found, tree = jax.tree.flatten_with_path(weights.data, is_leaf=is_typed_out)
+    found, tree = jax.tree.flatten_with_path(weights.data, is_leaf=_is_one_array)
     if not found:
         raise ValueError("The data holds no arrays.")
     labels = tuple("data" + jax.tree_util.keystr(path) for path, _ in found)
     originals = [leaf for _, leaf in found]
-    _check_same_index([*originals, weights.sampling, weights.frequency])
-    columns = tuple(_column_names(leaf) for leaf in originals)
+    check_same_index([*originals, weights.sampling, weights.frequency])
     arrays = [as_array(leaf, label) for leaf, label in zip(originals, labels, strict=True)]
+    columns = tuple(map(_names_for, originals, arrays))
     n = arrays[0].shape[0]
     for array, label in zip(arrays, labels, strict=True):
         check_length(array, label, n, labels[0])
@@ -141,14 +132,11 @@ def is_typed_out(value: Any) -> bool:
 
 def as_array(leaf: Any, label: str) -> Any:
     leaf = getattr(leaf, "__wrapped__", leaf)  # formulaic's matrices are proxies
-    if scipy.sparse.issparse(leaf):
-        if leaf.ndim != 2:
-            raise ValueError(f"{label} is sparse, so must be a matrix, but has shape {leaf.shape}.")
-        matrix = scipy.sparse.csr_array(leaf)
-        if not matrix.has_canonical_format:
-            matrix = matrix.copy()
-            matrix.sum_duplicates()
-        return matrix if matrix.dtype.kind in "fc" else matrix.astype(jnp.result_type(float))
+    if hasattr(leaf, "nse"):
+        raise TypeError(f"{label} is a JAX sparse array. Pass a SciPy sparse matrix instead.")
+    if scipy.sparse.issparse(leaf) and leaf.ndim > 1:
+        return _as_csr(leaf, label)
+    leaf = leaf.toarray() if scipy.sparse.issparse(leaf) else frame_values(leaf, label)
     if np.ma.isMaskedArray(leaf):
         leaf = leaf.astype(float).filled(np.nan)
     try:
@@ -160,7 +148,31 @@ def as_array(leaf: Any, label: str) -> Any:
             f"{label} is a single {type(leaf).__name__}, not an array with a row for each sample. "
             "Give constants to H with jax.tree_util.Partial, and batches with jaxroot.Stream."
         )
-    return array
+    if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.itemsize > 8:
+        return array.astype(np.float64)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def _is_one_array(value: Any) -> bool:
+    return is_typed_out(value) or hasattr(value, "nse")  # JAX's sparse arrays are pytrees
+
+
+def _as_csr(leaf: Any, label: str) -> Any:
+    if leaf.ndim != 2:
+        raise ValueError(f"{label} is sparse, so must be a matrix, but has shape {leaf.shape}.")
+    matrix = scipy.sparse.csr_array(leaf)
+    # Products promise the compiler that these are in bounds.
+    if matrix.nnz and not 0 <= matrix.indices.min() <= matrix.indices.max() < matrix.shape[1]:
+        raise ValueError(f"{label} has entries outside its {matrix.shape[1]} columns.")
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix if matrix.dtype.kind in "fc" else matrix.astype(jnp.result_type(float))
+
+
+def _names_for(leaf: Any, array: Any) -> tuple[str, ...] | None:
+    names = column_names(leaf)
+    return names if names and len(names) == math.prod(array.shape[1:]) else None
 
 
 def _rows_of(leaf: Any, rows: Any) -> Any:
@@ -177,8 +189,8 @@ def _rows_of(leaf: Any, rows: Any) -> Any:
 def _numeric(array: Any, label: str, columns: tuple[str, ...] | None) -> Any:
     if isinstance(array, jax.Array) and not jnp.iscomplexobj(array):
         return array
-    if array.dtype.kind == "O":  # frames of mixed types, and nullable columns
-        matrix = array.reshape(len(array), -1)
+    if array.dtype.kind in "OUT":  # find the text or the missing value, if there is one
+        matrix = array.astype(object, copy=False).reshape(len(array), -1)
         names = columns or range(matrix.shape[1])
         parts = [
             _floats(c, f"Column {n!r} of {label}") for c, n in zip(matrix.T, names, strict=False)
@@ -209,6 +221,8 @@ def _weights(weights: Any, kind: str, n: int) -> Any:
         return None
     label = f"`{kind}`"
     array = jnp.asarray(weights) if is_traced(weights) else np.asarray(as_array(weights, label))
+    if array.dtype.kind in "OUTcmM" and n:
+        array = _numeric(array, label, None)
     check_length(array, label, n, "the data")
     if array.size != n:
         raise ValueError(f"{label} must be one weight a row, but has shape {array.shape}.")
@@ -223,23 +237,6 @@ def _weights(weights: Any, kind: str, n: int) -> Any:
     return array
 
 
-def _column_names(leaf: Any) -> tuple[str, ...] | None:
-    if spec := getattr(leaf, "model_spec", None):
-        return tuple(spec.column_names)
-    if hasattr(leaf, "columns"):
-        return tuple(map(str, leaf.columns))
-    return (name,) if isinstance(name := getattr(leaf, "name", None), str) and name else None
-
-
 def check_length(array: Any, label: str, n: int, other: str) -> None:
     if array.shape[0] != n:
         raise ValueError(f"{label} has {array.shape[0]} rows, but {other} has {n}.")
-
-
-def _check_same_index(leaves: list[Any]) -> None:
-    indexes = [leaf.index for leaf in leaves if hasattr(leaf, "iloc")]
-    if any(len(index) == len(indexes[0]) and not index.equals(indexes[0]) for index in indexes):
-        raise ValueError(
-            "The pandas objects in the data have different indexes, so their rows may not match. "
-            "Align them, or pass `.to_numpy()` to match rows by position."
-        )
