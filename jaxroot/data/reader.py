@@ -145,7 +145,7 @@ def _located(error: Exception, number: int, seen: int) -> Exception:
     """The error of a check that saw one batch, with its rows counted from the stream's start."""
     message = re.sub(r"(?<=\bin row )\d+", lambda row: str(seen + int(row[0])), str(error))
     kind = TypeError if isinstance(error, TypeError) else ValueError
-    return kind(f"{message} (Batch {number} of the Stream, which starts at row {seen}.)")
+    return kind(f"{message} This is batch {number} of the Stream, which starts at row {seen}.")
 
 
 def _resumed(read: list[Table], rest: Generator[Table, None, None]) -> Generator[Table]:

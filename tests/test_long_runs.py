@@ -1,0 +1,105 @@
+"""Progress bars, and runs that are cut off."""
+
+import io
+import itertools
+import re
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+from test_stream import N, X, batches, small_pieces, y  # noqa: F401
+
+import jaxroot
+from jaxroot.data.streamed import on_read
+from jaxroot.solving import progress
+
+DATA = X, (y > 0).astype(float)
+
+
+def solve(data, theta0=None, **options):
+    return jaxroot.solve(jaxroot.models.logistic(), data, theta0, **options)
+
+
+def failing_stream(fail, on_pass, closed):
+    passes = itertools.count(1)
+
+    def read():
+        number = next(passes)
+        try:
+            for place, batch in enumerate(batches(DATA)):
+                if (number, place) == (on_pass, 3):
+                    fail()
+                yield batch
+        finally:
+            closed.append(number)
+
+    return jaxroot.Stream(read)
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def lose_the_disk():
+    raise OSError("the disk has gone")
+
+
+@pytest.mark.parametrize(
+    ("fail", "cause"), [(press_ctrl_c, KeyboardInterrupt), (lose_the_disk, OSError)]
+)
+def test_a_run_that_is_cut_off_goes_on_from_its_last_iterate(fail, cause):
+    closed = []
+    stream = failing_stream(fail, 5, closed)
+    with pytest.raises(jaxroot.SolveError, match="To go on") as caught:
+        solve(stream)
+    assert isinstance(caught.value.__cause__, cause) and closed == [1, 2, 3, 4, 5]
+    partial = caught.value.solution
+    assert not partial.ok and partial.steps == 3
+    resumed, fresh = solve(stream, partial), solve(stream)
+    np.testing.assert_allclose(resumed.theta, fresh.theta, rtol=1e-9)
+    assert resumed.steps <= fresh.steps - 3
+
+
+def test_ctrl_c_is_still_a_keyboard_interrupt_with_throw_false():
+    with pytest.raises(KeyboardInterrupt) as caught:
+        solve(failing_stream(press_ctrl_c, 1, []), throw=False)
+    np.testing.assert_array_equal(caught.value.solution.theta, 0)
+
+
+def test_bar_moves_within_a_pass_and_leaves_nothing_behind(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_REDRAW", 0)
+    threads = threading.active_count()
+    fit = solve(jaxroot.Stream(lambda: batches(DATA)), progress=True)
+    shown = capsys.readouterr().err
+    assert "pass 1, row 256" in shown and re.search(rf"pass 2, [^\r]* {256 / N:.0%}", shown)
+    last = shown.split("\r")[-1]
+    assert re.match(rf"pass {fit.passes:.0f}, .* rows/s, residual {fit.residual:.2g}", last)
+    assert threading.active_count() == threads and on_read.get() is None
+
+
+@pytest.mark.parametrize(
+    ("asked", "place", "patience", "shown"),
+    [
+        (None, "terminal", 0, True),
+        (None, "notebook", 0, True),
+        (None, "terminal", 60, False),
+        (None, "log", 0, False),
+        (False, "terminal", 0, False),
+        (True, "log", 60, True),
+    ],
+)
+def test_bar_appears_unasked_only_when_interactive_and_slow(
+    monkeypatch, asked, place, patience, shown
+):
+    import tqdm.auto  # noqa: F401  (it looks for a notebook when first imported)
+
+    screen = type("Screen", (io.StringIO,), {"isatty": lambda _: place == "terminal"})()
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "PATIENCE", patience)
+    monkeypatch.delitem(sys.modules, "ipykernel.zmqshell", raising=False)
+    if place == "notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel.zmqshell", sys)
+    solve(DATA, progress=asked)
+    assert ("rows/s, residual" in screen.getvalue()) == shown
