@@ -1,5 +1,6 @@
 """Whether the recursion θ ← θ + μ·Q·H is drawn to a root, with which steps, and how fast."""
 
+import functools
 import math
 import textwrap
 import warnings
@@ -11,12 +12,15 @@ import numpy as np
 from jaxroot.equations.problem import Problem, refuse_wide
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.recursion import flat_Q
+from jaxroot.methods.sgd import SGD
 from jaxroot.numerics.control import is_traced
 from jaxroot.solving.messages import listed
 from jaxroot.solving.routes import differentiable
-from jaxroot.theory import spectrum
+from jaxroot.theory import costs, spectrum
+from jaxroot.theory.bounds import as_positive
 from jaxroot.theory.extremes import extremes
 from jaxroot.theory.linearised import Linearised
+from jaxroot.theory.noise import Noise
 
 _SHOWN = 6
 
@@ -130,6 +134,72 @@ class Stability:
         linear = self._matrices("Q = −A⁻¹")
         return -linear.inverse() if linear.full_rank else None
 
+    def max_sgd_step(self, batch_size: int = 1, reduction: str = "mean") -> float:
+        """The step below which SGD's mean squared error stays finite; 0 if there is none.
+
+        It is exact for H linear in θ and independent samples (`order="replace"`). One path can
+        survive larger steps, between ever wilder bursts. This reads the data some 20 times.
+
+        >>> H = lambda x, theta: -x * theta
+        >>> report = jaxroot.stability(H, np.array([0.0, 2.0]), 0.0)
+        >>> print(np.round([report.max_step, report.max_sgd_step(), report.max_sgd_step(3)], 6))
+        [2.  1.  1.5]
+        """
+        divisor = _divisor(batch_size, reduction)
+        self._matrices("max_sgd_step")
+        return divisor * self._noise.max_step(batch_size) if self.stable else 0.0
+
+    def critical_batch_size(self) -> float:
+        """`max_step` over `max_sgd_step()`: about where larger batches stop paying off."""
+        self._need_stable("There is no critical batch size")
+        return self.max_step / self.max_sgd_step()
+
+    def stationary_cov(
+        self, step: float, batch_size: int = 1, reduction: str = "mean"
+    ) -> np.ndarray:
+        """The covariance with which SGD at a constant step ends up wandering about the root.
+
+        It is exact for H linear in θ and independent samples. It is noise of the method, and not
+        the uncertainty of the root, which `sandwich` gives.
+        """
+        step = self._per_sample(step, batch_size, reduction)
+        return self._noise.covariance(step, batch_size)
+
+    def stationary_bias(self, step: float, batch_size: int = 1, reduction: str = "mean") -> Any:
+        """The mean of those iterates less the root, to first order in the step, shaped like θ.
+
+        Averaging does not remove it. It is zero if H is linear in θ.
+        """
+        step, layout = self._per_sample(step, batch_size, reduction), self._setup.layout
+        return layout.unflatten(self._noise.bias(step, batch_size).astype(layout.dtype))
+
+    @property
+    def curvature(self) -> tuple[float, float]:
+        """(L, λ), the greatest and least curvature of the loss here, for `jaxroot.theory`.
+
+        They hold everywhere for least squares. A logistic loss has its greatest L at θ = 0.
+        """
+        if not self._descent:
+            raise ValueError(
+                "L and λ belong to plain gradient descent, which needs a symmetric Jacobian and "
+                "no Q. Use `rate` for other recursions."
+            )
+        self._need_stable("The loss is not strongly convex here")
+        return -float(self.eigenvalues[-1].real), -float(self.eigenvalues[0].real)
+
+    def gd_steps(self, eps: float, *, distance: float = 1.0) -> int:
+        """T(ε): the updates at `best_step` that bring the loss within `eps` of its minimum.
+
+        `distance` is that from the start to the root. The `curvature` must hold on the way.
+        """
+        return costs.gd_steps(*self.curvature, eps, distance=distance)
+
+    def solver_costs(self, eps: float) -> costs.SolverCosts:
+        """`jaxroot.theory.solver_costs` for this data's rows, parameters and condition number."""
+        (L, lam), problem = self.curvature, self._setup.problem
+        rows = problem.source.rows or math.ceil(float(problem.measure(self._setup.theta).n))
+        return costs.solver_costs(rows, problem.size, L / lam, eps)
+
     def __repr__(self) -> str:
         title = "eigenvalues of QA" if self._linear else "extreme eigenvalues"
         rows = {title: _some_of(self.eigenvalues)}
@@ -172,11 +242,36 @@ class Stability:
             "precision, so no step is seen to converge. ",
         }[self.verdict] + advice
 
+    @functools.cached_property
+    def _noise(self) -> Noise:
+        linear = self._matrices("Predicting SGD")
+        return Noise(self._setup, self._problem, linear, self.eigenvalues)
+
+    def _per_sample(self, step: float, batch_size: int, reduction: str) -> float:
+        """A step at which SGD settles, as it would be for a summed batch."""
+        step, divisor = as_positive("step", step), _divisor(batch_size, reduction)
+        self._need_stable("SGD does not settle")
+        if step >= (limit := divisor * self._noise.max_step(batch_size)):
+            raise ValueError(
+                f"At a step of {step:.6g} the variance of SGD grows without bound: the limit for "
+                f"this batch size is {limit:.6g}."
+            )
+        return step / divisor
+
+    def _need_stable(self, consequence: str) -> None:
+        if not self.stable:
+            raise ValueError(f"{consequence}. {self._explanation()}")
+
     def _matrices(self, what: str) -> Linearised:
         layout = self._setup.layout
-        refuse_wide(layout.size, layout.dtype, what, "`eigenvalues` holds the extreme ones of QA.")
+        instead = "The extreme `eigenvalues`, `max_step`, `best_step` and `rate` need none."
+        refuse_wide(layout.size, layout.dtype, what, instead)
         assert self._linear is not None
         return self._linear
+
+
+def _divisor(batch_size: int, reduction: str) -> int:
+    return SGD(batch_size=batch_size, reduction=reduction).divisor
 
 
 def _some_of(values: np.ndarray) -> str:

@@ -1,0 +1,133 @@
+"""Means over the rows that only the theory of constant steps needs. Ω is one row's ∂H/∂θ."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxroot.data.batch import Batch
+from jaxroot.data.resident import weigh
+from jaxroot.data.sparse import dense
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.graph import trace
+from jaxroot.equations.problem import Problem
+
+
+class Spreader:
+    """P ↦ E[ΩPΩᵀ] for a symmetric P, where Ω is scaled by `rows` and `columns`.
+
+    Fourth powers of raw data would overflow float32 without that scaling.
+    """
+
+    def __init__(self, problem: Problem, theta: Array, rows: Any, columns: Any) -> None:
+        equation = problem.equation
+        self._source, self._args = problem.source, (equation, theta, rows, columns)
+        self._add, depth = _spread_row_by_row, equation.size
+        if (form := equation.form) and form.predictors and _is_shared_plus_low_rank(equation):
+            self._add, depth = _spread_by_products, sum(p.value.size for p in form.predictors)
+        self._width = equation.rows_width * depth
+
+    def __call__(self, P: Any) -> Array:
+        return _mean_square(*self._source.total(self._add, *self._args, P, width=self._width))
+
+
+def mean_curvature(problem: Problem, theta: Array, directions: Any) -> Array:
+    """tr(∇²Gᵢ·P) for each equation i, where P = directionsᵀ·directions."""
+    equation = problem.equation
+    sums = problem.source.total(_curvature, equation, theta, directions, width=equation.value_width)
+    return _mean(*sums)
+
+
+def _curvature(batch: Batch, equation: Equation, theta: Array, directions: Array) -> Any:
+    def along(direction: Array) -> Array:
+        def slope(theta: Array) -> Array:
+            return jax.jvp(functools.partial(equation.value, batch), (theta,), (direction,))[1]
+
+        return jax.jvp(slope, (theta,), (direction,))[1]
+
+    return lax.map(along, directions).sum(axis=0), weigh(batch)[1]
+
+
+def _spread_row_by_row(
+    batch: Batch, equation: Equation, theta: Array, rows: Array, columns: Array, P: Array
+) -> Any:
+    def one_row(row: list[Array]) -> Array:
+        _, slope = jax.linearize(functools.partial(equation, row), theta)
+        times = jax.vmap(lambda vector: rows * slope(columns * vector))
+        return times(times(P).T)
+
+    each = jax.vmap(one_row, axis_size=len(batch.count))([dense(leaf) for leaf in batch.leaves])
+    return jnp.tensordot(batch.variance_weight, each, 1), *weigh(batch)
+
+
+def _spread_by_products(
+    batch: Batch, equation: Equation, theta: Array, rows: Array, columns: Array, P: Array
+) -> Any:
+    """With Ω = D + UV, where V = ∂η/∂θ and U = ∂H/∂η for the few linear predictors η."""
+
+    def low_rank(row: list[Array]) -> tuple[Array, Array]:
+        eta = _predictors(equation, row, theta)
+        U = jax.jacfwd(functools.partial(_given_predictors, equation, row, theta))(eta)
+        V = jax.jacrev(functools.partial(_predictors, equation, row))(theta)
+        return rows[:, None] * U, V * columns
+
+    leaves, weight = [dense(leaf) for leaf in batch.leaves], batch.variance_weight
+    U, V = jax.vmap(low_rank)(leaves)
+    first = [leaf[0] for leaf in leaves]
+    D = rows[:, None] * jax.vmap(
+        lambda direction: _direct_slope(equation, first, theta, direction), out_axes=1
+    )(jnp.diag(columns))
+    weighted, VP = weight[:, None, None] * U, V @ P
+    inner = jnp.sum(VP[:, :, None] * V[:, None], axis=-1)
+    square = jnp.einsum("nik,njk->ij", jnp.sum(weighted[..., None] * inner[:, None], axis=2), U)
+    cross = (jnp.einsum("nik,nkj->ij", weighted, VP) + jnp.sum(weight) / 2 * D @ P) @ D.T
+    return square + cross + cross.T, *weigh(batch)
+
+
+def _is_shared_plus_low_rank(equation: Equation) -> bool:
+    """Whether D, the part of Ω that does not pass through η, is the same for every row."""
+    assert equation.form
+    nodes = [*equation.form.row, *equation.form.graph.inputs[-1:] * 2]
+    *row, theta, direction = (jax.ShapeDtypeStruct(n.shape, n.aval.dtype) for n in nodes)
+    graph = trace(functools.partial(_direct_slope, equation), row, theta, direction).graph
+    return graph.outputs[0] not in graph.reached_from(graph.inputs[-2 - len(row) : -2])
+
+
+def _direct_slope(equation: Equation, row: list[Array], theta: Array, direction: Array) -> Array:
+    """D·direction."""
+    eta = _predictors(equation, row, theta)
+    return jax.jvp(lambda t: _given_predictors(equation, row, t, eta), (theta,), (direction,))[1]
+
+
+def _predictors(equation: Equation, row: list[Array], theta: Array) -> Array:
+    assert equation.form
+    nodes = [predictor.value for predictor in equation.form.predictors]
+    values = equation.form.graph.evaluate(nodes, _inputs(equation, row, theta))
+    return jnp.concatenate([jnp.ravel(value).astype(theta.dtype) for value in values])
+
+
+def _given_predictors(equation: Equation, row: list[Array], theta: Array, eta: Array) -> Array:
+    """H, with `eta` in place of its linear predictors."""
+    assert equation.form
+    graph, given = equation.form.graph, _inputs(equation, row, theta)
+    for node, *_ in equation.form.predictors:
+        given[node] = eta[: node.size].reshape(node.shape).astype(node.aval.dtype)
+        eta = eta[node.size :]
+    return graph.evaluate(graph.outputs[:1], given)[0]
+
+
+def _inputs(equation: Equation, row: list[Array], theta: Array) -> dict[Any, Any]:
+    assert equation.form
+    values = [*equation.function.constants, *row, theta]
+    return dict(zip(equation.form.graph.inputs, values, strict=True))
+
+
+_mean = jax.jit(jnp.divide)
+
+
+@jax.jit
+def _mean_square(total: Array, n: Array, mass: Array) -> Array:
+    """As SGD does, scale sampling weights to a mean of 1."""
+    return total / mass * (n / mass)
