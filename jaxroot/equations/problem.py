@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxroot.data.batch import Batch
@@ -15,6 +16,7 @@ from jaxroot.data.source import Source
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import Traced
 from jaxroot.numerics import krylov
+from jaxroot.numerics.control import on_host
 from jaxroot.numerics.floats import epsilon
 from jaxroot.numerics.jacobian import AnyJacobian, DiagonalJacobian, Jacobian
 from jaxroot.numerics.scatter import Scatter
@@ -48,6 +50,7 @@ class Problem:
     unique: bool = _static(False)  # A has full rank by construction
     diagonal: bool = _static(False)  # A and Σ are only formed as diagonals
     rough: bool = _static(False)  # A and Σ are formed in float32
+    hosted: bool = _static(False)  # only the sums are compiled, and they come back as NumPy's
 
     @property
     def size(self) -> int:
@@ -68,16 +71,15 @@ class Problem:
             self.equation.jacobian_width * (wide and "jacobian" in parts),
             self.equation.rows_width * (wide and "scatter" in parts),
         )
-        sums = _Sums(parts, self.diagonal, self.rough)
-        return _average(*self.source.total(sums, self.equation, theta, width=width))
+        parts = tuple(sorted(p for p in parts if p != "loss" or self.equation.has_loss))
+        return self._mean(_Sums(parts, self.diagonal, self.rough), width, theta)
 
     def value(self, theta: Array) -> Array:
         return self.measure(theta, "value").value
 
     def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
         """A·vector, or Aᵀ·vector, without forming A."""
-        sums, width = _Product(transposed), self.equation.value_width
-        return _average(*self.source.total(sums, self.equation, theta, vector, width=width)).value
+        return self._mean(_Product(transposed), self.equation.value_width, theta, vector).value
 
     def factor_jacobian(self, matrix: Array) -> AnyJacobian:
         return (DiagonalJacobian if self.diagonal else Jacobian).of(matrix, self._eps(matrix))
@@ -91,28 +93,39 @@ class Problem:
         """A⁻¹·target from products alone, and whether that converged."""
         return krylov.solve(lambda v: self.product(theta, v, transposed), target, units)
 
+    def _mean(self, sums: Callable[..., Any], width: int, *vectors: Array) -> Means:
+        dtype = self.equation.function.graph.inputs[-1].aval.dtype
+        vectors = tuple(vector.astype(dtype) for vector in vectors)
+        totals = self.source.total(sums, self.equation, *vectors, width=width)
+        return _average(*on_host(totals)) if self.hosted else _compiled_average(*totals)
+
     def _eps(self, like: Array) -> float:
         return float(jnp.finfo(jnp.float32).eps) if self.rough else epsilon(like)
 
 
 def staged(function: Callable[..., T]) -> Callable[..., T]:
-    """Compile a function of `(problem, ...)`, unless the problem's data needs Python to read it."""
+    """Compile a function of `(problem, ...)`, unless Python is to drive the passes."""
     precise = precisely(function)
     compiled = jax.jit(precise)
 
     @functools.wraps(function)
     def call(problem: Problem, *args: Any) -> T:
-        return (compiled if problem.source.compiled else precise)(problem, *args)
+        return (precise if problem.hosted or not problem.source.compiled else compiled)(
+            problem, *args
+        )
 
     return call
 
 
 def precisely(function: Callable[..., T]) -> Callable[..., T]:
-    """Accelerators multiply float32 matrices in fewer bits unless told not to."""
+    """Accelerators multiply float32 matrices in fewer bits unless told not to.
+
+    NumPy is made to overflow as JAX does, in silence: the code looks at its results.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
             return function(*args, **kwargs)
 
     return call
@@ -164,8 +177,10 @@ class _Product:
         return Means(n, product, None, None, None), mass
 
 
-@jax.jit
 def _average(sums: Means, mass: Array) -> Means:
     means = jax.tree.map(lambda total: total / mass, sums)
     scatter = None if means.scatter is None else means.scatter * (sums.n / mass)
     return means._replace(n=sums.n, scatter=scatter)
+
+
+_compiled_average = jax.jit(_average)

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_factor, cho_solve
 
 from jaxroot.methods import newton
 from jaxroot.methods.base import FullBatch, Point, Review, View, check_count, settings, static
 from jaxroot.methods.search import loss_noise
+from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.control import choose
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.numerics.jacobian import DiagonalJacobian, distance
@@ -40,15 +39,15 @@ class Anderson(FullBatch):
         check_count(self.memory, "memory", least=0)
 
     def start(self, view: View) -> Memory:
-        zeros = jnp.zeros((self.memory, view.point.theta.size), view.point.theta.dtype)
-        return Memory(zeros, zeros, newton.Newton().start(view), jnp.bool_(_is_wide(view)))
+        zeros = xp.zeros_like(view.point.theta, shape=(self.memory, view.point.theta.size))
+        return Memory(zeros, zeros, newton.Newton().start(view), np.bool_(_is_wide(view)))
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         rescuing = memory.rescuing | ~_trusted(view)
         rescue, safe = newton.Newton().propose(memory.rescue, view)
         # A diagonal gives a direction but no length: keep the length that was last searched for.
         length = memory.rescue.line.step if _is_wide(view) else 1.0
-        trial = jnp.where(rescuing, safe, view.point.theta + _extrapolate(memory, view, length))
+        trial = xp.where(rescuing, safe, view.point.theta + _extrapolate(memory, view, length))
         rescue = choose(rescuing, rescue, memory.rescue)
         return memory._replace(rescue=rescue, rescuing=rescuing), trial
 
@@ -60,11 +59,13 @@ class Anderson(FullBatch):
         if point.loss is not None and not _is_wide(view):
             helped &= trial.loss <= point.loss + loss_noise(point.loss)
         rescue, searched = newton.Newton().review(memory.rescue, view, trial)
-        review = choose(memory.rescuing, searched, Review(helped, refresh=~helped | slow))
+        review = choose(
+            memory.rescuing, searched, Review(helped, ~helped | slow, np.False_, np.False_)
+        )
 
         def remember(past: Array, new: Array) -> Array:
-            kept = jnp.where(review.refresh, 0, past)
-            return jnp.concatenate([jnp.where(review.accept, new, 0)[None], kept])[:-1]
+            kept = xp.where(review.refresh, 0, past)
+            return xp.concatenate([xp.where(review.accept, new, 0)[None], kept])[:-1]
 
         return Memory(
             remember(memory.moves, trial.theta - point.theta),
@@ -79,12 +80,12 @@ def _extrapolate(memory: Memory, view: View, length: Array | float) -> Array:
     jacobian, value = view.jacobian, view.point.value
     if not len(memory.moves):
         return length * jacobian.newton(value)
-    effects = jax.vmap(jacobian.newton)(memory.changes) / jacobian.units
-    sizes = or_one(jnp.linalg.norm(effects, axis=1))
+    effects = jacobian.newton(memory.changes) / jacobian.units
+    sizes = or_one(xp.linalg.norm(effects, axis=1))
     effects = effects / sizes[:, None]
-    ridge = epsilon(value) ** 0.7 * jnp.eye(len(sizes), dtype=value.dtype)
+    ridge = epsilon(value) ** 0.7 * xp.eye(len(sizes), dtype=value.dtype)
     target = effects @ (jacobian.newton(value) / jacobian.units)
-    mix = cho_solve(cho_factor(effects @ effects.T + ridge), target) / sizes
+    mix = xp.linalg.solve(effects @ effects.T + ridge, target) / sizes
     return length * jacobian.newton(value - mix @ memory.changes) - mix @ memory.moves
 
 

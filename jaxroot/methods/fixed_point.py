@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxroot.equations.parameters import Layout
 from jaxroot.methods.anderson import Anderson
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
 from jaxroot.methods.recursion import Recursion, times_Q
-from jaxroot.numerics.control import when
+from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.control import repeat, when
 from jaxroot.numerics.floats import all_finite, epsilon, irregular, or_one
 
 
@@ -42,20 +43,20 @@ class FixedPoint(Recursion, FullBatch):
         return theta + self.step_at(count, theta.dtype) * times_Q(self.Q, value)
 
     def start(self, view: View) -> Memory:
-        zero = jnp.zeros((), view.point.theta.dtype)
-        return Memory(zero, zero + jnp.inf)
+        zero = xp.zeros((), view.point.theta.dtype)
+        return Memory(zero, zero + np.inf)
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         theta, value, _ = view.point
         push = times_Q(self.Q, value)
-        least = jnp.minimum(memory.least, jnp.linalg.norm(push))
+        least = xp.minimum(memory.least, xp.linalg.norm(push))
         if self.step is not None:
             return Memory(memory.step, least), self.update(theta, value, view.steps)
         step = when(memory.step == 0, lambda: 1 / self._largest_eigenvalue(view), memory.step)
         return Memory(step, least), theta + step * push
 
     def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
-        growth = jnp.linalg.norm(times_Q(self.Q, trial.value)) / memory.least
+        growth = xp.linalg.norm(times_Q(self.Q, trial.value)) / memory.least
         if self.step is not None:
             # A stable recursion can amplify errors for a while, but not until no digit is left.
             diverged = ~all_finite(trial.value) | (growth * epsilon(growth) > 1)
@@ -64,14 +65,14 @@ class FixedPoint(Recursion, FullBatch):
         before = view.point.value * view.jacobian.units
         # A step that is too long sends G back past its opposite.
         accept = all_finite(trial.value) & (moved @ moved <= -1.9 * (moved @ before))
-        accept |= jnp.linalg.norm(moved) < 0.5 * jnp.linalg.norm(before)
-        step = jnp.where(accept, memory.step, memory.step / 2)
+        accept |= xp.linalg.norm(moved) < 0.5 * xp.linalg.norm(before)
+        step = xp.where(accept, memory.step, memory.step / 2)
         return memory._replace(step=step), Review(accept, diverged=accept & (growth > 1e6))
 
     def _largest_eigenvalue(self, view: View) -> Array:
         matrix = view.jacobian.matrix
 
         def power(_: int, vector: Array) -> Array:
-            return times_Q(self.Q, times_Q(matrix, vector / or_one(jnp.linalg.norm(vector))))
+            return times_Q(self.Q, times_Q(matrix, vector / or_one(xp.linalg.norm(vector))))
 
-        return or_one(jnp.linalg.norm(lax.fori_loop(0, 20, power, irregular(view.point.theta))))
+        return or_one(xp.linalg.norm(repeat(20, power, irregular(view.point.theta))))

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxroot.methods.base import FullBatch, Point, Review, View, check_count, settings, static
 from jaxroot.methods.search import Line
-from jaxroot.numerics.control import when
+from jaxroot.numerics.arrays import put, xp
+from jaxroot.numerics.control import repeat, when
 from jaxroot.numerics.floats import or_one
 
 
@@ -38,15 +39,15 @@ class LBFGS(FullBatch):
         check_count(self.memory, "memory")
 
     def start(self, view: View) -> Memory:
-        zeros = jnp.zeros((self.memory, view.point.theta.size), view.point.theta.dtype)
-        line, zero = Line.along(zeros[0], zeros[0]), jnp.int32(0)
-        return Memory(zeros, zeros, zeros[:, 0], zero, line, jnp.bool_(False), zero)
+        zeros = xp.zeros_like(view.point.theta, shape=(self.memory, view.point.theta.size))
+        line, zero = Line.along(zeros[0], zeros[0]), np.int32(0)
+        return Memory(zeros, zeros, zeros[:, 0], zero, line, np.bool_(False), zero)
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         def aim() -> Line:
             direction = _two_loops(memory, view, _sign(view) * view.point.value)
             # Where A is zero, nothing says which sign H was written with.
-            direction = jnp.where(memory.failures > 1, -direction, direction)
+            direction = xp.where(memory.failures > 1, -direction, direction)
             return Line.along(direction, direction)
 
         line = when(~memory.searching, aim, memory.line)
@@ -60,15 +61,14 @@ class LBFGS(FullBatch):
         slot = (memory.newest + keep) % self.memory
 
         def store(ring: Array, new: Array) -> Array:
-            return ring.at[slot].set(jnp.where(keep, new, ring[slot]))
+            return put(ring, slot, xp.where(keep, new, ring[slot]))
 
-        failures = jnp.where(accept, 0, memory.failures + failed)
-        weights = jnp.where(failed, 0, store(memory.weights, 1 / (move @ change)))
+        failures = xp.where(accept, 0, memory.failures + failed)
+        weights = xp.where(failed, 0, store(memory.weights, 1 / (move @ change)))
         moves, changes = store(memory.moves, move), store(memory.changes, change)
         memory = Memory(moves, changes, weights, slot, line, ~accept & ~failed, failures)
         # Curvature changes most in the first steps: form A again after 4, 16, 64, … of them.
-        steps = view.steps + 1
-        due = accept & (steps > 1) & (lax.population_count(steps) == 1) & (lax.clz(steps) % 2 == 1)
+        due = accept & xp.any(view.steps + 1 == 4 ** np.arange(1, 8))
         return memory, Review(accept, refresh=due | failed, stuck=failures > 2)
 
 
@@ -79,18 +79,19 @@ def _sign(view: View) -> Array | int:
 def _two_loops(memory: Memory, view: View, downhill: Array) -> Array:
     """The inverse Hessian that the stored pairs imply, times `downhill` (Nocedal's recursion)."""
     moves, changes, weights = memory.moves, memory.changes, memory.weights
-    order = (memory.newest - jnp.arange(len(weights))) % len(weights)
+    size = len(weights)
 
-    def strip(vector: Array, slot: Array) -> tuple[Array, Array]:
+    def strip(age: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        vector, shares = state
+        slot = (memory.newest - age) % size
         share = weights[slot] * (moves[slot] @ vector)
-        return vector - share * changes[slot], share
+        return vector - share * changes[slot], put(shares, slot, share)
 
-    def restore(vector: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
-        slot, share = pair
-        return vector + (share - weights[slot] * (changes[slot] @ vector)) * moves[slot], None
+    def restore(count: Array, vector: Array) -> Array:
+        slot = (memory.newest + 1 + count) % size
+        return vector + (shares[slot] - weights[slot] * (changes[slot] @ vector)) * moves[slot]
 
-    vector, shares = lax.scan(strip, downhill, order)
+    vector, shares = repeat(size, strip, (downhill, xp.zeros_like(weights)))
     last = changes[memory.newest]
     stiffness = or_one(weights[memory.newest] * (last @ view.jacobian.downhill(last)))
-    vector = view.jacobian.downhill(vector) / stiffness
-    return lax.scan(restore, vector, (order, shares), reverse=True)[0]
+    return repeat(size, restore, view.jacobian.downhill(vector) / stiffness)

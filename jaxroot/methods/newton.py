@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from jaxroot.equations.parameters import Layout
 from jaxroot.equations.problem import refuse_wide
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
 from jaxroot.methods.search import Line
+from jaxroot.numerics.arrays import solve_lower, xp
 from jaxroot.numerics.control import choose, when
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.numerics.jacobian import DiagonalJacobian, distance
@@ -33,7 +33,7 @@ class Newton(FullBatch):
 
     Where A is singular, or a loss is not convex, the step is damped as Levenberg's is.
 
-    >>> fit = jaxroot.solve(jnp.arctan, None, 2.0, jaxroot.Newton())
+    >>> fit = jaxroot.solve(xp.arctan, None, 2.0, jaxroot.Newton())
     >>> bool(abs(fit.theta) < 1e-12)
     True
     """
@@ -47,8 +47,8 @@ class Newton(FullBatch):
         return self
 
     def start(self, view: View) -> Memory:
-        zeros = jnp.zeros_like(view.point.theta)
-        return Memory(Line.along(zeros, zeros), jnp.bool_(False), jnp.int32(_NEWTON), zeros[0])
+        zeros = xp.zeros_like(view.point.theta)
+        return Memory(Line.along(zeros, zeros), np.bool_(False), np.int32(_NEWTON), zeros[0])
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         aim = _aim_by_diagonal if isinstance(view.jacobian, DiagonalJacobian) else _aim
@@ -58,8 +58,8 @@ class Newton(FullBatch):
     def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
         line, accept, failed = memory.line.judge(view.point, trial, _worse(memory, view, trial))
         was_damped = accept & (memory.attempt > _NEWTON)
-        damping = jnp.where(was_damped, memory.damping / (4 * line.step), memory.damping)
-        attempt = jnp.where(accept, _NEWTON, memory.attempt + failed)
+        damping = xp.where(was_damped, memory.damping / (4 * line.step), memory.damping)
+        attempt = xp.where(accept, _NEWTON, memory.attempt + failed)
         memory = Memory(line, ~accept & ~failed, attempt, damping)
         return memory, Review(accept, refresh=accept, stuck=attempt > _OPPOSITE)
 
@@ -69,63 +69,63 @@ def _aim(memory: Memory, view: View) -> Memory:
     usable = jacobian.full_rank
     if view.point.loss is not None:
         usable = jacobian.definite & (jacobian.sign > 0)
-    attempt = jnp.maximum(memory.attempt, ~usable)
+    attempt = xp.maximum(memory.attempt, ~usable)
 
     step = jacobian.newton(value)
     natural = step / jacobian.units
-    covector = jnp.where(jacobian.definite, step, (natural / jacobian.units) @ jacobian.inverse)
+    covector = xp.where(jacobian.definite, step, (natural / jacobian.units) @ jacobian.inverse)
     # On an exponential, Newton's steps are all the same length. Double them while they are.
-    change = jnp.linalg.norm(natural - memory.line.direction / jacobian.units)
-    marching = (change < 0.2 * jnp.linalg.norm(natural)) & (memory.line.step >= 1)
-    first = jnp.where(marching & (attempt == _NEWTON), 2 * memory.line.step, 1)
+    change = xp.linalg.norm(natural - memory.line.direction / jacobian.units)
+    marching = (change < 0.2 * xp.linalg.norm(natural)) & (memory.line.step >= 1)
+    first = xp.where(marching & (attempt == _NEWTON), 2 * memory.line.step, 1)
 
     step, covector, damping = when(
         (attempt > _NEWTON) & ~memory.searching,
         lambda: _damped(view, memory.damping),
         (step, covector, memory.damping),
     )
-    step = jnp.where(attempt == _OPPOSITE, -step, step)
-    return Memory(Line.along(step, covector, first), jnp.bool_(True), attempt, damping)
+    step = xp.where(attempt == _OPPOSITE, -step, step)
+    return Memory(Line.along(step, covector, first), np.bool_(True), attempt, damping)
 
 
 def _damped(view: View, damping: Array) -> tuple[Array, Array, Array]:
     """(|A| + λΣ)⁻¹G, its covector, and λ. Σ gives the step its units where A is zero."""
     jacobian, scatter = view.jacobian, view.scatter
     assert scatter.factor is not None
-    basis = jnp.diag(1 / or_one(scatter.spread))
-    whitened = solve_triangular(scatter.factor, basis, lower=True)
-    basis = jnp.where(jacobian.symmetric & ~scatter.degenerate, whitened, basis)
-    matrix = basis @ jnp.nan_to_num(jacobian.matrix, posinf=0, neginf=0) @ basis.T
+    basis = xp.diag(1 / or_one(scatter.spread))
+    whitened = solve_lower(scatter.factor, basis)
+    basis = xp.where(jacobian.symmetric & ~scatter.degenerate, whitened, basis)
+    matrix = xp.nan_to_num(basis @ jacobian.matrix @ basis.T, posinf=0, neginf=0)
     value = basis @ view.point.value
 
-    largest = jnp.max(jnp.abs(matrix))
-    first = jnp.where(largest > 0, 0.01 * largest, or_one(jnp.linalg.norm(value)))
-    damping = jnp.maximum(jnp.where(damping > 0, damping, first), epsilon(value) ** 0.5 * largest)
+    largest = xp.max(xp.abs(matrix))
+    first = xp.where(largest > 0, 0.01 * largest, or_one(xp.linalg.norm(value)))
+    damping = xp.maximum(xp.where(damping > 0, damping, first), epsilon(value) ** 0.5 * largest)
 
     sign = jacobian.sign if view.point.loss is None else 1
-    curvatures, axes = jnp.linalg.eigh(matrix)
-    downhill = sign * axes @ (value @ axes / (jnp.abs(curvatures) + damping))
+    curvatures, axes = xp.linalg.eigh(matrix)
+    downhill = sign * axes @ (value @ axes / (xp.abs(curvatures) + damping))
     # Without symmetry there is no downhill: push each equation's own slope away from zero.
-    signs = jnp.where(jnp.diagonal(matrix) == 0, sign, -jnp.sign(jnp.diagonal(matrix)))
-    shifted = jnp.linalg.solve(damping * jnp.diag(signs) - matrix, value)
+    signs = xp.where(xp.diagonal(matrix) == 0, sign, -xp.sign(xp.diagonal(matrix)))
+    shifted = xp.linalg.solve(damping * xp.diag(signs) - matrix, value)
     is_gradient = jacobian.symmetric | (view.point.loss is not None)
-    step = jnp.where(is_gradient, downhill, shifted) @ basis
-    return step, jnp.where(is_gradient, step, value @ basis), damping
+    step = xp.where(is_gradient, downhill, shifted) @ basis
+    return step, xp.where(is_gradient, step, value @ basis), damping
 
 
 def _aim_by_diagonal(memory: Memory, view: View) -> Memory:
     """Jacobi's step, for methods that fall back on this one when A is too large to form."""
     step = view.jacobian.newton(view.point.value)
-    step = jnp.where(memory.attempt == _OPPOSITE, -step, step)
+    step = xp.where(memory.attempt == _OPPOSITE, -step, step)
     line = Line.along(step, view.jacobian.downhill(view.point.value))
-    return memory._replace(line=line, searching=jnp.bool_(True))
+    return memory._replace(line=line, searching=np.bool_(True))
 
 
 def _worse(memory: Memory, view: View, trial: Point) -> Array:
     """Whether a Newton step has not brought the root closer, as A promised."""
     jacobian = view.jacobian
     if isinstance(jacobian, DiagonalJacobian):
-        return jnp.bool_(False)
+        return np.bool_(False)
     farther = distance(jacobian, trial.value) > distance(jacobian, view.point.value)
     steeper = memory.line.remaining(view.point, trial) > 1
-    return (memory.attempt == _NEWTON) & jnp.where(jacobian.definite, steeper, farther)
+    return (memory.attempt == _NEWTON) & xp.where(jacobian.definite, steeper, farther)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxroot.methods.base import Point, Review, View, settings
 from jaxroot.methods.newton import Memory, Newton
+from jaxroot.numerics.arrays import xp
 
 
 @settings
@@ -23,6 +23,6 @@ class NormalEquations(Newton):
     always_refreshes: ClassVar[bool] = False
 
     def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
-        slow: Array = jnp.abs(memory.line.remaining(view.point, trial)) > 0.1
+        slow: Array = xp.abs(memory.line.remaining(view.point, trial)) > 0.1
         memory, review = super().review(memory, view, trial)
         return memory, review._replace(refresh=review.accept & slow)

@@ -6,10 +6,11 @@ is a gradient and c = p, then φ is the slope of the loss, and this is a Wolfe s
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxroot.methods.base import Point
+from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.floats import all_finite, epsilon
 
 _MAX_TRIES = 30
@@ -26,8 +27,8 @@ class Line(NamedTuple):
 
     @classmethod
     def along(cls, direction: Array, covector: Array, step: Any = 1.0) -> "Line":
-        step, short, far = (jnp.asarray(t, direction.dtype) for t in (step, 0, jnp.inf))
-        return cls(direction, covector, step, short, far, jnp.int32(0), jnp.bool_(False))
+        step, short, far = (xp.asarray(t, direction.dtype) for t in (step, 0, np.inf))
+        return cls(direction, covector, step, short, far, np.int32(0), np.bool_(False))
 
     def trial(self, origin: Point) -> Array:
         return origin.theta + self.step * self.direction
@@ -48,23 +49,23 @@ class Line(NamedTuple):
             promised = self.step * (self.direction @ origin.value)
             crossed &= gain < 0.1 * promised + noise
             gained, worse = gained | (gain > noise), ~(gain >= -noise)
-        too_far = crossed | worse | ~all_finite(trial.value) | ~jnp.isfinite(phi)
-        short = jnp.where(too_far, self.short, self.step)
-        far = jnp.where(too_far, self.step, self.far)
-        crossed = jnp.where(too_far, crossed, self.crossed)
-        tight = far < jnp.where(crossed, 1.2, 2.5) * short
+        too_far = crossed | worse | ~all_finite(trial.value) | ~xp.isfinite(phi)
+        short = xp.where(too_far, self.short, self.step)
+        far = xp.where(too_far, self.step, self.far)
+        crossed = xp.where(too_far, crossed, self.crossed)
+        tight = far < xp.where(crossed, 1.2, 2.5) * short
         accept = ~too_far & ((phi <= 0.9) | (tight & (crossed | gained)))
 
         # A start may be wrong by any power of ten, so the factors are 2, 4, 16, 256, …
-        factor = 2 ** (2 ** jnp.minimum(self.tries, 5).astype(phi.dtype))
-        step = jnp.where(jnp.isinf(far), short * factor, jnp.sqrt(short) * jnp.sqrt(far))
-        step = jnp.where(short == 0, far / factor, step)
+        factor = 2 ** (2 ** xp.minimum(self.tries, 5).astype(phi.dtype))
+        step = xp.where(xp.isinf(far), short * factor, xp.sqrt(short) * xp.sqrt(far))
+        step = xp.where(short == 0, far / factor, step)
         failed = ~accept & ((self.tries >= _MAX_TRIES) | (~too_far & tight))
-        step = jnp.where(accept, self.step, step)
+        step = xp.where(accept, self.step, step)
         line = Line(self.direction, self.covector, step, short, far, self.tries + 1, crossed)
         return line, accept, failed
 
 
 def loss_noise(loss: Array) -> Array:
     """A change in the loss that is too small to trust."""
-    return epsilon(loss) ** 0.5 * jnp.abs(loss) + 100 * epsilon(loss)
+    return epsilon(loss) ** 0.5 * xp.abs(loss) + 100 * epsilon(loss)

@@ -19,9 +19,9 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def on_host(array: Any) -> Any:
-    """A concrete array as NumPy's, on which small arithmetic compiles nothing."""
-    return array if is_traced(array) else np.asarray(array)
+def on_host(tree: T) -> T:
+    """Concrete arrays as NumPy's, on which small arithmetic compiles nothing."""
+    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
 
 
 def loop(go_on: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
@@ -30,6 +30,14 @@ def loop(go_on: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
             return state
         state = body(state)
     return lax.while_loop(go_on, body, state)
+
+
+def repeat(times: int, body: Callable[[Any, T], T], state: T) -> T:
+    if is_traced(state):
+        return lax.fori_loop(0, times, body, state)
+    for count in range(times):
+        state = body(count, state)
+    return state
 
 
 def when(flag: Any, compute: Callable[[], T], otherwise: T) -> T:
@@ -45,4 +53,6 @@ def when(flag: Any, compute: Callable[[], T], otherwise: T) -> T:
 
 def choose(flag: Any, yes: T, no: T) -> T:
     """`jnp.where` over two pytrees."""
+    if not is_traced(flag):
+        return yes if flag else no
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), yes, no)

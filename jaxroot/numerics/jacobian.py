@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
+from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.control import repeat
 from jaxroot.numerics.floats import all_finite, epsilon, or_one
 
 # Rounding in the sums leaves an exactly singular A with a condition near 0.1/eps or above.
@@ -27,13 +29,13 @@ class Jacobian(NamedTuple):
         eps = eps or epsilon(matrix)
         rows, columns = equilibrate(matrix)
         scaled = rows[:, None] * matrix * columns
-        inverse = jnp.linalg.inv(scaled)
+        inverse = xp.linalg.inv(scaled)
         condition = _unit_free_condition(scaled, inverse)
         full_rank = condition * eps < _RANK_MARGIN
-        sign = jnp.where(jnp.trace(scaled) > 0, -1, 1).astype(matrix.dtype)
-        symmetric = jnp.max(jnp.abs(scaled - scaled.T)) <= eps**0.5
-        bowl = lax.linalg.cholesky(-sign * scaled, symmetrize_input=False)
-        inverse = jnp.where(full_rank, inverse, -sign * jnp.eye(len(matrix), dtype=matrix.dtype))
+        sign = xp.where(xp.trace(scaled) > 0, -1, 1).astype(matrix.dtype)
+        symmetric = xp.max(xp.abs(scaled - scaled.T)) <= eps**0.5
+        bowl = xp.linalg.cholesky(-sign * scaled)
+        inverse = xp.where(full_rank, inverse, xp.diag(-sign * xp.ones_like(rows)))
         return cls(
             matrix=matrix,
             inverse=columns[:, None] * inverse * rows,
@@ -46,16 +48,16 @@ class Jacobian(NamedTuple):
         )
 
     def newton(self, value: Array) -> Array:
-        """The step −A⁻¹G."""
-        return -self.inverse @ value
+        """The step −A⁻¹G, for each G along the last axis."""
+        return -value @ self.inverse.T
 
     def downhill(self, value: Array) -> Array:
         """P·G for a positive definite P that is as near to −sign·A⁻¹ as is known to be safe."""
-        return jnp.where(self.definite, self.sign * self.newton(value), self.units**2 * value)
+        return xp.where(self.definite, self.sign * self.newton(value), self.units**2 * value)
 
     def bound(self, size: Array) -> Array:
         """|A|·size: how far G can move when each parameter moves by its `size`."""
-        return jnp.abs(self.matrix) @ size
+        return xp.abs(self.matrix) @ size
 
 
 class DiagonalJacobian(NamedTuple):
@@ -68,18 +70,18 @@ class DiagonalJacobian(NamedTuple):
 
     @classmethod
     def of(cls, diagonal: Array, eps: float | None = None) -> "DiagonalJacobian":
-        sign = jnp.where(jnp.sum(jnp.sign(diagonal)) > 0, -1, 1).astype(diagonal.dtype)
-        return cls(diagonal, lax.rsqrt(or_one(jnp.abs(diagonal))), all_finite(diagonal), sign)
+        sign = xp.where(xp.sum(xp.sign(diagonal)) > 0, -1, 1).astype(diagonal.dtype)
+        return cls(diagonal, 1 / xp.sqrt(or_one(xp.abs(diagonal))), all_finite(diagonal), sign)
 
     def newton(self, value: Array) -> Array:
-        signs = jnp.where(self.matrix == 0, self.sign, -jnp.sign(self.matrix))
+        signs = xp.where(self.matrix == 0, self.sign, -xp.sign(self.matrix))
         return signs * self.downhill(value)
 
     def downhill(self, value: Array) -> Array:
         return self.units**2 * value
 
     def bound(self, size: Array) -> Array:
-        return jnp.abs(self.matrix) * size
+        return xp.abs(self.matrix) * size
 
 
 AnyJacobian = Jacobian | DiagonalJacobian
@@ -87,28 +89,28 @@ AnyJacobian = Jacobian | DiagonalJacobian
 
 def distance(jacobian: AnyJacobian, value: Array) -> Array:
     """The length of the Newton step in natural units: a measure of progress."""
-    return jnp.linalg.norm(jacobian.newton(value) / jacobian.units)
+    return xp.linalg.norm(jacobian.newton(value) / jacobian.units)
 
 
 def equilibrate(matrix: Array) -> tuple[Array, Array]:
     """Row and column factors that bring the largest entries near 1, and keep symmetry (Ruiz)."""
-    size = jnp.abs(matrix)
+    size = xp.abs(matrix)
 
     def balance(_: int, factors: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, columns = factors
         scaled = rows[:, None] * size * columns
-        return rows * lax.rsqrt(or_one(scaled.max(1))), columns * lax.rsqrt(or_one(scaled.max(0)))
+        return rows / xp.sqrt(or_one(scaled.max(1))), columns / xp.sqrt(or_one(scaled.max(0)))
 
-    start = lax.rsqrt(or_one(jnp.diagonal(size)))
-    return lax.fori_loop(0, 4, balance, (start, start))
+    start = 1 / xp.sqrt(or_one(xp.diagonal(size)))
+    return repeat(4, balance, (start, start))
 
 
 def _unit_free_condition(matrix: Array, inverse: Array) -> Array:
     """The spectral radius of |A⁻¹||A|: the least condition number in any units (Bauer)."""
-    forward, backward = jnp.abs(matrix), jnp.abs(inverse)
+    forward, backward = xp.abs(matrix), xp.abs(inverse)
 
     def power(_: int, vector: Array) -> Array:
         return backward @ (forward @ (vector / vector.max()))
 
-    radius = lax.fori_loop(0, 5, power, jnp.ones_like(matrix[0])).max()
-    return jnp.where(jnp.isnan(radius), jnp.inf, radius)
+    radius = repeat(5, power, xp.ones_like(matrix[0])).max()
+    return xp.where(xp.isnan(radius), np.inf, radius)

@@ -6,9 +6,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.control import loop
 from jaxroot.numerics.floats import epsilon, ratio
 
@@ -26,7 +27,7 @@ class _State(NamedTuple):
 def solve(product: Callable[[Array], Array], target: Array, units: Array) -> tuple[Array, Array]:
     """Solve `product(x) = target` by BiCGSTAB, scaled by `units`. Also says if it converged."""
     first = units * target
-    goal = epsilon(target) ** 0.65 * jnp.linalg.norm(first)
+    goal = epsilon(target) ** 0.65 * xp.linalg.norm(first)
 
     def scaled(vector: Array) -> Array:
         return units * product(units * vector)
@@ -49,8 +50,8 @@ def solve(product: Callable[[Array], Array], target: Array, units: Array) -> tup
         )
 
     end = loop(
-        lambda state: (jnp.linalg.norm(state.residual) > goal) & (state.steps < _MAX_STEPS),
+        lambda state: (xp.linalg.norm(state.residual) > goal) & (state.steps < _MAX_STEPS),
         step,
-        _State(jnp.zeros_like(first), first, first, first @ first, jnp.int32(0)),
+        _State(xp.zeros_like(first), first, first, first @ first, np.int32(0)),
     )
-    return units * end.solution, jnp.linalg.norm(end.residual) <= goal
+    return units * end.solution, xp.linalg.norm(end.residual) <= goal

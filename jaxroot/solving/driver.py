@@ -9,13 +9,13 @@ import time
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxroot.equations.problem import Means, Problem, precisely, staged
+from jaxroot.equations.problem import Means, Problem, staged
 from jaxroot.methods.base import FullBatch, Point, Review, View
-from jaxroot.numerics.control import choose, is_traced, when
+from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.control import choose, is_traced, on_host, when
 from jaxroot.numerics.floats import all_finite
 from jaxroot.numerics.jacobian import distance
 from jaxroot.solving import history
@@ -23,6 +23,8 @@ from jaxroot.solving.progress import Limits
 from jaxroot.solving.stopping import nearness
 
 RUNNING, CERTAIN, SETTLED, STUCK, DIVERGED, SPENT, NONFINITE = range(7)
+
+_EVERYTHING = "value", "loss", "jacobian", "scatter"
 
 
 class Task(NamedTuple):
@@ -54,56 +56,57 @@ class Run(NamedTuple):
 def drive(problem: Problem, task: Task, limits: Limits, earlier: Run | None = None) -> Run:
     """Run to a halt. An `earlier` run, on a subsample, lends its A and Σ and its counts."""
     run = begin(problem, task, earlier)
-    if is_traced((problem, run)):
+    if not problem.hosted and is_traced((problem, task, run, jax.device_put(0))):
         return _advance(problem, task, run, np.iinfo(np.int32).max)
     # One call is enough for most solves. Long ones come up for air, to report and hear Ctrl-C.
     turns = max(1, int(4e9 / ((problem.source.rows or 4e9) * max(problem.size, 16))))
+    task = on_host(task._replace(guide=None))._replace(guide=task.guide)
     while True:
         began = time.perf_counter()
         run = _advance(problem, task, run, int(run.turns) + turns)
         limits.watch.update(run.view.point.theta, run.view.steps, run.passes, run.residual, run.n)
         if int(run.halt) != RUNNING:
             return run
-        if problem.source.compiled and time.perf_counter() - began < 0.25:
-            turns *= 2
+        if time.perf_counter() - began < 0.25:
+            turns = min(2 * turns, 2**24)
 
 
-@jax.jit
 def begin(problem: Problem, task: Task, earlier: Run | None = None) -> Run:
-    theta, d = task.start, task.start.size
-    zero, count = jnp.zeros((), theta.dtype), jnp.int32(0)
-    matrix = jnp.zeros((d,) if problem.diagonal else (d, d), theta.dtype)
-    factored = jax.eval_shape(
-        lambda m: (problem.factor_jacobian(m), problem.factor_scatter(m)), matrix
+    theta = on_host(task.start)
+    zero, count = np.zeros((), theta.dtype), np.int32(0)
+    # A and Σ are only placeholders as yet, shaped after those of a single parameter.
+    one = np.ones((1,) if problem.diagonal else (1, 1), theta.dtype)
+    jacobian, scatter = jax.tree.map(
+        lambda part: xp.ones_like(theta, part.dtype, shape=theta.shape * part.ndim),
+        (problem.factor_jacobian(one), problem.factor_scatter(one)),
     )
-    point = Point(theta, jnp.zeros_like(theta), zero if problem.equation.has_loss else None)
-    view = View(point, *jax.tree.map(jnp.zeros_like, factored), count)
-    run = Run(
+    passes = np.float32(0)
+    if earlier is not None:
+        jacobian, scatter = earlier.view.jacobian, earlier.view.scatter
+        passes = on_host(earlier.passes) / _stride(problem, task)
+    point = Point(theta, xp.zeros_like(theta), zero if problem.equation.has_loss else None)
+    view = View(point, jacobian, scatter, count)
+    return Run(
         view,
         task.method.start(view),
         trial=theta,
         n=zero,
-        first_jacobian=matrix,
-        fresh=jnp.zeros(2, bool),
-        begun=jnp.bool_(False),
-        residual=zero + jnp.inf,
-        closest=zero + jnp.inf,
+        first_jacobian=jacobian.matrix,
+        fresh=np.zeros(2, bool),
+        begun=np.False_,
+        residual=zero + np.inf,
+        closest=zero + np.inf,
         stalls=count,
         turns=count,
-        passes=jnp.float32(0),
+        passes=passes,
         history=history.empty(),
-        halt=jnp.int32(RUNNING),
+        halt=np.int32(RUNNING),
     )
-    if earlier is None:
-        return run
-    view = view._replace(jacobian=earlier.view.jacobian, scatter=earlier.view.scatter)
-    passes = earlier.passes / _stride(problem, task)
-    return run._replace(view=view, first_jacobian=view.jacobian.matrix, passes=passes)
 
 
 @staged
 def _advance(problem: Problem, task: Task, run: Run, until: Array) -> Run:
-    if not problem.source.compiled:
+    if problem.hosted:
         return turn(problem, task, run)
     return lax.while_loop(
         lambda run: (run.halt == RUNNING) & (run.turns < until),
@@ -113,60 +116,44 @@ def _advance(problem: Problem, task: Task, run: Run, until: Array) -> Run:
 
 
 def turn(problem: Problem, task: Task, run: Run) -> Run:
-    guide = task.guide or problem
-    if problem.source.compiled:
-        means = problem.measure(run.trial, "value", "loss")
-    else:
-        # Reading is the cost, so sums that may be needed are taken on the same pass.
-        likely = task.method.always_refreshes or not run.begun
-        extras = ("jacobian", "scatter") if likely else ()
-        means = problem.measure(run.trial, "value", "loss", *extras)
+    # Where a pass, or its compilation, costs more than its sums, they are all taken together.
+    together = (
+        problem.hosted and not task.guide and (is_small(problem) or not problem.source.compiled)
+    )
+    likely = together and (task.method.always_refreshes or not run.begun)
+    means = problem.measure(run.trial, *(_EVERYTHING if likely else _EVERYTHING[:2]))
     run, review, wanted = _review(problem, task, run, means)
 
-    theta, view = run.view.point.theta, run.view
-    if problem.source.compiled:
-        jacobian = when(
-            wanted[0],
-            lambda: guide.factor_jacobian(guide.measure(theta, "jacobian").jacobian),
-            view.jacobian,
-        )
-        scatter = when(
-            wanted[1],
-            lambda: guide.factor_scatter(guide.measure(theta, "scatter").scatter),
-            view.scatter,
-        )
-        view = view._replace(jacobian=jacobian, scatter=scatter)
-        extra = jnp.sum(wanted, dtype=jnp.float32) / _stride(problem, task)
-    elif np.any(wanted):
-        extra = np.float32(means.jacobian is None or not review.accept)
-        means = problem.measure(theta, "jacobian", "scatter") if extra else means
-        view, wanted = _refactor(problem, view, means), np.ones(2, bool)
-    else:
-        extra = np.float32(0)
+    guide, view, extra = task.guide or problem, run.view, np.float32(0)
+    if together and np.any(wanted):
+        if not (likely and review.accept):
+            means, extra = problem.measure(view.point.theta, *_EVERYTHING), np.float32(1)
+        wanted = np.ones(2, bool)
+    elif not together:
+        extra = xp.sum(wanted, dtype=np.float32) / _stride(problem, task)
+
+    def form(part: str) -> Array:
+        return getattr(means if together else guide.measure(view.point.theta, part), part)
+
+    view = view._replace(
+        jacobian=when(wanted[0], lambda: guide.factor_jacobian(form("jacobian")), view.jacobian),
+        scatter=when(wanted[1], lambda: guide.factor_scatter(form("scatter")), view.scatter),
+    )
     return _conclude(problem, task, run._replace(view=view), review, wanted, extra)
 
 
-def _small(function: Any) -> Any:
-    """Work on d-sized arrays, compiled by itself where Python drives the passes."""
-    compiled = jax.jit(precisely(function))
-    return lambda problem, *args: (function if problem.source.compiled else compiled)(
-        problem, *args
-    )
+def is_small(problem: Problem) -> bool:
+    """Whether forming A takes only a few milliseconds."""
+    rows = problem.source.rows
+    return rows is not None and rows * problem.size**2 < 2e7
 
 
-@_small
-def _refactor(problem: Problem, view: View, means: Means) -> View:
-    jacobian = problem.factor_jacobian(means.jacobian)
-    return view._replace(jacobian=jacobian, scatter=problem.factor_scatter(means.scatter))
-
-
-@_small
 def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, Review, Array]:
     """Show the method its trial, and decide which of A and Σ to form."""
-    trial = Point(run.trial, means.value, means.loss if problem.equation.has_loss else None)
+    trial = Point(run.trial, means.value, means.loss)
     memory, review = task.method.review(run.memory, run.view, trial)
     memory, review = choose(run.begun, (memory, review), (run.memory, Review(True)))
-    review = Review(*(jnp.asarray(flag, bool) for flag in review))
+    review = Review(*(xp.asarray(flag, bool) for flag in review))
     view = run.view._replace(
         point=choose(review.accept, trial, run.view.point),
         steps=run.view.steps + (review.accept & run.begun),
@@ -177,30 +164,30 @@ def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, 
     gap = distance(view.jacobian, view.point.value)
     counting = near.near_rounding & run.begun
     run = run._replace(
-        stalls=jnp.where(counting & ~(gap < run.closest), run.stalls + 1, 0),
-        closest=jnp.where(counting, jnp.minimum(gap, run.closest), jnp.inf),
+        stalls=xp.where(counting & ~(gap < run.closest), run.stalls + 1, 0),
+        closest=xp.where(counting, xp.minimum(gap, run.closest), np.inf),
     )
     audit = (run.passes == 0) | (_halt(problem, task, run, review)[0] != RUNNING)
-    return run, review, jnp.stack([audit | review.refresh, audit]) & ~run.fresh
+    return run, review, xp.stack([audit | review.refresh, audit]) & ~run.fresh
 
 
-@_small
 def _conclude(
     problem: Problem, task: Task, run: Run, review: Review, formed: Array, extra: Array
 ) -> Run:
-    first = jnp.where(run.passes == 0, run.view.jacobian.matrix, run.first_jacobian)
+    first = xp.where(run.passes == 0, run.view.jacobian.matrix, run.first_jacobian)
     run = run._replace(fresh=run.fresh | formed, passes=run.passes + 1 + extra)
     halt, residual = _halt(problem, task, run, review)
     memory, trial = task.method.propose(run.memory, run.view)
+    memory, trial = on_host((memory, trial))
     return run._replace(
         memory=memory,
-        trial=trial,
+        trial=trial.astype(task.start.dtype),
         first_jacobian=first,
-        begun=jnp.bool_(True),
+        begun=np.bool_(True),
         residual=residual,
         turns=run.turns + 1,
         history=history.record(run.history, run.turns, run.passes, residual),
-        halt=jnp.where(jnp.all(run.fresh), halt, RUNNING),
+        halt=xp.where(xp.all(run.fresh), halt, RUNNING),
     )
 
 
@@ -221,9 +208,9 @@ def _halt(problem: Problem, task: Task, run: Run, review: Review) -> tuple[Array
         STUCK: review.stuck,
         SPENT: (view.steps >= task.max_steps) | (run.turns / 100 > task.max_steps),
     }
-    halt = jnp.int32(RUNNING)
+    halt = np.int32(RUNNING)
     for reason, holds in reversed(reasons.items()):
-        halt = jnp.where(holds, reason, halt)
+        halt = xp.where(holds, reason, halt)
     return halt, near.residual
 
 

@@ -17,7 +17,7 @@ from jaxroot.solving.status import Outcome, Status
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def implicitly(find: Callable[[Problem, Any], Outcome], problem: Problem, how: Any) -> Outcome:
     """`find(problem, how)`, differentiable in the problem. `how` does not move a root."""
-    return find(problem, how)
+    return jax.device_put(find(problem, how))
 
 
 @precisely

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -14,7 +13,7 @@ from jaxroot.equations.problem import Problem, precisely
 from jaxroot.equations.setup import set_up
 from jaxroot.methods.base import FullBatch, Method, check_count
 from jaxroot.methods.fixed_point import FixedPoint
-from jaxroot.numerics.control import is_traced, loop
+from jaxroot.numerics.control import is_traced, loop, on_host
 from jaxroot.solving import driver
 from jaxroot.solving.messages import find_bad_row
 from jaxroot.solving.solve import check_method
@@ -68,8 +67,9 @@ def run_path(method: Any, problem: Problem, start: Array, kept: int, every: int)
 
 @run_path.register
 def _full_batch(method: FullBatch, problem: Problem, start: Array, kept: int, every: int) -> Array:
-    run = _compiled_path if problem.source.compiled else _path
-    return run(method, problem, start, kept, every)
+    if problem.source.compiled:
+        return _compiled_path(method, problem, start, kept, every)
+    return _path(on_host(method), replace(problem, hosted=True), on_host(start), kept, every)
 
 
 @precisely
@@ -95,7 +95,7 @@ def _recursion(method: FullBatch, problem: Problem, start: Array) -> tuple[Any, 
             theta, count = state
             return method.update(theta, problem.value(theta), count), count + 1
 
-        return (start, jnp.int32(0)), bare
+        return (start, np.int32(0)), bare
     task = driver.Task(method, start, 0.0, np.iinfo(np.int32).max)
 
     def searched(state: tuple[Array, driver.Run]) -> tuple[Array, driver.Run]:
@@ -115,4 +115,4 @@ def _python_scan(step: Callable[..., Any], state: Any, length: int) -> tuple[Any
     for _ in range(length):
         state, output = step(state, None)
         outputs += [] if output is None else [output]
-    return state, jnp.array(outputs)
+    return state, np.array(outputs)

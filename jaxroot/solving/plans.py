@@ -15,9 +15,9 @@ from jaxroot.methods.base import FullBatch, Method, settings
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
-from jaxroot.numerics.control import on_host, when
+from jaxroot.numerics.control import is_traced, on_host, when
 from jaxroot.numerics.floats import epsilon, irregular
-from jaxroot.solving import driver, orthogonal
+from jaxroot.solving import driver, history, orthogonal
 from jaxroot.solving.driver import Run, Task, drive
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.status import Outcome, Status
@@ -41,7 +41,18 @@ def run_method(method: Any, problem: Problem, start: Array, limits: Limits) -> O
 
 @run_method.register
 def _run_full_batch(method: FullBatch, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    return verdict(problem, drive(problem, _task(method, start, limits), limits), start)
+    task = _task(method, start, limits)
+    problem = placed(problem, task)
+    return verdict(problem, drive(problem, task, limits), start)
+
+
+def placed(problem: Problem, task: Task) -> Problem:
+    """The problem, marked to be driven from the host if that is needed or is quicker."""
+    if not problem.source.compiled:
+        return replace(problem, hosted=True)
+    brief = driver.is_small(problem) and task.method.max_steps < 10_000
+    eager = not is_traced((problem, task, jax.device_put(0)))
+    return replace(problem, hosted=brief and eager and jax.default_backend() == "cpu")
 
 
 @run_method.register
@@ -99,7 +110,7 @@ def _run_automatic(_: Automatic, problem: Problem, start: Array, limits: Limits)
 def _pilot_stride(problem: Problem) -> int:
     """One row in this many is enough for an A that gains a digit or so on each pass."""
     rows = problem.source.rows
-    if rows is None or not problem.source.compiled or rows * problem.size**2 < 2e7:
+    if rows is None or not problem.source.compiled or driver.is_small(problem):
         return 1
     return max(1, min(rows // max(40 * problem.size, 4096), 32))
 
@@ -143,14 +154,13 @@ def _blank(start: Array, problem: Problem | None = None) -> Outcome:
     notes: dict[str, Any] = {"method": np.int32(0)} if problem is None else {}
     if problem is not None and problem.equation.has_loss:
         notes = {"definite": np.False_, "sign": zero}
-    history = jax.eval_shape(driver.history.empty)
     return Outcome(
         start,
         np.int32(Status.MAX_STEPS),
         zero,
         np.int32(0),
         np.float32(0),
-        np.zeros(history.shape, history.dtype),
+        history.empty(),
         start,
         notes,
     )

@@ -113,6 +113,7 @@ def _report(setup: Setup, method: Method, bound: Method, outcome: Outcome, throw
 def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
     theta, status, residual, steps, passes, record, _, notes = outcome
     theta = setup.layout.unflatten(theta)
+    residual, steps, passes = jax.device_put((residual, steps, passes))
     return Solution(theta, status, residual, steps, passes, record, notes, setup.names, method.name)
 
 

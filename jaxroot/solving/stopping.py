@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxroot.methods.base import View
+from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.floats import epsilon, ratio
 
 
@@ -26,29 +27,29 @@ def nearness(
     """
     theta, value, _ = view.point
     eps, d = epsilon(theta), theta.size
-    noise, error = rounding(view, start), jnp.abs(value)
+    noise, error = rounding(view, start), xp.abs(value)
     exact = (view.scatter.spread <= 4 * noise) & (error <= noise)
     if deterministic:
-        residual = jnp.max(ratio(jnp.abs(view.jacobian.newton(value)), _size(theta, start)))
-        limit, plausible = eps**0.75 if tol is None else tol, jnp.bool_(True)
+        residual = xp.max(ratio(xp.abs(view.jacobian.newton(value)), _size(theta, start)))
+        limit, plausible = eps**0.75 if tol is None else tol, np.bool_(True)
     else:
-        residual = jnp.sqrt(n / d) * view.scatter.length(jnp.where(exact, 0, value))
+        residual = xp.sqrt(n / d) * view.scatter.length(xp.where(exact, 0, value))
         # A single separated row keeps the residual above 1/√d, however far θ runs.
         cap = 0.5 / (d * stride) ** 0.5
-        limit = jnp.minimum(default_tol(n, eps) if tol is None else tol, cap)
-        plausible = (residual <= min(0.01, cap)) | jnp.all(error <= 64 * noise)
-    known = jnp.all(jnp.isfinite(noise))
+        limit = xp.minimum(default_tol(n, eps) if tol is None else tol, cap)
+        plausible = (residual <= min(0.01, cap)) | xp.all(error <= 64 * noise)
+    known = xp.all(xp.isfinite(noise))
     return Nearness(
         residual,
         within_tol=residual <= limit,
-        at_rounding=known & jnp.all(error <= noise),
-        near_rounding=known & plausible & jnp.all(error <= noise / (4 * eps**0.5)),
-        exact=jnp.any(exact) | deterministic,
+        at_rounding=known & xp.all(error <= noise),
+        near_rounding=known & plausible & xp.all(error <= noise / (4 * eps**0.5)),
+        exact=xp.any(exact) | deterministic,
     )
 
 
 def default_tol(n: Array, eps: float) -> Array:
-    return jnp.maximum(1e-8 if eps < 1e-10 else 1e-4, 4 * eps * jnp.sqrt(n))
+    return xp.maximum(1e-8 if eps < 1e-10 else 1e-4, 4 * eps * xp.sqrt(n))
 
 
 def rounding(view: View, start: Array) -> Array:
@@ -59,4 +60,4 @@ def rounding(view: View, start: Array) -> Array:
 
 def _size(theta: Array, start: Array) -> Array:
     # A root at zero has no size of its own.
-    return jnp.abs(theta) + epsilon(theta) ** 0.5 * jnp.abs(start)
+    return xp.abs(theta) + epsilon(theta) ** 0.5 * xp.abs(start)

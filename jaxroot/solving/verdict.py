@@ -1,10 +1,10 @@
 """From a halted run to a status: is it a root, and if not, why not?"""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxroot.equations.problem import Problem, staged
+from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.control import loop, on_host, when
 from jaxroot.numerics.floats import all_finite, epsilon, irregular, or_one, ratio
 from jaxroot.numerics.jacobian import distance, equilibrate
@@ -15,7 +15,7 @@ from jaxroot.solving.stopping import rounding
 
 
 def verdict(problem: Problem, run: Run, start: Array) -> Outcome:
-    theta = run.view.point.theta
+    theta, start = run.view.point.theta, on_host(start)
     status, blame = when(
         on_host(run.halt) != driver.CERTAIN,
         lambda: _examine(problem, run, start),
@@ -45,25 +45,25 @@ def _is_isolated(problem: Problem, run: Run, start: Array) -> Array:
     (theta, value, _), jacobian = view.point, view.jacobian
     if problem.diagonal:
         if problem.unique:
-            return jnp.bool_(True)
+            return np.bool_(True)
         # A singular A cannot reach an arbitrary target.
         return problem.invert(theta, irregular(theta) / jacobian.units, jacobian.units)[1]
-    push = 4 * (jnp.abs(value) + 2 * rounding(view, start)) * jnp.abs(irregular(theta))
-    push = jnp.where(value < 0, -push, push)
+    push = 4 * (xp.abs(value) + 2 * rounding(view, start)) * xp.abs(irregular(theta))
+    push = xp.where(value < 0, -push, push)
 
     def probe(state: tuple[Array, Array]) -> tuple[Array, Array]:
         # Each size is tried on both sides. Larger ones get above noise that H makes by itself.
         count, streak = state
-        wanted = push * epsilon(theta) ** (-(count // 2) / 6).astype(theta.dtype)
-        wanted = jnp.where(count % 2, -wanted, wanted)
+        wanted = push * epsilon(theta) ** xp.asarray(-(count // 2) / 6).astype(theta.dtype)
+        wanted = xp.where(count % 2, -wanted, wanted)
         moved = problem.value(theta + jacobian.newton(wanted)) - value
         linear = distance(jacobian, moved + wanted) <= 0.5 * distance(jacobian, wanted)
-        return count + 1, jnp.where(linear, 1 + streak * (count % 2), 0)
+        return count + 1, xp.where(linear, 1 + streak * (count % 2), 0)
 
     _, streak = loop(
         lambda state: jacobian.full_rank & (state[0] < 10) & (state[1] < 2),
         probe,
-        (jnp.int32(0), jnp.int32(0)),
+        (np.int32(0), np.int32(0)),
     )
     return streak == 2
 
@@ -74,22 +74,22 @@ def _diagnose(problem: Problem, run: Run, start: Array) -> tuple[Array, Array]:
     jacobian, value = view.jacobian, view.point.value
     escapes, escaping = _escape(problem, run, start)
     settled = (halt == driver.SETTLED) | (~jacobian.full_rank & (run.residual < 0.01))
-    unsolved = jnp.abs(value) * jacobian.units
+    unsolved = xp.abs(value) * jacobian.units
     if not problem.deterministic:
-        unsolved = jnp.abs(ratio(value, view.scatter.spread))
-    broken = ~jnp.isfinite(jacobian.matrix).reshape(value.size, -1).all(axis=1)
+        unsolved = xp.abs(ratio(value, view.scatter.spread))
+    broken = ~xp.isfinite(jacobian.matrix).reshape(value.size, -1).all(axis=1)
     flat = _flat_directions(jacobian.matrix)
     findings = [
-        (halt == driver.NONFINITE, Status.NONFINITE, ~jnp.isfinite(value)),
+        (halt == driver.NONFINITE, Status.NONFINITE, ~xp.isfinite(value)),
         (halt == driver.DIVERGED, Status.DIVERGED, unsolved),
         (escapes, Status.SEPARATION, escaping),
-        (jnp.any(broken), Status.NONFINITE, broken),
+        (xp.any(broken), Status.NONFINITE, broken),
         (settled | (~jacobian.full_rank & (halt == driver.SPENT)), Status.SINGULAR, flat),
         (halt == driver.STUCK, Status.NO_ROOT, unsolved),
     ]
-    status, blame = jnp.int32(Status.MAX_STEPS), unsolved
+    status, blame = np.int32(Status.MAX_STEPS), unsolved
     for holds, finding, culprits in reversed(findings):
-        status, blame = jnp.where(holds, int(finding), status), jnp.where(holds, culprits, blame)
+        status, blame = xp.where(holds, int(finding), status), xp.where(holds, culprits, blame)
     return status, blame
 
 
@@ -102,20 +102,20 @@ def _escape(problem: Problem, run: Run, start: Array) -> tuple[Array, Array]:
     first, last = run.first_jacobian, run.view.jacobian.matrix
     small = epsilon(theta) ** 0.25 * first
     if problem.diagonal:
-        units = 1 / jnp.sqrt(or_one(jnp.abs(first)))
+        units = 1 / xp.sqrt(or_one(xp.abs(first)))
         rows, away = units, ratio(small, last + small) ** 2 * (theta - start)
     else:
         rows, units = equilibrate(first)
-        keep = jnp.linalg.solve(
+        keep = xp.linalg.solve(
             rows[:, None] * (last + small) * units, rows[:, None] * small * units
         )
         away = units * (keep @ (keep @ ((theta - start) / units)))
     here, beyond, behind = (
-        jnp.linalg.norm(rows * value)
+        xp.linalg.norm(rows * value)
         for value in (value, problem.value(theta + away), problem.value(theta - away))
     )
-    fades = all_finite(away) & (jnp.maximum(here, beyond) < 0.01 * behind)
-    return fades, jnp.abs(away / units)
+    fades = all_finite(away) & (xp.maximum(here, beyond) < 0.01 * behind)
+    return fades, xp.abs(away / units)
 
 
 def _flat_directions(matrix: Array) -> Array:
@@ -123,7 +123,7 @@ def _flat_directions(matrix: Array) -> Array:
     if matrix.ndim == 1:
         return (matrix == 0).astype(matrix.dtype)
     rows, columns = equilibrate(matrix)
-    scaled = jnp.nan_to_num(rows[:, None] * matrix * columns, posinf=0, neginf=0)
-    _, sizes, directions = jnp.linalg.svd(scaled)
-    flat = sizes <= jnp.maximum(sizes[-1], 100 * epsilon(matrix) * sizes[0])
-    return jnp.sqrt(flat.astype(matrix.dtype) @ directions**2)
+    scaled = xp.nan_to_num(rows[:, None] * matrix * columns, posinf=0, neginf=0)
+    _, sizes, directions = xp.linalg.svd(scaled)
+    flat = sizes <= xp.maximum(sizes[-1], 100 * epsilon(matrix) * sizes[0])
+    return xp.sqrt(flat.astype(matrix.dtype) @ directions**2)
