@@ -182,7 +182,9 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     def call(numbers: dict[int, Any], *args: Any) -> Any:
         return tree.unflatten([numbers.get(i, leaf) for i, leaf in enumerate(leaves)])(*args)
 
-    with jax.default_matmul_precision("highest"):
+    # A graph that recorded the caller's mesh could not run on one device's share of the rows.
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with jax.default_matmul_precision("highest"), no_mesh:
         closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
     constants = [*closed.consts, *numbers.values()]
     return Traced(constants, Graph(closed.jaxpr), jax.tree.structure(result))

@@ -1,6 +1,7 @@
 """From the arguments of a public call to a checked `Problem`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from jaxroot.data.table import Schema, is_typed_out
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import Traced, trace
 from jaxroot.equations.model import Model, as_model
+from jaxroot.equations.moments import cross_moments
 from jaxroot.equations.naming import name_by_columns
 from jaxroot.equations.parameters import Layout
 from jaxroot.equations.problem import WIDE, Problem
@@ -58,6 +60,8 @@ def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:
     theta = model.complete(schema.row, theta)
     dtype = _precision([*given, *schema.shapes])
     layout = _layout(theta, dtype)
+    source = opened.place(dtype)
+    model = model.calibrated(functools.partial(cross_moments, source, schema))
     function = None
     if is_typed_out(theta):
         # [0.0, 0.0] is usually meant as an array, but is also a pytree of two numbers.
@@ -71,7 +75,7 @@ def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:
     }
     problem = Problem(
         Equation(function, schema.sparse),
-        opened.place(dtype),
+        source,
         companions,
         unique=model.has_unique_root(),
         diagonal=layout.size > WIDE,

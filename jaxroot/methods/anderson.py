@@ -56,8 +56,8 @@ class Anderson(FullBatch):
         rate = distance(view.jacobian, trial.value) / distance(view.jacobian, point.value)
         # With only a diagonal, progress is neither fast nor steady.
         helped, slow = (rate < 3, False) if _is_wide(view) else (rate < 1, rate > 0.6)
-        if point.loss is not None and not _is_wide(view):
-            helped &= trial.loss <= point.loss + loss_noise(point.loss)
+        if not _is_wide(view):
+            helped &= _descends(view, trial)
         rescue, searched = newton.Newton().review(memory.rescue, view, trial)
         review = choose(
             memory.rescuing, searched, Review(helped, ~helped | slow, np.False_, np.False_)
@@ -87,6 +87,15 @@ def _extrapolate(memory: Memory, view: View, length: Array | float) -> Array:
     target = effects @ (jacobian.newton(value) / jacobian.units)
     mix = xp.linalg.solve(effects @ effects.T + ridge, target) / sizes
     return length * jacobian.newton(value - mix @ memory.changes) - mix @ memory.moves
+
+
+def _descends(view: View, trial: Point) -> Array:
+    """Where G is a gradient, a smaller G is not enough: far up a gentle slope it is small too."""
+    point = view.point
+    if point.loss is not None:
+        return trial.loss <= point.loss + loss_noise(point.loss)
+    move = view.jacobian.sign * (trial.theta - point.theta)
+    return ~view.jacobian.definite | (2 * move @ trial.value > -xp.abs(move @ point.value))
 
 
 def _is_wide(view: View) -> bool:

@@ -16,6 +16,7 @@ from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.recursion import times_Q
+from jaxroot.solving.routes import HIDDEN_JUMP
 from jaxroot.solving.status import Outcome, Status
 
 _LISTED = 8
@@ -52,7 +53,7 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
         message += f" The largest safe step is about {outcome.notes['max_step']:.3g}."
     if status == Status.SINGULAR and setup.layout.dtype == np.float32:
         message += " Centring the columns, or float64, tells nearly collinear ones apart."
-    return message, False
+    return message + (HIDDEN_JUMP if outcome.notes.get("jumps") else ""), False
 
 
 def listed(names: Sequence[str], blame: np.ndarray) -> str:

@@ -105,7 +105,7 @@ class SolveError(RuntimeError):
 
 
 class DataError(SolveError, ValueError):
-    """NaN or infinity in the data: bad input, but found by the first pass to save reading twice."""
+    """Bad data, such as a NaN, that was found by a pass of the solve to save reading it twice."""
 
 
 class Interrupted(SolveError, KeyboardInterrupt):

@@ -66,7 +66,7 @@ def solve(
 
     def find(problem: Problem, how: Any) -> Outcome:
         if not problem.source.compiled and is_traced((problem, how)):
-            raise TypeError("A Stream is read by Python, so cannot be solved under jit or vmap.")
+            raise TypeError("A Stream, or data on several processes, cannot be under jit or vmap.")
         start, method, *limits = how
         return find_root(problem, start, method, Limits(*limits, watch))
 
@@ -83,7 +83,7 @@ def solve(
             raise
         solution = _cut_off(setup, method, watch, f"{type(error).__name__}: {error}".rstrip("."))
         if throw:
-            raise SolveError(solution) from error
+            raise (DataError if isinstance(error, ValueError) else SolveError)(solution) from error
         return solution
     return _report(setup, method, bound, outcome, throw)
 
