@@ -83,7 +83,7 @@ def test_ties_are_solved_and_warned_of():
     fit = jaxroot.solve(model, (X, y))
     np.testing.assert_allclose(X @ fit.theta, 3, rtol=1e-6)
     with pytest.warns(UserWarning, match="jitter"):
-        jaxroot.sandwich(model, (X, y), fit)
+        differentiable(set_up(model, (X, y), fit).problem, fit.theta)
     np.testing.assert_allclose(jaxroot.solve(model, (X, X @ [2, 3])).theta, [2, 3], rtol=1e-6)
 
 

@@ -1,1 +1,5 @@
 """Names for the top level."""
+
+from jaxroot.models.stacks import stack
+
+__all__ = ["stack"]

@@ -47,6 +47,20 @@ class Model:
         """Hashable parameter names in flat order, given the column names of each leaf."""
         return None
 
+    def relabel(self, names: Sequence[str], layout: Any, row: Any, columns: Any) -> Sequence[str]:
+        """Improve on the names that come from θ's structure, where `names` gave None."""
+        return names
+
+    def on(self, *parts: Any, weight: Any = None) -> "Model":
+        """This model on some parts of a larger row, as in `logistic().on("W", "treated")`.
+
+        Each part is a key or a position in the row, or a function of one row. `weight` is
+        another such part, which multiplies the row's equation.
+        """
+        from jaxroot.equations.parts import OnParts  # which is itself a Model
+
+        return OnParts.of(self, parts, weight)
+
     def companions(self) -> dict[str, Callable[..., Any]]:
         """Other functions of (row, θ), as pytrees, that a method or a covariance can use.
 
@@ -78,7 +92,8 @@ def as_model(H: Any) -> Model:
         return H
     if not callable(H):
         raise TypeError(f"H must be a function or a model, not {type(H).__name__}.")
-    if isinstance(H, FunctionType) and str(H.__module__).startswith("jaxroot.models"):
+    named = isinstance(H, FunctionType) and H.__qualname__.isidentifier()
+    if named and str(H.__module__).startswith("jaxroot.models"):
         raise TypeError(f"Call {H.__name__}() to make the model, then pass the result.")
     return _Plain(H)
 
@@ -97,6 +112,10 @@ class _Loss(Model):
 
         value, gradient = jax.value_and_grad(scalar)(args[-1])
         return jax.tree.map(jnp.negative, gradient), value
+
+
+def is_hand_written(model: Model) -> bool:
+    return isinstance(model, _Plain | _Loss)
 
 
 def from_loss(loss: Callable[..., Array]) -> Model:

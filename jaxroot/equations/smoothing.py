@@ -1,5 +1,6 @@
 """A problem with its jumps smoothed, and bandwidths for it from the data."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -33,7 +34,14 @@ def barrier(u: Array) -> Array:
 
 
 def gaussian(u: Array) -> Array:
-    return lax.erfc(-u * 0.5**0.5) / 2
+    """The normal distribution function, with a narrow dent in its slope that has no net area.
+
+    A root puts some rows exactly on the jump. Counting them in full overstates the density, and
+    95% intervals for a 0.9 quantile of 300 rows then cover 89%. In the dent they count for 0.4.
+    """
+    u = jnp.clip(u, -40, 40)
+    dent = 0.6 * (2 * math.pi) ** -0.5 * u * jnp.exp(-((u / 0.005) ** 2))
+    return lax.erfc(-u * 0.5**0.5) / 2 - dent
 
 
 def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:

@@ -61,6 +61,10 @@ class GLM(LinearModel):
         """The mean response for each row of X."""
         return self._family.link.mean(self.linear_predictor(theta, X, offset))
 
+    def mean(self, row: Any, theta: Array) -> Array:
+        """The same for one row (x, y) or (x, y, offset)."""
+        return self._family.link.mean(self._eta(row, theta))
+
     def has_unique_root(self) -> bool:
         return super().has_unique_root() and self._is_convex
 
@@ -76,7 +80,7 @@ class GLM(LinearModel):
         """The squared Pearson residual, or None if the family's dispersion is 1."""
         if not self.family.free_dispersion:
             return None
-        mean = self._family.link.mean(self._eta(row, theta))
+        mean = self.mean(row, theta)
         return (row[1] - mean) ** 2 / self._family.variance(mean)
 
     def information(self, row: Any, theta: Array) -> Array:

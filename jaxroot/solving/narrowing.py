@@ -115,7 +115,11 @@ def _after(stage: Stage, run: driver.Run, spread: Survey, widest: Array) -> Stag
     # The first root is too far from the limit to extrapolate from.
     before = jnp.where(stage.count > 0, old.theta, outcome.theta)
     new = _plan(outcome, stage.wanted, before, spread, widest)
-    return new._replace(going=found & ~stage.last & (stage.count < 16), count=stage.count + 1)
+    new = new._replace(going=found & ~stage.last & (stage.count < 40), count=stage.count + 1)
+    # A guess can overshoot, even to where H is undefined. Then try again from the last root.
+    overshot = ~found & ~stage.enough & jnp.any(stage.guess != old.theta)
+    spent = old._replace(steps=outcome.steps, passes=passes)
+    return choose(overshot, stage._replace(outcome=spent, guess=old.theta), new)
 
 
 def _used(record: Array) -> Array:

@@ -25,6 +25,7 @@ from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
 from jaxroot.numerics.control import is_traced, on_host, when
+from jaxroot.solving.blocks import InOrder, solve_in_order
 from jaxroot.solving.narrowing import narrow
 from jaxroot.solving.plans import Automatic, run_method
 from jaxroot.solving.progress import Limits
@@ -38,6 +39,8 @@ HIDDEN_JUMP = (
 
 
 def find_root(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
+    if isinstance(method, InOrder):
+        return solve_in_order(find_root, problem, start, method, limits)
     start, passes = _warm_up(problem, start, limits)
     switches = switches_of(problem.equation)
     # A step that the user gave asks for exactly that recursion.

@@ -1,0 +1,143 @@
+"""A model that reads some parts of a larger row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxroot.equations.model import Model
+from jaxroot.methods.base import settings, static
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Key:
+    key: Any
+
+    def __call__(self, row: Any) -> Any:
+        if self.key in getattr(row, "_fields", ()):
+            return getattr(row, self.key)
+        # A position in a bare array would mean a column of one row, but a row of all of them.
+        if isinstance(row, dict | tuple | list):
+            keys = list(row if isinstance(row, dict) else range(len(row)))
+            if self.key in keys:
+                return row[self.key]
+            raise ValueError(f"The data has the parts {keys}, but not {self.key!r}.")
+        raise TypeError(f"To pick its part {self.key!r}, the data must be a dict or a tuple.")
+
+
+@settings
+@dataclass(frozen=True)
+class OnParts(Model):
+    """Labels are recoded row by row, so that other blocks of a stack see them as they were given.
+
+    With no `parts`, the model reads the whole row.
+    """
+
+    model: Model
+    parts: tuple[Callable[[Any], Any], ...] = ()
+    weight: Any = None
+    single: bool = static(False)  # the one part is the model's row, not a tuple of one
+
+    @classmethod
+    def of(cls, model: Model, parts: Sequence[Any], weight: Any = None) -> "OnParts":
+        def reader(part: Any) -> Any:
+            if not callable(part) and not isinstance(part, str | int):
+                raise TypeError(
+                    f"A part of a row is a key, a position or a function, not {part!r}."
+                )
+            return part if callable(part) else _Key(part)
+
+        weight = None if weight is None else reader(weight)
+        return cls(model, tuple(map(reader, parts)), weight, len(parts) == 1)
+
+    def with_loss(self, row: Any, theta: Any) -> tuple[Any, Array | None]:
+        return self._through(self.model.with_loss, row, theta)
+
+    def prepare(self, rows: Any, whole: bool) -> Any:
+        if all(isinstance(part, _Key) for part in self.parts):
+            self.model.prepare(self._pick(rows), whole)
+        elif self.parts[1:] and all(isinstance(part, _Key) for part in self.parts[1:]):
+            # A design that is computed row by row does not stop the responses being checked.
+            rest = [part(rows) for part in self.parts[1:]]
+            self.model.prepare((np.empty((rest[0].shape[0], 0)), *rest), whole)
+        return rows
+
+    def complete(self, row: Any, theta: Any) -> Any:
+        return self.model.complete(row and jax.eval_shape(self._recoded, row), theta)
+
+    def calibrated(self, moments: Callable[..., Array]) -> Model:
+        def of_parts(function: Callable[[Any], Any]) -> Array:
+            def pair(row: Any) -> Any:
+                u, v = function(self._recoded(row))
+                return self._weighted(u, row), v
+
+            if self.weight is None:
+                return moments(pair)
+            return moments(pair) / moments(lambda row: (self.weight(row)[None], jnp.ones(1, int)))
+
+        return replace(self, model=self.model.calibrated(of_parts))
+
+    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
+        return self.model.names(*self._described(row, columns))
+
+    def relabel(self, names: Sequence[str], layout: Any, row: Any, columns: Any) -> Sequence[str]:
+        return self.model.relabel(names, layout, *self._described(row, columns))
+
+    def companions(self) -> dict[str, Callable[..., Any]]:
+        # A design and a target, unlike an equation, are not weighted by multiplying them.
+        return {
+            name: Partial(OnParts._through, self, function)
+            for name, function in self.model.companions().items()
+            if self.weight is None or not name.endswith("regression")
+        }
+
+    def default_method(self) -> Any:
+        return self.model.default_method()
+
+    def has_unique_root(self) -> bool:
+        return self.weight is None and self.model.has_unique_root()
+
+    def _pick(self, row: Any) -> Any:
+        picked = tuple(part(row) for part in self.parts)
+        return picked[0] if self.single else picked or row
+
+    def _recoded(self, row: Any) -> Any:
+        picked = jax.tree.map(jnp.asarray, self._pick(row))
+        batch = jax.tree.map(lambda leaf: leaf[None], picked)
+        # A leaf that is left alone stays the very same array, and so can stay sparse.
+        return jax.tree.map(
+            lambda leaf, old, new: leaf if new is old else new[0],
+            picked,
+            batch,
+            self.model.prepare(batch, False),
+        )
+
+    def _through(self, function: Callable[..., Any], row: Any, theta: Any) -> Any:
+        return self._weighted(function(self._recoded(row), theta), row)
+
+    def _weighted(self, values: Any, row: Any) -> Any:
+        if self.weight is None:
+            return values
+        weight = jnp.reshape(self.weight(row), ())
+        weight = jnp.where(weight < 0, jnp.nan, weight)
+        return jax.tree.map(
+            lambda value: weight.astype(jnp.result_type(value, 1.0)) * value, values
+        )
+
+    def _described(self, row: Any, columns: Any) -> tuple[Any, list[Any]]:
+        """The shapes of the model's own row, and the column names of its leaves."""
+        found = []
+
+        def pick(row: Any) -> Any:
+            known = dict(zip(map(id, jax.tree.leaves(row)), columns, strict=True))
+            picked = self._pick(row)
+            found.extend(known.get(id(leaf)) for leaf in jax.tree.leaves(picked))
+            return picked
+
+        return jax.eval_shape(pick, row), found

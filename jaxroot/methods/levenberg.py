@@ -1,0 +1,91 @@
+"""Levenberg and Marquardt's method, in Moré's form with a trust region."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jaxroot.equations.parameters import Layout
+from jaxroot.equations.problem import WIDE
+from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
+from jaxroot.methods.lbfgs import LBFGS
+from jaxroot.numerics.floats import all_finite, epsilon, or_one
+
+# The first step may change θ by this share of itself. A bolder one can send a rate off to where
+# the curve no longer depends on it, and there is no way back from there.
+_FIRST_RADIUS = 0.3
+
+
+class Memory(NamedTuple):
+    scale: Array  # D: the most that the fit has responded to each parameter so far
+    radius: Array  # bounds ‖D·step‖; 0 until the first step
+    step: Array
+    promised: Array  # the fall in the loss that the step should bring
+    failures: Array
+
+
+@settings
+@dataclass(frozen=True)
+class LevenbergMarquardt(FullBatch):
+    """θ ← θ + (B + λD²)⁻¹G, for a problem with a loss whose Jacobian is −B = −JᵀJ."""
+
+    max_steps: ClassVar[int] = 5000
+    always_refreshes: ClassVar[bool] = True
+
+    def bind(self, layout: Layout) -> Method:
+        return self if layout.size <= WIDE else LBFGS()
+
+    def start(self, view: View) -> Memory:
+        zeros = jnp.zeros_like(view.point.theta)
+        return Memory(zeros, zeros[0], zeros, zeros[0], jnp.int32(0))
+
+    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+        theta, value, loss = view.point
+        curvature = -view.jacobian.matrix
+        scale = jnp.maximum(memory.scale, jnp.sqrt(jnp.abs(jnp.diagonal(curvature))))
+        first = jnp.maximum(_FIRST_RADIUS * jnp.linalg.norm(scale * theta), 1e-3 * jnp.sqrt(loss))
+        radius = jnp.where(memory.radius > 0, memory.radius, first)
+        step = _within(radius, curvature, value, scale)
+        promised = step @ (value - curvature @ step / 2)
+        return Memory(scale, radius, step, promised, memory.failures), theta + step
+
+    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+        origin = view.point
+        gain = origin.loss - trial.loss
+        # Near the minimum the loss has no digits left to show a gain, but its slopes do.
+        by_slopes = memory.step @ (origin.value + trial.value) / 2
+        gain = jnp.where(jnp.abs(gain) < epsilon(gain) ** 0.5 * origin.loss, by_slopes, gain)
+        quality = jnp.where(all_finite(trial.value), gain / memory.promised, -1)
+        length = jnp.linalg.norm(memory.scale * memory.step)
+        radius = jnp.select(
+            [quality > 0.75, quality > 0.25, quality > 0],
+            [jnp.maximum(memory.radius, 2 * length), memory.radius, length / 2],
+            length / 4,
+        )
+        moved = jnp.any(trial.theta != origin.theta)
+        accept = (quality > 1e-4) & moved
+        failures = jnp.where(accept, 0, memory.failures + 1)
+        memory = memory._replace(radius=radius, failures=failures)
+        return memory, Review(accept, refresh=accept, stuck=~moved | (failures > 40))
+
+
+def _within(radius: Array, curvature: Array, value: Array, scale: Array) -> Array:
+    """The damped step with ‖D·step‖ ≤ about `radius`, by Hebden's iteration on λ."""
+    ridge = 10 * len(value) * epsilon(value) * jnp.diagonal(curvature)
+
+    def attempt(state: Any) -> Any:
+        count, damping, _, _ = state
+        matrix = curvature + jnp.diag(or_one(damping * scale**2 + ridge))
+        units = lax.rsqrt(jnp.diagonal(matrix))
+        factor = lax.linalg.cholesky(units[:, None] * matrix * units)
+        step = units * cho_solve((factor, True), units * value)
+        length = jnp.linalg.norm(scale * step)
+        slope = solve_triangular(factor, units * scale**2 * step / length, lower=True)
+        return count + 1, damping + (length / radius - 1) / (slope @ slope), step, length
+
+    def too_long(state: Any) -> Array:
+        return (state[0] < 12) & (state[3] > 1.1 * radius)
+
+    return lax.while_loop(too_long, attempt, (0, 0 * radius, value, radius + jnp.inf))[2]

@@ -1,0 +1,129 @@
+"""Average treatment effects, as stacks on data (W, a, y): covariates, treatment and outcome."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxroot.methods.base import settings
+from jaxroot.models.classifiers import Logistic
+from jaxroot.models.generalised import GLM, glm
+from jaxroot.models.regression import LeastSquares
+from jaxroot.models.stacks import Stack, as_blocks
+from jaxroot.numerics.control import is_traced
+
+
+@settings
+@dataclass(frozen=True)
+class Effect(Stack):
+    def prepare(self, rows: Any, whole: bool) -> Any:
+        if not isinstance(rows, tuple | list) or len(rows) != 3:
+            raise TypeError(
+                "A treatment effect takes its data as (covariates, treatment, outcome)."
+            )
+        if not is_traced(rows[1]):
+            treated = np.asarray(rows[1]).reshape(-1)
+            if (bad := np.flatnonzero((treated != 0) & (treated != 1))).size:
+                raise ValueError(
+                    f"The treatment must be 0 or 1, but is {treated[bad[0]]} in row {bad[0]}."
+                )
+            if whole and len(treated) and treated.min() == treated.max():
+                raise ValueError(
+                    "Every row has the same treatment, so there is nothing to compare."
+                )
+        return super().prepare(rows, whole)
+
+
+def ipw(propensity: Any = None, *, normalise: bool = True) -> Effect:
+    """The average treatment effect by inverse probability weighting, on data (W, a, y).
+
+    θ has the entries "ate", "treated" and "untreated" (the mean outcomes), and "propensity".
+
+    Args:
+        propensity: A binomial model of a given W; by default logistic, with an intercept.
+        normalise: Whether each arm's weights are scaled to sum to one (Hájek's estimator) or
+            not (Horvitz and Thompson's).
+    """
+    return _effect(_weighted if normalise else _unnormalised, _propensity(propensity), None)
+
+
+def g_formula(outcome: Any = None) -> Effect:
+    """The average treatment effect by standardisation, on data (W, a, y).
+
+    `outcome` is a GLM of y given W, by default linear with an intercept. It is fitted to each arm.
+    θ has the entries "ate", "treated", "untreated", "treated_outcome" and "untreated_outcome".
+    """
+    return _effect(_predicted, None, _as_glm(outcome, "gaussian"))
+
+
+def aipw(propensity: Any = None, outcome: Any = None) -> Effect:
+    """The doubly robust combination of `ipw` and `g_formula`, with the entries of both."""
+    return _effect(_augmented, _propensity(propensity), _as_glm(outcome, "gaussian"))
+
+
+def _effect(equation: Any, propensity: GLM | None, outcome: GLM | None) -> Effect:
+    blocks: dict[str, Any] = {"ate": lambda _, t: t["treated"] - t["untreated"] - t["ate"]}
+    if propensity:
+        blocks["propensity"] = propensity.on(0, 1)
+    for arm in ("treated", "untreated"):
+
+        def member(row: Any, arm: str = arm) -> Array:
+            a = jnp.reshape(row[1], ())
+            return jnp.where((a == 0) | (a == 1), a == (arm == "treated"), jnp.nan)
+
+        def mean(models: Any, row: Any, theta: Any, arm: str = arm, member: Any = member) -> Array:
+            propensity, outcome = models
+            weight = fitted = None
+            if propensity:
+                chance = propensity.mean((row[0], None), theta["propensity"])
+                chance = chance if arm == "treated" else 1 - chance
+                # A row of the other arm may have no chance at all of being in this one.
+                weight = member(row) / (chance + (1 - member(row)))
+            if outcome:
+                fitted = outcome.mean((row[0], None), theta[f"{arm}_outcome"])
+            return equation(jnp.reshape(row[2], ()), theta[arm], weight, fitted)
+
+        blocks[arm] = Partial(mean, (propensity, outcome))
+        if outcome:
+            blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
+    return Effect(as_blocks(blocks))
+
+
+def _weighted(y: Array, mean: Array, weight: Array, _: None) -> Array:
+    return weight * (y - mean)
+
+
+def _unnormalised(y: Array, mean: Array, weight: Array, _: None) -> Array:
+    return weight * y - mean
+
+
+def _predicted(y: Array, mean: Array, _: None, fitted: Array) -> Array:
+    return fitted - mean
+
+
+def _augmented(y: Array, mean: Array, weight: Array, fitted: Array) -> Array:
+    return fitted + weight * (y - fitted) - mean
+
+
+def _propensity(model: Any) -> GLM:
+    model = _as_glm(model, "binomial")
+    if model.link not in ("logit", "probit", "cloglog"):
+        raise ValueError("`propensity` must be logistic or another binomial model.")
+    return model
+
+
+def _as_glm(model: Any, default: str) -> GLM:
+    if model is None:
+        return glm(default, intercept=True)
+    if isinstance(model, LeastSquares) or (isinstance(model, Logistic) and not model.classes):
+        family = "gaussian" if isinstance(model, LeastSquares) else "binomial"
+        return glm(family, l2=model.l2, intercept=model.intercept)
+    if not isinstance(model, GLM):
+        raise TypeError(
+            "The models of a treatment effect come from least_squares(), logistic() without "
+            f"`classes`, poisson() or glm(), not {model!r}. For others, use jaxroot.stack."
+        )
+    return model

@@ -1,0 +1,95 @@
+"""Two-stage least squares."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxroot.equations.model import Model
+from jaxroot.equations.problem import precisely, refuse_wide
+from jaxroot.methods.base import settings
+from jaxroot.models.regression import LeastSquares
+from jaxroot.numerics.floats import epsilon, or_one
+
+
+@settings
+@dataclass(frozen=True)
+class TwoStage(Model):
+    """H = x̂·(y − x·θ), where x̂ = z·`first` is the projection of x on the instruments."""
+
+    linear: LeastSquares
+    first: Any = None
+
+    def with_loss(self, row: Any, theta: Array) -> tuple[Array, None]:
+        if self.first is None:
+            raise TypeError("The first stage needs all the rows, so pass this model to `solve`.")
+        moments = self._padded(row[2], self._error(row, theta))
+        return moments @ self.first.astype(moments.dtype), None
+
+    def prepare(self, rows: Any, whole: bool) -> Any:
+        if not isinstance(rows, tuple | list) or len(rows) != 3:
+            raise TypeError("Two-stage least squares takes its data as (X, y, Z).")
+        if rows[2].ndim > 2:
+            raise ValueError(f"Z must be a matrix, but has shape {rows[2].shape}.")
+        parts = [*self.linear.prepare(tuple(rows[:2]), whole), rows[2]]
+        return rows._make(parts) if hasattr(rows, "_make") else type(rows)(parts)
+
+    def complete(self, row: Any, theta: Any) -> Any:
+        theta = self.linear.complete(row, theta)
+        x, _, z = row
+        if z.size < x.size:
+            raise ValueError(
+                f"X has {x.size} columns, so Z needs at least as many, not {z.size}. Z holds the "
+                "exogenous columns of X as well as the instruments."
+            )
+        refuse_wide(z.size, z.dtype, "The first stage", "Use fewer instruments.")
+        return theta
+
+    def calibrated(self, moments: Callable[..., Array]) -> Model:
+        def pair(row: Any) -> tuple[Array, Array]:
+            x, z = (self._padded(row[i], 1.0) for i in (0, 2))
+            return z, jnp.concatenate([z, x])
+
+        return replace(self, first=_project(moments(pair)))
+
+    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        return self.linear.names(row, columns)
+
+    def predict(self, theta: Any, X: Any) -> Array:
+        """The structural prediction x·θ for each row of X."""
+        return self.linear.predict(theta, X)
+
+    def dispersion(self, row: Any, theta: Array) -> Array:
+        return self._error(row, theta) ** 2
+
+    def _error(self, row: Any, theta: Array) -> Array:
+        x = jnp.atleast_1d(row[0]).astype(theta.dtype)
+        return row[1] - (x @ theta[1:] + theta[0] if self.linear.intercept else x @ theta)
+
+    def _padded(self, vector: Array, factor: Any) -> Array:
+        """`factor` times the vector, after the intercept's 1."""
+        scaled = jnp.atleast_1d(vector).astype(jnp.result_type(vector, factor)) * factor
+        return jnp.append(factor, scaled) if self.linear.intercept else scaled
+
+
+@jax.jit
+@precisely
+def _project(moments: Array) -> Array:
+    """(ZᵀZ)⁺ZᵀX from [ZᵀZ, ZᵀX]. Redundant instruments do not change the projection."""
+    count = len(moments)
+    units = 1 / jnp.sqrt(or_one(jnp.diagonal(moments)))[:, None]
+    gram = units * moments[:, :count] * units.T
+    inverse = jnp.linalg.pinv(gram, rtol=count * epsilon(gram), hermitian=True)
+    return units * (inverse @ (units * moments[:, count:]))
+
+
+def two_stage_least_squares(intercept: bool = False) -> TwoStage:
+    """Instrumental-variable regression on data (X, y, Z).
+
+    Z holds the instruments and every exogenous column of X. An `intercept` is added to both, and
+    comes first in θ. Covariances treat the first stage as fixed, as is the convention.
+    """
+    return TwoStage(LeastSquares(intercept=bool(intercept)))

@@ -1,0 +1,88 @@
+"""Nonlinear least squares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxroot.data.table import as_array, is_typed_out
+from jaxroot.equations.model import Model
+from jaxroot.equations.setup import Estimate
+from jaxroot.methods.base import settings
+from jaxroot.methods.levenberg import LevenbergMarquardt
+from jaxroot.solving import gauss_newton  # noqa: F401 (registers the method with `solve`)
+
+
+@settings
+@dataclass(frozen=True)
+class NonlinearLeastSquares(Model):
+    f: Callable[[Any, Any], Array]
+
+    def with_loss(self, row: Any, theta: Any) -> tuple[Any, Array]:
+        error, pull_back = jax.vjp(lambda theta: self._error(row, theta), theta)
+        return pull_back(-error)[0], jnp.sum(error**2) / 2
+
+    def prepare(self, rows: Any, whole: bool) -> Any:
+        if not isinstance(rows, tuple | list) or len(rows) != 2:
+            raise TypeError("Nonlinear least squares takes its data as (X, y).")
+        return rows
+
+    def complete(self, row: Any, theta: Any) -> Any:
+        if row is None or theta is None:
+            raise TypeError("Nonlinear least squares needs data (X, y) and a start, theta0.")
+        return theta
+
+    def companions(self) -> dict[str, Callable[..., Any]]:
+        return {"gauss_newton": jax.tree_util.Partial(NonlinearLeastSquares._gauss_newton, self)}
+
+    def default_method(self) -> Any:
+        return LevenbergMarquardt()
+
+    def predict(self, theta: Any, X: Any) -> Array:
+        """f(x, θ) for each row of X. `theta` may be a `Solution`."""
+        theta = theta.theta if isinstance(theta, Estimate) else theta
+        theta = np.asarray(theta) if is_typed_out(theta) else theta
+        X = jax.tree.map(lambda leaf: as_array(leaf, "X"), X, is_leaf=is_typed_out)
+        return jax.vmap(lambda x: self.f(x, theta))(X)
+
+    def dispersion(self, row: Any, theta: Any) -> Array:
+        return jnp.mean(self._error(row, theta) ** 2)
+
+    def information(self, row: Any, theta: Any) -> Any:
+        """H, with the gradient of f held still, so that its Jacobian is −JᵀJ."""
+        _, pull_back = jax.vjp(lambda theta: self._error(row, theta), lax.stop_gradient(theta))
+        return pull_back(-self._error(row, theta))[0]
+
+    def _gauss_newton(self, row: Any, theta: Any) -> tuple[Array, Array]:
+        value = ravel_pytree(self.information(row, theta))[0]
+        return value, (jnp.sum(self._error(row, theta) ** 2) / 2).astype(value.dtype)
+
+    def _error(self, row: Any, theta: Any) -> Array:
+        x, y = row
+        fitted, y = jnp.squeeze(jnp.asarray(self.f(x, theta))), jnp.squeeze(y)
+        if fitted.shape != y.shape:
+            raise ValueError(
+                f"f(x, θ) must predict one row of y, of shape {y.shape}, not {fitted.shape}."
+            )
+        return y - fitted
+
+
+def nonlinear_least_squares(f: Callable[[Any, Any], Array]) -> NonlinearLeastSquares:
+    """Fit y ≈ f(x, θ) on data (X, y), with the loss ‖y − f(x, θ)‖²/2.
+
+    `f` predicts one row. θ is any pytree, and needs a start. By default it is found by Levenberg
+    and Marquardt's method, which reaches the nearest minimum rather than the lowest.
+
+    >>> model = jaxroot.models.nonlinear_least_squares(lambda x, rate: jnp.exp(rate * x))
+    >>> x = np.arange(4.0)
+    >>> print(jaxroot.solve(model, (x, np.exp(x / 2)), 1.0).theta.round(6))
+    0.5
+    """
+    if not callable(f):
+        raise TypeError(f"nonlinear_least_squares needs a function, not {type(f).__name__}.")
+    return NonlinearLeastSquares(f)

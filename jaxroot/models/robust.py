@@ -1,0 +1,173 @@
+"""Huber's and Tukey's regressions, with a known or an estimated scale."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import ndtr
+from jax.tree_util import Partial
+
+from jaxroot.equations.model import Model
+from jaxroot.equations.setup import Estimate
+from jaxroot.methods.base import check_positive, settings, static
+from jaxroot.models.linear import LinearModel
+
+_HUBER = 1.345
+_QUARTILE = 0.6745  # of the normal distribution, rounded as in R
+
+
+@settings
+@dataclass(frozen=True)
+class Huber(LinearModel):
+    k: Any = _HUBER
+    scale: Any = 1.0
+
+    def score(self, eta: Array, y: Array) -> Array:
+        return jnp.clip(y - eta, -self.k * self.scale, self.k * self.scale)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        clipped = self.score(eta, y)
+        return clipped * (y - eta - clipped / 2)
+
+    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+        """The fitted value for each row of X."""
+        return self.linear_predictor(theta, X, offset)
+
+    def residual(self, row: Any, theta: Array) -> Array:
+        x, y, *offset = row
+        x = jnp.atleast_1d(x).astype(theta.dtype)
+        return y - self._shift(x @ theta[int(self.intercept) :], theta, *offset)
+
+    def convex(self) -> "Huber":
+        """The model that gives this one its start."""
+        return self
+
+
+@settings
+@dataclass(frozen=True)
+class Tukey(Huber):
+    def score(self, eta: Array, y: Array) -> Array:
+        return (y - eta) * self._room(y - eta) ** 2
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return (self.k * self.scale) ** 2 * (1 - self._room(y - eta) ** 3) / 6
+
+    def convex(self) -> Huber:
+        return Huber(_HUBER, self.scale, l2=self.l2, intercept=self.intercept)
+
+    def companions(self) -> dict[str, Callable[..., Any]]:
+        return {"start 1": Partial(Huber.with_loss, self.convex())}
+
+    def has_unique_root(self) -> bool:
+        return False
+
+    def _room(self, residual: Array) -> Array:
+        return 1 - jnp.clip(residual / (self.k * self.scale), -1, 1) ** 2
+
+
+@settings
+@dataclass(frozen=True)
+class WithScale(Model):
+    """θ is {"coef": β, "scale": σ}, so the standard errors allow for σ being estimated."""
+
+    model: Huber
+    rule: str = static("mad")
+
+    def with_loss(self, row: Any, theta: Any) -> tuple[Any, None]:
+        beta, scale = theta["coef"], _positive(theta["scale"])
+        residual = self.model.residual(row, beta)
+        if self.rule == "mad":
+            balance = (jnp.abs(residual) > _QUARTILE * scale).astype(beta.dtype) - 0.5
+        else:
+            balance = _proposal_two(residual / scale, self.model.convex().k)
+        return {"coef": replace(self.model, scale=scale)(row, beta), "scale": balance}, None
+
+    def prepare(self, rows: Any, whole: bool) -> Any:
+        return self.model.prepare(rows, whole)
+
+    def complete(self, row: Any, theta: Any) -> Any:
+        if theta is None:
+            return {"coef": self.model.complete(row, None), "scale": 0.0}
+        if not isinstance(theta, Mapping) or set(theta) != {"coef", "scale"}:
+            raise ValueError('With an estimated scale, θ is a dict of "coef" and "scale".')
+        return {"coef": self.model.complete(row, theta["coef"]), "scale": theta["scale"]}
+
+    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        return (*self.model.names(row, columns), "scale")
+
+    def companions(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "start 1": Partial(WithScale._least_squares, self),
+            "start 2": Partial(WithScale._jointly_convex, self),
+        }
+
+    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+        """The fitted value for each row of X."""
+        if isinstance(theta, Estimate):
+            self.model._check_columns(getattr(theta, "names", ())[:-1], X)
+            theta = theta.theta
+        return self.model.predict(theta["coef"], X, offset)
+
+    def _least_squares(self, row: Any, theta: Any) -> tuple[Array]:
+        value = replace(self.model.convex(), k=jnp.inf)(row, theta["coef"])
+        spread = jnp.abs(self.model.residual(row, theta["coef"])) - theta["scale"]
+        return (jnp.append(value, spread),)
+
+    def _jointly_convex(self, row: Any, theta: Any) -> tuple[Array, Array]:
+        """Huber's second proposal, whose loss σ·ρ(r/σ) + σ·E[ψ²]/2 has only one minimum."""
+        beta, scale = theta["coef"], _positive(theta["scale"])
+        huber = replace(self.model.convex(), scale=scale)
+        value, loss = huber.with_loss(row, beta)
+        shrinkage = huber.l2 * jnp.sum((beta[int(huber.intercept) :] / scale) ** 2)
+        balance = _proposal_two(huber.residual(row, beta) / scale, huber.k) + shrinkage
+        loss = loss / scale + scale * _mean_square(huber.k) / 2
+        return jnp.append(value / scale, balance / 2).astype(beta.dtype), loss.astype(beta.dtype)
+
+
+def huber(
+    k: float = _HUBER, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False
+) -> Any:
+    """Huber's regression on data (X, y) or (X, y, offset): residuals are clipped at ±k·scale.
+
+    `scale` is a known number, and then θ is a vector. Or it is estimated, and θ is a dict of
+    "coef" and "scale": by "mad", the median absolute residual over 0.6745, or by "huber", his
+    second proposal. `l2` and `intercept` are as in `least_squares`.
+    """
+    return _robust(Huber, k, scale, l2, intercept)
+
+
+def tukey(
+    k: float = 4.685, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False
+) -> Any:
+    """Tukey's biweight regression, which ignores residuals beyond ±k·scale. See `huber`.
+
+    It has many roots. With no theta0, the search starts from Huber's estimate.
+    """
+    return _robust(Tukey, k, scale, l2, intercept)
+
+
+def _robust(kind: type[Huber], k: float, scale: Any, l2: float, intercept: bool) -> Model:
+    check_positive(k, "k")
+    if scale is None or isinstance(scale, str):
+        if scale not in ("mad", "huber"):
+            raise ValueError(f'`scale` must be a positive number, "mad" or "huber", not {scale!r}.')
+        return WithScale(kind(k, l2=l2, intercept=bool(intercept)), scale)
+    check_positive(scale, "scale")
+    return kind(k, scale, l2=l2, intercept=bool(intercept))
+
+
+def _positive(scale: Array) -> Array:
+    # Unlike a comparison, this leaves nothing in the graph that might be a jump.
+    return scale + 0 * jnp.log(scale)
+
+
+def _proposal_two(standardised: Array, k: Any) -> Array:
+    return jnp.clip(standardised, -k, k) ** 2 - _mean_square(k)
+
+
+def _mean_square(k: Any) -> Array:
+    """E[ψ²] for a standard normal residual."""
+    tails = 2 * ndtr(-1.0 * k)
+    return 1 + (k**2 - 1) * tails - k * jnp.exp(-(k**2) / 2) * (2 / jnp.pi) ** 0.5

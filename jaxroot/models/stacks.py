@@ -1,0 +1,141 @@
+"""Named blocks of equations, solved as one system."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxroot.data.table import is_typed_out
+from jaxroot.equations.model import Model, as_model, is_hand_written
+from jaxroot.equations.parameters import Layout
+from jaxroot.equations.parts import OnParts
+from jaxroot.equations.problem import WIDE
+from jaxroot.equations.setup import Estimate
+from jaxroot.methods.base import settings
+from jaxroot.numerics.control import is_traced
+from jaxroot.solving.blocks import Block, InOrder, layout_of
+
+
+@settings
+@dataclass(frozen=True)
+class Stack(Model):
+    blocks: dict[str, Model]  # sorted by name, as JAX orders θ
+
+    def with_loss(self, *args: Any) -> tuple[Any, None]:  # type: ignore[override]
+        return {name: self._block(name, *args)[0] for name in self.blocks}, None
+
+    def prepare(self, rows: Any, whole: bool) -> Any:
+        for name, model in self.blocks.items():
+            _blaming(name, model.prepare, rows, whole)
+        return rows
+
+    def complete(self, row: Any, theta: Any) -> Any:
+        theta = {} if theta is None else theta
+        if not isinstance(theta, Mapping) or not theta.keys() <= self.blocks.keys():
+            found = list(theta) if isinstance(theta, Mapping) else type(theta).__name__
+            raise ValueError(f"θ must be a dict with keys among {list(self.blocks)}, not {found}.")
+        starts = {}
+        for name, model in self.blocks.items():
+            start = theta.get(name, 0.0 if is_hand_written(model) else None)
+            start = start.theta if isinstance(start, Estimate) else start
+            if is_typed_out(start):
+                start = (jnp if is_traced(start) else np).asarray(start)
+            starts[name] = _blaming(name, model.complete, row, start)
+        return starts
+
+    def calibrated(self, moments: Callable[..., Array]) -> Model:
+        return replace(self, blocks={k: m.calibrated(moments) for k, m in self.blocks.items()})
+
+    def relabel(self, names: Sequence[str], layout: Any, row: Any, columns: Any) -> Sequence[str]:
+        if layout.size > WIDE:
+            return names
+        labels: list[str] = []
+        for name, model in self.blocks.items():
+            own = layout_of(layout, name)
+            if is_hand_written(model):
+                labels += names[len(labels) : len(labels) + own.size]
+                continue
+            found = model.names(row, columns) or model.relabel(own.names(), own, row, columns)
+            labels += [f"{name}.{label}" for label in found]
+        return tuple(labels)
+
+    def companions(self) -> dict[str, Callable[..., Any]]:
+        found = {}
+        for name, model in self.blocks.items():
+            found[f"/{name}/"] = Partial(lambda self, *a, name=name: self._flat(name, *a), self)
+            for key, function in model.companions().items():
+                own = Partial(lambda f, row, theta, name=name: f(row, theta[name]), function)
+                found[f"/{name}/{key}"] = own
+        return dict(found)
+
+    def default_method(self) -> Any:
+        return InOrder(
+            tuple(model.default_method() for model in self.blocks.values()),
+            tuple(
+                Block(name, not is_hand_written(model), model.has_unique_root())
+                for name, model in self.blocks.items()
+            ),
+        )
+
+    def _block(self, name: str, *args: Any) -> tuple[Any, Array | None]:
+        value, *loss = self._flat(name, *args)
+        own = args[-1][name]
+        return Layout.of(own, value.dtype).unflatten(value), loss[0] if loss else None
+
+    def _flat(self, name: str, *args: Any) -> tuple[Array, ...]:
+        """One block's flat H, and its loss if it has one."""
+        model, (*row, theta) = self.blocks[name], args
+        if is_hand_written(model):
+            value, loss = _blaming(name, model.with_loss, *row, theta)
+            value = value if loss is None else value[name]
+        else:
+            value, loss = _blaming(name, model.with_loss, *row, theta[name])
+        dtype = jnp.result_type(*jax.tree.leaves(theta), 1.0)
+        value = _blaming(name, Layout.of(theta[name], dtype).flatten_equations, value)
+        return (value,) if loss is None else (value, jnp.asarray(loss, dtype))
+
+
+def stack(**blocks: Any) -> Model:
+    """One equation from named blocks. Its θ is a dict with an entry for each.
+
+    A hand-written block is `block(row, theta)`. It sees the whole dict, and returns the shape of
+    its own entry, which starts at the number 0 unless `theta0` has it. A built-in model sees its
+    own entry, and the whole row unless `.on(...)` picks parts of it. `solve` takes the blocks in
+    the order in which they read each other, and `sandwich` gives their joint covariance.
+
+    >>> H = jaxroot.stack(
+    ...     mean=lambda x, theta: x - theta["mean"],
+    ...     variance=lambda x, theta: (x - theta["mean"]) ** 2 - theta["variance"],
+    ... )
+    >>> print(jaxroot.solve(H, np.array([1.0, 5.0])).theta["variance"])
+    4.0
+    """
+    return Stack(as_blocks(blocks))
+
+
+def as_blocks(blocks: Mapping[str, Any]) -> dict[str, Model]:
+    if not blocks:
+        raise ValueError("A stack needs at least one block, as in stack(mean=H).")
+    if any("/" in name for name in blocks):
+        raise ValueError(f'The name of a block cannot hold "/": {list(blocks)}.')
+    models = {name: _blaming(name, as_model, blocks[name]) for name in sorted(blocks)}
+    return {
+        name: model if is_hand_written(model) or isinstance(model, OnParts | Stack) else model.on()
+        for name, model in models.items()
+    }
+
+
+def _blaming(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:
+        error.add_note(
+            f"This is in the block {name!r} of a stack. (A hand-written block that is not in "
+            "theta0 has a single number for its parameter.)"
+        )
+        raise

@@ -1,0 +1,136 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import statsmodels.api as sm
+
+import jaxroot
+from jaxroot import models
+from jaxroot.equations.setup import set_up
+
+rng = np.random.default_rng(0)
+N = 300
+W = rng.normal(size=(N, 8))
+A = (rng.random(N) < 1 / (1 + np.exp(-W[:, 0]))).astype(float)
+Y = 2 * A + W[:, 0] + W[:, 1] * A + rng.normal(size=N)
+
+MOMENTS = jaxroot.stack(
+    spread=lambda x, theta: jnp.log(theta["variance"]) / 2 - theta["spread"],
+    variance=lambda x, theta: (x - theta["mean"]) ** 2 - theta["variance"],
+    mean=lambda x, theta: x - theta["mean"],
+)
+
+
+def test_blocks_are_solved_in_the_order_that_they_read_each_other():
+    # All at once, this would start at the logarithm of zero.
+    fit = jaxroot.solve(MOMENTS, Y)
+    expected = {"mean": Y.mean(), "spread": np.log(Y.std()), "variance": Y.var()}
+    assert fit.theta == pytest.approx(expected)
+    centred = Y - Y.mean()
+    influence = [centred, (centred**2 / Y.var() - 1) / 2, centred**2 - Y.var()]
+    np.testing.assert_allclose(jaxroot.sandwich(MOMENTS, Y, fit).cov, np.cov(influence, ddof=0) / N)
+
+
+def test_a_stack_is_differentiable():
+    slope = jax.grad(lambda unit: jaxroot.solve(MOMENTS, unit * Y).theta["spread"])(2.0)
+    assert slope == pytest.approx(0.5)
+
+
+def test_blocks_that_read_each_other_are_solved_together():
+    H = jaxroot.stack(
+        a=lambda x, theta: x - theta["a"] - theta["b"].sum(),
+        b=lambda x, theta: [theta["a"] - theta["b"][0], 2 * theta["a"] - theta["b"][1]],
+    )
+    fit = jaxroot.solve(H, Y, {"b": [0.0, 0.0]})
+    np.testing.assert_allclose(fit.theta["b"], [Y.mean() / 4, Y.mean() / 2])
+
+
+def test_a_failure_names_its_block():
+    H = jaxroot.stack(
+        mean=lambda x, theta: x - theta["mean"],
+        impossible=lambda x, theta: (theta["mean"] - theta["impossible"]) ** 2 + 1,
+    )
+    with pytest.raises(jaxroot.SolveError, match="impossible") as failure:
+        jaxroot.solve(H, Y)
+    assert failure.value.solution.theta["mean"] == pytest.approx(Y.mean())
+
+
+def test_built_in_blocks_pick_their_parts_and_others_see_the_labels_as_given():
+    H = jaxroot.stack(
+        chance=models.logistic(intercept=True, classes=(2, 4)).on("W", "label"),
+        label=lambda row, theta: row["label"] - theta["label"],
+    )
+    data = {"W": scipy.sparse.csr_array(W), "label": 2 + 2 * A}
+    equation = set_up(H, data, None).problem.equation
+    assert equation.form.only_in_products(equation.form.row[0])
+    fit = jaxroot.solve(H, data)
+    expected = sm.Logit(A, sm.add_constant(W)).fit(disp=0).params
+    np.testing.assert_allclose(fit.theta["chance"], expected, rtol=1e-6)
+    assert fit.theta["label"] == pytest.approx(2 + 2 * A.mean())
+
+
+def test_a_block_may_jump():
+    H = jaxroot.stack(
+        median=lambda x, theta: jnp.sign(x - theta["median"]),
+        deviation=jaxroot.from_loss(lambda x, t: (jnp.abs(x - t["median"]) - t["deviation"]) ** 2),
+    )
+    fit = jaxroot.solve(H, Y[1:])
+    median = np.median(Y[1:])
+    assert fit.theta == pytest.approx({"median": median, "deviation": abs(Y[1:] - median).mean()})
+
+
+@pytest.mark.parametrize(("case", "normalise"), [("hajek_msm", True), ("horvitz_thompson", False)])
+def test_ipw_matches_nhefs(shared, case, normalise):
+    folder = shared / "reference" / "ipw_nhefs"
+    frame = pd.read_csv(folder / "data.csv")
+    expected = json.loads((folder / "expected.json").read_text())["models"][case]
+    data = frame[expected["covariates"]], frame["qsmk"], frame["wt82_71"]
+    model = models.ipw(normalise=normalise)
+    assert set_up(model, data, None).problem.equation.form
+    fit = jaxroot.solve(model, data)
+    result = jaxroot.sandwich(model, data, fit)
+    assert fit.theta["ate"] == pytest.approx(expected["ate"], rel=1e-6)
+    assert result.stderr["ate"] == pytest.approx(expected["ate_se"], rel=1e-6)
+    errors = expected["covariances"]["HC0"]["se"][-19:]
+    np.testing.assert_allclose(result.stderr["propensity"], errors, rtol=1e-6)
+    assert list(fit.names[:3]) == ["ate", "propensity.intercept", "propensity.sex"]
+
+
+def test_g_formula_and_aipw_match_their_formulas():
+    X = sm.add_constant(W)
+    p = sm.Logit(A, X).fit(disp=0).predict()
+    m1, m0 = (X @ np.linalg.lstsq(X[arm == A], Y[arm == A])[0] for arm in (1, 0))
+    fit = jaxroot.solve(models.g_formula(), (W, A, Y))
+    assert fit.theta["ate"] == pytest.approx(np.mean(m1 - m0))
+    influence = m1 - m0 - np.mean(m1 - m0)
+    for sign, arm, fitted in [(1, A, m1), (-1, 1 - A, m0)]:
+        lever = X @ np.linalg.solve((X.T * arm) @ X, X.sum(0))
+        influence += sign * lever * arm * (Y - fitted)
+    stderr = jaxroot.sandwich(models.g_formula(), (W, A, Y), fit).stderr["ate"]
+    assert stderr == pytest.approx(influence.std() / np.sqrt(N))
+
+    expected = np.mean(m1 - m0 + A * (Y - m1) / p - (1 - A) * (Y - m0) / (1 - p))
+    assert jaxroot.solve(models.aipw(), (W, A, Y)).theta["ate"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jaxroot.stack(), "at least one"),
+        (lambda: jaxroot.stack(a=3), "function or a model"),
+        (lambda: jaxroot.solve(MOMENTS, Y, {"maen": 0.0}), "maen"),
+        (lambda: jaxroot.solve(MOMENTS, W), "block 'mean'"),
+        (lambda: jaxroot.solve(models.poisson().on("W", "z"), {"W": W, "y": Y}), "not 'z'"),
+        (lambda: jaxroot.solve(jaxroot.stack(a=models.poisson()), (W, Y)), "not negative"),
+        (lambda: jaxroot.solve(models.ipw(), (W, 2 * A - 1, Y)), "0 or 1"),
+        (lambda: jaxroot.solve(models.ipw(), (W, 0 * A, Y)), "same treatment"),
+        (lambda: models.ipw(models.poisson()), "binomial"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
