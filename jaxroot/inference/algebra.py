@@ -79,11 +79,11 @@ class Inverse(NamedTuple):
         return self.error < 0.01
 
 
-def transformed(matrix: Any, cov: Any) -> Any:
+def transformed(matrix: Any, cov: Any, eps: float) -> Any:
     """M·cov·Mᵀ, exactly symmetric, and with no variance that rounding has taken below zero."""
     xp = namespace(matrix, cov)
     product = matrix @ cov @ matrix.T
     product = (product + product.T) / 2
-    noise = 1e-5 * (xp.abs(matrix) @ xp.sqrt(xp.abs(xp.diagonal(cov)))) ** 2
+    noise = 30 * eps * (xp.abs(matrix) @ xp.sqrt(xp.abs(xp.diagonal(cov)))) ** 2
     lost = (xp.diagonal(product) < 0) & (-xp.diagonal(product) <= noise)
     return xp.where(lost | lost[:, None], 0, product)

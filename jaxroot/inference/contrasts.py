@@ -12,11 +12,13 @@ import scipy.sparse
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxroot.equations.problem import refuse_wide
+from jaxroot.equations.problem import WIDE, refuse_wide
 from jaxroot.inference.algebra import fetched, inverted, namespace, placed, usable
 from jaxroot.inference.distributions import check_level, upper_tail
 from jaxroot.methods.base import check_count
 from jaxroot.numerics.control import is_traced
+
+_HELD = 2**26  # numbers in a matrix of contrasts
 
 
 class WaldTest(NamedTuple):
@@ -56,6 +58,7 @@ def _position(name: str, names: Sequence[str]) -> int:
 
 
 def picking(places: Sequence[int], size: int) -> np.ndarray:
+    _refuse_many(len(places), size)
     matrix = np.zeros((len(places), size))
     matrix[np.arange(len(places)), places] = 1
     return matrix
@@ -63,7 +66,9 @@ def picking(places: Sequence[int], size: int) -> np.ndarray:
 
 def checked_matrix(matrix: Any, size: int) -> Any:
     """One row for each linear combination of the parameters."""
-    matrix = matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
+    if scipy.sparse.issparse(matrix):
+        _refuse_many(matrix.shape[0] if matrix.ndim == 2 else 1, size)
+        matrix = matrix.toarray()
     xp = namespace(matrix)
     matrix = xp.atleast_2d(xp.asarray(matrix, float))
     if matrix.ndim > 2 or matrix.shape[1] != size or not len(matrix):
@@ -73,7 +78,16 @@ def checked_matrix(matrix: Any, size: int) -> Any:
         )
     if xp is np and not np.isfinite(matrix).all():
         raise ValueError("The matrix of contrasts holds NaN or infinity.")
+    _refuse_many(len(matrix), size)
     return matrix
+
+
+def _refuse_many(count: int, size: int) -> None:
+    if count > (most := min(WIDE, max(_HELD // size, 1))):
+        raise ValueError(
+            f"{count:,} contrasts of {size:,} parameters need {count * (size + count) * 8e-9:,.1f} "
+            f"GB for each of several matrices. Ask for at most {most:,} at a time."
+        )
 
 
 def as_matrix(restriction: Any, names: Sequence[str]) -> Any:

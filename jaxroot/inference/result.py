@@ -17,6 +17,7 @@ from jaxroot.inference.contrasts import WaldTest
 from jaxroot.inference.distributions import critical_value, upper_tail
 from jaxroot.inference.table import Summary, Table
 from jaxroot.numerics.control import is_traced
+from jaxroot.numerics.floats import epsilon
 
 _FEW_CLUSTERS = 30
 _SHOWN = 30
@@ -90,7 +91,8 @@ class Inference(Estimate):
         """The inference for `function(θ)`, which may return any pytree, by the delta method."""
         value, slopes = contrasts.linearised(function, self._single("delta").theta)
         names = Layout.of(value, self.cov.dtype).names()
-        return self._derived(value, transformed(fetched(slopes), fetched(self.cov)), names)
+        cov = transformed(fetched(slopes), fetched(self.cov), epsilon(self.cov))
+        return self._derived(value, cov, names)
 
     @like_jax
     def wald(self, restriction: Any = None, value: Any = 0.0) -> WaldTest:
@@ -107,7 +109,7 @@ class Inference(Estimate):
         estimate, cov = self._flat(), fetched(self.cov)
         if restriction is not None:
             matrix = contrasts.as_matrix(restriction, self.names)
-            estimate, cov = matrix @ estimate, transformed(matrix, cov)
+            estimate, cov = matrix @ estimate, transformed(matrix, cov, epsilon(self.cov))
         return contrasts.wald(estimate, cov, value, fetched(self.df), self.cov.dtype)
 
     def summary(self, level: float = 0.95) -> Summary:
@@ -207,7 +209,7 @@ class Inference(Estimate):
         if not np.isfinite(cov).all():
             return ["Warning: there is no covariance. Call again outside jit and vmap to see why."]
         if self.n_clusters and (fewest := min(map(int, self.n_clusters))) < _FEW_CLUSTERS:
-            cure = "" if self.correction == "HC3" else ' correction="HC3" is safer.'
+            cure = "" if self.correction not in ("HC0", "HC1") else ' correction="HC3" is safer.'
             notes.append(f"Warning: {fewest} clusters are few, so intervals may be narrow.{cure}")
         if len(self.n_clusters) > 1 and contrasts.least_eigenvalue(cov) < -1e-5:
             notes.append("Warning: some contrasts have a negative variance. See `repair=True`.")

@@ -10,8 +10,9 @@ import scipy.linalg
 from jax import Array
 
 from jaxroot.equations.problem import Means, Problem, staged
-from jaxroot.equations.setup import Setup
+from jaxroot.equations.setup import Setup, set_up
 from jaxroot.inference.algebra import Inverse, fetched, inverted, namespace, placed, usable
+from jaxroot.methods.base import Method
 from jaxroot.numerics.control import is_traced, loop
 from jaxroot.numerics.floats import epsilon
 from jaxroot.solving.messages import explain, find_bad_row, listed
@@ -59,6 +60,20 @@ class Root(NamedTuple):
         return np.sqrt(np.abs(np.sum(bread @ self.means.scatter * bread, axis=1)) / self.means.n)
 
 
+def set_up_at_root(H: Any, data: Any, theta: Any, mesh: Any) -> tuple[Setup, Any]:
+    """The setup, and whether the solve that gave θ succeeded, if that is traced."""
+    if theta is None:
+        raise TypeError("`theta` must be the root: pass what `solve` returned.")
+    if data is None:
+        raise ValueError("With no data there is no sampling error to estimate.")
+    solved = getattr(theta, "ok", True)
+    if not is_traced(solved) and np.ndim(solved):
+        raise ValueError("This is a batch of solutions. Make the call inside jax.vmap too.")
+    if not is_traced(solved) and not solved:
+        raise ValueError(f"The solve failed, so its θ is not a root. {theta.message}")
+    return set_up(H, data, theta, mesh), solved
+
+
 def examine(setup: Setup) -> Root:
     """G, A and Σ at the setup's θ, which is refused unless it is near an isolated root."""
     root = _measure(setup)
@@ -95,9 +110,13 @@ def not_a_root(setup: Setup, residual: float, blame: np.ndarray) -> ValueError:
     )
 
 
+def default_method(setup: Setup) -> Method:
+    return (setup.model.default_method() or Automatic()).bind(setup.layout)
+
+
 def find_exact_root(setup: Setup) -> Array:
     """Let the solver settle a doubtful case, and say what is wrong if it fails."""
-    method = (setup.model.default_method() or Automatic()).bind(setup.layout)
+    method = default_method(setup)
     outcome = find_root(setup.problem, setup.theta, method, Limits(None, None, Watch(False)))
     if int(outcome.status) != Status.CONVERGED:
         cause, _ = explain(setup, method, outcome)
@@ -118,6 +137,20 @@ def refuse_nonfinite(setup: Setup, *sums: Any) -> None:
         )
 
 
+def refuse_singular(setup: Setup, jacobian: np.ndarray) -> None:
+    blame = np.asarray(jax.jit(_flat_directions)(placed(jacobian, setup.theta.dtype)))
+    raise ValueError(
+        "The Jacobian is singular at this θ, so the equations do not determine "
+        f"{listed(setup.names, blame)}. Either columns are collinear or unused (drop one, or "
+        "add a penalty), or H is flat here, as it is far from a root and after separation."
+    )
+
+
+def one_pass(problem: Problem, smooth: Problem, theta: Array) -> Means:
+    """G and Σ from `problem`, and A from `smooth`."""
+    return fetched(_one_pass(problem, None if smooth is problem else smooth, theta))
+
+
 def _measure(setup: Setup) -> Root:
     problem, theta = setup.problem, setup.theta
     root = _sum_up(problem, differentiable(problem, theta), theta)
@@ -132,17 +165,12 @@ def _measure(setup: Setup) -> Root:
             phi = placed(scipy.linalg.solve_triangular(basis, fetched(theta)), theta.dtype)
             root = _sum_up(rebased, rebased, phi)._replace(reported=theta, basis=basis)
     if not root.inverse.exists:
-        blame = np.asarray(jax.jit(_flat_directions)(placed(jacobian, theta.dtype)))
-        raise ValueError(
-            "The Jacobian is singular at this θ, so the equations do not determine "
-            f"{listed(setup.names, blame)}. Either columns are collinear or unused (drop one, or "
-            "add a penalty), or H is flat here, as it is far from a root and after separation."
-        )
+        refuse_singular(setup, jacobian)
     return root
 
 
 def _sum_up(problem: Problem, smooth: Problem, theta: Array) -> Root:
-    means = fetched(_one_pass(problem, None if smooth is problem else smooth, theta))
+    means = one_pass(problem, smooth, theta)
     return Root(problem, smooth, theta, theta, means, Inverse.of(means.jacobian, epsilon(theta)))
 
 

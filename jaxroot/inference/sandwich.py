@@ -1,13 +1,27 @@
-"""The covariance of a root: A⁻¹ΣA⁻ᵀ/n."""
+"""The covariance of a root: A⁻¹ΣA⁻ᵀ/n and its corrections."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxroot.equations.problem import refuse_wide
-from jaxroot.equations.setup import set_up
-from jaxroot.inference.algebra import like_jax, namespace, placed, transformed
+from jaxroot.equations.setup import Setup
+from jaxroot.inference import contrasts as combinations
+from jaxroot.inference import dependence
+from jaxroot.inference.algebra import fetched, like_jax, namespace, placed, transformed
+from jaxroot.inference.clusters import Grouping, read_clusters
+from jaxroot.inference.leverage import POWERS, Leverage
+from jaxroot.inference.likelihood import model_based, pearson_residual
 from jaxroot.inference.result import Inference
-from jaxroot.inference.root import examine
+from jaxroot.inference.root import Root, examine, set_up_at_root
+from jaxroot.inference.rows import Influence, check_order, total_weight
+from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
 from jaxroot.numerics.control import is_traced
+from jaxroot.numerics.floats import epsilon
+from jaxroot.solving.messages import listed
+
+CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "model")
 
 
 @like_jax
@@ -18,28 +32,174 @@ def sandwich(
     *,
     correction: str = "HC0",
     clusters: Any = None,
-    lags: Any = None,
+    lags: int | str | None = None,
     mesh: Any = None,
+    cluster_adjust: bool | None = None,
+    repair: bool = False,
+    parameters: Any = None,
+    contrasts: Any = None,
 ) -> Inference:
-    """Standard errors for a root of the mean of `H(row, θ)`."""
-    if correction != "HC0" or clusters is not None or lags is not None:
-        raise ValueError("Only HC0 without clusters or lags is available.")
-    solved = getattr(theta, "ok", True)
-    if not is_traced(solved) and not solved:
-        raise ValueError(f"The solve failed, so its θ is not a root. {theta.message}")
-    setup = set_up(H, data, theta, mesh)
-    layout = setup.layout
-    refuse_wide(layout.size, layout.dtype, "A full covariance", "")
-    root = examine(setup)
-    cov = transformed(root.inverse.matrix, root.means.scatter / root.means.n)
-    if root.basis is not None:
-        cov = transformed(root.basis, cov)
-    cov = cov * namespace(root.ok, solved).where(root.ok & solved, 1, float("nan"))
+    """Standard errors for a root of the mean of `H(row, θ)`, from A⁻¹ΣA⁻ᵀ/n.
+
+    A θ that is not near an isolated root of this data is refused with a `ValueError`. Under `jit`
+    or `vmap` its covariance is NaN instead.
+
+    Args:
+        H: The equation or model that was solved.
+        data: The data that it was solved on.
+        theta: The `Solution`, or its θ.
+        correction: "HC0" for none; "HC1" for degrees of freedom; "HC2" or "HC3" for each row's or
+            cluster's leverage; "model" to trust a built-in likelihood.
+        clusters: An id for each row; a tuple of such arrays, for multiway clustering; or a
+            function that gives one row's ids.
+        lags: The Newey–West lags for rows in time order, or "auto".
+        mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
+        cluster_adjust: Whether to multiply by G/(G − 1) for G clusters. By default, with "HC1".
+        repair: Whether to set the negative eigenvalues of a multiway covariance to zero.
+        parameters: Names or flat positions. The result is then for these alone, as a vector.
+        contrasts: A matrix C. The result is then for C·θ.
+
+    >>> H, x = lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0, 7.0])
+    >>> print(jaxroot.sandwich(H, x, 4.0, correction="HC1").stderr.round(4))
+    1.472
+    """
+    _check_options(correction, clusters, lags, cluster_adjust)
+    setup, solved = set_up_at_root(H, data, theta, mesh)
+    dtype, eps, source = setup.layout.dtype, epsilon(setup.theta), setup.problem.source
+    chosen, names = _chosen(setup, parameters, contrasts, correction)
+    groupings = read_clusters(clusters, setup, data, mesh)
+    pearson = pearson_residual(setup) if correction == "model" else None
+
+    wide = setup.problem.diagonal
+    root, bread = examine_wide(setup, chosen) if wide else (examine(setup), None)
+    n, spare = root.means.n, root.means.n - setup.layout.size
+    lags = dependence.choose_lags(lags, source, n)
+    uses_spare = correction not in ("HC0", "model") or pearson is not None
+    if uses_spare and not is_traced(spare) and spare <= 0:
+        raise ValueError(
+            f"correction={correction!r} needs more observations than parameters, but there are "
+            f"{n:,.12g} and {setup.layout.size:,}."
+        )
+
+    counts: tuple[Any, ...] = ()
+    if correction == "model":
+        cov = model_based(setup, root, pearson)
+    elif wide or groupings or lags or correction in POWERS:
+        adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
+        cov, counts = _by_rows(root, bread, correction, groupings, lags, adjust)
+    else:
+        cov = transformed(root.inverse.matrix, root.means.scatter / n, eps)
+    if correction == "HC1":
+        cov = cov * (n - bool(groupings)) / spare
+
+    ok = root.ok & solved & (spare > 0 if uses_spare else True)
+    if wide:
+        ok &= is_near_in_contrasts(setup, root, bread, cov)
+    else:
+        cov = cov if root.basis is None else transformed(root.basis, cov, eps)
+        cov = cov if chosen is None else transformed(chosen, cov, eps)
+    if len(counts) > 1:
+        cov = _repaired(cov) if repair else _checked(cov, names)
+
+    xp = namespace(cov, ok, counts)
+    estimate = root.reported if chosen is None else placed(chosen @ fetched(root.reported), dtype)
+    df = xp.min(xp.array(counts)) - 1 if counts else spare if uses_spare else None
     return Inference(
-        theta=layout.unflatten(root.reported),
-        cov=placed(cov, layout.dtype),
-        n=root.means.n,
+        theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
+        cov=placed(xp.where(ok, (cov + cov.T) / 2, np.nan), dtype),
+        n=n,
+        df=df if df is None else xp.asarray(df, n.dtype)[()],
+        n_clusters=counts,
         residual=root.residual,
-        names=setup.names,
-        correction=correction,
+        names=names,
+        correction=_described(correction, cluster_adjust, repair and len(counts) > 1),
+        lags=lags,
     )
+
+
+def influence_at(root: Root, bread: Any = None) -> Influence:
+    """Each row's influence on θ; on a wide problem, on the contrasts that `bread` is for."""
+    problem = root.problem
+    bread = placed(-root.inverse.matrix if bread is None else bread, root.theta.dtype)
+    mass = total_weight(problem.source)
+    return Influence(problem.equation, root.theta, bread, mass, wide=problem.diagonal)
+
+
+def leverage_at(root: Root, influence: Influence, correction: str) -> Leverage | None:
+    if correction not in POWERS:
+        return None
+    xp, dtype = namespace(root.inverse), root.theta.dtype
+    margin = placed(xp.maximum(epsilon(root.theta) ** 0.5, 3 * root.inverse.error), dtype)
+    units = placed(root.inverse.units, dtype)
+    return Leverage(influence, root.smooth.equation, units, margin, POWERS[correction])
+
+
+def _by_rows(
+    root: Root, bread: Any, correction: str, groupings: list[Grouping], lags: Any, adjust: bool
+) -> tuple[Any, tuple[Any, ...]]:
+    source, influence = root.problem.source, influence_at(root, bread)
+    leverage = leverage_at(root, influence, correction)
+    if groupings or lags:
+        check_order(source, influence, "`clusters`" if groupings else "`lags`")
+    if groupings:
+        return dependence.of_clusters(source, influence, groupings, leverage, adjust)
+    return dependence.of_rows(source, leverage or influence, lags), ()
+
+
+def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:
+    if not isinstance(correction, str) or correction not in CORRECTIONS:
+        raise ValueError(f"`correction` must be one of {CORRECTIONS}, not {correction!r}.")
+    if correction == "model" and (clusters is not None or lags is not None):
+        raise ValueError(
+            'correction="model" takes the rows to be independent, so has no `clusters` or `lags`.'
+        )
+    if cluster_adjust and clusters is None:
+        raise ValueError("`cluster_adjust` needs `clusters`.")
+    dependence.check_lags(lags, clusters)
+
+
+def _chosen(
+    setup: Setup, parameters: Any, contrasts: Any, correction: str
+) -> tuple[Any, Sequence[str]]:
+    """The matrix of the combinations that are wanted, or None for θ itself; and their names."""
+    size, dtype = setup.layout.size, setup.layout.dtype
+    if correction not in ("HC0", "HC1"):
+        instead = 'Use "HC0" or "HC1", with `parameters=` or `contrasts=`.'
+        refuse_wide(size, dtype, f"correction={correction!r}", instead)
+    if parameters is not None and contrasts is not None:
+        raise ValueError("Give `parameters` or `contrasts`, not both.")
+    if parameters is not None:
+        places = combinations.positions(parameters, setup.names)
+        return combinations.picking(places, size), tuple(setup.names[i] for i in places)
+    if contrasts is not None:
+        matrix = combinations.checked_matrix(contrasts, size)
+        return matrix, tuple(f"contrast[{i}]" for i in range(len(matrix)))
+    instead = "Ask for a few standard errors with `parameters=[…]` or `contrasts=`."
+    refuse_wide(size, dtype, "A full covariance", instead)
+    return None, setup.names
+
+
+def _checked(cov: Any, names: Sequence[str]) -> Any:
+    xp = namespace(cov)
+    negative = xp.diagonal(cov) < 0
+    if xp is np and negative.any():
+        raise ValueError(
+            f"The multiway covariance gives a negative variance for {listed(names, 1.0 * negative)}"
+            ", as it can with few clusters. `repair=True` sets its negative eigenvalues to zero; "
+            "or cluster one way."
+        )
+    return xp.where(negative.any(), np.nan, cov)
+
+
+def _repaired(cov: Any) -> Any:
+    """Only the negative part is taken away, so that small variances keep their digits."""
+    xp = namespace(cov)
+    sizes, axes = xp.linalg.eigh(cov)
+    repaired = cov - (axes * xp.minimum(sizes, 0)) @ axes.T
+    return xp.where(combinations.least_eigenvalue(cov) < 0, repaired, cov)
+
+
+def _described(correction: str, cluster_adjust: bool | None, repaired: bool) -> str:
+    if cluster_adjust is not None and cluster_adjust != (correction == "HC1"):
+        correction += f" {'with' if cluster_adjust else 'without'} G/(G−1)"
+    return f"repaired {correction}" if repaired else correction

@@ -1,0 +1,222 @@
+"""Influence values, and the bootstraps: by random multiples of those, or by solving again."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxroot.data.resident import Resident
+from jaxroot.equations.problem import Problem, precisely, refuse_wide
+from jaxroot.equations.setup import Setup
+from jaxroot.inference.algebra import fetched, like_jax, namespace, placed
+from jaxroot.inference.clusters import Grouping, read_clusters
+from jaxroot.inference.contrasts import as_key
+from jaxroot.inference.dependence import checked_blocks, cluster_sums
+from jaxroot.inference.distributions import check_level
+from jaxroot.inference.leverage import POWERS
+from jaxroot.inference.result import Inference
+from jaxroot.inference.root import Root, default_method, examine, set_up_at_root
+from jaxroot.inference.rows import check_order
+from jaxroot.inference.sandwich import influence_at, leverage_at
+from jaxroot.methods.base import Method, check_count
+from jaxroot.numerics.control import is_traced
+from jaxroot.solving.progress import Limits, Watch
+from jaxroot.solving.routes import find_root
+from jaxroot.solving.status import Status
+
+_HELD = 2**22  # numbers for the draws that are worked on at once
+_INSTEAD = "`sandwich` with `parameters=` needs none."
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Bootstrap(Inference):
+    """An `Inference` whose covariance is that of its replicates.
+
+    Attributes:
+        replicates: θ in each draw, along a new first axis. A failed refit is NaN.
+        failed: How many refits found no root. They are left out of every figure.
+    """
+
+    replicates: Any
+    failed: Any
+
+    def percentile_interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The (lower, upper) quantiles of the replicates, with the structure of θ."""
+        check_level(level)
+
+        def end(share: float) -> Any:
+            return jax.tree.map(
+                lambda x: placed(np.nanquantile(np.asarray(x), share, axis=0), x.dtype),
+                self.replicates,
+            )
+
+        return end((1 - level) / 2), end((1 + level) / 2)
+
+    def _notes(self) -> list[str]:
+        draws = len(jax.tree.leaves(self.replicates)[0])
+        note = f"Warning: {_failures(self.failed, draws)}" if self.failed else f"{draws:,} draws."
+        return [*super()._notes(), note]
+
+
+@like_jax
+def influence(H: Any, data: Any, theta: Any, *, correction: str = "HC0", mesh: Any = None) -> Any:
+    """Each row's influence −A⁻¹H on θ, along a new first axis of θ's structure.
+
+    The estimate's error is about their mean, and the mean of their squares is n times its variance.
+    With correction="HC3", leaving a row out moves θ by about −influence/n. Sampling weights are
+    included, and a row with a frequency weight gets the influence of one of its copies.
+
+    >>> print(jaxroot.influence(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 3.0))
+    [-2. -1.  3.]
+    """
+    if correction not in ("HC0", *POWERS):
+        raise ValueError(f'`correction` must be "HC0", "HC2" or "HC3", not {correction!r}.')
+    setup, solved = set_up_at_root(H, data, theta, mesh)
+    refuse_wide(setup.layout.size, setup.layout.dtype, "`influence`", _INSTEAD)
+    root = examine(setup)
+    plain = influence_at(root)
+    blocks = checked_blocks(root.problem.source, leverage_at(root, plain, correction) or plain)
+    parts = [_in_theta(root, block.values) * root.means.n for block in blocks]
+    xp = namespace(parts, solved)
+    values = xp.where(root.ok & solved, xp.concatenate(parts), np.nan)
+    return setup.layout.unflatten(values.astype(setup.layout.dtype))
+
+
+@like_jax
+def bootstrap(
+    H: Any,
+    data: Any,
+    theta: Any,
+    *,
+    draws: int = 1000,
+    refit: bool = True,
+    clusters: Any = None,
+    key: Any = None,
+    mesh: Any = None,
+) -> Bootstrap:
+    """The covariance of a root over random draws.
+
+    Args:
+        H: The equation or model that was solved.
+        data: The data that it was solved on.
+        theta: The `Solution`, or its θ.
+        draws: The number of replicates.
+        refit: Whether to resample with replacement and solve again, many draws at a time under
+            `vmap`. If not, each draw gives the influences standard normal multipliers: that solves
+            nothing, and works on a `Stream` or a mesh too.
+        clusters: An id for each row, to draw whole clusters.
+        key: A JAX key or a seed. The default is seed 0.
+        mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
+    """
+    check_count(draws, "draws", least=2)
+    setup, solved = set_up_at_root(H, data, theta, mesh)
+    layout, key = setup.layout, as_key(key)
+    refuse_wide(layout.size, layout.dtype, "`bootstrap`", _INSTEAD)
+    if refit and not isinstance(setup.problem.source, Resident):
+        raise ValueError("Refits need the data in memory on one device. `refit=False` does not.")
+    groupings = read_clusters(clusters, setup, data, mesh)
+    if len(groupings) > 1:
+        raise ValueError("`bootstrap` draws clusters one way. For several, use `sandwich`.")
+    root = examine(setup)
+    if is_traced((root, solved, key, [grouping.codes for grouping in groupings])):
+        raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
+
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
+    counts, units = (), None
+    if groupings or not refit:
+        source, plain = root.problem.source, influence_at(root)
+        units = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
+    if groupings:
+        check_order(source, plain, "`clusters`")
+        ((sums, _, count),) = cluster_sums(source, plain, groupings, apart=True)
+        counts, units = (count,), iter([sums])
+    if refit:
+        replicates = _refitted(setup, root, groupings, draws, generator)
+    else:
+        replicates = fetched(root.reported) + _in_theta(root, _multiplied(units, draws, generator))
+
+    good = replicates[np.isfinite(replicates).all(axis=1)]
+    if len(good) < max(2, draws / 2):
+        raise ValueError(
+            f"{_failures(draws - len(good), draws)} Too few are left: use refit=False."
+        )
+    if failed := draws - len(good):
+        warnings.warn(_failures(failed, draws), stacklevel=4)
+    return Bootstrap(
+        theta=layout.unflatten(root.reported),
+        cov=placed(np.atleast_2d(np.cov(good.T)), layout.dtype),
+        n=root.means.n,
+        df=np.float64(counts[0] - 1) if counts else None,
+        n_clusters=counts,
+        residual=root.residual,
+        names=setup.names,
+        correction="bootstrap" if refit else "multiplier bootstrap",
+        replicates=layout.unflatten(replicates.astype(layout.dtype)),
+        failed=failed,
+    )
+
+
+def _failures(failed: int, draws: int) -> str:
+    return (
+        f"{failed:,} of {draws:,} refits found no root and are left out, so the spread of the rest "
+        "may understate the uncertainty."
+    )
+
+
+def _in_theta(root: Root, rows: Any) -> Any:
+    return rows if root.basis is None else rows @ root.basis.T
+
+
+def _multiplied(units: Any, draws: int, generator: np.random.Generator) -> Any:
+    total, size = 0, max(_HELD // draws, 1)
+    for block in units:
+        for part in np.split(block, range(size, len(block), size)):
+            total = total + generator.standard_normal((len(part), draws)).T @ part
+    return total
+
+
+def _refitted(
+    setup: Setup, root: Root, groupings: list[Grouping], draws: int, generator: np.random.Generator
+) -> np.ndarray:
+    """A resample is the same rows with other frequency weights, so no data is copied."""
+    problem, dtype = root.problem, root.theta.dtype
+    held = (problem.source.rows or 1) * problem.equation.jacobian_width + 20 * problem.size**2
+    size = min(max(4 * _HELD // held, 1), 100)
+    resamples = _resamples(problem.source, groupings, size, generator)
+    method, parts = default_method(setup), []
+    for _ in range(0, draws, size):
+        parts.append(fetched(_refit(problem, placed(next(resamples), dtype), root.theta, method)))
+    return _in_theta(root, np.concatenate(parts)[:draws])
+
+
+def _resamples(
+    source: Any, groupings: list[Grouping], size: int, generator: np.random.Generator
+) -> Iterator[np.ndarray]:
+    count = np.ones(source.length) if source.count is None else fetched(source.count)
+    if groupings:
+        codes = groupings[0].codes
+        units, within = 1.0 * (np.bincount(codes, count) > 0), count
+    elif np.any(count % 1):
+        raise ValueError(
+            "Resampling needs frequency weights that are whole. `refit=False` does not."
+        )
+    else:
+        codes, units, within = np.arange(len(count)), count, np.ones(len(count))
+    while True:
+        yield generator.multinomial(int(units.sum()), units / units.sum(), size)[:, codes] * within
+
+
+@jax.jit
+@precisely
+def _refit(problem: Problem, counts: Array, start: Array, method: Method) -> Array:
+    def one(count: Array) -> Array:
+        resampled = replace(problem, source=replace(problem.source, count=count))  # type: ignore[type-var]
+        outcome = find_root(resampled, start, method, Limits(None, None, Watch(False)))
+        return jax.numpy.where(outcome.status == Status.CONVERGED, outcome.theta, np.nan)
+
+    return jax.vmap(one)(counts)

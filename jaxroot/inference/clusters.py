@@ -1,0 +1,154 @@
+"""From cluster ids as users hold them to consecutive numbers."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroot.data.batch import Batch
+from jaxroot.data.cluster import Cluster
+from jaxroot.data.frames import check_same_index
+from jaxroot.data.sparse import dense
+from jaxroot.data.table import is_typed_out
+from jaxroot.equations.graph import Traced, trace
+from jaxroot.equations.setup import Setup
+from jaxroot.inference.algebra import namespace
+from jaxroot.inference.rows import blocks
+from jaxroot.numerics.control import is_traced
+
+_MOST_WAYS = 6
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """One term of a multiway covariance: a way of clustering, or an intersection of some."""
+
+    codes: Any  # each row's cluster. Those with several rows come first.
+    size: int  # the number of codes; if they are traced, a bound
+    shared: int  # how many clusters may have several rows
+    ids: tuple[Any, ...]  # the user's, for each way that is intersected
+
+    @property
+    def sign(self) -> int:
+        return 1 if len(self.ids) % 2 else -1
+
+    def label(self, code: int) -> str:
+        row = np.argmax(self.codes == code)
+        return " × ".join(repr(ids[row : row + 1].tolist()[0]) for ids in self.ids)
+
+
+def read_clusters(clusters: Any, setup: Setup, data: Any, mesh: Any) -> list[Grouping]:
+    """The terms of the inclusion–exclusion sum (Cameron, Gelbach and Miller), single ways first."""
+    if clusters is None:
+        return []
+    if callable(clusters):
+        ways = [_as_ids(way) for way in _from_rows(clusters, setup)]
+    else:
+        given = _split(clusters)
+        check_same_index([*jax.tree.leaves(data, is_leaf=is_typed_out), *given])
+        ways = [_as_ids(way) for way in given]
+        if mesh is not None and len(Cluster(mesh).processes) > 1:
+            ways = [np.concatenate(way) for way in zip(*Cluster(mesh).exchange(ways), strict=True)]
+    if not 1 <= len(ways) <= _MOST_WAYS:
+        raise ValueError(f"`clusters` takes 1 to {_MOST_WAYS} arrays of ids, not {len(ways):,}.")
+    rows = setup.problem.source.rows or len(ways[0])
+    for ids in ways:
+        if len(ids) != rows:
+            raise wrong_length(len(ids), f"{rows:,}")
+    numbered = [(_numbered(ids), ids) for ids in ways]
+    groupings = [
+        _intersect(*zip(*some, strict=True))
+        for size in range(1, len(ways) + 1)
+        for some in itertools.combinations(numbered, size)
+    ]
+    if any(grouping.size < 2 for grouping in groupings):
+        raise one_cluster()
+    return groupings
+
+
+def wrong_length(ids: int, rows: str) -> ValueError:
+    return ValueError(f"`clusters` has {ids:,} ids, but the data has {rows} rows.")
+
+
+def one_cluster() -> ValueError:
+    return ValueError(
+        "All the rows are in one cluster, whose sum is zero at a root, so it says nothing of the "
+        "variance. `clusters` needs at least two, and is reliable with 30 or more."
+    )
+
+
+def _split(clusters: Any) -> list[Any]:
+    if isinstance(clusters, str):
+        raise TypeError(f"`clusters` takes the ids themselves, such as frame[{clusters!r}].")
+    if hasattr(clusters, "columns"):
+        return [clusters[name] for name in clusters.columns]
+    if isinstance(clusters, tuple | list):
+        return list(clusters) if clusters and np.ndim(clusters[0]) else [clusters]
+    return list(clusters.T) if np.ndim(clusters) == 2 else [clusters]
+
+
+def _as_ids(way: Any) -> Any:
+    if is_traced(way):
+        ids = jnp.asarray(way)
+    elif isinstance(way, list | tuple) or np.ma.is_masked(way):
+        # NumPy would turn a NaN among strings into text, and large integers among floats into one.
+        ids = np.array(way.tolist() if np.ma.is_masked(way) else way, object)
+    else:
+        ids = np.asarray(way)
+    if not ids.ndim or ids.size != len(ids):
+        raise ValueError(f"`clusters` needs one id for each row, but has shape {ids.shape}.")
+    return ids.reshape(-1)
+
+
+def _from_rows(function: Any, setup: Setup) -> list[Any]:
+    schema = setup.data.schema
+    traced = trace(lambda leaves: function(schema.tree.unflatten(leaves)), list(schema.shapes))
+    reader, width = jax.tree_util.Partial(_each_row, traced), setup.problem.equation.rows_width
+    parts = [jax.tree.leaves(ids) for _, ids in blocks(setup.problem.source, reader, width)]
+    return [namespace(way).concatenate(way) for way in zip(*parts, strict=True)]
+
+
+def _each_row(function: Traced, batch: Batch) -> Any:
+    return jax.vmap(function)([dense(leaf) for leaf in batch.leaves])
+
+
+def _numbered(ids: Any) -> Any:
+    if is_traced(ids):
+        return jnp.unique(ids, return_inverse=True, size=len(ids))[1]
+    if ids.dtype.kind in "OT":
+        found: dict[Any, int] = {}
+        codes = np.array([found.setdefault(one, len(found)) for one in ids.tolist()], int)
+        missing = np.array([_is_missing(one) for one in found], bool)[codes]
+    else:
+        codes = np.unique(ids, return_inverse=True)[1]
+        missing = ~np.isfinite(ids) if ids.dtype.kind in "fmM" else np.zeros(0, bool)
+    if missing.any():
+        raise ValueError(
+            f"`clusters` holds {ids[missing.argmax()]} in row {missing.argmax()}. Every row needs "
+            "a cluster: drop those with a missing id, or give them one."
+        )
+    return codes
+
+
+def _is_missing(one: Any) -> bool:
+    try:
+        return one is None or bool(one != one)
+    except TypeError:  # pandas' NA is neither equal nor unequal to itself
+        return True
+
+
+def _intersect(ways: tuple[Any, ...], ids: tuple[Any, ...]) -> Grouping:
+    codes, rows = ways[0], len(ways[0])
+    if is_traced(ways):
+        if len(ways) > 1:
+            pairs = jnp.stack(ways, axis=1)
+            codes = jnp.unique(pairs, axis=0, return_inverse=True, size=rows)[1].reshape(-1)
+        return Grouping(codes, rows, rows, ids)
+    for other in ways[1:]:
+        codes = np.unique(codes * (other.max() + 1) + other, return_inverse=True)[1]
+    alone = np.bincount(codes) == 1
+    places = np.argsort(np.argsort(alone, kind="stable"))
+    return Grouping(places[codes], len(alone), int(np.sum(~alone)), ids)

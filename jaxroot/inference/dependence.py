@@ -1,0 +1,151 @@
+"""The variance of a sum of influences: of independent rows, of clusters, or of a time series."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from jaxroot.data.source import Source
+from jaxroot.inference.algebra import namespace
+from jaxroot.inference.clusters import Grouping, one_cluster, wrong_length
+from jaxroot.inference.leverage import Leverage, first_undefined, undefined
+from jaxroot.inference.rows import Block, Influence, influence_blocks
+from jaxroot.methods.base import check_count
+from jaxroot.numerics.control import is_traced
+
+
+class ClusterSums(NamedTuple):
+    sums: Any  # for each cluster that is kept apart
+    rest: Any  # Σ ssᵀ over the other clusters, which are single rows
+    count: Any  # the clusters that have any weight
+
+
+def check_lags(lags: Any, clusters: Any) -> None:
+    if lags is None:
+        return
+    if clusters is not None:
+        raise ValueError(
+            "Give `clusters` or `lags`, not both. Clusters already allow any dependence over time "
+            "within each; for shocks that they share, cluster two ways, by unit and by period."
+        )
+    if not isinstance(lags, str):
+        check_count(lags, "lags", least=0)
+    elif lags != "auto":
+        raise ValueError(f'`lags` must be a whole number or "auto", not {lags!r}.')
+
+
+def choose_lags(lags: Any, source: Source, n: Any) -> int | None:
+    """Newey and West's rule of thumb, if `lags` is "auto"."""
+    if lags is None:
+        return None
+    rows = source.rows or round(float(n))
+    lags = min(int(4 * (rows / 100) ** (2 / 9)), rows - 1) if isinstance(lags, str) else int(lags)
+    if lags >= rows:
+        raise ValueError(f"`lags` must be less than the {rows:,} rows, not {lags:,}.")
+    return lags
+
+
+def of_rows(source: Source, influence: Influence | Leverage, lags: int | None = None) -> Any:
+    blocks = checked_blocks(source, influence)
+    if lags:
+        return _newey_west(blocks, lags)
+    return sum((block.values.T * block.count) @ block.values for block in blocks)
+
+
+def checked_blocks(source: Source, influence: Influence | Leverage) -> Iterable[Block]:
+    for span, block in influence_blocks(source, influence):
+        if isinstance(influence, Leverage) and (row := first_undefined(block.values)) is not None:
+            raise undefined(f"Row {span.start + row}")
+        yield block
+
+
+def _newey_west(blocks: Iterable[Block], lags: int) -> Any:
+    """Bartlett's weights count the windows of lags + 1 rows that two rows share.
+
+    So this is a sum of squares of moving sums, and costs the same whatever the lags.
+    """
+
+    def squares(rows: Any) -> Any:
+        running = xp.cumsum(xp.pad(rows, [(1, 0), (0, 0)]), axis=0)
+        windows = running[lags + 1 :] - running[: -lags - 1]
+        return windows.T @ windows
+
+    total, tail = 0, None
+    for values, count, _ in blocks:
+        xp = namespace(values, count)
+        if xp is np and np.any(count != 1):
+            raise ValueError(
+                "`lags` cannot be used with frequency weights: repeated rows have no order in time."
+            )
+        tail = xp.zeros((lags, values.shape[1]), values.dtype) if tail is None else tail
+        rows = xp.concatenate([tail, xp.where(count[:, None] == 1, values, xp.nan)])
+        total, tail = total + squares(rows), rows[-lags:]
+    return (total + squares(xp.pad(tail, [(0, lags), (0, 0)]))) / (lags + 1)
+
+
+def of_clusters(
+    source: Source,
+    influence: Influence,
+    groupings: list[Grouping],
+    leverage: Leverage | None = None,
+    adjust: bool = False,
+) -> tuple[Any, tuple[Any, ...]]:
+    """The variance, with G/(G − 1) on each term if `adjust`; and each way's number of clusters."""
+    total, counts = 0, []
+    found = cluster_sums(source, influence, groupings, apart=leverage is not None)
+    for grouping, (sums, rest, count) in zip(groupings, found, strict=True):
+        if leverage:
+            sums = leverage.of_clusters(source, grouping.codes, sums)
+            if (code := first_undefined(sums)) is not None:
+                raise undefined(f"Cluster {grouping.label(code)}")
+        factor = count / (count - 1) if adjust else 1
+        factor = namespace(count).where(count > 1, factor, np.nan)
+        total = total + grouping.sign * factor * (sums.T @ sums + rest)
+        counts += [count] * (len(grouping.ids) == 1)
+    return total, tuple(counts)
+
+
+def cluster_sums(
+    source: Source, influence: Influence, groupings: list[Grouping], apart: bool
+) -> list[ClusterSums]:
+    """One pass for all the groupings. Single rows take no room, unless all are kept `apart`."""
+    width, ids, rows = len(influence.bread), len(groupings[0].codes), 0
+    sums = [np.zeros((g.size if apart else g.shared, width)) for g in groupings]
+    weights = [np.zeros((g.size, 1)) for g in groupings]
+    rests: list[Any] = [0] * len(groupings)
+    for span, block in influence_blocks(source, influence):
+        if (rows := span.stop) > ids:
+            raise wrong_length(ids, "more")
+        values = block.values * block.count[:, None]
+        for i, grouping in enumerate(groupings):
+            codes, kept = grouping.codes[span], len(sums[i])
+            weights[i] = _add_at(weights[i], codes, block.weight[:, None])
+            if is_traced(codes):
+                sums[i] = _add_at(sums[i], codes, values + _nan_if_missing(grouping, span))
+                continue
+            alone = codes >= kept
+            sums[i] = _add_at(sums[i], codes[~alone], values[~alone])
+            rests[i] = rests[i] + values[alone].T @ values[alone]
+    if rows < ids:
+        raise wrong_length(ids, f"{rows:,}")
+    counts = [(weight > 0).sum() for weight in weights]
+    if not is_traced(counts) and min(counts) < 2:
+        raise one_cluster()
+    return list(map(ClusterSums, sums, rests, counts))
+
+
+def _nan_if_missing(grouping: Grouping, span: slice) -> Any:
+    """Traced ids could not be refused."""
+    known = [jnp.isfinite(ids[span]) for ids in grouping.ids if is_traced(ids)]
+    return jnp.where(jnp.all(jnp.array(known)), 0, jnp.nan)
+
+
+def _add_at(totals: Any, codes: Any, values: Any) -> Any:
+    if is_traced((totals, codes, values)):
+        return jnp.asarray(totals, values.dtype).at[codes].add(values)
+    present, slots = np.unique(codes, return_inverse=True)
+    entries = np.ones(len(codes)), slots, np.arange(len(codes) + 1)
+    totals[present] += scipy.sparse.csc_array(entries, (len(present), len(codes))) @ values
+    return totals

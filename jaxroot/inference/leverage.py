@@ -1,0 +1,167 @@
+"""HC2 and HC3 for any H: an influence ψ becomes (I − M)⁻ᵖψ, with p = ½ or 1.
+
+M = A⁻¹Ω·w/Σw is the part of the Jacobian that a row or a cluster supplies. With p = 1 the result is
+one Newton step towards the fit without it. In a GLM, ψ is an eigenvector of M and its eigenvalue is
+the usual leverage.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxroot.data.batch import Batch
+from jaxroot.data.resident import Resident
+from jaxroot.data.source import Source
+from jaxroot.data.sparse import dense
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.problem import precisely
+from jaxroot.inference.algebra import fetched, namespace, placed
+from jaxroot.inference.rows import Block, Influence, spans
+from jaxroot.numerics.floats import epsilon, irregular
+
+POWERS = {"HC2": 0.5, "HC3": 1.0}
+
+_TERMS = 40
+_HELD = 2**22  # numbers in the clusters' matrices that one pass forms
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Leverage:
+    """Like an `Influence`, but corrected, and NaN for a leverage of 1."""
+
+    plain: Influence
+    smooth: Equation  # the equation whose Jacobian is Ω
+    units: Array
+    margin: Array  # how near to 1 a leverage can be told from it
+    power: float = field(metadata={"static": True})
+
+    @property
+    def width(self) -> int:
+        return 4 * self.plain.width
+
+    def __call__(self, batch: Batch) -> Block:
+        """The binomial series needs only products. Leverages sum to d, so it leaves few rows."""
+        block, theta = self.plain(batch), self.plain.theta
+        rows = [dense(leaf) for leaf in batch.leaves]
+        shares = jnp.where(batch.count > 0, self.plain.shares(batch), 0)
+
+        def times_M(row: list[Array], share: Array, vector: Array) -> Array:
+            slope = jax.jvp(functools.partial(self.smooth, row), (theta,), (vector * self.units,))
+            return -share * (self.plain.bread @ slope[1]) / self.units
+
+        # A row of leverage 1 has ψ = 0, so a second vector is there to notice it.
+        values = block.values / self.units
+        first = jnp.stack([values, jnp.broadcast_to(irregular(theta), values.shape)], axis=1)
+        goal = jnp.abs(first).max(axis=2) * jnp.array([epsilon(theta) ** 0.7, 1e-6], theta.dtype)
+
+        def is_open(terms: Array) -> Array:
+            return ~jnp.all(jnp.abs(terms).max(axis=2) <= goal, axis=1)
+
+        def add_term(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            k, terms, total = state
+            terms = jax.vmap(jax.vmap(times_M, (None, None, 0)))(rows, shares, terms)
+            terms *= (k + self.power) / (k + 1)
+            return k + 1, terms, total + terms[:, 0]
+
+        _, terms, total = lax.while_loop(
+            lambda state: (state[0] < _TERMS) & jnp.any(is_open(state[1])),
+            add_term,
+            (jnp.zeros((), theta.dtype), first, values),
+        )
+
+        def finish_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            left, total = state
+            i = jnp.argmax(left)
+            column = functools.partial(times_M, [leaf[i] for leaf in rows], shares[i])
+            M = jax.vmap(column, out_axes=1)(jnp.eye(theta.size, dtype=theta.dtype))
+            return left.at[i].set(False), total.at[i].set(self._corrected(M, values[i]))
+
+        left = is_open(terms) & jnp.isfinite(goal[:, 0])
+        _, total = lax.while_loop(lambda state: jnp.any(state[0]), finish_row, (left, total))
+        return block._replace(values=total * self.units)
+
+    def of_clusters(self, source: Source, codes: Any, sums: Any) -> Any:
+        """Correct each cluster's summed influence. Many large matrices take several passes."""
+        xp, (count, d) = namespace(codes, sums), sums.shape
+        size = min(2 ** (count - 1).bit_length(), max(_HELD // d**2, 1))
+        sums, parts = xp.pad(sums, [(0, -count % size), (0, 0)]), []
+        for first in range(0, count, size):
+            slopes = 0
+            for piece, span in spans(source):
+                slots = xp.pad(codes[span], (0, piece.length - len(codes[span]))) - first
+                slopes = slopes + fetched(_cluster_slopes(piece, self, slots, size))
+            given = (placed(x, self.units.dtype) for x in (slopes, sums[first : first + size]))
+            parts.append(fetched(_correct_clusters(self, *given)))
+        return xp.concatenate(parts)[:count]
+
+    def _corrected(self, M: Array, vector: Array) -> Array:
+        """(I − M)⁻ᵖ·vector, all in natural units."""
+        identity = jnp.eye(len(M), dtype=M.dtype)
+        inverse = jnp.linalg.inv(identity - M)
+        growth = jnp.linalg.norm(inverse @ inverse) / jnp.linalg.norm(inverse)
+        matrix = inverse if self.power == 1 else _square_root(inverse)
+        return jnp.where(growth * self.margin < 1, matrix @ vector, jnp.nan)
+
+
+def _square_root(matrix: Array) -> Array:
+    """The product form of Denman and Beavers' iteration, which needs no symmetry."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def is_far(product: Array) -> Array:
+        return jnp.abs(product - identity).max() > epsilon(matrix) ** 0.75
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        k, product, root = state
+        inverse = jnp.linalg.inv(product)
+        return k + 1, identity / 2 + (product + inverse) / 4, root @ (identity + inverse) / 2
+
+    _, product, root = lax.while_loop(
+        lambda state: (state[0] < 40) & is_far(state[1]), step, (jnp.int32(0), matrix, matrix)
+    )
+    return jnp.where(is_far(product), jnp.nan, root)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+@precisely
+def _cluster_slopes(piece: Resident, leverage: Leverage, slots: Array, size: int) -> Array:
+    """Σ w·Ω in each of `size` slots. Rows with other slots are passed over."""
+    theta, equation = leverage.plain.theta, leverage.smooth
+
+    def add(totals: Array, batch: Batch) -> Array:
+        rows = [dense(leaf) for leaf in batch.leaves]
+        slopes = jax.vmap(jax.jacfwd(equation, argnums=1), (0, None))(rows, theta)
+        return totals.at[slots[batch.index]].add(
+            batch.weight[:, None, None] * slopes, mode="drop", wrap_negative_indices=False
+        )
+
+    zeros = jnp.zeros((size, theta.size, theta.size), theta.dtype)
+    return piece.fold(add, zeros, equation.rows_width * theta.size)
+
+
+@jax.jit
+@precisely
+def _correct_clusters(leverage: Leverage, slopes: Array, sums: Array) -> Array:
+    units = leverage.units
+    M = -leverage.plain.bread @ slopes / leverage.plain.mass * units / units[:, None]
+    return jax.vmap(leverage._corrected)(M, sums / units) * units
+
+
+def first_undefined(values: Any) -> int | None:
+    """The first row of corrected influences that does not exist, if they are concrete."""
+    if namespace(values) is jnp or (fine := np.isfinite(values).all(axis=1)).all():
+        return None
+    return int(fine.argmin())
+
+
+def undefined(what: str) -> ValueError:
+    return ValueError(
+        f"{what} has leverage 1 or more: it alone determines some combination of the parameters, "
+        "so its residual says nothing of its variance, and HC2 and HC3 do not exist. Drop it "
+        'together with the parameter that fits it, or use correction="HC1".'
+    )
