@@ -16,7 +16,7 @@ from jaxroot.equations.problem import Means, Problem, staged
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.control import choose, is_traced, on_host, when
-from jaxroot.numerics.floats import all_finite
+from jaxroot.numerics.floats import all_finite, epsilon
 from jaxroot.numerics.jacobian import distance
 from jaxroot.solving import history
 from jaxroot.solving.progress import Limits
@@ -34,6 +34,8 @@ class Task(NamedTuple):
     max_steps: Any
     # Where A and Σ come from, if not from all the rows in full precision.
     guide: Problem | None = None
+    # How far ahead to look, in lengths of the way so far, when G seems to fade; None for never.
+    reach: Any = 30.0
 
 
 class Run(NamedTuple):
@@ -139,7 +141,27 @@ def turn(problem: Problem, task: Task, run: Run) -> Run:
         jacobian=when(wanted[0], lambda: guide.factor_jacobian(form("jacobian")), view.jacobian),
         scatter=when(wanted[1], lambda: guide.factor_scatter(form("scatter")), view.scatter),
     )
-    return _conclude(problem, task, run._replace(view=view), review, wanted, extra)
+    run = run._replace(view=view)
+    if task.reach is not None:
+        review = review._replace(stuck=review.stuck | _fades(problem, task, run, wanted[0]))
+    return _conclude(problem, task, run, review, wanted, extra)
+
+
+def _fades(problem: Problem, task: Task, run: Run, formed: Array) -> Array:
+    """Whether some equations have all but vanished, and far ahead vanish without crossing zero.
+
+    Such a run could otherwise creep on until it underflows, a thousand passes later.
+    """
+    (theta, value, _), matrices = run.view.point, (run.first_jacobian, run.view.jacobian.matrix)
+    first, now = (xp.abs(A if problem.diagonal else xp.diagonal(A)) for A in matrices)
+    way, eps = theta - task.start, epsilon(theta)
+    faded = (now < eps * first) & (xp.abs(value) < eps**0.5 * first * xp.abs(way))
+
+    def look() -> Array:
+        ahead = problem.value(theta + task.reach * xp.where(faded, way, 0))
+        return xp.all(~faded | (ahead == 0))
+
+    return when(formed & (run.view.steps > 0) & xp.any(faded), look, np.False_)
 
 
 def is_small(problem: Problem) -> bool:
@@ -187,7 +209,7 @@ def _conclude(
         residual=residual,
         turns=run.turns + 1,
         history=history.record(run.history, run.turns, run.passes, residual),
-        halt=xp.where(xp.all(run.fresh), halt, RUNNING),
+        halt=xp.where(xp.all(run.fresh) | (halt == STUCK), halt, RUNNING),
     )
 
 
@@ -206,7 +228,7 @@ def _halt(problem: Problem, task: Task, run: Run, review: Review) -> tuple[Array
         SETTLED: settled,
         DIVERGED: review.diverged,
         STUCK: review.stuck,
-        SPENT: (view.steps >= task.max_steps) | (run.turns / 100 > task.max_steps),
+        SPENT: (view.steps >= task.max_steps) | (run.turns / 50 > task.max_steps),
     }
     halt = np.int32(RUNNING)
     for reason, holds in reversed(reasons.items()):

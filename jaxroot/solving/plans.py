@@ -119,11 +119,11 @@ def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> 
     """Newton on a subsample; then, from its root and with its A, Anderson on all the rows."""
     rough = problem.size >= 64 and start.dtype == np.float64
     pilot = replace(problem.thinned(stride), rough=rough)
-    first = drive(pilot, Task(Newton(), start, 0.3, 30), limits)
+    first = drive(pilot, Task(Newton(), start, 0.3, 30, reach=None), limits)
 
     def finish() -> Outcome:
         steps = 40 if limits.max_steps is None else limits.max_steps
-        task = Task(Anderson(), first.view.point.theta, limits.tol, steps, guide=pilot)
+        task = Task(Anderson(), first.view.point.theta, limits.tol, steps, guide=pilot, reach=None)
         return _if_root(problem, drive(problem, task, limits, first), start)
 
     halt, jacobian = on_host(first.halt), first.view.jacobian
