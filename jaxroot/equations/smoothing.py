@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.special
 from jax import Array, lax
 
 from jaxroot.data.batch import Batch
@@ -13,8 +15,10 @@ from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import trace
 from jaxroot.equations.probing import gaps, switches_of
-from jaxroot.equations.problem import Problem, staged
+from jaxroot.equations.problem import Problem, precisely
 from jaxroot.equations.switches import Kernel
+from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.control import is_traced, on_host
 from jaxroot.numerics.floats import or_one
 
 # A histogram of |gap|/unit, with this many bins to each doubling.
@@ -83,34 +87,36 @@ class Survey(NamedTuple):
 
     def quantile(self, share: Any) -> Array:
         """Of |gap|, to within a bin."""
-        bins = jnp.sum(self.below < jnp.reshape(share, (-1, 1)), axis=1) + 1
+        bins = xp.sum(self.below < xp.reshape(share, (-1, 1)), axis=1) + 1
         return self.unit * 2 ** (bins / _PER_OCTAVE - _OCTAVES).astype(self.unit.dtype)
 
     def share_within(self, distance: Array) -> Array:
-        return self.below[jnp.arange(len(self.unit)), _bin(distance / self.unit)]
+        return xp.take_along_axis(self.below, _bin(distance / self.unit)[:, None], 1)[:, 0]
 
 
-@staged
+@precisely
 def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
     """One pass. The histogram covers fourteen powers of ten on each side of `unit`."""
     unit, width = or_one(unit), problem.equation.rows_width + len(unit)
     sums = problem.source.total(_Tally(), problem.equation, theta, unit, width=width)
-    return _shares(sums, unit)
+    return _shares(on_host(sums), on_host(unit))
 
 
-@jax.jit
+@precisely
 def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
     """Gaussian bandwidths for the density of each gap at zero, and whether rows pile up there.
 
     The window holds the share of rows that Hall and Sheather's rule gives for a 95% interval.
     """
     n = spread.n
-    z = jax.scipy.special.ndtri(jnp.clip(spread.on, 0.5 / n, 1 - 0.5 / n))
-    curvature = 1.5 * jnp.exp(-(z**2)) / (2 * jnp.pi) / (2 * z**2 + 1)
-    window = jnp.maximum(2 * jnp.cbrt(1.96**2 * curvature / n), 8 / n)
+    z = (jax.scipy.special if is_traced(spread) else scipy.special).ndtri(
+        xp.clip(spread.on, 0.5 / n, 1 - 0.5 / n)
+    )
+    curvature = 1.5 * xp.exp(-(z**2)) / (2 * np.pi) / (2 * z**2 + 1)
+    window = xp.maximum(2 * xp.cbrt(1.96**2 * curvature / n), 8 / n)
     # A root puts as many rows on the jump as there are parameters. They tell nothing of spread.
     tied = spread.share_within(1e-3 * window * spread.quantile(0.95))
-    reach = spread.quantile(jnp.minimum(tied + window, 0.95))
+    reach = spread.quantile(xp.minimum(tied + window, 0.95))
     return 0.7 * reach, tied > 3 * size / n + window / 2
 
 
@@ -129,14 +135,13 @@ class _Tally:
         return jnp.sum(batch.count), sums, counts.reshape(-1, _BINS)
 
 
-@jax.jit
 def _shares(sums: Any, unit: Array) -> Survey:
     n, totals, counts = sums
-    below = jnp.cumsum(counts, axis=1)
+    below = xp.cumsum(counts, axis=1)
     mass = or_one(below[:, -1])
     on, mean, size = (total / mass for total in totals)
     return Survey(n, unit, on, mean, size, below / mass[:, None])
 
 
 def _bin(ratio: Array) -> Array:
-    return jnp.clip((jnp.log2(ratio) + _OCTAVES) * _PER_OCTAVE, 0, _BINS - 1).astype(int)
+    return xp.clip((xp.log2(ratio) + _OCTAVES) * _PER_OCTAVE, 0, _BINS - 1).astype(int)

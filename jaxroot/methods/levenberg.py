@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
+import numpy as np
+from jax import Array
 
 from jaxroot.equations.parameters import Layout
 from jaxroot.equations.problem import WIDE
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
 from jaxroot.methods.lbfgs import LBFGS
+from jaxroot.numerics.arrays import solve_lower, xp
+from jaxroot.numerics.control import loop
 from jaxroot.numerics.floats import all_finite, epsilon, or_one
 
 # The first step may change θ by this share of itself. A bolder one can send a rate off to where
@@ -38,15 +39,15 @@ class LevenbergMarquardt(FullBatch):
         return self if layout.size <= WIDE else LBFGS()
 
     def start(self, view: View) -> Memory:
-        zeros = jnp.zeros_like(view.point.theta)
-        return Memory(zeros, zeros[0], zeros, zeros[0], jnp.int32(0))
+        zeros = xp.zeros_like(view.point.theta)
+        return Memory(zeros, zeros[0], zeros, zeros[0], np.int32(0))
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         theta, value, loss = view.point
         curvature = -view.jacobian.matrix
-        scale = jnp.maximum(memory.scale, jnp.sqrt(jnp.abs(jnp.diagonal(curvature))))
-        first = jnp.maximum(_FIRST_RADIUS * jnp.linalg.norm(scale * theta), 1e-3 * jnp.sqrt(loss))
-        radius = jnp.where(memory.radius > 0, memory.radius, first)
+        scale = xp.maximum(memory.scale, xp.sqrt(xp.abs(xp.diagonal(curvature))))
+        first = xp.maximum(_FIRST_RADIUS * xp.linalg.norm(scale * theta), 1e-3 * xp.sqrt(loss))
+        radius = xp.where(memory.radius > 0, memory.radius, first)
         step = _within(radius, curvature, value, scale)
         promised = step @ (value - curvature @ step / 2)
         return Memory(scale, radius, step, promised, memory.failures), theta + step
@@ -56,36 +57,35 @@ class LevenbergMarquardt(FullBatch):
         gain = origin.loss - trial.loss
         # Near the minimum the loss has no digits left to show a gain, but its slopes do.
         by_slopes = memory.step @ (origin.value + trial.value) / 2
-        gain = jnp.where(jnp.abs(gain) < epsilon(gain) ** 0.5 * origin.loss, by_slopes, gain)
-        quality = jnp.where(all_finite(trial.value), gain / memory.promised, -1)
-        length = jnp.linalg.norm(memory.scale * memory.step)
-        radius = jnp.select(
-            [quality > 0.75, quality > 0.25, quality > 0],
-            [jnp.maximum(memory.radius, 2 * length), memory.radius, length / 2],
-            length / 4,
-        )
-        moved = jnp.any(trial.theta != origin.theta)
+        gain = xp.where(xp.abs(gain) < epsilon(gain) ** 0.5 * origin.loss, by_slopes, gain)
+        quality = xp.where(all_finite(trial.value), gain / memory.promised, -1)
+        length = xp.linalg.norm(memory.scale * memory.step)
+        kept = xp.where(quality > 0.75, xp.maximum(memory.radius, 2 * length), memory.radius)
+        radius = xp.where(quality > 0.25, kept, xp.where(quality > 0, length / 2, length / 4))
+        moved = xp.any(trial.theta != origin.theta)
         accept = (quality > 1e-4) & moved
-        failures = jnp.where(accept, 0, memory.failures + 1)
+        failures = xp.where(accept, 0, memory.failures + 1)
         memory = memory._replace(radius=radius, failures=failures)
         return memory, Review(accept, refresh=accept, stuck=~moved | (failures > 40))
 
 
 def _within(radius: Array, curvature: Array, value: Array, scale: Array) -> Array:
     """The damped step with ‖D·step‖ ≤ about `radius`, by Hebden's iteration on λ."""
-    ridge = 10 * len(value) * epsilon(value) * jnp.diagonal(curvature)
+    ridge = 10 * len(value) * epsilon(value) * xp.diagonal(curvature)
 
     def attempt(state: Any) -> Any:
         count, damping, _, _ = state
-        matrix = curvature + jnp.diag(or_one(damping * scale**2 + ridge))
-        units = lax.rsqrt(jnp.diagonal(matrix))
-        factor = lax.linalg.cholesky(units[:, None] * matrix * units)
-        step = units * cho_solve((factor, True), units * value)
-        length = jnp.linalg.norm(scale * step)
-        slope = solve_triangular(factor, units * scale**2 * step / length, lower=True)
+        matrix = curvature + xp.diag(or_one(damping * scale**2 + ridge))
+        units = 1 / xp.sqrt(xp.diagonal(matrix))
+        factor = xp.linalg.cholesky(units[:, None] * matrix * units)
+        half = solve_lower(factor, units * value)
+        # The transposed factor is lower triangular too when read backwards.
+        step = units * solve_lower(factor.T[::-1, ::-1], half[::-1])[::-1]
+        length = xp.linalg.norm(scale * step)
+        slope = solve_lower(factor, units * scale**2 * step / length)
         return count + 1, damping + (length / radius - 1) / (slope @ slope), step, length
 
     def too_long(state: Any) -> Array:
         return (state[0] < 12) & (state[3] > 1.1 * radius)
 
-    return lax.while_loop(too_long, attempt, (0, 0 * radius, value, radius + jnp.inf))[2]
+    return loop(too_long, attempt, (np.int32(0), 0 * radius, value, radius + np.inf))[2]

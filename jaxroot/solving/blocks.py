@@ -17,6 +17,7 @@ from jaxroot.equations.parameters import Layout
 from jaxroot.equations.problem import WIDE, Problem
 from jaxroot.equations.smoothing import equation_arguments
 from jaxroot.methods.base import Method, settings, static
+from jaxroot.numerics.arrays import put, xp
 from jaxroot.numerics.control import is_traced, on_host, when
 from jaxroot.solving import history
 from jaxroot.solving.plans import Automatic
@@ -65,11 +66,9 @@ def solve_in_order(
         watch: Any = _Within(limits.watch, outcome, places)
         part = _restricted(problem, stage, outcome.theta)
         theta = on_host(outcome.theta)[places]
-        theta = theta if is_traced(theta) else jax.device_put(theta)
         return _merged(outcome, find(part, theta, own, Limits(limits.tol, budget, watch)), places)
 
-    zero, blank = np.zeros((), start.dtype), jax.eval_shape(history.empty)
-    record = np.full(blank.shape, np.nan, blank.dtype)
+    zero, record = np.zeros((), start.dtype), history.empty()
     outcome = Outcome(start, np.int32(0), zero, np.int32(0), np.float32(0), record, start, {})
     for stage in _stages(problem, method.blocks):
         going = on_host(outcome.status) == Status.CONVERGED
@@ -140,24 +139,19 @@ def _restricted(problem: Problem, stage: list[Block], theta: Array) -> Problem:
     )
 
 
-@jax.jit
-def _merge(whole: Outcome, part: Outcome, places: Array) -> Outcome:
-    passes = whole.passes + part.passes
-    used = jnp.sum(~jnp.isnan(whole.history[:, 0]))
-    return whole._replace(
-        theta=whole.theta.at[places].set(part.theta),
-        status=part.status.astype(jnp.int32),
-        residual=jnp.maximum(whole.residual, part.residual),
+def _merged(whole: Outcome, part: Outcome, places: np.ndarray) -> Outcome:
+    whole, part = on_host((whole, part))
+    passes, used = whole.passes + part.passes, xp.sum(~xp.isnan(whole.history[:, 0]))
+    return Outcome(
+        theta=put(whole.theta, places, part.theta),
+        status=part.status.astype(np.int32),
+        residual=xp.maximum(whole.residual, part.residual),
         steps=whole.steps + part.steps,
         passes=passes,
         history=history.record(whole.history, used, passes, part.residual),
-        blame=jnp.zeros_like(whole.theta).at[places].set(part.blame),
+        blame=put(xp.zeros_like(whole.theta), places, part.blame),
+        notes={"jumps": True} if part.notes.get("jumps") else {},
     )
-
-
-def _merged(whole: Outcome, part: Outcome, places: np.ndarray) -> Outcome:
-    merged = _merge(whole, part._replace(notes={}), places)
-    return merged._replace(notes={"jumps": True} if part.notes.get("jumps") else {})
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxroot.equations.problem import Problem
+from jaxroot.equations.problem import Problem, precisely
 from jaxroot.equations.smoothing import Survey, barrier, smoothed, survey, with_bandwidths
 from jaxroot.methods.base import FullBatch
 from jaxroot.methods.newton import Newton
+from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.control import choose, loop, on_host
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.solving import driver, history
-from jaxroot.solving.plans import run_method
+from jaxroot.solving.plans import placed, run_method
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.status import Outcome, Status
 from jaxroot.solving.stopping import default_tol
@@ -36,6 +35,7 @@ class Stage(NamedTuple):
     count: Array
 
 
+@precisely
 def narrow(
     problem: Problem, jumps: Array, start: Array, method: FullBatch, limits: Limits
 ) -> Outcome:
@@ -43,84 +43,83 @@ def narrow(
     spread = survey(problem, start, np.ones(len(jumps), start.dtype))
     widest, rough, fine = _first(spread, jumps, limits.tol)
     smooth = smoothed(problem, widest, barrier)
-    outcome = run_method(method, smooth, start, limits._replace(tol=rough))._replace(notes={})
+    outcome = run_method(method, smooth, start, limits._replace(tol=rough))
+    outcome = on_host(outcome._replace(notes={}))
     # Only a full A can follow the root once few rows are left inside the band.
     method = method if problem.diagonal else Newton()
 
     def advance(stage: Stage) -> Stage:
         tol, steps = _limits(stage, rough, fine, limits.max_steps, method.max_steps)
         task = driver.Task(method, stage.guess, tol, steps)
-        run = driver.drive(with_bandwidths(smooth, stage.wanted), task, limits)
+        run = on_host(
+            driver.drive(placed(with_bandwidths(smooth, stage.wanted), task), task, limits)
+        )
         spread = survey(problem, run.view.point.theta, stage.wanted)
         return _after(stage, run, spread, widest)
 
     stage = _plan(outcome, widest, outcome.theta, survey(problem, outcome.theta, widest), widest)
-    return loop(lambda stage: on_host(stage.going), advance, stage).outcome
+    return loop(lambda stage: stage.going, advance, stage).outcome
 
 
-@jax.jit
 def _first(spread: Survey, jumps: Array, tol: Any) -> tuple[Array, Array, Array]:
-    widest = jnp.where(spread.share_within(1e-6 * spread.mean) < 0.9, spread.quantile(0.95), 0)
-    widest = jnp.where(widest > 0, widest, or_one(jnp.maximum(spread.mean, 1e-3 * spread.size)))
+    widest = xp.where(spread.share_within(1e-6 * spread.mean) < 0.9, spread.quantile(0.95), 0)
+    widest = xp.where(widest > 0, widest, or_one(xp.maximum(spread.mean, 1e-3 * spread.size)))
     fine = default_tol(spread.n, epsilon(widest)) if tol is None else tol
-    fine = jnp.asarray(fine, widest.dtype)
-    return jnp.where(jumps, widest, 0), jnp.maximum(fine, _ROUGH), fine
+    fine = xp.asarray(fine, widest.dtype)
+    return xp.where(jumps, widest, 0), xp.maximum(fine, _ROUGH), fine
 
 
-@jax.jit
 def _limits(stage: Stage, rough: Array, fine: Array, budget: Any, each: int) -> tuple[Array, Any]:
     steps = each if budget is None else budget - stage.outcome.steps
-    return jnp.where(stage.last, fine, rough), steps
+    return xp.where(stage.last, fine, rough), steps
 
 
-@jax.jit
 def _plan(
     outcome: Outcome, bandwidths: Array, before: Array, spread: Survey, widest: Array
 ) -> Stage:
     typical = spread.quantile(0.5)
-    floor = jnp.maximum(4 * epsilon(typical) * spread.size, 1e-12 * widest)
+    floor = xp.maximum(4 * epsilon(typical) * spread.size, 1e-12 * widest)
     # The root is then about √(bandwidth/typical) standard errors from its limit, or nearer. With
     # few rows it is cheap to go on to many digits.
-    goal = jnp.maximum(jnp.clip(1e-10 * spread.n, 1e-8, 1e-5) * typical, floor)
-    wanted = jnp.where(bandwidths > goal, bandwidths / _SHRINK, bandwidths)
+    goal = xp.maximum(xp.clip(1e-10 * spread.n, 1e-8, 1e-5) * typical, floor)
+    wanted = xp.where(bandwidths > goal, bandwidths / _SHRINK, bandwidths)
     return Stage(
         outcome,
         bandwidths,
         # In the end the root moves in proportion to the bandwidth.
         guess=outcome.theta + (outcome.theta - before) / _SHRINK,
         wanted=wanted,
-        last=jnp.all(wanted <= goal),
-        enough=jnp.all(bandwidths <= jnp.maximum(1e-4 * typical, _SHRINK * floor)),
+        last=xp.all(wanted <= goal),
+        enough=xp.all(bandwidths <= xp.maximum(1e-4 * typical, _SHRINK * floor)),
         going=outcome.status == Status.CONVERGED,
-        count=jnp.int32(0),
+        count=np.int32(0),
     )
 
 
-@jax.jit
 def _after(stage: Stage, run: driver.Run, spread: Survey, widest: Array) -> Stage:
     old = stage.outcome
     # A may lose its rank here, as between the two middle values of an even number of rows.
     found = (run.halt == driver.CERTAIN) | (run.halt == driver.SETTLED)
-    failure = jnp.where(run.halt == driver.SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
+    failure = xp.where(run.halt == driver.SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
     passes = old.passes + run.passes + 1
     outcome = old._replace(
-        status=jnp.where(found | stage.enough, old.status, failure),
+        status=xp.where(found | stage.enough, old.status, failure).astype(np.int32),
         steps=old.steps + run.view.steps,
         passes=passes,
         history=history.record(old.history, _used(old.history), passes, run.residual),
-        blame=jnp.abs(run.view.point.value / or_one(run.view.scatter.spread)),
+        blame=xp.abs(run.view.point.value / or_one(run.view.scatter.spread)),
     )
     moved = outcome._replace(theta=run.view.point.theta, residual=run.residual)
     outcome = choose(found | ~stage.enough, moved, outcome)
     # The first root is too far from the limit to extrapolate from.
-    before = jnp.where(stage.count > 0, old.theta, outcome.theta)
+    before = xp.where(stage.count > 0, old.theta, outcome.theta)
     new = _plan(outcome, stage.wanted, before, spread, widest)
     new = new._replace(going=found & ~stage.last & (stage.count < 40), count=stage.count + 1)
     # A guess can overshoot, even to where H is undefined. Then try again from the last root.
-    overshot = ~found & ~stage.enough & jnp.any(stage.guess != old.theta)
+    overshot = ~found & ~stage.enough & xp.any(stage.guess != old.theta)
     spent = old._replace(steps=outcome.steps, passes=passes)
     return choose(overshot, stage._replace(outcome=spent, guess=old.theta), new)
 
 
 def _used(record: Array) -> Array:
-    return jnp.sum(~jnp.isnan(record[:, 0]))
+    return xp.sum(~xp.isnan(record[:, 0]))

@@ -103,7 +103,7 @@ def _across_jumps(problem: Problem, start: Array, method: Method, limits: Limits
     first = method if isinstance(method, FullBatch) else _plainest(problem)
     smoothly = functools.partial(narrow, problem, start=start, method=first, limits=limits)
     jumps = on_host(jumping(problem, start))
-    if is_traced((problem, start, method, limits.tol, limits.max_steps)):
+    if is_traced((jumps, problem, start, method, limits.tol, limits.max_steps)):
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(plain))
         outcome = when(~jumps.any(), plain, blank)
         return when(jumps.any(), lambda: _like(blank, smoothly(jumps)), outcome)
@@ -127,7 +127,7 @@ def _plainest(problem: Problem) -> FullBatch:
 def _bandwidths(problem: Problem, theta: Array, jumps: Any) -> Array:
     # Measuring in units of the mean gap makes the result the same in any units of the data.
     unit = survey(problem, theta, np.ones(len(jumps), theta.dtype)).mean
-    widths, tied = map(on_host, density_bandwidths(survey(problem, theta, unit), theta.size))
+    widths, tied = density_bandwidths(survey(problem, theta, unit), theta.size)
     if is_traced((jumps, tied)):
         return jnp.where(jumps, widths, 0)
     if (tied & jumps).any():
