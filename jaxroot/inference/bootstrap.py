@@ -12,7 +12,7 @@ from jax import Array
 from jaxroot.data.resident import Resident
 from jaxroot.equations.problem import Problem, precisely, refuse_wide
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import fetched, like_jax, namespace, placed
+from jaxroot.inference.algebra import fetched, namespace, placed
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.contrasts import as_key
 from jaxroot.inference.dependence import checked_blocks, cluster_sums
@@ -63,7 +63,7 @@ class Bootstrap(Inference):
         return [*super()._notes(), note]
 
 
-@like_jax
+@precisely
 def influence(H: Any, data: Any, theta: Any, *, correction: str = "HC0", mesh: Any = None) -> Any:
     """Each row's influence −A⁻¹H on θ, along a new first axis of θ's structure.
 
@@ -87,7 +87,7 @@ def influence(H: Any, data: Any, theta: Any, *, correction: str = "HC0", mesh: A
     return setup.layout.unflatten(values.astype(setup.layout.dtype))
 
 
-@like_jax
+@precisely
 def bootstrap(
     H: Any,
     data: Any,

@@ -13,10 +13,12 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxroot.equations.problem import WIDE, refuse_wide
-from jaxroot.inference.algebra import fetched, inverted, namespace, placed, usable
+from jaxroot.inference.algebra import fetched, namespace, placed
 from jaxroot.inference.distributions import check_level, upper_tail
 from jaxroot.methods.base import check_count
+from jaxroot.numerics import arrays
 from jaxroot.numerics.control import is_traced
+from jaxroot.numerics.floats import or_one
 
 _HELD = 2**26  # numbers in a matrix of contrasts
 
@@ -126,7 +128,7 @@ def linearised(function: Callable[[Any], Any], theta: Any) -> tuple[Any, Array]:
 def correlations(cov: Any) -> tuple[Any, Any]:
     """The correlation matrix, and the standard deviations."""
     xp = namespace(cov)
-    spread = usable(xp.sqrt(xp.diagonal(cov)))
+    spread = or_one(xp.sqrt(xp.diagonal(cov)))
     return cov / spread / spread[:, None], spread
 
 
@@ -149,7 +151,7 @@ def wald(estimate: Any, cov: Any, value: Any, df: Any, dtype: Any) -> WaldTest:
         )
     matrix, spread = correlations(cov)
     gap = (estimate - value) / spread
-    statistic = xp.where(testable, gap @ inverted(matrix) @ gap, xp.nan)
+    statistic = xp.where(testable, gap @ arrays.xp.linalg.inv(matrix) @ gap, xp.nan)
     return WaldTest(placed(statistic, dtype), rank, placed(upper_tail(statistic, rank, df), dtype))
 
 

@@ -10,18 +10,10 @@ from jax import Array
 
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.model import Model
-from jaxroot.equations.problem import Means, refuse_wide
+from jaxroot.equations.problem import Means, precisely, refuse_wide
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
 from jaxroot.inference import dependence
-from jaxroot.inference.algebra import (
-    Inverse,
-    fetched,
-    like_jax,
-    namespace,
-    placed,
-    transformed,
-    usable,
-)
+from jaxroot.inference.algebra import Inverse, fetched, namespace, placed, transformed
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.distributions import upper_tail
 from jaxroot.inference.objective import Objective, measure_moments
@@ -32,7 +24,7 @@ from jaxroot.inference.weighting import given_weight, inverse_root
 from jaxroot.methods.base import check_count
 from jaxroot.methods.newton import Newton
 from jaxroot.numerics.control import is_traced, loop
-from jaxroot.numerics.floats import epsilon
+from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.solving.plans import run_method
 from jaxroot.solving.progress import Limits, Watch
 from jaxroot.solving.solve import _report
@@ -71,7 +63,7 @@ class GMM(Inference):
         return [test if self.j_df else "Just identified: there is no J test.", *super()._notes()]
 
 
-@like_jax
+@precisely
 def gmm(
     moments: Any,
     data: Any,
@@ -87,7 +79,7 @@ def gmm(
 ) -> GMM:
     """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
 
-    A minimisation that fails raises `SolveError`. Under `jit` or `vmap` the results are NaN instead.
+    A minimisation that fails raises `SolveError`. Under `jit` or `vmap` the results are NaN.
 
     Args:
         moments: One row's moments: any pytree with at least as many entries as θ.
@@ -103,7 +95,7 @@ def gmm(
             (DᵀWD)⁻¹/n. "sandwich" holds for any W, and is always used after only one step.
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
 
-    >>> both = np.array([[1.0, 2.0], [2.0, 1.0], [4.0, 5.0], [5.0, 4.0]])  # two readings of one mean
+    >>> both = np.array([[1.0, 2.0], [2.0, 1.0], [4.0, 5.0], [5.0, 4.0]])  # two readings each
     >>> fit = jaxroot.gmm(lambda row, mean: row - mean, both, 0.0)
     >>> print(fit.theta.round(6), fit.j_df)
     3.0 1
@@ -116,7 +108,7 @@ def gmm(
     groupings = read_clusters(clusters, setup, data, mesh)
     objective, start = _constant((objective, setup.theta))
     objective = replace(objective, mass=total_weight(objective.source))
-    means = fetched(measure_moments(objective, start))
+    means = measure_moments(objective, start)
     lags = dependence.choose_lags(lags, objective.source, means.n)
     spare = size - start.size
     plan = _Plan(setup, objective, groupings, lags, bool(center), first, steps if spare else 1)
@@ -152,7 +144,7 @@ def gmm(
         theta=setup.layout.unflatten(result(fetched(end.theta))),
         cov=result(cov),
         n=n,
-        df=xp.asarray(xp.min(xp.array(counts)) - 1, n.dtype)[()] if counts else None,
+        df=xp.min(xp.array(counts)) - 1.0 if counts else None,
         n_clusters=counts,
         names=setup.names,
         correction=f"{'iterated' if plan.steps == 'iterate' else f'{plan.steps}-step'} GMM",
@@ -221,15 +213,15 @@ class _Plan:
         xp, eps = namespace(state), epsilon(state.theta)
         whiten = self.first
         if whiten is None:
-            whiten = xp.diag(usable(xp.diagonal(state.means.scatter)) ** -0.5)
+            whiten = xp.diag(or_one(xp.diagonal(state.means.scatter)) ** -0.5)
         if self.steps != 1 and (xp is jnp or state.steps):
             efficient = inverse_root(self.spread(state.theta, state.means)[0], eps)
             whiten = xp.where(state.steps > 0, efficient, whiten)
         theta, ok = self._minimise(state.theta, whiten)
-        means = fetched(measure_moments(self.objective, theta))
+        means = measure_moments(self.objective, theta)
 
         # The move in standard errors, beyond what rounding θ accounts for.
-        scale = usable(xp.sqrt(xp.diagonal(means.scatter) / means.n))
+        scale = or_one(xp.sqrt(xp.diagonal(means.scatter) / means.n))
         rounding = 16 * eps * xp.abs(means.jacobian) @ xp.abs(fetched(theta))
         moved = xp.abs(means.jacobian @ (fetched(theta) - fetched(state.theta)))
         still = xp.all(moved <= 10 * eps**0.55 * scale + rounding)
@@ -249,7 +241,7 @@ class _Plan:
                     "GMM stopped at a maximum or a saddle of its objective. Try another theta0."
                 )
             _report(replace(self.setup, problem=objective), method, method, outcome, throw=True)
-        return outcome.theta, ok
+        return placed(outcome.theta, start.dtype), ok
 
 
 def _is_root(end: _State, eps: float) -> Any:

@@ -17,10 +17,9 @@ from jaxroot.data.batch import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import Traced
-from jaxroot.equations.problem import Problem, staged
 from jaxroot.equations.setup import Setup, trace_on_rows
 from jaxroot.inference.algebra import Inverse, fetched, namespace
-from jaxroot.inference.root import Root
+from jaxroot.inference.root import Root, measured
 from jaxroot.inference.rows import total_weight
 from jaxroot.models.classifiers import Logistic, Softmax
 from jaxroot.models.regression import LeastSquares
@@ -58,7 +57,9 @@ def model_based(setup: Setup, root: Root, residual: Traced | None) -> Any:
         )
         expected = replace(problem, equation=Equation(function, problem.equation.sparse))
         if root.basis is None:
-            inverse = Inverse.of(fetched(_jacobian(expected, root.theta)), epsilon(root.theta))
+            inverse = Inverse.of(
+                measured(expected, root.theta, "jacobian").jacobian, epsilon(root.theta)
+            )
     cov = -(inverse.matrix + inverse.matrix.T) / 2 / fetched(total_weight(problem.source))
     if residual is not None:
         width = problem.equation.rows_width
@@ -77,8 +78,3 @@ def _squared_error(model: LeastSquares, row: Any, theta: Array) -> Any:
 def _weighted_sum(batch: Batch, function: Traced, theta: Array) -> Array:
     each = jax.vmap(function, (0, None))([dense(leaf) for leaf in batch.leaves], theta)
     return batch.weight @ jnp.ravel(each)
-
-
-@staged
-def _jacobian(problem: Problem, theta: Array) -> Array:
-    return problem.measure(theta, "jacobian").jacobian

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxroot.data.batch import Batch
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.problem import Means, Problem, precisely, staged
+from jaxroot.equations.problem import Means, Problem
+from jaxroot.inference.root import measured
+from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.control import on_host
 
 
 @jax.tree_util.register_dataclass
@@ -20,36 +22,27 @@ class Objective(Problem):
     whiten: Any = None  # R, with W = RᵀR
     mass: Any = None  # the total weight
 
-    def moments(self, theta: Array) -> Means:
-        """ḡ, D = ∂ḡ/∂θ and the second moments of g."""
-        return Problem.measure(self, theta, "value", "jacobian", "scatter")
-
     def measure(self, theta: Array, *parts: str) -> Means:
-        wanted = ("value", "jacobian", *(("scatter",) if "scatter" in parts else ()))
-        means, multiplier = _first_order(Problem.measure(self, theta, *wanted), self.whiten)
-        if "jacobian" not in parts:
-            return means._replace(jacobian=None)
-        width = self.equation.rows_width * self.size
-        bend = self.source.total(_curvature, self.equation, theta, multiplier, width=width)
-        return means._replace(jacobian=means.jacobian - bend / self.mass)
+        """The means for H = −DᵀWg, where D = ∂ḡ/∂θ."""
+        # On the host, one program for every request saves more in compiling than it wastes.
+        extra = ("scatter",) if self.hosted or "scatter" in parts else ()
+        moments = Problem.measure(self, theta, "value", "jacobian", *extra)
+        whiten, mass = on_host((self.whiten, self.mass))
+        value, slopes = whiten @ moments.value, whiten @ moments.jacobian
+        jacobian = scatter = None
+        if "jacobian" in parts:
+            width = self.equation.rows_width * self.size
+            bend = self.source.total(_curvature, self.equation, theta, value @ whiten, width=width)
+            jacobian = -slopes.T @ slopes - on_host(bend) / mass
+        if "scatter" in parts:
+            scatter = slopes.T @ (whiten @ moments.scatter @ whiten.T) @ slopes
+            scatter = scatter - 2 * xp.diag(xp.minimum(xp.diagonal(scatter), 0))  # by rounding
+        return Means(moments.n, -value @ slopes, value @ value / 2, jacobian, scatter)
 
 
-@staged
 def measure_moments(objective: Objective, theta: Array) -> Means:
-    return objective.moments(theta)
-
-
-@jax.jit
-@precisely
-def _first_order(moments: Means, whiten: Array) -> tuple[Means, Array]:
-    """H = −DᵀWg with Gauss and Newton's Jacobian, and Wḡ."""
-    value, slopes = whiten @ moments.value, whiten @ moments.jacobian
-    scatter = None
-    if moments.scatter is not None:
-        scatter = slopes.T @ (whiten @ moments.scatter @ whiten.T) @ slopes
-        scatter = jnp.fill_diagonal(scatter, jnp.abs(jnp.diagonal(scatter)), inplace=False)
-    means = Means(moments.n, -value @ slopes, value @ value / 2, -slopes.T @ slopes, scatter)
-    return means, value @ whiten
+    """ḡ, D and the second moments of g."""
+    return measured(objective, theta, "value", "jacobian", "scatter")
 
 
 def _curvature(batch: Batch, equation: Equation, theta: Array, multiplier: Array) -> Array:

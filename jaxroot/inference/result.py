@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxroot import extras
 from jaxroot.equations.parameters import Layout
+from jaxroot.equations.problem import precisely
 from jaxroot.equations.setup import Estimate
 from jaxroot.inference import contrasts
-from jaxroot.inference.algebra import fetched, like_jax, namespace, placed, transformed
+from jaxroot.inference.algebra import fetched, namespace, placed, transformed
 from jaxroot.inference.contrasts import WaldTest
 from jaxroot.inference.distributions import critical_value, upper_tail
 from jaxroot.inference.table import Summary, Table
@@ -74,7 +75,7 @@ class Inference(Estimate):
         lower, upper = self._ends(level)
         return self._shaped(lower), self._shaped(upper)
 
-    @like_jax
+    @precisely
     def band(
         self, level: float = 0.95, *, key: Any = None, draws: int = 100_000
     ) -> tuple[Any, Any]:
@@ -86,7 +87,7 @@ class Inference(Estimate):
         half = fetched(contrasts.sup_t(cov, df, level, key, draws)) * self._stderr()
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
-    @like_jax
+    @precisely
     def delta(self, function: Callable[[Any], Any]) -> "Inference":
         """The inference for `function(θ)`, which may return any pytree, by the delta method."""
         value, slopes = contrasts.linearised(function, self._single("delta").theta)
@@ -94,7 +95,7 @@ class Inference(Estimate):
         cov = transformed(fetched(slopes), fetched(self.cov), epsilon(self.cov))
         return self._derived(value, cov, names)
 
-    @like_jax
+    @precisely
     def wald(self, restriction: Any = None, value: Any = 0.0) -> WaldTest:
         """Test the hypothesis that `restriction` equals `value`, in all its entries at once.
 
@@ -165,15 +166,15 @@ class Inference(Estimate):
     def _df(self) -> Any:
         return None if self.df is None else fetched(self.df)[..., None]
 
-    @like_jax
+    @precisely
     def _stderr(self) -> Any:
         return fetched(self.cov).diagonal(axis1=-2, axis2=-1) ** 0.5
 
-    @like_jax
+    @precisely
     def _z(self) -> Any:
         return self._flat() / self._stderr()
 
-    @like_jax
+    @precisely
     def _pvalue(self) -> Any:
         return upper_tail(self._z() ** 2, 1, self._df())
 
@@ -203,7 +204,7 @@ class Inference(Estimate):
         law = "normal" if self.df is None else f"t with {float(self.df):,.12g} degrees of freedom"
         return ", ".join([*parts, law])
 
-    @like_jax
+    @precisely
     def _notes(self) -> list[str]:
         notes, cov = [], fetched(self.cov)
         if not np.isfinite(cov).all():

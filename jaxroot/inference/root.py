@@ -9,17 +9,19 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from jaxroot.equations.problem import Means, Problem, staged
+from jaxroot.equations.problem import Means, Problem
 from jaxroot.equations.setup import Setup, set_up
-from jaxroot.inference.algebra import Inverse, fetched, inverted, namespace, placed, usable
+from jaxroot.inference.algebra import Inverse, fetched, namespace, placed
 from jaxroot.methods.base import Method
+from jaxroot.numerics import arrays
 from jaxroot.numerics.control import is_traced, loop
-from jaxroot.numerics.floats import epsilon
+from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.solving.messages import explain, find_bad_row, listed
 from jaxroot.solving.orthogonal import rebase
 from jaxroot.solving.plans import Automatic
 from jaxroot.solving.progress import Limits, Watch
 from jaxroot.solving.routes import differentiable, find_root
+from jaxroot.solving.solution import Solution
 from jaxroot.solving.status import Status
 from jaxroot.solving.verdict import _flat_directions
 
@@ -66,7 +68,7 @@ def set_up_at_root(H: Any, data: Any, theta: Any, mesh: Any) -> tuple[Setup, Any
         raise TypeError("`theta` must be the root: pass what `solve` returned.")
     if data is None:
         raise ValueError("With no data there is no sampling error to estimate.")
-    solved = getattr(theta, "ok", True)
+    solved = theta.ok if isinstance(theta, Solution) else True
     if not is_traced(solved) and np.ndim(solved):
         raise ValueError("This is a batch of solutions. Make the call inside jax.vmap too.")
     if not is_traced(solved) and not solved:
@@ -90,16 +92,17 @@ def examine(setup: Setup) -> Root:
         return root._replace(residual=residual)
 
     # Rounding θ to a few digits upsets an exact fit, or an equation with no noise. Such a θ
-    # stands for the root beside it.
+    # stands for the root beside it. Rows that are tied on a jump keep G large even at the root.
     step = root.step if root.basis is None else root.basis @ root.step
-    if np.all(np.abs(step) <= np.maximum(root.stderr, _last_digits(root))):
+    jumps = root.smooth is not root.problem
+    if jumps or np.all(np.abs(step) <= np.maximum(root.stderr, _last_digits(root))):
         exact = _measure(replace(setup, theta=find_exact_root(setup)))
         stderr, digits = exact.stderr, _last_digits(exact)
         allowed = np.where(stderr > 1e6 * epsilon(setup.theta) * digits, stderr, digits)
         if np.all(np.abs(fetched(exact.reported) - fetched(setup.theta)) <= allowed):
-            return exact._replace(residual=_residual(exact))
+            return exact._replace(residual=np.float64(0) if jumps else _residual(exact))
     spread = np.sqrt(np.diagonal(root.means.scatter))
-    raise not_a_root(setup, residual, np.abs(root.means.value) / usable(spread + root.noise))
+    raise not_a_root(setup, residual, np.abs(root.means.value) / or_one(spread + root.noise))
 
 
 def not_a_root(setup: Setup, residual: float, blame: np.ndarray) -> ValueError:
@@ -138,7 +141,7 @@ def refuse_nonfinite(setup: Setup, *sums: Any) -> None:
 
 
 def refuse_singular(setup: Setup, jacobian: np.ndarray) -> None:
-    blame = np.asarray(jax.jit(_flat_directions)(placed(jacobian, setup.theta.dtype)))
+    blame = np.asarray(_flat_directions(np.asarray(jacobian, setup.theta.dtype)))  # type: ignore[arg-type]
     raise ValueError(
         "The Jacobian is singular at this θ, so the equations do not determine "
         f"{listed(setup.names, blame)}. Either columns are collinear or unused (drop one, or "
@@ -148,7 +151,16 @@ def refuse_singular(setup: Setup, jacobian: np.ndarray) -> None:
 
 def one_pass(problem: Problem, smooth: Problem, theta: Array) -> Means:
     """G and Σ from `problem`, and A from `smooth`."""
-    return fetched(_one_pass(problem, None if smooth is problem else smooth, theta))
+    if smooth is problem:
+        # With the loss, this is the program that a small solve has already compiled.
+        return measured(problem, theta, "value", "loss", "jacobian", "scatter")
+    jacobian = measured(smooth, theta, "jacobian").jacobian
+    return measured(problem, theta, "value", "scatter")._replace(jacobian=jacobian)
+
+
+def measured(problem: Problem, theta: Array, *parts: str) -> Means:
+    """The means of the rows' equations, with only their sums compiled."""
+    return fetched(Problem.measure(replace(problem, hosted=True), theta, *parts))
 
 
 def _measure(setup: Setup) -> Root:
@@ -174,26 +186,13 @@ def _sum_up(problem: Problem, smooth: Problem, theta: Array) -> Root:
     return Root(problem, smooth, theta, theta, means, Inverse.of(means.jacobian, epsilon(theta)))
 
 
-@staged
-def _one_pass(problem: Problem, smooth: Problem | None, theta: Array) -> Means:
-    if smooth is None:
-        return problem.measure(theta, "value", "jacobian", "scatter")
-    jacobian = smooth.measure(theta, "jacobian").jacobian
-    return problem.measure(theta, "value", "scatter")._replace(jacobian=jacobian)
-
-
-@staged
-def _value(problem: Problem, theta: Array) -> Array:
-    return problem.value(theta)
-
-
 def _yardstick(root: Root) -> tuple[Any, Any]:
     """The inverse of Σ/n plus the square of G's rounding, as (scales, inverse correlations)."""
     xp, (n, _, _, _, scatter) = namespace(root.means), root.means
     floor = 32 * root.noise
-    scale = usable(xp.hypot(xp.sqrt(xp.diagonal(scatter) / n), floor))
+    scale = or_one(xp.hypot(xp.sqrt(xp.diagonal(scatter) / n), floor))
     own = (floor / scale) ** 2 + 100 * epsilon(root.theta)
-    return scale, inverted(scatter / n / scale / scale[:, None] + xp.diag(own))
+    return scale, arrays.xp.linalg.inv(scatter / n / scale / scale[:, None] + xp.diag(own))
 
 
 def _squared_length(yardstick: tuple[Any, Any], value: Any) -> Any:
@@ -228,7 +227,7 @@ def _is_reached(root: Root) -> Any:
     def advance(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         k, theta, value = state
         theta = theta - inverse @ value
-        return k + 1, theta, fetched(_value(root.smooth, placed(theta, root.theta.dtype)))
+        return k + 1, theta, measured(root.smooth, placed(theta, root.theta.dtype), "value").value
 
     start = (jnp.int32(0) if xp is jnp else 0), fetched(root.theta), root.means.value
     return passes(loop(lambda state: ~passes(state) & (state[0] < _CHORD_STEPS), advance, start))

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxroot.equations.problem import refuse_wide
+from jaxroot.equations.problem import precisely, refuse_wide
 from jaxroot.equations.setup import Setup
 from jaxroot.inference import contrasts as combinations
 from jaxroot.inference import dependence
-from jaxroot.inference.algebra import fetched, like_jax, namespace, placed, transformed
+from jaxroot.inference.algebra import fetched, namespace, placed, transformed
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.leverage import POWERS, Leverage
 from jaxroot.inference.likelihood import model_based, pearson_residual
@@ -24,7 +24,7 @@ from jaxroot.solving.messages import listed
 CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "model")
 
 
-@like_jax
+@precisely
 def sandwich(
     H: Any,
     data: Any,
@@ -108,7 +108,7 @@ def sandwich(
         theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
         cov=placed(xp.where(ok, (cov + cov.T) / 2, np.nan), dtype),
         n=n,
-        df=df if df is None else xp.asarray(df, n.dtype)[()],
+        df=df if df is None else 1.0 * df,
         n_clusters=counts,
         residual=root.residual,
         names=names,

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxroot.equations.problem import Problem, staged
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import fetched, namespace, placed, usable
+from jaxroot.inference.algebra import fetched, namespace, placed
 from jaxroot.inference.root import (
     NEAR,
     Root,
@@ -16,7 +16,7 @@ from jaxroot.inference.root import (
     one_pass,
     refuse_nonfinite,
 )
-from jaxroot.numerics.floats import epsilon
+from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.solving.messages import listed
 from jaxroot.solving.routes import differentiable
 
@@ -32,7 +32,7 @@ def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
     if xp is np:
         refuse_nonfinite(setup, value, slopes, squares)
     floor = 128 * epsilon(theta) * (xp.abs(slopes * fetched(theta)) + xp.sqrt(squares))
-    errors = xp.abs(value) / usable(xp.sqrt(xp.maximum(squares - value**2, 0) / n + floor**2))
+    errors = xp.abs(value) / or_one(xp.sqrt(xp.maximum(squares - value**2, 0) / n + floor**2))
     residual = xp.sqrt(xp.mean(errors**2))
     # A separated column's G never falls below one standard error.
     isolated = problem.unique | (xp.max(errors) < 0.375)
@@ -43,7 +43,7 @@ def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
         isolated = True
 
     ok, rows = isolated & (residual <= NEAR), []
-    units = usable(xp.abs(slopes)) ** -0.5
+    units = or_one(xp.abs(slopes)) ** -0.5
     # A singular A cannot reach an arbitrary target.
     arbitrary = [] if problem.unique else [np.random.default_rng(0).normal(size=theta.size) / units]
     for target in [*arbitrary, *contrasts]:
@@ -67,7 +67,7 @@ def is_near_in_contrasts(setup: Setup, root: Root, bread: Any, cov: Any) -> Any:
         * xp.abs(bread)
         @ xp.abs(root.means.jacobian * fetched(root.theta))
     )
-    gap = xp.abs(bread @ root.means.value) / usable(xp.sqrt(xp.abs(xp.diagonal(cov))) + rounding)
+    gap = xp.abs(bread @ root.means.value) / or_one(xp.sqrt(xp.abs(xp.diagonal(cov))) + rounding)
     if xp is np and gap.max() > _FARTHEST:
         raise not_a_root(setup, gap.max(), np.abs(bread[gap.argmax()] * root.means.value))
     return gap.max() <= _FARTHEST
