@@ -35,7 +35,9 @@ def test_no_root(method, start):
 @methods
 def test_every_H_being_zero_is_not_a_root(method):
     def tukey(x, theta):
-        return jnp.where(jnp.abs(x - theta) < 4.685, (x - theta) * (1 - ((x - theta) / 4.685) ** 2) ** 2, 0)
+        return jnp.where(
+            jnp.abs(x - theta) < 4.685, (x - theta) * (1 - ((x - theta) / 4.685) ** 2) ** 2, 0
+        )
 
     assert failure(tukey, [99.0, 100.0, 101.0], 0.0, method).status == Status.SINGULAR
 
@@ -61,7 +63,9 @@ def test_separation_in_any_direction_and_units(method, seed, dtype):
         X[:, 3] = (2 * y - 1) * rng.random(len(y))
     else:
         y[X[:, 3] == 1] = seed % 2
-    mixed = X @ (np.eye(4) + (seed > 3) * np.triu(np.ones((4, 4)), 1).T) * 10 ** rng.uniform(-3, 3, 4)
+    mixed = (
+        X @ (np.eye(4) + (seed > 3) * np.triu(np.ones((4, 4)), 1).T) * 10 ** rng.uniform(-3, 3, 4)
+    )
     data = mixed.astype(dtype), y.astype(dtype)
     fit = failure(logistic_H, data, np.zeros(4, dtype), method)
     assert fit.status == Status.SEPARATION or dtype == np.float32

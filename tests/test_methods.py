@@ -70,7 +70,9 @@ def test_regression_started_where_the_jacobian_is_zero(method, seed, sign):
     rng = np.random.default_rng(seed)
     X = design(rng)
     y = X @ [1000, 30, -50, 0] + rng.standard_t(3, len(X))
-    theta = solve(lambda row, t: np.array(sign) * huber_H(row, t), (X, y), np.zeros(4), method).theta
+    theta = solve(
+        lambda row, t: np.array(sign) * huber_H(row, t), (X, y), np.zeros(4), method
+    ).theta
     assert_allclose(X.T @ np.clip(y - X @ theta, -1.345, 1.345), 0, atol=1e-5)
 
 
@@ -163,7 +165,9 @@ def test_fixed_point_is_the_plain_recursion(Q, matrix, step):
 def test_fixed_point_solves_with_a_step_or_only_a_Q():
     X, y = logistic_data()
     for method in (FixedPoint(1.0), FixedPoint(Q=MATRIX)):
-        assert_allclose(solve(logistic_H, (X, y), np.zeros(4), method).theta, numpy_logistic(X, y), atol=1e-7)
+        assert_allclose(
+            solve(logistic_H, (X, y), np.zeros(4), method).theta, numpy_logistic(X, y), atol=1e-7
+        )
 
 
 def test_iterate_gives_newtons_iterates():

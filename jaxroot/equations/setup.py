@@ -45,10 +45,10 @@ class Setup:
         schema = self.data.schema
         if (names := self.model.names(schema.row, schema.columns)) is not None:
             return names
-        if self.layout.size > WIDE or not any(schema.columns):
-            return self.layout.names()
-        graph = self.problem.equation.function.graph
-        return name_by_columns(graph, self.layout.names(), schema.columns)
+        names = self.layout.names()
+        if self.layout.size <= WIDE and any(schema.columns):
+            names = name_by_columns(self.problem.equation.function.graph, names, schema.columns)
+        return self.model.relabel(names, self.layout, schema.row, schema.columns)
 
 
 def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:

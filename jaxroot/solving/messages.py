@@ -18,6 +18,7 @@ from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.recursion import times_Q
 from jaxroot.solving.routes import HIDDEN_JUMP
 from jaxroot.solving.status import Outcome, Status
+from jaxroot.theory import spectrum
 
 _LISTED = 8
 
@@ -123,13 +124,13 @@ def _step_advice(setup: Setup, method: FixedPoint) -> str:
     problem = setup.problem
     if problem.diagonal:
         return " jaxroot.stability gives the largest stable step."
-    jacobian = problem.measure(setup.theta, "jacobian").jacobian
-    matrix = np.asarray(jax.vmap(lambda column: times_Q(method.Q, column))(jacobian.T))
-    eigenvalues = np.linalg.eigvals(np.nan_to_num(matrix))
-    if np.any(eigenvalues.real >= 0):
-        return (
-            " At theta0 no step is stable, since QA has an eigenvalue that is not in the left "
-            "half-plane: change the sign of H, take a Q from jaxroot.stability, or give no step."
-        )
-    limit = np.min(-2 * eigenvalues.real / np.abs(eigenvalues) ** 2)
-    return f" At theta0 the largest stable step is {limit:.3g}."
+    means = problem.measure(setup.theta, "jacobian")
+    matrix = np.asarray(jax.vmap(lambda column: times_Q(method.Q, column))(means.jacobian.T))
+    if not (jacobian := problem.factor_jacobian(matrix)).full_rank:
+        return ""
+    if limit := spectrum.max_step(spectrum.eigenvalues_of(matrix, jacobian.inverse)):
+        return f" At theta0 the largest stable step is {limit:.3g}."
+    return (
+        " At theta0 no step is stable, since QA has an eigenvalue that is not in the left "
+        "half-plane: change the sign of H, take a Q from jaxroot.stability, or give no step."
+    )

@@ -1,0 +1,108 @@
+"""Large float32 problems that already lie on the device, beside optimistix and PyTorch.
+
+The shapes are those of the public epsilon, HIGGS and avazu sets; the data is generated. On a CPU
+only the quick sizes are run.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxroot
+from benchmarks import racing
+from benchmarks.by_hand import logistic_H
+
+TOLERANCES = [10.0**-k for k in range(1, 8)]
+
+
+def generate(n: int, d: int) -> tuple[jax.Array, jax.Array]:
+    """Like `racing.regression`, but on the device."""
+
+    @jax.jit
+    def draw(keys):
+        X = jax.random.normal(keys[0], (n, d)) + jax.random.normal(keys[1], (n, 1))
+        chance = jax.nn.sigmoid(X @ jax.random.normal(keys[2], (d,)) / np.sqrt(2 * d))
+        scales = 10 ** jax.random.uniform(keys[3], (d,), minval=-0.5, maxval=0.5)
+        return X * scales, jax.random.bernoulli(keys[4], chance).astype(X.dtype)
+
+    return draw(jax.random.split(jax.random.key(0), 5))
+
+
+def loss(theta, data):
+    eta = jnp.matmul(data[0], theta, precision="highest")
+    return jnp.mean(jax.nn.softplus(eta) - data[1] * eta)
+
+
+def optimistix(X: jax.Array, y: jax.Array):
+    import optimistix as optx
+
+    def fit(tol):
+        solver, start = optx.LBFGS(tol, tol), jnp.zeros(X.shape[1])
+        return optx.minimise(loss, solver, start, (X, y), max_steps=300, throw=False).value
+
+    return fit
+
+
+def torch(X: jax.Array, y: jax.Array):
+    import torch
+
+    X, y = torch.from_dlpack(X), torch.from_dlpack(y)
+
+    def fit(tol):
+        theta = torch.zeros(X.shape[1], device=X.device, requires_grad=True)
+        options = {"tolerance_grad": tol, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
+        optimiser = torch.optim.LBFGS([theta], max_iter=300, history_size=20, **options)
+
+        def closure():
+            optimiser.zero_grad()
+            value = torch.nn.functional.binary_cross_entropy_with_logits(X @ theta, y)
+            value.backward()
+            return value
+
+        optimiser.step(closure)
+        return theta.detach().cpu().numpy()
+
+    return fit
+
+
+def dense(name: str, n: int, d: int) -> dict:
+    data = X, _ = generate(n, d)
+    start = jnp.zeros(d)
+
+    def ours(tol):
+        return jaxroot.solve(logistic_H, data, start, tol=tol)
+
+    accurate = racing.within(np.asarray(ours(None).theta), np.asarray(X[:2000]), digits=3e-3)
+    taken, fit = racing.race(ours, TOLERANCES, accurate)
+    theirs = {
+        peer.__name__: racing.race(peer(*data), TOLERANCES, accurate)[0]
+        for peer in (optimistix, torch)
+        if racing.installed(peer.__name__)
+    }
+    descend = jaxroot.FixedPoint(1e-3)
+    one_pass = racing.seconds(lambda: jaxroot.iterate(logistic_H, data, start, descend, 20)) / 20
+    total = jax.jit(jnp.sum)
+    read = racing.seconds(lambda: total(X))
+    return {
+        "data": f"{name} {n:,}×{d:,}",
+        **racing.versus(taken, theirs),
+        "passes": float(fit.passes),
+        "measured GB/s": X.nbytes / read / 1e9,
+        "gradient pass's share of it": read / one_pass,
+    }
+
+
+def sparse(n: int, d: int) -> dict:
+    X, y = racing.clicks(n, d)
+    data, model = (X.astype(np.float32), y.astype(np.float32)), jaxroot.models.logistic(1 / n)
+    fit = jaxroot.solve(model, data, tol=1e-2)
+    taken = racing.seconds(lambda: jaxroot.solve(model, data, tol=1e-2))
+    return {"data": f"avazu-like {n:,}×{d:,}", "jaxroot s": taken, "passes": float(fit.passes)}
+
+
+def run(quick: bool) -> list[dict]:
+    jax.config.update("jax_enable_x64", False)
+    if quick or jax.default_backend() == "cpu":
+        return [dense("small", 2000, 10), sparse(2000, 5000)]
+    rows = [dense("epsilon-like", 400_000, 2000), dense("HIGGS-like", 11_000_000, 28)]
+    return [*rows, sparse(4_000_000, 1_000_000)]

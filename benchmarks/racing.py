@@ -1,0 +1,83 @@
+"""The rules of a race, and the data that it is run on."""
+
+import importlib.util
+import time
+import warnings
+from collections.abc import Callable, Iterable
+
+import jax
+import numpy as np
+import scipy.sparse
+import scipy.special
+
+# jaxroot's tolerance is in standard errors. Peers' are on the gradient or the step.
+OUR_TOLERANCES = [10.0**-k for k in range(1, 9)]
+PEER_TOLERANCES = [10.0**-k for k in range(2, 13)]
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def seconds(work: Callable[[], object], repeats: int = 5, budget: float = 4.0) -> float:
+    """The best time of a few calls. Slow work is repeated less."""
+    times: list[float] = []
+    while len(times) < repeats and sum(times) < budget:
+        time.sleep(0.15)  # BLAS threads spin for a while after a peer's last product
+        began = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def race(fit: Callable, tolerances: Iterable[float], accurate: Callable) -> tuple[float, object]:
+    """Seconds and result at the loosest tolerance that is accurate; ∞ if none is."""
+    with warnings.catch_warnings(action="ignore"):
+        for tolerance in tolerances:
+            if accurate(result := fit(tolerance)):
+                return seconds(lambda: fit(tolerance)), result  # noqa: B023
+    return np.inf, None
+
+
+def within(expected: np.ndarray, X: np.ndarray, digits: float = 1e-6) -> Callable:
+    """A test that θ is right relative to its largest entry, with the columns standardised."""
+    scale = np.sqrt(np.mean(X[:2000] ** 2, axis=0)).reshape(-1, *[1] * (np.ndim(expected) - 1))
+
+    def accurate(result: object) -> bool:
+        error = np.asarray(getattr(result, "theta", result)) - expected
+        return np.abs(scale * error).max() <= digits * np.abs(scale * expected).max()
+
+    return accurate
+
+
+def versus(ours: float, peers: dict[str, float]) -> dict:
+    row = {"jaxroot s": ours, **{f"{name} s": taken for name, taken in peers.items()}}
+    return row | ({"speedup": min(peers.values()) / ours} if peers else {})
+
+
+def regression(kind: str, n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """An intercept, and columns with correlation 0.5 whose scales span a factor of 100."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((n, d))
+    X += rng.standard_normal((n, 1))
+    X[:, 0] = 1
+    eta = X @ rng.standard_normal((d, 10) if kind == "softmax" else d) / np.sqrt(2 * d)
+    X[:, 1:] *= 10 ** rng.uniform(-1, 1, d - 1)
+    if kind == "softmax":
+        return X, np.argmax(eta + rng.gumbel(size=eta.shape), axis=1)
+    if kind == "logistic":
+        return X, (rng.random(n) < scipy.special.expit(eta)).astype(float)
+    if kind == "poisson":
+        return X, rng.poisson(np.exp(eta / 2)).astype(float)
+    return X, eta + rng.standard_normal(n)
+
+
+def clicks(n: int, d: int, per_row: int = 15, seed: int = 0) -> tuple:
+    """Sparse binary features whose frequencies follow a power law, and logistic labels."""
+    rng = np.random.default_rng(seed)
+    columns = rng.permutation(d).astype(np.int32)[(d ** rng.random(n * per_row)).astype(int) - 1]
+    starts = np.arange(0, n * per_row + 1, per_row, dtype=np.int32)
+    X = scipy.sparse.csr_matrix((np.ones(n * per_row), columns, starts), shape=(n, d))
+    X.sum_duplicates()
+    chance = scipy.special.expit(X @ rng.standard_normal(d) * 2 / np.sqrt(per_row))
+    return X, (rng.random(n) < chance).astype(float)

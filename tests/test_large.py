@@ -1,0 +1,84 @@
+"""The plans that `method=None` picks for tall and for wide problems."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+import scipy.special
+from numpy.testing import assert_allclose
+from problems import logistic_data, logistic_H, numpy_logistic
+
+from jaxroot import Newton, Status, models, solve
+
+TALL = {"n": 60_000, "d": 20}
+WIDE = 5000
+
+
+def test_tall_data_takes_few_passes_sorted_or_not():
+    X, y = logistic_data(**TALL)
+    X *= np.logspace(-3, 5, 20)
+    expected = numpy_logistic(X, y)
+    for order in (np.arange(len(y)), np.lexsort([X[:, 1], y])):
+        fit = solve(logistic_H, (X[order], y[order]), np.zeros(20))
+        assert_allclose(fit.theta, expected, rtol=1e-6)
+        assert fit.method == "Anderson" and fit.passes < 16
+
+
+def test_what_a_subsample_misses_is_not_missed():
+    X, y = logistic_data(**TALL)
+    X[:, 7] = 0
+    X[[11, 30_001, 50_002], 7], y[[11, 30_001, 50_002]] = 1, [1, 0, 1]
+    assert_allclose(solve(logistic_H, (X, y), np.zeros(20)).theta, numpy_logistic(X, y), atol=1e-7)
+    y[30_001] = 1
+    fit = solve(logistic_H, (X, y), np.zeros(20), throw=False)
+    assert fit.status == Status.SEPARATION and "theta[7]" in fit.message
+    X[40_003, 2] = np.nan
+    with pytest.raises(ValueError, match="row 40003, column 2"):
+        solve(logistic_H, (X, y), np.zeros(20))
+
+
+@pytest.fixture(scope="module")
+def wide():
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((3000, WIDE), density=0.003, rng=rng, format="csr")
+    X = X @ scipy.sparse.diags_array(10 ** rng.uniform(-1, 1, WIDE))
+    return X.tocsr(), (rng.random(3000) < scipy.special.expit(X @ rng.normal(size=WIDE))) * 1.0
+
+
+@pytest.mark.parametrize(
+    "H", [models.logistic(1e-3), lambda row, theta: logistic_H(row, theta) - 1e-3 * theta]
+)
+def test_wide_logistic(wide, H):
+    X, y = wide
+    fit = solve(H, wide, np.zeros(WIDE))
+    theta = np.asarray(fit.theta)
+    assert_allclose(X.T @ (y - scipy.special.expit(X @ theta)) / 3000, 1e-3 * theta, atol=1e-9)
+    assert fit.method == "LBFGS" and fit.passes < 100
+
+
+def test_wide_without_symmetry_and_its_derivative(wide):
+    X, y = wide
+
+    def root(y):
+        def H(row, theta):
+            x, y = row
+            return x * (y - x @ theta) - 0.01 * theta + 0.003 * jnp.roll(theta, 1)
+
+        return solve(H, (X, y), np.zeros(WIDE)).theta
+
+    shift = scipy.sparse.eye_array(WIDE, k=-1) + scipy.sparse.eye_array(WIDE, k=WIDE - 1)
+    matrix = X.T @ X / 3000 + 0.01 * scipy.sparse.eye_array(WIDE) - 0.003 * shift
+    expected = scipy.sparse.linalg.gmres(matrix, X.T @ y / 3000, rtol=1e-13)[0]
+    theta, tangent = jax.jvp(root, (y,), (y,))
+    assert_allclose(theta, expected, atol=1e-8)
+    assert_allclose(tangent, expected, atol=1e-8)  # θ is linear in y
+
+
+def test_wide_refusals(wide):
+    assert (
+        solve(models.least_squares(), wide, throw=False, max_steps=300).status != Status.CONVERGED
+    )
+    with pytest.raises(ValueError, match=r"0\.20 GB.*LBFGS"):
+        solve(models.logistic(1e-3), wide, method=Newton())

@@ -1,0 +1,104 @@
+"""Sums by matrix products equal their definition: `vmap` and `jacfwd` of H."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+from problems import huber_H, logistic_H
+
+import jaxroot
+from jaxroot import models
+from jaxroot.equations.setup import set_up
+
+D = 5
+MIX = np.random.default_rng(0).normal(size=(D, D))
+
+
+def multinomial(row, theta):
+    x, y = row
+    return jnp.outer(x, jax.nn.one_hot(y, 3) - jax.nn.softmax(x @ theta))
+
+
+def transposed(row, theta):
+    x, y = row
+    return (y - jnp.tanh(theta @ x))[:, None] * x[None, :]
+
+
+def weighting(row, theta):
+    x, y = row
+    chance = jax.nn.sigmoid(jnp.dot(theta["beta"], x))
+    return {"beta": x * (y - chance), "mean": x[0] * y / chance - theta["mean"]}
+
+
+def location_and_scale(row, theta):
+    x, y = row
+    error = (y - jnp.sum(x * theta[:-1])) / jnp.exp(theta[-1])
+    return jnp.append(error * x / jnp.exp(theta[-1]), error**2 - 1)
+
+
+def instrumented(row, theta):
+    x, y = row
+    return jnp.cos(x) * (y - (x - 1) @ theta**2) + MIX @ theta
+
+
+def two_predictors(row, theta):
+    x, y = row
+    a, b = x[:2] @ theta[:2], x[2:] @ theta[2:]
+    return MIX @ jnp.concatenate([x[:2] * (y - a * b), (x[2:] + 1) * jnp.sin(a - b)])
+
+
+def tangled(row, theta):
+    x, y = row
+    return jnp.tanh(x * theta) * (y - x @ theta) * theta[::-1]
+
+
+def penalised_loss(row, theta):
+    x, y = row
+    return jnp.logaddexp(0, x @ theta) - y * (x @ theta) + jnp.sum(jnp.cosh(theta))
+
+
+# An equation, the shape of its θ, and whether it should be found to have linear predictors.
+EQUATIONS = {
+    "logistic": (logistic_H, np.zeros(D), True),
+    "huber": (huber_H, np.zeros(D), True),
+    "multinomial": (multinomial, np.zeros((D, 3)), True),
+    "transposed": (transposed, np.zeros((2, D)), True),
+    "weighting": (weighting, {"beta": np.zeros(D), "mean": 0.0}, True),
+    "location and scale": (location_and_scale, np.zeros(D + 1), True),
+    "instrumented": (instrumented, np.zeros(D), True),
+    "two predictors": (two_predictors, np.zeros(D), True),
+    "tangled": (tangled, np.zeros(D), False),
+    "loss": (jaxroot.from_loss(penalised_loss), np.zeros(D), True),
+    "softmax model": (models.softmax(2, 0.3, True, reference=False), np.zeros((D + 1, 2)), True),
+}
+
+
+@pytest.mark.parametrize("name", EQUATIONS)
+@pytest.mark.parametrize("store", [np.asarray, scipy.sparse.csr_array])
+def test_sums_match_autodiff(name, store):
+    H, start, has_predictors = EQUATIONS[name]
+    unravel = ravel_pytree(start)[1]
+
+    @jax.jit
+    def by_definition(X, y, w, theta):
+        def rows(theta):
+            return jax.vmap(lambda *row: ravel_pytree(H(row, unravel(theta)))[0])(X, y)
+
+        share, values = w / w.sum(), rows(theta)
+        jacobian = jax.jacfwd(lambda theta: share @ rows(theta))(theta)
+        return share @ values, jacobian, (values.T * share) @ values
+
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(30, D)) * (np.random.default_rng(0).random((30, D)) < 0.7)
+        y, w = rng.integers(2, size=30), rng.integers(4, size=30)
+        setup = set_up(H, jaxroot.Weighted((store(X), y), frequency=w), start)
+        theta = 0.5 * rng.normal(size=setup.layout.size)
+        means = setup.problem.measure(theta, "value", "jacobian", "scatter")
+        found = means.value, means.jacobian, means.scatter
+        for part, expected in zip(found, by_definition(X, y, w, theta), strict=True):
+            assert_allclose(part, expected, rtol=1e-10, atol=1e-12)
+    assert (setup.problem.equation.form is not None) == has_predictors
