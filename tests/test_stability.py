@@ -193,3 +193,16 @@ def test_wide_with_a_limit_set_by_an_inner_eigenvalue(rightmost):
     assert report.eigenvalues[0] == pytest.approx(rightmost)
     assert report.max_step == pytest.approx(spectrum.max_step(values))
     assert report.best_step == pytest.approx(spectrum.best_step(values))
+
+
+def test_wide_and_crowded():
+    def G(scales, theta):
+        return -scales * theta
+
+    theta = np.zeros(WIDE + 1)
+    report = jaxroot.stability(Partial(G, np.linspace(1, 10, len(theta))), None, theta)
+    assert report.curvature == pytest.approx((10, 1), rel=1e-4)
+    assert jaxroot.stability(Partial(G, np.ones(len(theta))), None, theta).rate(1) < 1e-12
+    with pytest.warns(UserWarning, match="Unresolved"):
+        report = jaxroot.stability(Partial(G, np.geomspace(1e-9, 1, len(theta))), None, theta)
+    assert not report.stable

@@ -8,8 +8,6 @@ the error's second moment P to
 S and C are only ever applied, never formed. Applying C is one pass over the data.
 """
 
-from collections.abc import Callable
-
 import jax
 import numpy as np
 from jax import Array
@@ -17,12 +15,10 @@ from jax import Array
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.theory import spectrum
-from jaxroot.theory.extremes import as_operator, leading
 from jaxroot.theory.linearised import Linearised, check_finite
 from jaxroot.theory.lyapunov import Lyapunov
 from jaxroot.theory.moments import Spreader, mean_curvature
-
-Map = Callable[[np.ndarray], np.ndarray]
+from jaxroot.theory.searches import Product, as_operator, leading
 
 
 class Noise:
@@ -125,7 +121,7 @@ def _scale_of(P: np.ndarray) -> np.ndarray:
     return np.outer(spread, spread)
 
 
-def _in_units(function: Map, scale: np.ndarray) -> Map:
+def _in_units(function: Product, scale: np.ndarray) -> Product:
     """A map of symmetric matrices as one of vectors whose entries are all of one size."""
 
     def flat(vector: np.ndarray) -> np.ndarray:

@@ -23,6 +23,8 @@ from jaxroot.theory.linearised import Linearised
 from jaxroot.theory.noise import Noise
 
 _SHOWN = 6
+# A matrix-free search that ends with a larger relative error says so.
+_ROUGH = 0.01
 
 
 def stability(H: Any, data: Any, theta: Any, *, Q: Any = None, mesh: Any = None) -> "Stability":
@@ -52,14 +54,14 @@ def stability(H: Any, data: Any, theta: Any, *, Q: Any = None, mesh: Any = None)
         raise TypeError("stability works on the host, so cannot run under jit, vmap or grad.")
     problem = differentiable(setup.problem, setup.theta)
     if problem.diagonal:
-        linear, (values, resolved, symmetric) = None, extremes(setup, problem, Q)
+        linear, (values, error, symmetric) = None, extremes(setup, problem, Q)
     else:
         linear = Linearised.of(setup, problem, Q)
-        values, resolved, symmetric = linear.eigenvalues(), True, linear.symmetric
+        values, error, symmetric = linear.eigenvalues(), 0.0, linear.symmetric
     values = values[np.lexsort((-values.imag, -values.real))]
     values = values if values.imag.any() else values.real
-    report = Stability(values, resolved, symmetric and Q is None, setup, problem, linear)
-    if report.verdict == "unresolved":
+    report = Stability(values, error, symmetric and Q is None, setup, problem, linear)
+    if report.verdict == "unresolved" or (report.stable and error > _ROUGH):
         warnings.warn(report._explanation(), stacklevel=2)
     return report
 
@@ -74,7 +76,7 @@ class Stability:
     """
 
     eigenvalues: np.ndarray
-    _resolved: bool
+    _error: float
     _descent: bool  # the recursion is plain gradient descent on some function
     _setup: Setup
     _problem: Problem
@@ -92,13 +94,15 @@ class Stability:
         A zero eigenvalue is singular, and one on the imaginary axis marginal: there the Jacobian
         cannot show attraction. Only a matrix-free search can end unresolved.
         """
+        if self._error >= 1 and self.eigenvalues.real.max() < np.abs(self.eigenvalues).max() / 10:
+            return "unresolved"
         if np.any(self.eigenvalues.real > 0):
             return "unstable"
         if np.any(self.eigenvalues == 0):
             return "singular"
         if np.any(self.eigenvalues.real == 0):
             return "marginal"
-        return "stable" if self._resolved else "unresolved"
+        return "stable"
 
     @property
     def stable(self) -> bool:
@@ -219,6 +223,8 @@ class Stability:
         if self.stable:
             slow = spectrum.decay(values, self.best_step) < 1e-3
             advice = f" It is slow with any step, which {cure} would cure." if slow else ""
+            if self._error > _ROUGH:
+                advice += f" The eigenvalues were only found to within about {self._error:.0%}."
             return "Stable: small enough steps are drawn to a root here." + advice
         if self.verdict == "unresolved":
             return (
