@@ -1,0 +1,124 @@
+"""Rows shared over devices: the sums are those of one device, checked against closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import jaxroot
+from jaxroot import Stream, Weighted
+from jaxroot.data import cutting
+from jaxroot.data.resident import weigh
+from jaxroot.data.sharded import Sharded
+from jaxroot.data.sparse import dense
+from jaxroot.equations.setup import set_up
+
+LINE = Mesh(jax.devices(), ("rows",))
+GRID = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)
+THREE = Mesh(jax.devices()[:0:-1], ("rows",))
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(101, 3)) * (rng.random((101, 3)) < 0.7)
+y = rng.random(101) + 0.5
+count, sampling = rng.integers(1, 4, size=(2, 101))
+theta, vector = rng.normal(size=(2, 3)) / 3
+
+
+def loss(row, theta):
+    # The logarithm would turn padding with zeros into NaN.
+    x, y = row
+    return jnp.exp(x @ theta) - jnp.log(y) * (x @ theta)
+
+
+def H(row, theta):
+    """A gradient is the trap: under `shard_map` it may be summed over devices too soon."""
+    return -jnp.roll(jax.grad(loss, argnums=1)(row, theta), 1)
+
+
+def in_batches(data):
+    parts = [slice(0, 30), slice(30, None)]
+    return Stream(lambda: (jax.tree.map(lambda leaf, s=s: leaf[s], data) for s in parts))
+
+
+def on_grid(data):
+    return jax.device_put(data, NamedSharding(GRID, PartitionSpec("b")))
+
+
+CASES = {
+    "dense": (101, np.asarray, lambda data: data, LINE),
+    "fewer rows than devices": (2, np.asarray, lambda data: data, GRID),
+    "sparse": (101, scipy.sparse.csr_array, lambda data: data, THREE),
+    "already sharded": (10, np.asarray, on_grid, None),
+    "streamed": (101, scipy.sparse.csr_array, in_batches, GRID),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_means_products_and_pieces(case, monkeypatch):
+    monkeypatch.setattr(cutting, "CPU_PIECE", 2**7)
+    n, form, wrap, mesh = CASES[case]
+    x, c, s = X[:n], count[:n], sampling[:n]
+    data = wrap(Weighted((form(x), y[:n]), frequency=c, sampling=s))
+    problem = set_up(H, data, theta, mesh).problem
+    assert isinstance(problem.source, Sharded) or case == "streamed"
+
+    mu, share = np.exp(x @ theta), c * s / (c @ s)
+    rows = np.roll((np.log(y[:n]) - mu)[:, None] * x, 1, axis=1)
+    jacobian = -np.roll((x.T * mu * share) @ x, 1, axis=0)
+    means = problem.measure(theta, "value", "jacobian", "scatter")
+    assert means.n == c.sum()
+    np.testing.assert_allclose(means.value, share @ rows, atol=1e-14)
+    np.testing.assert_allclose(means.jacobian, jacobian, atol=1e-14)
+    scatter = (rows.T * share * s) @ rows * c.sum() / (c @ s)
+    np.testing.assert_allclose(means.scatter, scatter, atol=1e-14)
+    if case == "dense":
+        np.testing.assert_allclose(problem.product(theta, vector), jacobian @ vector)
+        np.testing.assert_allclose(problem.product(theta, vector, True), vector @ jacobian)
+
+    read = jax.jit(lambda piece: dense(piece.window(0, piece.length).leaves[0]))
+    pieces = [np.asarray(read(piece))[: piece.real_rows] for piece in problem.source.pieces()]
+    np.testing.assert_array_equal(np.concatenate(pieces), x)
+
+
+def test_each_device_holds_only_its_share():
+    (placed, _) = set_up(H, (X, y), theta, GRID).problem.source.shares.leaves
+    assert [shard.data.shape for shard in placed.addressable_shards] == [(26, 3)] * 4
+
+
+def test_thinning_reaches_every_share_and_keeps_row_numbers():
+    source = set_up(mean, np.arange(1001.0), 0.0, LINE).problem.source.thinned(10)
+
+    def visited(batch):
+        return weigh(batch)[0], jnp.zeros(1001).at[batch.index].add(batch.count * batch.leaves[0])
+
+    n, values = source.total(visited)
+    (chosen,) = np.nonzero(values)
+    assert abs(n - source.rows) <= 4 and np.diff(np.r_[0, chosen, 1001]).max() <= 20
+    np.testing.assert_array_equal(np.asarray(values)[chosen], chosen)
+
+
+def mean(x, theta):
+    return x - theta
+
+
+def test_root_is_differentiable_in_sharded_data_under_jit():
+    def root(data):
+        return jaxroot.solve(mean, data, 0.0, mesh=GRID).theta ** 2
+
+    np.testing.assert_allclose(jax.jit(jax.grad(root))(on_grid(y[:10])), y[:10].mean() / 5)
+
+
+def test_inside_set_mesh():
+    with jax.set_mesh(GRID):
+        fit = jaxroot.solve(mean, y, 0.0, mesh=GRID)
+        stderr = jaxroot.sandwich(mean, y, fit, mesh=GRID).stderr
+    np.testing.assert_allclose([fit.theta, stderr], [y.mean(), y.std() / np.sqrt(101)])
+
+
+def test_faults_are_named():
+    with pytest.raises(ValueError, match="nan in row 77"):
+        jaxroot.solve(mean, np.where(np.arange(101) == 77, np.nan, y), 0.0, mesh=LINE)
+    with pytest.raises(TypeError, match="must be a jax.sharding.Mesh"):
+        jaxroot.solve(mean, y, 0.0, mesh=jax.devices())
