@@ -61,11 +61,13 @@ def solve(path: Path, cap: int) -> dict:
     if path.suffix == ".parquet":
         stream = jaxroot.Stream.from_parquet(path, ([str(i) for i in range(WIDTH)], str(WIDTH)))
     fit = jaxroot.solve(jaxroot.models.logistic(), stream)
+    # Unlike `ru_maxrss`, this does not start from the parent's peak.
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     return {
         "status": str(fit.status),
         "passes": float(fit.passes),
         "largest error": float(np.abs(fit.theta - TRUTH).max()),
-        "peak MB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6),
+        "peak MB": round(int(peak) * 1024 / 1e6),
     }
 
 
