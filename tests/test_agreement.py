@@ -73,6 +73,14 @@ def test_covariance(way):
     data, mesh = WAYS[way]
     found = jaxroot.sandwich(MODEL, data, EXACT.params, mesh=mesh)
     np.testing.assert_allclose(found.cov, EXACT.cov_params(), rtol=1e-9)
+    found = jaxroot.sandwich(
+        MODEL, data, EXACT.params, clusters=CLUSTERS, correction="HC1", mesh=mesh
+    )
+    expected = OLS.fit(cov_type="cluster", cov_kwds={"groups": CLUSTERS})
+    np.testing.assert_allclose(found.cov, expected.cov_params(), rtol=1e-9)
+    found = jaxroot.sandwich(MODEL, data, EXACT.params, lags=3, mesh=mesh)
+    expected = OLS.fit(cov_type="HAC", cov_kwds={"maxlags": 3})
+    np.testing.assert_allclose(found.cov, expected.cov_params(), rtol=1e-9)
 
 
 @every_way
@@ -84,8 +92,8 @@ def test_stability(way):
 
 
 def test_hand_written_product_never_makes_sparse_rows_dense():
-    # Dense, these rows would take 320 GB.
-    n = d = 200_000
+    # Dense, these rows would take 80 GB.
+    n = d = 100_000
     matrix = scipy.sparse.diags_array(np.linspace(1, 2, d), format="csr")
     target = rng.normal(size=n)
 

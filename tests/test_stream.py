@@ -213,7 +213,7 @@ def nudged():
     ],
 )
 def test_a_different_second_pass_is_never_a_root(second, message):
-    with pytest.raises(jaxroot.SolveError, match=message):
+    with pytest.raises(ValueError, match=message):
         solve(by_pass([(X, y)], second))
 
 
@@ -232,7 +232,7 @@ def test_empty_and_exhausted_streams_are_refused():
         with pytest.raises(ValueError, match="no rows"):
             solve(by_pass(nothing))
     once = batches((X, y))
-    with pytest.raises(jaxroot.SolveError, match="fresh iterable"):
+    with pytest.raises(ValueError, match="fresh iterable"):
         solve(Stream(lambda: once))
     with pytest.raises(TypeError, match="needs a function"):
         Stream(batches((X, y)))

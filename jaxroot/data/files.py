@@ -50,6 +50,8 @@ def parquet_batches(path: Any, columns: Any) -> MakeBatches:
     names = list(dict.fromkeys(jax.tree.leaves(groups)))
     if not names or [] in groups or not all(isinstance(name, str) for name in names):
         raise TypeError(f'`columns` must hold names, as in (["a", "b"], "y"), not {columns!r}.')
+    if isinstance(path, list | tuple) and not path:
+        return lambda: iter(())  # one process's share of the files may be none
     source = os.fspath(path) if isinstance(path, str | os.PathLike) else list(map(os.fspath, path))
     dataset = require("pyarrow.dataset", "io").dataset(source, format="parquet")
     parquet = require("pyarrow.parquet", "io")
@@ -57,7 +59,9 @@ def parquet_batches(path: Any, columns: Any) -> MakeBatches:
     def batches() -> Iterator[Any]:
         # One file at a time, through a small buffer: Arrow's scanner reads far ahead.
         for name in dataset.files:
-            with parquet.ParquetFile(name, buffer_size=2**16, pre_buffer=False) as file:
+            with parquet.ParquetFile(
+                name, buffer_size=2**16, pre_buffer=False, filesystem=dataset.filesystem
+            ) as file:
                 _check_columns(names, file.schema_arrow.names, name)
                 for batch in file.iter_batches(_batch_rows(file.metadata), columns=names):
                     yield tree.unflatten([_leaf(batch, group) for group in groups])
