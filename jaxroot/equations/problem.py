@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxroot.data.batch import Batch
 from jaxroot.data.resident import weigh
@@ -16,6 +15,7 @@ from jaxroot.data.source import Source
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import Traced
 from jaxroot.numerics import krylov
+from jaxroot.numerics.arrays import Array
 from jaxroot.numerics.control import on_host
 from jaxroot.numerics.floats import epsilon
 from jaxroot.numerics.jacobian import AnyJacobian, DiagonalJacobian, Jacobian

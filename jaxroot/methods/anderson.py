@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.methods import newton
 from jaxroot.methods.base import FullBatch, Point, Review, View, check_count, settings, static
 from jaxroot.methods.search import loss_noise
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.control import choose
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.numerics.jacobian import DiagonalJacobian, distance

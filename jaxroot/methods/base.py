@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxroot.equations.parameters import Layout
+from jaxroot.numerics.arrays import Array
 from jaxroot.numerics.control import is_traced
 from jaxroot.numerics.scatter import Scatter
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.equations.parameters import Layout
 from jaxroot.methods.anderson import Anderson
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
 from jaxroot.methods.recursion import Recursion, times_Q
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.control import repeat, when
 from jaxroot.numerics.floats import all_finite, epsilon, irregular, or_one
 

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.methods.base import FullBatch, Point, Review, View, check_count, settings, static
 from jaxroot.methods.search import Line
-from jaxroot.numerics.arrays import put, xp
+from jaxroot.numerics.arrays import Array, put, xp
 from jaxroot.numerics.control import repeat, when
 from jaxroot.numerics.floats import or_one
 

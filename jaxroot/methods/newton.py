@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.equations.parameters import Layout
 from jaxroot.equations.problem import refuse_wide
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
 from jaxroot.methods.search import Line
-from jaxroot.numerics.arrays import solve_lower, xp
+from jaxroot.numerics.arrays import Array, solve_lower, xp
 from jaxroot.numerics.control import choose, when
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.numerics.jacobian import DiagonalJacobian, distance

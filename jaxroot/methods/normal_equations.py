@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jax import Array
-
 from jaxroot.methods.base import Point, Review, View, settings
 from jaxroot.methods.newton import Memory, Newton
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 
 
 @settings

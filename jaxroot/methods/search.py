@@ -7,10 +7,9 @@ is a gradient and c = p, then φ is the slope of the loss, and this is a Wolfe s
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.methods.base import Point
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.floats import all_finite, epsilon
 
 _MAX_TRIES = 30

@@ -80,6 +80,7 @@ class Softmax(LinearModel):
         if self.reference or not self.intercept:
             return value, loss
         # Unpenalised intercepts could all shift together. This picks the ones that sum to zero.
+        assert loss is not None
         drift = jnp.mean(theta[0])
         pull = jnp.zeros_like(theta).at[0].set(drift)
         return value - pull, loss + len(self.classes) * drift**2 / 2

@@ -6,13 +6,16 @@ NumPy for a small problem or a stream.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 import scipy
+
+# An array or a scalar of either library.
+Array: TypeAlias = Any
 
 
 class _Namespace:

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from jax import Array
 
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 
 
 def epsilon(like: Any) -> float:

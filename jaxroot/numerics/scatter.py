@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
-from jaxroot.numerics.arrays import solve_lower, xp
+from jaxroot.numerics.arrays import Array, solve_lower, xp
 from jaxroot.numerics.floats import all_finite, epsilon, or_one, ratio
 
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jaxroot.equations.problem import Means, Problem, staged
 from jaxroot.methods.base import FullBatch, Point, Review, View
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.control import choose, is_traced, on_host, when
 from jaxroot.numerics.floats import all_finite, epsilon
 from jaxroot.numerics.jacobian import distance

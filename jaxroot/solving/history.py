@@ -1,9 +1,8 @@
 """The residual against passes, for a run of any length, in a fixed space."""
 
 import numpy as np
-from jax import Array
 
-from jaxroot.numerics.arrays import put, xp
+from jaxroot.numerics.arrays import Array, put, xp
 
 _EVERY_TURN, _PER_DOUBLING, _SLOTS = 48, 6, 128
 

@@ -30,7 +30,7 @@ def _derivative(find: Any, primals: Any, tangents: Any) -> tuple[Outcome, Outcom
     moves = {i: t for i, t in enumerate(jax.tree.leaves(tangents[0])) if _is_real(t)}
 
     def value(moved: dict[int, Array]) -> Array:
-        problem = tree.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+        problem = jax.tree.unflatten(tree, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
         return differentiable(problem, theta).value(theta)
 
     _, push = jax.jvp(value, ({i: leaves[i] for i in moves},), (moves,))

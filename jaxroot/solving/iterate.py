@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from jaxroot.equations.problem import Problem, precisely
 from jaxroot.equations.setup import set_up
 from jaxroot.methods.base import FullBatch, Method, check_count
 from jaxroot.methods.fixed_point import FixedPoint
+from jaxroot.numerics.arrays import Array
 from jaxroot.numerics.control import is_traced, loop, on_host
 from jaxroot.solving import driver
 from jaxroot.solving.messages import find_bad_row

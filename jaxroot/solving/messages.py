@@ -16,6 +16,7 @@ from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.recursion import times_Q
+from jaxroot.numerics.jacobian import Jacobian
 from jaxroot.solving.routes import HIDDEN_JUMP
 from jaxroot.solving.status import Outcome, Status
 from jaxroot.theory import spectrum
@@ -126,7 +127,7 @@ def _step_advice(setup: Setup, method: FixedPoint) -> str:
         return " jaxroot.stability gives the largest stable step."
     means = problem.measure(setup.theta, "jacobian")
     matrix = np.asarray(jax.vmap(lambda column: times_Q(method.Q, column))(means.jacobian.T))
-    if not (jacobian := problem.factor_jacobian(matrix)).full_rank:
+    if not (jacobian := Jacobian.of(matrix)).full_rank:
         return ""
     if limit := spectrum.max_step(spectrum.eigenvalues_of(matrix, jacobian.inverse)):
         return f" At theta0 the largest stable step is {limit:.3g}."

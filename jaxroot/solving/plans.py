@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxroot.equations.problem import Problem, staged
 from jaxroot.methods.anderson import Anderson
@@ -15,6 +14,7 @@ from jaxroot.methods.base import FullBatch, Method, settings
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
+from jaxroot.numerics.arrays import Array
 from jaxroot.numerics.control import is_traced, on_host, when
 from jaxroot.numerics.floats import epsilon, irregular
 from jaxroot.solving import driver, history, orthogonal

@@ -67,8 +67,8 @@ def solve(
     def find(problem: Problem, how: Any) -> Outcome:
         if not problem.source.compiled and is_traced((problem, how)):
             raise TypeError("A Stream, or data on several processes, cannot be under jit or vmap.")
-        start, method, *limits = how
-        return find_root(problem, start, method, Limits(*limits, watch))
+        start, method, tol, max_steps = how
+        return find_root(problem, start, method, Limits(tol, max_steps, watch))
 
     how = setup.theta, bound, tol, max_steps
     try:

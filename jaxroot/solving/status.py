@@ -3,7 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
-from jax import Array
+from jaxroot.numerics.arrays import Array
 
 
 class Status(enum.IntEnum):

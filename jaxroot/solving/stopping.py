@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.methods.base import View
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.floats import epsilon, ratio
 
 

@@ -1,10 +1,9 @@
 """From a halted run to a status: is it a root, and if not, why not?"""
 
 import numpy as np
-from jax import Array
 
 from jaxroot.equations.problem import Problem, staged
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.control import loop, on_host, when
 from jaxroot.numerics.floats import all_finite, epsilon, irregular, or_one, ratio
 from jaxroot.numerics.jacobian import distance, equilibrate
