@@ -1,6 +1,8 @@
 """Rows as the endless sequence of samples that a stochastic method consumes."""
 
 import functools
+import math
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from jax import Array
 
 from jaxroot.data.batch import Batch
 from jaxroot.data.resident import Resident
-from jaxroot.numerics.floats import or_one
+from jaxroot.data.sparse import Sparse
 from jaxroot.numerics.shuffle import scrambled, shuffled
 
 ORDERS = ("cycle", "shuffle", "replace")
@@ -41,18 +43,21 @@ class Walk:
     rows: Resident
     length: Any
     ends: Any  # the samples up to the end of each row; None if every row is one
-    mean_weight: Any
+    mean_weight: Any  # None if there are no weights
     key: Array
     order: str = field(metadata={"static": True})
 
     @property
-    def weighted(self) -> bool:
-        return self.ends is not None or self.rows.sampling is not None
+    def row_size(self) -> int:
+        """How many numbers `take` holds for each sample."""
+        return sum(
+            leaf.capacities[0] if isinstance(leaf, Sparse) else math.prod(leaf.shape[1:])
+            for leaf in self.rows.leaves
+        )
 
     def take(self, cursor: Cursor, size: int) -> Batch:
         """The next `size` samples."""
-        index = self.index(cursor, size)
-        return self.share_out(self.rows.take(index))
+        return self.share_out(self.rows.take(self.index(cursor, size)))
 
     def index(self, cursor: Cursor, size: int) -> Array:
         """The row of each of the next `size` samples."""
@@ -98,15 +103,34 @@ def walk_over(source: Any, order: str, key: Any) -> Any:
 
 @walk_over.register
 def _walk_resident(source: Resident, order: str, key: Any) -> Walk:
-    return Walk(source, *_survey(source.count, source.sampling, key, source.length), order)
+    return _walk(source, order, key, None)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _survey(count: Any, sampling: Any, key: Any, rows: int) -> tuple[Any, ...]:
-    length, ends, weight = jnp.int32(rows), None, 1.0 if sampling is None else sampling
+def walks_over(source: Any, order: str, key: Any) -> Generator[Any, None, None]:
+    """One pass, as a walk over each piece. Only rows of the same piece are shuffled together."""
+    if (whole := walk_over(source, order, key)) is not None:
+        yield whole
+        return
+    for number, piece in enumerate(source.pieces()):
+        yield _walk(piece, order, key, number or None)
+
+
+def _walk(rows: Resident, order: str, key: Any, number: int | None) -> Walk:
+    filled = rows.length if rows.filled is None else rows.filled
+    return Walk(rows, *_survey(rows.count, rows.sampling, filled, key, number), order)
+
+
+@jax.jit
+def _survey(count: Any, sampling: Any, filled: Any, key: Any, number: Any) -> tuple[Any, ...]:
+    key = as_key(key) if number is None else jax.random.fold_in(as_key(key), number)
+    length, ends = jnp.asarray(filled, jnp.int32), None
+    if count is None and sampling is None:
+        return length, ends, None, key
+    rows = len(sampling if count is None else count)
+    weight = jnp.where(jnp.arange(rows) < filled, 1.0 if count is None else count, 0)
     if count is not None:
-        most = jnp.maximum(jnp.sum(count) / max(LONGEST_EPOCH - rows, rows), 1)
-        ends = jnp.cumsum(jnp.ceil(count / most).astype(jnp.int32))
-        length, weight = ends[-1], weight * count
-    mean = or_one(jnp.sum(weight) / length) if jnp.ndim(weight) else None
-    return length, ends, mean, as_key(key)
+        unit = jnp.maximum(jnp.sum(weight) / max(LONGEST_EPOCH - rows, rows), 1)
+        ends = jnp.cumsum(jnp.ceil(weight / unit), dtype=jnp.int32)
+        length = ends[-1]
+    weight = weight if sampling is None else weight * sampling
+    return length, ends, jnp.sum(weight) / jnp.maximum(length, 1), key

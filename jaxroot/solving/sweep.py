@@ -19,7 +19,7 @@ from jaxroot.methods.averaging import Average
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.numerics.control import choose
 from jaxroot.numerics.counter import Counter
-from jaxroot.numerics.floats import all_finite
+from jaxroot.numerics.floats import all_finite, or_one
 
 _CHUNK_NUMBERS, _CHUNK_UPDATES = 2**17, 1024
 
@@ -42,10 +42,7 @@ def begin(method: Stochastic, theta: Array) -> State:
 
 @jax.jit
 def estimate(method: Stochastic, state: State) -> Array:
-    theta = method.answer(state.theta, state.memory)
-    if state.average is None:
-        return theta
-    return jnp.where(state.average.count.whole() > 0, state.average.mean, theta)
+    return reported(state._replace(theta=method.answer(state.theta, state.memory)))
 
 
 def chunk_updates(method: Stochastic, equation: Equation, most: int = _CHUNK_UPDATES) -> int:
@@ -54,7 +51,7 @@ def chunk_updates(method: Stochastic, equation: Equation, most: int = _CHUNK_UPD
     return max(1, min(fitting, most, _CHUNK_UPDATES))
 
 
-@functools.partial(jax.jit, static_argnames=("size", "guarded"))
+@functools.partial(jax.jit, static_argnames="size")
 @precisely
 def advance(
     method: Stochastic,
@@ -63,14 +60,13 @@ def advance(
     state: State,
     updates: Any,
     size: int,
-    guarded: bool,
 ) -> State:
-    """Make `updates` updates. If `guarded`, stop before a chunk that ends in NaN or infinity."""
+    """Make `updates` updates, or stop before a chunk that ends in NaN or infinity."""
 
     def visit(carry: tuple[State, Array]) -> tuple[State, Array]:
         state, left = carry
         new = chunk(method, equation, walk, state, jnp.minimum(left, size), size)[0]
-        return guard(new, state) if guarded else new, left - size
+        return guard(new, state), left - size
 
     start = state, jnp.asarray(updates, jnp.int32)
     return lax.while_loop(lambda carry: carry[0].sound & (carry[1] > 0), visit, start)[0]
@@ -124,16 +120,34 @@ def scan_updates(
 
 def batch_total(equation: Equation, walk: Walk, batch: Batch, theta: Array) -> Array:
     """The sum of H over a batch, with weights that average 1 over an epoch."""
-    if len(batch.index) == 1 and not any(equation.sparse):
-        value = equation([leaf[0] for leaf in batch.leaves], theta)
-        return (
-            value * (batch.weight[0] / walk.mean_weight).astype(value.dtype)
-            if walk.weighted
-            else value
-        )
-    if walk.weighted:
-        return equation.value(batch, theta) / jnp.asarray(walk.mean_weight, theta.dtype)
-    return equation.value(batch._replace(count=jnp.ones_like(batch.count)), theta)
+    weight = weights(walk, batch)
+    if len(weight) == 1 and not any(equation.sparse):
+        return weight[0] * equation([leaf[0] for leaf in batch.leaves], theta)
+    return equation.value(batch._replace(count=weight, sampling=None), theta)
+
+
+def weights(walk: Walk, batch: Batch) -> Array:
+    if walk.mean_weight is None:
+        return jnp.ones_like(batch.count)  # a constant, which the compiler drops
+    return (batch.weight / or_one(walk.mean_weight)).astype(batch.count.dtype)
+
+
+@jax.jit
+@precisely
+def straddle(
+    method: Stochastic, equation: Equation, parts: list[tuple[Walk, Cursor, Any]], state: State
+) -> State:
+    """One update, from a batch that is made of some samples of each of several walks."""
+
+    def total(_: None, theta: Array) -> Array:
+        value = jnp.zeros_like(theta)
+        for walk, cursor, samples in parts:
+            batch = walk.take(cursor, method.batch_size)
+            weight = jnp.where(jnp.arange(method.batch_size) < samples, weights(walk, batch), 0)
+            value += equation.value(batch._replace(count=weight, sampling=None), theta)
+        return value
+
+    return guard(scan_updates(method, total, None, state, 1, 1)[0], state)
 
 
 @functools.partial(jax.jit, static_argnames=("kept", "every"))

@@ -1,0 +1,101 @@
+"""Incremental Newton over growing batches, which reads each row once.
+
+Each batch is summed at the θ of its day and stands in by its linearisation from then on. What that
+leaves out is estimated on the pilot, which is kept: the equation that is solved is
+
+    G(θ) ≈ Gₚ(θ) + Σ_b (mass_b/mass)·[(G_b − Gₚ)(θ_b) + (A_b − Aₚ)(θ_b)·(θ − θ_b)].
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxroot.equations.parameters import Layout
+from jaxroot.equations.problem import Means, precisely, refuse_wide
+from jaxroot.methods.base import Method, check_count, settings, static
+from jaxroot.methods.stochastic import check_key
+from jaxroot.numerics.jacobian import Jacobian
+
+
+class Sums(NamedTuple):
+    n: Array
+    mass: Array
+    value: Array  # Σ H
+    jacobian: Array  # Σ ∂H/∂θ
+    scatter: Array  # Σ HHᵀ
+
+    def means(self) -> Means:
+        scatter = self.scatter / self.mass * (self.n / self.mass)
+        return Means(self.n, self.value / self.mass, None, self.jacobian / self.mass, scatter)
+
+    def at(self, shift: Array) -> "Sums":
+        return self._replace(value=self.value + self.jacobian @ shift)
+
+
+class Memory(NamedTuple):
+    theta: Array
+    plain: Sums  # over every row so far, linearised to θ
+    proxy: Sums  # the same, with the pilot standing in for each batch
+    steps: Array
+
+
+@settings
+@dataclass(frozen=True)
+class OnePass(Method):
+    """Newton steps over growing batches. It reads the data once, and brings its covariance.
+
+    A pilot of the first rows is held and solved, and is enlarged until it determines every
+    parameter well. Each later batch is a quarter of the rows seen. Arrays are read in a shuffled
+    order; a stream should come in a random one. H must be smooth. The solution has `cov`, `stderr`
+    and `interval()`.
+
+    Args:
+        pilot: The rows in the first pilot; by default 64 for each parameter, and at least 1,024.
+        key: A `jax.random.key` or a seed, for the order and for a `Sampler`. The default is 0.
+
+    >>> fit = jaxroot.solve(lambda x, theta: x - theta, np.arange(5001.0), 0.0, jaxroot.OnePass())
+    >>> print(fit.theta.round(6), fit.passes)
+    2500.0 1.0
+    """
+
+    _: KW_ONLY
+    pilot: int | None = static(None)
+    key: Any = None
+
+    stochastic = True
+
+    def __post_init__(self) -> None:
+        if self.pilot is not None:
+            check_count(self.pilot, "pilot")
+        check_key(self.key)
+
+    def bind(self, layout: Layout) -> Method:
+        refuse_wide(layout.size, layout.dtype, self.name, "SGD() and LBFGS() need none.")
+        return self
+
+
+@jax.jit
+@precisely
+def update(memory: Memory, batch: Sums, pilot: Sums, max_steps: Any) -> Memory:
+    """Take in a batch, and make a Newton step. Both sums are at the current θ."""
+    plain = jax.tree.map(jnp.add, memory.plain, batch)
+    proxy = jax.tree.map(jnp.add, memory.proxy, _scaled(pilot, batch.mass))
+    sums = corrected(Memory(memory.theta, plain, proxy, memory.steps), pilot)
+    moves = memory.steps < max_steps
+    theta = memory.theta + jnp.where(moves, Jacobian.of(sums.jacobian).newton(sums.value), 0)
+    shift = theta - memory.theta
+    return Memory(theta, plain.at(shift), proxy.at(shift), memory.steps + moves)
+
+
+def corrected(memory: Memory, pilot: Sums) -> Sums:
+    """The sums that a second pass would find, given the pilot's at the current θ."""
+    plain, now = memory.plain, _scaled(pilot, memory.plain.mass)
+    sums = jax.tree.map(lambda plain, now, then: plain + (now - then), plain, now, memory.proxy)
+    return sums._replace(n=plain.n, mass=plain.mass)
+
+
+def _scaled(sums: Sums, mass: Array) -> Sums:
+    return jax.tree.map(lambda total: total * (mass / sums.mass), sums)
