@@ -53,7 +53,7 @@ class Draws:
     wanted: Any  # the rows that `solve` draws
     dtype: Any = field(metadata={"static": True})
     key: Any = None
-    length: Any = np.int32(LONGEST_EPOCH)
+    length: Any = LONGEST_EPOCH
 
     compiled = True
     rows = mean_weight = None

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxroot.data.resident import Resident, add_compensated
@@ -37,7 +36,7 @@ class Span(_Part):
     walk: Any
     first: Any
     last: Any
-    epoch: Any = np.int32(0)
+    epoch: Any = 0
     compiled = True
 
     def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:

@@ -2,7 +2,7 @@
 
 θ is split into the block W that multiplies the sparse row x, and a few `rest`. The form is
 
-    η = x·W        H_W = x ⊗ c(row, η, rest) − decay·W        H_rest = affine in rest and in small terms,
+    η = x·W      H_W = x ⊗ c(row, η, rest) − decay·W      H_rest affine in rest and small terms,
 
 which covers every regression with an intercept, dense columns and an l2 penalty.
 """

@@ -16,7 +16,7 @@ from jaxroot.numerics.floats import irregular, or_one
 
 # Where QA = −I, the step after t samples is _GAIN·ρ^(−1/3)·t^(−2/3), with ρ the pilot's rarity.
 # That balances the bias of a large step against the lag of the average behind a small one.
-_GAIN = 0.5
+_GAIN = 2.0
 
 
 class Decay(NamedTuple):
@@ -51,7 +51,8 @@ def from_pilot(method: SGD, view: View, rarity: Array, samples: Array) -> SGD:
     k, (Q, scale) = method.batch_size, _preconditioner(method, view)
     samples = jnp.maximum(samples, 4 * rarity)
     first = _GAIN * rarity ** (-1 / 3) * samples ** (-2 / 3)
-    return _with_step(method, Decay(scale * first, samples / k, scale * 0.5 / k), Q)
+    most = 0.5 / jnp.maximum(rarity, k)
+    return _with_step(method, Decay(scale * first, samples / k, scale * most), Q)
 
 
 @jax.jit

@@ -90,7 +90,7 @@ def _note(solution: "Solution", name: str) -> Array:
     notes = solution._notes
     if "single_pass" not in notes:
         raise ValueError(
-            f"Only OnePass and a single averaged epoch of SGD bring their own intervals. {_SANDWICH}"
+            f"Only OnePass and one averaged epoch of SGD bring their own intervals. {_SANDWICH}"
         )
     if name not in notes:
         raise ValueError(
