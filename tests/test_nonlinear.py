@@ -46,9 +46,10 @@ def test_float32_under_vmap(float32):
     np.testing.assert_allclose(fits.theta["rate"][:2], scipys(X, Y)[0], rtol=1e-4)
 
 
-def test_parameters_that_cannot_be_told_apart_are_singular():
+def test_parameters_that_cannot_be_told_apart_are_no_root():
     model = nonlinear_least_squares(lambda x, theta: theta[0] * jnp.exp(theta[1] - x))
-    assert jaxroot.solve(model, (X, Y), np.ones(2), throw=False).status == jaxroot.Status.SINGULAR
+    with pytest.raises(jaxroot.SolveError, match=r"theta\[0\], theta\[1\]"):
+        jaxroot.solve(model, (X, Y), np.ones(2))
 
 
 def test_bad_input_is_refused():
