@@ -180,7 +180,7 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     numbers = {i: leaf for i, leaf in enumerate(leaves) if _is_number(leaf)}
 
     def call(numbers: dict[int, Any], *args: Any) -> Any:
-        return tree.unflatten([numbers.get(i, leaf) for i, leaf in enumerate(leaves)])(*args)
+        return jax.tree.unflatten(tree, [numbers.get(i, x) for i, x in enumerate(leaves)])(*args)
 
     # A graph that recorded the caller's mesh could not run on one device's share of the rows.
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))

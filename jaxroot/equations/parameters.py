@@ -66,7 +66,7 @@ class Layout:
             extra = sum(map(math.prod, shapes)) > self.size
             raise ValueError(
                 f"H must return the shape of θ, {self.tree.unflatten(self.shapes)}, "
-                f"but returned {tree.unflatten(shapes)}."
+                f"but returned {jax.tree.unflatten(tree, shapes)}."
                 + (" For more equations than parameters, use jaxroot.gmm." if extra else "")
             )
         if any(jnp.iscomplexobj(leaf) for leaf in leaves):
