@@ -226,7 +226,7 @@ def test_wide_problems_give_chosen_standard_errors():
     bread = (picks - picks @ A.T @ kernel @ A) / (n * l2)  # by Woodbury's identity
     influences = (A @ bread.T) * (y - A @ theta)[:, None] - l2 * bread @ theta
 
-    found = sandwich(model, (A, y), theta, parameters=chosen)
+    found = sandwich(model, (A, y), theta, parameters=[0, "x[1]", "x[77]"])
     np.testing.assert_allclose(found.cov, influences.T @ influences, 1e-6)
     sums = influences.reshape(-1, 6, 3).sum(axis=1)
     found = sandwich(model, (A, y), theta, contrasts=picks, clusters=ids)

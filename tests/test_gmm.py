@@ -127,5 +127,7 @@ def test_refusals():
         fit(weight=np.eye(2))
     with pytest.raises(ValueError, match="semidefinite"):
         fit(weight=np.diag([1.0, 1, 1, -1]))
+    with pytest.raises(ValueError, match="jump"):
+        gmm(lambda row, theta: row[0] * (0.5 - (row[1] < theta)), (Z, Y), 0.0)
     with pytest.raises(TypeError, match="differentiated"):
         jax.grad(lambda Y: fit(Y=Y).theta[0])(Y)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.optimize
 import scipy.stats
 from problems import design, linear_H, logistic_data, logistic_H, mean_H, numpy_logistic, poisson_H
 
@@ -101,6 +102,7 @@ def test_a_nearby_theta_is_accepted_and_a_far_one_is_not(fit):
 def test_an_exact_fit_is_a_root(digits):
     found = sandwich(poisson_H, (np.eye(2), np.array([2.0, 5.0])), np.log([2, 5]).round(digits))
     np.testing.assert_allclose(found.stderr, 0, atol=1e-7)
+    assert "no more observations than parameters" in found.summary()
 
 
 def test_an_equation_with_no_noise_may_be_typed_out():
@@ -152,6 +154,20 @@ def test_under_vmap_a_failure_is_nan():
     assert "no covariance" in repr(jax.tree.map(lambda x: x[2], batch))
     with pytest.raises(ValueError, match="batch"):
         batch.summary()
+
+
+def test_exact_quantiles_are_roots_under_vmap():
+    rng, model = np.random.default_rng(0), jaxroot.models.quantile(0.9)
+    X = np.stack([np.ones((40, 100)), rng.lognormal(size=(40, 100))], axis=-1)
+    y = X.sum(axis=-1) + rng.normal(size=(40, 100))
+    duals = [
+        scipy.optimize.linprog(-y, A_eq=X.T, b_eq=0.1 * X.sum(0), bounds=(0, 1))
+        for X, y in zip(X, y, strict=True)
+    ]
+    thetas = np.array([-dual.eqlin.marginals for dual in duals])
+    batch = jax.jit(jax.vmap(lambda *row: sandwich(model, row[:2], row[2])))(X, y, thetas)
+    assert np.isfinite(batch.stderr).all()
+    np.testing.assert_allclose(np.median(batch.stderr, axis=0), thetas.std(axis=0), 0.4)
 
 
 def test_a_standard_error_has_a_derivative():

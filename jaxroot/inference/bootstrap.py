@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxroot.data.resident import Resident
+from jaxroot.data.walk import as_key
 from jaxroot.equations.problem import Problem, precisely, refuse_wide
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import fetched, namespace, placed
 from jaxroot.inference.clusters import Grouping, read_clusters
-from jaxroot.inference.contrasts import as_key
 from jaxroot.inference.dependence import checked_blocks, cluster_sums
 from jaxroot.inference.distributions import check_level
 from jaxroot.inference.leverage import POWERS
@@ -127,14 +128,13 @@ def bootstrap(
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
     generator = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
-    counts, units = (), None
-    if groupings or not refit:
-        source, plain = root.problem.source, influence_at(root)
-        units = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
+    source, plain = root.problem.source, influence_at(root)
+    counts: tuple[Any, ...] = ()
+    units: Any = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
     if groupings:
         check_order(source, plain, "`clusters`")
         ((sums, _, count),) = cluster_sums(source, plain, groupings, apart=True)
-        counts, units = (count,), iter([sums])
+        counts, units = (count,), [sums]
     if refit:
         replicates = _refitted(setup, root, groupings, draws, generator)
     else:
@@ -153,7 +153,7 @@ def bootstrap(
         n=root.means.n,
         df=np.float64(counts[0] - 1) if counts else None,
         n_clusters=counts,
-        residual=root.residual,
+        residual=root.distance,
         names=setup.names,
         correction="bootstrap" if refit else "multiplier bootstrap",
         replicates=layout.unflatten(replicates.astype(layout.dtype)),
@@ -217,6 +217,6 @@ def _refit(problem: Problem, counts: Array, start: Array, method: Method) -> Arr
     def one(count: Array) -> Array:
         resampled = replace(problem, source=replace(problem.source, count=count))  # type: ignore[type-var]
         outcome = find_root(resampled, start, method, Limits(None, None, Watch(False)))
-        return jax.numpy.where(outcome.status == Status.CONVERGED, outcome.theta, np.nan)
+        return jnp.where(outcome.status == Status.CONVERGED, outcome.theta, np.nan)
 
     return jax.vmap(one)(counts)

@@ -91,6 +91,7 @@ def _split(clusters: Any) -> list[Any]:
 
 
 def _as_ids(way: Any) -> Any:
+    ids: Any
     if is_traced(way):
         ids = jnp.asarray(way)
     elif isinstance(way, list | tuple) or np.ma.is_masked(way):

@@ -1,8 +1,10 @@
 """Functions and combinations of parameters, and statements about several at once."""
 
+import contextlib
 import difflib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +14,8 @@ import scipy.sparse
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxroot.data.walk import as_key
+from jaxroot.equations.parameters import Names
 from jaxroot.equations.problem import WIDE, refuse_wide
 from jaxroot.inference.algebra import fetched, namespace, placed
 from jaxroot.inference.distributions import check_level, upper_tail
@@ -52,11 +56,29 @@ def positions(chosen: Any, names: Sequence[str]) -> list[int]:
 
 
 def _position(name: str, names: Sequence[str]) -> int:
-    try:
-        return names.index(name)
-    except ValueError:
-        near = difflib.get_close_matches(name, names[:1000], cutoff=0)
-        raise ValueError(f"No parameter is named {name!r}. The nearest names: {near}.") from None
+    wide = isinstance(names, Names) and len(names) > WIDE
+    for place in _likely_places(name, names) if wide else range(len(names)):
+        if names[place] == name:
+            return place
+    near = difflib.get_close_matches(name, names[:1000], cutoff=0)
+    raise ValueError(f"No parameter is named {name!r}. The nearest names: {near}.")
+
+
+def _likely_places(name: str, names: Any) -> Iterator[int]:
+    """Read the labels back from a name, since writing out millions of names is slow."""
+    first = 0
+    for prefix, axes in names.blocks:
+        labels = name[len(prefix) + 1 : -1] if prefix else name
+        shape = tuple(map(len, axes))
+        with contextlib.suppress(ValueError):
+            position = [
+                axis.index(int(label))
+                if isinstance(axis, range)
+                else [*map(str, axis)].index(label)
+                for axis, label in zip(axes, labels.rsplit(", ", len(axes) - 1), strict=False)
+            ]
+            yield first + (int(np.ravel_multi_index(position, shape)) if axes else 0)
+        first += math.prod(shape)
 
 
 def picking(places: Sequence[int], size: int) -> np.ndarray:
@@ -153,11 +175,6 @@ def wald(estimate: Any, cov: Any, value: Any, df: Any, dtype: Any) -> WaldTest:
     gap = (estimate - value) / spread
     statistic = xp.where(testable, gap @ arrays.xp.linalg.inv(matrix) @ gap, xp.nan)
     return WaldTest(placed(statistic, dtype), rank, placed(upper_tail(statistic, rank, df), dtype))
-
-
-def as_key(key: Any) -> Array:
-    """A JAX key, from one or from a seed. None is seed 0."""
-    return jax.random.key(key or 0) if key is None or isinstance(key, int | np.integer) else key
 
 
 def sup_t(cov: Array, df: Any, level: float, key: Any, draws: int) -> Array:

@@ -1,7 +1,7 @@
 """The generalised method of moments, for more equations than parameters."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,30 +10,24 @@ from jax import Array
 
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.model import Model
-from jaxroot.equations.problem import Means, precisely, refuse_wide
+from jaxroot.equations.probing import jumping, jumps_anywhere, switches_of
+from jaxroot.equations.problem import precisely, refuse_wide
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
 from jaxroot.inference import dependence
 from jaxroot.inference.algebra import Inverse, fetched, namespace, placed, transformed
-from jaxroot.inference.clusters import Grouping, read_clusters
+from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.distributions import upper_tail
+from jaxroot.inference.gmm_steps import Plan, State
 from jaxroot.inference.objective import Objective, measure_moments
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import refuse_singular
-from jaxroot.inference.rows import Influence, check_order, total_weight
+from jaxroot.inference.rows import total_weight
 from jaxroot.inference.weighting import given_weight, inverse_root
 from jaxroot.methods.base import check_count
-from jaxroot.methods.newton import Newton
-from jaxroot.numerics.control import is_traced, loop
-from jaxroot.numerics.floats import epsilon, or_one
-from jaxroot.solving.plans import run_method
-from jaxroot.solving.progress import Limits, Watch
-from jaxroot.solving.solve import _report
-from jaxroot.solving.status import Status
+from jaxroot.numerics.control import is_traced, on_host
+from jaxroot.numerics.floats import epsilon
 
 COVARIANCES = ("updated", "last_weight", "sandwich")
-
-_SCALINGS = 20  # the most rounds that the default first step takes
-_ROUNDS = 200  # the most for steps="iterate"
 
 
 @jax.tree_util.register_dataclass
@@ -75,6 +69,7 @@ def gmm(
     clusters: Any = None,
     lags: int | str | None = None,
     covariance: str = "updated",
+    max_steps: int | None = None,
     mesh: Any = None,
 ) -> GMM:
     """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
@@ -93,6 +88,7 @@ def gmm(
         lags: As for `sandwich`: S is then Newey and West's.
         covariance: "updated" is (DᵀS⁻¹D)⁻¹/n with S at the estimate, and "last_weight" is
             (DᵀWD)⁻¹/n. "sandwich" holds for any W, and is always used after only one step.
+        max_steps: The most Newton steps in each minimisation.
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
 
     >>> both = np.array([[1.0, 2.0], [2.0, 1.0], [4.0, 5.0], [5.0, 4.0]])  # two readings each
@@ -102,16 +98,21 @@ def gmm(
     """
     _check_options(data, steps, covariance)
     dependence.check_lags(lags, clusters)
+    if max_steps is not None:
+        check_count(max_steps, "max_steps")
     setup, objective = _set_up(moments, data, theta0, mesh)
     size, dtype = objective.equation.function.graph.outputs[0].size, setup.layout.dtype
     first = None if weight is None else given_weight(weight, size)
     groupings = read_clusters(clusters, setup, data, mesh)
     objective, start = _constant((objective, setup.theta))
     objective = replace(objective, mass=total_weight(objective.source))
+    smooth = _is_smooth(objective, start)
     means = measure_moments(objective, start)
     lags = dependence.choose_lags(lags, objective.source, means.n)
     spare = size - start.size
-    plan = _Plan(setup, objective, groupings, lags, bool(center), first, steps if spare else 1)
+    plan = Plan(
+        setup, objective, groupings, lags, bool(center), first, steps if spare else 1, max_steps
+    )
 
     end = plan.run(start, means)
     xp, n, eps = namespace(end), means.n, epsilon(start)
@@ -128,7 +129,8 @@ def gmm(
     if by_sandwich:
         cov = transformed(inverse.matrix @ slopes.T @ whiten.T @ whiten, S / n, eps)
 
-    ok = end.ok & inverse.exists
+    # A jump may have no size at the start.
+    ok = end.ok & inverse.exists & smooth & _is_smooth(objective, end.theta)
     j = n * xp.sum((end.whiten @ value) ** 2)
     if not spare:
         ok &= _is_root(end, eps)
@@ -157,94 +159,24 @@ def gmm(
     )
 
 
-class _State(NamedTuple):
-    theta: Array
-    means: Means  # of the moments, at θ
-    whiten: Any  # the root of the W that gave θ
-    steps: Any  # those that are finished: the default first one takes several rounds
-    rounds: Any
-    still: Any  # whether the last round left θ where it was
-    ok: Any
+def _is_smooth(objective: Objective, theta: Array) -> Any:
+    """Autodiff sees no jump, so would give the wrong D."""
+    switches = switches_of(objective.equation)
+    jumps: Any = np.False_
+    if switches.steps:
+        jumps = on_host(jumping(objective, theta)).any()
+    if switches.hidden:
+        jumps = jumps | on_host(jumps_anywhere(objective, theta))
+    if not is_traced(jumps) and jumps:
+        raise ValueError(
+            "The moments jump as θ moves, and `gmm` needs their derivative. Replace each step with "
+            "a sigmoid; or keep as many moments as parameters, and use `solve` and `sandwich`, "
+            "which allow jumps."
+        )
+    return ~jumps
 
 
-@dataclass(frozen=True)
-class _Plan:
-    setup: Setup
-    objective: Objective
-    groupings: list[Grouping]
-    lags: int | None
-    center: bool
-    first: Any
-    steps: Any
-
-    def run(self, start: Array, means: Means) -> _State:
-        xp, size = namespace(means, self.first), len(means.value)
-        most = _ROUNDS if self.steps == "iterate" else self.steps
-
-        def settled(state: _State) -> Any:
-            return (state.steps > 1) & state.still & (self.steps == "iterate")
-
-        zero, no = xp.zeros((), np.int32), xp.zeros((), bool)
-        state = _State(start, means, xp.eye(size, dtype=means.n.dtype), zero, zero, no, ~no)
-        end = loop(lambda s: s.ok & (s.steps < most) & ~settled(s), self._round, state)
-        finished = settled(end) | (self.steps != "iterate")
-        if not is_traced(finished) and not finished:
-            raise ValueError(
-                f"Iterated GMM has not settled after {_ROUNDS} steps, which suggests that the "
-                "moments are weak or at odds. Use steps=2, and look at the J test."
-            )
-        return end._replace(ok=end.ok & finished)
-
-    def spread(self, theta: Array, means: Means) -> tuple[Any, tuple[Any, ...]]:
-        """S, the covariance of √n·ḡ; and the numbers of clusters."""
-        if not (self.groupings or self.lags or self.center):
-            return means.scatter, ()
-        objective, dtype = self.objective, theta.dtype
-        identity, centre = np.eye(len(means.value), dtype=dtype), self.center * means.value
-        rows = Influence(objective.equation, theta, identity, objective.mass, placed(centre, dtype))  # type: ignore[arg-type]
-        if self.groupings or self.lags:
-            check_order(objective.source, rows, "`clusters`" if self.groupings else "`lags`")
-        if not self.groupings:
-            return means.n * dependence.of_rows(objective.source, rows, self.lags), ()
-        total, counts = dependence.of_clusters(objective.source, rows, self.groupings)
-        return means.n * total, counts
-
-    def _round(self, state: _State) -> _State:
-        xp, eps = namespace(state), epsilon(state.theta)
-        whiten = self.first
-        if whiten is None:
-            whiten = xp.diag(or_one(xp.diagonal(state.means.scatter)) ** -0.5)
-        if self.steps != 1 and (xp is jnp or state.steps):
-            efficient = inverse_root(self.spread(state.theta, state.means)[0], eps)
-            whiten = xp.where(state.steps > 0, efficient, whiten)
-        theta, ok = self._minimise(state.theta, whiten)
-        means = measure_moments(self.objective, theta)
-
-        # The move in standard errors, beyond what rounding θ accounts for.
-        scale = or_one(xp.sqrt(xp.diagonal(means.scatter) / means.n))
-        rounding = 16 * eps * xp.abs(means.jacobian) @ xp.abs(fetched(theta))
-        moved = xp.abs(means.jacobian @ (fetched(theta) - fetched(state.theta)))
-        still = xp.all(moved <= 10 * eps**0.55 * scale + rounding)
-        one_round = self.first is not None or len(whiten) == theta.size
-        done = (state.steps > 0) | one_round | still | (state.rounds >= _SCALINGS)
-        whiten = whiten.astype(state.whiten.dtype)
-        return _State(theta, means, whiten, state.steps + done, state.rounds + 1, still, ok)
-
-    def _minimise(self, start: Array, whiten: Any) -> tuple[Array, Any]:
-        objective, method = replace(self.objective, whiten=placed(whiten, start.dtype)), Newton()
-        outcome = run_method(method, objective, start, Limits(None, None, Watch(False)))
-        status, notes = fetched((outcome.status, outcome.notes))
-        ok = (status == Status.CONVERGED) & (notes["definite"] > 0) & (notes["sign"] > 0)
-        if not is_traced(ok) and not ok:
-            if status == Status.CONVERGED:
-                raise ValueError(
-                    "GMM stopped at a maximum or a saddle of its objective. Try another theta0."
-                )
-            _report(replace(self.setup, problem=objective), method, method, outcome, throw=True)
-        return placed(outcome.theta, start.dtype), ok
-
-
-def _is_root(end: _State, eps: float) -> Any:
+def _is_root(end: State, eps: float) -> Any:
     """With no spare moments, a minimum above zero is no answer."""
     xp, (n, value, _, slopes, scatter) = namespace(end), end.means
     rounding = 256 * eps * xp.abs(slopes) @ xp.abs(fetched(end.theta))

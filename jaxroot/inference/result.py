@@ -39,10 +39,11 @@ class Inference(Estimate):
         n: The number of observations: rows, or the sum of their frequency weights.
         df: The degrees of freedom of t intervals and p values; None where they are normal.
         n_clusters: The number of clusters in each way of clustering.
-        residual: The distance of θ from the sample root, in standard errors.
+        residual: The distance of θ from the sample root, in standard errors, if H is smooth.
         names: The parameters' names, in `ravel_pytree` order.
         correction: Which covariance this is.
         lags: The number of Newey–West lags, or None.
+        remarks: Warnings about the fit, which the summary shows.
     """
 
     theta: Any
@@ -54,6 +55,7 @@ class Inference(Estimate):
     names: Sequence[str] = _static()
     correction: str = _static()
     lags: int | None = _static(default=None)
+    remarks: tuple[str, ...] = _static(default=())
 
     @property
     def stderr(self) -> Any:
@@ -151,7 +153,7 @@ class Inference(Estimate):
         return self
 
     def _derived(self, theta: Any, cov: Any, names: Sequence[str]) -> "Inference":
-        kept = ("n", "df", "n_clusters", "residual", "correction", "lags")
+        kept = ("n", "df", "n_clusters", "residual", "correction", "lags", "remarks")
         same = {name: getattr(self, name) for name in kept}
         return Inference(theta=theta, cov=placed(cov, self.cov.dtype), names=names, **same)
 
@@ -195,7 +197,7 @@ class Inference(Estimate):
         return Table(self._title(), self.names, columns, self._notes())
 
     def _title(self) -> str:
-        parts = [f"{float(self.n):,.12g} observations"]
+        parts = [f"{float(self.n):,.12g} observation{'s' * bool(self.n != 1)}"]
         if self.n_clusters:
             parts.append(" × ".join(f"{int(count):,}" for count in self.n_clusters) + " clusters")
         if self.lags is not None:
@@ -206,7 +208,7 @@ class Inference(Estimate):
 
     @precisely
     def _notes(self) -> list[str]:
-        notes, cov = [], fetched(self.cov)
+        notes, cov = list(self.remarks), fetched(self.cov)
         if not np.isfinite(cov).all():
             return ["Warning: there is no covariance. Call again outside jit and vmap to see why."]
         if self.n_clusters and (fewest := min(map(int, self.n_clusters))) < _FEW_CLUSTERS:

@@ -39,10 +39,20 @@ class Root(NamedTuple):
     theta: Array
     reported: Array
     means: Means
+    smoothed: Any  # the G of `smooth`
     inverse: Any  # an `Inverse` of A
     basis: Any = None
     residual: Any = None
     ok: Any = True  # only ever false when traced: otherwise a failure raises
+
+    @property
+    def jumps(self) -> bool:
+        return self.smooth is not self.problem
+
+    @property
+    def distance(self) -> Any:
+        """The residual, unless H jumps: G is then not zero even at the root."""
+        return None if self.jumps else self.residual
 
     @property
     def step(self) -> Any:
@@ -94,13 +104,12 @@ def examine(setup: Setup) -> Root:
     # Rounding θ to a few digits upsets an exact fit, or an equation with no noise. Such a θ
     # stands for the root beside it. Rows that are tied on a jump keep G large even at the root.
     step = root.step if root.basis is None else root.basis @ root.step
-    jumps = root.smooth is not root.problem
-    if jumps or np.all(np.abs(step) <= np.maximum(root.stderr, _last_digits(root))):
+    if root.jumps or np.all(np.abs(step) <= np.maximum(root.stderr, _last_digits(root))):
         exact = _measure(replace(setup, theta=find_exact_root(setup)))
         stderr, digits = exact.stderr, _last_digits(exact)
         allowed = np.where(stderr > 1e6 * epsilon(setup.theta) * digits, stderr, digits)
         if np.all(np.abs(fetched(exact.reported) - fetched(setup.theta)) <= allowed):
-            return exact._replace(residual=np.float64(0) if jumps else _residual(exact))
+            return exact._replace(residual=_residual(exact))
     spread = np.sqrt(np.diagonal(root.means.scatter))
     raise not_a_root(setup, residual, np.abs(root.means.value) / or_one(spread + root.noise))
 
@@ -149,13 +158,14 @@ def refuse_singular(setup: Setup, jacobian: np.ndarray) -> None:
     )
 
 
-def one_pass(problem: Problem, smooth: Problem, theta: Array) -> Means:
-    """G and Σ from `problem`, and A from `smooth`."""
+def one_pass(problem: Problem, smooth: Problem, theta: Array) -> tuple[Means, Any]:
+    """G and Σ from `problem` with A from `smooth`; and the G of `smooth`."""
     if smooth is problem:
         # With the loss, this is the program that a small solve has already compiled.
-        return measured(problem, theta, "value", "loss", "jacobian", "scatter")
-    jacobian = measured(smooth, theta, "jacobian").jacobian
-    return measured(problem, theta, "value", "scatter")._replace(jacobian=jacobian)
+        means = measured(problem, theta, "value", "loss", "jacobian", "scatter")
+        return means, means.value
+    _, value, _, jacobian, _ = measured(smooth, theta, "value", "jacobian")
+    return measured(problem, theta, "value", "scatter")._replace(jacobian=jacobian), value
 
 
 def measured(problem: Problem, theta: Array, *parts: str) -> Means:
@@ -182,8 +192,9 @@ def _measure(setup: Setup) -> Root:
 
 
 def _sum_up(problem: Problem, smooth: Problem, theta: Array) -> Root:
-    means = one_pass(problem, smooth, theta)
-    return Root(problem, smooth, theta, theta, means, Inverse.of(means.jacobian, epsilon(theta)))
+    means, smoothed = one_pass(problem, smooth, theta)
+    inverse = Inverse.of(means.jacobian, epsilon(theta))
+    return Root(problem, smooth, theta, theta, means, smoothed, inverse)
 
 
 def _yardstick(root: Root) -> tuple[Any, Any]:
@@ -202,7 +213,9 @@ def _squared_length(yardstick: tuple[Any, Any], value: Any) -> Any:
 
 def _residual(root: Root) -> Any:
     """√(n·GᵀΣ⁻¹G/d) with Σ centred: uncentred it is at most √(n/d), however wrong θ is."""
-    xp, square = namespace(root.means), _squared_length(_yardstick(root), root.means.value)
+    xp, yardstick = namespace(root.means), _yardstick(root)
+    # The rows that lie on a jump keep G from zero at the root. Smoothing spreads them out.
+    square = xp.minimum(*(_squared_length(yardstick, G) for G in (root.means.value, root.smoothed)))
     return xp.sqrt(square / xp.maximum(1 - square / root.means.n, 1e-12) / root.theta.size)
 
 
@@ -215,7 +228,9 @@ def _is_reached(root: Root) -> Any:
     xp, yardstick = namespace(root.means), _yardstick(root)
     inverse, units = root.inverse.matrix, root.inverse.units
     measurable = xp.max(xp.diagonal(yardstick[1])) * epsilon(root.theta) < 1e-4
-    first = xp.linalg.norm(root.step / units)
+    # An equation that jumps has no exact zero to close in on.
+    counted = xp.abs(root.means.value - root.smoothed) <= 32 * root.noise
+    first = xp.linalg.norm(inverse @ (counted * root.means.value) / units)
     rounding = xp.linalg.norm(xp.abs(inverse) @ root.noise / units)
 
     def passes(state: tuple[Any, Any, Any]) -> Any:
@@ -227,9 +242,10 @@ def _is_reached(root: Root) -> Any:
     def advance(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         k, theta, value = state
         theta = theta - inverse @ value
-        return k + 1, theta, measured(root.smooth, placed(theta, root.theta.dtype), "value").value
+        value = measured(root.smooth, placed(theta, root.theta.dtype), "value").value
+        return k + 1, theta, counted * value
 
-    start = (jnp.int32(0) if xp is jnp else 0), fetched(root.theta), root.means.value
+    start = (jnp.int32(0) if xp is jnp else 0), fetched(root.theta), counted * root.means.value
     return passes(loop(lambda state: ~passes(state) & (state[0] < _CHORD_STEPS), advance, start))
 
 

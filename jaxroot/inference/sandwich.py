@@ -110,7 +110,8 @@ def sandwich(
         n=n,
         df=df if df is None else 1.0 * df,
         n_clusters=counts,
-        residual=root.residual,
+        residual=root.distance,
+        remarks=_remarks(root),
         names=names,
         correction=_described(correction, cluster_adjust, repair and len(counts) > 1),
         lags=lags,
@@ -197,6 +198,19 @@ def _repaired(cov: Any) -> Any:
     sizes, axes = xp.linalg.eigh(cov)
     repaired = cov - (axes * xp.minimum(sizes, 0)) @ axes.T
     return xp.where(combinations.least_eigenvalue(cov) < 0, repaired, cov)
+
+
+def _remarks(root: Root) -> tuple[str, ...]:
+    if is_traced(root.means) or root.inverse is None:
+        return ()
+    remarks = {
+        "Warning: there are no more observations than parameters, so none shows the noise.": (
+            root.means.n <= root.theta.size and not root.problem.unique
+        ),
+        "Warning: A is so badly conditioned that standard errors may be good to only two digits. "
+        "Centre the columns, or use float64.": root.inverse.error > 1e-3,
+    }
+    return tuple(remark for remark, applies in remarks.items() if applies)
 
 
 def _described(correction: str, cluster_adjust: bool | None, repaired: bool) -> str:

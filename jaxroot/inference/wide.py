@@ -27,7 +27,8 @@ def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
     """The root, with only the diagonals of A and Σ, and −contrasts·A⁻¹."""
     problem, theta = setup.problem, setup.theta
     smooth = differentiable(problem, theta)
-    n, value, _, slopes, squares = means = one_pass(problem, smooth, theta)
+    means, smoothed = one_pass(problem, smooth, theta)
+    n, value, _, slopes, squares = means
     xp = namespace(means, contrasts)
     if xp is np:
         refuse_nonfinite(setup, value, slopes, squares)
@@ -42,7 +43,8 @@ def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
         find_exact_root(setup)
         isolated = True
 
-    ok, rows = isolated & (residual <= NEAR), []
+    ok = isolated & (residual <= NEAR)
+    rows: list[Any] = []
     units = or_one(xp.abs(slopes)) ** -0.5
     # A singular A cannot reach an arbitrary target.
     arbitrary = [] if problem.unique else [np.random.default_rng(0).normal(size=theta.size) / units]
@@ -55,7 +57,7 @@ def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
                 f"{'' if slopes.all() else unused} Drop redundant columns, or add a penalty."
             )
         ok, rows = ok & (xp is np or converged), [*rows, -fetched(row)]
-    root = Root(problem, smooth, theta, theta, means, None, None, residual, ok)
+    root = Root(problem, smooth, theta, theta, means, smoothed, None, None, residual, ok)
     return root, xp.stack(rows[len(arbitrary) :])
 
 
