@@ -117,7 +117,7 @@ def test_an_outlying_x_keeps_the_loss_finite():
 
 def test_divergence_gives_the_largest_step():
     fit = failure(mean_H, [1.0, 2.0], 0.0, FixedPoint(2.5))
-    assert fit.status == Status.DIVERGED and "largest stable step is 2." in fit.message
+    assert fit.status == Status.DIVERGED and "largest stable step at theta0 is 2." in fit.message
     fit = failure(lambda x, theta: theta - x, [1.0, 2.0], 0.0, FixedPoint(0.5))
     assert fit.status == Status.DIVERGED and "no step is stable" in fit.message
 

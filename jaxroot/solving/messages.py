@@ -11,10 +11,11 @@ from jaxroot.data.batch import Batch
 from jaxroot.data.resident import Resident
 from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.problem import WIDE
+from jaxroot.equations.problem import WIDE, precisely
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import Method
 from jaxroot.methods.fixed_point import FixedPoint
+from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.recursion import times_Q
 from jaxroot.numerics.jacobian import Jacobian
 from jaxroot.solving.routes import HIDDEN_JUMP
@@ -25,7 +26,7 @@ _LISTED = 8
 
 _ADVICE = {
     Status.MAX_STEPS: "No root within {steps} steps: the residual is {residual:.3g}, mostly in the "
-    "equation for {names}. Raise max_steps, go on from `.solution`, or try method=None.",
+    "equation for {names}. Raise max_steps, go on from this solution, or try method=None.",
     Status.NO_ROOT: "No root was found: the mean of H stopped shrinking at a residual of "
     "{residual:.3g}, mostly in the equation for {names}. There may be none. If there is one, try "
     "another theta0.",
@@ -49,10 +50,8 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
     if status == Status.NONFINITE:
         if fault := find_bad_row(setup, outcome.theta):
             return fault
-    elif status in (Status.DIVERGED, Status.MAX_STEPS) and isinstance(method, FixedPoint):
-        message += _step_advice(setup, method)
-    elif status in (Status.DIVERGED, Status.MAX_STEPS) and "max_step" in outcome.notes:
-        message += f" The largest safe step is about {outcome.notes['max_step']:.3g}."
+    elif status in (Status.DIVERGED, Status.MAX_STEPS):
+        message += _method_advice(setup, method, outcome)
     if status == Status.SINGULAR and setup.layout.dtype == np.float32:
         message += " Centring the columns, or float64, tells nearly collinear ones apart."
     return message + (HIDDEN_JUMP if outcome.notes.get("jumps") else ""), False
@@ -121,17 +120,32 @@ def _first_faults(piece: Resident, equation: Equation, theta: Array) -> Array:
     return piece.fold(visit, jnp.full(2, piece.length), width)
 
 
-def _step_advice(setup: Setup, method: FixedPoint) -> str:
-    problem = setup.problem
-    if problem.diagonal:
-        return " jaxroot.stability gives the largest stable step."
-    means = problem.measure(setup.theta, "jacobian")
-    matrix = np.asarray(jax.vmap(lambda column: times_Q(method.Q, column))(means.jacobian.T))
-    if not (jacobian := Jacobian.of(matrix)).full_rank:
-        return ""
-    if limit := spectrum.max_step(spectrum.eigenvalues_of(matrix, jacobian.inverse)):
-        return f" At theta0 the largest stable step is {limit:.3g}."
+def _method_advice(setup: Setup, method: Method, outcome: Outcome) -> str:
+    spent = outcome.status == Status.MAX_STEPS
+    if isinstance(method, OnePass):
+        return " OnePass needs the rows in a random order: shuffle them, or use another method."
+    advice = ""
+    if method.stochastic and spent:
+        advice = " A constant step never settles: let it decrease, average, or give no step."
+    limit = outcome.notes.get("max_step")
+    if isinstance(method, FixedPoint):
+        limit = _largest_step(setup, method)
+    if limit is None or np.isnan(limit):
+        return advice
+    if limit > 0:
+        kind = "safe step is about" if method.stochastic else "stable step at theta0 is"
+        return f"{advice} The largest {kind} {limit:.3g}."
     return (
         " At theta0 no step is stable, since QA has an eigenvalue that is not in the left "
         "half-plane: change the sign of H, take a Q from jaxroot.stability, or give no step."
     )
+
+
+def _largest_step(setup: Setup, method: FixedPoint) -> float | None:
+    if setup.problem.diagonal:
+        return None
+    means = setup.problem.measure(setup.theta, "jacobian")
+    matrix = np.asarray(jax.vmap(lambda column: times_Q(method.Q, column))(means.jacobian.T))
+    if not (jacobian := precisely(Jacobian.of)(matrix)).full_rank:
+        return None
+    return spectrum.max_step(spectrum.eigenvalues_of(matrix, jacobian.inverse))

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxroot.equations.setup import Estimate
 from jaxroot.numerics.control import is_traced
+from jaxroot.solving import online
 from jaxroot.solving.plans import CHOICES
 from jaxroot.solving.status import Status
 
@@ -67,6 +68,20 @@ class Solution(Estimate):
         if self._is_single:
             return f"{self.status}".replace("_", " ").capitalize() + "."
         return ", ".join(f"{n} {Status(s)}" for s, n in zip(found, counts, strict=True)) + "."
+
+    @property
+    def cov(self) -> Any:
+        """The covariance that a single-pass method brings. Otherwise, use `sandwich`."""
+        return online.cov(self)
+
+    @property
+    def stderr(self) -> Any:
+        """The standard errors from `cov`, with the structure of θ."""
+        return online.stderr(self)
+
+    def interval(self, level: float = 0.95, kind: str | None = None) -> tuple[Any, Any]:
+        """(lower, upper) from a single pass. `kind` is "plug-in" or "random-scaling"."""
+        return online.interval(self, level, kind)
 
     @property
     def _is_single(self) -> bool:

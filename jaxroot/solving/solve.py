@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxroot.data.sampler import Draws
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import Method, check_count, check_positive
+from jaxroot.methods.sgd import SGD
 from jaxroot.numerics.control import is_traced
 from jaxroot.solving import history
 from jaxroot.solving.implicit import implicitly
@@ -60,7 +62,7 @@ def solve(
     if max_steps is not None and not is_traced(max_steps):
         check_count(max_steps, "max_steps", least=0)
     setup = set_up(H, data, theta0, mesh)
-    method = check_method(method or setup.model.default_method() or Automatic())
+    method = _default_method(setup) if method is None else check_method(method)
     bound = method.bind(setup.layout)
     watch = Watch(progress)
 
@@ -78,8 +80,8 @@ def solve(
     except KeyboardInterrupt as error:
         raise Interrupted(_cut_off(setup, method, watch, "Interrupted")) from error
     except Exception as error:
-        # Before any step has been taken there is nothing to lose.
-        if watch.last is None:
+        # Only a reader can fail part of the way, and before a step there is nothing to lose.
+        if watch.last is None or setup.problem.source.compiled:
             raise
         solution = _cut_off(setup, method, watch, f"{type(error).__name__}: {error}".rstrip("."))
         if throw:
@@ -92,6 +94,12 @@ def check_method(method: Any) -> Method:
     if not isinstance(method, Method):
         raise TypeError(f"`method` must be an instance such as jaxroot.Newton(), not {method!r}.")
     return method
+
+
+def _default_method(setup: Setup) -> Method:
+    if isinstance(setup.problem.source, Draws):
+        return SGD()
+    return setup.model.default_method() or Automatic()
 
 
 def _report(setup: Setup, method: Method, bound: Method, outcome: Outcome, throw: bool) -> Solution:

@@ -105,6 +105,7 @@ def _escape(problem: Problem, run: Run, start: Array) -> tuple[Array, Array]:
         rows, away = units, ratio(small, last + small) ** 2 * (theta - start)
     else:
         rows, units = equilibrate(first)
+        small = xp.where(problem.factor_jacobian(first).full_rank, small, np.nan)
         keep = xp.linalg.solve(
             rows[:, None] * (last + small) * units, rows[:, None] * small * units
         )
