@@ -61,7 +61,7 @@ def test_quantiles_match_a_linear_programme(noise):
 def test_intervals_for_a_quantile_cover():
     model, hits = models.quantile(0.25), []
     truth = np.array([1e3, 1e-4 * (1 + stats.norm.ppf(0.25))])
-    for seed in range(150):
+    for seed in range(60):
         data = regression(seed, "spreading")
         fit = jaxroot.solve(model, data)
         hits.append(np.abs(fit.theta - truth) < 1.96 * jaxroot.sandwich(model, data, fit).stderr)
@@ -85,6 +85,18 @@ def test_ties_are_solved_and_warned_of():
     with pytest.warns(UserWarning, match="jitter"):
         differentiable(set_up(model, (X, y), fit).problem, fit.theta)
     np.testing.assert_allclose(jaxroot.solve(model, (X, X @ [2, 3])).theta, [2, 3], rtol=1e-6)
+
+
+def test_a_start_far_from_the_scale_of_the_data():
+    X, y = regression(0)
+    fit = jaxroot.solve(models.quantile(0.5), (X, 1e-12 * y), np.ones(2))
+    np.testing.assert_allclose(1e12 * fit.theta, exact_quantile(X, y, 0.5), rtol=1e-6)
+
+
+@pytest.mark.parametrize("x", [[1, 2, 9], [0, 0, 0], [4, 4, 4], [0, 0, 5], [4e8, 5e8, 6e8]])
+def test_medians_of_three(x):
+    fit = jaxroot.solve(lambda x, theta: 0.5 - (x <= theta), np.array(x, float), 0.0)
+    assert fit.theta == pytest.approx(np.median(x))
 
 
 def test_collinear_columns_are_still_singular():

@@ -79,7 +79,7 @@ def _jumps_at(H: Callable[[Array], Array], gap: Callable[[Array], Array], theta:
         return choose(closer, trial, (t, left, slope)), damping
 
     (t, _, slope), _ = lax.fori_loop(0, 30, approach, (at(0 * first), 1 + 0 * first))
-    size = jnp.abs(t) + jnp.abs(way) @ jnp.abs(theta) / or_one(way @ way)
+    size = or_one(jnp.abs(t) + jnp.abs(way) @ jnp.abs(theta) / or_one(way @ way))
     near = max(16 * epsilon(theta), 1e-12)
     offsets = size * np.array([near, 16 * near, 0.1], theta.dtype)[:, None] * np.int8([-1, 1])
     points = theta + (t + offsets)[..., None] * way

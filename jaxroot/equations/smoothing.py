@@ -22,7 +22,7 @@ from jaxroot.numerics.control import is_traced, on_host
 from jaxroot.numerics.floats import or_one
 
 # A histogram of |gap|/unit, with this many bins to each doubling.
-_PER_OCTAVE, _OCTAVES = 8, 48
+_PER_OCTAVE, _OCTAVES = 8, 64
 _BINS = 2 * _OCTAVES * _PER_OCTAVE
 
 
@@ -96,7 +96,7 @@ class Survey(NamedTuple):
 
 @precisely
 def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
-    """One pass. The histogram covers fourteen powers of ten on each side of `unit`."""
+    """One pass. The histogram covers nineteen powers of ten on each side of `unit`."""
     unit, width = or_one(unit), problem.equation.rows_width + len(unit)
     sums = problem.source.total(_Tally(), problem.equation, theta, unit, width=width)
     return _shares(on_host(sums), on_host(unit))

@@ -77,8 +77,9 @@ def _limits(stage: Stage, rough: Array, fine: Array, budget: Any, each: int) -> 
 def _plan(
     outcome: Outcome, bandwidths: Array, before: Array, spread: Survey, widest: Array
 ) -> Stage:
-    typical = spread.quantile(0.5)
-    floor = xp.maximum(4 * epsilon(typical) * spread.size, 1e-12 * widest)
+    typical, eps = spread.quantile(0.5), epsilon(widest)
+    # If most rows are tied at the root, `typical` shrinks with the bandwidth; this does not.
+    floor = eps * (4 * spread.size + spread.quantile(0.95) + eps * widest)
     # The root is then about √(bandwidth/typical) standard errors from its limit, or nearer. With
     # few rows it is cheap to go on to many digits.
     goal = xp.maximum(xp.clip(1e-10 * spread.n, 1e-8, 1e-5) * typical, floor)

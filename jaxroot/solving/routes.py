@@ -49,8 +49,9 @@ def find_root(problem: Problem, start: Array, method: Method, limits: Limits) ->
         outcome = _across_jumps(problem, start, method, limits)
     else:
         outcome = run_method(method, problem, start, limits)
-    if switches.hidden and not as_given and not is_traced(outcome) and outcome.status:
-        outcome.notes["jumps"] = jumps_anywhere(problem, start) and not switches.steps
+    unexplained = switches.hidden and not switches.steps and not as_given
+    if unexplained and not is_traced(outcome) and outcome.status:
+        outcome = outcome._replace(notes=outcome.notes | {"jumps": jumps_anywhere(problem, start)})
     return outcome if passes is None else outcome._replace(passes=on_host(outcome.passes) + passes)
 
 
