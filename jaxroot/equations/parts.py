@@ -132,7 +132,7 @@ class OnParts(Model):
 
     def _described(self, row: Any, columns: Any) -> tuple[Any, list[Any]]:
         """The shapes of the model's own row, and the column names of its leaves."""
-        found = []
+        found: list[Any] = []
 
         def pick(row: Any) -> Any:
             known = dict(zip(map(id, jax.tree.leaves(row)), columns, strict=True))

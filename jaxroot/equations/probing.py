@@ -68,7 +68,7 @@ def _jumps_at(H: Callable[[Array], Array], gap: Callable[[Array], Array], theta:
     first, gradient = jax.value_and_grad(gap)(theta)
     way = gradient / or_one(jnp.max(jnp.abs(gradient)))
 
-    def at(t: Array) -> tuple[Array, Array, Array]:
+    def at(t: Array) -> tuple[Array, ...]:
         return t, *jax.jvp(lambda t: gap(theta + t * way), (t,), (jnp.ones_like(t),))
 
     def approach(_: int, state: Any) -> Any:
@@ -81,7 +81,9 @@ def _jumps_at(H: Callable[[Array], Array], gap: Callable[[Array], Array], theta:
     (t, _, slope), _ = lax.fori_loop(0, 30, approach, (at(0 * first), 1 + 0 * first))
     size = or_one(jnp.abs(t) + jnp.abs(way) @ jnp.abs(theta) / or_one(way @ way))
     near = max(16 * epsilon(theta), 1e-12)
-    offsets = size * np.array([near, 16 * near, 0.1], theta.dtype)[:, None] * np.int8([-1, 1])
+    offsets = (
+        size * np.array([near, 16 * near, 0.1], theta.dtype)[:, None] * np.array([-1, 1], np.int8)
+    )
     points = theta + (t + offsets)[..., None] * way
     values = jax.vmap(jax.vmap(H))(points)
     before, after = jax.vmap(gap)(points[0])
@@ -107,7 +109,7 @@ def _count_breaks(batch: Batch, equation: Equation, theta: Array) -> Array:
 def _breaks(H: Callable[[Array], Array], dtype: Any) -> Array:
     """Bisect towards where H changes by more than its derivative explains, and see if it lasts."""
 
-    def at(t: Array) -> tuple[Array, Array, Array]:
+    def at(t: Array) -> tuple[Array, ...]:
         return t, *jax.jvp(H, (t,), (jnp.ones_like(t),))
 
     zero = 0 * jnp.nan_to_num(H(jnp.zeros((), dtype))[0])

@@ -56,8 +56,8 @@ def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:
     def H(constants: list[Any], bandwidths: Array, row: list[Array], theta: Array) -> Any:
         return (switches.smooth([*constants, *row, theta], bandwidths, kernel),)
 
-    function = jax.tree_util.Partial(H, equation.function.constants, bandwidths)
-    function = trace(function, *equation_arguments(equation))
+    bound = jax.tree_util.Partial(H, equation.function.constants, bandwidths)
+    function = trace(bound, *equation_arguments(equation))
     return replace(problem, equation=Equation(function, equation.sparse), companions={})
 
 

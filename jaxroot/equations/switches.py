@@ -99,7 +99,7 @@ class Switches:
                     results = [jnp.where(width > 0, 2 * chance - 1, *results).astype(gap.dtype)]
                 else:
                     chance = jnp.where(width > 0, chance, *results)
-                    sides = {(on,): np.full(first.shape, on) for on in (False, True)}
+                    sides: Any = {(on,): np.full(first.shape, on) for on in (False, True)}
                     chance = chance.reshape(()) if first.size == 1 else chance
                     undecided[first] = _Undecided({step: chance}, sides)
             elif not undecided.keys().isdisjoint(step.inputs):

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.equations.parameters import Layout
 from jaxroot.equations.problem import WIDE
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
 from jaxroot.methods.lbfgs import LBFGS
-from jaxroot.numerics.arrays import solve_lower, xp
+from jaxroot.numerics.arrays import Array, solve_lower, xp
 from jaxroot.numerics.control import loop
 from jaxroot.numerics.floats import all_finite, epsilon, or_one
 

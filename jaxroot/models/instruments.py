@@ -35,7 +35,8 @@ class TwoStage(Model):
         if rows[2].ndim > 2:
             raise ValueError(f"Z must be a matrix, but has shape {rows[2].shape}.")
         parts = [*self.linear.prepare(tuple(rows[:2]), whole), rows[2]]
-        return rows._make(parts) if hasattr(rows, "_make") else type(rows)(parts)
+        kind: Any = type(rows)
+        return getattr(kind, "_make", kind)(parts)
 
     def complete(self, row: Any, theta: Any) -> Any:
         theta = self.linear.complete(row, theta)

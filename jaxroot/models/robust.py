@@ -120,6 +120,7 @@ class WithScale(Model):
         beta, scale = theta["coef"], _positive(theta["scale"])
         huber = replace(self.model.convex(), scale=scale)
         value, loss = huber.with_loss(row, beta)
+        assert loss is not None
         shrinkage = huber.l2 * jnp.sum((beta[int(huber.intercept) :] / scale) ** 2)
         balance = _proposal_two(huber.residual(row, beta) / scale, huber.k) + shrinkage
         loss = loss / scale + scale * _mean_square(huber.k) / 2

@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxroot.equations.problem import Problem, precisely
 from jaxroot.equations.smoothing import Survey, barrier, smoothed, survey, with_bandwidths
 from jaxroot.methods.base import FullBatch
 from jaxroot.methods.newton import Newton
-from jaxroot.numerics.arrays import xp
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.control import choose, loop, on_host
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.solving import driver, history
@@ -32,7 +31,7 @@ class Stage(NamedTuple):
     last: Array  # whether those are narrow enough to end with
     enough: Array  # whether `outcome` will do, should the next stage fail
     going: Array
-    count: Array
+    number: Array
 
 
 @precisely
@@ -93,7 +92,7 @@ def _plan(
         last=xp.all(wanted <= goal),
         enough=xp.all(bandwidths <= xp.maximum(1e-4 * typical, _SHRINK * floor)),
         going=outcome.status == Status.CONVERGED,
-        count=np.int32(0),
+        number=np.int32(0),
     )
 
 
@@ -113,9 +112,9 @@ def _after(stage: Stage, run: driver.Run, spread: Survey, widest: Array) -> Stag
     moved = outcome._replace(theta=run.view.point.theta, residual=run.residual)
     outcome = choose(found | ~stage.enough, moved, outcome)
     # The first root is too far from the limit to extrapolate from.
-    before = xp.where(stage.count > 0, old.theta, outcome.theta)
+    before = xp.where(stage.number > 0, old.theta, outcome.theta)
     new = _plan(outcome, stage.wanted, before, spread, widest)
-    new = new._replace(going=found & ~stage.last & (stage.count < 40), count=stage.count + 1)
+    new = new._replace(going=found & ~stage.last & (stage.number < 40), number=stage.number + 1)
     # A guess can overshoot, even to where H is undefined. Then try again from the last root.
     overshot = ~found & ~stage.enough & xp.any(stage.guess != old.theta)
     spent = old._replace(steps=outcome.steps, passes=passes)

@@ -125,7 +125,7 @@ def _plainest(problem: Problem) -> FullBatch:
     return LBFGS() if problem.diagonal else Newton()
 
 
-def _bandwidths(problem: Problem, theta: Array, jumps: Any) -> Array:
+def _bandwidths(problem: Problem, theta: Array, jumps: Any) -> Any:
     # Measuring in units of the mean gap makes the result the same in any units of the data.
     unit = survey(problem, theta, np.ones(len(jumps), theta.dtype)).mean
     widths, tied = density_bandwidths(survey(problem, theta, unit), theta.size)
