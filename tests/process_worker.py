@@ -15,6 +15,7 @@ import jaxroot
 rng = np.random.default_rng(0)
 X = rng.normal(size=(300, 3)) * (rng.random((300, 3)) < 0.7)
 y = X @ [1.0, -2.0, 0.5] + rng.normal(size=300)
+CLUSTERS = np.arange(300) % 60
 
 
 def H(row, theta):
@@ -71,9 +72,13 @@ def main(number, port):
         "missing value": (X[mine], holed[mine]),
         "failing reader": jaxroot.Stream(failing),
         "other widths": (X[mine, number:], y[mine]),
-        "same rows": (X, y),
+        "same rows": (X[:41], y[:41]),
     }
-    print(json.dumps({name: fit(data) for name, data in cases.items()}))
+    results = {name: fit(data) for name, data in cases.items()}
+    # Clusters span the processes, so here the rows themselves have to travel.
+    data, theta = cases["dense"], np.array(results["dense"][0])
+    clustered = jaxroot.sandwich(H, data, theta, clusters=CLUSTERS[mine], mesh=mesh)
+    print(json.dumps(results | {"clustered": np.asarray(clustered.cov).tolist()}))
     jax.distributed.shutdown()
 
 

@@ -46,6 +46,11 @@ METHODS = {
     "LBFGS": jaxroot.LBFGS(),
     "FixedPoint": jaxroot.FixedPoint(1.0),
 }
+STOCHASTIC = {
+    "SGD": jaxroot.SGD(),
+    "EpochGD": jaxroot.EpochGD(0.5, lambda theta: theta.clip(-5, 5), batch_size=8),
+    "OnePass": jaxroot.OnePass(),
+}
 every_way = pytest.mark.parametrize("way", WAYS)
 
 
@@ -66,6 +71,25 @@ def test_root(way, method):
         standard_errors_off(jaxroot.solve(MODEL, data, None, METHODS[method], mesh=mesh).theta)
         < 1e-7
     )
+
+
+@pytest.mark.parametrize("way", list(WAYS)[:4])
+@pytest.mark.parametrize("method", STOCHASTIC)
+def test_root_of_a_stochastic_method(way, method):
+    data, mesh = WAYS[way]
+    fit = jaxroot.solve(MODEL, data, None, STOCHASTIC[method], mesh=mesh)
+    # The residual is a root mean square over the three parameters, and is at most 1.
+    assert fit.ok and standard_errors_off(fit.theta) < 3**0.5
+
+
+@pytest.mark.parametrize("way", ["dense", "sparse", "streamed"])
+def test_sgd_in_order_takes_the_same_path(way):
+    theta, expected = np.zeros(3), []
+    for rows in np.arange(120 * 5).reshape(120, 5) % N:
+        expected.append(theta := theta + 0.05 * (y[rows] - X[rows] @ theta) @ X[rows] / 5)
+    method = jaxroot.SGD(0.05, batch_size=5, order="cycle")
+    path = jaxroot.iterate(MODEL, WAYS[way][0], None, method, 120)
+    np.testing.assert_allclose(path.theta, expected, atol=1e-12)
 
 
 @every_way

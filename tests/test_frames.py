@@ -167,6 +167,8 @@ def test_short_integers_do_not_wrap_round():
 def test_without_x64_only_real_losses_are_reported(float32):
     with pytest.warns(UserWarning, match="cut to float32"):
         read_table(frame)
-    assert read_table(mixed.astype({"age": "int64", "pay": "float32"})).leaves[0].dtype == np.float32
+    assert (
+        read_table(mixed.astype({"age": "int64", "pay": "float32"})).leaves[0].dtype == np.float32
+    )
     with pytest.raises(ValueError, match="beyond int32"):
         read_table(np.array([2**31]))

@@ -120,5 +120,5 @@ def test_inside_set_mesh():
 def test_faults_are_named():
     with pytest.raises(ValueError, match="nan in row 77"):
         jaxroot.solve(mean, np.where(np.arange(101) == 77, np.nan, y), 0.0, mesh=LINE)
-    with pytest.raises(TypeError, match="must be a jax.sharding.Mesh"):
+    with pytest.raises(TypeError, match=r"must be a jax\.sharding\.Mesh"):
         jaxroot.solve(mean, y, 0.0, mesh=jax.devices())

@@ -47,6 +47,13 @@ def test_both_get_the_fit_to_all_the_rows(results, case):
     np.testing.assert_allclose(cov, expected.cov_params(), rtol=1e-8)
 
 
+def test_clusters_that_span_the_processes(results):
+    options = {"groups": process_worker.CLUSTERS, "use_correction": False}
+    expected = sm.OLS(process_worker.y, process_worker.X).fit(cov_type="cluster", cov_kwds=options)
+    for result in results:
+        np.testing.assert_allclose(result["clustered"], expected.cov_params(), rtol=1e-8)
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [

@@ -9,9 +9,9 @@ class Batch(NamedTuple):
     """Some rows. Padding repeats real rows at a count of zero: a masked NaN would still spread."""
 
     leaves: list[Any]  # arrays or `SparseRows`, in the order of the data's pytree
-    count: Array  # how many observations each row stands for
+    count: Array  # type: ignore[assignment]  # how many observations each row stands for
     sampling: Array | None  # sampling weights
-    index: Array  # each row's position in the arrays that it came from
+    index: Array  # type: ignore[assignment]  # each row's place in the arrays that it came from
 
     @property
     def weight(self) -> Array:

@@ -48,7 +48,8 @@ class Borrowed:
         middle = array.ravel("K")[skipped : skipped + length]
         edge = math.ceil(_ALIGNMENT / (array.itemsize if by_columns else array[0].nbytes))
         ends = np.concatenate([array[:edge], array[-edge:]])
-        return cls(*jax.device_put((middle, np.int32(skipped), ends)), array.shape, by_columns)
+        placed = jax.device_put((middle, np.int32(skipped), ends))
+        return cls(placed[0], placed[1], placed[2], array.shape, by_columns)
 
     @property
     def dtype(self) -> Any:

@@ -59,14 +59,11 @@ class Cluster:
             failure = error
         if not self.add_up(np.int32(failure is not None)):
             return result
-        reports = self.exchange(failure and (isinstance(failure, ValueError), repr(failure)))
-        if failure:
+        report = None if failure is None else (isinstance(failure, ValueError), repr(failure))
+        reports = zip(self.processes, self.exchange(report), strict=True)
+        if failure is not None:
             raise failure
-        process, (bad_value, text) = next(
-            (process, report)
-            for process, report in zip(self.processes, reports, strict=True)
-            if report
-        )
+        process, bad_value, text = next((number, *found) for number, found in reports if found)
         raise (ValueError if bad_value else RuntimeError)(f"Process {process} failed: {text}")
 
 

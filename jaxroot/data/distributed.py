@@ -65,7 +65,7 @@ class Distributed(Driven):
 
 def own_rows(data: Any) -> Any:
     """`data`, with arrays that span processes cut down to the rows that this one holds."""
-    spans = set()
+    spans: set[Any] = set()
 
     def cut_down(leaf: Any) -> Any:
         if is_traced(leaf):

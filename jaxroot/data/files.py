@@ -21,6 +21,7 @@ _BATCH_NUMBERS = 2**20
 
 
 def array_batches(data: Any) -> MakeBatches:
+    tree: Any
     found, tree = jax.tree.flatten_with_path(data, is_leaf=is_typed_out)
     labels = ["data" + jax.tree_util.keystr(path) for path, _ in found]
     arrays = [_sliceable(leaf, label) for (_, leaf), label in zip(found, labels, strict=True)]
@@ -46,6 +47,7 @@ def svm_batches(path: Any, n_features: int | None, zero_based: bool) -> MakeBatc
 
 
 def parquet_batches(path: Any, columns: Any) -> MakeBatches:
+    tree: Any
     groups, tree = jax.tree.flatten(columns, is_leaf=_is_matrix)
     names = list(dict.fromkeys(jax.tree.leaves(groups)))
     if not names or [] in groups or not all(isinstance(name, str) for name in names):

@@ -21,8 +21,8 @@ class Named:
 
 def column_names(leaf: Any) -> tuple[str, ...] | None:
     for holder in (getattr(leaf, "model_spec", None), getattr(leaf, "design_info", None), leaf):
-        if hasattr(holder, "column_names"):  # formulaic, patsy, Arrow
-            return tuple(map(str, holder.column_names))
+        if (names := getattr(holder, "column_names", None)) is not None:  # formulaic, patsy, Arrow
+            return tuple(map(str, names))
     if hasattr(leaf, "columns"):
         return tuple(map(str, leaf.columns))
     return (name,) if isinstance(name := getattr(leaf, "name", None), str) and name else None

@@ -45,8 +45,8 @@ class Resident:
                 return jax.device_put(Sparse.of(leaf))
             return Borrowed.of(leaf) if Borrowed.suits(leaf) else _to_device(leaf)
 
-        weights = jax.tree.map(_to_device, (table.count, table.sampling))
-        return cls([place(leaf) for leaf in table.leaves], *weights, len(table), dtype)
+        count, sampling = jax.tree.map(_to_device, (table.count, table.sampling))
+        return cls([place(leaf) for leaf in table.leaves], count, sampling, len(table), dtype)
 
     @classmethod
     def piece(cls, table: Table, filled: int, dtype: Any, room: Room) -> "Resident":
@@ -130,7 +130,7 @@ class Resident:
             return array.reshape(len(array) // block, block, *array.shape[1:])
 
         index = split(batch.index)
-        leaves = []
+        leaves: list[Any] = []
         for whole, leaf in zip(self.leaves, batch.leaves, strict=True):
             if not isinstance(whole, Sparse):
                 leaves.append(split(leaf))

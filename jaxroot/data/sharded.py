@@ -55,7 +55,7 @@ class Sharded:
         def place(leaf: Any, number: int = 0) -> Any:
             if isinstance(leaf, Array):
                 return _spread(leaf, mesh, size * mesh.size - n, filler)
-            parts = [share(leaf, start) for start in starts]
+            parts = [share(leaf, start) for start in starts.tolist()]
             if scipy.sparse.issparse(leaf):
                 needed = tuple(map(max, zip(*map(least_capacities, parts), strict=True)))
                 capacities = room.grant(number, needed) if room else needed
@@ -95,10 +95,11 @@ def by_rows(mesh: Mesh) -> NamedSharding:
 def assemble(parts: Any, mesh: Mesh) -> Array:
     """Equal `parts` end to end, one on each device. Only this process's are looked at."""
     size, *row = parts[0].shape
-    shape = (size * mesh.size, *row)
-    return jax.make_array_from_callback(
-        shape, by_rows(mesh), lambda index: parts[(index[0].start or 0) // size]
-    )
+
+    def part(index: Any) -> Any:
+        return parts[(index[0].start or 0) // size]
+
+    return jax.make_array_from_callback((size * mesh.size, *row), by_rows(mesh), part)
 
 
 def unplaced(tree: T) -> T:

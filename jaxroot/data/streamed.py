@@ -92,7 +92,8 @@ class Streamed(Driven):
         return self._pieces(None)
 
     def _pieces(self, mesh: Any) -> Generator[Any, None, None]:
-        rows, checksum, pending = 0, 0, np.uint32(0)
+        rows = checksum = 0
+        pending: Any = 0  # the last piece's checksum, fetched late so that reading need not wait
         with contextlib.closing(self._reader.tables()) as tables:
             for table, real in cut(tables, mesh.size if mesh else 1):
                 rows += real

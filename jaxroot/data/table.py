@@ -80,6 +80,7 @@ def read_table(
     weights = data if isinstance(data, Weighted) else Weighted(data)
     if isinstance(data, Weighted) and data.sampling is None and data.frequency is None:
         raise TypeError("Weighted needs `sampling=` or `frequency=` weights.")
+    tree: Any
     found, tree = jax.tree.flatten_with_path(weights.data, is_leaf=_is_one_array)
     if not found:
         raise ValueError("The data holds no arrays.")
@@ -138,7 +139,7 @@ def as_array(leaf: Any, label: str) -> Any:
         return _as_csr(leaf, label)
     leaf = leaf.toarray() if scipy.sparse.issparse(leaf) else frame_values(leaf, label)
     if np.ma.isMaskedArray(leaf):
-        leaf = leaf.astype(float).filled(np.nan)
+        leaf = np.ma.filled(leaf.astype(float), np.nan)
     try:
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
     except ValueError as error:
@@ -146,7 +147,8 @@ def as_array(leaf: Any, label: str) -> Any:
     if array.ndim == 0:
         raise TypeError(
             f"{label} is a single {type(leaf).__name__}, not an array with a row for each sample. "
-            "Give constants to H with jax.tree_util.Partial, and batches with jaxroot.Stream."
+            "Give constants to H with jax.tree_util.Partial. Batches go in a jaxroot.Stream, which "
+            "must be the whole of the data, with any weights inside its batches."
         )
     if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.itemsize > 8:
         return array.astype(np.float64)
