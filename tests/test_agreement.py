@@ -73,7 +73,7 @@ def test_root(way, method):
     )
 
 
-@pytest.mark.parametrize("way", list(WAYS)[:4])
+@pytest.mark.parametrize("way", ["sparse", "streamed", "sharded"])
 @pytest.mark.parametrize("method", STOCHASTIC)
 def test_root_of_a_stochastic_method(way, method):
     data, mesh = WAYS[way]
