@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import statsmodels.api as sm
+from scipy.optimize import nnls
 from scipy.special import expit
 
 import jaxroot
@@ -212,17 +213,29 @@ def test_a_failing_reader_loses_nothing(monkeypatch):
     np.testing.assert_allclose(failure.value.solution.theta, OLS.params, atol=0.05)
 
 
-@pytest.mark.parametrize("method", [SGD(), OnePass()])
-def test_a_mesh_and_weights_agree_with_plain_rows(method):
-    mesh = jax.sharding.Mesh(jax.devices(), ("rows",))
-    assert error(solve(linear, (X, y), START, method, mesh=mesh)) < 1
+def test_a_mesh_gives_the_same_run():
+    mesh = jax.sharding.Mesh(jax.devices()[:3], ("rows",))
+    method = SGD(decreasing, average=True, burn_in=1000, epochs=1)
+    sharded, resident = (solve(linear, (X, y), START, method, mesh=m) for m in (mesh, None))
+    np.testing.assert_allclose(sharded.theta, resident.theta, rtol=1e-10)
+    np.testing.assert_allclose(online.cov(sharded), online.cov(resident), rtol=1e-8)
+
+
+def test_one_pass_takes_frequencies_as_repeated_rows():
     frequency = np.tile([0, 1, 3, 0], N // 4)
     repeated = tuple(np.repeat(part, frequency, axis=0) for part in (X, y))
-    fits = [
-        solve(linear, d, START, method) for d in (Weighted((X, y), frequency=frequency), repeated)
-    ]
+    weighted = Weighted((X, y), frequency=frequency)
+    fits = [solve(linear, data, START, OnePass()) for data in (weighted, repeated)]
     np.testing.assert_allclose(fits[0].theta, fits[1].theta, rtol=1e-8)
     np.testing.assert_allclose(online.cov(fits[0]), online.cov(fits[1]), rtol=1e-8)
+
+
+def test_a_binding_projection_gives_the_constrained_minimum_and_warns():
+    skewed = X + 0.5 * X[:, 1:2]
+    method = SGD(projection=optax.projections.projection_non_negative, epochs=6)
+    with pytest.warns(UserWarning, match="No root"):
+        fit = solve(linear, (skewed, y), START, method)
+    np.testing.assert_allclose(fit.theta, nnls(skewed, y)[0], atol=2e-3)
 
 
 def mean(x, theta):

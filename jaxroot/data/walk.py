@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxroot.data.batch import Batch
 from jaxroot.data.resident import Resident
+from jaxroot.data.sharded import Sharded
 from jaxroot.data.sparse import Sparse
 from jaxroot.numerics.shuffle import scrambled, shuffled
 
@@ -104,6 +105,17 @@ def walk_over(source: Any, order: str, key: Any) -> Any:
 @walk_over.register
 def _walk_resident(source: Resident, order: str, key: Any) -> Walk:
     return _walk(source, order, key, None)
+
+
+@walk_over.register
+def _walk_sharded(source: Sharded, order: str, key: Any) -> Walk | None:
+    """Dense shares lie end to end as one table, from which the compiler can gather any rows."""
+    shares = source.shares
+    explicit = not jax.sharding.get_abstract_mesh().empty
+    if explicit or any(isinstance(leaf, Sparse) for leaf in shares.leaves):
+        return None
+    length, filled = shares.length * source.mesh.size, np.int32(source.length)
+    return _walk(replace(shares, length=length, filled=filled), order, key, None)
 
 
 def walks_over(source: Any, order: str, key: Any) -> Generator[Any, None, None]:

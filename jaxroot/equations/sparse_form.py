@@ -47,7 +47,7 @@ class SparseForm:
         parts = _Parts(equation)
         if not parts.is_plausible():
             return None
-        first = int(_locate(equation))
+        first = int(_locate(equation, 1.0))
         if first + parts.size > equation.size:
             return None
         form, holds = _fit(equation, first)
@@ -158,9 +158,10 @@ class _Parts:
 
 
 @jax.jit
-def _locate(equation: Equation) -> Array:
+def _locate(equation: Equation, one: Array) -> Array:
+    """Where W begins. Were `one` a constant, XLA would slowly work this out as it compiled."""
     parts, aval = _Parts(equation), equation.function.graph.inputs[-1].aval
-    corner = jax.grad(lambda theta: parts.multiplier(theta)[0, 0].astype(aval.dtype))
+    corner = jax.grad(lambda theta: one * parts.multiplier(theta)[0, 0])
     return jnp.argmax(jnp.abs(corner(jnp.ones(aval.shape, aval.dtype))))
 
 

@@ -158,7 +158,7 @@ def _self_tuned(course: Course, method: SGD, tuning: Tuning) -> Outcome:
         worse = on_host(_is_poor(single, pilot))
         retreat = when(worse, lambda: course.inspect(tuning.start), check)
         now = single._replace(checks=worse.astype(np.int32), check=retreat)
-        now = _review(now, check, course.budget, course.passes(state))
+        now = _review(now, check, course.budget, course.passes(state), False)
         now = now._replace(epoch=on_host(now.epoch) - skip, go_on=on_host(now.go_on) | skip)
         extra = tuning.passes + (0 if pilot is None else on_host(pilot.read) / on_host(check.n))
 
@@ -168,7 +168,9 @@ def _self_tuned(course: Course, method: SGD, tuning: Tuning) -> Outcome:
             state = state._replace(count=now.state.count, cursor=now.state.cursor)
             state, check = course.run(again, now._replace(state=state))
             now = now._replace(state=state._replace(average=now.state.average))
-            return _review(now, check, course.budget, course.passes(state))
+            # On the edge of a projection's set G is not zero, so its size shows no progress.
+            trusted = on_host(state.sound) & (method.projection is not None)
+            return _review(now, check, course.budget, course.passes(state), trusted)
 
         if is_traced(course.budget.epochs) or course.budget.epochs != course.laps:
             now = when(now.go_on, lambda: repeat(turn, lambda now: now.go_on, now, problem), now)
@@ -211,11 +213,11 @@ def _is_poor(now: Round, pilot: Any) -> Array:
 
 @jax.jit
 @precisely
-def _review(now: Round, new: Check, budget: Budget, passes: Array) -> Round:
+def _review(now: Round, new: Check, budget: Budget, passes: Array, trusted: Any) -> Round:
     """Keep the better of the best point and a `new` one, and take more care after a setback."""
     scatter = now.check.view.scatter
     nearer = scatter.length(new.view.point.value) <= scatter.length(now.check.view.point.value)
-    better = (nearer | new.within) & new.view.jacobian.full_rank
+    better = (nearer | new.within | trusted) & new.view.jacobian.full_rank
     check = choose(better, new, now.check)
     caution = jnp.where(better, jnp.minimum(2 * now.caution, 1), now.caution / 4)
     now = _recorded(now._replace(check=check, caution=caution), passes)

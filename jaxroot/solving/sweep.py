@@ -21,7 +21,8 @@ from jaxroot.numerics.control import choose
 from jaxroot.numerics.counter import Counter
 from jaxroot.numerics.floats import all_finite, or_one
 
-_CHUNK_NUMBERS, _CHUNK_UPDATES = 2**17, 1024
+# A chunk stays in a CPU's cache. An accelerator gains from fewer, larger ones.
+_CPU_NUMBERS, _ACCELERATOR_NUMBERS, _CHUNK_UPDATES = 2**15, 2**22, 1024
 
 
 class State(NamedTuple):
@@ -47,7 +48,8 @@ def estimate(method: Stochastic, state: State) -> Array:
 
 def chunk_updates(method: Stochastic, equation: Equation, most: int = _CHUNK_UPDATES) -> int:
     """How many updates are prepared at once."""
-    fitting = _CHUNK_NUMBERS // (method.batch_size * equation.rows_width)
+    numbers = _CPU_NUMBERS if jax.default_backend() == "cpu" else _ACCELERATOR_NUMBERS
+    fitting = numbers // (method.batch_size * equation.rows_width)
     return max(1, min(fitting, most, _CHUNK_UPDATES))
 
 
