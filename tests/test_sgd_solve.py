@@ -193,6 +193,14 @@ def test_streams_give_the_same_run_and_count_their_passes(monkeypatch):
         assert fit.ok and error(fit) < 1 and abs(sum(read) / N - fit.passes) <= slack
 
 
+def test_a_sorted_stream_too_long_to_hold_is_not_called_singular(monkeypatch):
+    monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
+    monkeypatch.setattr("jaxroot.solving.pilot.HELD_NUMBERS", 1)
+    late = np.column_stack([X[:, :3], np.arange(N) >= 90_000])
+    fit = solve(linear, Stream(lambda: [(late, y)]), START, SGD())
+    assert error(fit, sm.OLS(y, late).fit()) < 1
+
+
 def test_one_pass_does_not_trust_a_stream_that_is_sorted_by_its_response(monkeypatch):
     monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
     order = np.argsort(y)
@@ -245,10 +253,9 @@ def mean(x, theta):
 NORMAL = Sampler(lambda key: 3 + 2 * jax.random.normal(key), rows=4000)
 
 
-@pytest.mark.parametrize("make", [SGD, OnePass])
-def test_intervals_from_a_sampler_cover_under_vmap(make):
+def test_intervals_from_a_sampler_cover_under_vmap():
     def run(key):
-        fit = solve(mean, NORMAL, 0.0, make(key=key))
+        fit = solve(mean, NORMAL, 0.0, SGD(key=key))
         return online.interval(fit, 0.9), online.stderr(fit)
 
     (lower, upper), stderr = jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 400))

@@ -129,7 +129,8 @@ def walks_over(source: Any, order: str, key: Any) -> Generator[Any, None, None]:
 
 def _walk(rows: Resident, order: str, key: Any, number: int | None) -> Walk:
     filled = rows.length if rows.filled is None else rows.filled
-    return Walk(rows, *_survey(rows.count, rows.sampling, filled, key, number), order)
+    length, ends, mean_weight, key = _survey(rows.count, rows.sampling, filled, key, number)
+    return Walk(rows, length, ends, mean_weight, key, order)
 
 
 @jax.jit

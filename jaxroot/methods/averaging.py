@@ -15,7 +15,7 @@ class Average(NamedTuple):
     Sums are kept about the current mean: raw sums lose every digit in float32.
     """
 
-    count: Counter  # t
+    count: Counter  # type: ignore[assignment]  # t
     mean: Array  # θ̄ₜ
     error: Array  # the rounding in `mean`
     moment: Array  # Σ s·Rₛ

@@ -39,7 +39,7 @@ class Memory(NamedTuple):
     theta: Array
     plain: Sums  # over every row so far, linearised to θ
     proxy: Sums  # the same, with the pilot standing in for each batch
-    steps: Array
+    steps: Any
 
 
 @settings

@@ -184,7 +184,8 @@ def _self_tuned(course: Course, method: SGD, tuning: Tuning) -> Outcome:
     if not is_traced(status) and status == Status.CONVERGED:
         return run()
     # The pilot has grown to all the rows, so its verdict stands.
-    check, passes = pilot.check, (on_host(pilot.read) / on_host(pilot.check.n)).astype(np.float32)
+    check = pilot.check
+    passes = (on_host(pilot.read) / on_host(check.n) + tuning.passes).astype(np.float32)
     notes = interval_notes(tuning.method, state, check, np.False_, np.False_)
     failed = Outcome(
         check.theta, status, check.residual, 0, passes, first.history, pilot.blame, notes

@@ -11,7 +11,7 @@ from jax import Array
 from jaxroot.equations.problem import Means, Problem, precisely
 from jaxroot.methods.base import Point, View
 from jaxroot.methods.newton import Newton
-from jaxroot.numerics.control import on_host, when
+from jaxroot.numerics.control import is_traced, on_host, when
 from jaxroot.numerics.floats import all_finite, ratio
 from jaxroot.solving.plans import Automatic
 from jaxroot.solving.progress import Limits, Watch
@@ -21,6 +21,7 @@ from jaxroot.solving.stopping import nearness
 
 # With more parameters than this, a sparse A costs far more than many epochs.
 _SPARSE_WIDE = 1024
+_HOSTED = 256
 # G, in its spreads at the start, has grown this much in a run that is called diverged.
 _GROWTH = 1e3
 
@@ -53,20 +54,27 @@ def affordable(problem: Problem) -> Problem:
 
 
 def inspect(problem: Problem, theta: Array, start: Array, tol: Any) -> Check:
-    means = problem.measure(theta, "value", "jacobian", "scatter")
+    means = problem.measure(theta, "value", "loss", "jacobian", "scatter")
     if (smooth := differentiable(problem, theta)) is not problem:
         means = means._replace(jacobian=smooth.measure(theta, "jacobian").jacobian)
-    return judge(replace(problem, source=None), means, theta, start, tol)  # type: ignore[arg-type]
+    return judge(problem, means, theta, start, tol)
 
 
-@jax.jit
-@precisely
 def judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Any) -> Check:
+    """Small algebra runs at once in NumPy, where XLA would first take a second to compile it."""
+    arguments = means, theta, start, tol
+    if problem.size <= _HOSTED and not is_traced(arguments):
+        return _judge(problem, *jax.device_get(arguments))
+    return _compiled_judge(replace(problem, source=None), *arguments)  # type: ignore[arg-type]
+
+
+@precisely
+def _judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Any) -> Check:
     jacobian, scatter = (
         problem.factor_jacobian(means.jacobian),
         problem.factor_scatter(means.scatter),
     )
-    view = View(Point(theta, means.value, None), jacobian, scatter, jnp.int32(0))
+    view = View(Point(theta, means.value, None), jacobian, scatter, np.int32(0))
     # Without rows there is no noise to stop at, so the usual tolerance holds.
     limit = tol if problem.deterministic or tol is not None else 1.0
     near = nearness(view, means.n, start, limit, problem.deterministic)
@@ -77,6 +85,9 @@ def judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Any) 
     inverse = getattr(jacobian, "inverse", None)
     cov = None if inverse is None else inverse @ means.scatter @ inverse.T
     return Check(view, means.n, cov, near.residual, within, certain, near.exact)
+
+
+_compiled_judge = jax.jit(_judge)
 
 
 def conclude(problem: Problem, check: Check, sound: Any, start: Array) -> Finding:

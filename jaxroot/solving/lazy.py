@@ -51,7 +51,7 @@ class _Batch(NamedTuple):
     rate: Array
     factor: Array  # what the penalty multiplies W by
     counted: Array  # in the average
-    index: Array
+    rows: Array
     entries: _Entries  # the first segment of them
     segments: Array
 
@@ -192,7 +192,7 @@ class _Run:
         return lax.fori_loop(
             1,
             batch.segments,
-            lambda number, carry: visit(carry, self._entries(batch.index, number)[0]),
+            lambda number, carry: visit(carry, self._entries(batch.rows, number)[0]),
             carry,
         )
 

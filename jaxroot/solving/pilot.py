@@ -47,7 +47,7 @@ class Prefix:
 
     def __init__(self, walks: Iterator[Any]) -> None:
         self.walks, self.held = walks, [next(walks)]
-        self.ended = False
+        self.ended = self.full = False
 
     @property
     def samples(self) -> Any:
@@ -57,6 +57,7 @@ class Prefix:
         """Read on until more than `samples` are held. Returns whether no more can be."""
         while not self.ended and (is_traced((samples, self.samples)) or self.samples <= samples):
             if sum(leaf.size for leaf in jax.tree.leaves(self.held[1:])) > HELD_NUMBERS:
+                self.full = True
                 return np.True_
             walk = next(self.walks, None)
             self.held += [] if walk is None else [walk]
@@ -75,13 +76,22 @@ class Prefix:
 
 
 def find_pilot(
-    problem: Problem, prefix: Prefix, start: Array, samples: int | None, informative: int
+    problem: Problem,
+    prefix: Prefix,
+    start: Array,
+    samples: int | None,
+    informative: int,
+    whole: bool = False,
 ) -> Pilot:
-    """Solve on four times as many samples until `informative` ones bear on every direction."""
+    """Solve on four times as many samples until `informative` ones bear on every direction.
+
+    With `whole`, the problem's own rows stand in for a prefix that is full.
+    """
 
     def attempt(pilot: Pilot) -> Pilot:
         last = prefix.hold(pilot.samples)
         part = replace(problem, source=prefix.split(pilot.samples, is_traced(inputs))[0])
+        part = problem if whole else part
         limits = Limits(0.25, _steps(last), Watch())
         found = find_root(part, pilot.start, Newton(), limits)
         check = inspect(part, found.theta, start, None)

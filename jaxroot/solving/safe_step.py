@@ -34,7 +34,7 @@ def safe_step(method: Any, problem: Problem, start: Array, walk: Any = None) -> 
     if problem.size > _EXACT:
         # For one sample the limit is about 2/trace, and summing k of them divides it by k at most.
         diagonal = replace(problem, diagonal=True).measure(start, "jacobian").jacobian
-        trace = np.abs(times_Q(method.Q, np.asarray(diagonal))).sum()
+        trace = np.abs(times_Q(method.Q, diagonal)).sum()
         return {"max_step": 2 * method.divisor / (method.batch_size * trace)} if trace > 0 else {}
     with contextlib.closing(walks_over(problem.source, "shuffle", method.key)) as walks:
         sample = Prefix(iter([walk]) if walk else walks).split(np.int32(_NUMBERS // problem.size))

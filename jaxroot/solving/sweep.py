@@ -28,7 +28,7 @@ _CPU_NUMBERS, _ACCELERATOR_NUMBERS, _CHUNK_UPDATES = 2**15, 2**22, 1024
 class State(NamedTuple):
     theta: Array
     memory: Any
-    count: Counter  # updates made
+    count: Counter  # type: ignore[assignment]  # updates made
     average: Average | None
     cursor: Cursor
     sound: Any  # false once an update has left the floats

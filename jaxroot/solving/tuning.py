@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxroot.data.walk import walks_over
+from jaxroot.data.walk import LONGEST_EPOCH, walks_over
 from jaxroot.equations.problem import Problem
 from jaxroot.methods import tuned
 from jaxroot.methods.sgd import SGD
 from jaxroot.numerics.control import is_traced
 from jaxroot.solving.feeds import Feed
 from jaxroot.solving.pilot import Pilot, Prefix, find_pilot
+from jaxroot.solving.status import Status
 
 # A pilot is large enough once this many of its samples inform every direction of θ.
 _INFORMATIVE = 4
@@ -40,11 +41,15 @@ def tune(method: SGD, problem: Problem, start: Array, feed: Feed, walk: Any = No
     with contextlib.closing(walks_over(problem.source, "shuffle", method.key)) as walks:
         prefix = Prefix(iter([walk]) if walk else walks)
         pilot = find_pilot(problem, prefix, start, None, _INFORMATIVE)
+    passes: Any = 0
+    if prefix.full and pilot.status != Status.CONVERGED:  # as on a long stream that is sorted
+        pilot = find_pilot(problem, prefix, start, LONGEST_EPOCH, _INFORMATIVE, whole=True)
+        passes = np.float32(pilot.read) / prefix.samples
     if not problem.source.compiled:  # what was held was read once, however often it was summed
         pilot = pilot._replace(read=np.float32(prefix.samples))
     first = tuned.from_pilot(method, pilot.check.view, pilot.rarity, pilot.samples)
     theta = pilot.check.theta
-    return Tuning(first, _project(method, theta), pilot, None, None, 0)
+    return Tuning(first, _project(method, theta), pilot, None, None, passes)
 
 
 @jax.jit
