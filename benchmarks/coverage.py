@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxroot
-from jaxroot.solving import online
 
 TRUTH = np.array([0.5, 1.0, -1.0])
 # Replications in one call, which bounds the memory.
@@ -28,14 +27,14 @@ def sandwich(data):
 
 
 def one_pass(data):
-    return {"OnePass": online.interval(jaxroot.solve(H, data, 0 * TRUTH, jaxroot.OnePass()))}
+    return {"OnePass": jaxroot.solve(H, data, 0 * TRUTH, jaxroot.OnePass()).interval()}
 
 
 def averaged(name: str, method: jaxroot.SGD):
     def intervals(data):
         fit = jaxroot.solve(H, data, 0 * TRUTH, method)
         kinds = "plug-in", "random-scaling"
-        return {f"{kind}, {name}": online.interval(fit, kind=kind) for kind in kinds}
+        return {f"{kind}, {name}": fit.interval(kind=kind) for kind in kinds}
 
     return intervals
 

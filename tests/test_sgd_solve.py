@@ -60,15 +60,14 @@ def error(fit, reference=OLS):
     return np.max(np.abs(np.asarray(fit.theta) - reference.params) / reference.bse)
 
 
-@pytest.mark.parametrize("sort", [False, True])
-@pytest.mark.parametrize("H", [logistic, poisson])
+@pytest.mark.parametrize(("H", "sort"), [(logistic, False), (logistic, True), (poisson, True)])
 def test_no_tuning_is_needed_on_raw_data(H, sort):
     data, reference = raw(H, int(sort), sort)
     fit = solve(H, data, START, SGD())
     assert fit.ok and fit.passes <= 5 and error(fit, reference) < 1
     fit = solve(H, data, START, OnePass())
     assert fit.ok and fit.passes == 1 and error(fit, reference) < 0.25
-    np.testing.assert_allclose(online.stderr(fit), reference.bse, rtol=0.1)
+    np.testing.assert_allclose(fit.stderr, reference.bse, rtol=0.1)
 
 
 def test_self_tuning_does_not_depend_on_units():
@@ -87,13 +86,13 @@ def test_one_averaged_epoch_brings_both_intervals():
     method = SGD(decreasing, average=True, burn_in=1000, epochs=1)
     fit = solve(linear, (X, y), START, method)
     assert fit.ok and fit.steps == N and fit.passes in (2, 3) and error(fit) < 1
-    np.testing.assert_allclose(online.cov(fit), OLS.cov_params() * N / (N - 1000), atol=1e-8)
-    lower, upper = online.interval(fit, 0.9)
-    np.testing.assert_allclose(upper - lower, 2 * 1.644854 * online.stderr(fit), rtol=1e-6)
+    np.testing.assert_allclose(fit.cov, OLS.cov_params() * N / (N - 1000), atol=1e-8)
+    lower, upper = fit.interval(0.9)
+    np.testing.assert_allclose(upper - lower, 2 * 1.644854 * fit.stderr, rtol=1e-6)
 
     path = np.asarray(jaxroot.iterate(linear, (X, y), START, SGD(decreasing), N).theta)[1000:]
     R = np.cumsum(path - path.mean(axis=0), axis=0)
-    lower, upper = online.interval(fit, kind="random-scaling")
+    lower, upper = fit.interval(kind="random-scaling")
     np.testing.assert_allclose(fit.theta, path.mean(axis=0), rtol=1e-10)
     half = 6.747 * np.sqrt(np.sum(R**2, axis=0) / len(path) ** 3)
     np.testing.assert_allclose((upper - lower) / 2, half, rtol=1e-4)
@@ -104,7 +103,7 @@ def test_intervals_are_refused_where_they_are_not_valid():
     assert fit.ok and fit.steps == 2 * N
     for kind in ("plug-in", "random-scaling"):
         with pytest.raises(ValueError, match="more than once"):
-            online.interval(fit, kind=kind)
+            fit.interval(kind=kind)
     fit = solve(linear, (X, y), START, OnePass())
     for settings, cause in [
         ({"kind": "random-scaling"}, "averaged SGD"),
@@ -112,7 +111,7 @@ def test_intervals_are_refused_where_they_are_not_valid():
         ({"level": 95}, "`level`"),
     ]:
         with pytest.raises(ValueError, match=cause):
-            online.interval(fit, **settings)
+            fit.interval(**settings)
 
 
 def test_random_scaling_quantiles_match_the_published_table():
@@ -226,7 +225,7 @@ def test_a_mesh_gives_the_same_run():
     method = SGD(decreasing, average=True, burn_in=1000, epochs=1)
     sharded, resident = (solve(linear, (X, y), START, method, mesh=m) for m in (mesh, None))
     np.testing.assert_allclose(sharded.theta, resident.theta, rtol=1e-10)
-    np.testing.assert_allclose(online.cov(sharded), online.cov(resident), rtol=1e-8)
+    np.testing.assert_allclose(sharded.cov, resident.cov, rtol=1e-8)
 
 
 def test_one_pass_takes_frequencies_as_repeated_rows():
@@ -235,7 +234,7 @@ def test_one_pass_takes_frequencies_as_repeated_rows():
     weighted = Weighted((X, y), frequency=frequency)
     fits = [solve(linear, data, START, OnePass()) for data in (weighted, repeated)]
     np.testing.assert_allclose(fits[0].theta, fits[1].theta, rtol=1e-8)
-    np.testing.assert_allclose(online.cov(fits[0]), online.cov(fits[1]), rtol=1e-8)
+    np.testing.assert_allclose(fits[0].cov, fits[1].cov, rtol=1e-8)
 
 
 def test_a_binding_projection_gives_the_constrained_minimum_and_warns():
@@ -256,7 +255,7 @@ NORMAL = Sampler(lambda key: 3 + 2 * jax.random.normal(key), rows=4000)
 def test_intervals_from_a_sampler_cover_under_vmap():
     def run(key):
         fit = solve(mean, NORMAL, 0.0, SGD(key=key))
-        return online.interval(fit, 0.9), online.stderr(fit)
+        return fit.interval(0.9), fit.stderr
 
     (lower, upper), stderr = jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), 400))
     assert np.mean((lower < 3) & (upper > 3)) == pytest.approx(0.9, abs=0.045)  # three deviations

@@ -46,6 +46,7 @@ class Walk:
     ends: Any  # the samples up to the end of each row; None if every row is one
     mean_weight: Any  # None if there are no weights
     key: Array
+    seeds: Array  # two words of the key's bits, so that a shuffle compiles no generator
     order: str = field(metadata={"static": True})
 
     @property
@@ -65,7 +66,7 @@ class Walk:
         epoch, position = cursor.plus(jnp.arange(size), self.length)
         length = jnp.maximum(self.length, 1)
         if self.order == "shuffle":
-            first, second = jax.random.bits(self.key, (2,), jnp.uint32)
+            first, second = self.seeds
             seed = scrambled(scrambled(first + epoch.astype(jnp.uint32)) ^ second)
             position = shuffled(position, length, seed)
         elif self.order == "replace":
@@ -129,16 +130,22 @@ def walks_over(source: Any, order: str, key: Any) -> Generator[Any, None, None]:
 
 def _walk(rows: Resident, order: str, key: Any, number: int | None) -> Walk:
     filled = rows.length if rows.filled is None else rows.filled
-    length, ends, mean_weight, key = _survey(rows.count, rows.sampling, filled, key, number)
-    return Walk(rows, length, ends, mean_weight, key, order)
+    key, seeds = _keys(key, number)
+    length, ends, mean_weight = _survey(rows.count, rows.sampling, filled)
+    return Walk(rows, length, ends, mean_weight, key, seeds, order)
 
 
 @jax.jit
-def _survey(count: Any, sampling: Any, filled: Any, key: Any, number: Any) -> tuple[Any, ...]:
+def _keys(key: Any, number: Any) -> tuple[Array, Array]:
     key = as_key(key) if number is None else jax.random.fold_in(as_key(key), number)
+    return key, jax.random.bits(key, (2,), jnp.uint32)
+
+
+@jax.jit
+def _survey(count: Any, sampling: Any, filled: Any) -> tuple[Any, Any, Any]:
     length, ends = jnp.asarray(filled, jnp.int32), None
     if count is None and sampling is None:
-        return length, ends, None, key
+        return length, ends, None
     rows = len(sampling if count is None else count)
     weight = jnp.where(jnp.arange(rows) < filled, 1.0 if count is None else count, 0)
     if count is not None:
@@ -146,4 +153,4 @@ def _survey(count: Any, sampling: Any, filled: Any, key: Any, number: Any) -> tu
         ends = jnp.cumsum(jnp.ceil(weight / unit), dtype=jnp.int32)
         length = ends[-1]
     weight = weight if sampling is None else weight * sampling
-    return length, ends, jnp.sum(weight) / jnp.maximum(length, 1), key
+    return length, ends, jnp.sum(weight) / jnp.maximum(length, 1)
