@@ -19,6 +19,7 @@ SUITE = [
     "first_call",
     "scaling",
     "sgd_epoch",
+    "sgd_wide",
     "crossover",
     "batch_sizes",
     "coverage",

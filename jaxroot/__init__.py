@@ -1,41 +1,65 @@
-"""Solve estimating equations E[H(x, θ)] = 0 from data, with checked roots and standard errors."""
+"""Solve estimating equations E[H(x, θ)] = 0 from data, with checked roots and standard errors.
 
-from jaxroot import models, theory
-from jaxroot._public.data import *  # noqa: F403
-from jaxroot._public.inference import *  # noqa: F403
-from jaxroot._public.models import *  # noqa: F403
-from jaxroot._public.stochastic import *  # noqa: F403
-from jaxroot._public.theory import *  # noqa: F403
+Only the names exported here, and in `models`, `theory` and `plot`, are public.
+"""
+
+from jaxroot import models, plot, theory
 from jaxroot.data.libsvm import read_libsvm
+from jaxroot.data.sampler import Sampler
+from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import from_loss
+from jaxroot.inference.bootstrap import bootstrap, influence
+from jaxroot.inference.gmm import gmm
+from jaxroot.inference.result import Inference
+from jaxroot.inference.sandwich import sandwich
 from jaxroot.methods.anderson import Anderson
+from jaxroot.methods.epoch_gd import EpochGD
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
+from jaxroot.methods.one_pass import OnePass
+from jaxroot.methods.sgd import SGD
+from jaxroot.models.stacks import stack
+from jaxroot.solving import epochs, paths, single_pass  # noqa: F401 (they register their methods)
 from jaxroot.solving.iterate import Path, iterate
 from jaxroot.solving.solution import Solution, SolveError
 from jaxroot.solving.solve import solve
 from jaxroot.solving.status import Status
+from jaxroot.theory.stability import Stability, stability
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LBFGS",
+    "SGD",
     "Anderson",
+    "EpochGD",
     "FixedPoint",
+    "Inference",
     "Newton",
     "NormalEquations",
+    "OnePass",
     "Path",
+    "Sampler",
     "Solution",
     "SolveError",
+    "Stability",
     "Status",
+    "Stream",
     "Weighted",
+    "bootstrap",
     "from_loss",
+    "gmm",
+    "influence",
     "iterate",
     "models",
+    "plot",
     "read_libsvm",
+    "sandwich",
     "solve",
+    "stability",
+    "stack",
     "theory",
 ]

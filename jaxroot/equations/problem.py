@@ -50,6 +50,7 @@ class Problem:
     unique: bool = _static(False)  # A has full rank by construction
     diagonal: bool = _static(False)  # A and Σ are only formed as diagonals
     rough: bool = _static(False)  # A and Σ are formed in float32
+    lossless: bool = _static(False)  # any loss is left out, as not worth its cost
     hosted: bool = _static(False)  # only the sums are compiled, and they come back as NumPy's
 
     @property
@@ -59,6 +60,10 @@ class Problem:
     @property
     def deterministic(self) -> bool:
         return not self.equation.sparse
+
+    @property
+    def has_loss(self) -> bool:
+        return self.equation.has_loss and not self.lossless
 
     def thinned(self, stride: int) -> "Problem":
         return replace(self, source=self.source.thinned(stride))
@@ -71,7 +76,7 @@ class Problem:
             self.equation.jacobian_width * (wide and "jacobian" in parts),
             self.equation.rows_width * (wide and "scatter" in parts),
         )
-        parts = tuple(sorted(p for p in parts if p != "loss" or self.equation.has_loss))
+        parts = tuple(sorted(p for p in parts if p != "loss" or self.has_loss))
         return self._mean(_Sums(parts, self.diagonal, self.rough), width, theta)
 
     def value(self, theta: Array) -> Array:

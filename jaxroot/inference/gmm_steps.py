@@ -20,7 +20,7 @@ from jaxroot.numerics.control import is_traced, loop
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.solving.plans import run_method
 from jaxroot.solving.progress import Limits, Watch
-from jaxroot.solving.solve import _report
+from jaxroot.solving.solve import report
 from jaxroot.solving.status import Status
 
 _SCALINGS = 20  # the most rounds that the default first step takes
@@ -111,5 +111,5 @@ class Plan:
                 raise ValueError(
                     "GMM stopped at a maximum or a saddle of its objective. Try another theta0."
                 )
-            _report(replace(self.setup, problem=objective), method, method, outcome, throw=True)
+            report(replace(self.setup, problem=objective), method, method, outcome, throw=True)
         return placed(outcome.theta, start.dtype), ok

@@ -23,7 +23,7 @@ from jaxroot.solving.progress import Limits, Watch
 from jaxroot.solving.routes import differentiable, find_root
 from jaxroot.solving.solution import Solution
 from jaxroot.solving.status import Status
-from jaxroot.solving.verdict import _flat_directions
+from jaxroot.solving.verdict import flat_directions
 
 # The largest residual accepted. Stochastic methods stop at 1, by a rougher Σ.
 NEAR = 2.0
@@ -150,7 +150,7 @@ def refuse_nonfinite(setup: Setup, *sums: Any) -> None:
 
 
 def refuse_singular(setup: Setup, jacobian: np.ndarray) -> None:
-    blame = np.asarray(_flat_directions(np.asarray(jacobian, setup.theta.dtype)))  # type: ignore[arg-type]
+    blame = np.asarray(flat_directions(np.asarray(jacobian, setup.theta.dtype)))
     raise ValueError(
         "The Jacobian is singular at this θ, so the equations do not determine "
         f"{listed(setup.names, blame)}. Either columns are collinear or unused (drop one, or "

@@ -36,6 +36,7 @@ class Task(NamedTuple):
     guide: Problem | None = None
     # How far ahead to look, in lengths of the way so far, when G seems to fade; None for never.
     reach: Any = 30.0
+    hopeless: Any = None  # a residual above which the run is given up
 
 
 class Run(NamedTuple):
@@ -86,7 +87,7 @@ def begin(problem: Problem, task: Task, earlier: Run | None = None) -> Run:
     if earlier is not None:
         jacobian, scatter = earlier.view.jacobian, earlier.view.scatter
         passes = on_host(earlier.passes) / _stride(problem, task)
-    point = Point(theta, xp.zeros_like(theta), zero if problem.equation.has_loss else None)
+    point = Point(theta, xp.zeros_like(theta), zero if problem.has_loss else None)
     view = View(point, jacobian, scatter, count)
     return Run(
         view,
@@ -190,7 +191,9 @@ def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, 
         closest=xp.where(counting, xp.minimum(gap, run.closest), np.inf),
     )
     audit = (run.passes == 0) | (_halt(problem, task, run, review)[0] != RUNNING)
-    return run, review, xp.stack([audit | review.refresh, audit]) & ~run.fresh
+    # With its own Σ no residual can exceed √n, so this Σ no longer measures anything.
+    outdated = False if problem.deterministic else near.residual**2 > 4 * run.n
+    return run, review, xp.stack([audit | review.refresh, audit | outdated]) & ~run.fresh
 
 
 def _conclude(
@@ -227,7 +230,7 @@ def _halt(problem: Problem, task: Task, run: Run, review: Review) -> tuple[Array
         CERTAIN: certain & (problem.unique or not problem.diagonal),
         SETTLED: settled,
         DIVERGED: review.diverged,
-        STUCK: review.stuck,
+        STUCK: review.stuck | (task.hopeless is not None and near.residual > task.hopeless),
         SPENT: (view.steps >= task.max_steps) | (run.turns / 50 > task.max_steps),
     }
     halt = np.int32(RUNNING)

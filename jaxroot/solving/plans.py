@@ -14,7 +14,7 @@ from jaxroot.methods.base import FullBatch, Method, settings
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
-from jaxroot.numerics.arrays import Array
+from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.control import is_traced, on_host, when
 from jaxroot.numerics.floats import epsilon, irregular
 from jaxroot.solving import driver, history, orthogonal
@@ -89,19 +89,18 @@ def _run_automatic(_: Automatic, problem: Problem, start: Array, limits: Limits)
         outcome = when(symmetric, lambda: plain(LBFGS(), wide), blank)
         return when(~symmetric, lambda: plain(Anderson(memory=20), wide), outcome)
 
-    def exactly() -> Outcome:
-        return plain(NormalEquations() if "regression" in problem.companions else Newton())
-
+    direct = "regression" in problem.companions
     if problem.diagonal:
         return by_diagonal()
     if problem.unique and any(problem.equation.sparse) and problem.size > 256:
         return by_diagonal()  # a dense A would cost far more than all the passes together
     if (stride := _pilot_stride(problem)) == 1:
-        return exactly()
+        return plain(NormalEquations() if direct else Newton())
     outcome = _named(_from_pilot(problem, start, limits, stride), Anderson())
 
     def again() -> Outcome:
-        second = exactly()
+        method = NormalEquations() if direct else Anderson()
+        second = _named(run_method(method, problem, outcome.theta, limits), method)
         return second._replace(passes=second.passes + outcome.passes)
 
     return when(on_host(outcome.status) != Status.CONVERGED, again, outcome)
@@ -116,27 +115,29 @@ def _pilot_stride(problem: Problem) -> int:
 
 
 def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
-    """Newton on a subsample; then, from its root and with its A, Anderson on all the rows."""
+    """Newton on a subsample; then, from its root and with its A, Anderson on all the rows.
+
+    A failure is not explained, but leaves the best θ for another run to go on from.
+    """
     rough = problem.size >= 64 and start.dtype == np.float64
     pilot = replace(problem.thinned(stride), rough=rough)
     first = drive(pilot, Task(Newton(), start, 0.3, 30, reach=None), limits)
+    root = first.view.point.theta
 
     def finish() -> Outcome:
-        steps = 40 if limits.max_steps is None else limits.max_steps
-        task = Task(Anderson(), first.view.point.theta, limits.tol, steps, guide=pilot, reach=None)
-        return _if_root(problem, drive(problem, task, limits, first), start)
+        # A fair subsample's root is about √stride standard errors away, and easy to polish.
+        steps = 30 if limits.max_steps is None else xp.minimum(limits.max_steps, 30)
+        task = Task(Anderson(), root, limits.tol, steps, pilot, None, 10 * stride**0.5)
+        run = drive(replace(problem, lossless=True), task, limits, first)
+        failed = _blank(root, problem)._replace(passes=run.passes)
+        return when(_found(run), lambda: verdict(problem, run, root), failed)
 
-    halt, jacobian = on_host(first.halt), first.view.jacobian
-    found = (halt == driver.CERTAIN) | (halt == driver.SETTLED)
-    return when(found & on_host(jacobian.full_rank), finish, _blank(start, problem))
+    return when(_found(first), finish, _blank(start, problem))
 
 
-def _if_root(problem: Problem, run: Run, start: Array) -> Outcome:
-    """The verdict, without the cost of explaining a failure that another run will replace."""
-    halt = on_host(run.halt)
-    found = (halt == driver.CERTAIN) | (halt == driver.SETTLED)
-    failed = _blank(start, problem)._replace(passes=run.passes)
-    return when(found, lambda: verdict(problem, run, start), failed)
+def _found(run: Run) -> Array:
+    halt, full_rank = on_host((run.halt, run.view.jacobian.full_rank))
+    return full_rank & ((halt == driver.CERTAIN) | (halt == driver.SETTLED))
 
 
 def _task(method: FullBatch, start: Array, limits: Limits) -> Task:

@@ -87,7 +87,7 @@ def solve(
         if throw:
             raise (DataError if isinstance(error, ValueError) else SolveError)(solution) from error
         return solution
-    return _report(setup, method, bound, outcome, throw)
+    return report(setup, method, bound, outcome, throw)
 
 
 def check_method(method: Any) -> Method:
@@ -102,7 +102,7 @@ def _default_method(setup: Setup) -> Method:
     return setup.model.default_method() or Automatic()
 
 
-def _report(setup: Setup, method: Method, bound: Method, outcome: Outcome, throw: bool) -> Solution:
+def report(setup: Setup, method: Method, bound: Method, outcome: Outcome, throw: bool) -> Solution:
     solution = _solution(setup, method, outcome)
     if is_traced((setup.problem, outcome)):
         return solution

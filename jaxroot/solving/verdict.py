@@ -77,7 +77,7 @@ def _diagnose(problem: Problem, run: Run, start: Array) -> tuple[Array, Array]:
     if not problem.deterministic:
         unsolved = xp.abs(ratio(value, view.scatter.spread))
     broken = ~xp.isfinite(jacobian.matrix).reshape(value.size, -1).all(axis=1)
-    flat = _flat_directions(jacobian.matrix)
+    flat = flat_directions(jacobian.matrix)
     findings = [
         (halt == driver.NONFINITE, Status.NONFINITE, ~xp.isfinite(value)),
         (halt == driver.DIVERGED, Status.DIVERGED, unsolved),
@@ -118,7 +118,7 @@ def _escape(problem: Problem, run: Run, start: Array) -> tuple[Array, Array]:
     return fades, xp.abs(away / units)
 
 
-def _flat_directions(matrix: Array) -> Array:
+def flat_directions(matrix: Array) -> Array:
     """Each parameter's share of the null space, or of the weakest direction."""
     if matrix.ndim == 1:
         return (matrix == 0).astype(matrix.dtype)

@@ -1,5 +1,0 @@
-"""Names for the top level."""
-
-from jaxroot.models.stacks import stack
-
-__all__ = ["stack"]
