@@ -45,6 +45,8 @@ def convergence(solutions: Solution | Mapping[str, Solution], *, ax: Any = None)
         label = _text(label or solution.method) + ("" if solution.ok else f" ({solution.status})")
         ax.plot(passes, np.maximum(residual, floor), ".-", label=label)
     ax.set(xlabel="passes over the data", ylabel="residual, in standard errors", yscale="log")
+    if ax.get_xscale() == "linear":
+        ax.locator_params("x", integer=True)
     return _with_legend(ax)
 
 
@@ -119,7 +121,8 @@ def spectrum(report: Stability, step: Any = None, *, ax: Any = None) -> Any:
     ax.axvline(0, **_GUIDE)
     ax.set(xlabel="real part", ylabel="imaginary part")
     ax.set_aspect("equal", adjustable="datalim")
-    return _with_legend(ax)
+    # Left to itself the legend settles in the middle of the disc, on top of the eigenvalues.
+    return _with_legend(ax, "upper left")
 
 
 def intervals(
@@ -147,7 +150,7 @@ def intervals(
         centre, lower, upper = (_flat(x)[index] for x in (result, *ends[label]))
         shift = 0.6 * (number - (len(found) - 1) / 2) / len(found)
         y = [rows.index(key) + shift for key in keys[label]]
-        (dots,) = ax.plot(centre, y, "o", markersize=4, label=_text(label))
+        (dots,) = ax.plot(centre, y, "o", markersize=3, label=_text(label))
         ax.hlines(y, lower, upper, color=dots.get_color())
     ax.axvline(0, **_GUIDE)
     ax.set_yticks(range(len(rows)), [_text(name) for name, _ in rows])
@@ -193,9 +196,9 @@ def _axes(ax: Any, height: float = 4.0) -> Any:
     return pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
 
 
-def _with_legend(ax: Any) -> Any:
+def _with_legend(ax: Any, place: str = "best") -> Any:
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small")
+        ax.legend(fontsize="small", loc=place)
     return ax
 
 
