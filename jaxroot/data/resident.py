@@ -98,7 +98,7 @@ class Resident:
     def chunk_rows(self, width: int, carried: int = 0) -> int:
         """Rows in a chunk, for work that holds `width` numbers a row and `carried` in all."""
         budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
-        size = 2 ** int(math.log2(max(max(budget, 4 * carried) // self._row_size(width), 1)))
+        size = 2 ** int(math.log2(max(max(budget, 8 * carried) // self._row_size(width), 1)))
         return self.rows if self.rows <= 2 * size else size
 
     def fold(self, step: Callable[[T, Batch], T], carry: T, width: int = 1) -> T:

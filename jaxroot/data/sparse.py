@@ -20,13 +20,13 @@ class SparseRows:
     shape: tuple[int, int] = field(metadata={"static": True})
 
     def __matmul__(self, other: Array) -> Array:
-        picked = other.at[self.columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        picked = _pick(other, self.columns)
         return _add_up(self._times(picked), self.rows, self.shape[0])
 
     def transposed_times(self, other: Array) -> Array:
         if other.shape[1:] == (1,):
             return self.transposed_times(other[:, 0])[:, None]
-        picked = other.at[self.rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        picked = _pick(other, self.rows)
         return _add_up(self._times(picked), self.columns, self.shape[1])
 
     def squared(self) -> "SparseRows":
@@ -34,6 +34,12 @@ class SparseRows:
 
     def _times(self, picked: Array) -> Array:
         return self.values.reshape(-1, *[1] * (picked.ndim - 1)) * picked
+
+
+def _pick(table: Array, index: Array) -> Array:
+    # Without the barrier XLA computes the table's entry, a sigmoid say, again for every nonzero.
+    table = lax.optimization_barrier(table)
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _add_up(entries: Array, targets: Array, length: int) -> Array:

@@ -12,7 +12,7 @@ from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.factoring import Factoring, factor
 from jaxroot.equations.graph import Traced
 from jaxroot.equations.products import Products
-from jaxroot.numerics.floats import irregular
+from jaxroot.numerics.floats import contract, irregular
 
 
 @jax.tree_util.register_dataclass
@@ -76,7 +76,7 @@ class Equation:
     def value(self, batch: Batch, theta: Array) -> Array:
         """Σ w·H."""
         products = self._products(batch, theta)
-        total = products.value() if products else batch.weight @ self.rows(batch, theta)
+        total = products.value() if products else contract("n,np->p", batch.weight, self.rows(batch, theta))
         return total + self._contagion(batch).astype(total.dtype)
 
     def loss(self, batch: Batch, theta: Array) -> Array:
@@ -95,7 +95,7 @@ class Equation:
         """Σ w·HHᵀ, with sampling weights squared."""
         rows = self.rows(batch, theta) * jnp.sqrt(batch.variance_weight)[:, None]
         rows = rows.astype(dtype or theta.dtype)
-        return (rows.T @ rows).astype(theta.dtype)
+        return contract("np,nq->pq", rows, rows).astype(theta.dtype)
 
     def jacobian_diagonal(self, batch: Batch, theta: Array) -> Array:
         """A preconditioner: exact for regressions, and one probe's estimate otherwise."""

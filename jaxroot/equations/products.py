@@ -11,7 +11,7 @@ from jaxroot.data.batch import Batch
 from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.factoring import Factoring, Predictor, Term
 from jaxroot.equations.graph import Node
-from jaxroot.numerics.floats import or_one
+from jaxroot.numerics.floats import contract, or_one
 
 Design = Array | SparseRows | None
 
@@ -28,7 +28,9 @@ class Products:
         }
         self.mass = jnp.sum(batch.weight)
         self.share = batch.weight / or_one(self.mass)
-        self.dots = {dot.value: self._dot(dot) for dot in form.dots}
+        self.dots: dict[Node, Array] = {}
+        for dot in form.dots:  # one may be the design of the next
+            self.dots[dot.value] = self._dot(dot)
 
     def value(self) -> Array:
         return self.mass * self._assemble(self.theta, self._means())
@@ -97,7 +99,9 @@ class Products:
         (beta,) = self._betas(self.theta, [dot])
         design = self._design(dot.design)
         assert design is not None
-        product = design @ (beta[:, 0] if dot.value.size == 1 else beta)
+        beta = beta[:, 0] if dot.value.size == 1 else beta
+        sparse = isinstance(design, SparseRows)
+        product = design @ beta if sparse else contract("np,p...->n...", design, beta)
         return product.reshape(-1, *dot.value.shape).astype(dot.value.aval.dtype)
 
     def _assemble(self, theta: Array, means: Sequence[Array]) -> Array:
@@ -107,7 +111,7 @@ class Products:
     def _over_rows(self, function: Any) -> Any:
         """Map `function(given)` over the rows, where `given` holds all that is known of one."""
         varying = {n: leaf for n, leaf in self.leaves.items() if not isinstance(leaf, SparseRows)}
-        varying |= getattr(self, "dots", {})
+        varying |= self.dots
         shared = self.constants | {self.form.graph.inputs[-1]: self.theta}
         return jax.vmap(
             lambda values: function(shared | dict(zip(varying, values, strict=True))),
@@ -173,9 +177,9 @@ class Products:
         slope = (self.share[:, None, None] * slope).astype(dtype)
         # The slope is multiplied into the narrower design, which keeps the temporary small.
         if left.shape[1] < right.shape[1]:
-            block = jnp.einsum("npmk,nq->pmqk", left[:, :, None, None] * slope[:, None], right)
+            block = contract("npmk,nq->pmqk", left[:, :, None, None] * slope[:, None], right)
         else:
-            block = jnp.einsum("np,nmkq->pmqk", left, slope[..., None] * right[:, None, None])
+            block = contract("np,nmkq->pmqk", left, slope[..., None] * right[:, None, None])
         return block.reshape(-1, right.shape[1], k)
 
 
@@ -186,8 +190,8 @@ def _transposed_times(design: Design, coefficients: Array) -> Array:
     if isinstance(design, SparseRows):
         return design.transposed_times(coefficients)
     if coefficients.shape[1] == 1:
-        return (coefficients[:, 0] @ design)[:, None]
-    return jnp.einsum("np,nm->pm", design, coefficients)
+        return contract("n,np->p", coefficients[:, 0], design)[:, None]
+    return contract("np,nm->pm", design, coefficients)
 
 
 def _squared(design: Design) -> Design:

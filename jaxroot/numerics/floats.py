@@ -1,8 +1,11 @@
 """Small guards against rounding, overflow and division by zero."""
 
+import functools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxroot.numerics.arrays import Array, xp
 
@@ -23,6 +26,20 @@ def ratio(top: Array, bottom: Array) -> Array:
 
 def all_finite(array: Array) -> Array:
     return xp.all(xp.isfinite(array))
+
+
+def contract(subscripts: str, left: Array, right: Array) -> Array:
+    """`einsum` of a large array, at full precision.
+
+    A CPU always multiplies in full, and XLA takes a path four times slower if it is told to.
+    """
+    cpu, other = (
+        functools.partial(jnp.einsum, subscripts, precision=precision)
+        for precision in ("default", "highest")
+    )
+    if max(left.size, right.size) < 2**13:
+        return other(left, right)
+    return lax.platform_dependent(left, right, cpu=cpu, default=other)
 
 
 def irregular(like: Array) -> Array:
