@@ -5,7 +5,7 @@ VENV ?= .venv
 PINS ?=
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint notebooks benchmarks
+.PHONY: demo test lint notebooks benchmarks accelerator
 .PRECIOUS: $(VENV)/.with-%
 
 demo: $(VENV)/.with-demo
@@ -24,6 +24,12 @@ notebooks: $(VENV)/.with-notebooks
 
 benchmarks: $(VENV)/.with-bench
 	$(RUN) -m benchmarks $(ARGS)
+
+# For a machine whose own Python already has JAX for its GPU or TPU, and pytest: installs nothing.
+accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+accelerator:
+	$(PYTHON) -m pytest tests/test_accelerator.py
+	$(PYTHON) -m benchmarks accelerator crossover
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -7,6 +7,7 @@ only the quick sizes are run.
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 import jaxroot
 from benchmarks import racing
@@ -43,21 +44,29 @@ def optimistix(X: jax.Array, y: jax.Array):
     return fit
 
 
-def torch(X: jax.Array, y: jax.Array):
+def torch(X, y: jax.Array, l2: float = 0.0):
     import torch
 
-    X, y = torch.from_dlpack(X), torch.from_dlpack(y)
+    y = torch.from_dlpack(y)
+    if scipy.sparse.issparse(X):
+        X, transposed = (
+            torch.sparse_csr_tensor(A.indptr, A.indices, A.data, A.shape, device=y.device)
+            for A in (X, X.T.tocsr())
+        )
+    else:
+        X = torch.from_dlpack(X)
+        transposed = X.T
 
     def fit(tol):
-        theta = torch.zeros(X.shape[1], device=X.device, requires_grad=True)
+        theta = torch.zeros(X.shape[1], device=X.device)
         options = {"tolerance_grad": tol, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
         optimiser = torch.optim.LBFGS([theta], max_iter=300, history_size=20, **options)
 
         def closure():
-            optimiser.zero_grad()
-            value = torch.nn.functional.binary_cross_entropy_with_logits(X @ theta, y)
-            value.backward()
-            return value
+            eta = X @ theta
+            theta.grad = transposed @ (torch.sigmoid(eta) - y) / len(y) + l2 * theta
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(eta, y)
+            return loss + l2 / 2 * theta @ theta
 
         optimiser.step(closure)
         return theta.detach().cpu().numpy()
@@ -95,9 +104,22 @@ def dense(name: str, n: int, d: int) -> dict:
 def sparse(n: int, d: int) -> dict:
     X, y = racing.clicks(n, d)
     data, model = (X.astype(np.float32), y.astype(np.float32)), jaxroot.models.logistic(1 / n)
-    fit = jaxroot.solve(model, data, tol=1e-2)
-    taken = racing.seconds(lambda: jaxroot.solve(model, data, tol=1e-2))
-    return {"data": f"avazu-like {n:,}×{d:,}", "jaxroot s": taken, "passes": float(fit.passes)}
+
+    def objective(result):
+        theta = np.asarray(getattr(result, "theta", result), float)
+        return np.logaddexp(0, (1 - 2 * y) * (X @ theta)).mean() + theta @ theta / (2 * n)
+
+    def accurate(result):
+        return objective(result) <= least * (1 + 1e-5)
+
+    least = objective(jaxroot.solve(model, data, tol=1e-3))
+    taken, fit = racing.race(lambda tol: jaxroot.solve(model, data, tol=tol), TOLERANCES, accurate)
+    theirs = {}
+    if racing.installed("torch"):
+        peer = torch(data[0], jnp.asarray(data[1]), 1 / n)
+        theirs["torch"] = racing.race(peer, TOLERANCES[3:], accurate)[0]
+    row = {"data": f"avazu-like {n:,}×{d:,}", **racing.versus(taken, theirs)}
+    return row | {"passes": float(fit.passes)}
 
 
 def run(quick: bool) -> list[dict]:

@@ -11,8 +11,8 @@ import scipy.sparse
 import scipy.special
 
 # jaxroot's tolerance is in standard errors. Peers' are on the gradient or the step.
-OUR_TOLERANCES = [10.0**-k for k in range(1, 9)]
-PEER_TOLERANCES = [10.0**-k for k in range(2, 13)]
+OUR_TOLERANCES = [10.0 ** (-k / 2) for k in range(2, 17)]
+PEER_TOLERANCES = [10.0**-k for k in range(3, 13)]
 
 
 def installed(package: str) -> bool:

@@ -30,7 +30,9 @@ def measure(name: str, X: object, y: np.ndarray) -> dict:
     if racing.installed("sklearn"):
         from sklearn.linear_model import LogisticRegression
 
-        for solver, dual in [("LIBLINEAR primal", False), ("LIBLINEAR dual", True)]:
+        # With more columns than rows the primal solver takes many times as long.
+        for dual in [True] if X.shape[1] > X.shape[0] else [True, False]:
+            solver = "LIBLINEAR dual" if dual else "LIBLINEAR primal"
 
             def liblinear(tol: float, dual: bool = dual) -> np.ndarray:
                 options = {"dual": dual, "tol": tol, "fit_intercept": False, "max_iter": 1000}
@@ -49,7 +51,7 @@ def measure(name: str, X: object, y: np.ndarray) -> dict:
 
 
 def run(quick: bool) -> list[dict]:
-    shapes = [(3000, 5000, 15)] if quick else [(400_000, 1_000_000, 15), (400_000, 1_000_000, 40)]
+    shapes = [(3000, 5000, 15)] if quick else [(400_000, 1_000_000, 15), (400_000, 1_000_000, 25)]
     rows = [
         measure(f"{n:,}×{d:,}, {per_row} a row", *racing.clicks(n, d, per_row, seed))
         for seed, (n, d, per_row) in enumerate(shapes)

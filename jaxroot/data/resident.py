@@ -12,16 +12,18 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
+from jaxroot.data import lanes
 from jaxroot.data.batch import Batch
 from jaxroot.data.borrowed import Borrowed
 from jaxroot.data.sparse import Room, Sparse, least_capacities
 from jaxroot.data.table import Table, row_dtype
-from jaxroot.numerics.control import is_traced
+from jaxroot.numerics.control import is_traced, is_tracing
 
 T = TypeVar("T")
 
 # Numbers in a chunk: enough to share among a CPU's cores and stay in cache, or to fill a GPU.
 _CPU_CHUNK = 2**20
+_LANE_CHUNK = 2**16  # for one core by itself
 _ACCELERATOR_CHUNK = 2**27
 # Products and scatters add rows one after another, so float32 only keeps its digits over this many.
 _BLOCK = 2**10
@@ -37,6 +39,7 @@ class Resident:
     dtype: Any = field(metadata={"static": True})  # of weights and sums
     stride: int = field(default=1, metadata={"static": True})  # one row in this many is visited
     filled: Any = None  # the rows from this one on are padding
+    lane: Any = None  # (k, count): only the k-th of so many equal runs of chunks is visited
 
     @classmethod
     def of(cls, table: Table, dtype: Any) -> "Resident":
@@ -98,6 +101,7 @@ class Resident:
     def chunk_rows(self, width: int, carried: int = 0) -> int:
         """Rows in a chunk, for work that holds `width` numbers a row and `carried` in all."""
         budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+        budget = budget if self.lane is None else _LANE_CHUNK
         size = 2 ** int(math.log2(max(max(budget, 8 * carried) // self._row_size(width), 1)))
         return self.rows if self.rows <= 2 * size else size
 
@@ -112,13 +116,22 @@ class Resident:
             is_new = start + jnp.arange(size) >= number * size
             return step(carry, batch._replace(count=jnp.where(is_new, batch.count, 0)))
 
+        chunks = math.ceil(self.rows / size)
+        if self.lane is not None:
+            k, count = self.lane
+            return lax.fori_loop(chunks * k // count, chunks * (k + 1) // count, visit, carry)
         if size == self.rows:
             return step(carry, self.window(0, size))
-        return lax.fori_loop(0, math.ceil(self.rows / size), visit, carry)
+        return lax.fori_loop(0, chunks, visit, carry)
 
     def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:
         """The sum of `function(batch, *args)` over the chunks. `function` must be hashable."""
-        return _total(self, function, args, width)
+        count = lanes.worthwhile(self.rows * self._row_size(width))
+        if count == 1 or is_traced((self, args)) or is_tracing():
+            return _total(self, function, args, width)
+        return lanes.add_up(
+            lambda k: _total(replace(self, lane=(k, count)), function, args, width), count
+        )
 
     def _row_size(self, width: int) -> int:
         return max(width, sum(map(_stored, self.leaves)) // self.length, 16)
@@ -169,7 +182,8 @@ def add_compensated(running: tuple[T, T], part: T) -> tuple[T, T]:
 def _total(source: Resident, function: Callable[..., T], args: tuple[Any, ...], width: int) -> T:
     with jax.default_matmul_precision("highest"):
         single = source.dtype != np.float64
-        if source.chunk_rows(width) == source.rows and not (single and source.rows > 4 * _BLOCK):
+        whole = source.lane is None and source.chunk_rows(width) == source.rows
+        if whole and not (single and source.rows > 4 * _BLOCK):
             return function(source.window(0, source.rows), *args)
         shapes = jax.eval_shape(lambda: function(source.window(0, 1), *args))
         zeros = jax.tree.map(jnp.zeros_like, shapes)

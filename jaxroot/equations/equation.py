@@ -76,7 +76,11 @@ class Equation:
     def value(self, batch: Batch, theta: Array) -> Array:
         """Σ w·H."""
         products = self._products(batch, theta)
-        total = products.value() if products else contract("n,np->p", batch.weight, self.rows(batch, theta))
+        total = (
+            products.value()
+            if products
+            else contract("n,np->p", batch.weight, self.rows(batch, theta))
+        )
         return total + self._contagion(batch).astype(total.dtype)
 
     def loss(self, batch: Batch, theta: Array) -> Array:

@@ -19,6 +19,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_tracing() -> bool:
+    """Whether this runs under `jit` or in a loop's body, where even constants are traced."""
+    return is_traced(jax.device_put(0))
+
+
 def on_host(tree: T) -> T:
     """Concrete arrays as NumPy's, on which small arithmetic compiles nothing."""
     return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)

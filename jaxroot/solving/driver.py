@@ -1,7 +1,7 @@
 """The loop that runs every full-batch method.
 
 Each turn evaluates one trial point. A and Σ are formed only when the method asks for them or the
-run seems finished, so a root is always judged by the A and Σ at that root.
+run seems finished, so that a root is judged by its own A and Σ.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jax import lax
 from jaxroot.equations.problem import Means, Problem, staged
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.numerics.arrays import Array, xp
-from jaxroot.numerics.control import choose, is_traced, on_host, when
+from jaxroot.numerics.control import choose, is_traced, is_tracing, on_host, when
 from jaxroot.numerics.floats import all_finite, epsilon
 from jaxroot.numerics.jacobian import distance
 from jaxroot.solving import history
@@ -59,7 +59,7 @@ class Run(NamedTuple):
 def drive(problem: Problem, task: Task, limits: Limits, earlier: Run | None = None) -> Run:
     """Run to a halt. An `earlier` run, on a subsample, lends its A and Σ and its counts."""
     run = begin(problem, task, earlier)
-    if not problem.hosted and is_traced((problem, task, run, jax.device_put(0))):
+    if not problem.hosted and (is_traced((problem, task, run)) or is_tracing()):
         return _advance(problem, task, run, np.iinfo(np.int32).max)
     # One call is enough for most solves. Long ones come up for air, to report and hear Ctrl-C.
     turns = max(1, int(4e9 / ((problem.source.rows or 4e9) * max(problem.size, 16))))
@@ -120,9 +120,7 @@ def _advance(problem: Problem, task: Task, run: Run, until: Array) -> Run:
 
 def turn(problem: Problem, task: Task, run: Run) -> Run:
     # Where a pass, or its compilation, costs more than its sums, they are all taken together.
-    together = (
-        problem.hosted and not task.guide and (is_small(problem) or not problem.source.compiled)
-    )
+    together = problem.hosted
     likely = together and (task.method.always_refreshes or not run.begun)
     means = problem.measure(run.trial, *(_EVERYTHING if likely else _EVERYTHING[:2]))
     run, review, wanted = _review(problem, task, run, means)
@@ -174,8 +172,16 @@ def is_small(problem: Problem) -> bool:
 def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, Review, Array]:
     """Show the method its trial, and decide which of A and Σ to form."""
     trial = Point(run.trial, means.value, means.loss)
-    memory, review = task.method.review(run.memory, run.view, trial)
-    memory, review = choose(run.begun, (memory, review), (run.memory, Review(True)))
+    # θ₀ is accepted unseen. It is shown as a move of zero, which leaves a method's tables of past
+    # moves as they were: on a wide problem, choosing between two of those costs more than a pass.
+    before = run.view._replace(point=choose(run.begun, run.view.point, trial))
+    memory, review = task.method.review(run.memory, before, trial)
+    memory = jax.tree.map(
+        lambda new, old: new if np.ndim(new) == 2 else choose(run.begun, new, old),
+        memory,
+        run.memory,
+    )
+    review = choose(run.begun, review, Review(True))
     review = Review(*(xp.asarray(flag, bool) for flag in review))
     view = run.view._replace(
         point=choose(review.accept, trial, run.view.point),
@@ -190,7 +196,13 @@ def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, 
         stalls=xp.where(counting & ~(gap < run.closest), run.stalls + 1, 0),
         closest=xp.where(counting, xp.minimum(gap, run.closest), np.inf),
     )
-    audit = (run.passes == 0) | (_halt(problem, task, run, review)[0] != RUNNING)
+    halt, _ = _halt(problem, task, run, review)
+    if task.hopeless is not None:
+        # This θ is within a few of the guide's standard errors of where A and Σ were formed.
+        run = run._replace(fresh=run.fresh | (halt == CERTAIN) | (halt == STUCK))
+    if problem.unique and problem.diagonal:  # A has nothing to add to the verdict
+        run = run._replace(fresh=run.fresh | ((halt == CERTAIN) & np.array([True, False])))
+    audit = (run.passes == 0) | (halt != RUNNING)
     # With its own Σ no residual can exceed √n, so this Σ no longer measures anything.
     outdated = False if problem.deterministic else near.residual**2 > 4 * run.n
     return run, review, xp.stack([audit | review.refresh, audit | outdated]) & ~run.fresh

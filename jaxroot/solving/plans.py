@@ -15,7 +15,7 @@ from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.numerics.arrays import Array, xp
-from jaxroot.numerics.control import is_traced, on_host, when
+from jaxroot.numerics.control import is_traced, is_tracing, on_host, when
 from jaxroot.numerics.floats import epsilon, irregular
 from jaxroot.solving import driver, history, orthogonal
 from jaxroot.solving.driver import Run, Task, drive
@@ -51,7 +51,7 @@ def placed(problem: Problem, task: Task) -> Problem:
     if not problem.source.compiled:
         return replace(problem, hosted=True)
     brief = driver.is_small(problem) and task.method.max_steps < 10_000
-    eager = not is_traced((problem, task, jax.device_put(0)))
+    eager = not (is_traced((problem, task)) or is_tracing())
     return replace(problem, hosted=brief and eager and jax.default_backend() == "cpu")
 
 
@@ -111,17 +111,17 @@ def _pilot_stride(problem: Problem) -> int:
     rows = problem.source.rows
     if rows is None or not problem.source.compiled or driver.is_small(problem):
         return 1
-    return max(1, min(rows // max(40 * problem.size, 4096), 32))
+    return max(1, min(rows // max(40 * problem.size, 4096), 64))
 
 
 def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
-    """Newton on a subsample; then, from its root and with its A, Anderson on all the rows.
+    """Solve a subsample; then, from its root and with its A, all the rows.
 
     A failure is not explained, but leaves the best θ for another run to go on from.
     """
     rough = problem.size >= 64 and start.dtype == np.float64
     pilot = replace(problem.thinned(stride), rough=rough)
-    first = drive(pilot, Task(Newton(), start, 0.3, 30, reach=None), limits)
+    first = drive(pilot, Task(Anderson(), start, 0.3, 40, reach=None), limits)
     root = first.view.point.theta
 
     def finish() -> Outcome:
