@@ -40,7 +40,7 @@ def peers(X: np.ndarray, y: np.ndarray) -> dict:
     def delicatessen(tol):
         from delicatessen import MEstimator
 
-        estimator = MEstimator(lambda t: X.T * (y - scipy.special.expit(X @ t)), init=start)
+        estimator = MEstimator(lambda theta: X.T * (y - scipy.special.expit(X @ theta)), start)
         estimator.estimate(tolerance=tol)
         return estimator.theta
 

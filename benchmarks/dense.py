@@ -51,7 +51,7 @@ def measure(kind: str, n: int, d: int, seed: int) -> dict:
         return jaxroot.solve(MODELS[kind], (X, y), tol=tol)
 
     began = time.perf_counter()
-    accurate = racing.within(np.asarray(ours(1e-9).theta), X)
+    accurate = racing.within(np.asarray(ours(None).theta), X)
     first_call = time.perf_counter() - began
     taken, fit = racing.race(ours, racing.OUR_TOLERANCES, accurate)
     theirs = {

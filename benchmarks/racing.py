@@ -19,7 +19,7 @@ def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def seconds(work: Callable[[], object], repeats: int = 5, budget: float = 4.0) -> float:
+def seconds(work: Callable[[], object], repeats: int = 5, budget: float = 2.5) -> float:
     """The best time of a few calls. Slow work is repeated less."""
     times: list[float] = []
     while len(times) < repeats and sum(times) < budget:

@@ -37,7 +37,7 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
         functools.partial(jnp.einsum, subscripts, precision=precision)
         for precision in ("default", "highest")
     )
-    if max(left.size, right.size) < 2**13:
+    if max(left.size, right.size) < 2**11:  # too small to matter
         return other(left, right)
     return lax.platform_dependent(left, right, cpu=cpu, default=other)
 

@@ -111,7 +111,11 @@ def _pilot_stride(problem: Problem) -> int:
     rows = problem.source.rows
     if rows is None or not problem.source.compiled or driver.is_small(problem):
         return 1
-    return max(1, min(rows // max(40 * problem.size, 4096), 64))
+    # A row with several linear predictors says more about A.
+    form = problem.equation.form
+    outputs = max((p.value.size for p in form.predictors), default=1) if form else 1
+    enough = max(int(40 * problem.size / outputs**0.5), 4096)
+    return max(1, min(rows // enough, 64 if problem.size < 64 else 16))
 
 
 def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
