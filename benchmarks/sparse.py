@@ -38,7 +38,7 @@ def measure(name: str, X: object, y: np.ndarray) -> dict:
                 options = {"dual": dual, "tol": tol, "fit_intercept": False, "max_iter": 1000}
                 return LogisticRegression(solver="liblinear", **options).fit(X, y).coef_[0]
 
-            tolerances = [10.0**-k for k in range(0 if dual else 3, 9)]
+            tolerances = [10.0**-k for k in range(0 if dual else 4, 9)]
             theirs[solver] = racing.race(liblinear, tolerances, accurate)[0]
     read = racing.seconds(lambda: X @ np.ones(X.shape[1]))
     return {
