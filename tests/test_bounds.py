@@ -1,4 +1,3 @@
-import doctest
 import math
 
 import jax.numpy as jnp
@@ -7,13 +6,6 @@ import pytest
 from scipy.special import expit
 
 from jaxroot import theory
-from jaxroot.theory import bounds, costs
-
-
-@pytest.mark.parametrize("module", [bounds, costs])
-def test_docstring_examples(module):
-    result = doctest.testmod(module)
-    assert result.attempted and not result.failed
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import bz2
-import doctest
 import gzip
 import lzma
 import sys
@@ -55,11 +54,6 @@ def joined(batches):
 
 def as_lists(X, y):
     return X.toarray().tolist(), y.tolist()
-
-
-def test_docstring_example():
-    result = doctest.testmod(libsvm)
-    assert result.attempted and not result.failed
 
 
 def test_public_files_match_scikit_learn(shared):

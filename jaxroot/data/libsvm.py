@@ -47,7 +47,7 @@ def read_libsvm(
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "tiny.svm")
     ...     _ = path.write_text("+1 1:0.5 3:2\\n-1 2:4\\n")
-    ...     X, y = read_libsvm(path)
+    ...     X, y = jaxroot.read_libsvm(path)
     >>> X.toarray().tolist(), y.tolist()
     ([[0.5, 0.0, 2.0], [0.0, 4.0, 0.0]], [1.0, -1.0])
     """

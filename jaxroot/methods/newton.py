@@ -32,7 +32,7 @@ class Newton(FullBatch):
 
     Where A is singular, or a loss is not convex, the step is damped as Levenberg's is.
 
-    >>> fit = jaxroot.solve(xp.arctan, None, 2.0, jaxroot.Newton())
+    >>> fit = jaxroot.solve(jnp.arctan, None, 2.0, jaxroot.Newton())
     >>> bool(abs(fit.theta) < 1e-12)
     True
     """

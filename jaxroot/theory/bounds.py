@@ -12,7 +12,7 @@ def zero_one_risk(labels: ArrayLike, predictions: ArrayLike) -> float:
 
     Both arguments hold labels in the same coding, with shape (n,) or (n, 1).
 
-    >>> zero_one_risk([1, -1, 1, 1], [1, -1, -1, 1])
+    >>> jaxroot.theory.zero_one_risk([1, -1, 1, 1], [1, -1, -1, 1])
     0.25
     """
     y, guess = _as_labels("labels", labels), _as_labels("predictions", predictions)
@@ -41,9 +41,9 @@ def vc_bound(n: int, vc_dim: int, *, delta: float = 0.05, empirical_risk: float 
     Without `empirical_risk` the result is the gap between the two risks. A value above 1 is
     returned as it is, and says nothing. Linear classifiers have v = features + 1 with an intercept.
 
-    >>> round(vc_bound(10_000, 10), 4)
+    >>> round(jaxroot.theory.vc_bound(10_000, 10), 4)
     0.138
-    >>> round(vc_bound(10_000, 10, empirical_risk=0.15), 4)
+    >>> round(jaxroot.theory.vc_bound(10_000, 10, empirical_risk=0.15), 4)
     0.288
     """
     n, vc_dim = as_count("n", n), as_count("vc_dim", vc_dim)
@@ -67,7 +67,7 @@ def erm_bound(n: int, vc_dim: int, *, delta: float = 0.05) -> float:
     This is for the exact minimiser of the empirical 0–1 risk. For any other classifier, such as a
     logistic fit, add the amount by which its empirical 0–1 risk exceeds that minimum.
 
-    >>> round(erm_bound(10_000, 10), 4)
+    >>> round(jaxroot.theory.erm_bound(10_000, 10), 4)
     0.2787
     """
     # The gap must be small in both directions, so each gets half of δ.
@@ -77,7 +77,7 @@ def erm_bound(n: int, vc_dim: int, *, delta: float = 0.05) -> float:
 def vc_sample_size(gap: float, vc_dim: int, *, delta: float = 0.05) -> int:
     """The smallest n for which `vc_bound(n, vc_dim, delta=delta)` is at most `gap`.
 
-    >>> vc_sample_size(0.1, 10)
+    >>> jaxroot.theory.vc_sample_size(0.1, 10)
     20630
     """
     gap = as_positive("gap", gap, below=1)

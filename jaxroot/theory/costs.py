@@ -16,7 +16,7 @@ def gd_rate(L: float, lam: float, *, step: float | None = None) -> float:
     For a `lam`-strongly convex function with an `L`-Lipschitz gradient and a step h ≤ 2/(λ + L),
     r = √(1 − 2hλL/(λ + L)). The default is the best step, h = 2/(λ + L), where r = (L − λ)/(L + λ).
 
-    >>> gd_rate(9, 1)
+    >>> jaxroot.theory.gd_rate(9, 1)
     0.8
     """
     L, lam = _as_curvatures(L, lam)
@@ -36,7 +36,7 @@ def gd_steps(L: float, lam: float, eps: float, *, distance: float = 1.0) -> int:
 
         T(ε) = max(0, ⌈ln(LR²/(2ε)) / (2·ln(1/r))⌉).
 
-    >>> gd_steps(9, 1, 1e-6, distance=2**0.5)
+    >>> jaxroot.theory.gd_steps(9, 1, 1e-6, distance=2**0.5)
     36
     """
     L, lam = _as_curvatures(L, lam)
@@ -60,7 +60,7 @@ def epoch_gd_bound(gradient_bound: float, lam: float, steps: int) -> float:
     E‖ĝ‖² ≤ Γ², with Γ = `gradient_bound`. Each ĝ must be unbiased given the past, which holds for
     sampling with replacement and not for shuffling.
 
-    >>> epoch_gd_bound(2.0, 0.5, 1000)
+    >>> jaxroot.theory.epoch_gd_bound(2.0, 0.5, 1000)
     0.128
     """
     gamma = as_positive("gradient_bound", gradient_bound)
@@ -80,7 +80,7 @@ class SolverCosts:
         crossover_steps: Gradient descent beats the normal equations if it needs fewer steps.
         crossover_kappa: It does so up to this κ. None if even one step costs too much.
 
-    >>> costs = solver_costs(n=10_000, d=100, kappa=2, eps=1e-6)
+    >>> costs = jaxroot.theory.solver_costs(n=10_000, d=100, kappa=2, eps=1e-6)
     >>> costs.winner, costs.gd_steps, round(costs.crossover_steps, 2)
     ('gd', 7, 25.08)
     """
@@ -135,7 +135,7 @@ def solver_costs(
         gradient_ratio: Γ/(LR), the bound on one row's gradient over that on the mean gradient.
             SGD takes 32κ·ratio²/ε steps. The default stands for rows that add no noise.
 
-    >>> print(solver_costs(n=10_000, d=100, kappa=100, eps=1e-6))
+    >>> print(jaxroot.theory.solver_costs(n=10_000, d=100, kappa=100, eps=1e-6))
     method                    steps     flops
     gradient descent            346  1.38e+09
     SGD               3,200,000,000  1.28e+12
