@@ -102,6 +102,19 @@ def test_other_penalties_are_not_mistaken_for_l2(penalty):
     assert not has_form(H, (X, y), np.zeros(D))
 
 
+@pytest.mark.parametrize("others", ["empty", "solved"])
+def test_other_columns_do_not_hide_an_unsolved_one(others):
+    labels = np.arange(N) % 2
+    matrix = np.zeros((N, D))
+    matrix[:2] = others == "solved"  # two rows with opposite labels cancel at θ = 0
+    matrix[:, 0] = 2 * labels - 1
+    data = scipy.sparse.csr_array(matrix), labels
+    with pytest.warns(UserWarning, match=r"No root .* x\[0\]"):
+        fit = solve(models.logistic(l2=0.01), data, method=SGD(1e-9, epochs=1))
+    allowance = np.sqrt(2 * np.log(D)) if others == "solved" else 0
+    np.testing.assert_allclose(fit.residual, np.sqrt(N) - allowance, rtol=1e-4)
+
+
 def test_a_wide_problem_tunes_itself():
     model = models.logistic(l2=0.01, intercept=True)
     fit, exact = solve(model, (X, y), None, SGD(epochs=30)), solve(model, (X, y))

@@ -11,13 +11,14 @@ from jax import Array
 from jaxroot.equations.problem import Means, Problem, precisely
 from jaxroot.methods.base import Point, View
 from jaxroot.methods.newton import Newton
+from jaxroot.numerics.arrays import xp
 from jaxroot.numerics.control import is_traced, on_host, when
 from jaxroot.numerics.floats import all_finite, ratio
 from jaxroot.solving.plans import Automatic
 from jaxroot.solving.progress import Limits, Watch
 from jaxroot.solving.routes import differentiable, find_root
 from jaxroot.solving.status import Status
-from jaxroot.solving.stopping import nearness
+from jaxroot.solving.stopping import nearness, rounding
 
 # With more parameters than this, a sparse A costs far more than many epochs.
 _SPARSE_WIDE = 1024
@@ -78,6 +79,8 @@ def _judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Any)
     # Without rows there is no noise to stop at, so the usual tolerance holds.
     limit = tol if problem.deterministic or tol is not None else 1.0
     near = nearness(view, means.n, start, limit, problem.deterministic)
+    if problem.diagonal and not problem.deterministic:
+        near = near._replace(residual=_undiluted(near.residual, view, means.n, start))
     within = near.within_tol if problem.deterministic else near.residual <= limit
     within = (within | near.at_rounding) & all_finite(means.value)
     plain = near.within_tol & ~near.exact & ~scatter.degenerate & (not problem.diagonal)
@@ -88,6 +91,16 @@ def _judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Any)
 
 
 _compiled_judge = jax.jit(_judge)
+
+
+def _undiluted(residual: Array, view: View, n: Array, start: Array) -> Array:
+    """A wide residual in which empty columns, or many solved equations, cannot hide one."""
+    value, spread = xp.abs(view.point.value), view.scatter.spread
+    used = xp.maximum(xp.sum(spread > 0, dtype=spread.dtype), 1)
+    errors = xp.sqrt(n) * ratio(xp.where(value <= rounding(view, start), 0, value), spread)
+    # The largest of that many standard normal errors is about √(2·ln used) by chance alone.
+    excess = xp.max(errors) - xp.sqrt(2 * xp.log(used))
+    return xp.fmax(residual * xp.sqrt(spread.size / used), excess).astype(residual.dtype)
 
 
 def conclude(problem: Problem, check: Check, sound: Any, start: Array) -> Finding:
