@@ -55,6 +55,17 @@ def tangled(row, theta):
     return jnp.tanh(x * theta) * (y - x @ theta) * theta[::-1]
 
 
+def gated(row, theta):
+    x, y = row
+    return (jnp.where(theta[0] > 0, y, 0.0) - x @ theta * (1 + (theta[1] > 0))) * x
+
+
+def rotated(row, theta):
+    x, y = row
+    z = x @ MIX
+    return (y - z @ theta) * z
+
+
 def penalised_loss(row, theta):
     x, y = row
     return jnp.logaddexp(0, x @ theta) - y * (x @ theta) + jnp.sum(jnp.cosh(theta))
@@ -71,6 +82,8 @@ EQUATIONS = {
     "instrumented": (instrumented, np.zeros(D), True),
     "two predictors": (two_predictors, np.zeros(D), True),
     "tangled": (tangled, np.zeros(D), False),
+    "gated": (gated, np.zeros(D), True),
+    "rotated": (rotated, np.zeros(D), True),
     "loss": (jaxroot.from_loss(penalised_loss), np.zeros(D), True),
     "softmax model": (models.softmax(2, 0.3, True, reference=False), np.zeros((D + 1, 2)), True),
 }

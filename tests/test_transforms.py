@@ -1,5 +1,6 @@
 """`solve` under JAX's transformations, and what it compiles."""
 
+import gc
 import logging
 
 import jax
@@ -12,6 +13,41 @@ from problems import logistic_data, logistic_H, mean_H, numpy_logistic
 
 import jaxroot
 from jaxroot import FixedPoint, models, solve
+
+
+@pytest.mark.parametrize(
+    "H",
+    [
+        lambda x, theta: x + 0.5 * jax.lax.stop_gradient(theta) - theta,
+        jax.jit(lambda x, theta: x + 0.5 * jax.lax.stop_gradient(theta) - theta),
+    ],
+)
+def test_stop_gradient_does_not_change_the_jacobian(H):
+    x = np.array([1.0, 2.0, 6.0])
+    fit = solve(H, x, 0.0)
+    assert_allclose(fit.theta, 2 * x.mean())
+    assert_allclose(jaxroot.sandwich(H, x, fit).stderr, 2 * x.std() / 3**0.5)
+    assert_allclose(jax.grad(lambda x: solve(H, x, 0.0).theta)(x), 2 / 3)
+
+
+def test_stop_gradient_in_a_block_or_in_moments():
+    def error(x, theta):
+        return x - jax.lax.stop_gradient(theta)
+
+    x = np.array([1.0, 2.0, 6.0])
+    stack = jaxroot.stack(mean=lambda x, theta: error(x, theta["mean"]))
+    assert_allclose(solve(stack, x).theta["mean"], 3)
+    assert_allclose(jaxroot.gmm(error, x, 0.0, steps=1).stderr, x.std() / 3**0.5)
+
+
+def test_a_loop_of_solves_keeps_no_arrays():
+    def arrays_after(seeds):
+        for seed in seeds:
+            solve(logistic_H, logistic_data(seed), np.zeros(4))
+        gc.collect()
+        return len(jax.live_arrays())
+
+    assert arrays_after(range(2)) >= arrays_after(range(2, 12))
 
 
 def test_derivatives_in_a_hyperparameter():

@@ -88,7 +88,7 @@ class Factoring:
 
     def _is_design(self, node: Node) -> bool:
         is_data = node in self._on_row and node not in self._on_theta
-        return is_data and len(node.shape) == 1 and node.size > 1 and _is_float(node)
+        return is_data and len(node.shape) == 1 and node.size > 1 and node.is_float
 
     def _as_dot(self, outputs: list[Node]) -> Predictor | None:
         """Recognise `x @ β` and `sum(x * β)`."""
@@ -114,11 +114,12 @@ class Factoring:
     def _predictors_of(self, parts: list[Node]) -> list[Predictor]:
         """Every way in which θ reaches `parts`."""
         dots = {dot.value: dot for dot in self.dots}
-        inner = self.graph.needs(parts, dots.keys() | (self._on_theta - self._on_row))
+        # A boolean or an integer has no slope, so the floats that it comes from stand in for it.
+        ends = dots.keys() | {node for node in self._on_theta - self._on_row if node.is_float}
+        found = self.graph.needs(parts, ends) & ends & self._on_theta
         return [
             dots.get(node) or Predictor(node, None, node)
-            for node in sorted(inner & self._on_theta, key=lambda node: node.number)
-            if node in dots or node not in self._on_row
+            for node in sorted(found, key=lambda node: node.number)
         ]
 
     def _expand(self, node: Node, factors: tuple[Factor, ...]) -> Assemble:
@@ -127,7 +128,7 @@ class Factoring:
             return self._shared_times(node, factors)
         self._visits += 1
         before = len(self.terms)
-        if node.size > 1 and _is_float(node) and self._visits < _MAX_VISITS:
+        if node.size > 1 and node.is_float and self._visits < _MAX_VISITS:
             assemble = (
                 self._as_scaled(node, factors)
                 or self._as_outer(node, factors)
@@ -199,7 +200,7 @@ class Factoring:
             linear = _LINEAR[step.name] or range(len(step.inputs))
         else:
             return None
-        if not set(varying) <= set(linear) or not all(_is_float(step.inputs[i]) for i in linear):
+        if not set(varying) <= set(linear) or not all(step.inputs[i].is_float for i in linear):
             return None
         parts = [self._expand(n, factors if i in linear else ()) for i, n in enumerate(step.inputs)]
 
@@ -220,10 +221,6 @@ def factor(graph: Graph, row_leaves: int) -> Factoring:
 
 def _is(node: Node, name: str) -> bool:
     return node.step is not None and node.step.name == name
-
-
-def _is_float(node: Node) -> bool:
-    return jnp.issubdtype(node.aval.dtype, jnp.floating)
 
 
 def _is_product(node: Node) -> bool:

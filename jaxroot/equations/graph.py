@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -30,6 +31,10 @@ class Node:
     @property
     def size(self) -> int:
         return self.aval.size
+
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(self.aval.dtype, jnp.floating)
 
 
 @dataclass(eq=False)
@@ -57,11 +62,13 @@ _DEBUG_INFO = core.DebugInfo("jaxroot", "equation", None, None)
 class Graph:
     """A jaxpr with nested `jit` calls inlined and repeated steps merged.
 
-    Its inputs are the jaxpr's constants followed by its arguments.
+    Its inputs are the jaxpr's constants followed by its arguments. With `thaw`, `stop_gradient`
+    steps are left out.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, thaw: bool = False) -> None:
         self.steps: list[Step] = []
+        self._thaw = thaw
         self._seen: dict[Hashable, list[Node]] = {}
         self._count = 0
         self.inputs = [self._node(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
@@ -127,6 +134,8 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add(self, eqn: Any, inputs: list[Node]) -> list[Node]:
+        if eqn.primitive.name == "stop_gradient" and self._thaw:
+            return inputs
         if eqn.primitive.name == "jit":
             inner = eqn.params["jaxpr"]
             constants = zip(inner.jaxpr.constvars, inner.consts, strict=True)
@@ -171,10 +180,12 @@ class Traced:
         return self.result.unflatten(self.graph.evaluate(self.graph.outputs, given))
 
 
-def trace(function: Callable[..., Any], *examples: Any) -> Traced:
+def trace(function: Callable[..., Any], *examples: Any, thaw: bool = False) -> Traced:
     """Trace `function` on arguments like `examples`.
 
     If it is a pytree, such as a `jax.tree_util.Partial`, its numbers become leaves of the result.
+    An equation needs `thaw`: its root depends on its values alone, so A must be their true slope,
+    whatever it holds under `stop_gradient`.
     """
     leaves, tree = jax.tree.flatten(function)
     numbers = {i: leaf for i, leaf in enumerate(leaves) if _is_number(leaf)}
@@ -187,7 +198,7 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     with jax.default_matmul_precision("highest"), no_mesh:
         closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
     constants = [*closed.consts, *numbers.values()]
-    return Traced(constants, Graph(closed.jaxpr), jax.tree.structure(result))
+    return Traced(constants, Graph(closed.jaxpr, thaw), jax.tree.structure(result))
 
 
 def _is_number(leaf: Any) -> bool:

@@ -65,7 +65,8 @@ class Model:
         """Other functions of (row, θ), as pytrees, that a method or a covariance can use.
 
         Those named "start 1", "start 2", … are easier equations, solved in turn to replace a start
-        of zeros. Each returns what `with_loss` does, or `(H,)`.
+        of zeros. Each returns what `with_loss` does, or `(H,)`. A name that ends in "/" is a block
+        of H itself, and is traced as H is.
         """
         return {}
 

@@ -70,7 +70,7 @@ def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:
             function, layout = _trace_equation(model, schema, as_array), as_array
     function = function or _trace_equation(model, schema, layout)
     companions = {
-        name: trace_on_rows(companion, schema, layout)
+        name: trace_on_rows(companion, schema, layout, thaw=name.endswith("/"))
         for name, companion in model.companions().items()
     }
     problem = Problem(
@@ -84,7 +84,11 @@ def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:
 
 
 def trace_on_rows(
-    function: Any, schema: Schema, layout: Layout, call: Callable[..., Any] | None = None
+    function: Any,
+    schema: Schema,
+    layout: Layout,
+    call: Callable[..., Any] | None = None,
+    thaw: bool = False,
 ) -> Traced:
     """`function(row, θ)` as a function of a row's leaves and a flat θ."""
 
@@ -94,7 +98,7 @@ def trace_on_rows(
         return call(function, *args) if call else function(*args)
 
     theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
-    return trace(jax.tree_util.Partial(flat, function), list(schema.shapes), theta)
+    return trace(jax.tree_util.Partial(flat, function), list(schema.shapes), theta, thaw=thaw)
 
 
 def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
@@ -103,7 +107,7 @@ def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
         value = layout.flatten_equations(value)
         return (value,) if loss is None else (value, jnp.asarray(loss, layout.dtype))
 
-    return trace_on_rows(model, schema, layout, call)
+    return trace_on_rows(model, schema, layout, call, thaw=True)
 
 
 def _typed_shape(theta: Any) -> tuple[int, ...]:

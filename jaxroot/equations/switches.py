@@ -57,14 +57,14 @@ class Switches:
         on_row = graph.reached_from(graph.inputs[-1 - row_leaves : -1])
         live = graph.needs(graph.outputs[:1]) & on_theta & on_row
         self._live = [step for step in graph.steps if not live.isdisjoint(step.outputs)]
-        moving = [s for s in self._live if any(n in on_theta and _is_float(n) for n in s.inputs)]
+        moving = [s for s in self._live if any(n in on_theta and n.is_float for n in s.inputs)]
         found = [step for step in moving if _sides(step) and step.outputs[0].size]
         awkward = self._awkward(found)
         self.steps = [step for step in found if step not in awkward]
-        self._after = graph.reached_from(step.outputs[0] for step in self.steps)
+        after = graph.reached_from(step.outputs[0] for step in self.steps)
         # A test of a smoothed value would make it jump again.
         retested = any(
-            step.name in (*_SIDES, "eq", "ne") and not self._after.isdisjoint(step.inputs)
+            step.name in (*_SIDES, "eq", "ne") and not after.isdisjoint(step.inputs)
             for step in moving
         )
         self.hidden = retested or any(_may_jump(s) for s in moving if s not in self.steps)
@@ -104,8 +104,6 @@ class Switches:
                     undecided[first] = _Undecided({step: chance}, sides)
             elif not undecided.keys().isdisjoint(step.inputs):
                 results = _branch(step, operands, results, undecided)
-            elif step.name == "stop_gradient" and first in self._after:
-                results = operands
             values.update(zip(step.outputs, results, strict=True))
         return self.graph.evaluate(self.graph.outputs[:1], values)[0]
 
@@ -124,7 +122,7 @@ class Switches:
                 awkward |= switches
             elif step.name not in _MOVES | _ELEMENTWISE:
                 awkward |= {switch for switch in switches if switch.outputs[0].size > 1}
-            reaching.update((node, switches) for node in step.outputs if not _is_float(node))
+            reaching.update((node, switches) for node in step.outputs if not node.is_float)
         return awkward
 
 
@@ -151,7 +149,7 @@ def _branch(
     results = list(sharp)
     for index, node in enumerate(step.outputs):
         values = {way: outputs[index] for way, outputs in outcomes.items()}
-        if _is_float(node):
+        if node.is_float:
             results[index] = _average(values, list(chances.values()), sharp[index])
         else:
             undecided[node] = _Undecided(chances, values)
@@ -186,7 +184,7 @@ def _gap(step: Step, values: Mapping[Node, Any]) -> Array:
 
 
 def _may_jump(step: Step) -> bool:
-    if not any(map(_is_float, step.inputs)):
+    if not any(node.is_float for node in step.inputs):
         return False
     if step.name in _POINTS:
         extremes = {"max", "min", "reduce_max", "reduce_min"}
@@ -197,7 +195,7 @@ def _may_jump(step: Step) -> bool:
         if step.name == "custom_jvp_call" and os.path.dirname(jax.__file__) + os.sep in source:
             return False
         return any(_may_jump(step) for jaxpr in inner for step in Graph(jaxpr).steps)
-    return step.name in (*_STAIRS, "sign") or not all(map(_is_float, step.outputs))
+    return step.name in (*_STAIRS, "sign") or not all(node.is_float for node in step.outputs)
 
 
 def _maker(node: Node) -> str | None:
@@ -212,7 +210,3 @@ def _inner_jaxprs(step: Step) -> Iterator[Any]:
             yield value.jaxpr
         elif isinstance(value, core.Jaxpr):
             yield value
-
-
-def _is_float(node: Node) -> bool:
-    return jnp.issubdtype(node.aval.dtype, jnp.floating)

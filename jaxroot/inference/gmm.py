@@ -228,7 +228,7 @@ def _set_up(moments: Any, data: Any, theta0: Any, mesh: Any) -> tuple[Setup, Obj
         refuse_wide(size, layout.dtype, "`gmm`", "Use fewer moments.")
         return layout.flatten(leaves), jnp.zeros((), layout.dtype)
 
-    function = trace_on_rows(setup.model if is_model else moments, schema, layout, call)
+    function = trace_on_rows(setup.model if is_model else moments, schema, layout, call, thaw=True)
     objective = Objective(Equation(function, schema.sparse), setup.problem.source, {})
     return replace(setup, problem=objective), objective
 
