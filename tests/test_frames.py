@@ -172,3 +172,8 @@ def test_without_x64_only_real_losses_are_reported(float32):
     )
     with pytest.raises(ValueError, match="beyond int32"):
         read_table(np.array([2**31]))
+    read_table((np.array([46_340, -46_340]), np.int32([60_000, 0])))
+    with pytest.warns(UserWarning, match="wrap round"):
+        read_table(np.array([0, -46_341]))
+    with pytest.warns(UserWarning, match="cut to float32"):
+        read_table(pd.DataFrame({"id": [2**24, 2**24 + 1], "pay": np.float32([1, 2])}))

@@ -11,7 +11,6 @@ import pytest
 import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
-from jaxroot.data import libsvm
 from jaxroot.data.libsvm import libsvm_batches, libsvm_width, read_libsvm
 
 CLEAN = b"1 1:0.001 3:2\n-1\n1 2:-4 4:0.5\n"

@@ -1,12 +1,15 @@
 """Progress bars, and runs that are cut off."""
 
+import contextlib
 import io
 import itertools
 import re
 import signal
 import sys
 import threading
+import types
 
+import jax
 import numpy as np
 import pytest
 from test_stream import N, X, batches, small_pieces, y  # noqa: F401
@@ -66,6 +69,27 @@ def test_ctrl_c_is_still_a_keyboard_interrupt_with_throw_false():
     with pytest.raises(KeyboardInterrupt) as caught:
         solve(failing_stream(press_ctrl_c, 1, []), throw=False)
     np.testing.assert_array_equal(caught.value.solution.theta, 0)
+
+
+def test_bar_of_sgd_has_a_rate_and_ends_on_its_residual(capsys):
+    fit = solve(DATA, method=jaxroot.SGD(0.01, epochs=1), tol=100, progress=True)
+    shown = capsys.readouterr().err
+    assert "inf" not in shown and " 0.00 rows/s" not in shown
+    assert f"rows/s, residual {fit.residual:.2g}" in shown.split("\r")[-1]
+
+
+def test_compiling_brings_no_bar(capsys, monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(progress, "_interactive", lambda: True)
+    with contextlib.closing(progress.Watch(None)) as watch:
+        jax.jit(lambda x: x + 1)(0.0)
+        clock.monotonic = lambda: progress.PATIENCE
+        watch.update(None, 1, 1, 1.0, N)
+        assert not capsys.readouterr().err
+        clock.monotonic = lambda: 100.0
+        watch.update(None, 2, 2, 1.0, N)
+        assert "pass 2" in capsys.readouterr().err
 
 
 def test_bar_moves_within_a_pass_and_leaves_nothing_behind(capsys, monkeypatch):

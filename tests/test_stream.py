@@ -303,6 +303,12 @@ def test_libsvm_file(tmp_path):
         Stream.from_libsvm(tmp_path / "other", n_features=3)
 
 
+def test_libsvm_file_without_x64(tmp_path, float32):
+    (tmp_path / "data").write_text("1 1:0.1\n")
+    ((rows, labels),) = Stream.from_libsvm(tmp_path / "data")
+    assert rows.dtype == labels.dtype == np.float32 and rows[0, 0] == np.float32(0.1)
+
+
 def test_parquet_files_folders_and_list_columns(tmp_path):
     whole = frame.assign(y=y, note="unused", rest=X[:, 1:].tolist(), w=np.arange(N) % 3)
     whole[:300].to_parquet(tmp_path / "0.parquet", row_group_size=77)

@@ -1,12 +1,12 @@
 """Ready-made `make_batches` functions for data on disk."""
 
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
@@ -43,7 +43,13 @@ def array_batches(data: Any) -> MakeBatches:
 def svm_batches(path: Any, n_features: int | None, zero_based: bool) -> MakeBatches:
     os.stat(path)  # a wrong path is reported now, not at the first pass
     width = libsvm_width(path, zero_based=zero_based) if n_features is None else n_features
-    return functools.partial(libsvm_batches, path, n_features=width, zero_based=zero_based)
+
+    def batches() -> Iterator[Any]:
+        dtype = jnp.result_type(float)  # text has no precision of its own to lose
+        for X, y in libsvm_batches(path, n_features=width, zero_based=zero_based):
+            yield X.astype(dtype, copy=False), y.astype(dtype, copy=False)
+
+    return batches
 
 
 def parquet_batches(path: Any, columns: Any) -> MakeBatches:

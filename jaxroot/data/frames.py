@@ -54,9 +54,14 @@ def side_by_side(columns: list[np.ndarray], names: Sequence[str], label: str) ->
             )
     dtypes = {column.dtype for column in columns}
     dtype = np.result_type(*dtypes) if all(d.kind in "biuf" for d in dtypes) else np.dtype(object)
-    if dtype == np.float64 and dtype not in dtypes:
+    if dtype == np.float64 and dtype not in dtypes and all(map(_fits_float32, columns)):
         dtype = jnp.result_type(float)  # nobody asked for float64, so none is lost
     return np.vstack([column.T for column in columns], dtype=dtype, casting="unsafe").T
+
+
+def _fits_float32(column: np.ndarray) -> bool:
+    is_whole = column.dtype.kind in "iu"
+    return not is_whole or -(2**24) <= column.min(initial=0) <= column.max(initial=0) <= 2**24
 
 
 def check_same_index(leaves: list[Any]) -> None:

@@ -58,6 +58,7 @@ class Stream:
     ) -> "Stream":
         """Stream the `(X, y)` that `read_libsvm` would return. Needs pyarrow.
 
-        Without `n_features`, the file is read once now to find its width.
+        With x64 off they are float32. Without `n_features`, the file is read once now to find its
+        width.
         """
         return cls(files.svm_batches(path, n_features, zero_based))

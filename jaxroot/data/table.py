@@ -202,12 +202,24 @@ def _numeric(array: Any, label: str, columns: tuple[str, ...] | None) -> Any:
         what = f"{label} (column {columns[0]!r})" if columns else label
         raise TypeError(f"{what} holds {array.dtype} values, not real numbers.")
     if array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, row_dtype(int)):
-        limits = np.iinfo(row_dtype(int))
-        if array.min() < limits.min or array.max() > limits.max:
-            raise ValueError(f"{label} holds integers beyond {limits.dtype}: convert it to floats.")
+        _check_narrowed(int(array.min()), int(array.max()), label)
     if array.dtype.kind == "f" and array.dtype != (kept := row_dtype(array.dtype)):
         return array.astype(kept)
     return array
+
+
+def _check_narrowed(least: int, most: int, label: str) -> None:
+    """For integers that H will see in fewer bits than they came in."""
+    limits = np.iinfo(row_dtype(int))
+    if least < limits.min or most > limits.max:
+        raise ValueError(f"{label} holds integers beyond {limits.dtype}: convert it to floats.")
+    if not jax.config.jax_enable_x64 and max(-least, most) ** 2 > limits.max:
+        warnings.warn(
+            f"{label} is cut to int32, in which the squares of its values would wrap round. "
+            'Pass float32, or first call jax.config.update("jax_enable_x64", True); to accept '
+            "this, pass int32.",
+            stacklevel=2,
+        )
 
 
 def _floats(column: np.ndarray, what: str) -> np.ndarray:

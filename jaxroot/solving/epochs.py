@@ -70,15 +70,19 @@ class Course:
         return inspect(self.problem, theta, self.start, self.budget.tol)
 
     def run(self, method: Stochastic, now: Round, updates: Any = None) -> tuple[State, Check]:
-        def report(method: Stochastic, state: State) -> None:
-            residual, n = (now.check.residual, now.check.n) if now.check else (np.inf, None)
-            passes = self.passes(state) + on_host(now.checks)
+        def report(method: Stochastic, state: State, new: Check | None = None) -> None:
+            check = new or now.check
+            residual, n = (check.residual, check.n) if check else (np.inf, self.problem.source.rows)
+            passes = self.passes(state) + on_host(now.checks) + bool(new)
             theta = sweep.estimate(method, state)
             self.limits.watch.update(theta, state.count.whole(), passes, residual, n)
 
         self.feed.report = report
         state = self.feed.run(method, now.state, now.epoch, updates or self.budget.updates)
-        return state, self.inspect(sweep.estimate(method, state))
+        check = self.inspect(sweep.estimate(method, state))
+        if not is_traced((state, check)):
+            report(method, state, check)
+        return state, check
 
     def passes(self, state: State) -> Any:
         return on_host(self.feed.passes(state)) / np.float32(self.laps)

@@ -1,5 +1,7 @@
 """Following a long run from outside: a progress bar, and the last iterate in case it is cut off."""
 
+import contextlib
+import math
 import sys
 import time
 import warnings
@@ -13,6 +15,7 @@ from jaxroot.numerics.control import is_traced
 # Seconds before a bar appears unasked, and between redraws.
 PATIENCE = 2.0
 _REDRAW = 0.1
+_COMPILING = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
 
 
 class Watch:
@@ -30,7 +33,12 @@ class Watch:
         # A stream reports each piece, so there the bar moves within a pass.
         self._position: int | None = None
         self._length: int | None = None
-        self._listening = on_read.set(self._read) if self._shown else None
+        self._listening = contextlib.ExitStack()
+        if self._shown:
+            self._listening.callback(on_read.reset, on_read.set(self._read))
+        if self._shown and progress is None:
+            jax.monitoring.register_event_duration_secs_listener(self._wait)
+            self._listening.callback(jax.monitoring.unregister_event_duration_listener, self._wait)
 
     def update(self, theta: Any, steps: Any, passes: Any, residual: Any, rows: Any) -> None:
         """Called from Python between stretches of work. `rows` is the number in one pass."""
@@ -41,13 +49,16 @@ class Watch:
             self._draw_if_due()
 
     def close(self) -> None:
-        if self._listening:
-            on_read.reset(self._listening)
-            self._listening = None
+        self._listening.close()
         if self._bar is not None:
             self._draw()
             self._bar.close()
             self._bar = None
+
+    def _wait(self, event: str, duration_secs: float, **_: Any) -> None:
+        """Time spent compiling is no sign of a long run."""
+        if self._bar is None and event.endswith(_COMPILING):
+            self._due += duration_secs
 
     def _read(self, position: int, length: int | None) -> None:
         if self._position is None or position <= self._position:
@@ -67,8 +78,9 @@ class Watch:
         parts = [f"pass {self._passes:,.0f}"]
         if self._position and not self._length:
             parts.append(f"row {self._position:,}")
-        parts.append(f"{bar.format_sizeof(self._rows / elapsed)} rows/s")
-        if self.last and not is_traced(self.last[3]):
+        if self._rows:
+            parts.append(f"{bar.format_sizeof(self._rows / elapsed)} rows/s")
+        if self.last and not is_traced(self.last[3]) and math.isfinite(self.last[3]):
             parts.append(f"residual {float(self.last[3]):.2g}")
         bar.bar_format = "{desc} |{bar}| {percentage:3.0f}%" if self._length else "{desc}"
         bar.n = (self._position or 0) / self._length if self._length else 1
