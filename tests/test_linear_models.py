@@ -112,6 +112,14 @@ def test_softmax_refusals():
         solve(models.softmax(3), (X, np.digitize(X[:, 1], [-0.5, 0.5])))
 
 
+def test_traced_labels_of_three_classes_fail():
+    X, y = logistic_data()
+    labels = np.stack([y, 2 * y - 1, y - (np.arange(len(y)) == y.argmin())])
+    fits = jax.vmap(lambda y: solve(models.logistic(), (X, y)))(labels)
+    assert fits.ok.tolist() == [True, True, False]
+    assert_allclose(fits.theta[:2], [numpy_logistic(X, y)] * 2, rtol=1e-7)
+
+
 def test_predictions_check_the_columns():
     X, y = logistic_data()
     frame, model = pd.DataFrame(X, columns=list("abcd")), models.logistic()
@@ -119,5 +127,8 @@ def test_predictions_check_the_columns():
     assert list(fit.names) == list("abcd")
     with pytest.raises(ValueError, match="another order"):
         model.predict(fit, frame[list("dcba")])
+    with pytest.raises(ValueError, match="other names"):
+        model.predict(fit, frame.rename(columns={"d": "e"}))
+    assert_allclose(model.predict(solve(model, (X, y)), frame), model.predict(fit, frame))
     with pytest.raises(ValueError, match="n_features="):
         model.predict(fit, X[:, :3])

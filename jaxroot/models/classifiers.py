@@ -31,7 +31,9 @@ class Logistic(LinearModel):
         if self.classes:
             y = _positions(y, self.classes)
         if is_traced(y):
-            return y
+            # −1 beside 0 is a third class. It cannot be refused, so becomes a label that gives NaN.
+            signed = whole and y.dtype.kind in "if"
+            return jnp.where((y == -1) & jnp.any(y == 0), 2, y) if signed else y
         labels = np.asarray(y)
         ones = np.count_nonzero(labels == 1)
         if not any(ones + np.count_nonzero(labels == other) == len(labels) for other in (0, -1)):

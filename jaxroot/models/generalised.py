@@ -109,10 +109,6 @@ class GLM(LinearModel):
         loss = (error**2 + self.l2 * jnp.sum(slopes**2)) / 2
         return self._along_row(row, error) - self.l2 * slopes, loss
 
-    def _eta(self, row: Any, theta: Array) -> Array:
-        x = jnp.atleast_1d(row[0]).astype(theta.dtype)
-        return self._shift(x @ theta[int(self.intercept) :], theta, *row[2:])
-
     def _along_row(self, row: Any, score: Array) -> Array:
         value = jnp.atleast_1d(row[0]).astype(score.dtype) * score
         return jnp.concatenate([score[None], value]) if self.intercept else value

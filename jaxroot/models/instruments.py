@@ -67,8 +67,7 @@ class TwoStage(Model):
         return self._error(row, theta) ** 2
 
     def _error(self, row: Any, theta: Array) -> Array:
-        x = jnp.atleast_1d(row[0]).astype(theta.dtype)
-        return row[1] - (x @ theta[1:] + theta[0] if self.linear.intercept else x @ theta)
+        return row[1] - self.linear._eta(row[:2], theta)
 
     def _padded(self, vector: Array, factor: Any) -> Array:
         """`factor` times the vector, after the intercept's 1."""

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from jaxroot.data.frames import column_names
 from jaxroot.data.table import as_array, is_typed_out
 from jaxroot.equations.model import Model
 from jaxroot.equations.parameters import Names
@@ -48,9 +49,8 @@ class LinearModel(Model):
         return None
 
     def with_loss(self, row: Any, theta: Array) -> tuple[Array, Array | None]:
-        x, y, *offset = row
-        x, beta = jnp.atleast_1d(x).astype(theta.dtype), theta[int(self.intercept) :]
-        eta = self._shift(x @ beta, theta, *offset)
+        x, y = jnp.atleast_1d(row[0]).astype(theta.dtype), row[1]
+        eta, beta = self._eta(row, theta), theta[int(self.intercept) :]
         score, loss = self.score(eta, y), self.loss(eta, y)
         value = (jnp.outer(x, score) if self.outputs else x * score) - self.l2 * beta
         value = jnp.concatenate([score[None], value]) if self.intercept else value
@@ -104,6 +104,11 @@ class LinearModel(Model):
             raise ValueError(f"The offset has {len(offset)} rows, but X has {len(eta)}.")
         return self._shift(eta, theta, offset.reshape(len(eta), *[-1] * (eta.ndim - 1)))
 
+    def _eta(self, row: Any, theta: Array) -> Array:
+        x, _, *offset = row
+        x = jnp.atleast_1d(x).astype(theta.dtype)
+        return self._shift(x @ theta[int(self.intercept) :], theta, *offset)
+
     def _shift(self, eta: Array, theta: Array, offset: Any = None) -> Array:
         eta = eta + theta[0] if self.intercept else eta
         return eta if offset is None else eta + offset
@@ -122,13 +127,17 @@ class LinearModel(Model):
         return theta
 
     def _check_columns(self, fitted: Sequence[str], X: Any) -> None:
-        """Refuse a frame that has the columns of the fit in another order."""
-        if not hasattr(X, "columns"):
+        """Refuse a frame whose columns are not those that the fit was named after."""
+        columns = column_names(X) if len(getattr(X, "shape", ())) == 2 else None
+        if not columns or not fitted or fitted[-1].startswith(("x[", "theta[")):
             return
-        columns = tuple(map(str, X.columns))
-        wanted = list(self.names([np.empty(len(columns))], [columns]))
-        if wanted != list(fitted) and sorted(wanted) == sorted(fitted):
-            raise ValueError(f"X has the columns {columns}, which the fit had in another order.")
+        given = list(self.names([np.empty(len(columns))], [columns]))
+        if given != list(fitted):
+            fault = "in another order" if sorted(given) == sorted(fitted) else "under other names"
+            raise ValueError(
+                f"X has the columns {columns}, but the fit has its parameters {fault}: "
+                f"{tuple(fitted)}. To match them by position, pass an array."
+            )
 
 
 def _vector(values: Any, what: str) -> Any:

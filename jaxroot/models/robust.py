@@ -36,9 +36,7 @@ class Huber(LinearModel):
         return self.linear_predictor(theta, X, offset)
 
     def residual(self, row: Any, theta: Array) -> Array:
-        x, y, *offset = row
-        x = jnp.atleast_1d(x).astype(theta.dtype)
-        return y - self._shift(x @ theta[int(self.intercept) :], theta, *offset)
+        return row[1] - self._eta(row, theta)
 
     def convex(self) -> "Huber":
         """The model that gives this one its start."""
