@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,3 +106,22 @@ def test_bad_input_is_refused():
     for options in [{"scale": "sd"}, {"scale": 0}, {"k": -1}]:
         with pytest.raises(ValueError, match="positive"):
             models.huber(**options)
+
+
+def test_a_single_pass_warms_up_on_its_pilot():
+    rng, reads = np.random.default_rng(0), []
+    X = rng.normal(size=(5000, 2))
+    y = X @ [1.0, 2.0] + rng.normal(size=5000)
+    stream = jaxroot.Stream(lambda: reads.append(1) or [(X, y)])
+    fit = jaxroot.solve(models.huber(scale="huber"), stream, method=jaxroot.OnePass())
+    assert len(reads) == fit.passes == 1
+    np.testing.assert_allclose([*fit.theta["coef"], fit.theta["scale"]], [1, 2, 1], atol=0.06)
+
+
+def test_an_estimated_scale_on_simulated_rows():
+    def draw(key):
+        x, noise = jax.random.normal(key, (2,))
+        return x, 2 * x + noise
+
+    fit = jaxroot.solve(models.huber(scale="huber"), jaxroot.Sampler(draw, rows=5000))
+    np.testing.assert_allclose([*fit.theta["coef"], fit.theta["scale"]], [2, 1], atol=0.06)

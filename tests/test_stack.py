@@ -18,6 +18,15 @@ W = rng.normal(size=(N, 8))
 A = (rng.random(N) < 1 / (1 + np.exp(-W[:, 0]))).astype(float)
 Y = 2 * A + W[:, 0] + W[:, 1] * A + rng.normal(size=N)
 
+
+def test_a_block_at_a_maximum_of_its_loss_is_warned_of():
+    H = jaxroot.stack(
+        peak=jaxroot.from_loss(lambda x, theta: -((x - theta["peak"]) ** 2)),
+        twice=lambda x, theta: 2 * theta["peak"] - x - theta["twice"],
+    )
+    with pytest.warns(UserWarning, match="maximum or a saddle"):
+        jaxroot.solve(H, np.array([-1.0, 1.0]))
+
 MOMENTS = jaxroot.stack(
     spread=lambda x, theta: jnp.log(theta["variance"]) / 2 - theta["spread"],
     variance=lambda x, theta: (x - theta["mean"]) ** 2 - theta["variance"],

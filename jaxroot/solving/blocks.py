@@ -69,7 +69,8 @@ def solve_in_order(
         return _merged(outcome, find(part, theta, own, Limits(limits.tol, budget, watch)), places)
 
     zero, record = np.zeros((), start.dtype), history.empty()
-    outcome = Outcome(start, np.int32(0), zero, np.int32(0), np.float32(0), record, start, {})
+    notes = {"definite": np.True_}
+    outcome = Outcome(start, np.int32(0), zero, np.int32(0), np.float32(0), record, start, notes)
     for stage in _stages(problem, method.blocks):
         going = on_host(outcome.status) == Status.CONVERGED
         outcome = when(going, functools.partial(advance, stage, outcome), outcome)
@@ -141,16 +142,16 @@ def _restricted(problem: Problem, stage: list[Block], theta: Array) -> Problem:
 
 def _merged(whole: Outcome, part: Outcome, places: np.ndarray) -> Outcome:
     whole, part = on_host((whole, part))
-    passes, used = whole.passes + part.passes, xp.sum(~xp.isnan(whole.history[:, 0]))
+    passes, notes = whole.passes + part.passes, {"jumps": True} if part.notes.get("jumps") else {}
     return Outcome(
         theta=put(whole.theta, places, part.theta),
         status=part.status.astype(np.int32),
         residual=xp.maximum(whole.residual, part.residual),
         steps=whole.steps + part.steps,
         passes=passes,
-        history=history.record(whole.history, used, passes, part.residual),
+        history=history.append(whole.history, passes, part.residual),
         blame=put(xp.zeros_like(whole.theta), places, part.blame),
-        notes={"jumps": True} if part.notes.get("jumps") else {},
+        notes=notes | {"definite": whole.may_be_minimum & part.may_be_minimum},
     )
 
 

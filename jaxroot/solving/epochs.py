@@ -24,6 +24,7 @@ from jaxroot.solving.online import interval_notes
 from jaxroot.solving.pilot import repeat
 from jaxroot.solving.plans import run_method
 from jaxroot.solving.progress import Limits
+from jaxroot.solving.routes import easier_equations, warm_up
 from jaxroot.solving.safe_step import safe_step
 from jaxroot.solving.status import Outcome, Status
 from jaxroot.solving.sweep import State
@@ -102,12 +103,17 @@ def _run_stochastic(method: Stochastic, problem: Problem, start: Array, limits: 
     else:
         updates, epochs = Counter.of(limits.max_steps), epochs if fixed else ENDLESS
     budget = Budget(updates, epochs, fixed, limits.tol)
+    has_pilot = isinstance(method, SGD) and method.tunes_itself and not problem.diagonal
+    start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
     with contextlib.closing(open_feed(problem, method, walk)) as feed:
         course = Course(problem, feed, start, budget, limits, laps)
         if isinstance(method, SGD) and method.tunes_itself:
-            return _self_tuned(course, method, tune(method, problem, start, feed, walk))
+            tuning = tune(method, problem, start, feed, walk)
+            if easier_equations(problem):  # H may be undefined at the zeros that the pilot replaced
+                course = replace(course, start=tuning.start)
+            return _self_tuned(course, method, tuning._replace(passes=tuning.passes + spent))
         end = _as_given(course, method)
-    return _outcome(course, method, end, 0)
+    return _outcome(course, method, end, spent)
 
 
 def _as_given(course: Course, method: Stochastic) -> Round:

@@ -106,7 +106,7 @@ def _after(stage: Stage, run: driver.Run, spread: Survey, widest: Array) -> Stag
         status=xp.where(found | stage.enough, old.status, failure).astype(np.int32),
         steps=old.steps + run.view.steps,
         passes=passes,
-        history=history.record(old.history, _used(old.history), passes, run.residual),
+        history=history.append(old.history, passes, run.residual),
         blame=xp.abs(run.view.point.value / or_one(run.view.scatter.spread)),
     )
     moved = outcome._replace(theta=run.view.point.theta, residual=run.residual)
@@ -119,7 +119,3 @@ def _after(stage: Stage, run: driver.Run, spread: Survey, widest: Array) -> Stag
     overshot = ~found & ~stage.enough & xp.any(stage.guess != old.theta)
     spent = old._replace(steps=outcome.steps, passes=passes)
     return choose(overshot, stage._replace(outcome=spent, guess=old.theta), new)
-
-
-def _used(record: Array) -> Array:
-    return xp.sum(~xp.isnan(record[:, 0]))

@@ -41,7 +41,8 @@ HIDDEN_JUMP = (
 def find_root(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
     if isinstance(method, InOrder):
         return solve_in_order(find_root, problem, start, method, limits)
-    start, passes = _warm_up(problem, start, limits)
+    # A stochastic method may have a pilot to warm up on, so it decides for itself.
+    start, passes = (start, 0) if method.stochastic else warm_up(problem, start, limits)
     switches = switches_of(problem.equation)
     # A step that the user gave asks for exactly that recursion.
     as_given = method.stochastic or getattr(method, "step", None) is not None
@@ -52,7 +53,7 @@ def find_root(problem: Problem, start: Array, method: Method, limits: Limits) ->
     unexplained = switches.hidden and not switches.steps and not as_given
     if unexplained and not is_traced(outcome) and outcome.status:
         outcome = outcome._replace(notes=outcome.notes | {"jumps": jumps_anywhere(problem, start)})
-    return outcome if passes is None else outcome._replace(passes=on_host(outcome.passes) + passes)
+    return outcome._replace(passes=on_host(outcome.passes) + passes)
 
 
 def differentiable(problem: Problem, theta: Array) -> Problem:
@@ -80,11 +81,14 @@ def differentiable(problem: Problem, theta: Array) -> Problem:
     return problem
 
 
-def _warm_up(problem: Problem, start: Array, limits: Limits) -> tuple[Array, Any]:
+def easier_equations(problem: Problem) -> list[str]:
+    return sorted(name for name in problem.companions if name.startswith("start "))
+
+
+def warm_up(problem: Problem, start: Array, limits: Limits) -> tuple[Array, Any]:
     """Replace a start of zeros by the root of a model's easier equations, and count the passes."""
-    names = sorted(name for name in problem.companions if name.startswith("start "))
-    if not names:
-        return start, None
+    if not (names := easier_equations(problem)):
+        return start, 0
 
     def solve() -> tuple[Array, Any]:
         theta, passes = start, np.float32(0)

@@ -126,8 +126,7 @@ def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
 
 
 def _warn_of_doubts(outcome: Outcome) -> None:
-    notes = jax.device_get(outcome.notes)
-    if "definite" in notes and not (notes["definite"] and notes["sign"] > 0):
+    if not outcome._replace(notes=jax.device_get(outcome.notes)).may_be_minimum:
         warnings.warn(
             "This root is a maximum or a saddle of the loss, not a minimum. Try another theta0.",
             stacklevel=4,

@@ -36,3 +36,8 @@ class Outcome(NamedTuple):
     history: Array  # float32 rows of (passes, residual), NaN where unused
     blame: Array  # each parameter's part in a failure; only ratios matter
     notes: dict[str, Any]  # arrays that only some methods have
+
+    @property
+    def may_be_minimum(self) -> Array:
+        """False where A shows the root to be a maximum or a saddle of the loss."""
+        return self.notes.get("definite", True) & (self.notes.get("sign", 1) > 0)
