@@ -155,6 +155,7 @@ def test_gradient_descent_reaches_the_gap_within_its_predicted_cost():
         (lambda: theory.vc_bound(100, 2, empirical_risk=15), ValueError, "between 0 and 1"),
         (lambda: theory.erm_bound(100, 2, delta=1.5), ValueError, "delta .* below 1"),
         (lambda: theory.vc_sample_size(0, 2), ValueError, "gap must be positive"),
+        (lambda: theory.vc_sample_size(1e-12, 2), ValueError, "needs more than"),
         (lambda: theory.gd_rate(1, 9), ValueError, "exceeds L"),
         (lambda: theory.gd_rate(9, 1, step=0.21), ValueError, "up to .* 0.2,"),
         (lambda: theory.gd_steps(9, 0, 1e-3), ValueError, "lam must be positive"),

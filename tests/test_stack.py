@@ -27,6 +27,7 @@ def test_a_block_at_a_maximum_of_its_loss_is_warned_of():
     with pytest.warns(UserWarning, match="maximum or a saddle"):
         jaxroot.solve(H, np.array([-1.0, 1.0]))
 
+
 MOMENTS = jaxroot.stack(
     spread=lambda x, theta: jnp.log(theta["variance"]) / 2 - theta["spread"],
     variance=lambda x, theta: (x - theta["mean"]) ** 2 - theta["variance"],

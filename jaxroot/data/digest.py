@@ -1,13 +1,12 @@
 """A checksum of rows that ignores their order, to tell whether two passes saw the same data."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxroot.data.batch import Batch
 from jaxroot.data.sparse import SparseRows
+from jaxroot.numerics.shuffle import scrambled
 
 
 def digest(batch: Batch) -> Array:
@@ -20,7 +19,7 @@ def digest(batch: Batch) -> Array:
         else:
             matrix = leaf.reshape(len(rows), -1)
             rows += _hash(matrix, jnp.arange(matrix.shape[1])).sum(axis=1, dtype=jnp.uint32)
-        rows = _mix(rows)
+        rows = scrambled(rows)
     return jnp.sum(jnp.where(batch.count > 0, rows, 0), dtype=jnp.uint32)
 
 
@@ -28,13 +27,7 @@ def _hash(values: Array, columns: Array) -> Array:
     salt = (columns.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
     if values.dtype.itemsize == 8:
         bits = lax.bitcast_convert_type(values, jnp.uint64)
-        return _mix(_mix(bits.astype(jnp.uint32) + salt) + (bits >> 32).astype(jnp.uint32))
+        low, high = bits.astype(jnp.uint32), (bits >> 32).astype(jnp.uint32)
+        return scrambled(scrambled(low + salt) + high)
     values = values if values.dtype.itemsize == 4 else values.astype(jnp.float32)
-    return _mix(lax.bitcast_convert_type(values, jnp.uint32) + salt)
-
-
-def _mix(bits: Any) -> Array:
-    """MurmurHash3's finaliser: each bit of the result depends on every bit given."""
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+    return scrambled(lax.bitcast_convert_type(values, jnp.uint32) + salt)

@@ -17,13 +17,12 @@ from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import fetched, namespace, placed
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.dependence import checked_blocks, cluster_sums
-from jaxroot.inference.distributions import check_level
 from jaxroot.inference.leverage import POWERS
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, default_method, examine, set_up_at_root
 from jaxroot.inference.rows import check_order
 from jaxroot.inference.sandwich import influence_at, leverage_at
-from jaxroot.methods.base import Method, check_count
+from jaxroot.methods.base import Method, check_count, check_level
 from jaxroot.numerics.control import is_traced
 from jaxroot.solving.progress import Limits, Watch
 from jaxroot.solving.routes import find_root

@@ -18,8 +18,8 @@ from jaxroot.data.walk import as_key
 from jaxroot.equations.parameters import Names
 from jaxroot.equations.problem import WIDE, refuse_wide
 from jaxroot.inference.algebra import fetched, namespace, placed
-from jaxroot.inference.distributions import check_level, upper_tail
-from jaxroot.methods.base import check_count
+from jaxroot.inference.distributions import upper_tail
+from jaxroot.methods.base import check_count, check_level
 from jaxroot.numerics import arrays
 from jaxroot.numerics.control import is_traced
 from jaxroot.numerics.floats import or_one

@@ -9,12 +9,8 @@ import numpy as np
 import scipy.special
 
 from jaxroot.inference.algebra import fetched
+from jaxroot.methods.base import check_level
 from jaxroot.numerics.control import is_traced
-
-
-def check_level(level: Any) -> None:
-    if not is_traced(level) and not (np.ndim(level) == 0 and 0 < level < 1):
-        raise ValueError(f"`level` must be between 0 and 1, such as 0.95, not {level!r}.")
 
 
 def critical_value(level: Any, df: Any) -> Any:

@@ -1,7 +1,7 @@
 """An estimate with its covariance, and all that follows from the two."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,15 +17,12 @@ from jaxroot.inference.algebra import fetched, namespace, placed, transformed
 from jaxroot.inference.contrasts import WaldTest
 from jaxroot.inference.distributions import critical_value, upper_tail
 from jaxroot.inference.table import Summary, Table
+from jaxroot.methods.base import static
 from jaxroot.numerics.control import is_traced
 from jaxroot.numerics.floats import epsilon
 
 _FEW_CLUSTERS = 30
 _SHOWN = 30
-
-
-def _static(**default: Any) -> Any:
-    return field(metadata={"static": True}, **default)
 
 
 @jax.tree_util.register_dataclass
@@ -52,10 +49,10 @@ class Inference(Estimate):
     df: Any = None
     n_clusters: tuple[Any, ...] = ()
     residual: Any = None
-    names: Sequence[str] = _static()
-    correction: str = _static()
-    lags: int | None = _static(default=None)
-    remarks: tuple[str, ...] = _static(default=())
+    names: Sequence[str] = static()
+    correction: str = static()
+    lags: int | None = static(None)
+    remarks: tuple[str, ...] = static(())
 
     @property
     def stderr(self) -> Any:

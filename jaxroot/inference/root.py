@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -14,7 +13,7 @@ from jaxroot.equations.setup import Setup, set_up
 from jaxroot.inference.algebra import Inverse, fetched, namespace, placed
 from jaxroot.methods.base import Method
 from jaxroot.numerics import arrays
-from jaxroot.numerics.control import is_traced, loop
+from jaxroot.numerics.control import frozen, is_traced, loop
 from jaxroot.numerics.floats import epsilon, or_one
 from jaxroot.solving.messages import explain, find_bad_row, listed
 from jaxroot.solving.orthogonal import rebase
@@ -90,7 +89,7 @@ def examine(setup: Setup) -> Root:
     """G, A and Σ at the setup's θ, which is refused unless it is near an isolated root."""
     root = _measure(setup)
     if is_traced(root.means):
-        fixed = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, root)
+        fixed = frozen(root)
         residual = _residual(fixed)
         ok = fixed.inverse.exists & (residual <= NEAR) & _is_reached(fixed)
         return root._replace(residual=residual, ok=ok)

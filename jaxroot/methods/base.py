@@ -5,7 +5,7 @@ evaluates G there, and the method reviews the result. So the same code runs insi
 on arrays and from Python over a stream.
 """
 
-from dataclasses import field, fields
+from dataclasses import MISSING, field, fields
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -71,7 +71,7 @@ class FullBatch(Method):
         raise NotImplementedError
 
 
-def static(default: Any) -> Any:
+def static(default: Any = MISSING) -> Any:
     """A setting that shapes the compiled program."""
     return field(default=default, metadata={"static": True})
 
@@ -104,6 +104,12 @@ def check_positive(value: Any, name: str) -> None:
         raise TypeError(f"`{name}` must be a number, not {value!r}.")
     if not 0 < array < np.inf:
         raise ValueError(f"`{name}` must be positive and finite, not {value}.")
+
+
+def check_level(level: Any) -> None:
+    check_positive(level, "level")
+    if not is_traced(level) and (level is None or level >= 1):
+        raise ValueError(f"`level` must be between 0 and 1, such as 0.95, not {level!r}.")
 
 
 def check_count(value: Any, name: str, least: int = 1) -> None:

@@ -29,6 +29,11 @@ def on_host(tree: T) -> T:
     return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
 
 
+def frozen(tree: T) -> T:
+    """`lax.stop_gradient`, which leaves concrete values as they are."""
+    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
 def loop(go_on: Callable[[T], Any], body: Callable[[T], T], state: T) -> T:
     while not is_traced(flag := go_on(state)):
         if not flag:

@@ -123,7 +123,7 @@ def _as_given(course: Course, method: Stochastic) -> Round:
         return _plan(now, course.budget, method.batch_size, course.passes(state))
 
     epoch = course.budget.epochs if course.budget.fixed else 1
-    first = Round(sweep.begin(method, course.start), epoch, np.int32(0), _no_history())
+    first = Round(sweep.begin(method, course.start), epoch, np.int32(0), history.empty())
     return repeat(turn, lambda now: now.go_on, first, (course.problem, method, course.budget))
 
 
@@ -156,7 +156,7 @@ def _self_tuned(course: Course, method: SGD, tuning: Tuning) -> Outcome:
     problem, pilot = course.problem, tuning.pilot
     state = sweep.begin(tuning.method, tuning.start)
     one = np.ones((), course.start.dtype)
-    first = Round(state, np.int32(course.laps), np.int32(0), _no_history(), one)
+    first = Round(state, np.int32(course.laps), np.int32(0), history.empty(), one)
 
     def run() -> Outcome:
         skip = np.False_
@@ -265,8 +265,3 @@ def _outcome(
             notes |= safe_step(method, problem, course.start, walk if fresh else None)
     steps, passes = state.count.whole(), passes.astype(np.float32)
     return Outcome(theta, status, check.residual, steps, passes, end.history, finding.blame, notes)
-
-
-def _no_history() -> np.ndarray:
-    shape = jax.eval_shape(history.empty)
-    return np.full(shape.shape, np.nan, shape.dtype)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from jaxroot.equations.parameters import Layout
+from jaxroot.methods.base import check_level
 from jaxroot.numerics.control import is_traced, on_host
 
 if TYPE_CHECKING:
@@ -35,15 +37,12 @@ def interval(solution: "Solution", level: float = 0.95, kind: str | None = None)
     `kind` is "plug-in" or "random-scaling"; by default the first, if the run offers it. Under `jit`
     or `vmap` a run that offers no interval gives NaN.
     """
-    if isinstance(level, bool) or not isinstance(level, int | float | np.floating):
-        raise TypeError(f"`level` must be a number, not {level!r}.")
-    if not 0 < level < 1:
-        raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, but is {level}.")
+    check_level(level)
     if kind is None:
         only_scale = "random_scale" in solution._notes and "cov" not in solution._notes
         kind = "random-scaling" if only_scale else "plug-in"
     if kind == "plug-in":
-        half = -NormalDist().inv_cdf((1 - level) / 2) * _stderr(solution)
+        half = -NormalDist().inv_cdf((1 - float(level)) / 2) * _stderr(solution)
     elif kind == "random-scaling":
         half = random_scaling_quantile(float(level)) * on_host(_note(solution, "random_scale"))
     else:
@@ -62,13 +61,12 @@ def random_scaling_quantile(level: float) -> float:
     """
     nodes, weights = np.polynomial.legendre.leggauss(400)
     sines = np.sin((nodes + 1) * math.pi / 4)
-    low, high = 0.0, 100.0
-    for _ in range(60):
-        q = (low + high) / 2
+
+    def tail(q: float) -> float:
         u = q / sines
-        tail = weights @ (np.sqrt(2 * u / -np.expm1(-2 * u)) * np.exp(-u / 2)) / 2
-        low, high = (q, high) if tail > 1 - level else (low, q)
-    return q
+        return weights @ (np.sqrt(2 * u / -np.expm1(-2 * u)) * np.exp(-u / 2)) / 2
+
+    return scipy.optimize.brentq(lambda q: tail(q) - (1 - level), 1e-100, 100)
 
 
 def interval_notes(method: Any, state: Any, check: Any, once: Any, ok: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import Traced, trace
 from jaxroot.equations.problem import Problem, precisely
+from jaxroot.equations.smoothing import equation_arguments
 from jaxroot.numerics.floats import epsilon, or_one
 
 
@@ -44,11 +45,7 @@ def _orthogonalise(basis: Array, gram: Array) -> tuple[Array, Array]:
 
 def _in_basis(problem: Problem, basis: Array) -> Problem:
     regression = problem.companions["regression"]
-    count = len(problem.equation.sparse) + 1
-    *row, theta = (
-        jax.ShapeDtypeStruct(node.shape, node.aval.dtype)
-        for node in regression.graph.inputs[-count:]
-    )
+    row, theta = equation_arguments(problem.equation)
     function = trace(jax.tree_util.Partial(_equation, regression, basis), row, theta)
     return replace(problem, equation=Equation(function, problem.equation.sparse))
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import trace
@@ -24,7 +24,7 @@ from jaxroot.equations.smoothing import (
 from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
-from jaxroot.numerics.control import is_traced, on_host, when
+from jaxroot.numerics.control import frozen, is_traced, on_host, when
 from jaxroot.solving.blocks import InOrder, solve_in_order
 from jaxroot.solving.narrowing import narrow
 from jaxroot.solving.plans import Automatic, run_method
@@ -65,15 +65,15 @@ def differentiable(problem: Problem, theta: Array) -> Problem:
     switches = switches_of(problem.equation)
     if not switches.steps and not switches.hidden:
         return problem
-    theta = _frozen(theta)
+    theta = frozen(theta)
     if switches.steps:
-        frozen = _frozen(problem)
-        jumps = on_host(jumping(frozen, theta))
+        fixed = frozen(problem)
+        jumps = on_host(jumping(fixed, theta))
         if is_traced(jumps) or jumps.any():
-            problem = smoothed(problem, _bandwidths(frozen, theta, jumps), gaussian)
+            problem = smoothed(problem, _bandwidths(fixed, theta, jumps), gaussian)
     if not switches.hidden:
         return problem
-    unseen = jumps_anywhere(_frozen(problem), theta)
+    unseen = jumps_anywhere(frozen(problem), theta)
     if is_traced(unseen):
         return _scaled(problem, jnp.where(unseen, jnp.nan, 1).astype(theta.dtype))
     if unseen:
@@ -143,10 +143,6 @@ def _bandwidths(problem: Problem, theta: Array, jumps: Any) -> Any:
             stacklevel=4,
         )
     return np.where(jumps, widths, 0)
-
-
-def _frozen(tree: Any) -> Any:
-    return jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, tree)
 
 
 def _scaled(problem: Problem, factor: Array) -> Problem:

@@ -1,6 +1,8 @@
 """How far a classifier's risk can lie from its risk on the sample."""
 
+import bisect
 import math
+import sys
 from numbers import Real
 
 import numpy as np
@@ -83,16 +85,11 @@ def vc_sample_size(gap: float, vc_dim: int, *, delta: float = 0.05) -> int:
     gap = as_positive("gap", gap, below=1)
 
     # The bound exceeds 1 at n = v and falls from there on, so bisection applies.
-    low = high = as_count("vc_dim", vc_dim)
-    while vc_bound(high, vc_dim, delta=delta) > gap:
-        low, high = high, 2 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        if vc_bound(middle, vc_dim, delta=delta) > gap:
-            low = middle
-        else:
-            high = middle
-    return high
+    sizes = range(as_count("vc_dim", vc_dim), sys.maxsize)
+    place = bisect.bisect(sizes, False, key=lambda n: vc_bound(n, vc_dim, delta=delta) <= gap)
+    if place == len(sizes):
+        raise ValueError(f"A gap of {gap} needs more than {sys.maxsize:.0e} rows.")
+    return sizes[place]
 
 
 def as_positive(name: str, value: float, *, below: float = math.inf) -> float:

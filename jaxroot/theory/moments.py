@@ -13,6 +13,7 @@ from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.graph import trace
 from jaxroot.equations.problem import Problem
+from jaxroot.equations.smoothing import equation_arguments
 
 
 class Spreader:
@@ -88,10 +89,8 @@ def _spread_by_products(
 
 def _is_shared_plus_low_rank(equation: Equation) -> bool:
     """Whether D, the part of Ω that does not pass through η, is the same for every row."""
-    assert equation.form
-    nodes = [*equation.form.row, *equation.form.graph.inputs[-1:] * 2]
-    *row, theta, direction = (jax.ShapeDtypeStruct(n.shape, n.aval.dtype) for n in nodes)
-    graph = trace(functools.partial(_direct_slope, equation), row, theta, direction).graph
+    row, theta = equation_arguments(equation)
+    graph = trace(functools.partial(_direct_slope, equation), row, theta, theta).graph
     return graph.outputs[0] not in graph.reached_from(graph.inputs[-2 - len(row) : -2])
 
 
