@@ -127,10 +127,3 @@ def run(quick: bool) -> list[dict]:
     sweeps = {(n, d): sweep(n, d, repeats) for n, d in shapes}
     draw(sweeps)
     return [summary(n, d, timings) for (n, d), timings in sweeps.items()]
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    for row in run(quick=False):
-        print(row)
-    print(f"The picture is {PICTURE}")

@@ -1,7 +1,6 @@
 """The speed of `read_libsvm` against scikit-learn's reader, on one thread and on all."""
 
 import gzip
-import os
 import tempfile
 import timeit
 from collections.abc import Callable
@@ -11,9 +10,8 @@ import numpy as np
 import pyarrow
 from sklearn.datasets import load_svmlight_file
 
+from benchmarks import DATA
 from jaxroot.data.libsvm import MAX_THREADS, read_libsvm
-
-DATA = Path(os.environ.get("JAXROOT_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 # name: (features, nonzeros a row, format of a value), after avazu, rcv1 and epsilon
 SHAPES = {
@@ -81,8 +79,3 @@ def run(quick: bool) -> list[dict]:
     if (a9a := DATA / "libsvm" / "a9a").is_file():
         rows.append(measure("a9a", a9a, a9a.stat().st_size, repeats))
     return rows
-
-
-if __name__ == "__main__":
-    for row in run(quick=False):
-        print(row)

@@ -3,7 +3,6 @@
 The sets are those of the Statistical Reference Datasets. Any that the folder lacks are passed over.
 """
 
-import os
 import re
 from pathlib import Path
 
@@ -12,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxroot
-
-DATA = Path(os.environ.get("JAXROOT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+from benchmarks import DATA
 
 
 def _decays(x, b):
@@ -95,8 +93,3 @@ def run(quick: bool) -> list[dict]:
                 }
             )
     return rows
-
-
-if __name__ == "__main__":
-    for row in run(quick=False):
-        print(row)

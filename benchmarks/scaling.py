@@ -5,16 +5,12 @@ Each case runs in a process of its own, since a process's peak memory never fall
 
 import concurrent.futures
 import multiprocessing
-import resource
 
 import jax
 
 import jaxroot
 from benchmarks import racing
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+from benchmarks.memory import peak_megabytes
 
 
 def measure(kind: str, n: int, d: int) -> dict:
@@ -27,8 +23,8 @@ def measure(kind: str, n: int, d: int) -> dict:
         "data": f"{kind} {n:,}×{d:,}",
         "seconds": racing.seconds(lambda: jaxroot.solve(model, (X, y)), repeats=2),
         "passes": float(fit.passes),
-        "X MB": round(stored / 2**20),
-        "peak MB of the process": round(peak_megabytes()),
+        "X MB": round(stored / 1e6),
+        "peak MB of the process": peak_megabytes(),
     }
 
 

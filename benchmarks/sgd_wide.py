@@ -1,7 +1,6 @@
 """SGD with 30 million parameters: the time of an update, and the peak memory."""
 
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 import jaxroot
+from benchmarks.memory import peak_megabytes
 
 NONZEROS = 15
 
@@ -38,7 +38,7 @@ def measure(rows: int, features: int) -> dict:
     seconds(1)
     # The difference leaves out the work of O(d) that each call does once.
     update = (seconds(2) - seconds(1)) / rows
-    iterate_peak = peak_gigabytes()
+    iterate_peak = peak_megabytes()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the status is in the result
         fit = jaxroot.solve(model, (X, y), method=jaxroot.SGD(epochs=1))
@@ -46,17 +46,12 @@ def measure(rows: int, features: int) -> dict:
         "rows": rows,
         "features": features,
         "microseconds an update": round(1e6 * update, 2),
-        "peak GB, iterate": iterate_peak,
-        "peak GB, solve": peak_gigabytes(),
+        "peak MB, iterate": iterate_peak,
+        "peak MB, solve": peak_megabytes(),
         "status": str(fit.status),
         "residual": round(float(fit.residual), 3),
         "training accuracy": round(float(np.mean(np.asarray(model.predict(fit, X)) == y)), 3),
     }
-
-
-def peak_gigabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9, 2)
 
 
 def run(quick: bool) -> list[dict]:
@@ -67,4 +62,4 @@ def run(quick: bool) -> list[dict]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*map(int, sys.argv[1:])) if sys.argv[1:] else run(False)))
+    print(json.dumps(measure(*map(int, sys.argv[1:]))))

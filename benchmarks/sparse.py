@@ -1,14 +1,9 @@
 """Sparse l2 logistic regression, against LIBLINEAR's primal and dual solvers."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 
 import jaxroot
-from benchmarks import racing
-
-DATA = Path(os.environ.get("JAXROOT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+from benchmarks import DATA, racing
 
 
 def measure(name: str, X: object, y: np.ndarray) -> dict:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.memory import peak_megabytes
+
 WIDTH = 31  # and a label, so a row is 256 bytes
 ROW_BYTES = 8 * (WIDTH + 1)
 BATCH = 20_000
@@ -61,20 +63,18 @@ def solve(path: Path, cap: int) -> dict:
     if path.suffix == ".parquet":
         stream = jaxroot.Stream.from_parquet(path, ([str(i) for i in range(WIDTH)], str(WIDTH)))
     fit = jaxroot.solve(jaxroot.models.logistic(), stream)
-    # Unlike `ru_maxrss`, this does not start from the parent's peak.
-    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     return {
         "status": str(fit.status),
         "passes": float(fit.passes),
         "largest error": float(np.abs(fit.theta - TRUTH).max()),
-        "peak MB": round(int(peak) * 1024 / 1e6),
+        "peak MB": peak_megabytes(),
     }
 
 
 def measure(suffix: str, rows: int, cap: int = 0) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         write(path := Path(folder, "rows" + suffix), rows)
-        command = [sys.executable, __file__, str(path), str(cap)]
+        command = [sys.executable, "-m", "benchmarks.stream_memory", str(path), str(cap)]
         found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         size = round(path.stat().st_size / 1e6)
     return {"format": suffix, "rows": rows, "file MB": size, "cap MB": cap // 10**6 or None} | found
@@ -89,8 +89,4 @@ def run(quick: bool) -> list[dict]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps(solve(Path(sys.argv[1]), int(sys.argv[2]))))
-    else:
-        for row in run(quick=False):
-            print(row)
+    print(json.dumps(solve(Path(sys.argv[1]), int(sys.argv[2]))))
