@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxroot.data.borrowed import aligned_empty
 from jaxroot.data.table import Table

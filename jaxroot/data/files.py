@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxroot.data.frames import Named, side_by_side
 from jaxroot.data.libsvm import libsvm_batches, libsvm_width

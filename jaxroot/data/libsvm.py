@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxroot.data.libsvm_parser import MAX_WIDTH, Batch, Parser
 from jaxroot.extras import require

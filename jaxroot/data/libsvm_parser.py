@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxroot.extras import require
 
 # Columns are indexed in int32, the widest integer that JAX has by default.
 MAX_WIDTH = 2**31 - 1
 
-Batch = tuple[scipy.sparse.csr_array, np.ndarray]
+Batch = tuple["scipy.sparse.csr_array", np.ndarray]
 Strings = Any  # A pyarrow array of strings; pyarrow is optional, so its types cannot be named.
 
 

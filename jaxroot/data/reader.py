@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxroot.data.table import Schema, Table, read_table
 

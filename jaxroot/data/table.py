@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxroot.data.frames import check_same_index, column_names, frame_values
 from jaxroot.data.weighted import Weighted

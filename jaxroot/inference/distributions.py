@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special as traced
 import numpy as np
-import scipy.special
+import scipy
 
 from jaxroot.inference.algebra import fetched
 from jaxroot.methods.base import check_level
