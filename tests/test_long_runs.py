@@ -21,6 +21,14 @@ from jaxroot.solving import progress
 DATA = X, (y > 0).astype(float)
 
 
+@pytest.fixture(autouse=True)
+def heard_ctrl_c():
+    """A process that a shell started in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def solve(data, theta0=None, **options):
     return jaxroot.solve(jaxroot.models.logistic(), data, theta0, **options)
 

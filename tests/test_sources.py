@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 from jaxroot import Weighted
-from jaxroot.data import borrowed, resident
+from jaxroot.data import borrowed, lanes, resident
 from jaxroot.data.borrowed import Borrowed, aligned_empty
 from jaxroot.data.resident import Resident, weigh
 from jaxroot.data.sparse import Room, Sparse, dense, least_capacities
@@ -122,9 +122,11 @@ def moments(batch):
     return weigh(batch)[0], weighted @ x if x.shape[1] == 3 else x.transposed_times(weighted)
 
 
+@pytest.mark.parametrize("cores", [1, 2])
 @pytest.mark.parametrize("width", [3, 4])
-def test_float32_is_accurate_within_an_accelerator_sized_chunk(float32, monkeypatch, width):
+def test_float32_is_accurate_within_a_chunk_of_any_size(float32, monkeypatch, width, cores):
     # Equal terms are the worst case: added one by one, these lose 5%.
+    monkeypatch.setattr(lanes, "worthwhile", lambda numbers: cores)
     monkeypatch.setattr(resident, "_CPU_CHUNK", resident._ACCELERATOR_CHUNK)
     n = 2**22 + 5
     X = np.full((n, width), 0.7, np.float32)

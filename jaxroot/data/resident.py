@@ -183,7 +183,7 @@ def _total(source: Resident, function: Callable[..., T], args: tuple[Any, ...], 
     with jax.default_matmul_precision("highest"):
         single = source.dtype != np.float64
         whole = source.lane is None and source.chunk_rows(width) == source.rows
-        if whole and not (single and source.rows > 4 * _BLOCK):
+        if whole and not (single and source.rows >= 4 * _BLOCK):
             return function(source.window(0, source.rows), *args)
         shapes = jax.eval_shape(lambda: function(source.window(0, 1), *args))
         zeros = jax.tree.map(jnp.zeros_like, shapes)
@@ -199,7 +199,7 @@ def _careful_total(source: Resident, function: Callable[[Batch], T], zeros: T, w
     size = source.chunk_rows(width, _size(zeros))
     # The blocks' sums must not take more memory than their rows do.
     block = max(_BLOCK, 2 ** (_size(zeros) // source._row_size(width)).bit_length())
-    blocked = size > 4 * block
+    blocked = size >= 4 * block
     if blocked and size % block:
         size = -(-size // (2 * block)) * block
 

@@ -57,7 +57,7 @@ def placed(problem: Problem, task: Task) -> Problem:
 
 @run_method.register
 def _run_direct(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    outcome = _run_full_batch(method, problem, start, limits)
+    outcome = _refined(method, problem, start, limits)
     if "regression" not in problem.companions:
         return outcome
 
@@ -65,7 +65,7 @@ def _run_direct(method: NormalEquations, problem: Problem, start: Array, limits:
         rebased, basis, usable = orthogonal.rebase(problem, start)
 
         def solve() -> Outcome:
-            found = _run_full_batch(method, rebased, jnp.zeros_like(start), limits)
+            found = _refined(method, rebased, jnp.zeros_like(start), limits)
             theta = jnp.matmul(basis, found.theta, precision="highest")
             return found._replace(theta=theta, passes=found.passes + outcome.passes + 3)
 
@@ -73,6 +73,20 @@ def _run_direct(method: NormalEquations, problem: Problem, start: Array, limits:
 
     status = on_host(outcome.status)
     return when((status != Status.CONVERGED) & (status != Status.NONFINITE), again, outcome)
+
+
+def _refined(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    """A run, and the correction from its last residuals, which needs no further pass.
+
+    With noisy data a step can be within `tol` standard errors and still lack digits that QR has.
+    """
+    task = _task(method, start, limits)
+    problem = placed(problem, task)
+    run = drive(problem, task, limits)
+    view, halt = on_host((run.view, run.halt))
+    with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+        correction = xp.where(halt == driver.CERTAIN, view.jacobian.newton(view.point.value), 0)
+    return verdict(problem, run, start)._replace(theta=view.point.theta + correction)
 
 
 @run_method.register
