@@ -39,6 +39,19 @@ def test_what_a_subsample_misses_is_not_missed():
         solve(logistic_H, (X, y), np.zeros(20))
 
 
+@pytest.mark.parametrize("rare", [0, 5, 150])
+def test_many_rows_and_columns_with_a_rare_dummy(rare):
+    # Large enough for a float32 pilot, a first look at a quarter of it, and a thread for each core.
+    X, y = logistic_data(n=132_000, d=64)
+    if rare:
+        rows = np.random.default_rng(rare).choice(len(y), rare, replace=False)
+        X[:, 7] = 0
+        X[rows, 7], y[rows] = 1, np.arange(rare) % 2
+    fit = solve(logistic_H, (X, y), np.zeros(64))
+    assert_allclose(fit.theta, numpy_logistic(X, y), atol=1e-7)
+    assert fit.passes < (40 if rare else 16)
+
+
 @pytest.fixture(scope="module")
 def wide():
     rng = np.random.default_rng(0)

@@ -3,6 +3,7 @@
 import gc
 import logging
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,6 +98,8 @@ def test_pytrees_of_data_and_parameters():
     start = {"layer": {"weights": np.zeros(3)}, "bias": 0}
     fit = solve(jaxroot.from_loss(loss), {"x": X[:, 1:], "y": y}, start)
     expected = numpy_logistic(X, y)
+    chex.assert_trees_all_equal_structs(fit.theta, start)
+    chex.assert_shape([fit.theta["bias"], fit.theta["layer"]["weights"]], [(), (3,)])
     assert_allclose(fit.theta["bias"], expected[0], atol=1e-8)
     assert_allclose(fit.theta["layer"]["weights"], expected[1:], atol=1e-8)
     assert list(fit.names[:2]) == ["bias", "layer.weights[0]"]
@@ -116,6 +119,12 @@ def test_a_second_call_compiles_nothing(caplog):
 
     assert compiles(1) > 0
     assert compiles(2) == 0
+
+
+def test_a_solve_traces_H_once_however_many_steps_it_takes():
+    chex.clear_trace_counter()
+    H = chex.assert_max_traces(logistic_H, n=1)
+    assert solve(H, logistic_data(), np.zeros(4)).steps > 2
 
 
 def test_a_changed_global_is_noticed():

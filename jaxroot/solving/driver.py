@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxroot.data import lanes
+from jaxroot.data.resident import Resident
 from jaxroot.equations.problem import Means, Problem, staged
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.numerics.arrays import Array, xp
@@ -56,17 +58,29 @@ class Run(NamedTuple):
     halt: Array
 
 
-def drive(problem: Problem, task: Task, limits: Limits, earlier: Run | None = None) -> Run:
-    """Run to a halt. An `earlier` run, on a subsample, lends its A and Σ and its counts."""
-    run = begin(problem, task, earlier)
+class Loan(NamedTuple):
+    """A and Σ from a subsample, for a run to begin with, and what they cost in the run's passes."""
+
+    jacobian: Any
+    scatter: Any
+    passes: Any
+
+
+def drive(problem: Problem, task: Task, limits: Limits, loan: Loan | None = None) -> Run:
+    """Run to a halt."""
+    run = begin(problem, task, loan)
     if not problem.hosted and (is_traced((problem, task, run)) or is_tracing()):
         return _advance(problem, task, run, np.iinfo(np.int32).max)
     # One call is enough for most solves. Long ones come up for air, to report and hear Ctrl-C.
-    turns = max(1, int(4e9 / ((problem.source.rows or 4e9) * max(problem.size, 16))))
+    width = min(problem.size, 1024) if any(problem.equation.sparse) else problem.size
+    turns = max(1, int(4e9 / ((problem.source.rows or 4e9) * max(width, 16))))
     task = on_host(task._replace(guide=None))._replace(guide=task.guide)
     while True:
         began = time.perf_counter()
-        run = _advance(problem, task, run, int(run.turns) + turns)
+        if _gains_from_lanes(problem):
+            run = _staged_turn(problem, task, run, problem.measure(run.trial, *_EVERYTHING[:2]))
+        else:
+            run = _advance(problem, task, run, int(run.turns) + turns)
         limits.watch.update(run.view.point.theta, run.view.steps, run.passes, run.residual, run.n)
         if int(run.halt) != RUNNING:
             return run
@@ -74,19 +88,19 @@ def drive(problem: Problem, task: Task, limits: Limits, earlier: Run | None = No
             turns = min(2 * turns, 2**24)
 
 
-def begin(problem: Problem, task: Task, earlier: Run | None = None) -> Run:
+def _gains_from_lanes(problem: Problem) -> bool:
+    """Whether to make each pass from Python, which alone can give each core rows of its own."""
+    source = problem.source
+    if problem.hosted or problem.diagonal or not isinstance(source, Resident):
+        return False
+    # A call from Python must be a small part of the pass.
+    return source.stride == 1 and lanes.worthwhile(source.rows * problem.size // 16) > 1
+
+
+def begin(problem: Problem, task: Task, loan: Loan | None = None) -> Run:
     theta = on_host(task.start)
     zero, count = np.zeros((), theta.dtype), np.int32(0)
-    # A and Σ are only placeholders as yet, shaped after those of a single parameter.
-    one = np.ones((1,) if problem.diagonal else (1, 1), theta.dtype)
-    jacobian, scatter = jax.tree.map(
-        lambda part: xp.ones_like(theta, part.dtype, shape=theta.shape * part.ndim),
-        (problem.factor_jacobian(one), problem.factor_scatter(one)),
-    )
-    passes = np.float32(0)
-    if earlier is not None:
-        jacobian, scatter = earlier.view.jacobian, earlier.view.scatter
-        passes = on_host(earlier.passes) / _stride(problem, task)
+    jacobian, scatter, passes = loan or _placeholders(problem, theta)
     point = Point(theta, xp.zeros_like(theta), zero if problem.has_loss else None)
     view = View(point, jacobian, scatter, count)
     return Run(
@@ -107,6 +121,16 @@ def begin(problem: Problem, task: Task, earlier: Run | None = None) -> Run:
     )
 
 
+def _placeholders(problem: Problem, theta: Array) -> Loan:
+    """Ones in place of A and Σ, shaped after those of a single parameter."""
+    one = np.ones((1,) if problem.diagonal else (1, 1), theta.dtype)
+    jacobian, scatter = jax.tree.map(
+        lambda part: xp.ones_like(theta, part.dtype, shape=theta.shape * part.ndim),
+        (problem.factor_jacobian(one), problem.factor_scatter(one)),
+    )
+    return Loan(jacobian, scatter, np.float32(0))
+
+
 @staged
 def _advance(problem: Problem, task: Task, run: Run, until: Array) -> Run:
     if problem.hosted:
@@ -118,11 +142,11 @@ def _advance(problem: Problem, task: Task, run: Run, until: Array) -> Run:
     )
 
 
-def turn(problem: Problem, task: Task, run: Run) -> Run:
+def turn(problem: Problem, task: Task, run: Run, means: Means | None = None) -> Run:
     # Where a pass, or its compilation, costs more than its sums, they are all taken together.
     together = problem.hosted
     likely = together and (task.method.always_refreshes or not run.begun)
-    means = problem.measure(run.trial, *(_EVERYTHING if likely else _EVERYTHING[:2]))
+    means = means or problem.measure(run.trial, *(_EVERYTHING if likely else _EVERYTHING[:2]))
     run, review, wanted = _review(problem, task, run, means)
 
     guide, view, extra = task.guide or problem, run.view, np.float32(0)
@@ -144,6 +168,9 @@ def turn(problem: Problem, task: Task, run: Run) -> Run:
     if task.reach is not None:
         review = review._replace(stuck=review.stuck | _fades(problem, task, run, wanted[0]))
     return _conclude(problem, task, run, review, wanted, extra)
+
+
+_staged_turn = staged(turn)
 
 
 def _fades(problem: Problem, task: Task, run: Run, formed: Array) -> Array:

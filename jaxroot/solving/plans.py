@@ -18,7 +18,7 @@ from jaxroot.numerics.arrays import Array, xp
 from jaxroot.numerics.control import is_traced, is_tracing, on_host, when
 from jaxroot.numerics.floats import epsilon, irregular
 from jaxroot.solving import driver, history, orthogonal
-from jaxroot.solving.driver import Run, Task, drive
+from jaxroot.solving.driver import Loan, Run, Task, drive
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.status import Outcome, Status
 from jaxroot.solving.verdict import verdict
@@ -108,12 +108,14 @@ def _run_automatic(_: Automatic, problem: Problem, start: Array, limits: Limits)
         return by_diagonal()
     if problem.unique and any(problem.equation.sparse) and problem.size > 256:
         return by_diagonal()  # a dense A would cost far more than all the passes together
+    if problem.source.rows is None or not problem.source.compiled or driver.is_small(problem):
+        return plain(NormalEquations() if direct else Newton())  # A costs little more than G
+    method = NormalEquations() if direct else Anderson()
     if (stride := _pilot_stride(problem)) == 1:
-        return plain(NormalEquations() if direct else Newton())
+        return plain(method)
     outcome = _named(_from_pilot(problem, start, limits, stride), Anderson())
 
     def again() -> Outcome:
-        method = NormalEquations() if direct else Anderson()
         second = _named(run_method(method, problem, outcome.theta, limits), method)
         return second._replace(passes=second.passes + outcome.passes)
 
@@ -122,14 +124,12 @@ def _run_automatic(_: Automatic, problem: Problem, start: Array, limits: Limits)
 
 def _pilot_stride(problem: Problem) -> int:
     """One row in this many is enough for an A that gains a digit or so on each pass."""
-    rows = problem.source.rows
-    if rows is None or not problem.source.compiled or driver.is_small(problem):
-        return 1
     # A row with several linear predictors says more about A.
     form = problem.equation.form
     outputs = max((p.value.size for p in form.predictors), default=1) if form else 1
     enough = max(int(40 * problem.size / outputs**0.5), 4096)
-    return max(1, min(rows // enough, 64 if problem.size < 64 else 16))
+    enough *= 4 if any(problem.equation.sparse) else 1  # a small sample would miss rare columns
+    return max(1, min((problem.source.rows or 0) // enough, 64 if problem.size < 64 else 16))
 
 
 def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
@@ -139,18 +139,28 @@ def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> 
     """
     rough = problem.size >= 64 and start.dtype == np.float64
     pilot = replace(problem.thinned(stride), rough=rough)
-    first = drive(pilot, Task(Anderson(), start, 0.3, 40, reach=None), limits)
+    # The pilot's first A and Σ are soon outdated, so where they are dear a quarter of it will do.
+    glance = _glance(pilot.thinned(4 * stride), start) if problem.size >= 64 else None
+    first = drive(pilot, Task(Anderson(), start, 0.3, 40, reach=None), limits, glance)
     root = first.view.point.theta
 
     def finish() -> Outcome:
         # A fair subsample's root is about √stride standard errors away, and easy to polish.
         steps = 30 if limits.max_steps is None else xp.minimum(limits.max_steps, 30)
         task = Task(Anderson(), root, limits.tol, steps, pilot, None, 10 * stride**0.5)
-        run = drive(replace(problem, lossless=True), task, limits, first)
+        loan = Loan(first.view.jacobian, first.view.scatter, on_host(first.passes) / stride)
+        run = drive(replace(problem, lossless=True), task, limits, loan)
         failed = _blank(root, problem)._replace(passes=run.passes)
         return when(_found(run), lambda: verdict(problem, run, root), failed)
 
     return when(_found(first), finish, _blank(start, problem))
+
+
+@staged
+def _glance(quarter: Problem, theta: Array) -> Loan:
+    means = quarter.measure(theta, "jacobian", "scatter")
+    jacobian = quarter.factor_jacobian(means.jacobian)
+    return Loan(jacobian, quarter.factor_scatter(means.scatter), np.float32(1 / 4))
 
 
 def _found(run: Run) -> Array:
