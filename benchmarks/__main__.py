@@ -12,6 +12,8 @@ from pathlib import Path
 
 import jax
 
+from benchmarks import RESULTS
+
 SUITE = [
     "dense",
     "by_hand",
@@ -29,7 +31,6 @@ SUITE = [
     "accelerator",
 ]
 PACKAGES = "jax numpy scipy scikit-learn glum statsmodels delicatessen optimistix torch".split()  # noqa: SIM905
-RESULTS = Path(__file__).parent / "results"
 
 
 def machine() -> dict:

@@ -64,10 +64,10 @@ def logistic(peer: str, n: int, d: int, seed: int) -> dict:
     data = X, y = racing.regression("logistic", n, d, seed)
     call = jaxroot.solve if peer == "optimistix" else with_errors
     accurate = racing.within(np.asarray(jaxroot.solve(models.logistic(), data).theta), X)
-    ours, built_in = (
+    (ours, fit), (built_in, _) = (
         racing.race(
             lambda tol, H=H: call(H, data, np.zeros(d), tol=tol), racing.OUR_TOLERANCES, accurate
-        )[0]
+        )
         for H in (logistic_H, models.logistic())
     )
     theirs = {}
@@ -75,7 +75,9 @@ def logistic(peer: str, n: int, d: int, seed: int) -> dict:
         theirs[peer] = racing.race(peers(X, y)[peer], racing.PEER_TOLERANCES, accurate)[0]
     work = "root" if peer == "optimistix" else "root and sandwich"
     row = {"work": f"{work}, {n:,}×{d}", **racing.versus(ours, theirs)}
-    return row | {"time over built-in": ours / built_in}
+    row |= {"passes": float(fit.passes)} if peer == "optimistix" else {}
+    read = racing.seconds(lambda: X @ np.ones(d))
+    return row | {"time over built-in": ours / built_in, "reads of X": ours / read}
 
 
 def aipw(n: int, d: int) -> dict:

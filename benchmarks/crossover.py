@@ -3,7 +3,6 @@
 import math
 import timeit
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -11,8 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import jaxroot
+from benchmarks import RESULTS
 
-PICTURE = Path(__file__).parent / "results" / "crossover.png"
+PICTURE = RESULTS / "crossover.png"
 MODEL = jaxroot.models.least_squares()
 
 SHAPES = [(40_000, 16), (40_000, 64), (40_000, 256), (5_000, 256), (5_000, 1024)]
