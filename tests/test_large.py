@@ -39,6 +39,16 @@ def test_what_a_subsample_misses_is_not_missed():
         solve(logistic_H, (X, y), np.zeros(20))
 
 
+def test_too_few_rows_for_a_subsample():
+    X, y = logistic_data(n=6000, d=70)
+    fit = solve(logistic_H, (X, y), np.full(70, 3.0))
+    assert fit.method == "Anderson"
+    assert_allclose(fit.theta, numpy_logistic(X, y), atol=1e-7)
+    assert solve(logistic_H, (X, 1.0 * (X[:, 3] > 0)), fit, throw=False).status == Status.SEPARATION
+    X[:, 5] = X[:, 6] - X[:, 7]
+    assert solve(logistic_H, (X, y), fit, throw=False).status == Status.SINGULAR
+
+
 @pytest.mark.parametrize("rare", [0, 5, 150])
 def test_many_rows_and_columns_with_a_rare_dummy(rare):
     # Large enough for a float32 pilot, a first look at a quarter of it, and a thread for each core.

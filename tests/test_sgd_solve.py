@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import statsmodels.api as sm
+from problems import linear_H, logistic_H, poisson_H
 from scipy.optimize import nnls
 from scipy.special import expit
 
@@ -18,30 +19,15 @@ from jaxroot.solving import online
 N, START = 100_000, np.zeros(4)
 
 
-def logistic(row, theta):
-    x, y = row
-    return (y - jax.nn.sigmoid(x @ theta)) * x
-
-
-def poisson(row, theta):
-    x, y = row
-    return (y - jnp.exp(x @ theta)) * x
-
-
-def linear(row, theta):
-    x, y = row
-    return (y - x @ theta) * x
-
-
 def raw(H, seed, sort=False):
     """Age in years, income in dollars and a rare dummy, with statsmodels' fit."""
     rng = np.random.default_rng(seed)
     columns = np.ones(N), rng.uniform(18, 80, N), rng.lognormal(10.8, 0.7, N), rng.random(N) < 0.004
     X = np.column_stack(columns)
     eta = X @ [-2, 0.02, 4e-6, 0.8]
-    y = 1.0 * (rng.random(N) < expit(eta) if H is logistic else rng.poisson(np.exp(eta)))
+    y = 1.0 * (rng.random(N) < expit(eta) if H is logistic_H else rng.poisson(np.exp(eta)))
     order = np.lexsort((X[:, 3], y)) if sort else np.arange(N)
-    family = sm.families.Binomial() if H is logistic else sm.families.Poisson()
+    family = sm.families.Binomial() if H is logistic_H else sm.families.Poisson()
     return (X[order], y[order]), sm.GLM(y, X, family).fit(cov_type="HC0")
 
 
@@ -60,7 +46,9 @@ def error(fit, reference=OLS):
     return np.max(np.abs(np.asarray(fit.theta) - reference.params) / reference.bse)
 
 
-@pytest.mark.parametrize(("H", "sort"), [(logistic, False), (logistic, True), (poisson, True)])
+@pytest.mark.parametrize(
+    ("H", "sort"), [(logistic_H, False), (logistic_H, True), (poisson_H, True)]
+)
 def test_no_tuning_is_needed_on_raw_data(H, sort):
     data, reference = raw(H, int(sort), sort)
     fit = solve(H, data, START, SGD())
@@ -72,25 +60,25 @@ def test_no_tuning_is_needed_on_raw_data(H, sort):
 
 def test_self_tuning_does_not_depend_on_units():
     units = np.array([1, 1e-6, 1e3, 1e8])
-    fit, scaled = (solve(linear, (X * u, y), START, SGD()) for u in (1, units))
+    fit, scaled = (solve(linear_H, (X * u, y), START, SGD()) for u in (1, units))
     np.testing.assert_allclose(scaled.theta * units, fit.theta, atol=1e-6)
 
 
 def test_one_pass_is_exact_for_an_affine_equation():
     np.testing.assert_allclose(
-        solve(linear, (X, y), START, OnePass()).theta, OLS.params, atol=1e-12
+        solve(linear_H, (X, y), START, OnePass()).theta, OLS.params, atol=1e-12
     )
 
 
 def test_one_averaged_epoch_brings_both_intervals():
     method = SGD(decreasing, average=True, burn_in=1000, epochs=1)
-    fit = solve(linear, (X, y), START, method)
+    fit = solve(linear_H, (X, y), START, method)
     assert fit.ok and fit.steps == N and fit.passes in (2, 3) and error(fit) < 1
     np.testing.assert_allclose(fit.cov, OLS.cov_params() * N / (N - 1000), atol=1e-8)
     lower, upper = fit.interval(0.9)
     np.testing.assert_allclose(upper - lower, 2 * 1.644854 * fit.stderr, rtol=1e-6)
 
-    path = np.asarray(jaxroot.iterate(linear, (X, y), START, SGD(decreasing), N).theta)[1000:]
+    path = np.asarray(jaxroot.iterate(linear_H, (X, y), START, SGD(decreasing), N).theta)[1000:]
     R = np.cumsum(path - path.mean(axis=0), axis=0)
     lower, upper = fit.interval(kind="random-scaling")
     np.testing.assert_allclose(fit.theta, path.mean(axis=0), rtol=1e-10)
@@ -99,12 +87,12 @@ def test_one_averaged_epoch_brings_both_intervals():
 
 
 def test_intervals_are_refused_where_they_are_not_valid():
-    fit = solve(linear, (X, y), START, SGD(decreasing, average=True, burn_in=1000, epochs=2))
+    fit = solve(linear_H, (X, y), START, SGD(decreasing, average=True, burn_in=1000, epochs=2))
     assert fit.ok and fit.steps == 2 * N
     for kind in ("plug-in", "random-scaling"):
         with pytest.raises(ValueError, match="more than once"):
             fit.interval(kind=kind)
-    fit = solve(linear, (X, y), START, OnePass())
+    fit = solve(linear_H, (X, y), START, OnePass())
     for settings, cause in [
         ({"kind": "random-scaling"}, "averaged SGD"),
         ({"kind": "exact"}, "`kind`"),
@@ -144,14 +132,14 @@ def test_the_average_keeps_its_digits_in_float32_past_two_billion_iterates(float
 
 def test_divergence_stops_the_run_and_reports_the_largest_safe_step():
     with pytest.raises(SolveError, match=r"diverged.*largest safe step is about 0\.3") as failure:
-        solve(linear, (X, y), START, SGD(2.0))
+        solve(linear_H, (X, y), START, SGD(2.0))
     fit = failure.value.solution
     assert fit.status == Status.DIVERGED and fit.steps < 2000 and np.isfinite(fit.theta).all()
 
 
 def test_a_spent_budget_warns():
     with pytest.warns(UserWarning, match="residual"):
-        fit = solve(linear, (X, y), START, SGD(0.01), max_steps=150_000)
+        fit = solve(linear_H, (X, y), START, SGD(0.01), max_steps=150_000)
     assert fit.status == Status.MAX_STEPS and fit.steps == 150_000 and fit.residual > 1
     assert fit.passes == 1.5 + 2 + 1  # the updates, two checks, and one at the start
 
@@ -161,14 +149,15 @@ def test_bad_problems_are_never_roots(method):
     def status(H, X, y):
         return solve(H, (X, y), START, method, tol=5.0, throw=False).status
 
-    assert status(linear, np.column_stack([X[:, :3], X[:, 1] + X[:, 2]]), y) == Status.SINGULAR
+    assert status(linear_H, np.column_stack([X[:, :3], X[:, 1] + X[:, 2]]), y) == Status.SINGULAR
     labels = 1.0 * (np.random.default_rng(0).random(N) < 0.5)
     labels[:3] = 1
     assert (
-        status(logistic, np.column_stack([X[:, :3], np.arange(N) < 3]), labels) == Status.SEPARATION
+        status(logistic_H, np.column_stack([X[:, :3], np.arange(N) < 3]), labels)
+        == Status.SEPARATION
     )
     with pytest.raises(ValueError, match="row 77777"):
-        solve(linear, (X, np.where(np.arange(N) == 77_777, np.nan, y)), START, method)
+        solve(linear_H, (X, np.where(np.arange(N) == 77_777, np.nan, y)), START, method)
 
 
 def test_streams_give_the_same_run_and_count_their_passes(monkeypatch):
@@ -183,12 +172,14 @@ def test_streams_give_the_same_run_and_count_their_passes(monkeypatch):
     method = SGD(
         decreasing, batch_size=7, reduction="sum", order="cycle", average=True, burn_in=500
     )
-    streamed, resident = (solve(linear, data, START, method) for data in (Stream(batches), (X, y)))
+    streamed, resident = (
+        solve(linear_H, data, START, method) for data in (Stream(batches), (X, y))
+    )
     np.testing.assert_allclose(streamed.theta, resident.theta, rtol=1e-10)
     assert streamed.steps == resident.steps
     for method, slack in [(OnePass(), 0), (SGD(), 0.1)]:
         read.clear()
-        fit = solve(linear, Stream(batches), START, method)
+        fit = solve(linear_H, Stream(batches), START, method)
         assert fit.ok and error(fit) < 1 and abs(sum(read) / N - fit.passes) <= slack
 
 
@@ -196,7 +187,7 @@ def test_a_sorted_stream_too_long_to_hold_is_not_called_singular(monkeypatch):
     monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
     monkeypatch.setattr("jaxroot.solving.pilot.HELD_NUMBERS", 1)
     late = np.column_stack([X[:, :3], np.arange(N) >= 90_000])
-    fit = solve(linear, Stream(lambda: [(late, y)]), START, SGD())
+    fit = solve(linear_H, Stream(lambda: [(late, y)]), START, SGD())
     assert error(fit, sm.OLS(y, late).fit()) < 1
 
 
@@ -204,7 +195,7 @@ def test_one_pass_does_not_trust_a_stream_that_is_sorted_by_its_response(monkeyp
     monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
     order = np.argsort(y)
     with pytest.warns(UserWarning):
-        fit = solve(linear, Stream(lambda: [(X[order], y[order])]), START, OnePass())
+        fit = solve(linear_H, Stream(lambda: [(X[order], y[order])]), START, OnePass())
     assert not fit.ok
 
 
@@ -216,14 +207,14 @@ def test_a_failing_reader_loses_nothing(monkeypatch):
         raise KeyboardInterrupt
 
     with pytest.raises(SolveError) as failure:
-        solve(linear, Stream(batches), START, SGD())
+        solve(linear_H, Stream(batches), START, SGD())
     np.testing.assert_allclose(failure.value.solution.theta, OLS.params, atol=0.05)
 
 
 def test_a_mesh_gives_the_same_run():
     mesh = jax.sharding.Mesh(jax.devices()[:3], ("rows",))
     method = SGD(decreasing, average=True, burn_in=1000, epochs=1)
-    sharded, resident = (solve(linear, (X, y), START, method, mesh=m) for m in (mesh, None))
+    sharded, resident = (solve(linear_H, (X, y), START, method, mesh=m) for m in (mesh, None))
     np.testing.assert_allclose(sharded.theta, resident.theta, rtol=1e-10)
     np.testing.assert_allclose(sharded.cov, resident.cov, rtol=1e-8)
 
@@ -232,7 +223,7 @@ def test_one_pass_takes_frequencies_as_repeated_rows():
     frequency = np.tile([0, 1, 3, 0], N // 4)
     repeated = tuple(np.repeat(part, frequency, axis=0) for part in (X, y))
     weighted = Weighted((X, y), frequency=frequency)
-    fits = [solve(linear, data, START, OnePass()) for data in (weighted, repeated)]
+    fits = [solve(linear_H, data, START, OnePass()) for data in (weighted, repeated)]
     np.testing.assert_allclose(fits[0].theta, fits[1].theta, rtol=1e-8)
     np.testing.assert_allclose(fits[0].cov, fits[1].cov, rtol=1e-8)
 
@@ -241,7 +232,7 @@ def test_a_binding_projection_gives_the_constrained_minimum_and_warns():
     skewed = X + 0.5 * X[:, 1:2]
     method = SGD(projection=optax.projections.projection_non_negative, epochs=6)
     with pytest.warns(UserWarning, match="No root"):
-        fit = solve(linear, (skewed, y), START, method)
+        fit = solve(linear_H, (skewed, y), START, method)
     np.testing.assert_allclose(fit.theta, nnls(skewed, y)[0], atol=2e-3)
 
 
