@@ -75,9 +75,10 @@ def drive(problem: Problem, task: Task, limits: Limits, loan: Loan | None = None
     width = min(problem.size, 1024) if any(problem.equation.sparse) else problem.size
     turns = max(1, int(4e9 / ((problem.source.rows or 4e9) * max(width, 16))))
     task = on_host(task._replace(guide=None))._replace(guide=task.guide)
+    in_lanes = _gains_from_lanes(problem)
     while True:
         began = time.perf_counter()
-        if _gains_from_lanes(problem):
+        if in_lanes:
             run = _staged_turn(problem, task, run, problem.measure(run.trial, *_EVERYTHING[:2]))
         else:
             run = _advance(problem, task, run, int(run.turns) + turns)

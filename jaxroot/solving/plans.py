@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.equations.problem import Problem, staged
+from jaxroot.equations.problem import Problem, precisely, staged
 from jaxroot.methods.anderson import Anderson
 from jaxroot.methods.base import FullBatch, Method, settings
 from jaxroot.methods.lbfgs import LBFGS
@@ -26,6 +26,9 @@ from jaxroot.solving.verdict import verdict
 # An outcome's "method" note indexes this.
 CHOICES = ("Newton", "Anderson", "LBFGS", "NormalEquations")
 
+# From this many parameters on, a pilot's A and Σ are a large part of a solve.
+_DEAR = 64
+
 
 @settings
 @dataclass(frozen=True)
@@ -41,9 +44,16 @@ def run_method(method: Any, problem: Problem, start: Array, limits: Limits) -> O
 
 @run_method.register
 def _run_full_batch(method: FullBatch, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    return _judged_run(method, problem, start, limits)[1]
+
+
+def _judged_run(
+    method: FullBatch, problem: Problem, start: Array, limits: Limits
+) -> tuple[Run, Outcome]:
     task = _task(method, start, limits)
     problem = placed(problem, task)
-    return verdict(problem, drive(problem, task, limits), start)
+    run = drive(problem, task, limits)
+    return run, verdict(problem, run, start)
 
 
 def placed(problem: Problem, task: Task) -> Problem:
@@ -80,13 +90,10 @@ def _refined(method: NormalEquations, problem: Problem, start: Array, limits: Li
 
     With noisy data a step can be within `tol` standard errors and still lack digits that QR has.
     """
-    task = _task(method, start, limits)
-    problem = placed(problem, task)
-    run = drive(problem, task, limits)
+    run, outcome = _judged_run(method, problem, start, limits)
     view, halt = on_host((run.view, run.halt))
-    with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
-        correction = xp.where(halt == driver.CERTAIN, view.jacobian.newton(view.point.value), 0)
-    return verdict(problem, run, start)._replace(theta=view.point.theta + correction)
+    step = precisely(view.jacobian.newton)(view.point.value)
+    return outcome._replace(theta=view.point.theta + xp.where(halt == driver.CERTAIN, step, 0))
 
 
 @run_method.register
@@ -129,7 +136,7 @@ def _pilot_stride(problem: Problem) -> int:
     outputs = max((p.value.size for p in form.predictors), default=1) if form else 1
     enough = max(int(40 * problem.size / outputs**0.5), 4096)
     enough *= 4 if any(problem.equation.sparse) else 1  # a small sample would miss rare columns
-    return max(1, min((problem.source.rows or 0) // enough, 64 if problem.size < 64 else 16))
+    return max(1, min((problem.source.rows or 0) // enough, 64 if problem.size < _DEAR else 16))
 
 
 def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
@@ -137,10 +144,10 @@ def _from_pilot(problem: Problem, start: Array, limits: Limits, stride: int) -> 
 
     A failure is not explained, but leaves the best θ for another run to go on from.
     """
-    rough = problem.size >= 64 and start.dtype == np.float64
+    rough = problem.size >= _DEAR and start.dtype == np.float64
     pilot = replace(problem.thinned(stride), rough=rough)
     # The pilot's first A and Σ are soon outdated, so where they are dear a quarter of it will do.
-    glance = _glance(pilot.thinned(4 * stride), start) if problem.size >= 64 else None
+    glance = _glance(pilot.thinned(4 * stride), start) if problem.size >= _DEAR else None
     first = drive(pilot, Task(Anderson(), start, 0.3, 40, reach=None), limits, glance)
     root = first.view.point.theta
 
