@@ -11,7 +11,7 @@ import pyarrow
 from sklearn.datasets import load_svmlight_file
 
 from benchmarks import DATA
-from jaxroot.data.libsvm import MAX_THREADS, read_libsvm
+from jaxroot.data.io.libsvm import MAX_THREADS, read_libsvm
 
 # name: (features, nonzeros a row, format of a value), after avazu, rcv1 and epsilon
 SHAPES = {

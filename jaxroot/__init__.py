@@ -4,7 +4,8 @@ Only the names exported here, and in `models`, `theory` and `plot`, are public.
 """
 
 from jaxroot import models, plot, theory
-from jaxroot.data.libsvm import read_libsvm
+from jaxroot.core.status import Status
+from jaxroot.data.io.libsvm import read_libsvm
 from jaxroot.data.sampler import Sampler
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
@@ -22,11 +23,9 @@ from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
 from jaxroot.models.stacks import stack
-from jaxroot.solving import epochs, paths, single_pass  # noqa: F401 (they register their methods)
 from jaxroot.solving.iterate import Path, iterate
 from jaxroot.solving.solution import Solution, SolveError
 from jaxroot.solving.solve import solve
-from jaxroot.solving.status import Status
 from jaxroot.theory.stability import Stability, stability
 
 __version__ = "0.1.0"

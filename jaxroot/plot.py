@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxroot import extras
-from jaxroot.equations.setup import Estimate
+from jaxroot.core.layout import Estimate
 from jaxroot.inference.result import Inference
 from jaxroot.solving.iterate import Path
 from jaxroot.solving.solution import Solution

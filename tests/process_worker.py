@@ -42,7 +42,7 @@ def join(number, port):
 def main(number, port):
     mesh = join(number, port)
     mine = slice(0, 41) if number == 0 else slice(41, 300)
-    jaxroot.data.cutting.CPU_PIECE = 2**9
+    jaxroot.data.slab.CPU_SLAB = 2**9
 
     def fit(data):
         try:

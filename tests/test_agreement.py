@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss
 
 import jaxroot
 from jaxroot import Stream, models
-from jaxroot.data import cutting
+from jaxroot.data import slab
 
 N = 403
 rng = np.random.default_rng(0)
@@ -56,7 +56,7 @@ every_way = pytest.mark.parametrize("way", WAYS)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(cutting, "CPU_PIECE", 2**10)
+    monkeypatch.setattr(slab, "CPU_SLAB", 2**10)
 
 
 def standard_errors_off(theta):
@@ -151,7 +151,7 @@ def test_softmax_on_vehicle_matches_scikit_learn(shared):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_logistic_on_a9a_matches_scikit_learn(shared, monkeypatch, stream):
-    monkeypatch.setattr(cutting, "CPU_PIECE", 2**18)
+    monkeypatch.setattr(slab, "CPU_SLAB", 2**18)
     X, y, theirs, best = peer(path := shared / "libsvm" / "a9a")
     model = models.logistic(l2=1 / len(y), intercept=True, classes=(-1, 1))
     fit = jaxroot.solve(model, Stream.from_libsvm(path) if stream else (X, y))

@@ -173,11 +173,11 @@ def test_every_source_agrees(kind, monkeypatch):
     expected = [cov(**options) for options in OPTIONS]
     data, mesh = (X, Y), None
     if kind == "chunks":
-        monkeypatch.setattr("jaxroot.data.resident._CPU_CHUNK", 2**10)
+        monkeypatch.setattr("jaxroot.data.slab.CPU_CHUNK", 2**10)
     elif kind == "sparse":
         data = scipy.sparse.csr_array(X), Y
     elif kind == "stream":
-        monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**11)
+        monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 2**11)
         data = Stream(lambda: zip(np.split(X, [7, 90]), np.split(Y, [7, 90]), strict=True))
     else:
         mesh = Mesh(jax.devices()[:3], ("rows",))
@@ -186,7 +186,7 @@ def test_every_source_agrees(kind, monkeypatch):
 
 
 def test_a_stream_must_keep_its_order_and_match_its_ids(monkeypatch):
-    monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**11)
+    monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 2**11)
     rng = np.random.default_rng(0)
     shuffled = Stream(lambda: ((X[rows], Y[rows]) for rows in [rng.permutation(200)]))
     with pytest.raises(ValueError, match="one order"):
@@ -199,7 +199,7 @@ def test_a_stream_must_keep_its_order_and_match_its_ids(monkeypatch):
 def test_under_jit(monkeypatch):
     ways = IDS, PERIODS
     expected = cov(clusters=ways, correction="HC1"), cov(lags=3, correction="HC3")
-    monkeypatch.setattr("jaxroot.data.resident._CPU_CHUNK", 2**10)
+    monkeypatch.setattr("jaxroot.data.slab.CPU_CHUNK", 2**10)
 
     @jax.jit
     def both(data, ways):

@@ -9,9 +9,9 @@ from scipy import optimize, stats
 
 import jaxroot
 from jaxroot import models
-from jaxroot.equations.probing import switches_of
+from jaxroot.equations.jumps.probing import switches_of
+from jaxroot.equations.jumps.slope import differentiable
 from jaxroot.equations.setup import set_up
-from jaxroot.solving.routes import differentiable
 
 N = 235
 NORMAL = stats.norm.ppf((np.arange(4001) + 0.5) / 4001)

@@ -11,7 +11,7 @@ import pytest
 import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
-from jaxroot.data.libsvm import libsvm_batches, libsvm_width, read_libsvm
+from jaxroot.data.io.libsvm import libsvm_batches, libsvm_width, read_libsvm
 
 CLEAN = b"1 1:0.001 3:2\n-1\n1 2:-4 4:0.5\n"
 MATRIX = [[0.001, 0, 2, 0], [0, 0, 0, 0], [0, -4, 0, 0.5]]

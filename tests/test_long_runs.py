@@ -90,7 +90,7 @@ def test_compiling_brings_no_bar(capsys, monkeypatch):
     clock = types.SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr(progress, "time", clock)
     monkeypatch.setattr(progress, "_interactive", lambda: True)
-    with contextlib.closing(progress.Watch(None)) as watch:
+    with contextlib.closing(progress.Progress(None)) as watch:
         jax.jit(lambda x: x + 1)(0.0)
         clock.monotonic = lambda: progress.PATIENCE
         watch.update(None, 1, 1, 1.0, N)

@@ -9,9 +9,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxroot
 from jaxroot import Stream, Weighted
-from jaxroot.data import cutting
-from jaxroot.data.resident import weigh
-from jaxroot.data.sharded import Sharded
+from jaxroot.data import slab
+from jaxroot.data.devices.sharded import Sharded
 from jaxroot.data.sparse import dense
 from jaxroot.equations.setup import set_up
 
@@ -57,7 +56,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_means_products_and_pieces(case, monkeypatch):
-    monkeypatch.setattr(cutting, "CPU_PIECE", 2**7)
+    monkeypatch.setattr(slab, "CPU_SLAB", 2**7)
     n, form, wrap, mesh = CASES[case]
     x, c, s = X[:n], count[:n], sampling[:n]
     data = wrap(Weighted((form(x), y[:n]), frequency=c, sampling=s))
@@ -77,26 +76,23 @@ def test_means_products_and_pieces(case, monkeypatch):
         np.testing.assert_allclose(problem.product(theta, vector), jacobian @ vector)
         np.testing.assert_allclose(problem.product(theta, vector, True), vector @ jacobian)
 
-    read = jax.jit(lambda piece: dense(piece.window(0, piece.length).leaves[0]))
-    pieces = [np.asarray(read(piece))[: piece.real_rows] for piece in problem.source.pieces()]
-    np.testing.assert_array_equal(np.concatenate(pieces), x)
+    blocks = problem.source.each_row(jax.tree_util.Partial(first_leaf), 3)
+    np.testing.assert_array_equal(np.concatenate([rows for _, rows in blocks]), x)
+
+
+def first_leaf(batch):
+    return dense(batch.leaves[0])
 
 
 def test_each_device_holds_only_its_share():
-    (placed, _) = set_up(H, (X, y), theta, GRID).problem.source.shares.leaves
-    assert [shard.data.shape for shard in placed.addressable_shards] == [(26, 3)] * 4
+    placed, _ = set_up(H, (np.tile(X, (50, 1)), np.tile(y, 50)), theta, GRID).problem.source.shares.leaves
+    assert [shard.data.shape for shard in placed.addressable_shards] == [(1280, 3)] * 4
 
 
-def test_thinning_reaches_every_share_and_keeps_row_numbers():
+def test_thinning_reaches_every_share():
     source = set_up(mean, np.arange(1001.0), 0.0, LINE).problem.source.thinned(10)
-
-    def visited(batch):
-        return weigh(batch)[0], jnp.zeros(1001).at[batch.index].add(batch.count * batch.leaves[0])
-
-    n, values = source.total(visited)
-    (chosen,) = np.nonzero(values)
-    assert abs(n - source.rows) <= 4 and np.diff(np.r_[0, chosen, 1001]).max() <= 20
-    np.testing.assert_array_equal(np.asarray(values)[chosen], chosen)
+    ((_, chosen),) = source.each_row(jax.tree_util.Partial(first_leaf), 1)
+    np.testing.assert_array_equal(chosen // 10, np.arange(100))
 
 
 def mean(x, theta):

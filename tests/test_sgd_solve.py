@@ -12,9 +12,9 @@ from scipy.special import expit
 
 import jaxroot
 from jaxroot import SGD, EpochGD, OnePass, Sampler, SolveError, Status, Stream, Weighted, solve
+from jaxroot.core.counter import Counter
 from jaxroot.methods.averaging import Average
-from jaxroot.numerics.counter import Counter
-from jaxroot.solving import online
+from jaxroot.solving.stochastic import intervals
 
 N, START = 100_000, np.zeros(4)
 
@@ -103,7 +103,7 @@ def test_intervals_are_refused_where_they_are_not_valid():
 
 
 def test_random_scaling_quantiles_match_the_published_table():
-    found = [online.random_scaling_quantile(level) for level in (0.8, 0.9, 0.95, 0.98, 0.99)]
+    found = [intervals.random_scaling_quantile(level) for level in (0.8, 0.9, 0.95, 0.98, 0.99)]
     np.testing.assert_allclose(found, [3.875, 5.323, 6.747, 8.613, 10.017], atol=6e-4)
 
 
@@ -161,7 +161,7 @@ def test_bad_problems_are_never_roots(method):
 
 
 def test_streams_give_the_same_run_and_count_their_passes(monkeypatch):
-    monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
+    monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 2**18)
     read = []
 
     def batches():
@@ -184,15 +184,15 @@ def test_streams_give_the_same_run_and_count_their_passes(monkeypatch):
 
 
 def test_a_sorted_stream_too_long_to_hold_is_not_called_singular(monkeypatch):
-    monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
-    monkeypatch.setattr("jaxroot.solving.pilot.HELD_NUMBERS", 1)
+    monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 2**18)
+    monkeypatch.setattr("jaxroot.solving.stochastic.pilot.HELD_PARTS", 1)
     late = np.column_stack([X[:, :3], np.arange(N) >= 90_000])
     fit = solve(linear_H, Stream(lambda: [(late, y)]), START, SGD())
     assert error(fit, sm.OLS(y, late).fit()) < 1
 
 
 def test_one_pass_does_not_trust_a_stream_that_is_sorted_by_its_response(monkeypatch):
-    monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
+    monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 2**18)
     order = np.argsort(y)
     with pytest.warns(UserWarning):
         fit = solve(linear_H, Stream(lambda: [(X[order], y[order])]), START, OnePass())
@@ -200,7 +200,7 @@ def test_one_pass_does_not_trust_a_stream_that_is_sorted_by_its_response(monkeyp
 
 
 def test_a_failing_reader_loses_nothing(monkeypatch):
-    monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**18)
+    monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 2**18)
 
     def batches():
         yield X[:50_000], y[:50_000]

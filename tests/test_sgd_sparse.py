@@ -8,8 +8,8 @@ import scipy.sparse
 from scipy.special import expit, softmax
 
 from jaxroot import SGD, Stream, Weighted, iterate, models, solve
+from jaxroot.equations.separable import Separable
 from jaxroot.equations.setup import set_up
-from jaxroot.equations.sparse_form import SparseForm
 
 N, D = 300, 5000
 rng = np.random.default_rng(0)
@@ -38,7 +38,7 @@ def penalised_logistic(l2):
 
 
 def has_form(H, data, theta=None):
-    return SparseForm.of(set_up(H, data, theta).problem.equation) is not None
+    return Separable.of(set_up(H, data, theta).problem.equation) is not None
 
 
 def test_a_schedule_that_wipes_out_theta_with_averaging():
@@ -53,7 +53,7 @@ def test_a_schedule_that_wipes_out_theta_with_averaging():
 
 
 def test_weighted_batches_from_a_stream(monkeypatch):
-    monkeypatch.setattr("jaxroot.data.cutting.CPU_PIECE", 2**11)
+    monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 2**11)
     weight, model = np.linspace(1, 9, N), models.logistic(l2=0.01, intercept=True)
     stream = Stream(lambda: [Weighted((X, y), sampling=weight)])
     path = iterate(model, stream, None, SGD(0.3, batch_size=7, order="cycle"), 100, every=50)

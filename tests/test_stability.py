@@ -9,7 +9,7 @@ import scipy.sparse
 from jax.tree_util import Partial
 
 import jaxroot
-from jaxroot.equations.problem import WIDE
+from jaxroot.core.checks import WIDE
 from jaxroot.theory import spectrum
 
 

@@ -4,6 +4,7 @@ import gc
 import itertools
 import sqlite3
 import threading
+import types
 import weakref
 
 import jax
@@ -18,11 +19,11 @@ from sklearn.datasets import dump_svmlight_file
 
 import jaxroot
 from jaxroot import Stream, Weighted
-from jaxroot.data import cutting
-from jaxroot.data.resident import weigh
-from jaxroot.data.source import open_data
+from jaxroot.core.control import Driver
+from jaxroot.data import memory, slab, streamed
+from jaxroot.data.opening import open_data
+from jaxroot.data.slab import weigh
 from jaxroot.data.sparse import dense
-from jaxroot.data.streamed import Streamed
 from jaxroot.data.table import read_table
 
 N = 700
@@ -34,7 +35,7 @@ ROOT = np.linalg.lstsq(X, y)[0]
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(cutting, "CPU_PIECE", 2**11)
+    monkeypatch.setattr(slab, "CPU_SLAB", 2**11)
 
 
 def H(row, theta):
@@ -54,7 +55,7 @@ def batches(data, seed=0, n=N):
 
 
 def source_of(stream, dtype=np.float64):
-    return open_data(stream, lambda rows, whole: rows).place(np.dtype(dtype))
+    return open_data(stream, lambda rows, whole: rows).place(np.dtype(dtype), Driver.HOST)
 
 
 def by_pass(*passes):
@@ -93,17 +94,12 @@ def test_other_batches_and_other_streams_compile_nothing(form):
     assert traces == [(128,)]
 
 
-def test_source_passes_through_jit_as_itself_and_is_not_kept():
-    traces = []
-    identity = jax.jit(lambda source: traces.append(1) or source)
-    for _ in range(2):
-        source = source_of(Stream(lambda: [X]))
-        assert identity(source) is source
+def test_a_stream_is_not_kept():
     stream = Stream(lambda: [(X, y)])
     fit, held = solve(stream), weakref.ref(stream)
     del stream
     gc.collect()
-    assert fit.ok and held() is None and len(traces) == 1
+    assert fit.ok and held() is None
 
 
 @pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
@@ -123,22 +119,21 @@ def test_reader_may_reuse_its_buffer(form, size):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_pieces_hold_every_sparse_row_in_order_and_stay_small(seed):
+def test_parts_hold_every_sparse_row_in_order_and_stay_small(seed):
     rng = np.random.default_rng(seed)
     density = np.repeat(rng.permutation([0, 0.002, 0.02, 0.9]), N // 4)[:, None]
     matrix = scipy.sparse.csr_array(rng.normal(size=(N, 400)) * (rng.random((N, 400)) < density))
     tables = (read_table(batch) for batch in batches(matrix, seed) if batch.shape[0])
-    pieces = list(cutting.cut(tables))
-    rows = scipy.sparse.vstack([table.leaves[0][:real] for table, real in pieces])
-    assert (rows != matrix).nnz == 0
-    assert max(table.leaves[0].nnz for table, _ in pieces) <= 8 * cutting.CPU_PIECE
+    parts = [scipy.sparse.vstack([t.leaves[0] for t in run]) for run in streamed.cut(tables)]
+    assert (scipy.sparse.vstack(parts) != matrix).nnz == 0
+    assert max(part.nnz for part in parts) <= 8 * slab.CPU_SLAB
 
 
 def test_padding_repeats_a_real_row():
     source = source_of(Stream(lambda: batches(np.exp(y))))
     total = source.total(lambda batch: batch.weight @ jnp.log(batch.leaves[0]))
     assert total == pytest.approx(y.sum())
-    assert [piece.real_rows for piece in source.pieces()] == [128] * 5 + [60]
+    assert [part.rows for part in source.parts()] == [128] * 5 + [60]
 
 
 def test_first_pass_carries_on_from_the_peek_on_the_callers_thread():
@@ -157,37 +152,38 @@ def test_first_pass_carries_on_from_the_peek_on_the_callers_thread():
 
 
 def test_reading_overlaps_computing_but_keeps_only_one_piece_ahead(monkeypatch):
-    monkeypatch.setattr(cutting, "CPU_PIECE", 2**8)
+    monkeypatch.setattr(slab, "CPU_SLAB", 2**8)
     results, seen = [], []
 
     def slow(batch):
         matrix = jnp.full((400, 400), batch.count[0] / 400)
         return jax.lax.fori_loop(0, 12, lambda _, m: m @ matrix, matrix).sum()
 
-    def pieces(self, mesh, original=Streamed._pieces):
-        for piece in original(self, mesh):
-            total = lambda *a, piece=piece, **k: results.append(piece.total(*a, **k)) or results[-1]  # noqa: E731
-            yield type("Spy", (), {"total": staticmethod(total)})
+    def spy(*args, **kwargs):
+        found = slab.sum_over(*args, **kwargs)
+        results.extend([found] * (kwargs["kernel"] is slow))
+        return found
 
     def read():
         for _ in range(10):
             seen.append(sum(not result.is_ready() for result in results))
             yield y[:16]
 
-    monkeypatch.setattr(Streamed, "_pieces", pieces)
+    monkeypatch.setattr(memory, "sum_over", spy)
     source_of(Stream(read)).total(slow)
     assert max(seen) == 1
 
 
 def test_float32_totals_are_compensated(float32, monkeypatch):
-    monkeypatch.setattr(cutting, "CPU_PIECE", 16)
+    monkeypatch.setattr(slab, "CPU_SLAB", 16)
     values = np.float32([2**24, *[1] * 500])
     assert source_of(Stream(lambda: [values]), np.float32).total(column_sums) == 2**24 + 500
 
 
 def test_rows_are_counted_past_two_to_the_31(float32, monkeypatch):
-    table = read_table(np.ones(4, np.float32))
-    monkeypatch.setattr("jaxroot.data.streamed.cut", lambda *_: [(table, 2**30 + 1)] * 5)
+    part = types.SimpleNamespace(rows=2**30 + 1, subtotals=lambda *_: [np.int32(0)])
+    monkeypatch.setattr(streamed, "cut", lambda *_: [[]] * 5)
+    monkeypatch.setattr(memory.Arrays, "joined", lambda *_: part)
     source = source_of(Stream(lambda: [np.ones(4, np.float32)]), np.float32)
     source.total(weigh)
     assert source.counted == 5 * (2**30 + 1)
@@ -256,7 +252,7 @@ frame = pd.DataFrame(X, columns=["a", "b", "c"])
 )
 def test_a_bad_batch_is_named_with_its_row_in_the_whole_stream(first, later, message):
     with pytest.raises(ValueError, match=message):
-        list(source_of(by_pass([first, later])).pieces())
+        list(source_of(by_pass([first, later])).parts())
 
 
 def test_types_may_differ_where_nothing_is_lost():
@@ -274,7 +270,7 @@ def test_missing_value_is_named_by_row_and_column():
 def test_three_classes_are_refused_though_no_batch_has_them_all(labels):
     stream = by_pass([(X, np.where(y > 0, 1, label)) for label in labels])
     with pytest.raises(ValueError, match="Logistic labels"):
-        list(open_data(stream, jaxroot.models.logistic().prepare).place(X.dtype).pieces())
+        list(open_data(stream, jaxroot.models.logistic().prepare).place(X.dtype, Driver.HOST).parts())
 
 
 def test_stream_under_jit_is_refused():
@@ -284,7 +280,7 @@ def test_stream_under_jit_is_refused():
 
 
 def test_memory_mapped_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxroot.data.files._BATCH_NUMBERS", 1000)
+    monkeypatch.setattr("jaxroot.data.io.files._BATCH_NUMBERS", 1000)
     np.save(tmp_path / "X.npy", X)
     np.save(tmp_path / "y.npy", y)
     stream = Stream.from_arrays((np.load(tmp_path / "X.npy", mmap_mode="r"), tmp_path / "y.npy"))

@@ -117,6 +117,7 @@ def test_a_second_call_compiles_nothing(caplog):
             work(seed)
         return sum("Compiling" in record.message for record in caplog.records)
 
+    jax.clear_caches()
     assert compiles(1) > 0
     assert compiles(2) == 0
 

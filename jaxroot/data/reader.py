@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import re
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 import scipy
 
+from jaxroot.core.checks import RowError
 from jaxroot.data.table import Schema, Table, read_table
 
 FRESH = "`make_batches` must return a fresh iterable on each call, not one that has been used."
@@ -134,18 +134,20 @@ def _cast(leaf: Any, schema: Schema, place: int) -> Any:
         names = schema.columns[place]
         column = f", column {names[first[-1] if first[1:] else 0]!r}" if names else ""
         cure = "Fill in missing values" if np.isnan(leaf[first]) else "Use one type throughout"
-        raise ValueError(
-            f"{schema.labels[place]} holds {leaf[first]} in row {first[0]}{column}, but was "
-            f"{dtype} in the first batch. {cure}."
+        raise RowError(
+            f"{schema.labels[place]} holds {leaf[first]}",
+            first[0],
+            f"{column}, but was {dtype} in the first batch. {cure}.",
         )
     return cast
 
 
 def _located(error: Exception, number: int, seen: int) -> Exception:
     """The error of a check that saw one batch, with its rows counted from the stream's start."""
-    message = re.sub(r"(?<=\bin row )\d+", lambda row: str(seen + int(row[0])), str(error))
-    kind = TypeError if isinstance(error, TypeError) else ValueError
-    return kind(f"{message} This is batch {number} of the Stream, which starts at row {seen}.")
+    remark = f" This is batch {number} of the Stream, which starts at row {seen}."
+    if isinstance(error, RowError):
+        return error.within(seen, remark)
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{error}{remark}")
 
 
 def _resumed(read: list[Table], rest: Generator[Table, None, None]) -> Generator[Table]:

@@ -1,24 +1,27 @@
 """Rows that are simulated rather than stored."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.data.batch import Batch
-from jaxroot.data.resident import Resident
-from jaxroot.data.source import Opened, open_data
-from jaxroot.data.span import Span, joined
-from jaxroot.data.table import read_table
-from jaxroot.data.walk import LONGEST_EPOCH, Cursor, as_key, keys_at, walk_over
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.checks import check_count
+from jaxroot.core.control import Driver
+from jaxroot.core.graph import Traced, trace
+from jaxroot.core.programs import compiled
+from jaxroot.core.pytrees import static
+from jaxroot.core.shuffle import as_key
+from jaxroot.data.slab import Kernel, Slab, power_of_two
+from jaxroot.data.source import Rows, Source
+from jaxroot.data.table import Schema, read_table
+from jaxroot.data.walk import LONGEST_EPOCH, Cursor, Laps, Walk, keys_at
 from jaxroot.data.weighted import Weighted
-from jaxroot.equations.graph import Traced, trace
-from jaxroot.methods.base import check_count
-from jaxroot.numerics.control import is_traced
+
+# The most rows and numbers that one call from the host draws.
+_ROWS, _NUMBERS = 2**13, 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +37,7 @@ class Sampler:
     0.25
     """
 
-    draw: Callable[[Array], Any]
+    draw: Callable[[Array], PyTree]
     _: KW_ONLY
     rows: int = 100_000
 
@@ -46,73 +49,67 @@ class Sampler:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Draws:
+class Draws(Source, Walk):
     """A Sampler's source, and once it has a key, its walk. No epoch repeats another."""
 
     draw: Traced
-    wanted: Any  # the rows that `solve` draws
-    dtype: Any = field(metadata={"static": True})
-    key: Any = None
-    length: Any = LONGEST_EPOCH
+    wanted: int = static()  # the rows that `solve` draws
+    dtype: DType = static()
+    driver: Driver = static()
+    key: Array = None
+    length: Array = np.int32(LONGEST_EPOCH)
+    first_epoch: Array = np.int32(0)
 
-    compiled = True
-    rows = mean_weight = None
+    mean_weight = None
 
-    @property
-    def row_size(self) -> int:
-        return sum(node.size for node in self.draw.graph.outputs)
+    def first(self, rows: Array, key: Array) -> Laps:
+        """So many rows, as data to solve."""
+        return Laps.of(replace(self, key=key), rows)
 
-    def take(self, cursor: Cursor, size: int) -> Batch:
-        cursors = cursor.plus(jnp.arange(size), self.length)
-        leaves = jax.vmap(self.draw)(keys_at(as_key(self.key), cursors))
-        return Batch(leaves, jnp.ones(size, self.dtype), None, cursors.position)
+    def capacity(self, least: int) -> int:
+        if self.driver is Driver.TRACED:
+            return least
+        row_size = sum(node.size for node in self.draw.graph.outputs)
+        return max(min(power_of_two(_NUMBERS // max(row_size, 1)), _ROWS), least)
 
-    def first(self, rows: Any) -> tuple["Draws", int, Any]:
-        """A walk and a number of its epochs that hold `rows` rows, and those rows as a source."""
-        epochs = 1 if is_traced(rows) else max(-(-int(rows) // LONGEST_EPOCH), 1)
-        xp: Any = jnp if is_traced(rows) else np
-        walk = replace(self, length=xp.clip(rows // epochs, 1, LONGEST_EPOCH).astype(np.int32))
-        spans = [Span(walk, np.int32(0), walk.length, np.int32(epoch)) for epoch in range(epochs)]
-        return walk, epochs, joined(spans)
+    def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
+        return _drawn(self, cursor, samples, capacity=capacity)
 
-    def total(self, function: Callable[..., Any], *args: Any, width: int = 1) -> Any:
-        raise _no_total()
-
-    def thinned(self, stride: int) -> "Draws":
-        raise _no_total()
-
-    def pieces(self) -> Iterator[Resident]:
+    def parts(self) -> Iterator[Rows]:
         """No row is stored, so a search for a faulty one finds none."""
         return iter(())
 
+    def subtotals(self, kernel: Kernel[PyTree], args: PyTree, width: int) -> Iterator[PyTree]:
+        raise TypeError(
+            "A Sampler has no fixed rows to sum over. Solve with SGD(), EpochGD(...) or OnePass(), "
+            "whose solution has its own `.interval()`. For other methods, `sandwich`, `stability` "
+            "or the derivative of a root, draw arrays first: "
+            "jax.vmap(draw)(jax.random.split(key, n))."
+        )
 
-def _no_total() -> TypeError:
-    return TypeError(
-        "A Sampler has no fixed rows to sum over. Solve with SGD(), EpochGD(...) or OnePass(), "
-        "whose solution has its own `.interval()`. For other methods, `sandwich`, `stability` or "
-        "the derivative of a root, draw arrays first: jax.vmap(draw)(jax.random.split(key, n))."
-    )
-
-
-@walk_over.register
-def _walk(source: Draws, order: str, key: Any) -> Draws:
-    return replace(source, key=key)
+    def for_host(self) -> "Draws":
+        return replace(self, driver=Driver.HOST)
 
 
-@open_data.register
-def _open(data: Sampler, prepare: Callable[[Any, bool], Any], mesh: Any = None) -> Opened:
-    if mesh is not None:
-        raise ValueError("A Sampler has no stored rows to share out, so it takes no `mesh`.")
+@compiled
+def _drawn(draws: Draws, cursor: Cursor, samples: Array, *, capacity: int) -> Slab:
+    epoch, position = cursor.plus(jnp.arange(capacity), draws.length)
+    keys = keys_at(as_key(draws.key), Cursor(draws.first_epoch + epoch, position))
+    span = jnp.array([0, samples], np.int32)
+    return Slab(jax.vmap(draws.draw)(keys), None, None, capacity, draws.dtype, span)
+
+
+def traced_draw(sampler: Sampler, prepare: Callable[[PyTree], PyTree]) -> tuple[Traced, Schema]:
+    """A function from a key to the checked leaves of one row, and what that row looks like."""
     schemas = []
 
-    def leaves(draw: Callable[[Array], Any], key: Array) -> list[Array]:
+    def leaves(draw: Callable[[Array], PyTree], key: Array) -> list[Array]:
         if isinstance(row := draw(key), Weighted):
             raise TypeError("A Sampler's rows cannot be Weighted: multiply H by the weight.")
-        rows = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row)
-        table = read_table(rows, lambda rows: prepare(rows, False))
+        table = read_table(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row), prepare)
         schemas.append(table.schema)
         shapes = zip(table.leaves, table.schema.shapes, strict=True)
         return [jnp.asarray(leaf[0], shape.dtype) for leaf, shape in shapes]
 
-    draw = trace(jax.tree_util.Partial(leaves, data.draw), jax.eval_shape(jax.random.key, 0))
-    return Opened(schemas[0], lambda dtype: Draws(draw, float(data.rows), dtype))
+    draw = trace(jax.tree_util.Partial(leaves, sampler.draw), jax.eval_shape(jax.random.key, 0))
+    return draw, schemas[0]

@@ -1,150 +1,134 @@
-"""What every kind of data offers, and how to open one."""
+"""What every kind of data offers."""
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxroot.data.cluster import Cluster
-from jaxroot.data.distributed import Distributed, own_rows
-from jaxroot.data.reader import FRESH, Reader, differ
-from jaxroot.data.resident import Resident
-from jaxroot.data.sharded import Sharded
-from jaxroot.data.sparse import Room
-from jaxroot.data.stream import Stream
-from jaxroot.data.streamed import Streamed
-from jaxroot.data.table import Schema, Table, is_typed_out, read_table
-from jaxroot.numerics.control import is_traced
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.control import Driver, add_up, on_host
+from jaxroot.data.slab import Batch, Kernel, Slab, map_over, power_of_two, sum_over
+from jaxroot.data.table import Table
 
 T = TypeVar("T")
 
+_BLOCK_NUMBERS = 2**18  # in what one call gives for a run of rows
 
-class Source(Protocol):
-    """Rows that can be summed over. A source is a pytree."""
 
-    @property
-    def compiled(self) -> bool:
-        """Whether a pass can run inside a compiled program. If not, Python drives it."""
+class Source:
+    """Rows that can be read in slabs, and summed over. A subclass gives `parts`.
+
+    A source for the traced driver is a pytree.
+    """
+
+    driver = Driver.HOST
 
     @property
     def rows(self) -> int | None:
-        """The number of rows, if it is known without reading them."""
+        """The number of rows, if they are all at hand. If not, each pass reads them afresh."""
+        return None
 
-    def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:
-        """The sum of `function(batch, *args)`, which holds `width` numbers for each row."""
+    def parts(self) -> Iterator["Rows"]:
+        """One pass, in order, as parts that each fit in memory."""
+        raise NotImplementedError
 
-    def pieces(self) -> Iterator[Resident]:
-        """One pass, in order, as parts that each fit on a device.
+    def slabs(self) -> Iterator[Slab]:
+        """One pass, in order."""
+        for part in self.parts():
+            yield from part.slabs()
 
-        A part may end in padding, past its `real_rows`. Wait for the work on one part before
-        starting that on the next, or JAX's queue of calls will hold many of them in memory.
+    def total(self, kernel: Kernel[T], *args: PyTree, width: int = 1) -> T:
+        """The sum of `kernel(batch, *args)`, which holds `width` numbers for each row."""
+        return add_up(self.subtotals(kernel, args, width))
+
+    def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
+        """The terms of `total`. A device may still be at work on one when it is yielded."""
+        for slab in self.slabs():
+            yield sum_over(slab, *args, kernel=kernel, width=width)
+
+    def each_row(self, function: Callable[[Batch], T], width: int) -> Iterator[tuple[slice, T]]:
+        """`function(batch)` for all the rows in order, a block at a time, with their places.
+
+        `function` is a pytree, and gives an entry for each row.
         """
+        for slab, places in self.placed_slabs():
+            first, last = slab.bounds
+            rows = slab.rows
+            if self.driver is Driver.HOST:
+                rows = min(rows, max(power_of_two(_BLOCK_NUMBERS // width), slab.chunk_rows(width)))
+            for start in range(first, last, rows):
+                begin, stop = min(start, slab.rows - rows), min(start + rows, last)
+                found = on_host(map_over(slab, function, np.int32(begin), rows=rows, width=width))
+                own, shift = slice(start - begin, stop - begin), places.start - first
+                yield slice(start + shift, stop + shift), jax.tree.map(lambda x, i=own: x[i], found)
+
+    def placed_slabs(self) -> Iterator[tuple[Slab, slice]]:
+        """Each slab, and where the rows that count in it lie among all the rows."""
+        start = 0
+        for slab in self.slabs():
+            first, last = slab.bounds
+            yield slab, slice(start, start := start + int(last - first))
 
     def thinned(self, stride: int) -> "Source":
-        """One row in every `stride`. Only needed where `rows` is known."""
+        """One row in every `stride`, so that sorted data is no harm. `rows` must be known."""
+        (whole,) = self.parts()
+        index = np.arange(whole.rows // stride)
+        # A varying offset, so that a period in the data cannot fall in step with the stride.
+        offset = (index.astype(np.uint32) * np.uint32(2654435761) >> 8) % stride
+        return whole.subset(index * stride + offset)
+
+    def for_host(self) -> "Source":
+        """The same rows for the host driver, if they are concrete and it can read them."""
+        return self
+
+    @property
+    def costly_table(self) -> Table | None:
+        """All the rows, if they are on the host in a form that kernels can only read from a copy."""
+        return None
 
 
+class Rows(Source):
+    """Rows in memory, of which any can be picked."""
+
+    count: Array  # type: ignore[assignment]
+    sampling: Array
+
+    @property
+    def rows(self) -> int:
+        raise NotImplementedError
+
+    def parts(self) -> Iterator["Rows"]:
+        yield self
+
+    def subset(self, index: Array) -> "Rows":
+        raise NotImplementedError
+
+    def capacity(self, least: int) -> int:
+        """The rows that `take` should have room for, to suit work on `least` of them at a time."""
+        raise NotImplementedError
+
+    def take(self, index: Array, count: Array, used: Array, capacity: int) -> Slab:
+        """The first `used` of the rows at `index`, with `count` for their frequencies."""
+        raise NotImplementedError
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Opened:
-    """Checked data, not yet on a device: the precision to place it in depends on θ₀."""
+class Chain(Source):
+    """Some sources, one after another."""
 
-    schema: Schema
-    place: Callable[[Any], Source]  # from the dtype of the sums
-    table: Table | None = None  # all the rows, if they are in memory
+    sources: list[Source]
 
+    @property
+    def driver(self) -> Driver:  # type: ignore[override]
+        return self.sources[0].driver
 
-@functools.singledispatch
-def open_data(data: Any, prepare: Callable[[Any, bool], Any], mesh: Any = None) -> Opened:
-    """`prepare(rows, whole)` is the model's check of all the rows or of one batch.
+    def parts(self) -> Iterator[Rows]:
+        for source in self.sources:
+            yield from source.parts()
 
-    Other kinds of data register their own way to be opened.
-    """
-    if data is None:
-        # A deterministic G is an H that reads nothing from its one row.
-        schema = Schema(jax.tree.structure(None), (), (), (), ())
-        return Opened(schema, lambda dtype: Resident([], None, None, 1, dtype))
-    return _open(data, prepare, _check_mesh(mesh) or _mesh_of(data))
-
-
-def _open(data: Any, prepare: Callable[[Any, bool], Any], mesh: Mesh | None) -> Opened:
-    if mesh and (cluster := Cluster(mesh)).processes != [jax.process_index()]:
-        return _open_across(data, prepare, cluster)
-    first, place = _read(data, prepare, mesh, whole=True)
-    if first is None:
-        raise _no_rows(data)
-    if isinstance(data, Stream):
-        return Opened(first.schema, place)
-    weights = [w for w in (first.count, first.sampling) if w is not None]
-    if weights and not is_traced(weights) and not np.any(np.all(weights, axis=0)):
-        raise ValueError("Every row has a weight of zero.")
-    return Opened(first.schema, place, first)
-
-
-def _read(
-    data: Any, prepare: Callable[[Any, bool], Any], mesh: Mesh | None, whole: bool
-) -> tuple[Table | None, Callable[[Any], Source]]:
-    """Some of this process's rows, if it has any, and how to place them all."""
-    if isinstance(data, Stream):
-        reader = Reader(data, lambda rows: prepare(rows, False))
-        return reader.sample, lambda dtype: Streamed(reader, dtype, mesh)
-    table = read_table(data, lambda rows: prepare(rows, whole))
-
-    def place(dtype: Any) -> Source:
-        return Sharded.of(table, dtype, mesh) if mesh else Resident.of(table, dtype)
-
-    return table if len(table) else None, place
-
-
-def _open_across(data: Any, prepare: Callable[[Any, bool], Any], cluster: Cluster) -> Opened:
-    if jax.process_index() not in cluster.processes:
-        raise ValueError(f"`mesh` has no device of this process, number {jax.process_index()}.")
-    if not jax.sharding.get_abstract_mesh().empty:
-        raise ValueError("Over several processes, pass `mesh=` from outside `jax.set_mesh`.")
-    devices = cluster.mesh.local_devices
-    local = Mesh(np.array(devices), ("rows",)) if len(devices) > 1 else None
-    mine, place = cluster.together(lambda: _read(own_rows(data), prepare, local, whole=False))
-    samples = cluster.exchange(mine and mine.on_host()[np.arange(1)])
-    held = [(process, row) for process, row in zip(cluster.processes, samples, strict=True) if row]
-    if not held:
-        raise _no_rows(data)
-    for process, row in held:
-        if (difference := differ(row, held[0][1], types=True)) is not None:
-            raise ValueError(
-                f"The data has {difference[0]} on process {process}, but {difference[1]} on "
-                f"process {held[0][0]}."
-            )
-    sample = held[0][1]
-
-    def place_part(dtype: Any) -> Source:
-        # A process with no rows borrows one, which counts for nothing.
-        part = place(dtype) if mine else Resident.piece(sample, 0, dtype, Room())
-        return Distributed(part, cluster)
-
-    return Opened(sample.schema, place_part)
-
-
-def _check_mesh(mesh: Any) -> Mesh | None:
-    if mesh is not None and not (isinstance(mesh, Mesh) and mesh.axis_names):
-        raise TypeError(
-            '`mesh` must be a jax.sharding.Mesh, such as Mesh(jax.devices(), ("rows",)), '
-            f"not {mesh!r}."
-        )
-    return mesh
-
-
-def _mesh_of(data: Any) -> Mesh | None:
-    """The mesh that the data's arrays are already spread over, if any."""
-    for leaf in jax.tree.leaves(data, is_leaf=is_typed_out):
-        if isinstance(leaf, jax.Array) and not is_traced(leaf) and len(leaf.devices()) > 1:
-            return getattr(leaf.sharding, "mesh", None)
-    return None
-
-
-def _no_rows(data: Any) -> ValueError:
-    if isinstance(data, Stream):
-        return ValueError(f"The Stream is empty: it has no rows. {FRESH}")
-    return ValueError("The data has no rows.")
+    def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
+        for source in self.sources:
+            yield from source.subtotals(kernel, args, width)

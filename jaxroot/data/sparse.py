@@ -1,12 +1,19 @@
-"""Sparse matrices as pytrees: CSR for the whole data, coordinates for one batch."""
+"""Sparse matrices as pytrees: CSR for a slab, coordinates for one batch."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+import scipy
+from jax import lax
+
+from jaxroot.core.arrays import Array, DType
+from jaxroot.core.pytrees import static
+from jaxroot.data.flat import aligned
+
+_LEAST_SLACK = 512
 
 
 @jax.tree_util.register_dataclass
@@ -17,7 +24,7 @@ class SparseRows:
     values: Array
     rows: Array
     columns: Array
-    shape: tuple[int, int] = field(metadata={"static": True})
+    shape: tuple[int, int] = static()
 
     def __matmul__(self, other: Array) -> Array:
         picked = _pick(other, self.columns)
@@ -47,51 +54,86 @@ def _add_up(entries: Array, targets: Array, length: int) -> Array:
     return zeros.at[targets].add(entries, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def dense(leaf: Any) -> Array:
+def dense(leaf: Array | SparseRows) -> Array:
     """One batch's leaf as an array."""
     if not isinstance(leaf, SparseRows):
         return leaf
     return jnp.zeros(leaf.shape, leaf.values.dtype).at[leaf.rows, leaf.columns].add(leaf.values)
 
 
+class Bounds(NamedTuple):
+    """No row has more than `longest` entries, and no k neighbouring rows than k·usual + slack."""
+
+    longest: int
+    usual: int
+    slack: int
+
+    @classmethod
+    def of(cls, starts: np.ndarray, usual: int = 0) -> "Bounds":
+        usual = usual or int(1.03 * starts[-1] / (len(starts) - 1)) + 1
+        excess = starts - usual * np.arange(len(starts))
+        slack = np.max(excess - np.minimum.accumulate(excess))
+        return cls(max(int(np.max(np.diff(starts))), 1), usual, int(slack))
+
+    def entries(self, rows: int) -> int:
+        return min(rows * self.longest, rows * self.usual + self.slack)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sparse:
-    """A whole CSR matrix, in O(nonzeros + rows) memory however uneven its rows are."""
+    """A CSR matrix, in O(nonzeros + rows) memory however uneven its rows are."""
 
-    values: Any
-    columns: Any
-    rows: Any  # the row of each entry
-    starts: Any
-    shape: tuple[int, int] = field(metadata={"static": True})
-    # No 2ᵏ neighbouring rows hold more than capacities[k] entries.
-    capacities: tuple[int, ...] = field(metadata={"static": True})
+    values: Array
+    columns: Array
+    rows: Array  # the row of each entry
+    starts: Array
+    shape: tuple[int, int] = static()
+    bounds: Bounds = static()
 
     @classmethod
-    def of(cls, matrix: Any, capacities: tuple[int, ...] | None = None) -> "Sparse":
-        """From canonical SciPy CSR, its entries padded to the last of `capacities`."""
-        n, starts = matrix.shape[0], matrix.indptr.astype(np.int32, copy=False)
-        if max(matrix.nnz, *matrix.shape) >= 2**31:
+    def of(cls, matrix: Array, rows: int = 0, bounds: Bounds | None = None) -> "Sparse":
+        """From canonical SciPy CSR. With `bounds`, it has the shape of any that they hold for."""
+        (n, d), starts = matrix.shape, matrix.indptr
+        rows, length = rows or n, bounds.entries(rows) if bounds else max(matrix.nnz, 1)
+        if max(length, rows, d) >= 2**31:
             raise ValueError(
-                "A sparse matrix must have under 2³¹ columns, and under 2³¹ rows and entries "
-                "unless it comes in a Stream."
+                "A sparse matrix must have under 2³¹ columns, and under jit or on a mesh under 2³¹ "
+                "rows and entries."
             )
-        capacities = capacities or least_capacities(matrix)
-        rows = np.repeat(np.arange(n, dtype=np.int32), np.diff(starts))
-        entries = [matrix.data, matrix.indices.astype(np.int32, copy=False), rows]
-        if padding := capacities[-1] - matrix.nnz:
-            entries = [np.pad(array, (0, padding)) for array in entries]
-        return cls(entries[0], entries[1], entries[2], starts, matrix.shape, capacities)
+
+        def padded(entries: np.ndarray, dtype: DType) -> np.ndarray:
+            array = aligned(np.zeros, length, dtype)
+            array[: matrix.nnz] = entries[: matrix.nnz]
+            return array
+
+        return cls(
+            padded(matrix.data, matrix.dtype),
+            padded(matrix.indices, np.int32),
+            padded(np.repeat(np.arange(n, dtype=np.int32), np.diff(starts)), np.int32),
+            np.pad(starts.astype(np.int32), (0, rows - n), "edge"),
+            (rows, d),
+            bounds or Bounds.of(starts),
+        )
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.values.dtype
 
-    def window(self, start: Any, size: int) -> SparseRows:
+    @property
+    def usual(self) -> int:
+        return self.bounds.usual
+
+    def to_scipy(self) -> Array:
+        values, columns, starts = map(np.asarray, (self.values, self.columns, self.starts))
+        parts = values[: starts[-1]], columns[: starts[-1]], starts
+        return scipy.sparse.csr_array(parts, shape=self.shape)
+
+    def window(self, start: Array, size: int) -> SparseRows:
         shape = (size, self.shape[1])
         if size == self.shape[0]:
             return SparseRows(self.values, self.rows, self.columns, shape)
-        capacity = self.capacities[(size - 1).bit_length()]
+        capacity = min(self.bounds.entries(size), len(self.values))
         values, rows, columns = (
             lax.dynamic_slice_in_dim(entries, self.starts[start], capacity)
             for entries in (self.values, self.rows, self.columns)
@@ -100,41 +142,41 @@ class Sparse:
         rows = jnp.clip(rows - start, 0, size - 1).astype(jnp.int32)
         return SparseRows(jnp.where(inside, values, 0), rows, columns, shape)
 
-    def take(self, index: Array) -> SparseRows:
-        """Any rows, each padded to the length of the longest."""
-        positions = self.starts[index, None] + jnp.arange(self.capacities[0], dtype=jnp.int32)
+    def take(self, index: Array) -> "Sparse":
+        """Any rows, each padded with zeros to the length of the longest."""
+        n, longest = len(index), self.bounds.longest
+        positions = self.starts[index, None] + jnp.arange(longest, dtype=jnp.int32)
         inside = positions < self.starts[index + 1, None]
         positions = jnp.where(inside, positions, 0)
-        rows = jnp.broadcast_to(jnp.arange(len(index), dtype=jnp.int32)[:, None], inside.shape)
-        values = jnp.where(inside, self.values[positions], 0)
-        shape = (len(index), self.shape[1])
-        return SparseRows(values.ravel(), rows.ravel(), self.columns[positions].ravel(), shape)
-
-
-def least_capacities(matrix: Any) -> tuple[int, ...]:
-    n, starts = matrix.shape[0], matrix.indptr
-    spans = [min(2**k, n) for k in range((n - 1).bit_length() + 1)]
-    return tuple(max(int(np.max(starts[span:] - starts[:-span])), 1) for span in spans)
+        return Sparse(
+            jnp.where(inside, self.values[positions], 0).ravel(),
+            self.columns[positions].ravel(),
+            jnp.repeat(jnp.arange(n, dtype=jnp.int32), longest),
+            longest * jnp.arange(n + 1, dtype=jnp.int32),
+            (n, self.shape[1]),
+            Bounds(longest, longest, 0),
+        )
 
 
 class Room:
-    """Capacities for a series of matrices. They seldom grow, since each change is a compile."""
+    """Round bounds for a series of matrices. They seldom change, since each change is a compile."""
 
     def __init__(self) -> None:
-        self._granted: dict[Any, tuple[int, ...]] = {}
+        self._granted: dict[int, Bounds] = {}
 
-    def grant(self, leaf: int, needed: tuple[int, ...]) -> tuple[int, ...]:
-        granted = self._granted.get((leaf, len(needed)), (0,) * len(needed))
-        if any(need > have for need, have in zip(needed, granted, strict=True)):
-            longest = max(2 ** (needed[0] - 1).bit_length(), granted[0])
-            granted = self._granted[leaf, len(needed)] = tuple(
-                max(have, min(longest << k, _round_up(need + need // 16 + 2 * longest)))
-                for k, (need, have) in enumerate(zip(needed, granted, strict=True))
-            )
-        return granted
+    def grant(self, leaf: int, matrix: Array) -> Bounds:
+        usual = round_up(Bounds.of(matrix.indptr).usual)
+        old = self._granted.get(leaf, Bounds(1, usual, _LEAST_SLACK))
+        needed = Bounds.of(matrix.indptr, old.usual)
+        if needed.slack > old.slack or 4 * usual < old.usual:
+            needed, old = Bounds.of(matrix.indptr, usual), old._replace(slack=_LEAST_SLACK)
+        longest, slack = (2 ** (x - 1).bit_length() for x in (needed.longest, needed.slack))
+        new = Bounds(max(longest, old.longest), needed.usual, max(slack, old.slack))
+        self._granted[leaf] = new
+        return new
 
 
-def _round_up(count: int) -> int:
+def round_up(count: int) -> int:
     """To three binary digits."""
     shift = max(count.bit_length() - 3, 0)
     return -(-count >> shift) << shift

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from jaxroot.data import files
+from jaxroot.data.io import files
 
 
 @dataclass(frozen=True, eq=False)

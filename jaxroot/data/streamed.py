@@ -1,116 +1,66 @@
-"""The source behind a `Stream`: Python reads one piece while the device works on the last."""
+"""The source behind a `Stream`: its batches, cut again into slabs of one size."""
 
 import contextlib
-import itertools
-import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import Mesh
 
-from jaxroot.data.cutting import cut
-from jaxroot.data.digest import digest
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.control import Driver
+from jaxroot.core.shuffle import scrambled
+from jaxroot.data.devices.sharded import Sharded
+from jaxroot.data.memory import Arrays, slab_rows
 from jaxroot.data.reader import FRESH, Reader
-from jaxroot.data.resident import Resident, add_compensated
-from jaxroot.data.sharded import Sharded, unplaced
-from jaxroot.data.sparse import Room
-from jaxroot.numerics.control import is_traced
+from jaxroot.data.slab import Batch, Kernel
+from jaxroot.data.source import Source
+from jaxroot.data.sparse import Room, SparseRows
+from jaxroot.data.table import Table
 
 T = TypeVar("T")
 
-# Told (rows so far, rows in a pass if known) after each piece. Progress bars listen here.
+# Told (rows so far, rows in a pass if known) after each part. Progress bars listen here.
 on_read: ContextVar[Callable[[int, int | None], None] | None] = ContextVar("on_read", default=None)
 
-_sources: "weakref.WeakValueDictionary[int, Driven]" = weakref.WeakValueDictionary()
-_tickets = itertools.count()
 
+class Streamed(Source):
+    """Python reads one part while the device works on the last."""
 
-@jax.tree_util.register_pytree_node_class
-class Driven:
-    """A source whose passes Python drives.
-
-    As a pytree it is only a ticket. So `jit` sees every such source as the same type, and its
-    caches hold on to none of them. A subclass calls `__init__`, and registers as a pytree.
-    """
-
-    compiled = False
-    rows = None
-
-    def __init__(self) -> None:
-        self.ticket: Any = np.int32(next(_tickets))
-        _sources[int(self.ticket)] = self
-
-    def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:
-        raise under_jit()
-
-    def pieces(self) -> Iterator[Resident]:
-        raise under_jit()
-
-    def thinned(self, stride: int) -> "Driven":
-        raise TypeError("A Stream cannot be thinned, since it can only be read in order.")
-
-    def tree_flatten(self) -> tuple[tuple[Any], None]:
-        return (self.ticket,), None
-
-    @staticmethod
-    def tree_unflatten(_: None, leaves: tuple[Any]) -> "Driven":
-        (ticket,) = leaves
-        is_number = isinstance(ticket, np.integer | np.ndarray | jax.Array)
-        if is_number and not is_traced(ticket) and not ticket.shape and int(ticket) in _sources:
-            return _sources[int(ticket)]
-        stand_in = Driven.__new__(Driven)
-        stand_in.ticket = ticket
-        return stand_in
-
-
-@jax.tree_util.register_pytree_node_class
-class Streamed(Driven):
-    def __init__(self, reader: Reader, dtype: Any, mesh: Any = None) -> None:
-        super().__init__()
+    def __init__(self, reader: Reader, dtype: DType, mesh: Mesh | None = None) -> None:
         self._reader, self._dtype, self._mesh = reader, dtype, mesh
         self._room, self._shared_room = Room(), Room()
         self.counted: int | None = None  # the rows in a pass, once one has ended
         self.checksum = 0
 
-    def total(self, function: Callable[..., T], *args: Any, width: int = 1) -> T:
-        running = None
-        with contextlib.closing(self._pieces(self._mesh)) as pieces:
-            for piece in pieces:
-                part = piece.total(function, *args, width=width)
-                if is_traced(part):
-                    raise under_jit()
-                # Calls return at once. Waiting for the one before keeps pieces from piling up.
-                jax.block_until_ready(running)
-                running = _start(part) if running is None else _add(running, part)
-        assert running is not None
-        return unplaced(running[0]) if self._mesh else running[0]
-
-    def pieces(self) -> Generator[Resident, None, None]:
-        return self._pieces(None)
-
-    def _pieces(self, mesh: Any) -> Generator[Any, None, None]:
+    def parts(self) -> Generator[Arrays, None, None]:
         rows = checksum = 0
-        pending: Any = 0  # the last piece's checksum, fetched late so that reading need not wait
+        pending: list[Array] = []  # fetched late, so that reading need not wait
         with contextlib.closing(self._reader.tables()) as tables:
-            for table, real in cut(tables, mesh.size if mesh else 1):
-                rows += real
+            for held in cut(tables, self._mesh.size if self._mesh else 1):
+                part = Arrays.joined(held, self._dtype, self._room)
+                rows += part.rows
                 if self.counted is not None and rows > self.counted:
                     raise _changed(f"{self.counted:,} rows at first, then more")
-                piece = (
-                    Sharded.of(table, self._dtype, mesh, real, self._shared_room)
-                    if mesh
-                    else Resident.piece(table, real, self._dtype, self._room)
-                )
-                checksum, pending = checksum + int(pending), piece.total(digest)
-                if is_traced(pending):
-                    raise under_jit()
-                yield piece
+                checksum += sum(map(int, pending))
+                pending = list(part.subtotals(digest, (), 1))
+                yield part
                 if listener := on_read.get():
                     listener(rows, self.counted)
-        self._compare(rows, (checksum + int(pending)) % 2**32)
+        self._compare(rows, (checksum + sum(map(int, pending))) % 2**32)
+
+    def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
+        with contextlib.closing(self.parts()) as parts:
+            for part in parts:
+                source: Source = part
+                if mesh := self._mesh:
+                    source = Sharded.of(
+                        part.arrays, part.dtype, Driver.HOST, mesh, self._shared_room
+                    )
+                yield from source.subtotals(kernel, args, width)
 
     def _compare(self, rows: int, checksum: int) -> None:
         if self.counted is None:
@@ -123,8 +73,32 @@ class Streamed(Driven):
             raise _changed("different values on two passes")
 
 
-_start = jax.jit(lambda part: (part, jax.tree.map(jnp.zeros_like, part)))
-_add = jax.jit(add_compensated)
+def cut(tables: Iterable[Table], slabs: int = 1) -> Iterator[list[Table]]:
+    """The rows in runs that fill so many `slabs`, and then what is left."""
+    held: list[Table] = []
+    rows = size = 0
+    for table in tables:
+        # Sparse rows may be longer in one batch than in the next.
+        size = min(size, slabs * slab_rows(table)) if held else slabs * slab_rows(table)
+        held.append(table)
+        rows += len(table)
+        while rows >= size:
+            (run, held), rows = _split(held, size), rows - size
+            yield run
+            size = slabs * slab_rows(table)
+        if held:
+            held[-1] = held[-1].copy()  # the reader may be about to fill its buffer again
+    if held:
+        yield held
+
+
+def _split(tables: list[Table], rows: int) -> tuple[list[Table], list[Table]]:
+    for place, table in enumerate(tables):
+        if rows < len(table):
+            head = [table[:rows]] if rows else []
+            return [*tables[:place], *head], [table[rows:], *tables[place + 1 :]]
+        rows -= len(table)
+    return tables, []
 
 
 def _changed(how: str) -> ValueError:
@@ -134,8 +108,25 @@ def _changed(how: str) -> ValueError:
     )
 
 
-def under_jit() -> TypeError:
-    return TypeError(
-        "Python drives the passes over a Stream, and over data on several processes, so they "
-        "cannot be used under jit, vmap or grad."
-    )
+def digest(batch: Batch) -> Array:
+    """The sum, modulo 2³², of a hash of each row: it tells whether two passes saw the same."""
+    rows = jnp.zeros(len(batch.count), jnp.uint32)
+    for leaf in [*batch.leaves, batch.count, batch.weight]:
+        if isinstance(leaf, SparseRows):
+            entries = jnp.where(leaf.values == 0, 0, _hash(leaf.values, leaf.columns))
+            rows = rows.at[leaf.rows].add(entries)
+        else:
+            matrix = leaf.reshape(len(rows), -1)
+            rows += _hash(matrix, jnp.arange(matrix.shape[1])).sum(axis=1, dtype=jnp.uint32)
+        rows = scrambled(rows)
+    return jnp.sum(jnp.where(batch.count > 0, rows, 0), dtype=jnp.uint32)
+
+
+def _hash(values: Array, columns: Array) -> Array:
+    salt = (columns.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
+    if values.dtype.itemsize == 8:
+        bits = lax.bitcast_convert_type(values, jnp.uint64)
+        low, high = bits.astype(jnp.uint32), (bits >> 32).astype(jnp.uint32)
+        return scrambled(scrambled(low + salt) + high)
+    values = values if values.dtype.itemsize == 4 else values.astype(jnp.float32)
+    return scrambled(lax.bitcast_convert_type(values, jnp.uint32) + salt)

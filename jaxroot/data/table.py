@@ -12,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.checks import RowError
+from jaxroot.core.control import as_numbers, insist, known, on_host, surely
 from jaxroot.data.frames import check_same_index, column_names, frame_values
 from jaxroot.data.weighted import Weighted
-from jaxroot.numerics.control import is_traced
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,10 @@ class Schema:
 class Table:
     """Rows that are not yet on a device. Leaves are NumPy, CSR or JAX arrays."""
 
-    leaves: list[Any]
-    count: Any
-    sampling: Any
-    schema: Schema
+    leaves: list[Array]
+    count: Array
+    sampling: Array
+    schema: Schema = None  # type: ignore[assignment]
 
     def __len__(self) -> int:
         return self.leaves[0].shape[0]
@@ -59,18 +61,20 @@ class Table:
     def on_host(self) -> "Table":
         return self.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)
 
-    def lengths(self) -> np.ndarray:
-        """The number of sparse entries in each row."""
-        sizes = (np.diff(leaf.indptr) for leaf in self.leaves if scipy.sparse.issparse(leaf))
-        return sum(sizes, np.zeros(len(self), int))
+    @property
+    def row_size(self) -> int:
+        """The numbers in a row. Sparse ones are counted roughly, so that other rows agree."""
+        return sum(
+            2 ** (leaf.nnz // len(self)).bit_length()
+            if scipy.sparse.issparse(leaf)
+            else math.prod(leaf.shape[1:])
+            for leaf in self.leaves
+        )
 
-    def repeated(self, row: int, times: int) -> "Table":
-        def repeat(leaf: Any) -> Any:
-            if scipy.sparse.issparse(leaf):
-                return leaf[np.full(times, row)]
-            return np.broadcast_to(leaf[row], (times, *leaf.shape[1:]))
-
-        return self.map(repeat)
+    def shortest_row(self) -> int:
+        """The one with the fewest sparse entries, which makes the cheapest padding."""
+        lengths = [np.diff(leaf.indptr) for leaf in self.leaves if scipy.sparse.issparse(leaf)]
+        return int(np.argmin(sum(lengths)))
 
 
 def read_table(
@@ -178,6 +182,8 @@ def _names_for(leaf: Any, array: Any) -> tuple[str, ...] | None:
 
 
 def _rows_of(leaf: Any, rows: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and isinstance(rows, np.ndarray) and leaf.flags.c_contiguous:
+        return leaf.take(rows, axis=0)  # twice as fast as indexing
     if not (scipy.sparse.issparse(leaf) and isinstance(rows, slice) and rows.step is None):
         return leaf[rows]
     # SciPy's slices copy their entries one by one.
@@ -226,7 +232,7 @@ def _floats(column: np.ndarray, what: str) -> np.ndarray:
     for row, value in enumerate(column):
         if not isinstance(value, Number | np.bool_):
             fault = "text" if isinstance(value, str) else "a missing or non-numeric value"
-            raise ValueError(f"{what} holds {fault} in row {row}: {value!r}.")
+            raise RowError(f"{what} holds {fault}", row, f": {value!r}.")
     return column.astype(float)
 
 
@@ -234,21 +240,21 @@ def _weights(weights: Any, kind: str, n: int) -> Any:
     if weights is None:
         return None
     label = f"`{kind}`"
-    array = jnp.asarray(weights) if is_traced(weights) else np.asarray(as_array(weights, label))
+    array = as_numbers(weights) if known(weights) is None else on_host(as_array(weights, label))
     if array.dtype.kind in "OUTcmM" and n:
         array = _numeric(array, label, None)
     check_length(array, label, n, "the data")
     if array.size != n:
         raise ValueError(f"{label} must be one weight a row, but has shape {array.shape}.")
     array = array.reshape(n).astype(jnp.result_type(float))
-    if is_traced(array):
-        return jnp.where(array < 0, jnp.nan, array)
-    if (bad := np.flatnonzero(~(np.isfinite(array) & (array >= 0)))).size:
-        raise ValueError(
-            f"Weights must be finite and not negative, but {label} is {array[bad[0]]} "
-            f"in row {bad[0]}."
-        )
-    return array
+    valid = xp.isfinite(array) & (array >= 0)
+
+    def refusal() -> RowError:
+        row = int(valid.argmin())
+        rule = "Weights must be finite and not negative"
+        return RowError(f"{rule}, but {label} is {array[row]}", row, ".")
+
+    return array if surely(insist(valid.all(), refusal)) else xp.where(valid, array, np.nan)
 
 
 def check_length(array: Any, label: str, n: int, other: str) -> None:

@@ -1,87 +1,115 @@
 """Rows as the endless sequence of samples that a stochastic method consumes."""
 
 import functools
-import math
-from collections.abc import Generator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.data.batch import Batch
-from jaxroot.data.resident import Resident
-from jaxroot.data.sharded import Sharded
-from jaxroot.data.sparse import Sparse
-from jaxroot.numerics.shuffle import scrambled, shuffled
+from jaxroot.core.arrays import Array, PyTree, pick, xp
+from jaxroot.core.control import Driver, known, on_host
+from jaxroot.core.programs import compiled
+from jaxroot.core.pytrees import static
+from jaxroot.core.shuffle import as_key, random_words, scrambled, shuffled
+from jaxroot.data.slab import CPU_CHUNK, Kernel, Slab, power_of_two, sum_over
+from jaxroot.data.source import Chain, Rows, Source
 
-ORDERS = ("cycle", "shuffle", "replace")
+T = TypeVar("T")
 
 # Positions are 32-bit, with room to look ahead.
 LONGEST_EPOCH = 2**30
+_CHUNK_ROWS = 512
+_KEPT_SLABS = 4
+_REPLACED = 2**12  # positions that one compiled call draws
 
 
 class Cursor(NamedTuple):
-    epoch: Any = np.int32(0)
-    position: Any = np.int32(0)
+    epoch: Array = np.int32(0)
+    position: Array = np.int32(0)
 
-    def plus(self, samples: Any, length: Any) -> "Cursor":
-        position, length = self.position + jnp.asarray(samples, jnp.int32), jnp.maximum(length, 1)
-        return Cursor(self.epoch + position // length, position % length)
+    def plus(self, samples: Array, length: Array) -> "Cursor":
+        position, length = self.position + xp.asarray(samples, np.int32), xp.maximum(length, 1)
+        laps = position // length
+        return Cursor(self.epoch + laps, position - laps * length)
+
+
+class Walk:
+    """Epochs of `length` samples, in some order."""
+
+    driver: Driver
+    length: Array
+    mean_weight: Array  # None if there are no weights
+
+    def capacity(self, least: int) -> int:
+        """The samples that one `take` should hold, to suit work on `least` of them at a time."""
+        raise NotImplementedError
+
+    def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
+        """The next `samples`."""
+        raise NotImplementedError
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Walk:
-    """Epochs of `length` samples, in some order.
+class RowWalk(Walk):
+    """A row of frequency f is ⌈f⌉ samples, so whole frequencies walk exactly as repeated rows do."""
 
-    A row of frequency f is ⌈f⌉ samples, so whole frequencies walk exactly as repeated rows do, and
-    padding is never visited.
-    """
+    rows: Rows
+    length: Array
+    ends: Array  # the samples up to the end of each row; None if every row is one
+    mean_weight: Array
+    key: Array  # for "shuffle", two random words
+    order: str = static()
 
-    rows: Resident
-    length: Any
-    ends: Any  # the samples up to the end of each row; None if every row is one
-    mean_weight: Any  # None if there are no weights
-    key: Array
-    seeds: Array  # two words of the key's bits, so that a shuffle compiles no generator
-    order: str = field(metadata={"static": True})
+    @classmethod
+    def of(cls, rows: Rows, order: str, key: Array, number: int = 0) -> "RowWalk":
+        """Each `number` gives another order."""
+        count, sampling = on_host((rows.count, rows.sampling))
+        length, ends, weights = np.int32(rows.rows), None, sampling
+        if count is not None:
+            unit = xp.maximum(xp.sum(count) / max(LONGEST_EPOCH - rows.rows, rows.rows), 1)
+            ends = xp.cumsum(xp.ceil(count / unit).astype(np.int32), dtype=np.int32)
+            length, weights = ends[-1], count if sampling is None else count * sampling
+        mean_weight = None if weights is None else xp.sum(weights) / xp.maximum(length, 1)
+        if order == "replace":
+            key = jax.random.fold_in(as_key(key), number) if number else as_key(key)
+        else:
+            key = random_words(key, number)
+        return cls(rows, length, ends, mean_weight, key, order)
 
     @property
-    def row_size(self) -> int:
-        """How many numbers `take` holds for each sample."""
-        return sum(
-            leaf.capacities[0] if isinstance(leaf, Sparse) else math.prod(leaf.shape[1:])
-            for leaf in self.rows.leaves
-        )
+    def driver(self) -> Driver:  # type: ignore[override]
+        return self.rows.driver
 
-    def take(self, cursor: Cursor, size: int) -> Batch:
-        """The next `size` samples."""
-        return self.share_out(self.rows.take(self.index(cursor, size)))
+    def capacity(self, least: int) -> int:
+        return self.rows.capacity(least)
 
-    def index(self, cursor: Cursor, size: int) -> Array:
-        """The row of each of the next `size` samples."""
-        epoch, position = cursor.plus(jnp.arange(size), self.length)
-        length = jnp.maximum(self.length, 1)
+    def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
+        size = capacity if self.driver is Driver.TRACED else max(int(samples), 1)
+        slab = self.rows.take(*self.choose(cursor, size), samples, capacity)
+        return replace(slab, span=xp.array([0, samples], np.int32))
+
+    def choose(self, cursor: Cursor, size: int) -> tuple[Array, Array]:
+        """The row of each of the next `size` samples, and its share of that row's frequency."""
+        epoch, position = cursor.plus(np.arange(size, dtype=np.int32), self.length)
+        length = xp.maximum(self.length, 1)
         if self.order == "shuffle":
-            first, second = self.seeds
-            seed = scrambled(scrambled(first + epoch.astype(jnp.uint32)) ^ second)
+            seed = scrambled(scrambled(self.key[:1] + epoch.astype(np.uint32)) ^ self.key[1:])
             position = shuffled(position, length, seed)
         elif self.order == "replace":
-            keys = keys_at(self.key, Cursor(epoch, position))
-            position = jax.vmap(lambda key: jax.random.randint(key, (), 0, length, jnp.int32))(keys)
+            step = size if self.driver is Driver.TRACED else _REPLACED
+            starts = (cursor.plus(first, length) for first in range(0, size, step))
+            drawn = [_replaced(self.key, start, length, size=step) for start in starts]
+            position = xp.concatenate(on_host(drawn))[:size]
         if self.ends is None:
-            return position
-        return jnp.minimum(jnp.searchsorted(self.ends, position, "right"), len(self.ends) - 1)
-
-    def share_out(self, batch: Batch) -> Batch:
-        """Divide each row's frequency among its samples."""
-        if self.ends is None:
-            return batch
-        before = jnp.where(batch.index > 0, self.ends[batch.index - 1], 0)
-        return batch._replace(count=batch.count / jnp.maximum(self.ends[batch.index] - before, 1))
+            return position, None
+        index = xp.minimum(xp.searchsorted(self.ends, position, "right"), len(self.ends) - 1)
+        samples = pick(self.ends, index) - xp.where(index > 0, pick(self.ends, index - 1), 0)
+        count = pick(on_host(self.rows.count), index)
+        return index, count / xp.maximum(samples, 1).astype(count.dtype)
 
 
 def keys_at(key: Array, cursors: Cursor) -> Array:
@@ -89,68 +117,82 @@ def keys_at(key: Array, cursors: Cursor) -> Array:
     return jax.vmap(lambda *place: functools.reduce(jax.random.fold_in, place, key))(*cursors)
 
 
-def as_key(key: Any) -> Array:
-    """A typed key, from one, a raw key, a seed or None."""
-    key = jnp.asarray(0 if key is None else key)
-    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        return key
-    return jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
+@compiled
+def _replaced(key: Array, cursor: Cursor, length: Array, *, size: int) -> Array:
+    keys = keys_at(key, cursor.plus(jnp.arange(size), length))
+    return jax.vmap(lambda key: jax.random.randint(key, (), 0, length, jnp.int32))(keys)
 
 
-@functools.singledispatch
-def walk_over(source: Any, order: str, key: Any) -> Any:
-    """A walk over all of a source, or None if it has to be read piece by piece."""
-    return None
-
-
-@walk_over.register
-def _walk_resident(source: Resident, order: str, key: Any) -> Walk:
-    return _walk(source, order, key, None)
-
-
-@walk_over.register
-def _walk_sharded(source: Sharded, order: str, key: Any) -> Walk | None:
-    """Dense shares lie end to end as one table, from which the compiler can gather any rows."""
-    shares = source.shares
-    explicit = not jax.sharding.get_abstract_mesh().empty
-    if explicit or any(isinstance(leaf, Sparse) for leaf in shares.leaves):
-        return None
-    length, filled = shares.length * source.mesh.size, np.int32(source.length)
-    return _walk(replace(shares, length=length, filled=filled), order, key, None)
-
-
-def walks_over(source: Any, order: str, key: Any) -> Generator[Any, None, None]:
-    """One pass, as a walk over each piece. Only rows of the same piece are shuffled together."""
-    if (whole := walk_over(source, order, key)) is not None:
-        yield whole
+def walks_over(source: Source, order: str, key: Array) -> Generator[Walk, None, None]:
+    """One pass, as a walk over each part. Only rows of the same part are shuffled together."""
+    if isinstance(source, Laps):
+        yield from source.walks()
         return
-    for number, piece in enumerate(source.pieces()):
-        yield _walk(piece, order, key, number or None)
+    for number, part in enumerate(source.parts()):
+        yield RowWalk.of(part, order, key, number)
 
 
-def _walk(rows: Resident, order: str, key: Any, number: int | None) -> Walk:
-    filled = rows.length if rows.filled is None else rows.filled
-    key, seeds = _keys(key, number)
-    length, ends, mean_weight = _survey(rows.count, rows.sampling, filled)
-    return Walk(rows, length, ends, mean_weight, key, seeds, order)
+def walk_over(source: Source, order: str, key: Array) -> Walk | None:
+    """A walk over all of a source, or None if that has to be read part by part."""
+    if isinstance(source, Laps):
+        return source.walk
+    return None if source.rows is None else next(walks_over(source, order, key))
 
 
-@jax.jit
-def _keys(key: Any, number: Any) -> tuple[Array, Array]:
-    key = as_key(key) if number is None else jax.random.fold_in(as_key(key), number)
-    return key, jax.random.bits(key, (2,), jnp.uint32)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Span(Source):
+    """The samples from `first` up to `last` of one epoch, to be solved like any other data."""
+
+    walk: Walk
+    first: Array
+    last: Array
+    epoch: Array = np.int32(0)
+
+    @property
+    def driver(self) -> Driver:  # type: ignore[override]
+        return self.walk.driver
+
+    def parts(self) -> Iterator[Rows]:
+        """None is stored, so a search for a faulty row finds none."""
+        return iter(())
+
+    def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
+        size = self.walk.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
+        count = (self.last - self.first + size - 1) // size
+
+        def slab(number: Array) -> Slab:
+            start = xp.asarray(self.first + number * size, np.int32)
+            samples = xp.clip(self.last - start, 0, size)
+            return self.walk.take(Cursor(self.epoch, start), samples, size)
+
+        # A pilot is summed many times over, and picking its rows costs more than that does.
+        if self.driver is Driver.HOST and count <= _KEPT_SLABS:
+            slab = self._kept.setdefault(size, functools.cache(slab))
+        yield self.driver.add_up(
+            lambda number: sum_over(slab(number), *args, kernel=kernel, width=width), count
+        )
+
+    @functools.cached_property
+    def _kept(self) -> dict[int, PyTree]:
+        return {}
 
 
-@jax.jit
-def _survey(count: Any, sampling: Any, filled: Any) -> tuple[Any, Any, Any]:
-    length, ends = jnp.asarray(filled, jnp.int32), None
-    if count is None and sampling is None:
-        return length, ends, None
-    rows = len(sampling if count is None else count)
-    weight = jnp.where(jnp.arange(rows) < filled, 1.0 if count is None else count, 0)
-    if count is not None:
-        unit = jnp.maximum(jnp.sum(weight) / max(LONGEST_EPOCH - rows, rows), 1)
-        ends = jnp.cumsum(jnp.ceil(weight / unit), dtype=jnp.int32)
-        length = ends[-1]
-    weight = weight if sampling is None else weight * sampling
-    return length, ends, jnp.sum(weight) / jnp.maximum(length, 1)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Laps(Chain):
+    """The first epochs of a walk that never repeats a sample, as data with a fixed root."""
+
+    @classmethod
+    def of(cls, walk: PyTree, samples: Array) -> "Laps":
+        laps = max(-(-int(known(samples) or 1) // LONGEST_EPOCH), 1)
+        walk = replace(walk, length=xp.clip(samples // laps, 1, LONGEST_EPOCH).astype(np.int32))
+        return cls([Span(walk, np.int32(0), walk.length, np.int32(lap)) for lap in range(laps)])
+
+    @property
+    def walk(self) -> PyTree:
+        return self.sources[0].walk  # type: ignore[attr-defined]
+
+    def walks(self) -> Iterator[Walk]:
+        for lap in range(len(self.sources)):
+            yield replace(self.walk, first_epoch=np.int32(lap))

@@ -1,1 +1,1 @@
-"""The sums over one batch of rows."""
+"""From H to sums over rows."""

@@ -1,18 +1,44 @@
 """One traced equation, and its weighted sums over a batch of rows."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from jaxroot.data.batch import Batch
+from jaxroot.core.arrays import Array, DType
+from jaxroot.core.floats import contract, irregular
+from jaxroot.core.graph import Traced
+from jaxroot.core.pytrees import static
+from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.factoring import Factoring, factor
-from jaxroot.equations.graph import Traced
 from jaxroot.equations.products import Products
-from jaxroot.numerics.floats import contract, irregular
+
+
+class Means(NamedTuple):
+    """What one pass found at one θ. Parts that were not asked for may be None."""
+
+    n: Array  # the number of observations
+    value: Array  # G = E[H]
+    loss: Array
+    jacobian: Array  # A = E[∂H/∂θ], or its diagonal
+    scatter: Array  # Σ = E[HHᵀ], or its diagonal; scaled so that G has covariance Σ/n
+
+
+class Sums(NamedTuple):
+    n: Array
+    mass: Array  # the total weight
+    value: Array
+    loss: Array = None
+    jacobian: Array = None
+    scatter: Array = None
+
+    def means(self) -> Means:
+        value, loss, jacobian, scatter = (None if x is None else x / self.mass for x in self[2:])
+        scatter = None if scatter is None else scatter * (self.n / self.mass)
+        return Means(self.n, value, loss, jacobian, scatter)
 
 
 @jax.tree_util.register_dataclass
@@ -24,9 +50,9 @@ class Equation:
     """
 
     function: Traced
-    sparse: tuple[bool, ...] = field(metadata={"static": True})  # for each leaf of a row
+    sparse: tuple[bool, ...] = static()  # for each leaf of a row
 
-    def __call__(self, row: Any, theta: Array) -> Array:
+    def __call__(self, row: list[Array], theta: Array) -> Array:
         return self.function(row, theta)[0]
 
     @property
@@ -39,13 +65,29 @@ class Equation:
         return self.function.graph.inputs[-1].size
 
     @property
+    def dtype(self) -> DType:
+        return self.function.graph.inputs[-1].aval.dtype
+
+    @property
+    def arguments(self) -> tuple[list[Array], Array]:
+        """The shapes of a row's leaves and of θ."""
+        nodes = self.function.graph.inputs[-1 - len(self.sparse) :]
+        *row, theta = (jax.ShapeDtypeStruct(node.shape, node.aval.dtype) for node in nodes)
+        return row, theta
+
+    def without_loss(self) -> "Equation":
+        graph = self.function.graph.with_outputs(self.function.graph.outputs[:1])
+        function = replace(self.function, graph=graph, result=jax.tree.structure((0,)))
+        return replace(self, function=function)
+
+    @functools.cached_property
     def form(self) -> Factoring | None:
         """The linear predictors, if there are fewer of them than parameters."""
         form = factor(self.function.graph, len(self.sparse))
         predictors = sum(predictor.value.size for predictor in form.predictors)
         return form if form.terms and predictors < self.size else None
 
-    @property
+    @functools.cached_property
     def value_width(self) -> int:
         """How many numbers `value` holds for each row, besides the data."""
         if not (form := self.form):
@@ -55,13 +97,15 @@ class Equation:
             for node, sparse in zip(form.row, self.sparse, strict=True)
             if sparse and not form.only_in_products(node)
         ]
-        return sum(made_dense) + sum(term.base.size if term.base else 1 for term in form.terms)
+        terms = sum(term.base.size if term.base else 1 for term in form.terms)
+        return max(sum(made_dense) + terms, self._inner_width)
 
-    @property
+    @functools.cached_property
     def rows_width(self) -> int:
         """The same for `rows` and `scatter`."""
         graph = self.function.graph
-        return max(node.size for node in (graph.outputs[0], *graph.inputs[-1 - len(self.sparse) :]))
+        ends = graph.outputs[0], *graph.inputs[-1 - len(self.sparse) :]
+        return max(self._inner_width, *(node.size for node in ends))
 
     @property
     def jacobian_width(self) -> int:
@@ -89,13 +133,13 @@ class Equation:
         products = self._products(batch, theta)
         return products.loss() if products else batch.weight @ self._each_row(batch, theta)[1]
 
-    def jacobian(self, batch: Batch, theta: Array, dtype: Any = None) -> Array:
+    def jacobian(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
         """Σ w·∂H/∂θ. The large products may be formed in a shorter `dtype`."""
         if products := self._products(batch, theta):
             return products.jacobian(dtype or theta.dtype)
         return jax.jacfwd(self.value, argnums=1)(batch, theta)
 
-    def scatter(self, batch: Batch, theta: Array, dtype: Any = None) -> Array:
+    def scatter(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
         """Σ w·HHᵀ, with sampling weights squared."""
         rows = self.rows(batch, theta) * jnp.sqrt(batch.variance_weight)[:, None]
         rows = rows.astype(dtype or theta.dtype)
@@ -119,6 +163,13 @@ class Equation:
         form = factor(self.function.graph, len(self.sparse))
         needed = form.graph.needs(form.graph.outputs)
         return [node in needed for node in form.row]
+
+    @functools.cached_property
+    def _inner_width(self) -> int:
+        """The most that H makes of one row on the way, with a loop counted by all its turns."""
+        form = factor(self.function.graph, len(self.sparse))
+        made = (form.row_stage if self.form else form.graph.needs(form.graph.outputs)) & form.on_row
+        return max([form.graph.work, *(node.size for node in made)])
 
     def _each_row(self, batch: Batch, theta: Array) -> tuple[Array, ...]:
         over_rows = jax.vmap(self.function, in_axes=(0, None), axis_size=len(batch.count))

@@ -10,12 +10,12 @@ and every sum is a matrix product. This module only reads the graph; `products` 
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 
-from jaxroot.equations.graph import Graph, Node
+from jaxroot.core.arrays import Array
+from jaxroot.core.graph import Graph, Node
 
 # The operands in which a primitive is jointly linear; None for all of them.
 _LINEAR: dict[str, tuple[int, ...] | None] = {
@@ -58,7 +58,7 @@ class Term(NamedTuple):
 
 
 # A part of Λ: from the values that all rows share, and the means of the terms.
-Assemble = Callable[[Mapping[Node, Any], Sequence[Array]], Array]
+Assemble = Callable[[Mapping[Node, Array], Sequence[Array]], Array]
 
 
 class Factoring:
@@ -67,7 +67,7 @@ class Factoring:
     def __init__(self, graph: Graph, row_leaves: int) -> None:
         self.graph = graph
         self.row = graph.inputs[-1 - row_leaves : -1]
-        self._on_row = graph.reached_from(self.row)
+        self.on_row = graph.reached_from(self.row)
         self._on_theta = graph.reached_from(graph.inputs[-1:])
         self._visits = 0
         self.terms: list[Term] = []
@@ -75,6 +75,13 @@ class Factoring:
         self.assemble = self._expand(graph.outputs[0], ())
         self.dots = [dot for step in graph.steps if (dot := self._as_dot(step.outputs))]
         self.predictors = self._predictors_of([n for term in self.terms for n in term.parts])
+
+    @functools.cached_property
+    def row_stage(self) -> set[Node]:
+        """What the coefficients and the loss are computed from, given each η and all that is shared."""
+        wanted = [node for term in self.terms for node in term.parts] + self.graph.outputs[1:]
+        shared = self.graph.needs(wanted) - self.on_row
+        return self.graph.needs(wanted, shared | {dot.value for dot in self.dots})
 
     def depends(self, term: Term, predictor: Predictor) -> bool:
         return predictor.value in self.graph.needs(term.parts, (p.value for p in self.predictors))
@@ -87,7 +94,7 @@ class Factoring:
         return leaf not in self.graph.needs(wanted, (dot.value for dot in self.dots))
 
     def _is_design(self, node: Node) -> bool:
-        is_data = node in self._on_row and node not in self._on_theta
+        is_data = node in self.on_row and node not in self._on_theta
         return is_data and len(node.shape) == 1 and node.size > 1 and node.is_float
 
     def _as_dot(self, outputs: list[Node]) -> Predictor | None:
@@ -107,7 +114,7 @@ class Factoring:
         else:
             return None
         for x, beta, axis in [(*operands, axes[1]), (*operands[::-1], axes[0])]:
-            if self._is_design(x) and beta not in self._on_row and len(beta.shape) <= 2:
+            if self._is_design(x) and beta not in self.on_row and len(beta.shape) <= 2:
                 return Predictor(outputs[0], x, beta, transposed=axis == 1)
         return None
 
@@ -115,7 +122,7 @@ class Factoring:
         """Every way in which θ reaches `parts`."""
         dots = {dot.value: dot for dot in self.dots}
         # A boolean or an integer has no slope, so the floats that it comes from stand in for it.
-        ends = dots.keys() | {node for node in self._on_theta - self._on_row if node.is_float}
+        ends = dots.keys() | {node for node in self._on_theta - self.on_row if node.is_float}
         found = self.graph.needs(parts, ends) & ends & self._on_theta
         return [
             dots.get(node) or Predictor(node, None, node)
@@ -124,7 +131,7 @@ class Factoring:
 
     def _expand(self, node: Node, factors: tuple[Factor, ...]) -> Assemble:
         """Write `node` × `factors` as Λ of some terms, which are added to `self.terms`."""
-        if node not in self._on_row:
+        if node not in self.on_row:
             return self._shared_times(node, factors)
         self._visits += 1
         before = len(self.terms)
@@ -164,7 +171,7 @@ class Factoring:
         for i, j in orders:
             assert node.step
             array, number = node.step.inputs[i], _unstretched(node.step.inputs[j])
-            if number.size == 1 and number in self._on_row and array.size == node.size:
+            if number.size == 1 and number in self.on_row and array.size == node.size:
                 inner = self._expand(array, (*factors, Factor(number, _is(node, "div"))))
                 return lambda shared, means: inner(shared, means).reshape(node.shape)
         return None
@@ -193,7 +200,7 @@ class Factoring:
         # Centred or otherwise derived data is better used as a design than taken apart.
         if step is None or (self._is_design(node) and step.name != "neg"):
             return None
-        varying = [i for i, operand in enumerate(step.inputs) if operand in self._on_row]
+        varying = [i for i, operand in enumerate(step.inputs) if operand in self.on_row]
         if step.name in ("mul", "dot_general") and len(varying) == 1:
             linear: Sequence[int] = varying
         elif step.name in _LINEAR:
@@ -204,7 +211,7 @@ class Factoring:
             return None
         parts = [self._expand(n, factors if i in linear else ()) for i, n in enumerate(step.inputs)]
 
-        def assemble(shared: Mapping[Node, Any], means: Sequence[Array]) -> Array:
+        def assemble(shared: Mapping[Node, Array], means: Sequence[Array]) -> Array:
             operands = [
                 jnp.asarray(part(shared, means), operand.aval.dtype)
                 for part, operand in zip(parts, step.inputs, strict=True)

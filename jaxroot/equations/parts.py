@@ -7,11 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.tree_util import Partial
 
-from jaxroot.equations.model import Model
-from jaxroot.methods.base import settings, static
+from jaxroot.core.arrays import Array
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.equations.base import Model, Structure
+
+
+class Selectable(Model):
+    """The base of every model that users make."""
+
+    def on(self, *parts: Any, weight: Any = None) -> "Model":
+        """This model on some parts of a larger row, as in `logistic().on("W", "treated")`.
+
+        Each part is a key or a position in the row, or a function of one row. `weight` is
+        another such part, which multiplies the row's equation.
+        """
+        return OnParts.of(self, parts, weight)
 
 
 @jax.tree_util.register_static
@@ -33,7 +46,7 @@ class _Key:
 
 @settings
 @dataclass(frozen=True)
-class OnParts(Model):
+class OnParts(Selectable):
     """Labels are recoded row by row, so that other blocks of a stack see them as they were given.
 
     With no `parts`, the model reads the whole row.
@@ -89,19 +102,11 @@ class OnParts(Model):
     def relabel(self, names: Sequence[str], layout: Any, row: Any, columns: Any) -> Sequence[str]:
         return self.model.relabel(names, layout, *self._described(row, columns))
 
-    def companions(self) -> dict[str, Callable[..., Any]]:
-        # A design and a target, unlike an equation, are not weighted by multiplying them.
-        return {
-            name: Partial(OnParts._through, self, function)
-            for name, function in self.model.companions().items()
-            if self.weight is None or not name.endswith("regression")
-        }
-
-    def default_method(self) -> Any:
-        return self.model.default_method()
-
-    def has_unique_root(self) -> bool:
-        return self.weight is None and self.model.has_unique_root()
+    def structure(self, layout: Layout) -> Structure:
+        own = self.model.structure(layout)
+        if self.weight is not None:
+            own = _weighable(own)
+        return own.map(lambda function: Partial(OnParts._through, self, function))
 
     def _pick(self, row: Any) -> Any:
         picked = tuple(part(row) for part in self.parts)
@@ -141,3 +146,9 @@ class OnParts(Model):
             return picked
 
         return jax.eval_shape(pick, row), found
+
+
+def _weighable(structure: Structure) -> Structure:
+    """A design and a target, unlike an equation, are not weighted by multiplying them."""
+    blocks = tuple(replace(b, structure=_weighable(b.structure)) for b in structure.blocks)
+    return replace(structure, regression=None, blocks=blocks, unique=False)

@@ -1,44 +1,41 @@
 """An equation and its data: the means over all rows that methods and inference ask for."""
 
+import enum
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.data.batch import Batch
-from jaxroot.data.resident import weigh
+from jaxroot.core import krylov
+from jaxroot.core.arrays import Array, DType
+from jaxroot.core.checks import WIDE
+from jaxroot.core.control import Driver
+from jaxroot.core.graph import Traced
+from jaxroot.core.jacobian import AnyJacobian, DiagonalJacobian, Jacobian
+from jaxroot.core.pytrees import static
+from jaxroot.core.scatter import Scatter
+from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
-from jaxroot.equations.equation import Equation
-from jaxroot.equations.graph import Traced
-from jaxroot.numerics import krylov
-from jaxroot.numerics.arrays import Array
-from jaxroot.numerics.control import on_host
-from jaxroot.numerics.floats import epsilon
-from jaxroot.numerics.jacobian import AnyJacobian, DiagonalJacobian, Jacobian
-from jaxroot.numerics.scatter import Scatter
+from jaxroot.equations import host_products
+from jaxroot.equations.base import Structure
+from jaxroot.equations.equation import Equation, Means, Sums
 
-T = TypeVar("T")
-
-# With more parameters than this, nothing forms a d×d matrix.
-WIDE = 4096
+EVERYTHING = "value", "loss", "jacobian", "scatter"
 
 
-class Means(NamedTuple):
-    """What one pass found at one θ. Parts that were not asked for are None."""
+class Matrices(enum.Enum):
+    """How A and Σ are formed."""
 
-    n: Array  # the number of observations
-    value: Any  # G = E[H]
-    loss: Any
-    jacobian: Any  # A = E[∂H/∂θ], or its diagonal
-    scatter: Any  # Σ = E[HHᵀ], or its diagonal; scaled so that G has covariance Σ/n
+    FULL = enum.auto()
+    SINGLE = enum.auto()  # in float32, which is enough to steer by
+    DIAGONAL = enum.auto()
 
-
-def _static(default: bool) -> Any:
-    return field(default=default, metadata={"static": True})
+    @classmethod
+    def for_size(cls, size: int) -> "Matrices":
+        return cls.DIAGONAL if size > WIDE else cls.FULL
 
 
 @jax.tree_util.register_dataclass
@@ -46,51 +43,62 @@ def _static(default: bool) -> Any:
 class Problem:
     equation: Equation
     source: Source
-    companions: dict[str, Traced]  # a model's other functions of (row leaves, flat θ)
-    unique: bool = _static(False)  # A has full rank by construction
-    diagonal: bool = _static(False)  # A and Σ are only formed as diagonals
-    rough: bool = _static(False)  # A and Σ are formed in float32
-    lossless: bool = _static(False)  # any loss is left out, as not worth its cost
-    hosted: bool = _static(False)  # only the sums are compiled, and they come back as NumPy's
+    structure: Structure = field(default_factory=Structure)
+    matrices: Matrices = static(Matrices.FULL)
 
     @property
     def size(self) -> int:
         return self.equation.size
 
     @property
+    def driver(self) -> Driver:
+        return self.source.driver
+
+    @property
     def deterministic(self) -> bool:
         return not self.equation.sparse
 
     @property
-    def has_loss(self) -> bool:
-        return self.equation.has_loss and not self.lossless
+    def diagonal(self) -> bool:
+        return self.matrices is Matrices.DIAGONAL
+
+    def costs_under(self, products: float) -> bool:
+        """Whether forming A is known to take fewer than so many products."""
+        return self.source.rows is not None and self.source.rows * self.size**2 < products
+
+    def with_function(self, function: Traced) -> "Problem":
+        """Another equation on the same rows."""
+        return replace(self, equation=replace(self.equation, function=function))
 
     def thinned(self, stride: int) -> "Problem":
         return replace(self, source=self.source.thinned(stride))
 
     def measure(self, theta: Array, *parts: str) -> Means:
-        """The named fields of `Means`, all in one pass."""
-        wide = not self.diagonal
+        """The named fields of `Means`, all in one pass. Others may come with them."""
+        return self.sums(theta, *parts).means()
+
+    def sums(self, theta: Array, *parts: str) -> Sums:
+        equation, theta = self.equation, theta.astype(self.equation.dtype)
+        parts = self._with_free_parts(parts)
+        full = not self.diagonal and ("jacobian" in parts or "scatter" in parts)
+        if not full and (table := self.source.costly_table) and host_products.suits(equation):
+            return host_products.sums(equation, table, theta, parts)
         width = max(
-            self.equation.value_width,
-            self.equation.jacobian_width * (wide and "jacobian" in parts),
-            self.equation.rows_width * (wide and "scatter" in parts),
+            equation.value_width,
+            equation.jacobian_width * (full and "jacobian" in parts),
+            equation.rows_width * full,
         )
-        parts = tuple(sorted(p for p in parts if p != "loss" or self.has_loss))
-        return self._mean(_Sums(parts, self.diagonal, self.rough), width, theta)
+        kernel = _Sums(parts, self.matrices if parts[-1] in EVERYTHING[2:] else Matrices.FULL)
+        return self.source.total(kernel, equation, theta, width=width)
 
     def value(self, theta: Array) -> Array:
         return self.measure(theta, "value").value
 
     def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
         """A·vector, or Aᵀ·vector, without forming A."""
-        return self._mean(_Product(transposed), self.equation.value_width, theta, vector).value
-
-    def factor_jacobian(self, matrix: Array) -> AnyJacobian:
-        return (DiagonalJacobian if self.diagonal else Jacobian).of(matrix, self._eps(matrix))
-
-    def factor_scatter(self, matrix: Array) -> Scatter:
-        return Scatter.of(matrix, self._eps(matrix))
+        args = (x.astype(self.equation.dtype) for x in (theta, vector))
+        kernel, width = _Product(transposed), self.equation.value_width
+        return self.source.total(kernel, self.equation, *args, width=width).means().value
 
     def invert(
         self, theta: Array, target: Array, units: Array, transposed: bool = False
@@ -98,94 +106,58 @@ class Problem:
         """A⁻¹·target from products alone, and whether that converged."""
         return krylov.solve(lambda v: self.product(theta, v, transposed), target, units)
 
-    def _mean(self, sums: Callable[..., Any], width: int, *vectors: Array) -> Means:
-        dtype = self.equation.function.graph.inputs[-1].aval.dtype
-        vectors = tuple(vector.astype(dtype) for vector in vectors)
-        totals = self.source.total(sums, self.equation, *vectors, width=width)
-        return _average(*on_host(totals)) if self.hosted else _compiled_average(*totals)
+    def factor_jacobian(self, matrix: Array) -> AnyJacobian:
+        return (DiagonalJacobian if self.diagonal else Jacobian).of(matrix, self._eps)
 
-    def _eps(self, like: Array) -> float:
-        return float(jnp.finfo(jnp.float32).eps) if self.rough else epsilon(like)
+    def factor_scatter(self, matrix: Array) -> Scatter:
+        return Scatter.of(matrix, self._eps)
 
+    def _with_free_parts(self, parts: tuple[str, ...]) -> tuple[str, ...]:
+        """On the host each set of parts is a program to compile, so they are asked for in few."""
+        wanted = {"value", *parts}
+        if self.driver is Driver.HOST and not wanted.isdisjoint(EVERYTHING[2:]):
+            is_slight = self.diagonal or self.source.rows is None or self.costs_under(2e8)
+            wanted |= set(EVERYTHING if is_slight else ("loss",))
+        if not self.equation.has_loss:
+            wanted.discard("loss")
+        return tuple(part for part in EVERYTHING if part in wanted)
 
-def staged(function: Callable[..., T]) -> Callable[..., T]:
-    """Compile a function of `(problem, ...)`, unless Python is to drive the passes."""
-    precise = precisely(function)
-    compiled = jax.jit(precise)
-
-    @functools.wraps(function)
-    def call(problem: Problem, *args: Any) -> T:
-        return (precise if problem.hosted or not problem.source.compiled else compiled)(
-            problem, *args
-        )
-
-    return call
+    @property
+    def _eps(self) -> float:
+        single = self.matrices is Matrices.SINGLE
+        return float(np.finfo(np.float32 if single else self.equation.dtype).eps)
 
 
-def precisely(function: Callable[..., T]) -> Callable[..., T]:
-    """Accelerators multiply float32 matrices in fewer bits unless told not to.
-
-    NumPy is made to overflow as JAX does, in silence: the code looks at its results.
-    """
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> T:
-        with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
-            return function(*args, **kwargs)
-
-    return call
-
-
-def refuse_wide(size: int, dtype: Any, what: str, instead: str) -> None:
-    if size > WIDE:
-        gigabytes = size**2 * jnp.dtype(dtype).itemsize / 1e9
-        raise ValueError(
-            f"{what} needs {size:,} × {size:,} matrices of {gigabytes:,.2f} GB each, and the limit "
-            f"is {WIDE:,} parameters. {instead}"
-        )
-
-
-@dataclass(frozen=True)
-class _Sums:
+class _Sums(NamedTuple):
     parts: tuple[str, ...]
-    diagonal: bool
-    rough: bool
+    matrices: Matrices
 
-    def __call__(self, batch: Batch, equation: Equation, theta: Array) -> tuple[Means, Array]:
-        short = jnp.float32 if self.rough else None
-        sums: dict[str, Callable[..., Array]] = {
-            "value": equation.value,
-            "loss": equation.loss,
-            "jacobian": functools.partial(equation.jacobian, dtype=short),
-            "scatter": functools.partial(equation.scatter, dtype=short),
-        }
-        if self.diagonal:
-            sums |= {"jacobian": equation.jacobian_diagonal, "scatter": equation.scatter_diagonal}
-        n, mass = weigh(batch)
-        found = [add(batch, theta) if part in self.parts else None for part, add in sums.items()]
-        return Means(n, *found), mass
+    def __call__(self, batch: Batch, equation: Equation, theta: Array) -> Sums:
+        dtype: DType = jnp.float32 if self.matrices is Matrices.SINGLE else None
+        diagonal = self.matrices is Matrices.DIAGONAL
+        adders = (
+            equation.value,
+            equation.loss,
+            equation.jacobian_diagonal
+            if diagonal
+            else functools.partial(equation.jacobian, dtype=dtype),
+            equation.scatter_diagonal
+            if diagonal
+            else functools.partial(equation.scatter, dtype=dtype),
+        )
+        pairs = zip(EVERYTHING, adders, strict=True)
+        return Sums(
+            *weigh(batch), *(add(batch, theta) if p in self.parts else None for p, add in pairs)
+        )
 
 
-@dataclass(frozen=True)
-class _Product:
+class _Product(NamedTuple):
     transposed: bool
 
-    def __call__(
-        self, batch: Batch, equation: Equation, theta: Array, vector: Array
-    ) -> tuple[Means, Array]:
+    def __call__(self, batch: Batch, equation: Equation, theta: Array, vector: Array) -> Sums:
         value = functools.partial(equation.value, batch)
         if self.transposed:
             (product,) = jax.vjp(value, theta)[1](vector)
         else:
             product = jax.jvp(value, (theta,), (vector,))[1]
-        n, mass = weigh(batch)
-        return Means(n, product, None, None, None), mass
-
-
-def _average(sums: Means, mass: Array) -> Means:
-    means = jax.tree.map(lambda total: total / mass, sums)
-    scatter = None if means.scatter is None else means.scatter * (sums.n / mass)
-    return means._replace(n=sums.n, scatter=scatter)
-
-
-_compiled_average = jax.jit(_average)
+        return Sums(*weigh(batch), product)

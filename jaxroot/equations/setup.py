@@ -3,30 +3,30 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax.sharding import Mesh
 
-from jaxroot.data.source import Opened, open_data
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.checks import WIDE
+from jaxroot.core.control import Driver, known
+from jaxroot.core.graph import Traced, trace
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.data.opening import Opened, open_data
+from jaxroot.data.slab import Batch
+from jaxroot.data.source import Source
+from jaxroot.data.sparse import dense
 from jaxroot.data.table import Schema, is_typed_out
+from jaxroot.equations.base import Model, RowFunction
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.graph import Traced, trace
-from jaxroot.equations.model import Model, as_model
-from jaxroot.equations.moments import cross_moments
+from jaxroot.equations.model import as_model
 from jaxroot.equations.naming import name_by_columns
-from jaxroot.equations.parameters import Layout
-from jaxroot.equations.problem import WIDE, Problem
-from jaxroot.numerics.control import is_traced
-
-
-class Estimate:
-    """A result with a `theta`, which can be passed wherever a θ can."""
-
-    theta: Any
+from jaxroot.equations.parameters import names_of
+from jaxroot.equations.problem import Matrices, Problem
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,27 @@ class Setup:
     model: Model
     data: Opened
 
+    def given(self, *settings: PyTree) -> "Setup":
+        """For a call that has these arguments too: if one is traced, so is the driver."""
+        if self.problem.driver is Driver.TRACED or Driver.for_inputs(settings) is Driver.HOST:
+            return self
+        source = self.data.place(self.layout.dtype, Driver.TRACED)
+        return replace(self, problem=replace(self.problem, source=source))
+
     @property
     def names(self) -> Sequence[str]:
         """The parameters' names in flat order. Hashable, so a result can keep them through jit."""
         schema = self.data.schema
         if (names := self.model.names(schema.row, schema.columns)) is not None:
             return names
-        names = self.layout.names()
+        names = names_of(self.layout)
         if self.layout.size <= WIDE and any(schema.columns):
             names = name_by_columns(self.problem.equation.function.graph, names, schema.columns)
         return self.model.relabel(names, self.layout, schema.row, schema.columns)
 
 
-def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:
+def set_up(H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None) -> Setup:
+    """Check the arguments, trace H, and choose the driver."""
     model = as_model(H)
     opened = open_data(data, model.prepare, mesh)
     schema = opened.schema
@@ -60,8 +68,12 @@ def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:
     theta = model.complete(schema.row, theta)
     dtype = _precision([*given, *schema.shapes])
     layout = _layout(theta, dtype)
-    source = opened.place(dtype)
-    model = model.calibrated(functools.partial(cross_moments, source, schema))
+    place = functools.cache(functools.partial(opened.place, dtype))
+
+    def source_for(*functions: PyTree) -> Source:
+        return place(Driver.for_inputs(opened.inputs, theta, functions))
+
+    model = model.calibrated(functools.partial(_cross_moments, source_for, schema))
     function = None
     if is_typed_out(theta):
         # [0.0, 0.0] is usually meant as an array, but is also a pytree of two numbers.
@@ -69,30 +81,23 @@ def set_up(H: Any, data: Any, theta: Any, mesh: Any = None) -> Setup:
             as_array = Layout(jax.tree.structure(0), (_typed_shape(theta),), dtype)
             function, layout = _trace_equation(model, schema, as_array), as_array
     function = function or _trace_equation(model, schema, layout)
-    companions = {
-        name: trace_on_rows(companion, schema, layout, thaw=name.endswith("/"))
-        for name, companion in model.companions().items()
-    }
-    problem = Problem(
-        Equation(function, schema.sparse),
-        source,
-        companions,
-        unique=model.has_unique_root(),
-        diagonal=layout.size > WIDE,
-    )
+    on_rows = functools.partial(trace_on_rows, schema=schema, layout=layout)
+    structure = model.structure(layout).map(on_rows, functools.partial(on_rows, thaw=True))
+    equation, matrices = Equation(function, schema.sparse), Matrices.for_size(layout.size)
+    problem = Problem(equation, source_for(function), structure, matrices)
     return Setup(problem, layout.flatten(theta), layout, model, opened)
 
 
 def trace_on_rows(
-    function: Any,
+    function: RowFunction,
     schema: Schema,
     layout: Layout,
-    call: Callable[..., Any] | None = None,
+    call: Callable[..., PyTree] | None = None,
     thaw: bool = False,
 ) -> Traced:
     """`function(row, θ)` as a function of a row's leaves and a flat θ."""
 
-    def flat(function: Any, leaves: list[Array], theta: Array) -> Any:
+    def flat(function: RowFunction, leaves: list[Array], theta: Array) -> Any:
         row = [schema.tree.unflatten(leaves)] if leaves else []
         args = (*row, layout.unflatten(theta))
         return call(function, *args) if call else function(*args)
@@ -102,7 +107,7 @@ def trace_on_rows(
 
 
 def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
-    def call(model: Model, *args: Any) -> tuple[Array, ...]:
+    def call(model: Model, *args: PyTree) -> tuple[Array, ...]:
         value, loss = model.with_loss(*args)
         value = layout.flatten_equations(value)
         return (value,) if loss is None else (value, jnp.asarray(loss, layout.dtype))
@@ -110,24 +115,38 @@ def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
     return trace_on_rows(model, schema, layout, call, thaw=True)
 
 
-def _typed_shape(theta: Any) -> tuple[int, ...]:
+def _cross_moments(
+    source_for: Callable[..., Source], schema: Schema, function: Callable[[PyTree], PyTree]
+) -> Array:
+    """The weighted mean of u·vᵀ, where `function(row)` gives the vectors (u, v)."""
+    traced = trace(lambda leaves: function(schema.tree.unflatten(leaves)), list(schema.shapes))
+    width = max(node.size for node in traced.graph.inputs + traced.graph.outputs)
+    total, mass = source_for(traced).total(_cross_sums, traced, width=width)
+    return total / mass
+
+
+def _cross_sums(batch: Batch, function: Traced) -> tuple[Array, Array]:
+    u, v = jax.vmap(function)([dense(leaf) for leaf in batch.leaves])
+    return (u.T * batch.weight) @ v, jnp.sum(batch.weight)
+
+
+def _typed_shape(theta: PyTree) -> tuple[int, ...]:
     return (len(theta), *_typed_shape(theta[0])) if isinstance(theta, list | tuple) else ()
 
 
-def _layout(theta: Any, dtype: Any) -> Layout:
+def _layout(theta: PyTree, dtype: DType) -> Layout:
     for leaf in jax.tree.leaves(theta):
-        if is_traced(leaf) and not jnp.iscomplexobj(leaf):
-            continue
-        if is_traced(leaf) or not np.can_cast(np.asarray(leaf).dtype, np.longdouble):
+        values = np.zeros((), leaf.dtype) if known(leaf) is None else np.asarray(leaf)
+        if not np.can_cast(values.dtype, np.longdouble):
             raise TypeError(f"θ must hold real numbers, not {leaf!r}.")
-        if not np.all(np.isfinite(np.asarray(leaf))):
+        if not np.all(np.isfinite(values)):
             raise ValueError("θ holds NaN or infinity.")
     if not (layout := Layout.of(theta, dtype)).size:
         raise ValueError("θ holds no parameters.")
     return layout
 
 
-def _precision(leaves: list[Any]) -> Any:
+def _precision(leaves: list[Array]) -> DType:
     """The widest float among the data and θ; JAX's default if neither has one."""
     dtypes = [getattr(leaf, "dtype", None) for leaf in leaves if not getattr(leaf, "weak_type", 0)]
     floats = [dtype for dtype in dtypes if isinstance(dtype, np.dtype) and dtype.kind == "f"]

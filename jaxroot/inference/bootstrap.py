@@ -1,32 +1,26 @@
 """Influence values, and the bootstraps: by random multiples of those, or by solving again."""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.data.resident import Resident
-from jaxroot.data.walk import as_key
-from jaxroot.equations.problem import Problem, precisely, refuse_wide
-from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import fetched, namespace, placed
-from jaxroot.inference.clusters import Grouping, read_clusters
+from jaxroot.core.arrays import xp
+from jaxroot.core.checks import check_count, check_level, refuse_wide
+from jaxroot.core.control import Driver, in_float64, on_device
+from jaxroot.core.programs import precisely
+from jaxroot.core.shuffle import key_words
+from jaxroot.data.source import Rows
+from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.dependence import checked_blocks, cluster_sums
 from jaxroot.inference.leverage import POWERS
+from jaxroot.inference.refits import refitted
 from jaxroot.inference.result import Inference
-from jaxroot.inference.root import Root, default_method, examine, set_up_at_root
+from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.rows import check_order
 from jaxroot.inference.sandwich import influence_at, leverage_at
-from jaxroot.methods.base import Method, check_count, check_level
-from jaxroot.numerics.control import is_traced
-from jaxroot.solving.progress import Limits, Watch
-from jaxroot.solving.routes import find_root
-from jaxroot.solving.status import Status
 
 _HELD = 2**22  # numbers for the draws that are worked on at once
 _INSTEAD = "`sandwich` with `parameters=` needs none."
@@ -51,7 +45,7 @@ class Bootstrap(Inference):
 
         def end(share: float) -> Any:
             return jax.tree.map(
-                lambda x: placed(np.nanquantile(np.asarray(x), share, axis=0), x.dtype),
+                lambda x: on_device(np.nanquantile(np.asarray(x), share, axis=0), x.dtype),
                 self.replicates,
             )
 
@@ -82,7 +76,6 @@ def influence(H: Any, data: Any, theta: Any, *, correction: str = "HC0", mesh: A
     plain = influence_at(root)
     blocks = checked_blocks(root.problem.source, leverage_at(root, plain, correction) or plain)
     parts = [_in_theta(root, block.values) * root.means.n for block in blocks]
-    xp = namespace(parts, solved)
     values = xp.where(root.ok & solved, xp.concatenate(parts), np.nan)
     return setup.layout.unflatten(values.astype(setup.layout.dtype))
 
@@ -106,8 +99,8 @@ def bootstrap(
         data: The data that it was solved on.
         theta: The `Solution`, or its θ.
         draws: The number of replicates.
-        refit: Whether to resample with replacement and solve again, many draws at a time under
-            `vmap`. If not, each draw gives the influences standard normal multipliers: that solves
+        refit: Whether to resample with replacement and solve again, many draws at a
+            time. If not, each draw gives the influences standard normal multipliers: that solves
             nothing, and works on a `Stream` or a mesh too.
         clusters: An id for each row, to draw whole clusters.
         key: A JAX key or a seed. The default is seed 0.
@@ -115,18 +108,18 @@ def bootstrap(
     """
     check_count(draws, "draws", least=2)
     setup, solved = set_up_at_root(H, data, theta, mesh)
-    layout, key = setup.layout, as_key(key)
+    layout, key = setup.layout, key_words(key)
     refuse_wide(layout.size, layout.dtype, "`bootstrap`", _INSTEAD)
-    if refit and not isinstance(setup.problem.source, Resident):
+    if refit and not isinstance(setup.problem.source, Rows):
         raise ValueError("Refits need the data in memory on one device. `refit=False` does not.")
     groupings = read_clusters(clusters, setup, data, mesh)
     if len(groupings) > 1:
         raise ValueError("`bootstrap` draws clusters one way. For several, use `sandwich`.")
     root = examine(setup)
-    if is_traced((root, solved, key, [grouping.codes for grouping in groupings])):
+    if Driver.for_inputs(root, solved, key, [g.codes for g in groupings]) is Driver.TRACED:
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
-    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)).ravel())
+    generator = np.random.default_rng(key.ravel())
     source, plain = root.problem.source, influence_at(root)
     counts: tuple[Any, ...] = ()
     units: Any = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
@@ -135,9 +128,11 @@ def bootstrap(
         ((sums, _, count),) = cluster_sums(source, plain, groupings, apart=True)
         counts, units = (count,), [sums]
     if refit:
-        replicates = _refitted(setup, root, groupings, draws, generator)
+        replicates = _in_theta(root, refitted(root, groupings, draws, generator))
     else:
-        replicates = fetched(root.reported) + _in_theta(root, _multiplied(units, draws, generator))
+        replicates = in_float64(root.reported) + _in_theta(
+            root, _multiplied(units, draws, generator)
+        )
 
     good = replicates[np.isfinite(replicates).all(axis=1)]
     if len(good) < max(2, draws / 2):
@@ -148,7 +143,7 @@ def bootstrap(
         warnings.warn(_failures(failed, draws), stacklevel=4)
     return Bootstrap(
         theta=layout.unflatten(root.reported),
-        cov=placed(np.atleast_2d(np.cov(good.T)), layout.dtype),
+        cov=on_device(np.atleast_2d(np.cov(good.T)), layout.dtype),
         n=root.means.n,
         df=np.float64(counts[0] - 1) if counts else None,
         n_clusters=counts,
@@ -177,45 +172,3 @@ def _multiplied(units: Any, draws: int, generator: np.random.Generator) -> Any:
         for part in np.split(block, range(size, len(block), size)):
             total = total + generator.standard_normal((len(part), draws)).T @ part
     return total
-
-
-def _refitted(
-    setup: Setup, root: Root, groupings: list[Grouping], draws: int, generator: np.random.Generator
-) -> np.ndarray:
-    """A resample is the same rows with other frequency weights, so no data is copied."""
-    problem, dtype = root.problem, root.theta.dtype
-    held = (problem.source.rows or 1) * problem.equation.jacobian_width + 20 * problem.size**2
-    size = min(max(4 * _HELD // held, 1), 100)
-    resamples = _resamples(problem.source, groupings, size, generator)
-    method, parts = default_method(setup), []
-    for _ in range(0, draws, size):
-        parts.append(fetched(_refit(problem, placed(next(resamples), dtype), root.theta, method)))
-    return _in_theta(root, np.concatenate(parts)[:draws])
-
-
-def _resamples(
-    source: Any, groupings: list[Grouping], size: int, generator: np.random.Generator
-) -> Iterator[np.ndarray]:
-    count = np.ones(source.length) if source.count is None else fetched(source.count)
-    if groupings:
-        codes = groupings[0].codes
-        units, within = 1.0 * (np.bincount(codes, count) > 0), count
-    elif np.any(count % 1):
-        raise ValueError(
-            "Resampling needs frequency weights that are whole. `refit=False` does not."
-        )
-    else:
-        codes, units, within = np.arange(len(count)), count, np.ones(len(count))
-    while True:
-        yield generator.multinomial(int(units.sum()), units / units.sum(), size)[:, codes] * within
-
-
-@jax.jit
-@precisely
-def _refit(problem: Problem, counts: Array, start: Array, method: Method) -> Array:
-    def one(count: Array) -> Array:
-        resampled = replace(problem, source=replace(problem.source, count=count))  # type: ignore[type-var]
-        outcome = find_root(resampled, start, method, Limits(None, None, Watch(False)))
-        return jnp.where(outcome.status == Status.CONVERGED, outcome.theta, np.nan)
-
-    return jax.vmap(one)(counts)

@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.data.batch import Batch
-from jaxroot.data.cluster import Cluster
+from jaxroot.core.arrays import xp
+from jaxroot.core.control import known
+from jaxroot.core.graph import Traced, trace
+from jaxroot.data.devices.processes import Cluster
 from jaxroot.data.frames import check_same_index
+from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.data.table import is_typed_out
-from jaxroot.equations.graph import Traced, trace
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import namespace
-from jaxroot.inference.rows import blocks
-from jaxroot.numerics.control import is_traced
 
 _MOST_WAYS = 6
 
@@ -92,7 +91,7 @@ def _split(clusters: Any) -> list[Any]:
 
 def _as_ids(way: Any) -> Any:
     ids: Any
-    if is_traced(way):
+    if known(way) is None:
         ids = jnp.asarray(way)
     elif isinstance(way, list | tuple) or np.ma.is_masked(way):
         # NumPy would turn a NaN among strings into text, and large integers among floats into one.
@@ -108,8 +107,8 @@ def _from_rows(function: Any, setup: Setup) -> list[Any]:
     schema = setup.data.schema
     traced = trace(lambda leaves: function(schema.tree.unflatten(leaves)), list(schema.shapes))
     reader, width = jax.tree_util.Partial(_each_row, traced), setup.problem.equation.rows_width
-    parts = [jax.tree.leaves(ids) for _, ids in blocks(setup.problem.source, reader, width)]
-    return [namespace(way).concatenate(way) for way in zip(*parts, strict=True)]
+    parts = [jax.tree.leaves(ids) for _, ids in setup.problem.source.each_row(reader, width)]
+    return [xp.concatenate(way) for way in zip(*parts, strict=True)]
 
 
 def _each_row(function: Traced, batch: Batch) -> Any:
@@ -117,7 +116,7 @@ def _each_row(function: Traced, batch: Batch) -> Any:
 
 
 def _numbered(ids: Any) -> Any:
-    if is_traced(ids):
+    if known(ids) is None:
         return jnp.unique(ids, return_inverse=True, size=len(ids))[1]
     if ids.dtype.kind in "OT":
         found: dict[Any, int] = {}
@@ -143,7 +142,7 @@ def _is_missing(one: Any) -> bool:
 
 def _intersect(ways: tuple[Any, ...], ids: tuple[Any, ...]) -> Grouping:
     codes, rows = ways[0], len(ways[0])
-    if is_traced(ways):
+    if known(ways) is None:
         if len(ways) > 1:
             pairs = jnp.stack(ways, axis=1)
             codes = jnp.unique(pairs, axis=0, return_inverse=True, size=rows)[1].reshape(-1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,18 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxroot.data.walk import as_key
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.checks import WIDE, check_count, check_level, refuse_wide
+from jaxroot.core.control import (
+    as_numbers,
+    in_float64,
+    insist,
+    known,
+    on_device,
+    on_host,
+    surely,
+)
+from jaxroot.core.floats import all_finite
+from jaxroot.core.programs import compiled
+from jaxroot.core.shuffle import as_key
 from jaxroot.equations.parameters import Names
-from jaxroot.equations.problem import WIDE, refuse_wide
-from jaxroot.inference.algebra import fetched, namespace, placed
+from jaxroot.inference.algebra import correlations, least_eigenvalue
 from jaxroot.inference.distributions import upper_tail
-from jaxroot.methods.base import check_count, check_level
-from jaxroot.numerics import arrays
-from jaxroot.numerics.control import is_traced
-from jaxroot.numerics.floats import or_one
 
 _HELD = 2**26  # numbers in a matrix of contrasts
 
@@ -93,15 +99,13 @@ def checked_matrix(matrix: Any, size: int) -> Any:
     if scipy.sparse.issparse(matrix):
         _refuse_many(matrix.shape[0] if matrix.ndim == 2 else 1, size)
         matrix = matrix.toarray()
-    xp = namespace(matrix)
-    matrix = xp.atleast_2d(xp.asarray(matrix, float))
+    matrix = xp.atleast_2d(as_numbers(matrix).astype(float))
     if matrix.ndim > 2 or matrix.shape[1] != size or not len(matrix):
         raise ValueError(
             f"A matrix of contrasts needs a column for each of the {size:,} parameters, but has "
             f"shape {matrix.shape}."
         )
-    if xp is np and not np.isfinite(matrix).all():
-        raise ValueError("The matrix of contrasts holds NaN or infinity.")
+    insist(all_finite(matrix), lambda: ValueError("The matrix of contrasts holds NaN or infinity."))
     _refuse_many(len(matrix), size)
     return matrix
 
@@ -115,7 +119,7 @@ def _refuse_many(count: int, size: int) -> None:
 
 
 def as_matrix(restriction: Any, names: Sequence[str]) -> Any:
-    if is_traced(restriction) or np.ndim(restriction) == 2:
+    if known(restriction) is None or np.ndim(restriction) == 2:
         return checked_matrix(restriction, len(names))
     if np.asarray(restriction).dtype.kind == "f" and np.size(restriction):
         return checked_matrix(restriction, len(names))
@@ -140,55 +144,42 @@ def linearised(function: Callable[[Any], Any], theta: Any) -> tuple[Any, Array]:
         return flat_value, jax.tree.map(lambda x: x.astype(flat.dtype), value)
 
     slopes, value = jax.jacfwd(flat_function, has_aux=True)(*ravel_pytree(theta))
-    if not is_traced(slopes) and not all(
-        np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves((value, slopes))
-    ):
-        raise ValueError("The function or its derivative is NaN or infinite at θ.")
+    finite = xp.all(xp.array([all_finite(x) for x in jax.tree.leaves(on_host((value, slopes)))]))
+    insist(finite, lambda: ValueError("The function or its derivative is NaN or infinite at θ."))
     return value, slopes
 
 
-def correlations(cov: Any) -> tuple[Any, Any]:
-    """The correlation matrix, and the standard deviations."""
-    xp = namespace(cov)
-    spread = or_one(xp.sqrt(xp.diagonal(cov)))
-    return cov / spread / spread[:, None], spread
-
-
-def least_eigenvalue(cov: Any) -> Any:
-    """Of the correlations, so that units do not matter."""
-    xp = namespace(cov)
-    return xp.linalg.eigvalsh(xp.nan_to_num(correlations(cov)[0]))[0]
-
-
 def wald(estimate: Any, cov: Any, value: Any, df: Any, dtype: Any) -> WaldTest:
-    xp, rank = namespace(estimate, cov, value), len(estimate)
-    value = xp.concatenate([xp.ravel(xp.asarray(x, float)) for x in jax.tree.leaves(value)])
+    rank = len(estimate)
+    value = xp.concatenate([xp.ravel(as_numbers(x).astype(float)) for x in jax.tree.leaves(value)])
     if value.size not in (1, rank):
         raise ValueError(f"`value` has {value.size} entries, but there are {rank} restrictions.")
     testable = least_eigenvalue(cov) > 10 * rank * jnp.finfo(dtype).eps
-    if not is_traced(testable) and not testable and np.isfinite(cov).all():
+    if surely(~testable & all_finite(cov)):
         raise ValueError(
             f"The covariance of these {rank} restrictions is not positive definite. Some repeat "
             "others or do not vary, or there are too few clusters to test so many."
         )
     matrix, spread = correlations(cov)
     gap = (estimate - value) / spread
-    statistic = xp.where(testable, gap @ arrays.xp.linalg.inv(matrix) @ gap, xp.nan)
-    return WaldTest(placed(statistic, dtype), rank, placed(upper_tail(statistic, rank, df), dtype))
+    statistic = xp.where(testable, gap @ xp.linalg.inv(matrix) @ gap, np.nan)
+    return WaldTest(
+        on_device(statistic, dtype), rank, on_device(upper_tail(statistic, rank, df), dtype)
+    )
 
 
 def sup_t(cov: Array, df: Any, level: float, key: Any, draws: int) -> Array:
     """The `level` quantile of the largest |t| statistic."""
     check_level(level)
     check_count(draws, "draws", least=100)
-    xp, matrix = namespace(cov), correlations(fetched(cov))[0]
+    matrix = correlations(in_float64(cov))[0]
     sizes, axes = xp.linalg.eigh(xp.nan_to_num(matrix))
-    factor = placed(axes * xp.sqrt(xp.maximum(sizes, 0)), cov.dtype)
-    return _simulate_sup_t(factor, df, level, as_key(key), -(-draws // 1000))
+    factor = on_device(axes * xp.sqrt(xp.maximum(sizes, 0)), cov.dtype)
+    return _simulate_sup_t(factor, df, level, as_key(key), thousands=-(-draws // 1000))
 
 
-@functools.partial(jax.jit, static_argnames="thousands")
-def _simulate_sup_t(factor: Array, df: Any, level: float, key: Array, thousands: int) -> Array:
+@compiled
+def _simulate_sup_t(factor: Array, df: Any, level: float, key: Array, *, thousands: int) -> Array:
     def largest(key: Array) -> Array:
         top, bottom = jax.random.split(key)
         sizes = jnp.abs(jax.random.normal(top, (1000, len(factor)), factor.dtype) @ factor.T)

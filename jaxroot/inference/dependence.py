@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import scipy
 
+from jaxroot.core.arrays import add_at, xp
+from jaxroot.core.checks import check_count
+from jaxroot.core.control import insist, known, surely
 from jaxroot.data.source import Source
-from jaxroot.inference.algebra import namespace
 from jaxroot.inference.clusters import Grouping, one_cluster, wrong_length
 from jaxroot.inference.leverage import Leverage, first_undefined, undefined
 from jaxroot.inference.rows import Block, Influence, influence_blocks
-from jaxroot.methods.base import check_count
-from jaxroot.numerics.control import is_traced
 
 
 class ClusterSums(NamedTuple):
@@ -55,7 +54,7 @@ def of_rows(source: Source, influence: Influence | Leverage, lags: int | None = 
 
 
 def checked_blocks(source: Source, influence: Influence | Leverage) -> Iterable[Block]:
-    for span, block in influence_blocks(source, influence):
+    for span, block in influence_blocks(source, influence):  # type: ignore[arg-type]
         if isinstance(influence, Leverage) and (row := first_undefined(block.values)) is not None:
             raise undefined(f"Row {span.start + row}")
         yield block
@@ -74,13 +73,12 @@ def _newey_west(blocks: Iterable[Block], lags: int) -> Any:
 
     total, tail = 0, None
     for values, count, _ in blocks:
-        xp = namespace(values, count)
-        if xp is np and np.any(count != 1):
+        if surely((count != 1).any()):
             raise ValueError(
                 "`lags` cannot be used with frequency weights: repeated rows have no order in time."
             )
         tail = xp.zeros((lags, values.shape[1]), values.dtype) if tail is None else tail
-        rows = xp.concatenate([tail, xp.where(count[:, None] == 1, values, xp.nan)])
+        rows = xp.concatenate([tail, xp.where(count[:, None] == 1, values, np.nan)])
         total, tail = total + squares(rows), rows[-lags:]
     return (total + squares(xp.pad(tail, [(0, lags), (0, 0)]))) / (lags + 1)
 
@@ -101,7 +99,7 @@ def of_clusters(
             if (code := first_undefined(sums)) is not None:
                 raise undefined(f"Cluster {grouping.label(code)}")
         factor = count / (count - 1) if adjust else 1
-        factor = namespace(count).where(count > 1, factor, np.nan)
+        factor = xp.where(count > 1, factor, np.nan)
         total = total + grouping.sign * factor * (sums.T @ sums + rest)
         counts += [count] * (len(grouping.ids) == 1)
     return total, tuple(counts)
@@ -121,31 +119,21 @@ def cluster_sums(
         values = block.values * block.count[:, None]
         for i, grouping in enumerate(groupings):
             codes, kept = grouping.codes[span], len(sums[i])
-            weights[i] = _add_at(weights[i], codes, block.weight[:, None])
-            if is_traced(codes):
-                sums[i] = _add_at(sums[i], codes, values + _nan_if_missing(grouping, span))
+            weights[i] = add_at(weights[i], codes, block.weight[:, None])
+            if known(codes) is None:
+                sums[i] = add_at(sums[i], codes, values + _nan_if_missing(grouping, span))
                 continue
             alone = codes >= kept
-            sums[i] = _add_at(sums[i], codes[~alone], values[~alone])
+            sums[i] = add_at(sums[i], codes[~alone], values[~alone])
             rests[i] = rests[i] + values[alone].T @ values[alone]
     if rows < ids:
         raise wrong_length(ids, f"{rows:,}")
     counts = [(weight > 0).sum() for weight in weights]
-    if not is_traced(counts) and min(counts) < 2:
-        raise one_cluster()
+    insist(xp.min(xp.array(counts)) >= 2, one_cluster)
     return list(map(ClusterSums, sums, rests, counts))
 
 
 def _nan_if_missing(grouping: Grouping, span: slice) -> Any:
     """Traced ids could not be refused."""
-    known = [jnp.isfinite(ids[span]) for ids in grouping.ids if is_traced(ids)]
-    return jnp.where(jnp.all(jnp.array(known)), 0, jnp.nan)
-
-
-def _add_at(totals: Any, codes: Any, values: Any) -> Any:
-    if is_traced((totals, codes, values)):
-        return jnp.asarray(totals, values.dtype).at[codes].add(values)
-    present, slots = np.unique(codes, return_inverse=True)
-    entries = np.ones(len(codes)), slots, np.arange(len(codes) + 1)
-    totals[present] += scipy.sparse.csc_array(entries, (len(present), len(codes))) @ values
-    return totals
+    finite = [jnp.isfinite(ids[span]) for ids in grouping.ids if known(ids) is None]
+    return jnp.where(jnp.all(jnp.array(finite)), 0, jnp.nan)

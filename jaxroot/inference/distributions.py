@@ -4,24 +4,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.special as traced
 import numpy as np
 import scipy
 
-from jaxroot.inference.algebra import fetched
-from jaxroot.methods.base import check_level
-from jaxroot.numerics.control import is_traced
+from jaxroot.core.arrays import xp
+from jaxroot.core.checks import check_level
+from jaxroot.core.control import in_float64, known
 
 
 def critical_value(level: Any, df: Any) -> Any:
     """The q with P(|T| ≤ q) = level."""
     check_level(level)
     tail = (1 - level) / 2
-    if not is_traced((tail, df)):
-        tail, df = fetched((tail, df))
-        return -(scipy.special.ndtri(tail) if df is None else scipy.special.stdtrit(df, tail))
+    tail, df = in_float64((tail, df))
     if df is None:
-        return -traced.ndtri(tail)
+        return -xp.special.ndtri(tail)
+    if known((tail, df)):
+        return -scipy.special.stdtrit(df, tail)
     df, tail = jax.lax.stop_gradient(jnp.broadcast_arrays(df, tail))
     return -jax.pure_callback(
         lambda df, tail: np.asarray(scipy.special.stdtrit(df, tail), df.dtype),
@@ -34,7 +33,7 @@ def critical_value(level: Any, df: Any) -> Any:
 
 def upper_tail(chi_square: Any, rank: int, df: Any) -> Any:
     """The p value of a Wald statistic: from χ²(rank), or from F(rank, df) at statistic/rank."""
-    special: Any = traced if is_traced((chi_square, df)) else scipy.special
+    chi_square, df = in_float64((chi_square, df))
     if df is None:
-        return special.gammaincc(rank / 2, chi_square / 2)
-    return special.betainc(df / 2, rank / 2, df / (df + chi_square))
+        return xp.special.gammaincc(rank / 2, chi_square / 2)
+    return xp.special.betainc(df / 2, rank / 2, df / (df + chi_square))

@@ -6,28 +6,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.checks import check_count, refuse_wide
+from jaxroot.core.control import (
+    in_float64,
+    insist,
+    on_device,
+    on_tracers,
+    surely,
+)
+from jaxroot.core.floats import epsilon
+from jaxroot.core.jacobian import Jacobian
+from jaxroot.core.programs import precisely
+from jaxroot.equations.base import Model
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.model import Model
-from jaxroot.equations.probing import jumping, jumps_anywhere, switches_of
-from jaxroot.equations.problem import precisely, refuse_wide
+from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
 from jaxroot.inference import dependence
-from jaxroot.inference.algebra import Inverse, fetched, namespace, placed, transformed
+from jaxroot.inference.algebra import transformed
 from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.distributions import upper_tail
 from jaxroot.inference.gmm_steps import Plan, State
 from jaxroot.inference.objective import Objective, measure_moments
 from jaxroot.inference.result import Inference
-from jaxroot.inference.root import refuse_singular
+from jaxroot.inference.root import singular
 from jaxroot.inference.rows import total_weight
 from jaxroot.inference.weighting import given_weight, inverse_root
-from jaxroot.methods.base import check_count
-from jaxroot.numerics.control import is_traced, on_host
-from jaxroot.numerics.floats import epsilon
+from jaxroot.solving.roots import centred_residual, judge, margin
 
 COVARIANCES = ("updated", "last_weight", "sandwich")
+_ROOT = 0.01  # the largest residual of a just-identified estimate
 
 
 @jax.tree_util.register_dataclass
@@ -100,7 +109,7 @@ def gmm(
     dependence.check_lags(lags, clusters)
     if max_steps is not None:
         check_count(max_steps, "max_steps")
-    setup, objective = _set_up(moments, data, theta0, mesh)
+    setup, objective = _set_up(moments, data, theta0, mesh, (weight, clusters))
     size, dtype = objective.equation.function.graph.outputs[0].size, setup.layout.dtype
     first = None if weight is None else given_weight(weight, size)
     groupings = read_clusters(clusters, setup, data, mesh)
@@ -115,35 +124,34 @@ def gmm(
     )
 
     end = plan.run(start, means)
-    xp, n, eps = namespace(end), means.n, epsilon(start)
+    n, eps = means.n, epsilon(start)
     S, counts = plan.spread(end.theta, end.means)
     value, slopes = end.means.value, end.means.jacobian
     efficient = inverse_root(S, eps) if spare else end.whiten
     by_sandwich = plan.steps == 1 or covariance == "sandwich"
     whiten = efficient if covariance == "updated" and not by_sandwich else end.whiten
     information = (whiten @ slopes).T @ (whiten @ slopes)
-    inverse = Inverse.of(information, eps)
-    if xp is np and not inverse.exists:
-        refuse_singular(setup, information)
-    cov = (inverse.matrix + inverse.matrix.T) / 2 / n
+    factored = Jacobian.of(information, eps)
+    insist(factored.full_rank, lambda: singular(setup, information))
+    cov = (factored.inverse + factored.inverse.T) / 2 / n
     if by_sandwich:
-        cov = transformed(inverse.matrix @ slopes.T @ whiten.T @ whiten, S / n, eps)
+        cov = transformed(factored.inverse @ slopes.T @ whiten.T @ whiten, S / n, eps)
 
     # A jump may have no size at the start.
-    ok = end.ok & inverse.exists & smooth & _is_smooth(objective, end.theta)
+    ok = end.ok & factored.full_rank & smooth & _is_smooth(objective, end.theta)
     j = n * xp.sum((end.whiten @ value) ** 2)
     if not spare:
-        ok &= _is_root(end, eps)
+        ok &= _is_root(objective, end)
     elif plan.steps == 1:
         # What an efficient step would leave: this is χ² whatever W was.
         basis = xp.linalg.qr(efficient @ slopes, mode="complete")[0][:, start.size :]
         j = n * xp.sum((efficient @ value @ basis) ** 2)
 
     def result(array: Any) -> Array:
-        return placed(xp.where(ok, array, np.nan), dtype)
+        return on_device(xp.where(ok, array, np.nan), dtype)
 
     return GMM(
-        theta=setup.layout.unflatten(result(fetched(end.theta))),
+        theta=setup.layout.unflatten(result(in_float64(end.theta))),
         cov=result(cov),
         n=n,
         df=xp.min(xp.array(counts)) - 1.0 if counts else None,
@@ -164,10 +172,10 @@ def _is_smooth(objective: Objective, theta: Array) -> Any:
     switches = switches_of(objective.equation)
     jumps: Any = np.False_
     if switches.steps:
-        jumps = on_host(jumping(objective, theta)).any()
+        jumps = jumping(objective, theta).any()
     if switches.hidden:
-        jumps = jumps | on_host(jumps_anywhere(objective, theta))
-    if not is_traced(jumps) and jumps:
+        jumps = jumps | jumps_anywhere(objective, theta)
+    if surely(jumps):
         raise ValueError(
             "The moments jump as θ moves, and `gmm` needs their derivative. Replace each step with "
             "a sigmoid; or keep as many moments as parameters, and use `solve` and `sandwich`, "
@@ -176,17 +184,17 @@ def _is_smooth(objective: Objective, theta: Array) -> Any:
     return ~jumps
 
 
-def _is_root(end: State, eps: float) -> Any:
+def _is_root(objective: Objective, end: State) -> Array:
     """With no spare moments, a minimum above zero is no answer."""
-    xp, (n, value, _, slopes, scatter) = namespace(end), end.means
-    rounding = 256 * eps * xp.abs(slopes) @ xp.abs(fetched(end.theta))
-    is_root = xp.all(xp.abs(value) <= 0.01 * xp.sqrt(xp.diagonal(scatter) / n) + rounding)
-    if xp is np and not is_root:
-        raise ValueError(
+    check = judge(objective, end.means, end.theta, end.theta)
+    return insist(
+        (centred_residual(check, end.means.value) <= _ROOT)
+        | (abs(end.means.value) <= margin(check)).all(),
+        lambda: ValueError(
             "There are as many moments as parameters, but their mean is not zero at the minimum "
             "that was found. There may be no root. If there is one, try another theta0."
-        )
-    return is_root
+        ),
+    )
 
 
 def _check_options(data: Any, steps: Any, covariance: Any) -> None:
@@ -212,7 +220,9 @@ class _Square(Model):
         return theta, None
 
 
-def _set_up(moments: Any, data: Any, theta0: Any, mesh: Any) -> tuple[Setup, Objective]:
+def _set_up(
+    moments: Any, data: Any, theta0: Any, mesh: Any, settings: PyTree
+) -> tuple[Setup, Objective]:
     if not callable(moments):
         raise TypeError(f"`moments` must be a function, not {type(moments).__name__}.")
     is_model = isinstance(moments, Model)
@@ -229,13 +239,14 @@ def _set_up(moments: Any, data: Any, theta0: Any, mesh: Any) -> tuple[Setup, Obj
         return layout.flatten(leaves), jnp.zeros((), layout.dtype)
 
     function = trace_on_rows(setup.model if is_model else moments, schema, layout, call, thaw=True)
-    objective = Objective(Equation(function, schema.sparse), setup.problem.source, {})
+    source = setup.given(function, settings).problem.source
+    objective = Objective(Equation(function, schema.sparse), source)
     return replace(setup, problem=objective), objective
 
 
 def _constant(tree: Any) -> Any:
     """Differentiating the iterations would not give the derivative of their limit."""
-    return jax.tree.map(lambda leaf: _undifferentiable(leaf) if is_traced(leaf) else leaf, tree)
+    return on_tracers(_undifferentiable, tree)
 
 
 @jax.custom_jvp

@@ -6,23 +6,24 @@ the usual leverage.
 """
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from jaxroot.data.batch import Batch
-from jaxroot.data.resident import Resident
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import in_float64, known, on_device
+from jaxroot.core.floats import epsilon, irregular
+from jaxroot.core.programs import compiled
+from jaxroot.core.pytrees import static
+from jaxroot.data.slab import Batch, Slab
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.problem import precisely
-from jaxroot.inference.algebra import fetched, namespace, placed
-from jaxroot.inference.rows import Block, Influence, spans
-from jaxroot.numerics.floats import epsilon, irregular
+from jaxroot.inference.rows import Block, Influence
 
 POWERS = {"HC2": 0.5, "HC3": 1.0}
 
@@ -39,7 +40,7 @@ class Leverage:
     smooth: Equation  # the equation whose Jacobian is Ω
     units: Array
     margin: Array  # how near to 1 a leverage can be told from it
-    power: float = field(metadata={"static": True})
+    power: float = static()
 
     @property
     def width(self) -> int:
@@ -88,16 +89,17 @@ class Leverage:
 
     def of_clusters(self, source: Source, codes: Any, sums: Any) -> Any:
         """Correct each cluster's summed influence. Many large matrices take several passes."""
-        xp, (count, d) = namespace(codes, sums), sums.shape
-        size = min(2 ** (count - 1).bit_length(), max(_HELD // d**2, 1))
+        count, d = sums.shape
+        size = min(max(2 ** (count - 1).bit_length(), 256), max(_HELD // d**2, 1))
         sums, parts = xp.pad(sums, [(0, -count % size), (0, 0)]), []
         for first in range(0, count, size):
             slopes = 0
-            for piece, span in spans(source):
-                slots = xp.pad(codes[span], (0, piece.length - len(codes[span]))) - first
-                slopes = slopes + fetched(_cluster_slopes(piece, self, slots, size))
-            given = (placed(x, self.units.dtype) for x in (slopes, sums[first : first + size]))
-            parts.append(fetched(_correct_clusters(self, *given)))
+            for slab, places in source.placed_slabs():
+                before, after = slab.bounds[0], slab.rows - slab.bounds[1]
+                slots = xp.pad(codes[places], (before, after)) - first
+                slopes = slopes + in_float64(_cluster_slopes(slab, self, slots, size=size))
+            given = (on_device(x, self.units.dtype) for x in (slopes, sums[first : first + size]))
+            parts.append(in_float64(_correct_clusters(self, *given)))
         return xp.concatenate(parts)[:count]
 
     def _corrected(self, M: Array, vector: Array) -> Array:
@@ -127,9 +129,8 @@ def _square_root(matrix: Array) -> Array:
     return jnp.where(is_far(product), jnp.nan, root)
 
 
-@functools.partial(jax.jit, static_argnames="size")
-@precisely
-def _cluster_slopes(piece: Resident, leverage: Leverage, slots: Array, size: int) -> Array:
+@compiled
+def _cluster_slopes(slab: Slab, leverage: Leverage, slots: Array, *, size: int) -> Array:
     """Σ w·Ω in each of `size` slots. Rows with other slots are passed over."""
     theta, equation = leverage.plain.theta, leverage.smooth
 
@@ -141,11 +142,10 @@ def _cluster_slopes(piece: Resident, leverage: Leverage, slots: Array, size: int
         )
 
     zeros = jnp.zeros((size, theta.size, theta.size), theta.dtype)
-    return piece.fold(add, zeros, equation.rows_width * theta.size)
+    return slab.fold(add, zeros, slab.chunk_rows(equation.rows_width * theta.size))
 
 
-@jax.jit
-@precisely
+@compiled
 def _correct_clusters(leverage: Leverage, slopes: Array, sums: Array) -> Array:
     units = leverage.units
     M = -leverage.plain.bread @ slopes / leverage.plain.mass * units / units[:, None]
@@ -154,7 +154,7 @@ def _correct_clusters(leverage: Leverage, slopes: Array, sums: Array) -> Array:
 
 def first_undefined(values: Any) -> int | None:
     """The first row of corrected influences that does not exist, if they are concrete."""
-    if namespace(values) is jnp or (fine := np.isfinite(values).all(axis=1)).all():
+    if known(values) is None or (fine := np.isfinite(values).all(axis=1)).all():
         return None
     return int(fine.argmin())
 

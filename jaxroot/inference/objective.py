@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax import Array
 
-from jaxroot.data.batch import Batch
-from jaxroot.equations.equation import Equation
-from jaxroot.equations.problem import Means, Problem
-from jaxroot.inference.root import measured
-from jaxroot.numerics.arrays import xp
-from jaxroot.numerics.control import on_host
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import in_float64
+from jaxroot.data.slab import Batch
+from jaxroot.equations.equation import Equation, Means
+from jaxroot.equations.problem import EVERYTHING, Problem
 
 
 @jax.tree_util.register_dataclass
@@ -24,25 +22,22 @@ class Objective(Problem):
 
     def measure(self, theta: Array, *parts: str) -> Means:
         """The means for H = −DᵀWg, where D = ∂ḡ/∂θ."""
-        # On the host, one program for every request saves more in compiling than it wastes.
-        extra = ("scatter",) if self.hosted or "scatter" in parts else ()
-        moments = Problem.measure(self, theta, "value", "jacobian", *extra)
-        whiten, mass = on_host((self.whiten, self.mass))
-        value, slopes = whiten @ moments.value, whiten @ moments.jacobian
+        moments = Problem.measure(self, theta, "jacobian", *{"scatter"}.intersection(parts))
+        value, slopes = self.whiten @ moments.value, self.whiten @ moments.jacobian
         jacobian = scatter = None
         if "jacobian" in parts:
-            width = self.equation.rows_width * self.size
-            bend = self.source.total(_curvature, self.equation, theta, value @ whiten, width=width)
-            jacobian = -slopes.T @ slopes - on_host(bend) / mass
-        if "scatter" in parts:
-            scatter = slopes.T @ (whiten @ moments.scatter @ whiten.T) @ slopes
+            width, multiplier = self.equation.rows_width * self.size, value @ self.whiten
+            bend = self.source.total(_curvature, self.equation, theta, multiplier, width=width)
+            jacobian = -slopes.T @ slopes - bend / self.mass
+        if moments.scatter is not None:
+            scatter = slopes.T @ (self.whiten @ moments.scatter @ self.whiten.T) @ slopes
             scatter = scatter - 2 * xp.diag(xp.minimum(xp.diagonal(scatter), 0))  # by rounding
         return Means(moments.n, -value @ slopes, value @ value / 2, jacobian, scatter)
 
 
 def measure_moments(objective: Objective, theta: Array) -> Means:
     """ḡ, D and the second moments of g."""
-    return measured(objective, theta, "value", "jacobian", "scatter")
+    return in_float64(Problem.measure(objective, theta, *EVERYTHING))
 
 
 def _curvature(batch: Batch, equation: Equation, theta: Array, multiplier: Array) -> Array:

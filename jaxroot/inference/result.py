@@ -6,20 +6,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxroot import extras
-from jaxroot.equations.parameters import Layout
-from jaxroot.equations.problem import precisely
-from jaxroot.equations.setup import Estimate
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import in_float64, known, on_device
+from jaxroot.core.floats import epsilon
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.programs import precisely
+from jaxroot.core.pytrees import static
+from jaxroot.equations.parameters import names_of
 from jaxroot.inference import contrasts
-from jaxroot.inference.algebra import fetched, namespace, placed, transformed
+from jaxroot.inference.algebra import least_eigenvalue, transformed
 from jaxroot.inference.contrasts import WaldTest
 from jaxroot.inference.distributions import critical_value, upper_tail
 from jaxroot.inference.table import Summary, Table
-from jaxroot.methods.base import static
-from jaxroot.numerics.control import is_traced
-from jaxroot.numerics.floats import epsilon
 
 _FEW_CLUSTERS = 30
 _SHOWN = 30
@@ -83,15 +83,15 @@ class Inference(Estimate):
         The critical value is simulated, from a fixed seed unless there is a `key`.
         """
         cov, df = self._single("band").cov, self.df
-        half = fetched(contrasts.sup_t(cov, df, level, key, draws)) * self._stderr()
+        half = in_float64(contrasts.sup_t(cov, df, level, key, draws)) * self._stderr()
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
     @precisely
     def delta(self, function: Callable[[Any], Any]) -> "Inference":
         """The inference for `function(θ)`, which may return any pytree, by the delta method."""
         value, slopes = contrasts.linearised(function, self._single("delta").theta)
-        names = Layout.of(value, self.cov.dtype).names()
-        cov = transformed(fetched(slopes), fetched(self.cov), epsilon(self.cov))
+        names = names_of(Layout.of(value, self.cov.dtype))
+        cov = transformed(in_float64(slopes), in_float64(self.cov), epsilon(self.cov))
         return self._derived(value, cov, names)
 
     @precisely
@@ -106,11 +106,11 @@ class Inference(Estimate):
         self._single("wald")
         if callable(restriction):
             return self.delta(restriction).wald(value=value)
-        estimate, cov = self._flat(), fetched(self.cov)
+        estimate, cov = self._flat(), in_float64(self.cov)
         if restriction is not None:
             matrix = contrasts.as_matrix(restriction, self.names)
             estimate, cov = matrix @ estimate, transformed(matrix, cov, epsilon(self.cov))
-        return contrasts.wald(estimate, cov, value, fetched(self.df), self.cov.dtype)
+        return contrasts.wald(estimate, cov, value, in_float64(self.df), self.cov.dtype)
 
     def summary(self, level: float = 0.95) -> Summary:
         """A table of estimates, standard errors, tests and intervals, as a string."""
@@ -133,13 +133,11 @@ class Inference(Estimate):
 
     @property
     def _is_printable(self) -> bool:
-        return getattr(self.cov, "ndim", 0) == 2 and not is_traced(self)
+        return getattr(self.cov, "ndim", 0) == 2 and known(self) is not None
 
     @property
     def _layout(self) -> Layout:
-        """The layout of one θ. A result of `vmap` has more axes in front."""
-        leaves, tree = jax.tree.flatten(self.theta)
-        return Layout(tree, tuple(x.shape[self.cov.ndim - 2 :] for x in leaves), self.cov.dtype)
+        return Layout.of(self.theta, self.cov.dtype, batched=self.cov.ndim - 2)
 
     def _single(self, method: str) -> "Inference":
         if self.cov.ndim > 2:
@@ -152,22 +150,22 @@ class Inference(Estimate):
     def _derived(self, theta: Any, cov: Any, names: Sequence[str]) -> "Inference":
         kept = ("n", "df", "n_clusters", "residual", "correction", "lags", "remarks")
         same = {name: getattr(self, name) for name in kept}
-        return Inference(theta=theta, cov=placed(cov, self.cov.dtype), names=names, **same)
+        return Inference(theta=theta, cov=on_device(cov, self.cov.dtype), names=names, **same)
 
     def _shaped(self, flat: Any) -> Any:
         return self._layout.unflatten(flat.astype(self.cov.dtype))
 
     def _flat(self) -> Any:
-        leaves = fetched(jax.tree.leaves(self.theta))
+        leaves = in_float64(jax.tree.leaves(self.theta))
         rows = [leaf.reshape(*self.cov.shape[:-2], -1) for leaf in leaves]
-        return namespace(rows).concatenate(rows, axis=-1)
+        return xp.concatenate(rows, axis=-1)
 
     def _df(self) -> Any:
-        return None if self.df is None else fetched(self.df)[..., None]
+        return None if self.df is None else in_float64(self.df)[..., None]
 
     @precisely
     def _stderr(self) -> Any:
-        return fetched(self.cov).diagonal(axis1=-2, axis2=-1) ** 0.5
+        return in_float64(self.cov).diagonal(axis1=-2, axis2=-1) ** 0.5
 
     @precisely
     def _z(self) -> Any:
@@ -205,13 +203,13 @@ class Inference(Estimate):
 
     @precisely
     def _notes(self) -> list[str]:
-        notes, cov = list(self.remarks), fetched(self.cov)
+        notes, cov = list(self.remarks), in_float64(self.cov)
         if not np.isfinite(cov).all():
             return ["Warning: there is no covariance. Call again outside jit and vmap to see why."]
         if self.n_clusters and (fewest := min(map(int, self.n_clusters))) < _FEW_CLUSTERS:
             cure = "" if self.correction not in ("HC0", "HC1") else ' correction="HC3" is safer.'
             notes.append(f"Warning: {fewest} clusters are few, so intervals may be narrow.{cure}")
-        if len(self.n_clusters) > 1 and contrasts.least_eigenvalue(cov) < -1e-5:
+        if len(self.n_clusters) > 1 and least_eigenvalue(cov) < -1e-5:
             notes.append("Warning: some contrasts have a negative variance. See `repair=True`.")
         if self.residual is not None and (residual := float(self.residual)) > 0.1:
             notes.append(f"θ is about {residual:.2g} standard errors from the sample root.")

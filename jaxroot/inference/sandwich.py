@@ -5,21 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxroot.equations.problem import precisely, refuse_wide
+from jaxroot.core.arrays import xp
+from jaxroot.core.checks import refuse_wide
+from jaxroot.core.control import in_float64, known, on_device, surely
+from jaxroot.core.floats import epsilon
+from jaxroot.core.programs import precisely
+from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference import contrasts as combinations
 from jaxroot.inference import dependence
-from jaxroot.inference.algebra import fetched, namespace, placed, transformed
+from jaxroot.inference.algebra import least_eigenvalue, transformed
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.leverage import POWERS, Leverage
-from jaxroot.inference.likelihood import model_based, pearson_residual
+from jaxroot.inference.likelihood import checked_likelihood, model_based
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.rows import Influence, check_order, total_weight
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
-from jaxroot.numerics.control import is_traced
-from jaxroot.numerics.floats import epsilon
-from jaxroot.solving.messages import listed
 
 CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "model")
 
@@ -65,30 +67,31 @@ def sandwich(
     """
     _check_options(correction, clusters, lags, cluster_adjust)
     setup, solved = set_up_at_root(H, data, theta, mesh)
+    setup = setup.given(contrasts)
     dtype, eps, source = setup.layout.dtype, epsilon(setup.theta), setup.problem.source
     chosen, names = _chosen(setup, parameters, contrasts, correction)
     groupings = read_clusters(clusters, setup, data, mesh)
-    pearson = pearson_residual(setup) if correction == "model" else None
+    likelihood = checked_likelihood(setup) if correction == "model" else None
 
     wide = setup.problem.diagonal
     root, bread = examine_wide(setup, chosen) if wide else (examine(setup), None)
     n, spare = root.means.n, root.means.n - setup.layout.size
     lags = dependence.choose_lags(lags, source, n)
-    uses_spare = correction not in ("HC0", "model") or pearson is not None
-    if uses_spare and not is_traced(spare) and spare <= 0:
+    uses_spare = bool(likelihood.dispersion) if likelihood else correction != "HC0"
+    if uses_spare and surely(spare <= 0):
         raise ValueError(
             f"correction={correction!r} needs more observations than parameters, but there are "
             f"{n:,.12g} and {setup.layout.size:,}."
         )
 
     counts: tuple[Any, ...] = ()
-    if correction == "model":
-        cov = model_based(setup, root, pearson)
+    if likelihood:
+        cov = model_based(setup, root, likelihood)
     elif wide or groupings or lags or correction in POWERS:
         adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
         cov, counts = _by_rows(root, bread, correction, groupings, lags, adjust)
     else:
-        cov = transformed(root.inverse.matrix, root.means.scatter / n, eps)
+        cov = transformed(root.jacobian.inverse, root.means.scatter / n, eps)
     if correction == "HC1":
         cov = cov * (n - bool(groupings)) / spare
 
@@ -101,12 +104,13 @@ def sandwich(
     if len(counts) > 1:
         cov = _repaired(cov) if repair else _checked(cov, names)
 
-    xp = namespace(cov, ok, counts)
-    estimate = root.reported if chosen is None else placed(chosen @ fetched(root.reported), dtype)
+    estimate = (
+        root.reported if chosen is None else on_device(chosen @ in_float64(root.reported), dtype)
+    )
     df = xp.min(xp.array(counts)) - 1 if counts else spare if uses_spare else None
     return Inference(
         theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
-        cov=placed(xp.where(ok, (cov + cov.T) / 2, np.nan), dtype),
+        cov=on_device(xp.where(ok, (cov + cov.T) / 2, np.nan), dtype),
         n=n,
         df=df if df is None else 1.0 * df,
         n_clusters=counts,
@@ -121,7 +125,7 @@ def sandwich(
 def influence_at(root: Root, bread: Any = None) -> Influence:
     """Each row's influence on θ; on a wide problem, on the contrasts that `bread` is for."""
     problem = root.problem
-    bread = placed(-root.inverse.matrix if bread is None else bread, root.theta.dtype)
+    bread = on_device(-root.jacobian.inverse if bread is None else bread, root.theta.dtype)
     mass = total_weight(problem.source)
     return Influence(problem.equation, root.theta, bread, mass, wide=problem.diagonal)
 
@@ -129,9 +133,9 @@ def influence_at(root: Root, bread: Any = None) -> Influence:
 def leverage_at(root: Root, influence: Influence, correction: str) -> Leverage | None:
     if correction not in POWERS:
         return None
-    xp, dtype = namespace(root.inverse), root.theta.dtype
-    margin = placed(xp.maximum(epsilon(root.theta) ** 0.5, 3 * root.inverse.error), dtype)
-    units = placed(root.inverse.units, dtype)
+    dtype = root.theta.dtype
+    margin = on_device(xp.maximum(epsilon(root.theta) ** 0.5, 3 * root.error), dtype)
+    units = on_device(root.jacobian.units, dtype)
     return Leverage(influence, root.smooth.equation, units, margin, POWERS[correction])
 
 
@@ -181,9 +185,8 @@ def _chosen(
 
 
 def _checked(cov: Any, names: Sequence[str]) -> Any:
-    xp = namespace(cov)
     negative = xp.diagonal(cov) < 0
-    if xp is np and negative.any():
+    if surely(negative.any()):
         raise ValueError(
             f"The multiway covariance gives a negative variance for {listed(names, 1.0 * negative)}"
             ", as it can with few clusters. `repair=True` sets its negative eigenvalues to zero; "
@@ -194,21 +197,20 @@ def _checked(cov: Any, names: Sequence[str]) -> Any:
 
 def _repaired(cov: Any) -> Any:
     """Only the negative part is taken away, so that small variances keep their digits."""
-    xp = namespace(cov)
     sizes, axes = xp.linalg.eigh(cov)
     repaired = cov - (axes * xp.minimum(sizes, 0)) @ axes.T
-    return xp.where(combinations.least_eigenvalue(cov) < 0, repaired, cov)
+    return xp.where(least_eigenvalue(cov) < 0, repaired, cov)
 
 
 def _remarks(root: Root) -> tuple[str, ...]:
-    if is_traced(root.means) or root.inverse is None:
+    if known(root.means) is None or root.problem.diagonal:
         return ()
     remarks = {
         "Warning: there are no more observations than parameters, so none shows the noise.": (
-            root.means.n <= root.theta.size and not root.problem.unique
+            root.means.n <= root.theta.size and not root.problem.structure.unique
         ),
         "Warning: A is so badly conditioned that standard errors may be good to only two digits. "
-        "Centre the columns, or use float64.": root.inverse.error > 1e-3,
+        "Centre the columns, or use float64.": root.error > 1e-3,
     }
     return tuple(remark for remark, applies in remarks.items() if applies)
 

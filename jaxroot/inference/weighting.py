@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxroot.inference.algebra import fetched, namespace
-from jaxroot.inference.contrasts import correlations
-from jaxroot.solving.messages import listed
+from jaxroot.core.arrays import xp
+from jaxroot.core.control import as_numbers, possibly, surely
+from jaxroot.equations.parameters import listed
+from jaxroot.inference.algebra import correlations
 
 
 def given_weight(weight: Any, size: int) -> Any:
     """The root of the user's W. It may be singular, if what it keeps determines θ."""
-    xp = namespace(weight)
-    weight = fetched(xp.asarray(weight, float))
+    weight = as_numbers(weight).astype(float)
     if weight.shape != (size, size):
         raise ValueError(
             f"There are {size} moments, so `weight` must have shape {(size, size)}, not "
@@ -21,18 +21,17 @@ def given_weight(weight: Any, size: int) -> Any:
     matrix, scale = correlations(weight)
     sizes, axes = xp.linalg.eigh(xp.nan_to_num(matrix + matrix.T) / 2)
     valid = (xp.abs(matrix - matrix.T).max() < 1e-3) & (sizes[0] > -1e-6) & (sizes[-1] > 0)
-    if xp is np and not valid:
+    if not possibly(valid):
         raise ValueError("`weight` must be finite, symmetric and positive semidefinite.")
     return xp.where(valid, xp.sqrt(xp.maximum(sizes, 0))[:, None] * axes.T * scale, np.nan)
 
 
 def inverse_root(S: Any, eps: float) -> Any:
     """The root of S⁻¹, found from the correlations so that the moments' units do not matter."""
-    xp = namespace(S)
     matrix, scale = correlations(S)
     sizes, axes = xp.linalg.eigh(xp.nan_to_num(matrix))
     flat = ~(sizes > 20 * eps * sizes[-1])
-    if xp is np and flat.any():
+    if surely(flat.any()):
         names = [f"moment {i}" for i in range(len(S))]
         raise ValueError(
             "The moments' covariance is not positive definite, so gives no weight: see "

@@ -3,22 +3,15 @@
 from typing import Any
 
 import numpy as np
-from jax import Array
 
-from jaxroot.equations.problem import Problem, staged
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import in_float64, insist, possibly
+from jaxroot.core.floats import epsilon, or_one
+from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import fetched, namespace, placed
-from jaxroot.inference.root import (
-    NEAR,
-    Root,
-    find_exact_root,
-    not_a_root,
-    one_pass,
-    refuse_nonfinite,
-)
-from jaxroot.numerics.floats import epsilon, or_one
-from jaxroot.solving.messages import listed
-from jaxroot.solving.routes import differentiable
+from jaxroot.inference.root import NEAR, Root, find_exact_root, not_a_root, refuse_nonfinite
+from jaxroot.solving.roots import errors
 
 _FARTHEST = 4.0  # standard errors from the root, for any one contrast
 
@@ -26,55 +19,39 @@ _FARTHEST = 4.0  # standard errors from the root, for any one contrast
 def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
     """The root, with only the diagonals of A and Σ, and −contrasts·A⁻¹."""
     problem, theta = setup.problem, setup.theta
-    smooth = differentiable(problem, theta)
-    means, smoothed = one_pass(problem, smooth, theta)
-    n, value, _, slopes, squares = means
-    xp = namespace(means, contrasts)
-    if xp is np:
-        refuse_nonfinite(setup, value, slopes, squares)
-    floor = 128 * epsilon(theta) * (xp.abs(slopes * fetched(theta)) + xp.sqrt(squares))
-    errors = xp.abs(value) / or_one(xp.sqrt(xp.maximum(squares - value**2, 0) / n + floor**2))
-    residual = xp.sqrt(xp.mean(errors**2))
-    # A separated column's G never falls below one standard error.
-    isolated = problem.unique | (xp.max(errors) < 0.375)
-    if xp is np and residual > NEAR:
-        raise not_a_root(setup, residual, errors)
-    if xp is np and not isolated:
+    root = Root.at(problem, differentiable(problem, theta), theta)
+    refuse_nonfinite(setup, root.means)
+    root, slopes, units = root.judged(), root.means.jacobian, root.jacobian.units
+    ok = insist(root.residual <= NEAR, lambda: not_a_root(setup, root.residual, errors(root.check)))
+    if possibly(reached := root.is_reached()):
+        ok &= reached
+    else:
         find_exact_root(setup)
-        isolated = True
 
-    ok = isolated & (residual <= NEAR)
-    rows: list[Any] = []
-    units = or_one(xp.abs(slopes)) ** -0.5
+    def refusal() -> ValueError:
+        unused = f" No row moves {listed(setup.names, 1.0 * (slopes == 0))}."
+        return ValueError(
+            "The Jacobian is singular or too badly conditioned to solve with at this θ."
+            f"{'' if slopes.all() else unused} Drop redundant columns, or add a penalty."
+        )
+
     # A singular A cannot reach an arbitrary target.
-    arbitrary = [] if problem.unique else [np.random.default_rng(0).normal(size=theta.size) / units]
-    for target in [*arbitrary, *contrasts]:
-        row, converged = _invert(smooth, theta, *(placed(x, theta.dtype) for x in (target, units)))
-        if xp is np and not converged:
-            unused = f" No row moves {listed(setup.names, 1.0 * (slopes == 0))}."
-            raise ValueError(
-                "The Jacobian is singular or too badly conditioned to solve with at this θ."
-                f"{'' if slopes.all() else unused} Drop redundant columns, or add a penalty."
-            )
-        ok, rows = ok & (xp is np or converged), [*rows, -fetched(row)]
-    root = Root(problem, smooth, theta, theta, means, smoothed, None, None, residual, ok)
-    return root, xp.stack(rows[len(arbitrary) :])
+    arbitrary = np.random.default_rng(0).normal(size=theta.size) / units
+    rows = []
+    for target in [*([] if problem.structure.unique else [arbitrary]), *contrasts]:
+        given = (x.astype(theta.dtype) for x in (target, units))
+        row, converged = root.smooth.invert(theta, *given, transposed=True)
+        ok &= insist(converged, refusal)
+        rows.append(-in_float64(row))
+    return root._replace(ok=ok), xp.stack(rows[-len(contrasts) :])
 
 
-def is_near_in_contrasts(setup: Setup, root: Root, bread: Any, cov: Any) -> Any:
+def is_near_in_contrasts(setup: Setup, root: Root, bread: Array, cov: Array) -> Array:
     """A mean over a million equations says little of a few parameters, so look at those too."""
-    xp = namespace(bread, cov, root.means)
-    rounding = (
-        epsilon(root.theta) ** 0.5
-        * xp.abs(bread)
-        @ xp.abs(root.means.jacobian * fetched(root.theta))
+    value, moved = root.means.value, xp.abs(root.means.jacobian * root.theta)
+    rounding = epsilon(root.theta) ** 0.5 * xp.abs(bread) @ moved
+    gap = xp.abs(bread @ value) / or_one(xp.sqrt(xp.abs(xp.diagonal(cov))) + rounding)
+    return insist(
+        gap.max() <= _FARTHEST,
+        lambda: not_a_root(setup, gap.max(), np.abs(bread[gap.argmax()] * value)),
     )
-    gap = xp.abs(bread @ root.means.value) / or_one(xp.sqrt(xp.abs(xp.diagonal(cov))) + rounding)
-    if xp is np and gap.max() > _FARTHEST:
-        raise not_a_root(setup, gap.max(), np.abs(bread[gap.argmax()] * root.means.value))
-    return gap.max() <= _FARTHEST
-
-
-@staged
-def _invert(problem: Problem, theta: Array, target: Array, units: Array) -> tuple[Array, Array]:
-    return problem.invert(theta, target, units, transposed=True)

@@ -5,13 +5,15 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.checks import check_count
+from jaxroot.core.control import select
+from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.jacobian import DiagonalJacobian, distance
+from jaxroot.core.pytrees import settings, static
 from jaxroot.methods import newton
-from jaxroot.methods.base import FullBatch, Point, Review, View, check_count, settings, static
+from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.methods.search import loss_noise
-from jaxroot.numerics.arrays import Array, xp
-from jaxroot.numerics.control import choose
-from jaxroot.numerics.floats import epsilon, or_one
-from jaxroot.numerics.jacobian import DiagonalJacobian, distance
 
 
 class Memory(NamedTuple):
@@ -43,11 +45,16 @@ class Anderson(FullBatch):
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         rescuing = memory.rescuing | ~_trusted(view)
-        rescue, safe = newton.Newton().propose(memory.rescue, view)
+        rescue, safe = select(
+            rescuing,
+            lambda: newton.Newton().propose(memory.rescue, view),
+            (memory.rescue, view.point.theta),
+        )
         # A diagonal gives a direction but no length: keep the length that was last searched for.
         length = memory.rescue.line.step if _is_wide(view) else 1.0
-        trial = xp.where(rescuing, safe, view.point.theta + _extrapolate(memory, view, length))
-        rescue = choose(rescuing, rescue, memory.rescue)
+        trial = select(
+            ~rescuing, lambda: view.point.theta + _extrapolate(memory, view, length), safe
+        )
         return memory._replace(rescue=rescue, rescuing=rescuing), trial
 
     def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
@@ -57,9 +64,10 @@ class Anderson(FullBatch):
         helped, slow = (rate < 3, False) if _is_wide(view) else (rate < 1, rate > 0.6)
         if not _is_wide(view):
             helped &= _descends(view, trial)
-        rescue, searched = newton.Newton().review(memory.rescue, view, trial)
-        review = choose(
-            memory.rescuing, searched, Review(helped, ~helped | slow, np.False_, np.False_)
+        rescue, review = select(
+            memory.rescuing,
+            lambda: newton.Newton().review(memory.rescue, view, trial),
+            (memory.rescue, Review(helped, ~helped | slow, np.False_, np.False_)),
         )
 
         def remember(past: Array, new: Array) -> Array:
@@ -69,7 +77,7 @@ class Anderson(FullBatch):
         return Memory(
             remember(memory.moves, trial.theta - point.theta),
             remember(memory.changes, trial.value - point.value),
-            choose(memory.rescuing, rescue, memory.rescue),
+            rescue,
             rescuing=~review.accept,
         ), review
 

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 
-from jaxroot.data.resident import add_compensated
-from jaxroot.numerics.counter import Counter
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import add_compensated
+from jaxroot.core.counter import Counter
 
 
 class Average(NamedTuple):
@@ -23,7 +23,7 @@ class Average(NamedTuple):
 
     @classmethod
     def empty(cls, theta: Array) -> "Average":
-        zeros = jnp.zeros_like(theta)
+        zeros = xp.zeros_like(theta)
         return cls(Counter(), theta, zeros, zeros, zeros)
 
     def including(self, iterates: Array, counted: Array) -> "Average":
@@ -45,7 +45,15 @@ class Average(NamedTuple):
             squares=self.squares + shift * (change - 2 * self.moment) + jnp.sum(R**2, axis=0),
         )
 
+    def along(self, iterates: Array, counted: Array) -> Array:
+        """The mean as it stands after each row of `iterates`; the iterate, while there is none."""
+        t, counted = self.count.real(iterates.dtype), counted[:, None]
+        s = t + jnp.cumsum(counted, axis=0, dtype=iterates.dtype)
+        mean = jnp.where(t == 0, iterates[jnp.argmax(counted)], self.mean)
+        sums = jnp.cumsum(jnp.where(counted, iterates - mean + self.error, 0), axis=0)
+        return jnp.where(s > 0, mean + (sums / jnp.maximum(s, 1) - self.error), iterates)
+
     def random_scale(self) -> Array:
         """√(V̂ⱼⱼ/t), where V̂ = t⁻² Σ RₛRₛᵀ. It is not a standard error."""
         t = self.count.real(self.mean.dtype)
-        return jnp.sqrt(jnp.maximum(self.squares, 0) / t) / t
+        return xp.sqrt(xp.maximum(self.squares, 0) / t) / t

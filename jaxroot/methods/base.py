@@ -1,42 +1,37 @@
 """What a method is.
 
 A full-batch method is a state machine that never sees data. It proposes a point, the driver
-evaluates G there, and the method reviews the result. So the same code runs inside a compiled loop
-on arrays and from Python over a stream.
+evaluates G there, and the method reviews the result. So the same code runs in NumPy on the
+host, and inside `lax.while_loop` under `jit`.
 """
 
-from dataclasses import MISSING, field, fields
 from typing import Any, ClassVar, NamedTuple
 
-import jax
-import numpy as np
-
-from jaxroot.equations.parameters import Layout
-from jaxroot.numerics.arrays import Array
-from jaxroot.numerics.control import is_traced
-from jaxroot.numerics.scatter import Scatter
+from jaxroot.core.arrays import Array
+from jaxroot.core.layout import Layout
+from jaxroot.core.scatter import Scatter
 
 
 class Point(NamedTuple):
     theta: Array
     value: Array  # G
-    loss: Any  # None if there is no loss
+    loss: Array  # None if there is no loss
 
 
 class View(NamedTuple):
     """What is known at the last accepted point. A and Σ may be from an earlier one."""
 
     point: Point
-    jacobian: Any  # a `Jacobian`, or a `DiagonalJacobian` on wide problems
+    jacobian: Any  # a `Jacobian`, or on a wide problem a `DiagonalJacobian`
     scatter: Scatter
     steps: Array
 
 
 class Review(NamedTuple):
-    accept: Any
-    refresh: Any = False  # have A formed at the accepted point before the next proposal
-    stuck: Any = False  # nothing is left to try
-    diverged: Any = False
+    accept: Array
+    refresh: Array = False  # have A formed at the accepted point before the next proposal
+    stuck: Array = False  # nothing is left to try
+    diverged: Array = False
 
 
 class Method:
@@ -69,51 +64,3 @@ class FullBatch(Method):
 
     def review(self, memory: Any, view: View, trial: Point) -> tuple[Any, Review]:
         raise NotImplementedError
-
-
-def static(default: Any = MISSING) -> Any:
-    """A setting that shapes the compiled program."""
-    return field(default=default, metadata={"static": True})
-
-
-def settings(cls: Any) -> Any:
-    """Register a frozen dataclass as a pytree that is checked only when a user builds it.
-
-    JAX rebuilds pytrees around placeholders, which `__post_init__` must not see.
-    """
-    fixed = [f.name for f in fields(cls) if f.metadata.get("static")]
-    traced = [f.name for f in fields(cls) if not f.metadata.get("static")]
-
-    def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        return [vars(self)[name] for name in traced], tuple(vars(self)[name] for name in fixed)
-
-    def unflatten(values: tuple[Any, ...], leaves: Any) -> Any:
-        self = object.__new__(cls)
-        vars(self).update(zip([*fixed, *traced], [*values, *leaves], strict=True))
-        return self
-
-    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
-    return cls
-
-
-def check_positive(value: Any, name: str) -> None:
-    if value is None or is_traced(value):
-        return
-    array = np.asarray(value)
-    if array.dtype.kind not in "fiu" or array.ndim:
-        raise TypeError(f"`{name}` must be a number, not {value!r}.")
-    if not 0 < array < np.inf:
-        raise ValueError(f"`{name}` must be positive and finite, not {value}.")
-
-
-def check_level(level: Any) -> None:
-    check_positive(level, "level")
-    if not is_traced(level) and (level is None or level >= 1):
-        raise ValueError(f"`level` must be between 0 and 1, such as 0.95, not {level!r}.")
-
-
-def check_count(value: Any, name: str, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"`{name}` must be a whole number, not {value!r}.")
-    if value < least:
-        raise ValueError(f"`{name}` must be at least {least}, not {value}.")

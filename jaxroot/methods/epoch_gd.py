@@ -5,13 +5,17 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxroot.equations.parameters import Layout
-from jaxroot.methods.base import Method, check_count, check_positive, settings, static
-from jaxroot.methods.stochastic import Stochastic, check_key, check_projection, flat_projection
-from jaxroot.numerics.control import choose
-from jaxroot.numerics.counter import Counter
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.checks import check_count, check_positive
+from jaxroot.core.control import choose
+from jaxroot.core.counter import Counter
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.core.shuffle import check_key
+from jaxroot.methods.base import Method
+from jaxroot.methods.stochastic import Stochastic, check_projection, flat_projection
 
 _FIRST_LENGTH, _LONGEST = 4, 2**30
 
@@ -65,7 +69,7 @@ class EpochGD(Stochastic):
 
     def init(self, theta: Array) -> tuple[Array, Memory]:
         theta = self.projection(theta)
-        return theta, Memory(theta, jnp.zeros_like(theta), jnp.int32(0), jnp.int32(_FIRST_LENGTH))
+        return theta, Memory(theta, xp.zeros_like(theta), np.int32(0), np.int32(_FIRST_LENGTH))
 
     def rate(self, count: Counter, dtype: Any) -> Array:
         return jnp.asarray(_FIRST_LENGTH / (self.lam * self.batch_size), dtype)

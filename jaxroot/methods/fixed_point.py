@@ -5,13 +5,15 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.equations.parameters import Layout
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import when
+from jaxroot.core.floats import all_finite, epsilon, irregular, or_one
+from jaxroot.core.layout import Layout
+from jaxroot.core.preconditioner import largest_eigenvalue, times_Q
+from jaxroot.core.pytrees import settings
 from jaxroot.methods.anderson import Anderson
-from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
-from jaxroot.methods.recursion import Recursion, times_Q
-from jaxroot.numerics.arrays import Array, xp
-from jaxroot.numerics.control import repeat, when
-from jaxroot.numerics.floats import all_finite, epsilon, irregular, or_one
+from jaxroot.methods.base import FullBatch, Method, Point, Review, View
+from jaxroot.methods.recursion import Recursion
 
 
 class Memory(NamedTuple):
@@ -51,7 +53,11 @@ class FixedPoint(Recursion, FullBatch):
         least = xp.minimum(memory.least, xp.linalg.norm(push))
         if self.step is not None:
             return Memory(memory.step, least), self.update(theta, value, view.steps)
-        step = when(memory.step == 0, lambda: 1 / self._largest_eigenvalue(view), memory.step)
+
+        def first_step() -> Array:
+            return 1 / or_one(largest_eigenvalue(self.Q, view.jacobian.matrix, irregular(theta)))
+
+        step = when(memory.step == 0, first_step, memory.step)
         return Memory(step, least), theta + step * push
 
     def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
@@ -67,11 +73,3 @@ class FixedPoint(Recursion, FullBatch):
         accept |= xp.linalg.norm(moved) < 0.5 * xp.linalg.norm(before)
         step = xp.where(accept, memory.step, memory.step / 2)
         return memory._replace(step=step), Review(accept, diverged=accept & (growth > 1e6))
-
-    def _largest_eigenvalue(self, view: View) -> Array:
-        matrix = view.jacobian.matrix
-
-        def power(_: int, vector: Array) -> Array:
-            return times_Q(self.Q, times_Q(matrix, vector / or_one(xp.linalg.norm(vector))))
-
-        return or_one(xp.linalg.norm(repeat(20, power, irregular(view.point.theta))))

@@ -5,16 +5,19 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.methods.base import FullBatch, Point, Review, View, check_count, settings, static
+from jaxroot.core.arrays import Array, overwrite, put, xp
+from jaxroot.core.checks import check_count
+from jaxroot.core.control import choose, select, when
+from jaxroot.core.floats import or_one
+from jaxroot.core.pytrees import settings, static
+from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.methods.search import Line
-from jaxroot.numerics.arrays import Array, put, xp
-from jaxroot.numerics.control import repeat, when
-from jaxroot.numerics.floats import or_one
 
 
 class Memory(NamedTuple):
     moves: Array  # s: a ring of recent changes of θ
     changes: Array  # y: the changes of the gradient that they caused
+    overlaps: Array  # sᵢ·yⱼ, where pair j is the newer
     weights: Array  # 1/(s·y), or 0 for an unused slot
     newest: Array
     line: Line
@@ -38,15 +41,16 @@ class LBFGS(FullBatch):
         check_count(self.memory, "memory")
 
     def start(self, view: View) -> Memory:
-        zeros = xp.zeros_like(view.point.theta, shape=(self.memory, view.point.theta.size))
-        line, zero = Line.along(zeros[0], zeros[0]), np.int32(0)
-        return Memory(zeros, zeros, zeros[:, 0], zero, line, np.bool_(False), zero)
+        theta, m = view.point.theta, self.memory
+        shapes = (m, theta.size), (m, theta.size), (m, m), (m,)
+        tables = (xp.zeros_like(theta, shape=shape) for shape in shapes)
+        return Memory(*tables, np.int32(0), Line.along(theta, theta), np.False_, np.int32(0))
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         def aim() -> Line:
             direction = _two_loops(memory, view, _sign(view) * view.point.value)
             # Where A is zero, nothing says which sign H was written with.
-            direction = xp.where(memory.failures > 1, -direction, direction)
+            direction = select(memory.failures > 1, lambda: -direction, direction)
             return Line.along(direction, direction)
 
         line = when(~memory.searching, aim, memory.line)
@@ -56,16 +60,19 @@ class LBFGS(FullBatch):
         line, accept, failed = memory.line.judge(view.point, trial)
         move = trial.theta - view.point.theta
         change = _sign(view) * (view.point.value - trial.value)
-        keep = accept & (move @ change > 0)
+        keep = accept & ((curvature := move @ change) > 0)
         slot = (memory.newest + keep) % self.memory
 
         def store(ring: Array, new: Array) -> Array:
-            return put(ring, slot, xp.where(keep, new, ring[slot]))
+            return overwrite(ring, slot, choose(keep, new, ring[slot]))
 
         failures = xp.where(accept, 0, memory.failures + failed)
-        weights = xp.where(failed, 0, store(memory.weights, 1 / (move @ change)))
+        weights = xp.where(failed, 0, store(memory.weights, 1 / curvature))
         moves, changes = store(memory.moves, move), store(memory.changes, change)
-        memory = Memory(moves, changes, weights, slot, line, ~accept & ~failed, failures)
+        overlaps = select(
+            keep, lambda: put(memory.overlaps.T, slot, moves @ change).T, memory.overlaps
+        )
+        memory = Memory(moves, changes, overlaps, weights, slot, line, ~accept & ~failed, failures)
         # Curvature changes most in the first steps: form A again after 4, 16, 64, … of them.
         due = accept & xp.any(view.steps + 1 == 4 ** np.arange(1, 8))
         return memory, Review(accept, refresh=due | failed, stuck=failures > 2)
@@ -76,21 +83,19 @@ def _sign(view: View) -> Array | int:
 
 
 def _two_loops(memory: Memory, view: View, downhill: Array) -> Array:
-    """The inverse Hessian that the stored pairs imply, times `downhill` (Nocedal's recursion)."""
-    moves, changes, weights = memory.moves, memory.changes, memory.weights
-    size = len(weights)
+    """The inverse Hessian that the stored pairs imply, times `downhill`.
 
-    def strip(age: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        vector, shares = state
-        slot = (memory.newest - age) % size
-        share = weights[slot] * (moves[slot] @ vector)
-        return vector - share * changes[slot], put(shares, slot, share)
+    Each loop of Nocedal's recursion is a triangular system in the pairs' overlaps. Solving those
+    leaves only four products with the long vectors.
+    """
+    moves, changes, overlaps, weights = memory[:4]
+    age = (memory.newest - np.arange(len(weights))) % len(weights)
+    newer = xp.where(age[:, None] > age, overlaps, 0)
+    identity = np.eye(len(weights), dtype=weights.dtype)
 
-    def restore(count: Array, vector: Array) -> Array:
-        slot = (memory.newest + 1 + count) % size
-        return vector + (shares[slot] - weights[slot] * (changes[slot] @ vector)) * moves[slot]
-
-    vector, shares = repeat(size, strip, (downhill, xp.zeros_like(weights)))
+    shares = xp.linalg.solve(identity + weights[:, None] * newer, weights * (moves @ downhill))
     last = changes[memory.newest]
     stiffness = or_one(weights[memory.newest] * (last @ view.jacobian.downhill(last)))
-    return repeat(size, restore, view.jacobian.downhill(vector) / stiffness)
+    vector = view.jacobian.downhill(downhill - shares @ changes) / stiffness
+    target = shares - weights * (changes @ vector)
+    return vector + xp.linalg.solve(identity + weights[:, None] * newer.T, target) @ moves

@@ -5,13 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.equations.parameters import Layout
-from jaxroot.equations.problem import WIDE
-from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
-from jaxroot.methods.lbfgs import LBFGS
-from jaxroot.numerics.arrays import Array, solve_lower, xp
-from jaxroot.numerics.control import loop
-from jaxroot.numerics.floats import all_finite, epsilon, or_one
+from jaxroot.core.arrays import Array, solve_lower, xp
+from jaxroot.core.control import loop
+from jaxroot.core.floats import all_finite, epsilon, or_one
+from jaxroot.core.pytrees import settings
+from jaxroot.methods.base import FullBatch, Point, Review, View
 
 # The first step may change θ by this share of itself. A bolder one can send a rate off to where
 # the curve no longer depends on it, and there is no way back from there.
@@ -33,9 +31,6 @@ class LevenbergMarquardt(FullBatch):
 
     max_steps: ClassVar[int] = 5000
     always_refreshes: ClassVar[bool] = True
-
-    def bind(self, layout: Layout) -> Method:
-        return self if layout.size <= WIDE else LBFGS()
 
     def start(self, view: View) -> Memory:
         zeros = xp.zeros_like(view.point.theta)

@@ -5,14 +5,15 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.equations.parameters import Layout
-from jaxroot.equations.problem import refuse_wide
-from jaxroot.methods.base import FullBatch, Method, Point, Review, View, settings
+from jaxroot.core.arrays import Array, solve_lower, xp
+from jaxroot.core.checks import refuse_wide
+from jaxroot.core.control import select, when
+from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.jacobian import DiagonalJacobian, distance
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings
+from jaxroot.methods.base import FullBatch, Method, Point, Review, View
 from jaxroot.methods.search import Line
-from jaxroot.numerics.arrays import Array, solve_lower, xp
-from jaxroot.numerics.control import choose, when
-from jaxroot.numerics.floats import epsilon, or_one
-from jaxroot.numerics.jacobian import DiagonalJacobian, distance
 
 # The directions that are searched from one point, in this order, until one gives a step.
 _NEWTON, _DAMPED, _OPPOSITE = range(3)
@@ -51,7 +52,7 @@ class Newton(FullBatch):
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         aim = _aim_by_diagonal if isinstance(view.jacobian, DiagonalJacobian) else _aim
-        memory = choose(memory.searching, memory, aim(memory, view))
+        memory = select(~memory.searching, lambda: aim(memory, view), memory)
         return memory, memory.line.trial(view.point)
 
     def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxroot.methods.base import Point, Review, View, settings
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.pytrees import settings
+from jaxroot.methods.base import Point, Review, View
 from jaxroot.methods.newton import Memory, Newton
-from jaxroot.numerics.arrays import Array, xp
 
 
 @settings

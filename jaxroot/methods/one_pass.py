@@ -7,32 +7,20 @@ leaves out is estimated on the pilot, which is kept: the equation that is solved
 """
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
-from jaxroot.equations.parameters import Layout
-from jaxroot.equations.problem import Means, precisely, refuse_wide
-from jaxroot.methods.base import Method, check_count, settings, static
-from jaxroot.methods.stochastic import check_key
-from jaxroot.numerics.jacobian import Jacobian
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.checks import check_count, refuse_wide
+from jaxroot.core.jacobian import Jacobian
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.core.shuffle import check_key
+from jaxroot.methods.base import Method
 
-
-class Sums(NamedTuple):
-    n: Array
-    mass: Array
-    value: Array  # Σ H
-    jacobian: Array  # Σ ∂H/∂θ
-    scatter: Array  # Σ HHᵀ
-
-    def means(self) -> Means:
-        scatter = self.scatter / self.mass * (self.n / self.mass)
-        return Means(self.n, self.value / self.mass, None, self.jacobian / self.mass, scatter)
-
-    def at(self, shift: Array) -> "Sums":
-        return self._replace(value=self.value + self.jacobian @ shift)
+# The `Sums` of an equation: n, mass, value, jacobian and scatter.
+Sums: TypeAlias = Any
 
 
 class Memory(NamedTuple):
@@ -77,17 +65,15 @@ class OnePass(Method):
         return self
 
 
-@jax.jit
-@precisely
 def update(memory: Memory, batch: Sums, pilot: Sums, max_steps: Any) -> Memory:
     """Take in a batch, and make a Newton step. Both sums are at the current θ."""
-    plain = jax.tree.map(jnp.add, memory.plain, batch)
-    proxy = jax.tree.map(jnp.add, memory.proxy, _scaled(pilot, batch.mass))
+    plain = jax.tree.map(xp.add, memory.plain, batch)
+    proxy = jax.tree.map(xp.add, memory.proxy, _scaled(pilot, batch.mass))
     sums = corrected(Memory(memory.theta, plain, proxy, memory.steps), pilot)
     moves = memory.steps < max_steps
-    theta = memory.theta + jnp.where(moves, Jacobian.of(sums.jacobian).newton(sums.value), 0)
+    theta = memory.theta + xp.where(moves, Jacobian.of(sums.jacobian).newton(sums.value), 0)
     shift = theta - memory.theta
-    return Memory(theta, plain.at(shift), proxy.at(shift), memory.steps + moves)
+    return Memory(theta, _moved(plain, shift), _moved(proxy, shift), memory.steps + moves)
 
 
 def corrected(memory: Memory, pilot: Sums) -> Sums:
@@ -95,6 +81,10 @@ def corrected(memory: Memory, pilot: Sums) -> Sums:
     plain, now = memory.plain, _scaled(pilot, memory.plain.mass)
     sums = jax.tree.map(lambda plain, now, then: plain + (now - then), plain, now, memory.proxy)
     return sums._replace(n=plain.n, mass=plain.mass)
+
+
+def _moved(sums: Sums, shift: Array) -> Sums:
+    return sums._replace(value=sums.value + sums.jacobian @ shift)
 
 
 def _scaled(sums: Sums, mass: Array) -> Sums:

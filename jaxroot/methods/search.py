@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.floats import all_finite, epsilon
 from jaxroot.methods.base import Point
-from jaxroot.numerics.arrays import Array, xp
-from jaxroot.numerics.floats import all_finite, epsilon
 
 _MAX_TRIES = 30
 

@@ -6,22 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
-from jaxroot.data.walk import ORDERS
-from jaxroot.equations.graph import Traced, trace
-from jaxroot.equations.parameters import Layout
-from jaxroot.methods.base import Method, check_count, settings, static
-from jaxroot.methods.recursion import Recursion, times_Q
-from jaxroot.methods.stochastic import (
-    Stochastic,
-    check_choice,
-    check_key,
-    check_projection,
-    flat_projection,
-)
-from jaxroot.numerics.control import is_traced
-from jaxroot.numerics.counter import Counter
+from jaxroot.core.arrays import Array
+from jaxroot.core.checks import check_choice, check_count, check_limit
+from jaxroot.core.control import known, surely
+from jaxroot.core.counter import Counter
+from jaxroot.core.graph import Traced, trace
+from jaxroot.core.layout import Layout
+from jaxroot.core.preconditioner import times_Q
+from jaxroot.core.pytrees import settings, static
+from jaxroot.core.shuffle import ORDERS, check_key
+from jaxroot.methods.base import Method
+from jaxroot.methods.recursion import Recursion
+from jaxroot.methods.stochastic import Stochastic, check_projection, flat_projection
 
 
 @settings
@@ -69,14 +66,13 @@ class SGD(Recursion, Stochastic):
         check_choice(self.order, "order", ORDERS)
         check_key(self.key)
         check_projection(self.projection)
-        if self.epochs is not None and not is_traced(self.epochs):
-            check_count(self.epochs, "epochs")
+        check_limit(self.epochs, "epochs")
         if self.average not in (None, False, True):
             raise TypeError("`average` is True or False. `burn_in` says when averaging starts.")
-        if not is_traced(self.burn_in):
+        if known(self.burn_in) is not None or self.burn_in is None:
             check_count(self.burn_in, "burn_in", least=0)
-            if self.burn_in and self.averages_from is None:
-                raise ValueError("`burn_in` delays averaging, so it needs `average=True`.")
+        if self.averages_from is None and surely(self.burn_in > 0):
+            raise ValueError("`burn_in` delays averaging, so it needs `average=True`.")
         if self.optimizer is None:
             return
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):

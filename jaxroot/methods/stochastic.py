@@ -4,14 +4,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 
-from jaxroot.equations.graph import Traced, trace
-from jaxroot.equations.parameters import Layout
+from jaxroot.core.arrays import Array
+from jaxroot.core.counter import Counter
+from jaxroot.core.graph import Traced, trace
+from jaxroot.core.layout import Layout
 from jaxroot.methods.base import Method
-from jaxroot.numerics.counter import Counter
 
 
 class Stochastic(Method):
@@ -66,18 +64,3 @@ def check_projection(projection: Any) -> None:
             "`projection` must be a function of θ, such as "
             f"optax.projections.projection_non_negative, not {projection!r}."
         )
-
-
-def check_key(key: Any) -> None:
-    if key is None:
-        return
-    array = key if isinstance(key, Array) else np.asarray(key)
-    is_raw = array.dtype == np.uint32 and array.shape == (2,)
-    kinds = jax.dtypes.prng_key, jnp.integer
-    if not is_raw and (array.ndim or not any(jnp.issubdtype(array.dtype, k) for k in kinds)):
-        raise TypeError(f"`key` must be one jax.random.key or an integer seed, not {key!r}.")
-
-
-def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -4,15 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
-
-from jaxroot.equations.problem import precisely
-from jaxroot.methods.base import Point, View, settings
-from jaxroot.methods.recursion import times_Q
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.floats import irregular, or_one
+from jaxroot.core.preconditioner import largest_eigenvalue, times_Q
+from jaxroot.core.pytrees import settings
+from jaxroot.methods.base import View
 from jaxroot.methods.sgd import SGD
-from jaxroot.numerics.floats import irregular, or_one
 
 # Where QA = −I, the step after t samples is _GAIN·ρ^(−1/3)·t^(−2/3), with ρ the pilot's rarity.
 # That balances the bias of a large step against the lag of the average behind a small one.
@@ -27,7 +24,7 @@ class Decay(NamedTuple):
     most: Any
 
     def __call__(self, count: Array) -> Array:
-        return jnp.minimum(self.first * (1 + count / self.knee) ** (-2 / 3), self.most)
+        return xp.minimum(self.first * (1 + count / self.knee) ** (-2 / 3), self.most)
 
 
 @settings
@@ -44,44 +41,39 @@ class Anchored(SGD):
         return super().update(theta, memory, lambda theta: total(theta) + shift, rate)
 
 
-@jax.jit
-@precisely
 def from_pilot(method: SGD, view: View, rarity: Array, samples: Array) -> SGD:
     """The first epoch, which goes on from a pilot's `samples`."""
     k, (Q, scale) = method.batch_size, _preconditioner(method, view)
-    samples = jnp.maximum(samples, 4 * rarity)
+    samples = xp.maximum(samples, 4 * rarity)
     first = _GAIN * rarity ** (-1 / 3) * samples ** (-2 / 3)
-    most = 0.5 / jnp.maximum(rarity, k)
+    most = 0.5 / xp.maximum(rarity, k)
     return _with_step(method, Decay(scale * first, samples / k, scale * most), Q)
 
 
-@jax.jit
-@precisely
 def anchored(method: SGD, view: View, rarity: Array, samples: Array, caution: Array) -> SGD:
     """A later epoch of `samples`, from a point at which G and A are known."""
     k, (Q, scale) = method.batch_size, _preconditioner(method, view)
-    step = jnp.minimum(0.25 / rarity, 0.5 / k)
+    step = xp.minimum(0.25 / rarity, 0.5 / k)
     if method.Q is None and method.projection is None:
         # An epoch shrinks the error by e^(−step·samples), and adds a share √(step·rarity) of noise.
-        step = jnp.minimum(step, jnp.maximum(0.7 * jnp.log(samples / rarity), 2) / samples)
+        step = xp.minimum(step, xp.maximum(0.7 * xp.log(samples / rarity), 2) / samples)
     chosen = {field.name: getattr(method, field.name) for field in fields(method)}
     chosen |= {"step": caution * scale * step, "Q": Q, "reduction": "sum"}
     chosen |= {"average": False, "burn_in": 0}
-    return Anchored(**chosen, anchor=Point(view.point.theta, view.point.value, None))
+    return Anchored(**chosen, anchor=view.point._replace(loss=None))
 
 
-@jax.jit
 def from_diagonal(method: SGD, diagonal: Array, penalty: Array, caution: Array) -> SGD:
     """For a wide problem, from the diagonal of A alone, of which `penalty` is in every entry.
 
     Q stays a number, so that a penalty shrinks every parameter alike and sparse updates are cheap.
     """
     k, d = method.batch_size, diagonal.size
-    sign = jnp.where(jnp.sum(jnp.sign(diagonal)) > 0, -1, 1).astype(diagonal.dtype)
-    sizes = jnp.abs(times_Q(method.Q, diagonal))
+    sign = xp.where(xp.sum(xp.sign(diagonal)) > 0, -1, 1).astype(diagonal.dtype)
+    sizes = xp.abs(times_Q(method.Q, diagonal))
     # The trace is the mean curvature of one row, and bounds that of G.
-    trace = or_one(jnp.sum(jnp.maximum(sizes - penalty, 0)) + penalty)
-    knee = trace / jnp.maximum(trace / d, penalty)
+    trace = or_one(xp.sum(xp.maximum(sizes - penalty, 0)) + penalty)
+    knee = trace / xp.maximum(trace / d, penalty)
     step = Decay(caution * 0.5 / trace, knee / k, caution / (k * trace))
     return _with_step(method, step, sign if method.Q is None else method.Q)
 
@@ -98,9 +90,4 @@ def _preconditioner(method: SGD, view: View) -> tuple[Any, Any]:
         return -jacobian.inverse, 1.0
     # A Euclidean projection has the right fixed point only if Q is a multiple of the identity.
     Q = jacobian.sign if method.Q is None else method.Q
-
-    def power(_: int, vector: Array) -> Array:
-        return times_Q(Q, jacobian.matrix @ (vector / or_one(jnp.linalg.norm(vector))))
-
-    largest = jnp.linalg.norm(lax.fori_loop(0, 20, power, irregular(view.point.theta)))
-    return Q, 1 / or_one(largest)
+    return Q, 1 / or_one(largest_eigenvalue(Q, jacobian.matrix, irregular(view.point.theta)))

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.methods.base import settings, static
+from jaxroot.core.arrays import Array, pick
+from jaxroot.core.checks import RowError
+from jaxroot.core.control import known, on_host, surely
+from jaxroot.core.pytrees import settings, static
+from jaxroot.equations.base import Likelihood
 from jaxroot.models.linear import LinearModel
-from jaxroot.numerics.control import is_traced
 
 
 @settings
@@ -30,7 +32,7 @@ class Logistic(LinearModel):
     def recode(self, y: Any, whole: bool) -> Any:
         if self.classes:
             y = _positions(y, self.classes)
-        if is_traced(y):
+        if known(y) is None:
             # −1 beside 0 is a third class. It cannot be refused, so becomes a label that gives NaN.
             signed = whole and y.dtype.kind in "if"
             return jnp.where((y == -1) & jnp.any(y == 0), 2, y) if signed else y
@@ -45,6 +47,9 @@ class Logistic(LinearModel):
         if whole and len(labels) and ones in (0, len(labels)):
             raise ValueError("y holds only one class, and logistic regression needs both.")
         return y
+
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.l2)
 
     def predict_proba(self, theta: Any, X: Any, offset: Any = None) -> Array:
         """The probability of the positive class, for each row of X."""
@@ -89,13 +94,16 @@ class Softmax(LinearModel):
 
     def recode(self, y: Any, whole: bool) -> Any:
         y = _positions(y, self.classes)
-        if whole and len(y) and not is_traced(y):
+        if whole and len(y) and known(y) is not None:
             counts = np.bincount(y, minlength=len(self.classes))
             if np.count_nonzero(counts) == 1:
                 raise ValueError("y holds only one class, and softmax regression needs more.")
             if not counts.all() and (self.intercept or not self.has_unique_root()):
                 raise ValueError(f"No row of y has the class {self.classes[counts.argmin()]!r}.")
         return y
+
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.l2)
 
     def predict_proba(self, theta: Any, X: Any, offset: Any = None) -> Array:
         """The (rows, K) probabilities, with the classes in their given order."""
@@ -143,7 +151,7 @@ def softmax(
     """
     named = _distinct(range(classes) if isinstance(classes, int | np.integer) else classes)
     model = Softmax(named, bool(reference), l2=l2, intercept=bool(intercept))
-    if not reference and not is_traced(l2) and l2 == 0:
+    if not reference and surely(l2 == 0):
         raise ValueError("With reference=False, θ is only determined if `l2` is positive.")
     return model
 
@@ -162,7 +170,7 @@ def _distinct(classes: Any) -> tuple[Any, ...]:
 
 def _positions(y: Any, classes: tuple[Any, ...]) -> Any:
     """Each label's place among `classes`. Under jit an unknown one gets a place past the end."""
-    if is_traced(y):
+    if known(y) is None:
         matches = y[:, None] == jnp.asarray(classes)
         return jnp.where(matches.any(axis=1), matches.argmax(axis=1), len(classes))
     y = np.asarray(y)
@@ -173,9 +181,10 @@ def _positions(y: Any, classes: tuple[Any, ...]) -> Any:
         places[y == label] = place
     if (unknown := np.flatnonzero(places < 0)).size:
         _refuse_missing(y)
-        raise ValueError(
-            f"y holds {y[unknown[:1]].tolist()[0]!r} in row {unknown[0]}, which is not among the "
-            f"classes {list(classes)}. Give the labels as `classes=`."
+        raise RowError(
+            f"y holds {y[unknown[:1]].tolist()[0]!r}",
+            unknown[0],
+            f", which is not among the classes {list(classes)}. Give the labels as `classes=`.",
         )
     return places
 
@@ -186,13 +195,13 @@ def _refuse_missing(y: np.ndarray) -> None:
     else:
         missing = ~np.isfinite(y) if y.dtype.kind == "f" else np.zeros(0, bool)
     if missing.any():
-        raise ValueError(f"y holds {y[missing.argmax()]} in row {missing.argmax()}, not a label.")
+        raise RowError(f"y holds {y[missing.argmax()]}", missing.argmax(), ", not a label.")
 
 
 def _labels(places: Array, classes: tuple[Any, ...]) -> Any:
     if classes == tuple(range(len(classes))):
         return places
-    return (jnp if is_traced(places) else np).asarray(classes)[places]
+    return pick(np.asarray(classes), on_host(places))
 
 
 def _some(labels: np.ndarray) -> str:

@@ -5,15 +5,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.tree_util import Partial
 
-from jaxroot.methods.base import settings
+from jaxroot.core.arrays import Array
+from jaxroot.core.checks import RowError
+from jaxroot.core.control import known
+from jaxroot.core.pytrees import settings
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM, glm
 from jaxroot.models.regression import LeastSquares
 from jaxroot.models.stacks import Stack, as_blocks
-from jaxroot.numerics.control import is_traced
 
 
 @settings
@@ -24,11 +25,11 @@ class Effect(Stack):
             raise TypeError(
                 "A treatment effect takes its data as (covariates, treatment, outcome)."
             )
-        if not is_traced(rows[1]):
+        if known(rows[1]) is not None:
             treated = np.asarray(rows[1]).reshape(-1)
             if (bad := np.flatnonzero((treated != 0) & (treated != 1))).size:
-                raise ValueError(
-                    f"The treatment must be 0 or 1, but is {treated[bad[0]]} in row {bad[0]}."
+                raise RowError(
+                    f"The treatment must be 0 or 1, but is {treated[bad[0]]}", bad[0], "."
                 )
             if whole and len(treated) and treated.min() == treated.max():
                 raise ValueError(

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.scipy import special
+
+from jaxroot.core.arrays import Array
 
 
 class Link(NamedTuple):

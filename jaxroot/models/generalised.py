@@ -4,16 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
+from jax.tree_util import Partial
 
-from jaxroot.equations.model import Model
-from jaxroot.methods.base import check_positive, settings, static
+from jaxroot.core.arrays import Array
+from jaxroot.core.checks import RowError, check_positive
+from jaxroot.core.control import known
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.models import families
 from jaxroot.models.linear import LinearModel
-from jaxroot.numerics.control import is_traced
 
 # Each family, its default link, and the p of V = μᵖ where that is fixed.
 _FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
@@ -30,7 +33,7 @@ _FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
 @settings
 @dataclass(frozen=True)
 class GLM(LinearModel):
-    family: Any = static(families.Gaussian)  # noqa: RUF009
+    family: Any = static(families.Gaussian)
     link: str = static("identity")
     shape: Any = None  # the negative binomial's α, or the p of V = μᵖ
     level: Any = None  # the mean of y, where the start needs it
@@ -47,14 +50,12 @@ class GLM(LinearModel):
         return self._family.loss(eta, y.astype(eta.dtype))
 
     def recode(self, y: Any, whole: bool) -> Any:
-        if is_traced(y) or y.dtype.kind not in "biuf":
+        if known(y) is None or y.dtype.kind not in "biuf":
             return y
         values = np.asarray(y)
         if (bad := np.flatnonzero(~self.family.allows(values) & ~np.isnan(values))).size:
-            raise ValueError(
-                f"The responses of this family must be {self.family.responses}, but y is "
-                f"{values[bad[0]]} in row {bad[0]}."
-            )
+            rule = f"The responses of this family must be {self.family.responses}"
+            raise RowError(f"{rule}, but y is {values[bad[0]]}", bad[0], ".")
         return y
 
     def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
@@ -73,13 +74,16 @@ class GLM(LinearModel):
             return self
         return replace(self, level=moments(lambda row: (jnp.ones(1, int), row[1][None])))
 
-    def companions(self) -> dict[str, Callable[..., Any]]:
-        return {} if self.level is None else {"start 1": jax.tree_util.Partial(GLM._flat, self)}
+    def structure(self, layout: Layout) -> Structure:
+        starts = () if self.level is None else (Partial(GLM._flat, self),)
+        return Structure(starts, unique=self.has_unique_root())
 
-    def dispersion(self, row: Any, theta: Array) -> Array | None:
-        """The squared Pearson residual, or None if the family's dispersion is 1."""
-        if not self.family.free_dispersion:
-            return None
+    def likelihood(self) -> Likelihood:
+        dispersion = Partial(GLM.dispersion, self) if self.family.free_dispersion else None
+        return Likelihood(self.l2, dispersion, Partial(GLM.information, self))
+
+    def dispersion(self, row: Any, theta: Array) -> Array:
+        """The squared Pearson residual."""
         mean = self.mean(row, theta)
         return (row[1] - mean) ** 2 / self._family.variance(mean)
 
@@ -172,7 +176,7 @@ class _QuasiPoisson(families.Poisson):
 
 
 def _tweedie(power: float) -> type[families.Family]:
-    if is_traced(power):
+    if known(power) is None:
         raise TypeError("`power` decides which responses are possible, so cannot be traced.")
     if not (power == 0 or 1 <= power < np.inf):
         raise ValueError(f"`power` must be 0 or at least 1, not {power}.")

@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax.tree_util import Partial
 
-from jaxroot.equations.model import Model
-from jaxroot.equations.problem import precisely, refuse_wide
-from jaxroot.methods.base import settings
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.checks import refuse_wide
+from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.pytrees import settings
+from jaxroot.equations.base import Likelihood, Model
+from jaxroot.equations.parts import Selectable
 from jaxroot.models.regression import LeastSquares
-from jaxroot.numerics.floats import epsilon, or_one
 
 
 @settings
 @dataclass(frozen=True)
-class TwoStage(Model):
+class TwoStage(Selectable):
     """H = x̂·(y − x·θ), where x̂ = z·`first` is the projection of x on the instruments."""
 
     linear: LeastSquares
@@ -63,6 +64,9 @@ class TwoStage(Model):
         """The structural prediction x·θ for each row of X."""
         return self.linear.predict(theta, X)
 
+    def likelihood(self) -> Likelihood:
+        return Likelihood(dispersion=Partial(TwoStage.dispersion, self))
+
     def dispersion(self, row: Any, theta: Array) -> Array:
         return self._error(row, theta) ** 2
 
@@ -75,14 +79,12 @@ class TwoStage(Model):
         return jnp.append(factor, scaled) if self.linear.intercept else scaled
 
 
-@jax.jit
-@precisely
 def _project(moments: Array) -> Array:
     """(ZᵀZ)⁺ZᵀX from [ZᵀZ, ZᵀX]. Redundant instruments do not change the projection."""
     count = len(moments)
-    units = 1 / jnp.sqrt(or_one(jnp.diagonal(moments)))[:, None]
+    units = 1 / xp.sqrt(or_one(xp.diagonal(moments)))[:, None]
     gram = units * moments[:, :count] * units.T
-    inverse = jnp.linalg.pinv(gram, rtol=count * epsilon(gram), hermitian=True)
+    inverse = xp.linalg.pinv(gram, rtol=count * epsilon(gram), hermitian=True)
     return units * (inverse @ (units * moments[:, count:]))
 
 

@@ -4,22 +4,24 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax import Array
 
+from jaxroot.core.arrays import Array
+from jaxroot.core.control import as_numbers, known, surely
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.pytrees import static
 from jaxroot.data.frames import column_names
 from jaxroot.data.table import as_array, is_typed_out
-from jaxroot.equations.model import Model
+from jaxroot.equations.base import Structure
 from jaxroot.equations.parameters import Names
-from jaxroot.equations.setup import Estimate
-from jaxroot.methods.base import static
-from jaxroot.numerics.control import is_traced
+from jaxroot.equations.parts import Selectable
 
 
 @dataclass(frozen=True)
-class LinearModel(Model):
+class LinearModel(Selectable):
     """The mean of `loss(η, y)` plus (l2/2)·‖β‖², on data (X, y) or (X, y, offset).
 
     A subclass gives `score` = −∂loss/∂η and `loss`, and may check its responses in `recode`.
@@ -30,7 +32,7 @@ class LinearModel(Model):
     intercept: bool = static(False)
 
     def __post_init__(self) -> None:
-        if not is_traced(self.l2) and not (np.ndim(self.l2) == 0 and 0 <= self.l2 < np.inf):
+        if (l2 := known(self.l2)) is not None and not (np.ndim(l2) == 0 and 0 <= l2 < np.inf):
             raise ValueError(f"`l2` must be one finite number that is not negative, not {self.l2}.")
 
     def score(self, eta: Array, y: Array) -> Array:
@@ -81,7 +83,10 @@ class LinearModel(Model):
         return Names((("", (("intercept",), *outputs)),) * self.intercept + (slopes,))
 
     def has_unique_root(self) -> bool:
-        return not is_traced(self.l2) and bool(self.l2 > 0)
+        return surely(self.l2 > 0)
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(unique=self.has_unique_root())
 
     def linear_predictor(self, theta: Any, X: Any, offset: Any = None) -> Array:
         """η for each row of X. `theta` may be a `Solution`."""
@@ -95,7 +100,7 @@ class LinearModel(Model):
         if scipy.sparse.issparse(X):
             eta = jnp.asarray(X @ np.asarray(beta))
         else:
-            X = X if is_traced(X) else np.asarray(X, jnp.result_type(beta, float))
+            X = X if known(X) is None else np.asarray(X, jnp.result_type(beta, float))
             eta = jnp.matmul(X, beta, precision="highest")
         if offset is None:
             return self._shift(eta, theta)
@@ -117,8 +122,8 @@ class LinearModel(Model):
         return (width + self.intercept, *([len(self.outputs)] if self.outputs else []))
 
     def _checked(self, theta: Any, width: int) -> Any:
-        if is_typed_out(theta) or not isinstance(theta, Array):
-            theta = (jnp if is_traced(theta) else np).asarray(theta)
+        if is_typed_out(theta) or not isinstance(theta, jax.Array):
+            theta = as_numbers(theta)
         if theta.shape != self._shape(width):
             raise ValueError(
                 f"X has {width} columns, so θ must have shape {self._shape(width)}, not "

@@ -7,20 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
+from jaxroot.core.arrays import Array
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.pytrees import settings
 from jaxroot.data.table import as_array, is_typed_out
-from jaxroot.equations.model import Model
-from jaxroot.equations.setup import Estimate
-from jaxroot.methods.base import settings
-from jaxroot.methods.levenberg import LevenbergMarquardt
-from jaxroot.solving import gauss_newton  # noqa: F401 (registers the method with `solve`)
+from jaxroot.equations.base import Likelihood, Structure
+from jaxroot.equations.parts import Selectable
 
 
 @settings
 @dataclass(frozen=True)
-class NonlinearLeastSquares(Model):
+class NonlinearLeastSquares(Selectable):
     f: Callable[[Any, Any], Array]
 
     def with_loss(self, row: Any, theta: Any) -> tuple[Any, Array]:
@@ -37,11 +38,12 @@ class NonlinearLeastSquares(Model):
             raise TypeError("Nonlinear least squares needs data (X, y) and a start, theta0.")
         return theta
 
-    def companions(self) -> dict[str, Callable[..., Any]]:
-        return {"gauss_newton": jax.tree_util.Partial(NonlinearLeastSquares._gauss_newton, self)}
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(gauss_newton=Partial(NonlinearLeastSquares._gauss_newton, self))
 
-    def default_method(self) -> Any:
-        return LevenbergMarquardt()
+    def likelihood(self) -> Likelihood:
+        kind = NonlinearLeastSquares
+        return Likelihood(0.0, Partial(kind.dispersion, self), Partial(kind.information, self))
 
     def predict(self, theta: Any, X: Any) -> Array:
         """f(x, θ) for each row of X. `theta` may be a `Solution`."""

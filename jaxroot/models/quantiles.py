@@ -5,11 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.methods.base import settings
+from jaxroot.core.arrays import Array
+from jaxroot.core.control import known
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings
+from jaxroot.equations.base import Structure
 from jaxroot.models.linear import LinearModel
-from jaxroot.numerics.control import is_traced
 
 
 @settings
@@ -22,6 +24,9 @@ class Quantile(LinearModel):
 
     def loss(self, eta: Array, y: Array) -> Array:
         return jnp.maximum(self.tau * (y - eta), (self.tau - 1) * (y - eta))
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(unique=self.has_unique_root(), jumps=True)
 
     def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
         """The fitted quantile for each row of X."""
@@ -38,6 +43,6 @@ def quantile(tau: float = 0.5, l2: float = 0.0, intercept: bool = False) -> Quan
     >>> print(jaxroot.solve(jaxroot.models.quantile(0.5), (X, y)).theta.round(6))
     [3.]
     """
-    if not is_traced(tau) and not (np.ndim(tau) == 0 and 0 < tau < 1):
+    if known(tau) is not None and not (np.ndim(tau) == 0 and 0 < tau < 1):
         raise ValueError(f"`tau` must be one number strictly between 0 and 1, not {tau}.")
     return Quantile(tau, l2=l2, intercept=bool(intercept))

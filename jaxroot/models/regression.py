@@ -1,14 +1,15 @@
 """Linear regression."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax.tree_util import Partial
 
-from jaxroot.methods.base import settings
+from jaxroot.core.arrays import Array
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings
+from jaxroot.equations.base import Likelihood, Structure
 from jaxroot.models.linear import LinearModel
 
 
@@ -25,8 +26,15 @@ class LeastSquares(LinearModel):
         """The fitted value for each row of X."""
         return self.linear_predictor(theta, X, offset)
 
-    def companions(self) -> dict[str, Callable[..., Any]]:
-        return {"regression": jax.tree_util.Partial(LeastSquares._regression, self)}
+    def structure(self, layout: Layout) -> Structure:
+        regression = Partial(LeastSquares._regression, self)
+        return Structure(regression=regression, unique=self.has_unique_root())
+
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.l2, Partial(LeastSquares._squared_error, self))
+
+    def _squared_error(self, row: Any, theta: Array) -> Array:
+        return (row[1] - self._eta(row, theta)) ** 2
 
     def _regression(self, row: Any, theta: Array) -> tuple[Array, Array, Array]:
         """A row's design and target, and the penalty on each parameter."""

@@ -1,17 +1,19 @@
 """Huber's and Tukey's regressions, with a known or an estimated scale."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
 from jax.scipy.special import ndtr
 from jax.tree_util import Partial
 
-from jaxroot.equations.model import Model
-from jaxroot.equations.setup import Estimate
-from jaxroot.methods.base import check_positive, settings, static
+from jaxroot.core.arrays import Array
+from jaxroot.core.checks import check_positive
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.equations.base import Model, Structure
+from jaxroot.equations.parts import Selectable
 from jaxroot.models.linear import LinearModel
 
 _HUBER = 1.345
@@ -55,11 +57,8 @@ class Tukey(Huber):
     def convex(self) -> Huber:
         return Huber(_HUBER, self.scale, l2=self.l2, intercept=self.intercept)
 
-    def companions(self) -> dict[str, Callable[..., Any]]:
-        return {"start 1": Partial(Huber.with_loss, self.convex())}
-
-    def has_unique_root(self) -> bool:
-        return False
+    def structure(self, layout: Layout) -> Structure:
+        return Structure((Partial(Huber.with_loss, self.convex()),))
 
     def _room(self, residual: Array) -> Array:
         return 1 - jnp.clip(residual / (self.k * self.scale), -1, 1) ** 2
@@ -67,7 +66,7 @@ class Tukey(Huber):
 
 @settings
 @dataclass(frozen=True)
-class WithScale(Model):
+class WithScale(Selectable):
     """θ is {"coef": β, "scale": σ}, so the standard errors allow for σ being estimated."""
 
     model: Huber
@@ -95,11 +94,9 @@ class WithScale(Model):
     def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
         return (*self.model.names(row, columns), "scale")
 
-    def companions(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "start 1": Partial(WithScale._least_squares, self),
-            "start 2": Partial(WithScale._jointly_convex, self),
-        }
+    def structure(self, layout: Layout) -> Structure:
+        starts = WithScale._least_squares, WithScale._jointly_convex
+        return Structure(tuple(Partial(start, self) for start in starts))
 
     def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
         """The fitted value for each row of X."""

@@ -6,24 +6,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from jax.tree_util import Partial
 
+from jaxroot.core.arrays import Array
+from jaxroot.core.checks import WIDE
+from jaxroot.core.control import as_numbers
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.pytrees import settings
 from jaxroot.data.table import is_typed_out
-from jaxroot.equations.model import Model, as_model, is_hand_written
-from jaxroot.equations.parameters import Layout
-from jaxroot.equations.parts import OnParts
-from jaxroot.equations.problem import WIDE
-from jaxroot.equations.setup import Estimate
-from jaxroot.methods.base import settings
-from jaxroot.numerics.control import is_traced
-from jaxroot.solving.blocks import Block, InOrder, layout_of
+from jaxroot.equations.base import Block, Model, RowFunction, Structure
+from jaxroot.equations.model import as_model, is_hand_written
+from jaxroot.equations.parameters import names_of
+from jaxroot.equations.parts import OnParts, Selectable
 
 
 @settings
 @dataclass(frozen=True)
-class Stack(Model):
+class Stack(Selectable):
     blocks: dict[str, Model]  # sorted by name, as JAX orders θ
 
     def with_loss(self, *args: Any) -> tuple[Any, None]:  # type: ignore[override]
@@ -44,7 +43,7 @@ class Stack(Model):
             start = theta.get(name, 0.0 if is_hand_written(model) else None)
             start = start.theta if isinstance(start, Estimate) else start
             if is_typed_out(start):
-                start = (jnp if is_traced(start) else np).asarray(start)
+                start = as_numbers(start)
             starts[name] = _blaming(name, model.complete, row, start)
         return starts
 
@@ -56,31 +55,26 @@ class Stack(Model):
             return names
         labels: list[str] = []
         for name, model in self.blocks.items():
-            own = layout_of(layout, name)
+            own = layout.part(name)
             if is_hand_written(model):
                 labels += names[len(labels) : len(labels) + own.size]
                 continue
-            found = model.names(row, columns) or model.relabel(own.names(), own, row, columns)
+            found = model.names(row, columns) or model.relabel(names_of(own), own, row, columns)
             labels += [f"{name}.{label}" for label in found]
         return tuple(labels)
 
-    def companions(self) -> dict[str, Callable[..., Any]]:
-        found = {}
+    def structure(self, layout: Layout) -> Structure:
+        blocks: list[Block] = []
         for name, model in self.blocks.items():
-            found[f"/{name}/"] = Partial(lambda self, *a, name=name: self._flat(name, *a), self)
-            for key, function in model.companions().items():
-                own = Partial(lambda f, row, theta, name=name: f(row, theta[name]), function)
-                found[f"/{name}/{key}"] = own
-        return dict(found)
+            own, first = layout.part(name), blocks[-1].places.stop if blocks else 0
 
-    def default_method(self) -> Any:
-        return InOrder(
-            tuple(model.default_method() for model in self.blocks.values()),
-            tuple(
-                Block(name, not is_hand_written(model), model.has_unique_root())
-                for name, model in self.blocks.items()
-            ),
-        )
+            def on_own(function: RowFunction, name: str = name) -> RowFunction:
+                return Partial(lambda f, row, theta: f(row, theta[name]), function)
+
+            equation = Partial(lambda self, *args, name=name: self._flat(name, *args), self)
+            places, built_in = range(first, first + own.size), not is_hand_written(model)
+            blocks.append(Block(equation, model.structure(own).map(on_own), places, built_in))
+        return Structure(blocks=tuple(blocks))
 
     def _block(self, name: str, *args: Any) -> tuple[Any, Array | None]:
         value, *loss = self._flat(name, *args)
@@ -121,8 +115,6 @@ def stack(**blocks: Any) -> Model:
 def as_blocks(blocks: Mapping[str, Any]) -> dict[str, Model]:
     if not blocks:
         raise ValueError("A stack needs at least one block, as in stack(mean=H).")
-    if any("/" in name for name in blocks):
-        raise ValueError(f'The name of a block cannot hold "/": {list(blocks)}.')
     models = {name: _blaming(name, as_model, blocks[name]) for name in sorted(blocks)}
     return {
         name: model if is_hand_written(model) or isinstance(model, OnParts | Stack) else model.on()

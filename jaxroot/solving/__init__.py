@@ -1,1 +1,1 @@
-"""The driver, the stopping rule, diagnosis and the implicit derivative."""
+"""The two drivers, the test of a root, diagnosis and the implicit derivative."""

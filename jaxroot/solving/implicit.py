@@ -2,26 +2,30 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxroot.equations.problem import Problem, precisely
-from jaxroot.solving.routes import differentiable
-from jaxroot.solving.status import Outcome, Status
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.programs import precisely
+from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.problem import Problem
+from jaxroot.solving.drivers import enter
+from jaxroot.solving.status import Outcome
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def implicitly(find: Callable[[Problem, Any], Outcome], problem: Problem, how: Any) -> Outcome:
-    """`find(problem, how)`, differentiable in the problem. `how` does not move a root."""
-    return jax.device_put(find(problem, how))
+def implicitly(find: Callable[..., Outcome], problem: Problem, how: PyTree) -> Outcome:
+    """`find(problem, *how)`, differentiable in the problem. `how` does not move a root."""
+    return jax.device_put(enter(find, problem, *how))
 
 
 @precisely
-def _derivative(find: Any, primals: Any, tangents: Any) -> tuple[Outcome, Outcome]:
+def _derivative(
+    find: Callable[..., Outcome], primals: PyTree, tangents: PyTree
+) -> tuple[Outcome, Outcome]:
     # Calling the decorated function again is what makes higher derivatives work.
     outcome = implicitly(find, *primals)
     theta = outcome.theta
@@ -35,7 +39,7 @@ def _derivative(find: Any, primals: Any, tangents: Any) -> tuple[Outcome, Outcom
 
     _, push = jax.jvp(value, ({i: leaves[i] for i in moves},), (moves,))
     shift = -_solve(differentiable(primals[0], theta), theta, push)
-    shift *= jnp.where(outcome.status == Status.CONVERGED, 1, jnp.nan)
+    shift *= jnp.where(outcome.ok, 1, jnp.nan)
     return outcome, jax.tree.map(_no_tangent, outcome)._replace(theta=shift)
 
 
@@ -47,7 +51,7 @@ def _solve(problem: Problem, theta: Array, target: Array) -> Array:
     if not problem.diagonal:
         return -jacobian.newton(target) * jnp.where(jacobian.full_rank, 1, jnp.nan)
 
-    def invert(transposed: bool, _: Any, target: Array) -> Array:
+    def invert(transposed: bool, _: object, target: Array) -> Array:
         solution, converged = problem.invert(theta, target, jacobian.units, transposed)
         return jnp.where(converged, solution, jnp.nan)
 
@@ -55,9 +59,9 @@ def _solve(problem: Problem, theta: Array, target: Array) -> Array:
     return lax.custom_linear_solve(lambda v: problem.product(theta, v), target, forward, backward)
 
 
-def _is_real(tangent: Any) -> bool:
+def _is_real(tangent: Array) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def _no_tangent(primal: Any) -> SymbolicZero:
+def _no_tangent(primal: Array) -> SymbolicZero:
     return SymbolicZero(jax.typeof(primal).to_tangent_aval())

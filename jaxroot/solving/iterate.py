@@ -2,22 +2,27 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
-from jaxroot.equations.problem import Problem, precisely
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.checks import check_count
+from jaxroot.core.control import Driver, known, loop, on_host
+from jaxroot.core.programs import compiled, precisely
+from jaxroot.core.pytrees import static
+from jaxroot.equations.faults import find_bad_row
+from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import set_up
-from jaxroot.methods.base import FullBatch, Method, check_count
+from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.fixed_point import FixedPoint
-from jaxroot.numerics.arrays import Array
-from jaxroot.numerics.control import is_traced, loop, on_host
-from jaxroot.solving import driver
-from jaxroot.solving.messages import find_bad_row
+from jaxroot.methods.stochastic import Stochastic
+from jaxroot.solving.drivers import enter, in_one_program, turn
+from jaxroot.solving.run import RUNNING, Run, Task, begin
 from jaxroot.solving.solve import check_method
+from jaxroot.solving.stochastic.path import stochastic_path
 
 
 @jax.tree_util.register_dataclass
@@ -27,17 +32,18 @@ class Path:
 
     theta: Any
     steps: Array
-    names: Sequence[str] = field(metadata={"static": True})
+    names: Sequence[str] = static()
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.steps) != 1 or not len(self.steps):
+        if known(self) is None or np.ndim(self.steps) != 1 or not len(self.steps):
             return f"Path(theta={self.theta!r})"
         last = jax.tree.map(lambda leaf: np.asarray(leaf)[-1], self.theta)
         return f"Path of {len(self.steps):,} iterates; after {self.steps[-1]:,} updates, θ = {last}"
 
 
+@precisely
 def iterate(H: Any, data: Any, theta0: Any, method: Method, steps: int, *, every: int = 1) -> Path:
-    """Run `steps` updates of `method` as one `lax.scan`, and keep every `every`-th iterate.
+    """Run `steps` updates of `method`, and keep every `every`-th iterate.
 
     Nothing is checked: an unstable recursion runs off to infinity, as it would on paper.
 
@@ -52,68 +58,56 @@ def iterate(H: Any, data: Any, theta0: Any, method: Method, steps: int, *, every
         raise ValueError(f"`every` is {every}, so none of the {steps} iterates would be kept.")
     setup = set_up(H, data, theta0)
     bound = check_method(method).bind(setup.layout)
-    path = run_path(bound, setup.problem, setup.theta, int(steps // every), int(every))
-    if not is_traced(path) and not np.all(np.isfinite(np.asarray(path)[-1:])):
-        message, bad_data = find_bad_row(setup, setup.theta) or ("", False)
-        if bad_data:
-            raise ValueError(message)
+    problem, counts = setup.given(bound).problem, {"kept": int(steps // every), "every": int(every)}
+    path = enter(_path, problem, bound, setup.theta, **counts).astype(setup.layout.dtype)
+    is_broken = problem.driver is Driver.HOST and not np.all(np.isfinite(path[-1:]))
+    if is_broken and (fault := find_bad_row(setup, setup.theta)) and fault.in_data:
+        raise ValueError(fault.message)
     return Path(setup.layout.unflatten(path), np.arange(every, steps + 1, every), setup.names)
 
 
-@functools.singledispatch
-def run_path(method: Any, problem: Problem, start: Array, kept: int, every: int) -> Array:
-    """The (kept, d) flat iterates. Each family of methods registers its own way."""
-    raise TypeError(f"{method.name} is not a recursion that `iterate` can run.")
+def _path(problem: Problem, method: Method, start: Array, *, kept: int, every: int) -> Array:
+    """The (kept, d) flat iterates."""
+    if isinstance(method, Stochastic):
+        return stochastic_path(method, problem, start, kept, every)
+    if not isinstance(method, FullBatch):
+        raise TypeError(f"{method.name} is not a recursion that `iterate` can run.")
+    is_bare = isinstance(method, FixedPoint) and method.step is not None
+    if is_bare and problem.driver is Driver.HOST and (small := in_one_program(problem)):
+        return on_host(compiled(_path)(small, method, start, kept=kept, every=every))
+    state, update = (_bare if is_bare else _searched)(method, problem, start)  # type: ignore[operator]
 
-
-@run_path.register
-def _full_batch(method: FullBatch, problem: Problem, start: Array, kept: int, every: int) -> Array:
-    if problem.source.compiled:
-        return _compiled_path(method, problem, start, kept, every)
-    return _path(on_host(method), replace(problem, hosted=True), on_host(start), kept, every)
-
-
-@precisely
-def _path(method: FullBatch, problem: Problem, start: Array, kept: int, every: int) -> Array:
-    scan = lax.scan if problem.source.compiled else _python_scan
-    state, update = _recursion(method, problem, start)
-
-    def stretch(state: Any, _: None) -> tuple[Any, Array]:
-        state = scan(lambda state, _: (update(state), None), state, length=every)[0]
+    def stretch(state: PyTree) -> tuple[PyTree, Array]:
+        state = problem.driver.repeat(every, lambda _, state: update(state), state)
         return state, state[0]
 
-    return scan(stretch, state, length=kept)[1].reshape(kept, start.size)
+    return problem.driver.scan(stretch, state, kept).reshape(kept, start.size)
 
 
-_compiled_path = jax.jit(_path, static_argnums=(3, 4))
-
-
-def _recursion(method: FullBatch, problem: Problem, start: Array) -> tuple[Any, Callable[..., Any]]:
+def _bare(
+    method: FixedPoint, problem: Problem, start: Array
+) -> tuple[PyTree, Callable[..., PyTree]]:
     """A state that begins with θ, and one update of it."""
-    if isinstance(method, FixedPoint) and method.step is not None:
 
-        def bare(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            theta, count = state
-            return method.update(theta, problem.value(theta), count), count + 1
+    def update(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        theta, count = state
+        return method.update(theta, problem.value(theta), count), count + 1
 
-        return (start, np.int32(0)), bare
-    task = driver.Task(method, start, 0.0, np.iinfo(np.int32).max)
+    return (start, np.int32(0)), update
 
-    def searched(state: tuple[Array, driver.Run]) -> tuple[Array, driver.Run]:
+
+def _searched(
+    method: FullBatch, problem: Problem, start: Array
+) -> tuple[PyTree, Callable[..., PyTree]]:
+    task = Task(method, start, 0.0, np.iinfo(np.int32).max)
+
+    def update(state: tuple[Array, Run]) -> tuple[Array, Run]:
         # Trials are not updates. A method that has halted stays where it is.
         run = loop(
-            lambda run: (run.halt == driver.RUNNING) & (run.view.steps == state[1].view.steps),
-            functools.partial(driver.turn, problem, task),
+            lambda run: (run.halt == RUNNING) & (run.view.steps == state[1].view.steps),
+            functools.partial(turn, problem, task),
             state[1],
         )
         return run.view.point.theta, run
 
-    return (start, driver.begin(problem, task)), searched
-
-
-def _python_scan(step: Callable[..., Any], state: Any, length: int) -> tuple[Any, Array]:
-    outputs = []
-    for _ in range(length):
-        state, output = step(state, None)
-        outputs += [] if output is None else [output]
-    return state, np.array(outputs)
+    return (start, begin(problem, task)), update

@@ -1,28 +1,22 @@
 """Saying what went wrong, to which parameter or row, and what to try."""
 
-from collections.abc import Sequence
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.data.batch import Batch
-from jaxroot.data.resident import Resident
-from jaxroot.data.sparse import dense
-from jaxroot.equations.equation import Equation
-from jaxroot.equations.problem import WIDE, precisely
+from jaxroot.core.jacobian import Jacobian
+from jaxroot.core.preconditioner import slope_times
+from jaxroot.core.status import Status
+from jaxroot.equations.faults import find_bad_row
+from jaxroot.equations.jumps.slope import HIDDEN_JUMP, has_hidden_jump
+from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.one_pass import OnePass
-from jaxroot.methods.recursion import times_Q
-from jaxroot.numerics.jacobian import Jacobian
-from jaxroot.solving.routes import HIDDEN_JUMP
-from jaxroot.solving.status import Outcome, Status
+from jaxroot.methods.sgd import SGD
+from jaxroot.solving.search import is_as_given
+from jaxroot.solving.status import Outcome
+from jaxroot.solving.stochastic.safe_step import safe_step
 from jaxroot.theory import spectrum
-
-_LISTED = 8
 
 _ADVICE = {
     Status.MAX_STEPS: "No root within {steps} steps: the residual is {residual:.3g}, mostly in the "
@@ -54,70 +48,8 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
         message += _method_advice(setup, method, outcome)
     if status == Status.SINGULAR and setup.layout.dtype == np.float32:
         message += " Centring the columns, or float64, tells nearly collinear ones apart."
-    return message + (HIDDEN_JUMP if outcome.notes.get("jumps") else ""), False
-
-
-def listed(names: Sequence[str], blame: np.ndarray) -> str:
-    """The names with a large part of the blame."""
-    blame = np.nan_to_num(blame, nan=np.inf)
-    culprits = np.flatnonzero(blame >= 0.02 * blame.max())
-    worst = np.sort(culprits[np.argsort(-blame[culprits], kind="stable")[:_LISTED]])
-    more = f" and {len(culprits) - _LISTED:,} more" if len(culprits) > _LISTED else ""
-    return ", ".join(names[index] for index in worst) + more
-
-
-def find_bad_row(setup: Setup, theta: Array) -> tuple[str, bool] | None:
-    """Describe the first row that is not finite, or else the first in which H is not."""
-    problem, schema = setup.problem, setup.data.schema
-    if problem.deterministic:
-        return None
-    used, seen, in_H = problem.equation.used_leaves(), 0, None
-    for piece in problem.source.pieces():
-        in_data, in_value = map(int, _first_faults(piece, problem.equation, theta))
-        if in_data < piece.length:
-            leaves = piece.take(jnp.array([in_data])).leaves
-            for leaf, read, label, columns in zip(
-                leaves, used, schema.labels, schema.columns, strict=True
-            ):
-                row = np.ravel(dense(leaf))
-                if read and (bad := np.flatnonzero(~np.isfinite(row))).size:
-                    column = repr(columns[bad[0]]) if columns else bad[0]
-                    place = f", column {column}" if columns or row.size > 1 else ""
-                    return (
-                        f"{label} holds {row[bad[0]]} in row {seen + in_data}{place}. Drop or "
-                        "fill in missing and infinite values first."
-                    ), True
-        if in_H is None and in_value < piece.length:
-            in_H = seen + in_value
-        seen += piece.real_rows
-    if in_H is None:
-        return None
-    return (
-        f"H is NaN or infinite in row {in_H}. Check that row, or start where H is defined.",
-        False,
-    )
-
-
-@jax.jit
-def _first_faults(piece: Resident, equation: Equation, theta: Array) -> Array:
-    def first(batch: Batch, arrays: list[Array]) -> Array:
-        fine = [jnp.isfinite(x).reshape(len(batch.index), -1).all(axis=1) for x in arrays]
-        return jnp.min(jnp.where(jnp.all(jnp.array(fine), axis=0), piece.length, batch.index))
-
-    def visit(least: Array, batch: Batch) -> Array:
-        # A sparse row's sum is not finite if one of its entries is not.
-        leaves = [
-            leaf if isinstance(leaf, Array) else (leaf @ jnp.zeros(leaf.shape[1], theta.dtype))
-            for leaf, used in zip(batch.leaves, equation.used_leaves(), strict=True)
-            if used
-        ]
-        wide = any(equation.sparse) and equation.size > WIDE
-        values = leaves if wide else [equation.rows(batch, theta)]
-        found = jnp.stack([first(batch, [batch.count, *leaves]), first(batch, values)])
-        return jnp.minimum(least, found.astype(least.dtype))
-
-    width = equation.value_width if equation.size > WIDE else equation.rows_width
-    return piece.fold(visit, jnp.full(2, piece.length), width)
+    jumps = not is_as_given(method) and has_hidden_jump(setup.problem, setup.theta)
+    return message + (HIDDEN_JUMP if jumps else ""), False
 
 
 def _method_advice(setup: Setup, method: Method, outcome: Outcome) -> str:
@@ -127,9 +59,9 @@ def _method_advice(setup: Setup, method: Method, outcome: Outcome) -> str:
     advice = ""
     if method.stochastic and spent:
         advice = " A constant step never settles: let it decrease, average, or give no step."
-    limit = outcome.notes.get("max_step")
-    if isinstance(method, FixedPoint):
-        limit = _largest_step(setup, method)
+    limit = _largest_step(setup, method) if isinstance(method, FixedPoint) else None
+    if isinstance(method, SGD) and method.step is not None and not spent:
+        limit = safe_step(setup, method)
     if limit is None or np.isnan(limit):
         return advice
     if limit > 0:
@@ -145,7 +77,7 @@ def _largest_step(setup: Setup, method: FixedPoint) -> float | None:
     if setup.problem.diagonal:
         return None
     means = setup.problem.measure(setup.theta, "jacobian")
-    matrix = np.asarray(jax.vmap(lambda column: times_Q(method.Q, column))(means.jacobian.T))
-    if not (jacobian := precisely(Jacobian.of)(matrix)).full_rank:
+    matrix = slope_times(method.Q, means.jacobian.T)
+    if not (jacobian := Jacobian.of(matrix)).full_rank:
         return None
     return spectrum.max_step(spectrum.eigenvalues_of(matrix, jacobian.inverse))

@@ -4,18 +4,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxroot.equations.problem import Problem, precisely
-from jaxroot.equations.smoothing import Survey, barrier, smoothed, survey, with_bandwidths
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import choose, loop
+from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.status import Status
+from jaxroot.equations.jumps.smoothing import Survey, barrier, smoothed, survey, with_bandwidths
+from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch
 from jaxroot.methods.newton import Newton
-from jaxroot.numerics.arrays import Array, xp
-from jaxroot.numerics.control import choose, loop, on_host
-from jaxroot.numerics.floats import epsilon, or_one
-from jaxroot.solving import driver, history
-from jaxroot.solving.plans import placed, run_method
+from jaxroot.solving.drivers import drive
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.status import Outcome, Status
-from jaxroot.solving.stopping import default_tol
+from jaxroot.solving.roots import default_tol
+from jaxroot.solving.run import SPENT, Run, Task
+from jaxroot.solving.status import Outcome, recorded
+from jaxroot.solving.strategy import run_method
 
 _SHRINK = 10
 _ROUGH = 1e-4  # the residual that is enough on the way
@@ -34,7 +36,6 @@ class Stage(NamedTuple):
     number: Array
 
 
-@precisely
 def narrow(
     problem: Problem, jumps: Array, start: Array, method: FullBatch, limits: Limits
 ) -> Outcome:
@@ -43,16 +44,13 @@ def narrow(
     widest, rough, fine = _first(spread, jumps, limits.tol)
     smooth = smoothed(problem, widest, barrier)
     outcome = run_method(method, smooth, start, limits._replace(tol=rough))
-    outcome = on_host(outcome._replace(notes={}))
     # Only a full A can follow the root once few rows are left inside the band.
     method = method if problem.diagonal else Newton()
 
     def advance(stage: Stage) -> Stage:
         tol, steps = _limits(stage, rough, fine, limits.max_steps, method.max_steps)
-        task = driver.Task(method, stage.guess, tol, steps)
-        run = on_host(
-            driver.drive(placed(with_bandwidths(smooth, stage.wanted), task), task, limits)
-        )
+        task = Task(method, stage.guess.astype(start.dtype), tol, steps)
+        run = drive(with_bandwidths(smooth, stage.wanted), task, limits.watch)
         spread = survey(problem, run.view.point.theta, stage.wanted)
         return _after(stage, run, spread, widest)
 
@@ -91,22 +89,22 @@ def _plan(
         wanted=wanted,
         last=xp.all(wanted <= goal),
         enough=xp.all(bandwidths <= xp.maximum(1e-4 * typical, _SHRINK * floor)),
-        going=outcome.status == Status.CONVERGED,
+        going=outcome.ok,
         number=np.int32(0),
     )
 
 
-def _after(stage: Stage, run: driver.Run, spread: Survey, widest: Array) -> Stage:
+def _after(stage: Stage, run: Run, spread: Survey, widest: Array) -> Stage:
     old = stage.outcome
     # A may lose its rank here, as between the two middle values of an even number of rows.
-    found = (run.halt == driver.CERTAIN) | (run.halt == driver.SETTLED)
-    failure = xp.where(run.halt == driver.SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
+    found = run.found
+    failure = xp.where(run.halt == SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
     passes = old.passes + run.passes + 1
     outcome = old._replace(
         status=xp.where(found | stage.enough, old.status, failure).astype(np.int32),
         steps=old.steps + run.view.steps,
         passes=passes,
-        history=history.append(old.history, passes, run.residual),
+        history=recorded(old.history, passes, run.residual),
         blame=xp.abs(run.view.point.value / or_one(run.view.scatter.spread)),
     )
     moved = outcome._replace(theta=run.view.point.theta, residual=run.residual)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxroot.core.arrays import Array
 from jaxroot.data.streamed import on_read
-from jaxroot.numerics.control import is_traced
 
 # Seconds before a bar appears unasked, and between redraws.
 PATIENCE = 2.0
@@ -19,12 +19,21 @@ _COMPILING = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
 
 
 class Watch:
-    """Shows a bar if `progress` is True; if None, only to a person who is kept waiting."""
+    """Is told how a run on the host is going. This one does not care."""
+
+    def update(
+        self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
+    ) -> None:
+        """`rows` is the number in one pass."""
+
+
+class Progress(Watch):
+    """Keeps the last iterate, and shows a bar: if `progress` is None, only to someone kept waiting."""
 
     def __init__(self, progress: bool | None = False) -> None:
         if progress not in (True, False, None):
             raise TypeError(f"`progress` must be True, False or None, not {progress!r}.")
-        self.last: tuple[Any, Any, Any, Any] | None = None
+        self.last: tuple[Array, Array, Array, Array] | None = None
         self._shown = progress or (progress is None and _interactive() and not jax.process_index())
         self._began = time.monotonic()
         self._due = self._began + (0 if progress else PATIENCE)
@@ -40,10 +49,11 @@ class Watch:
             jax.monitoring.register_event_duration_secs_listener(self._wait)
             self._listening.callback(jax.monitoring.unregister_event_duration_listener, self._wait)
 
-    def update(self, theta: Any, steps: Any, passes: Any, residual: Any, rows: Any) -> None:
-        """Called from Python between stretches of work. `rows` is the number in one pass."""
+    def update(
+        self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
+    ) -> None:
         self.last = theta, steps, passes, residual
-        if self._shown and not is_traced((passes, residual, rows)):
+        if self._shown:
             if self._position is None:
                 self._passes, self._rows = float(passes), float(passes) * float(rows or 0)
             self._draw_if_due()
@@ -80,7 +90,7 @@ class Watch:
             parts.append(f"row {self._position:,}")
         if self._rows:
             parts.append(f"{bar.format_sizeof(self._rows / elapsed)} rows/s")
-        if self.last and not is_traced(self.last[3]) and math.isfinite(self.last[3]):
+        if self.last and math.isfinite(self.last[3]):
             parts.append(f"residual {float(self.last[3]):.2g}")
         bar.bar_format = "{desc} |{bar}| {percentage:3.0f}%" if self._length else "{desc}"
         bar.n = (self._position or 0) / self._length if self._length else 1
@@ -88,9 +98,9 @@ class Watch:
 
 
 class Limits(NamedTuple):
-    tol: Any  # None for the method's default, as is `max_steps`
-    max_steps: Any
-    watch: Watch
+    tol: Array = None  # None for the method's default, as is `max_steps`
+    max_steps: Array = None
+    watch: Watch = Watch()
 
 
 def _interactive() -> bool:

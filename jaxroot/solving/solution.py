@@ -1,18 +1,22 @@
 """What `solve` returns or raises."""
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from jaxroot.equations.setup import Estimate
-from jaxroot.numerics.control import is_traced
-from jaxroot.solving import online
-from jaxroot.solving.plans import CHOICES
-from jaxroot.solving.status import Status
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.checks import check_level
+from jaxroot.core.control import known, on_host
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.pytrees import static
+from jaxroot.core.status import Status
+from jaxroot.solving.status import CHOICES, Intervals
+from jaxroot.solving.stochastic.intervals import offered, random_scaling_quantile
 
 _SHOWN = 12
 
@@ -37,10 +41,11 @@ class Solution(Estimate):
     steps: Array
     passes: Array
     history: Array
-    _notes: dict[str, Any]
-    names: Sequence[str] = field(metadata={"static": True})
-    _method: str = field(metadata={"static": True})
-    _detail: str = field(default="", metadata={"static": True})
+    _intervals: Intervals | None
+    _choice: Array
+    names: Sequence[str] = static()
+    _method: str = static()
+    _detail: str = static("")
 
     @property
     def status(self) -> Any:
@@ -55,14 +60,14 @@ class Solution(Estimate):
     @property
     def method(self) -> str:
         """The name of the method that ran."""
-        if "method" not in self._notes or is_traced(self._notes):
+        if known(self._choice) is None or np.min(self._choice) < 0:
             return self._method
-        return ", ".join(CHOICES[choice] for choice in np.unique(self._notes["method"]))
+        return ", ".join(CHOICES[choice] for choice in np.unique(self._choice))
 
     @property
     def message(self) -> str:
         """What happened, and after a failure what to try."""
-        if self._detail or is_traced(self._status):
+        if self._detail or known(self._status) is None:
             return self._detail
         found, counts = np.unique(self._status, return_counts=True)
         if self._is_single:
@@ -72,23 +77,62 @@ class Solution(Estimate):
     @property
     def cov(self) -> Any:
         """The covariance that a single-pass method brings. Otherwise, use `sandwich`."""
-        return online.cov(self)
+        return self._offered("cov")
 
     @property
     def stderr(self) -> Any:
         """The standard errors from `cov`, with the structure of θ."""
-        return online.stderr(self)
+        return self._layout.unflatten(self._stderr())
 
     def interval(self, level: float = 0.95, kind: str | None = None) -> tuple[Any, Any]:
-        """(lower, upper) from a single pass. `kind` is "plug-in" or "random-scaling"."""
-        return online.interval(self, level, kind)
+        """Each parameter's (lower, upper) limits from a single pass, with the structure of θ.
+
+        `kind` is "plug-in" or "random-scaling"; by default the first, if the run offers it. Under
+        `jit` or `vmap` a run that offers no interval gives NaN.
+        """
+        check_level(level)
+        if kind is None:
+            kind = (
+                "random-scaling" if self._intervals and self._intervals.cov is None else "plug-in"
+            )
+        if kind == "plug-in":
+            half = -NormalDist().inv_cdf((1 - float(level)) / 2) * self._stderr()
+        elif kind == "random-scaling":
+            half = random_scaling_quantile(float(level)) * on_host(self._offered("random_scale"))
+        else:
+            raise ValueError(f"`kind` must be 'plug-in' or 'random-scaling', not {kind!r}.")
+        pair = on_host((self.theta, self._layout.unflatten(half)))
+        return jax.device_put(
+            (jax.tree.map(operator.sub, *pair), jax.tree.map(operator.add, *pair))
+        )
+
+    def __setstate__(self, state: dict[str, PyTree]) -> None:
+        """Version 0.1.0 kept the choice and the intervals in one dict."""
+        if (notes := state.pop("_notes", None)) is not None:
+            offered = (
+                Intervals(*map(notes.get, Intervals._fields)) if "single_pass" in notes else None
+            )
+            state |= {"_intervals": offered, "_choice": notes.get("method", np.int32(-1))}
+        vars(self).update(state)
+
+    def _offered(self, name: str) -> Array:
+        return offered(
+            self._intervals, name, self.message if self._is_single and not self.ok else ""
+        )
+
+    def _stderr(self) -> Array:
+        return abs(on_host(self.cov).diagonal(axis1=-2, axis2=-1)) ** 0.5
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout.of(self.theta, batched=np.ndim(self.residual))
 
     @property
     def _is_single(self) -> bool:
-        return not is_traced(self._status) and np.ndim(self._status) == 0
+        return known(self._status) is not None and np.ndim(self._status) == 0
 
     def __repr__(self) -> str:
-        if not isinstance(self._status, Array | np.generic | np.ndarray) or is_traced(self):
+        if not isinstance(self._status, jax.Array | np.generic | np.ndarray) or known(self) is None:
             return f"Solution(theta={self.theta!r}, status={self._status!r})"
         if not self._is_single:
             return f"Solutions by {self.method}: {self.message}"

@@ -8,22 +8,32 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxroot.core.arrays import Array
+from jaxroot.core.checks import check_limit, check_positive
+from jaxroot.core.control import Driver
+from jaxroot.core.programs import precisely
+from jaxroot.core.status import Status
 from jaxroot.data.sampler import Draws
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
-from jaxroot.methods.base import Method, check_count, check_positive
+from jaxroot.methods.base import Method
+from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
-from jaxroot.numerics.control import is_traced
-from jaxroot.solving import history
+from jaxroot.methods.stochastic import Stochastic
+from jaxroot.solving.drivers import enter
 from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
-from jaxroot.solving.plans import Automatic
-from jaxroot.solving.progress import Limits, Watch
-from jaxroot.solving.routes import find_root
+from jaxroot.solving.progress import Limits, Progress, Watch
+from jaxroot.solving.search import default_method, find_root
 from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError
-from jaxroot.solving.status import Outcome, Status
+from jaxroot.solving.status import Outcome
+from jaxroot.solving.stochastic.epochs import solve_in_epochs
+from jaxroot.solving.stochastic.single_pass import solve_in_one_pass
+
+_UNWATCHED = Watch()
 
 
+@precisely
 def solve(
     H: Any,
     data: Any,
@@ -59,83 +69,91 @@ def solve(
     3.0 converged
     """
     check_positive(tol, "tol")
-    if max_steps is not None and not is_traced(max_steps):
-        check_count(max_steps, "max_steps", least=0)
+    check_limit(max_steps, "max_steps", least=0)
     setup = set_up(H, data, theta0, mesh)
-    method = _default_method(setup) if method is None else check_method(method)
+    method = _default_method(setup.problem) if method is None else check_method(method)
     bound = method.bind(setup.layout)
-    watch = Watch(progress)
-
-    def find(problem: Problem, how: Any) -> Outcome:
-        if not problem.source.compiled and is_traced((problem, how)):
-            raise TypeError("A Stream, or data on several processes, cannot be under jit or vmap.")
-        start, method, tol, max_steps = how
-        return find_root(problem, start, method, Limits(tol, max_steps, watch))
-
-    how = setup.theta, bound, tol, max_steps
-    try:
-        with contextlib.closing(watch):
-            traced = is_traced((setup.problem, how))
-            outcome = implicitly(find, setup.problem, how) if traced else find(setup.problem, how)
-    except KeyboardInterrupt as error:
-        raise Interrupted(_cut_off(setup, method, watch, "Interrupted")) from error
-    except Exception as error:
-        # Only a reader can fail part of the way, and before a step there is nothing to lose.
-        if watch.last is None or setup.problem.source.compiled:
-            raise
-        solution = _cut_off(setup, method, watch, f"{type(error).__name__}: {error}".rstrip("."))
-        if throw:
-            raise (DataError if isinstance(error, ValueError) else SolveError)(solution) from error
-        return solution
+    setup, how = setup.given(bound, tol, max_steps), (setup.theta, bound, tol, max_steps)
+    with contextlib.closing(Progress(progress)) as watch:
+        if setup.problem.driver is Driver.TRACED:
+            return _solution(setup, method, implicitly(_find, setup.problem, how))
+        try:
+            outcome = enter(_find, setup.problem, *how, watch=watch)
+        except KeyboardInterrupt as error:
+            raise Interrupted(_cut_off(setup, method, watch, "Interrupted")) from error
+        except Exception as error:
+            # Only a reader can fail part of the way, and before a step there is nothing to lose.
+            if watch.last is None or setup.problem.source.rows is not None:
+                raise
+            cause = f"{type(error).__name__}: {error}".rstrip(".")
+            solution = _cut_off(setup, method, watch, cause)
+            if throw:
+                raise (DataError if isinstance(error, ValueError) else SolveError)(
+                    solution
+                ) from error
+            return solution
     return report(setup, method, bound, outcome, throw)
 
 
-def check_method(method: Any) -> Method:
+def check_method(method: object) -> Method:
     if not isinstance(method, Method):
         raise TypeError(f"`method` must be an instance such as jaxroot.Newton(), not {method!r}.")
     return method
 
 
-def _default_method(setup: Setup) -> Method:
-    if isinstance(setup.problem.source, Draws):
-        return SGD()
-    return setup.model.default_method() or Automatic()
-
-
 def report(setup: Setup, method: Method, bound: Method, outcome: Outcome, throw: bool) -> Solution:
+    """The solution of a run on the host, which warns or raises if it must."""
     solution = _solution(setup, method, outcome)
-    if is_traced((setup.problem, outcome)):
-        return solution
-    if solution.ok:
-        _warn_of_doubts(outcome)
+    if outcome.ok:
+        if not outcome.may_be_minimum:
+            warnings.warn(
+                "This root is a maximum or a saddle of the loss, not a minimum. Try another theta0.",
+                stacklevel=4,
+            )
         return solution
     message, bad_data = explain(setup, bound, outcome)
     solution = replace(solution, _detail=message)
     if solution.status == Status.MAX_STEPS and bound.stochastic:
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
     elif throw:
         raise (DataError if bad_data else SolveError)(solution)
     return solution
 
 
+def _find(
+    problem: Problem,
+    start: Array,
+    method: Method,
+    tol: Array,
+    max_steps: Array,
+    watch: Watch = _UNWATCHED,
+) -> Outcome:
+    limits = Limits(tol, max_steps, watch)
+    if isinstance(method, OnePass):
+        return solve_in_one_pass(problem, start, method, limits)
+    if isinstance(method, Stochastic):
+        return solve_in_epochs(problem, start, method, limits)
+    return find_root(problem, start, method, limits)
+
+
+def _default_method(problem: Problem) -> Method:
+    return SGD() if isinstance(problem.source, Draws) else default_method(problem.structure)
+
+
 def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
-    theta, status, residual, steps, passes, record, _, notes = outcome
-    theta = setup.layout.unflatten(theta)
-    residual, steps, passes = jax.device_put((residual, steps, passes))
-    return Solution(theta, status, residual, steps, passes, record, notes, setup.names, method.name)
+    counts = outcome.residual, outcome.steps, outcome.passes, outcome.history
+    return Solution(
+        setup.layout.unflatten(outcome.theta.astype(setup.layout.dtype)),
+        outcome.status,
+        *jax.device_put((*counts, outcome.intervals)),
+        outcome.choice,
+        setup.names,
+        method.name,
+    )
 
 
-def _warn_of_doubts(outcome: Outcome) -> None:
-    if not outcome._replace(notes=jax.device_get(outcome.notes)).may_be_minimum:
-        warnings.warn(
-            "This root is a maximum or a saddle of the loss, not a minimum. Try another theta0.",
-            stacklevel=4,
-        )
-
-
-def _cut_off(setup: Setup, method: Method, watch: Watch, cause: str) -> Solution:
+def _cut_off(setup: Setup, method: Method, watch: Progress, cause: str) -> Solution:
     theta, steps, passes, residual = watch.last or (setup.theta, 0, 0.0, np.inf)
-    status = np.int32(Status.INTERRUPTED)
-    outcome = Outcome(theta, status, residual, steps, passes, history.empty(), theta, {})
+    outcome = Outcome.unmade(theta, Status.INTERRUPTED).after(passes, steps)
     detail = f"{cause}. To go on, pass this error's `.solution` to `solve` as theta0."
-    return replace(_solution(setup, method, outcome), _detail=detail)
+    return replace(_solution(setup, method, outcome._replace(residual=residual)), _detail=detail)

@@ -1,28 +1,24 @@
-"""How a solve can end."""
+"""What a finished run leaves: its status, its counts and its history."""
 
-import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxroot.numerics.arrays import Array
+import numpy as np
+
+from jaxroot.core.arrays import Array, put, xp
+from jaxroot.core.status import Status
+
+# What `method=None` may choose. An outcome's `choice` indexes this.
+CHOICES = ("Newton", "Anderson", "LBFGS", "NormalEquations")
+
+_EVERY_TURN, _PER_DOUBLING, _SLOTS = 48, 6, 128
 
 
-class Status(enum.IntEnum):
-    """Under `jit` or `vmap` a status is an integer array, which compares with these."""
+class Intervals(NamedTuple):
+    """What a single pass brings with it. Parts that it does not offer are None."""
 
-    CONVERGED = 0
-    MAX_STEPS = 1
-    NO_ROOT = 2
-    SEPARATION = 3
-    SINGULAR = 4
-    DIVERGED = 5
-    NONFINITE = 6
-    INTERRUPTED = 7
-
-    def __str__(self) -> str:
-        return self.name.lower()
-
-    def __format__(self, spec: str) -> str:
-        return format(str(self), spec)
+    single_pass: Array  # whether no row was used twice, without which nothing here is valid
+    cov: Array = None
+    random_scale: Array = None
 
 
 class Outcome(NamedTuple):
@@ -35,9 +31,33 @@ class Outcome(NamedTuple):
     passes: Array  # rows read, over the number of rows
     history: Array  # float32 rows of (passes, residual), NaN where unused
     blame: Array  # each parameter's part in a failure; only ratios matter
-    notes: dict[str, Any]  # arrays that only some methods have
+    choice: Array = np.int32(-1)  # −1 if the method ran as it was given
+    may_be_minimum: Array = np.True_  # false where A shows a maximum or a saddle of the loss
+    intervals: Intervals | None = None
+
+    @classmethod
+    def unmade(cls, theta: Array, status: Status = Status.MAX_STEPS) -> "Outcome":
+        """Stands for a run that has not been made."""
+        counts = np.zeros((), theta.dtype), np.int32(0), np.float32(0)
+        return cls(theta, np.int32(status), *counts, no_history(), xp.zeros_like(theta))
 
     @property
-    def may_be_minimum(self) -> Array:
-        """False where A shows the root to be a maximum or a saddle of the loss."""
-        return self.notes.get("definite", True) & (self.notes.get("sign", 1) > 0)
+    def ok(self) -> Array:
+        return xp.equal(self.status, int(Status.CONVERGED))
+
+    def after(self, passes: Array, steps: Array = 0) -> "Outcome":
+        """With the work that came before it counted in."""
+        total = xp.asarray(self.passes + passes, np.float32)
+        return self._replace(passes=total, steps=self.steps + steps)
+
+
+def no_history() -> Array:
+    return np.full((_SLOTS, 2), np.nan, np.float32)
+
+
+def recorded(history: Array, passes: Array, residual: Array, turn: Array = None) -> Array:
+    """Every early turn has a slot. Later ones share slots that are evenly spaced in log(turn)."""
+    turn = xp.sum(~xp.isnan(history[:, 0])) if turn is None else turn
+    late = _EVERY_TURN + _PER_DOUBLING * xp.log2(xp.maximum(turn / _EVERY_TURN, 1))
+    slot = xp.minimum(xp.minimum(turn, late), _SLOTS - 1).astype(np.int32)
+    return put(history, slot, xp.array([passes, residual], np.float32))

@@ -2,14 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.equations.problem import Problem, precisely
+from jaxroot.core.preconditioner import slope_times
+from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.methods.recursion import times_Q
 from jaxroot.theory import spectrum
 from jaxroot.theory.linearised import check_finite
 from jaxroot.theory.searches import Found, Product, both_ends, leading, least
@@ -26,7 +23,7 @@ def extremes(setup: Setup, problem: Problem, Q: Any) -> Extremes:
     eps = float(np.finfo(theta.dtype).eps)
 
     def A(vector: np.ndarray, transposed: bool = False) -> np.ndarray:
-        image = problem.product(theta, jax.device_put(vector.astype(theta.dtype)), transposed)
+        image = problem.product(theta, vector, transposed)
         check_finite(setup, found := np.asarray(image, float))
         return found
 
@@ -46,10 +43,14 @@ def extremes(setup: Setup, problem: Problem, Q: Any) -> Extremes:
         # QA has the eigenvalues of ±√|Q|·A·√|Q|, which is symmetric.
         root, sign = np.sqrt(np.abs(scale)), np.sign(scale.flat[0])
         found = _interval(
-            lambda v: sign * root * A(root * v), root**2 * diagonal, start, eps, problem.unique
+            lambda v: sign * root * A(root * v),
+            root**2 * diagonal,
+            start,
+            eps,
+            problem.structure.unique,
         )
     else:
-        found = _outline(lambda v: np.asarray(_slope(Q, A(v).astype(theta.dtype))), start, eps)
+        found = _outline(lambda v: slope_times(Q, A(v).astype(theta.dtype)[None])[0], start, eps)
     return Extremes(*found, symmetric)
 
 
@@ -110,9 +111,3 @@ def _outline(product: Product, start: np.ndarray, eps: float) -> tuple[np.ndarra
     if tolerances[-1] == eps**0.6 and np.abs(values.real).min() <= error:
         return spectrum.snapped(values, error), 0.0
     return values, error / np.abs(values.real).min()
-
-
-@jax.jit
-@precisely
-def _slope(Q: Any, vector: Array) -> Array:
-    return jax.jvp(lambda value: times_Q(Q, value), (jnp.zeros_like(vector),), (vector,))[1]

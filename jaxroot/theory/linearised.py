@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxroot.equations.problem import Problem, precisely
+from jaxroot.core.floats import epsilon
+from jaxroot.core.jacobian import Jacobian, equilibrate
+from jaxroot.core.preconditioner import slope_times
+from jaxroot.equations.faults import find_bad_row
+from jaxroot.equations.parameters import listed
+from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.methods.recursion import times_Q
-from jaxroot.numerics.jacobian import Jacobian, equilibrate
-from jaxroot.solving.messages import find_bad_row, listed
 from jaxroot.theory import spectrum
 
 
@@ -32,17 +31,26 @@ class Linearised:
         means = problem.measure(setup.theta, "value", "jacobian")
         A = np.asarray(means.jacobian, float)
         check_finite(setup, np.column_stack([np.asarray(means.value), A]))
-        rows, columns, condition, full_rank, slope = jax.device_get(_factor(means.jacobian, Q))
-        rows, columns = rows.astype(float), columns.astype(float)
-        eps = float(np.finfo(setup.layout.dtype).eps)
+        (rows, columns), eps = equilibrate(A), epsilon(setup.theta)
+        with np.errstate(all="ignore"):
+            factored = Jacobian.of(A, eps)
         # Entry by entry, so that no choice of units can hide an asymmetry.
         size = np.sqrt(np.abs(np.diagonal(A)))
         symmetric = np.all(np.abs(A - A.T) <= 32 * eps * (np.outer(size, size) + np.abs(A)))
         A = (A + A.T) / 2 if symmetric else A
-        slope = slope.astype(float)
+        slope = slope_times(Q, np.eye(len(A), dtype=setup.layout.dtype)).T.astype(float)
         if not np.all(np.isfinite(slope)):
             raise ValueError("Q must have a finite derivative at zero.")
-        return cls(A, slope, rows, columns, float(condition), bool(full_rank), bool(symmetric), eps)
+        return cls(
+            A,
+            slope,
+            rows,
+            columns,
+            float(factored.condition),
+            bool(factored.full_rank),
+            bool(symmetric),
+            eps,
+        )
 
     @property
     def M(self) -> np.ndarray:
@@ -85,17 +93,8 @@ def check_finite(setup: Setup, by_equation: np.ndarray) -> None:
 
 def _name_fault(setup: Setup, faulty: np.ndarray) -> NoReturn:
     if fault := find_bad_row(setup, setup.theta):
-        raise ValueError(fault[0])
+        raise ValueError(fault.message)
     raise ValueError(
         "At this θ, H or a derivative of it is NaN or infinite in the equation for "
         f"{listed(setup.names, faulty.astype(float))}."
     )
-
-
-@jax.jit
-@precisely
-def _factor(matrix: Array, Q: Any) -> tuple[Array, ...]:
-    jacobian = Jacobian.of(matrix)
-    # G is zero at a root, so a function Q acts through its derivative there.
-    slope = jax.jacfwd(lambda value: times_Q(Q, value))(jnp.zeros_like(matrix[0]))
-    return *equilibrate(matrix), jacobian.condition, jacobian.full_rank, slope

@@ -5,15 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
-from jaxroot.data.batch import Batch
-from jaxroot.data.resident import weigh
+from jaxroot.core.arrays import Array
+from jaxroot.core.graph import trace
+from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.graph import trace
 from jaxroot.equations.problem import Problem
-from jaxroot.equations.smoothing import equation_arguments
 
 
 class Spreader:
@@ -31,14 +30,15 @@ class Spreader:
         self._width = equation.rows_width * depth
 
     def __call__(self, P: Any) -> Array:
-        return _mean_square(*self._source.total(self._add, *self._args, P, width=self._width))
+        total, n, mass = self._source.total(self._add, *self._args, P, width=self._width)
+        return total / mass * (n / mass)  # as SGD does, scale sampling weights to a mean of 1
 
 
 def mean_curvature(problem: Problem, theta: Array, directions: Any) -> Array:
     """tr(∇²Gᵢ·P) for each equation i, where P = directionsᵀ·directions."""
     equation = problem.equation
     sums = problem.source.total(_curvature, equation, theta, directions, width=equation.value_width)
-    return _mean(*sums)
+    return sums[0] / sums[1]
 
 
 def _curvature(batch: Batch, equation: Equation, theta: Array, directions: Array) -> Any:
@@ -89,7 +89,7 @@ def _spread_by_products(
 
 def _is_shared_plus_low_rank(equation: Equation) -> bool:
     """Whether D, the part of Ω that does not pass through η, is the same for every row."""
-    row, theta = equation_arguments(equation)
+    row, theta = equation.arguments
     graph = trace(functools.partial(_direct_slope, equation), row, theta, theta).graph
     return graph.outputs[0] not in graph.reached_from(graph.inputs[-2 - len(row) : -2])
 
@@ -121,12 +121,3 @@ def _inputs(equation: Equation, row: list[Array], theta: Array) -> dict[Any, Any
     assert equation.form
     values = [*equation.function.constants, *row, theta]
     return dict(zip(equation.form.graph.inputs, values, strict=True))
-
-
-_mean = jax.jit(jnp.divide)
-
-
-@jax.jit
-def _mean_square(total: Array, n: Array, mass: Array) -> Array:
-    """As SGD does, scale sampling weights to a mean of 1."""
-    return total / mass * (n / mass)

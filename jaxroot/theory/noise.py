@@ -8,10 +8,9 @@ the error's second moment P to
 S and C are only ever applied, never formed. Applying C is one pass over the data.
 """
 
-import jax
 import numpy as np
-from jax import Array
 
+from jaxroot.core.arrays import Array
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.theory import spectrum
@@ -30,7 +29,7 @@ class Noise:
         self._setup, self._problem, self._linear = setup, problem, linear
         self._M, self._full_batch_limit = linear.M, spectrum.max_step(eigenvalues)
         self._lyapunov = Lyapunov(self._M, eigenvalues)
-        scales = map(self._placed, (linear.rows, linear.columns))
+        scales = map(self._cast, (linear.rows, linear.columns))
         self._spreader = Spreader(problem, setup.theta, *scales)
         self._limits: dict[int, float] = {}
         self._tol = linear.eps**0.6
@@ -65,7 +64,7 @@ class Noise:
         scale = _scale_of(P)
         variances, axes = np.linalg.eigh(P / scale)
         directions = (axes * np.sqrt(np.maximum(variances, 0))).T * np.sqrt(np.diagonal(scale))
-        g = np.asarray(mean_curvature(self._problem, self._setup.theta, self._placed(directions)))
+        g = np.asarray(mean_curvature(self._problem, self._setup.theta, self._cast(directions)))
         check_finite(self._setup, g)
         return -self._linear.inverse() @ g / 2
 
@@ -91,7 +90,7 @@ class Noise:
         linear = self._linear
         P = P / np.outer(linear.columns, linear.columns)
         size = np.abs(P).max() or 1
-        mean = np.asarray(self._spreader(self._placed(P / size)), float)
+        mean = np.asarray(self._spreader(self._cast(P / size)), float)
         check_finite(self._setup, mean)
         Q = linear.Q / linear.rows
         return size * Q @ mean @ Q.T
@@ -110,8 +109,8 @@ class Noise:
             raise ValueError("SGD settles about a root, and this θ is not one. Call `solve` first.")
         return second - np.outer(G, G)
 
-    def _placed(self, array: np.ndarray) -> Array:
-        return jax.device_put(array.astype(self._setup.layout.dtype))
+    def _cast(self, array: np.ndarray) -> Array:
+        return array.astype(self._setup.layout.dtype)
 
 
 def _scale_of(P: np.ndarray) -> np.ndarray:

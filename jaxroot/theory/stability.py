@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxroot.equations.problem import Problem, refuse_wide
+from jaxroot.core.checks import check_choice, check_count, refuse_wide
+from jaxroot.core.control import Driver
+from jaxroot.core.preconditioner import flat_Q
+from jaxroot.core.programs import precisely
+from jaxroot.data.slab import weigh
+from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.parameters import listed
+from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
-from jaxroot.methods.recursion import flat_Q
-from jaxroot.methods.sgd import SGD
-from jaxroot.numerics.control import is_traced
-from jaxroot.solving.messages import listed
-from jaxroot.solving.routes import differentiable
 from jaxroot.theory import costs, spectrum
 from jaxroot.theory.bounds import as_positive
 from jaxroot.theory.extremes import extremes
@@ -27,6 +29,7 @@ _SHOWN = 6
 _ROUGH = 0.01
 
 
+@precisely
 def stability(H: Any, data: Any, theta: Any, *, Q: Any = None, mesh: Any = None) -> "Stability":
     """Linearise the recursion θ ← θ + μ·Q·H at `theta`, which is usually a root.
 
@@ -50,7 +53,7 @@ def stability(H: Any, data: Any, theta: Any, *, Q: Any = None, mesh: Any = None)
     """
     setup = set_up(H, data, theta, mesh)
     Q = flat_Q(Q, setup.layout)
-    if is_traced((setup.problem, setup.theta, Q)):
+    if setup.given(Q).problem.driver is Driver.TRACED:
         raise TypeError("stability works on the host, so cannot run under jit, vmap or grad.")
     problem = differentiable(setup.problem, setup.theta)
     if problem.diagonal:
@@ -62,7 +65,7 @@ def stability(H: Any, data: Any, theta: Any, *, Q: Any = None, mesh: Any = None)
     values = values if values.imag.any() else values.real
     report = Stability(values, error, symmetric and Q is None, setup, problem, linear)
     if report.verdict == "unresolved" or (report.stable and error > _ROUGH):
-        warnings.warn(report._explanation(), stacklevel=2)
+        warnings.warn(report._explanation(), stacklevel=3)
     return report
 
 
@@ -201,7 +204,7 @@ class Stability:
     def solver_costs(self, eps: float) -> costs.SolverCosts:
         """`jaxroot.theory.solver_costs` for this data's rows, parameters and condition number."""
         (L, lam), problem = self.curvature, self._setup.problem
-        rows = problem.source.rows or math.ceil(float(problem.measure(self._setup.theta).n))
+        rows = problem.source.rows or math.ceil(float(problem.source.total(weigh)[0]))
         return costs.solver_costs(rows, problem.size, L / lam, eps)
 
     def __repr__(self) -> str:
@@ -277,7 +280,9 @@ class Stability:
 
 
 def _divisor(batch_size: int, reduction: str) -> int:
-    return SGD(batch_size=batch_size, reduction=reduction).divisor
+    check_count(batch_size, "batch_size")
+    check_choice(reduction, "reduction", ("mean", "sum"))
+    return batch_size if reduction == "mean" else 1
 
 
 def _some_of(values: np.ndarray) -> str:

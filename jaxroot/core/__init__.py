@@ -1,0 +1,1 @@
+"""Arrays, control flow, tracing and linear algebra, which know nothing of data or methods."""

@@ -1,0 +1,99 @@
+"""`xp`: `jax.numpy` on JAX arrays, and NumPy on the rest.
+
+A solver's own algebra is a few hundred small operations, which XLA takes seconds to compile.
+Written with `xp`, the same code runs at once in NumPy, and is traced under `jit`.
+"""
+
+from collections.abc import Callable
+from types import ModuleType, NoneType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import jax.scipy.special
+import numpy as np
+import scipy
+
+Array: TypeAlias = Any  # an array or a scalar, of NumPy or of JAX
+PyTree: TypeAlias = Any  # nested containers of those
+DType: TypeAlias = Any
+
+_HOST_TYPES = np.ndarray, np.generic, int, float, type, np.dtype, str, NoneType
+
+
+class _Namespace:
+    """`host` is called on first use, because SciPy's submodules are slow to import."""
+
+    def __init__(self, host: Callable[[], ModuleType], device: ModuleType) -> None:
+        self._host, self._device = host, device
+
+    def __getattr__(self, name: str) -> Callable[..., Array]:
+        host, device = getattr(self._host(), name), getattr(self._device, name)
+
+        def call(*args: Array, **kwargs: object) -> Array:
+            if _on_device(args):
+                return device(*args, **kwargs)
+            try:
+                return host(*args, **kwargs)
+            except np.linalg.LinAlgError:
+                return np.full_like(args[-1], np.nan)  # as JAX answers
+
+        setattr(self, name, call)
+        return call
+
+
+def _on_device(args: PyTree) -> bool:
+    for arg in args:
+        if not isinstance(arg, _HOST_TYPES) and (
+            not isinstance(arg, list | tuple) or _on_device(arg)
+        ):
+            return True
+    return False
+
+
+xp: Any = _Namespace(lambda: np, jnp)
+xp.linalg = _Namespace(lambda: np.linalg, jnp.linalg)
+xp.special = _Namespace(lambda: scipy.special, jax.scipy.special)
+
+
+def solve_lower(factor: Array, target: Array) -> Array:
+    if _on_device((factor, target)):
+        return jax.scipy.linalg.solve_triangular(factor, target, lower=True)
+    return scipy.linalg.solve_triangular(factor, target, lower=True, check_finite=False)
+
+
+def put(array: Array, index: Array, value: Array) -> Array:
+    """`array.at[index].set(value)`."""
+    return overwrite(array if _on_device((array,)) else array.copy(), index, value)
+
+
+def overwrite(array: Array, index: Array, value: Array) -> Array:
+    """`put`, for a large array that the caller has done with, and that may be changed in place."""
+    if _on_device((array, index, value)):
+        return jnp.asarray(array).at[index].set(value)
+    array[index] = value
+    return array
+
+
+def pick(array: Array, index: Array) -> Array:
+    """`array[index]`, where only the index may be traced."""
+    return (jnp.asarray(array) if _on_device((index,)) else array)[index]
+
+
+def add_at(totals: Array, index: Array, rows: Array) -> Array:
+    """Add each of `rows` to the row of `totals` at its index. `totals` may be changed in place."""
+    if _on_device((totals, index, rows)):
+        return jnp.asarray(totals, rows.dtype).at[index].add(rows)
+    present, slots = np.unique(index, return_inverse=True)
+    entries = np.ones(len(index)), slots, np.arange(len(index) + 1)
+    totals[present] += scipy.sparse.csc_array(entries, (len(present), len(index))) @ rows
+    return totals
+
+
+def amend(mask: Array, function: Callable[..., Array], array: Array, *others: Array) -> Array:
+    """`array`, with `function(array, *others)` where `mask` holds. NumPy computes only those."""
+    if _on_device((mask, array, others)):
+        return jnp.where(mask, function(array, *others), array)
+    chosen = (np.broadcast_to(x, mask.shape)[mask] for x in (array, *others))
+    return put(array, mask, function(*chosen))

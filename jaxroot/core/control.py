@@ -1,0 +1,210 @@
+"""Control flow that is Python's on concrete values and JAX's on traced ones.
+
+Code written with these serves both drivers. On the host, a branch that is not taken costs nothing.
+"""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxroot.core.arrays import Array, DType, PyTree
+
+T = TypeVar("T")
+State = TypeVar("State", bound=tuple[Any, ...])
+
+
+class Driver(enum.Enum):
+    """What turns a method's loop: Python, with NumPy's algebra, or `lax.while_loop`."""
+
+    HOST = enum.auto()
+    TRACED = enum.auto()
+
+    @classmethod
+    def for_inputs(cls, *inputs: PyTree) -> "Driver":
+        # Under `jit` or in a loop's body, even a constant is traced.
+        return cls.TRACED if is_traced((inputs, jax.device_put(0))) else cls.HOST
+
+    def repeat(self, times: Array, body: Callable[[Array, T], T], state: T) -> T:
+        if self is Driver.TRACED:
+            return lax.fori_loop(0, times, body, state)
+        for count in range(times):
+            state = body(count, state)
+        return state
+
+    def scan(self, step: Callable[[T], tuple[T, Array]], state: T, length: int) -> Array:
+        """The outputs of so many steps, stacked."""
+        if self is Driver.TRACED:
+            return lax.scan(lambda state, _: step(state), state, length=length)[1]
+        outputs = []
+        for _ in range(length):
+            state, output = step(state)
+            outputs.append(output)
+        return np.array(outputs)
+
+    def add_up(self, part: Callable[[Array], T], count: Array) -> T:
+        """The sum of `part(k)` for k below `count`. `part(0)` must be zero if `count` is."""
+        if self is Driver.HOST:
+            return add_up(map(part, range(max(count, 1))))
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
+        return self.repeat(count, lambda k, sums: add_compensated(sums, part(k)), (zeros, zeros))[0]
+
+    def do_while(
+        self, body: Callable[[State], State], go_on: Callable[[State], Array], state: State
+    ) -> State:
+        """Run `body` once, and again while `go_on`. Fields that it only sets may start as None."""
+        if self is Driver.HOST:
+            return loop(go_on, body, body(state))
+        # A first run outside the loop would be compiled a second time.
+        shapes = jax.eval_shape(body, state)
+        blanks = jax.tree.map(jnp.zeros_like, shapes)
+        filled = [b if part is None else part for part, b in zip(state, blanks, strict=True)]
+
+        def turn(carry: tuple[Array, State]) -> tuple[Array, State]:
+            state = body(carry[1])
+            return go_on(state), typed_as(state, shapes)
+
+        first = True, typed_as(type(state)(*filled), shapes)
+        return lax.while_loop(lambda carry: carry[0], turn, first)[1]
+
+
+def is_traced(tree: PyTree) -> bool:
+    if isinstance(tree, np.generic | np.ndarray | bool):
+        return False
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def loop(go_on: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    while not is_traced(flag := go_on(state)):
+        if not flag:
+            return state
+        state = body(state)
+    return lax.while_loop(go_on, lambda state: typed_as(body(state), state), state)
+
+
+def repeat(times: int, body: Callable[[Array, T], T], state: T) -> T:
+    return (Driver.TRACED if is_traced(state) else Driver.HOST).repeat(times, body, state)
+
+
+def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if `flag`, else `otherwise`. Not differentiable in reverse mode."""
+    if not is_traced(flag):
+        return compute() if flag else otherwise
+
+    # Under vmap `lax.cond` always runs both sides; a loop runs only if some member needs it.
+    def once(state: tuple[Array, T]) -> tuple[Array, T]:
+        return jnp.bool_(False), typed_as(compute(), state[1])
+
+    return lax.while_loop(lambda state: state[0], once, (flag, otherwise))[1]
+
+
+def select(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`when`, for work so slight that a traced program does better to do it anyway."""
+    return choose(flag, compute(), otherwise) if possibly(flag) else otherwise
+
+
+def choose(flag: Array, yes: T, no: T) -> T:
+    """`jnp.where` over two pytrees."""
+    if not is_traced(flag):
+        return yes if flag else no
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), yes, no)
+
+
+def surely(flag: Array) -> bool:
+    """Whether `flag` is known now to be true."""
+    return not is_traced(flag) and bool(flag)
+
+
+def possibly(flag: Array) -> bool:
+    """Whether `flag` may turn out to be true."""
+    return is_traced(flag) or bool(flag)
+
+
+def insist(holds: Array, error: Callable[[], Exception]) -> Array:
+    """Raise unless `holds`. A traced flag cannot raise, so is returned to spoil the result."""
+    if not possibly(holds):
+        raise error()
+    return holds
+
+
+def known(value: T) -> T | None:
+    """A user's value, if it can be checked or printed now."""
+    return None if is_traced(value) else value
+
+
+def on_host(tree: T) -> T:
+    """Concrete arrays and numbers as NumPy's, on which small arithmetic compiles nothing."""
+    return tree if is_traced(tree) else jax.tree.map(_as_numpy, tree)
+
+
+def as_numbers(value: object) -> Array:
+    """An array from what a user typed, in which some entries may be traced."""
+    return (jnp if is_traced(value) else np).asarray(value)
+
+
+def in_float64(tree: T) -> T:
+    """Concrete arrays as NumPy's float64; traced ones as they are."""
+    return tree if is_traced(tree) else jax.tree.map(lambda x: np.asarray(x, np.float64), tree)
+
+
+def on_device(array: Array, dtype: DType) -> Array:
+    """A JAX array for a user to keep. It shares no memory with `array`."""
+    return array.astype(dtype) if is_traced(array) else jax.device_put(np.array(array, dtype))
+
+
+def on_tracers(function: Callable[[Array], Array], tree: T) -> T:
+    return jax.tree.map(lambda leaf: function(leaf) if is_traced(leaf) else leaf, tree)
+
+
+def frozen(tree: T) -> T:
+    """`lax.stop_gradient`, which leaves concrete values as they are."""
+    return on_tracers(lax.stop_gradient, tree)
+
+
+def typed_as(tree: T, like: PyTree) -> T:
+    """NumPy widens more readily than JAX, and a loop's state must keep its types."""
+
+    def cast(leaf: Array, old: Array) -> Array:
+        dtype = jnp.result_type(old)
+        return leaf if getattr(leaf, "dtype", None) == dtype else jnp.asarray(leaf, dtype)
+
+    return jax.tree.map(cast, tree, like)
+
+
+def add_up(parts: Iterable[T]) -> T:
+    """A sum on the host, in float64. Each part is fetched only once the next has been started."""
+    parts = iter(parts)
+    pending, total = next(parts), None
+    for part in parts:
+        total, pending = _plus(total, pending), part
+    if total is None:
+        return on_host(pending)
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), _plus(total, pending), pending)
+
+
+def add_compensated(running: tuple[T, T], part: T) -> tuple[T, T]:
+    """Kahan's sum, as (total, error): it keeps float32 accurate over any number of parts."""
+    total, error = running
+    part = jax.tree.map(jnp.subtract, part, error)
+    new = jax.tree.map(jnp.add, total, part)
+    return new, jax.tree.map(lambda new, old, part: (new - old) - part, new, total, part)
+
+
+def _plus(total: PyTree, part: PyTree) -> PyTree:
+    part = in_float64(part) if _has_floats(part) else on_host(part)
+    return part if total is None else jax.tree.map(lambda a, b: a + b, total, part)
+
+
+def _has_floats(tree: PyTree) -> bool:
+    return any(leaf.dtype.kind == "f" for leaf in jax.tree.leaves(tree))
+
+
+def _as_numpy(leaf: object) -> object:
+    is_number = isinstance(leaf, int | float) or (
+        isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)  # a random key is none
+    )
+    return np.asarray(leaf)[()] if is_number else leaf

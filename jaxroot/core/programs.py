@@ -1,0 +1,60 @@
+"""Compiling, with a bound on the programs that are kept.
+
+`jax.jit` keeps every program of a function for as long as the function lives, at a few megabytes
+and some forty memory maps each. So each program here gets a function of its own, which is dropped
+when it has long gone unused.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from jaxroot.core.arrays import Array, PyTree
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_KEPT = 128
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`jax.jit` at full matmul precision. Keyword arguments are static, and must be hashable."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **static: P.kwargs) -> T:
+        leaves, tree = jax.tree.flatten(args)
+        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+        program = _program(function, tree, shapes, tuple(static.items()))
+        # Set on each call, so that a worker thread finds the program that its caller compiled.
+        with jax.default_matmul_precision("highest"):
+            return program(*leaves)
+
+    return call
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def _program(
+    function: Callable[..., T], tree: PyTree, shapes: Hashable, static: PyTree
+) -> Callable[..., T]:
+    def flat(*leaves: Array) -> T:
+        return function(*tree.unflatten(leaves), **dict(static))
+
+    flat.__name__ = function.__name__
+    return jax.jit(flat)
+
+
+def precisely(function: Callable[P, T]) -> Callable[P, T]:
+    """For entry points. Accelerators multiply float32 matrices in fewer bits unless told not to.
+
+    NumPy is made to overflow as JAX does, in silence: the code looks at its results.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return call

@@ -1,0 +1,1 @@
+"""Rows that are shared out over several devices or processes."""

@@ -1,0 +1,131 @@
+"""Rows shared out over this process's devices. Each device adds up one slab."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.control import Driver, known
+from jaxroot.core.programs import compiled
+from jaxroot.core.pytrees import static
+from jaxroot.data.memory import Whole, place
+from jaxroot.data.slab import Kernel, Leaf, Slab, sum_over
+from jaxroot.data.source import Rows, Source
+from jaxroot.data.sparse import Room, Sparse, round_up
+from jaxroot.data.table import Table
+
+T = TypeVar("T")
+
+_LEAST_SHARE = 256
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sharded(Source):
+    shares: Slab  # one device's sizes, but every device's arrays, end to end
+    whole: Rows  # for work that needs the rows in order
+    mesh: Mesh = static()
+
+    @classmethod
+    def of(
+        cls, table: Table, dtype: DType, driver: Driver, mesh: Mesh, room: Room | None = None
+    ) -> "Sharded":
+        """Each device gets a run of neighbouring rows."""
+        if jax.sharding.get_abstract_mesh().empty:
+            # Explicit axes would pass their rules on to every result.
+            mesh = Mesh(mesh.devices, mesh.axis_names)
+        n, room, filler = len(table), room or Room(), table.shortest_row()
+        size = used = -(-n // mesh.size)
+        if driver is Driver.HOST and not any(isinstance(x, jax.Array) for x in table.leaves):
+            size = round_up(max(used, _LEAST_SHARE))  # so that other numbers of rows fit too
+        starts = np.arange(mesh.size) * used
+
+        def share(leaf: Array, start: int) -> Array:
+            if start + size <= n:
+                return leaf[start : start + size]
+            rows = np.arange(start, start + size)
+            return leaf[np.where(rows < n, rows, filler)]
+
+        def spread(leaf: Array, number: int = 0) -> Leaf:
+            if known(leaf) is None or (isinstance(leaf, jax.Array) and size * mesh.size == n):
+                return _resharded(leaf, mesh, size * mesh.size - n, filler)
+            leaf = np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+            parts = [share(leaf, start) for start in starts.tolist()]
+            if scipy.sparse.issparse(leaf):
+                *_, bounds = (room.grant(number, part) for part in parts)
+                parts = [Sparse.of(part, size, bounds) for part in parts]
+            return jax.tree.map(lambda *arrays: assemble(arrays, mesh), *parts)
+
+        leaves = [spread(leaf, number) for number, leaf in enumerate(table.leaves)]
+        count, sampling = jax.tree.map(spread, (table.count, table.sampling))
+        spans = np.outer(np.clip(n - starts, 0, used), [0, 1]).astype(np.int32)
+        shares = Slab(leaves, count, sampling, size, dtype, assemble(spans, mesh))
+        return cls(shares, _unsharded(table, dtype, driver, mesh), mesh)
+
+    @property
+    def driver(self) -> Driver:  # type: ignore[override]
+        return self.whole.driver
+
+    @property
+    def rows(self) -> int:
+        return self.whole.rows
+
+    def parts(self) -> Iterator[Rows]:
+        yield self.whole
+
+    def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
+        yield _sum_over_devices(self.shares, args, mesh=self.mesh, kernel=kernel, width=width)
+
+
+def assemble(parts: Sequence[np.ndarray], mesh: Mesh) -> Array:
+    """Equal `parts` end to end, one on each device. Only this process's are looked at."""
+    size, *row = parts[0].shape
+
+    def part(index: tuple[slice, ...]) -> np.ndarray:
+        return parts[(index[0].start or 0) // size]
+
+    return jax.make_array_from_callback((size * mesh.size, *row), _by_rows(mesh), part)
+
+
+def _by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def _resharded(leaf: Array, mesh: Mesh, missing: int, filler: int) -> Array:
+    if missing:
+        leaf = jax.device_put(leaf, NamedSharding(mesh, PartitionSpec()))
+        leaf = jnp.concatenate([leaf, jnp.broadcast_to(leaf[filler], (missing, *leaf.shape[1:]))])
+    return jax.device_put(leaf, _by_rows(mesh))
+
+
+def _unsharded(table: Table, dtype: DType, driver: Driver, mesh: Mesh) -> Rows:
+    if driver is Driver.HOST:
+        return place(table, dtype, driver)
+    # The compiler drops these copies unless something reads them.
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    whole = Whole.of(table, dtype, driver)
+    return replace(whole, slab=jax.device_put(whole.slab, everywhere))
+
+
+@compiled
+def _sum_over_devices(
+    shares: Slab, args: PyTree, *, mesh: Mesh, kernel: Kernel[T], width: int
+) -> T:
+    def on_device(share: Slab, args: PyTree) -> T:
+        return lax.psum(sum_over(share, *args, kernel=kernel, width=width), mesh.axis_names)
+
+    # With `check_vma`, a gradient inside the kernel would already be summed over the devices.
+    return jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=(PartitionSpec(mesh.axis_names), PartitionSpec()),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(shares, args)

@@ -1,0 +1,247 @@
+"""Rows in memory: on the host, cut into slabs of one size; or on a device, as a single slab."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+
+from jaxroot.core.arrays import Array, DType, PyTree, xp
+from jaxroot.core.control import Driver, add_up
+from jaxroot.core.programs import compiled
+from jaxroot.core.pytrees import static
+from jaxroot.data import cores
+from jaxroot.data import slab as sizes
+from jaxroot.data.flat import Flat, can_view
+from jaxroot.data.slab import Kernel, Leaf, Slab, on_cpu, power_of_two, sum_over
+from jaxroot.data.source import Rows
+from jaxroot.data.sparse import Room, Sparse
+from jaxroot.data.table import Table
+
+T = TypeVar("T")
+
+# A dense array that cannot be read in place is copied once if it has at most this many numbers.
+_KEPT = 2**22
+_REACH = 2**12  # the most rows in a chunk, and so the padding that is written
+_TAKEN = 2**16  # rows that an accelerator is sent at a time, in a new order
+
+
+class Arrays(Rows):
+    """NumPy and SciPy arrays. Kernels depend on the width of their rows, and not on how many."""
+
+    def __init__(self, table: Table, dtype: DType, room: Room | None = None) -> None:
+        self.arrays, self.dtype, self._room = table, dtype, room or Room()
+        self.count, self.sampling = table.count, table.sampling
+        self._size = slab_rows(table)
+        if not on_cpu():  # there padding costs as much as rows do
+            self._size = min(self._size, max(2 * power_of_two(len(table) - 1), _REACH))
+        self._kept: dict[tuple[int, int], Leaf] = {}
+
+    @classmethod
+    def joined(cls, tables: list[Table], dtype: DType, room: Room, capacity: int = 0) -> "Arrays":
+        """A copy of `tables` end to end. Dense rows go straight into the memory of one slab."""
+        rows, flats = sum(map(len, tables)), {}
+        size = capacity or slab_rows(tables[0])
+
+        def join(place: int, *parts: Array) -> Array:
+            if scipy.sparse.issparse(parts[0]):
+                return scipy.sparse.vstack(parts, format="csr") if parts[1:] else parts[0].copy()
+            flats[place] = flat = _packed(parts, max(size, rows))
+            return flat.array[:rows]
+
+        whole = cls(_numbered_map(join, *tables), dtype, room)
+        whole._size = capacity or whole._size
+        for place, flat in flats.items():
+            if flat.shape[0] == whole._size and on_cpu():
+                whole._kept[0, place] = _padded(flat, rows, whole._padding, whole._filler)
+        return whole
+
+    @property
+    def rows(self) -> int:
+        return len(self.arrays)
+
+    @functools.cached_property
+    def costly_table(self) -> Table | None:  # type: ignore[override]
+        is_costly = (scipy.sparse.issparse(x) or not self._keeps(x) for x in self.arrays.leaves)
+        return self.arrays if on_cpu() and any(is_costly) else None
+
+    def slabs(self) -> Iterator[Slab]:
+        return self._slabs(range(self.rows))
+
+    def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
+        def sums(run: range) -> Iterator[T]:
+            return (sum_over(s, *args, kernel=kernel, width=width) for s in self._slabs(run))
+
+        runs = cores.shares(self.rows, max(width, self.arrays.row_size, sizes.LEAST_ROW))
+        if len(runs) == 1:
+            return sums(runs[0])
+        if any(map(scipy.sparse.issparse, self.arrays.leaves)):
+            list(self.slabs())  # in order, so that they get the same room on every run
+        return iter(cores.in_parallel(lambda run: add_up(sums(run)), runs))
+
+    def subset(self, index: Array) -> "Arrays":
+        return Arrays(self.arrays[index], self.dtype, self._room)
+
+    def capacity(self, least: int) -> int:
+        return max(slab_rows(self.arrays) if on_cpu() else min(self._size, _TAKEN), least)
+
+    def picked(self, index: Array, count: Array) -> Table:
+        return replace(replace(self.arrays, count=None)[index], count=count)
+
+    def take(self, index: Array, count: Array, used: Array, capacity: int) -> Slab:
+        return self.slab_of([self.picked(index, count)], capacity)
+
+    def slab_of(self, tables: list[Table], capacity: int) -> Slab:
+        """Rows like these, as one slab."""
+        return next(Arrays.joined(tables, self.dtype, self._room, capacity).slabs())
+
+    def _slabs(self, run: range) -> Iterator[Slab]:
+        size = self._size
+        for number in range(run.start // size, -(-run.stop // size)):
+            # The last slab overlaps the one before, so that it too can be a view.
+            start = max(min(number * size, self.rows - size), 0)
+            span = np.clip([run.start, run.stop], number * size, (number + 1) * size) - start
+            table = _numbered_map(functools.partial(self._leaf, number, start), self.arrays)
+            reach = self._padding if on_cpu() else None
+            arrays = table.leaves, table.count, table.sampling
+            yield Slab(*arrays, size, self.dtype, span.astype(np.int32), reach)
+
+    def _leaf(self, number: int, start: int, place: int, array: Array) -> Leaf:
+        if (leaf := self._kept.get((number, place))) is not None:
+            return leaf
+        size, used = self._size, min(self._size, self.rows)
+        if scipy.sparse.issparse(array):
+            part = Table([array], None, None)[start : start + size].leaves[0]
+            if padding := min(self._padding, size - used):
+                part = scipy.sparse.vstack([part, array[np.full(padding, self._filler)]], "csr")
+            leaf = Sparse.of(part, size, self._room.grant(place, part))
+        elif can_view(array, size):
+            leaf = Flat.view(array, start, size)
+        else:
+            leaf = _packed([array[start : start + size]], size)
+            leaf = _padded(leaf, used, self._padding, self._filler)
+        if self._keeps(array):
+            leaf = self._kept[number, place] = leaf if on_cpu() else jax.device_put(leaf)
+        return leaf
+
+    def _keeps(self, array: Array) -> bool:
+        if scipy.sparse.issparse(array) or not on_cpu():
+            return True
+        return array.size <= _KEPT or can_view(array, self._size)
+
+    @functools.cached_property
+    def _padding(self) -> int:
+        """A chunk of sparse rows costs O(d) as well, which enough rows make up for."""
+        columns = sum(x.shape[1] for x in self.arrays.leaves if scipy.sparse.issparse(x))
+        return min(self._size, max(_REACH, power_of_two(columns))) if on_cpu() else self._size
+
+    @functools.cached_property
+    def _filler(self) -> int:
+        return self.arrays.shortest_row()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Whole(Rows):
+    """Rows that are traced, or that are already on an accelerator."""
+
+    slab: Slab
+    driver: Driver = static(Driver.TRACED)
+
+    @classmethod
+    def of(cls, table: Table, dtype: DType, driver: Driver) -> "Whole":
+        def place(leaf: Array) -> Leaf:
+            return jax.device_put(Sparse.of(leaf) if scipy.sparse.issparse(leaf) else leaf)
+
+        placed = table.map(place)
+        return cls(Slab(placed.leaves, placed.count, placed.sampling, len(table), dtype), driver)
+
+    @property
+    def rows(self) -> int:
+        return self.slab.rows
+
+    @property
+    def count(self) -> Array:  # type: ignore[override]
+        return self.slab.count
+
+    @property
+    def sampling(self) -> Array:  # type: ignore[override]
+        return self.slab.sampling
+
+    def slabs(self) -> Iterator[Slab]:
+        yield self.slab
+
+    def subset(self, index: Array) -> "Whole":
+        return replace(self, slab=_gathered(self.slab, index))
+
+    def capacity(self, least: int) -> int:
+        if self.driver is Driver.TRACED:
+            return least
+        return max(power_of_two(sizes.CPU_SLAB // self.slab.row_size(1)), least)
+
+    def take(self, index: Array, count: Array, used: Array, capacity: int) -> Slab:
+        index, count = jax.tree.map(lambda x: xp.pad(x, (0, capacity - len(x))), (index, count))
+        slab = _gathered(replace(self.slab, count=None), index)
+        return replace(slab, count=count, span=xp.array([0, used], np.int32))
+
+    def for_host(self) -> Rows:
+        if not self.slab.leaves or not on_cpu():
+            return replace(self, driver=Driver.HOST)
+        return Arrays(self.to_table(), self.slab.dtype)
+
+    def to_table(self) -> Table:
+        leaves = [x.to_scipy() if isinstance(x, Sparse) else x for x in self.slab.leaves]
+        return Table(leaves, self.count, self.sampling).on_host()
+
+
+def place(table: Table, dtype: DType, driver: Driver) -> Rows:
+    on_accelerator = not on_cpu() and any(isinstance(x, jax.Array) for x in table.leaves)
+    if driver is Driver.TRACED or on_accelerator:
+        return Whole.of(table, dtype, driver)
+    return Arrays(table.on_host(), dtype)
+
+
+def table_of(rows: Rows) -> Table:
+    return rows.arrays if isinstance(rows, Arrays) else rows.to_table()  # type: ignore[attr-defined]
+
+
+def slab_rows(table: Table) -> int:
+    """A power of two. Each slab costs O(d) as well, which enough sparse entries make up for."""
+    budget = sizes.CPU_SLAB if on_cpu() else sizes.ACCELERATOR_SLAB
+    budget = max(budget, 4 * sum(x.shape[1] for x in table.leaves if scipy.sparse.issparse(x)))
+    return power_of_two(budget // max(table.row_size, sizes.LEAST_ROW))
+
+
+@compiled
+def _gathered(slab: Slab, index: Array) -> Slab:
+    def take(leaf: Leaf) -> Leaf:
+        return leaf.take(index) if isinstance(leaf, Sparse) else jnp.asarray(leaf)[index]
+
+    count, sampling = jax.tree.map(take, (slab.count, slab.sampling))
+    return Slab([take(leaf) for leaf in slab.leaves], count, sampling, len(index), slab.dtype)
+
+
+def _numbered_map(function: PyTree, *tables: Table) -> Table:
+    """`Table.map`, which also tells `function` which of the arrays it has."""
+    places = iter(range(len(tables[0].leaves) + 2))
+    return tables[0].map(lambda *arrays: function(next(places), *arrays), *tables[1:])
+
+
+def _packed(parts: PyTree, rows: int) -> Flat:
+    flat = Flat.empty((rows, *parts[0].shape[1:]), jax.dtypes.canonicalize_dtype(parts[0].dtype))
+    start = 0
+    for part in parts:
+        flat.write(start, part)
+        start += len(part)
+    return flat
+
+
+def _padded(flat: Flat, used: int, padding: int, filler: int) -> Flat:
+    if used < flat.shape[0] and math.prod(flat.shape):
+        flat.array[used : used + padding] = flat.array[filler].copy()
+    return flat

@@ -1,0 +1,146 @@
+"""From data as users pass it to a source."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxroot.core.arrays import DType, PyTree, xp
+from jaxroot.core.control import Driver, insist, known
+from jaxroot.data.devices.distributed import Distributed, own_rows
+from jaxroot.data.devices.processes import Cluster
+from jaxroot.data.devices.sharded import Sharded
+from jaxroot.data.memory import Arrays, Whole, place
+from jaxroot.data.reader import FRESH, Reader, differ
+from jaxroot.data.sampler import Draws, Sampler, traced_draw
+from jaxroot.data.slab import Slab
+from jaxroot.data.source import Rows, Source
+from jaxroot.data.stream import Stream
+from jaxroot.data.streamed import Streamed
+from jaxroot.data.table import Schema, Table, is_typed_out, read_table
+
+# `prepare(rows, whole)` is the model's check of all the rows, or of one batch.
+Prepare: TypeAlias = Callable[[PyTree, bool], PyTree]
+Place: TypeAlias = Callable[[DType, Driver], Source]
+
+
+@dataclass(frozen=True)
+class Opened:
+    """Checked data. It is placed once the precision of the sums and their driver are known."""
+
+    schema: Schema
+    place: Place
+    inputs: PyTree = None  # whatever of it may be traced
+
+
+def open_data(data: PyTree, prepare: Prepare, mesh: Mesh | None = None) -> Opened:
+    if data is None:
+        # A deterministic G is an H that reads nothing from its one row.
+        schema = Schema(jax.tree.structure(None), (), (), (), ())
+        return Opened(schema, lambda dtype, driver: Whole(Slab([], None, None, 1, dtype), driver))
+    if isinstance(data, Sampler):
+        return _open_sampler(data, prepare, mesh)
+    mesh = _check_mesh(mesh) or _mesh_of(data)
+    if mesh and (cluster := Cluster(mesh)).processes != [jax.process_index()]:
+        return _open_across(data, prepare, cluster)
+    first, place = _read(data, prepare, mesh, whole=True)
+    if first is None:
+        raise _no_rows(data)
+    weights = [w for w in (first.count, first.sampling) if w is not None]
+    if weights and not isinstance(data, Stream):
+        counted = xp.any(xp.all(xp.stack(weights), axis=0))
+        insist(counted, lambda: ValueError("Every row has a weight of zero."))
+    return Opened(first.schema, place, (first.leaves, weights))
+
+
+def _read(
+    data: PyTree, prepare: Prepare, mesh: Mesh | None, whole: bool
+) -> tuple[Table | None, Place]:
+    """Some of this process's rows, if it has any, and how to place them all."""
+    if isinstance(data, Stream):
+        reader = Reader(data, lambda rows: prepare(rows, False))
+        return reader.sample, _on_host_only(lambda dtype: Streamed(reader, dtype, mesh))
+    table = read_table(data, lambda rows: prepare(rows, whole))
+
+    def place_table(dtype: DType, driver: Driver) -> Source:
+        return Sharded.of(table, dtype, driver, mesh) if mesh else place(table, dtype, driver)
+
+    return table if len(table) else None, place_table
+
+
+def _open_sampler(data: Sampler, prepare: Prepare, mesh: Mesh | None) -> Opened:
+    if mesh is not None:
+        raise ValueError("A Sampler has no stored rows to share out, so it takes no `mesh`.")
+    draw, schema = traced_draw(data, lambda rows: prepare(rows, False))
+    return Opened(schema, lambda dtype, driver: Draws(draw, data.rows, dtype, driver), draw)
+
+
+def _open_across(data: PyTree, prepare: Prepare, cluster: Cluster) -> Opened:
+    if jax.process_index() not in cluster.processes:
+        raise ValueError(f"`mesh` has no device of this process, number {jax.process_index()}.")
+    if not jax.sharding.get_abstract_mesh().empty:
+        raise ValueError("Over several processes, pass `mesh=` from outside `jax.set_mesh`.")
+    if Driver.for_inputs(data) is Driver.TRACED:
+        raise _not_traceable()
+    devices = cluster.mesh.local_devices
+    local = Mesh(np.array(devices), ("rows",)) if len(devices) > 1 else None
+    mine, place = cluster.together(lambda: _read(own_rows(data), prepare, local, whole=False))
+    samples = cluster.exchange(mine and mine.on_host()[np.arange(1)])
+    held = [(process, row) for process, row in zip(cluster.processes, samples, strict=True) if row]
+    if not held:
+        raise _no_rows(data)
+    for process, row in held:
+        if (difference := differ(row, held[0][1], types=True)) is not None:
+            raise ValueError(
+                f"The data has {difference[0]} on process {process}, but {difference[1]} on "
+                f"process {held[0][0]}."
+            )
+    sample = held[0][1]
+
+    def place_part(dtype: DType) -> Source:
+        like: Rows = Arrays(sample, dtype)
+        return Distributed(place(dtype, Driver.HOST) if mine else None, like, dtype, cluster)
+
+    return Opened(sample.schema, _on_host_only(place_part))
+
+
+def _on_host_only(place: Callable[[DType], Source]) -> Place:
+    def checked(dtype: DType, driver: Driver) -> Source:
+        if driver is Driver.TRACED:
+            raise _not_traceable()
+        return place(dtype)
+
+    return checked
+
+
+def _not_traceable() -> TypeError:
+    return TypeError(
+        "Python drives the passes over a Stream, and over data on several processes, so they "
+        "cannot be used under jit, vmap or grad."
+    )
+
+
+def _check_mesh(mesh: object) -> Mesh | None:
+    if mesh is not None and not (isinstance(mesh, Mesh) and mesh.axis_names):
+        raise TypeError(
+            '`mesh` must be a jax.sharding.Mesh, such as Mesh(jax.devices(), ("rows",)), '
+            f"not {mesh!r}."
+        )
+    return mesh
+
+
+def _mesh_of(data: PyTree) -> Mesh | None:
+    """The mesh that the data's arrays are already spread over, if any."""
+    for leaf in map(known, jax.tree.leaves(data, is_leaf=is_typed_out)):
+        if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1:
+            return getattr(leaf.sharding, "mesh", None)
+    return None
+
+
+def _no_rows(data: PyTree) -> ValueError:
+    if isinstance(data, Stream):
+        return ValueError(f"The Stream is empty: it has no rows. {FRESH}")
+    return ValueError("The data has no rows.")

@@ -1,0 +1,1 @@
+"""Equations that jump as θ moves: finding the jumps, and smoothing them."""

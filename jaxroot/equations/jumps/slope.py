@@ -1,0 +1,69 @@
+"""The Jacobian of the mean of an H that jumps, which autodiff alone would miss."""
+
+import warnings
+
+import jax
+import numpy as np
+
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import frozen, insist, possibly, surely
+from jaxroot.core.graph import trace
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
+from jaxroot.equations.jumps.smoothing import density_bandwidths, gaussian, smoothed, survey
+from jaxroot.equations.problem import Problem
+
+HIDDEN_JUMP = (
+    " H jumps as θ moves, in a way that autodiff cannot see and jaxroot cannot smooth: through "
+    "floor, round, argmax or an index, or inside a loop, branch or custom derivative. Write the "
+    "jump with a comparison, `jnp.where` or `jnp.sign` in H itself, or replace it with a sigmoid."
+)
+
+
+def differentiable(problem: Problem, theta: Array) -> Problem:
+    """The problem whose Jacobian at the root `theta` estimates that of E[H].
+
+    That is `problem` itself unless H jumps. If it jumps in a way that cannot be smoothed, this
+    raises, or under `jit` returns an equation of NaN.
+    """
+    switches, theta = switches_of(problem.equation), frozen(theta)
+    if switches.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
+        problem = smoothed(problem, _bandwidths(frozen(problem), theta, jumps), gaussian)
+    if not switches.hidden:
+        return problem
+    seen = insist(
+        ~jumps_anywhere(frozen(problem), theta),
+        lambda: ValueError("The Jacobian of the mean of H cannot be found." + HIDDEN_JUMP),
+    )
+    return problem if surely(seen) else _scaled(problem, xp.where(seen, 1, np.nan))
+
+
+def has_hidden_jump(problem: Problem, theta: Array) -> bool:
+    """Whether H is found to jump, other than at the switches that can be smoothed."""
+    switches = switches_of(problem.equation)
+    if switches.hidden and switches.steps:
+        unit = survey(problem, theta, np.ones(sum(switches.sizes), theta.dtype)).mean
+        problem = smoothed(problem, unit, gaussian)
+    return switches.hidden and bool(jumps_anywhere(problem, theta))
+
+
+def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> Array:
+    # Measuring in units of the mean gap makes the result the same in any units of the data.
+    unit = survey(problem, theta, np.ones(len(jumps), theta.dtype)).mean
+    widths, tied = density_bandwidths(survey(problem, theta, unit), theta.size)
+    if surely((tied & jumps).any()):
+        warnings.warn(
+            "Many rows lie exactly on a jump of H, as with the quantile of whole numbers. Standard "
+            "errors and derivatives assume continuous data there, so do not rely on them. Adding "
+            "uniform noise to the responses (jittering) makes them continuous.",
+            stacklevel=4,
+        )
+    return xp.where(jumps, widths, 0).astype(theta.dtype)
+
+
+def _scaled(problem: Problem, factor: Array) -> Problem:
+    def H(equation: Equation, factor: Array, row: list[Array], theta: Array) -> tuple[Array]:
+        return (factor.astype(theta.dtype) * equation(row, theta),)
+
+    bound = jax.tree_util.Partial(H, problem.equation, factor)
+    return problem.with_function(trace(bound, *problem.equation.arguments))

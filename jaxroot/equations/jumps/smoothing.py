@@ -1,0 +1,133 @@
+"""A problem with its jumps smoothed, and bandwidths for it from the data."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.floats import or_one
+from jaxroot.core.graph import trace
+from jaxroot.data.slab import Batch
+from jaxroot.data.sparse import dense
+from jaxroot.equations.base import Structure
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.jumps.probing import gaps, switches_of
+from jaxroot.equations.jumps.switches import Kernel
+from jaxroot.equations.problem import Problem
+
+# A histogram of |gap|/unit, with this many bins to each doubling.
+_PER_OCTAVE, _OCTAVES = 8, 64
+_BINS = 2 * _OCTAVES * _PER_OCTAVE
+
+
+def barrier(u: Array) -> Array:
+    """The step whose roots, for a quantile, follow an interior-point method's central path.
+
+    Its long tails let Newton's method feel rows that are still far off. They end at |u| = 1000.
+    """
+    u = jnp.clip(u, -1e3, 1e3)
+    step = u / (1 + jnp.sqrt(1 + u**2))
+    faded = (u / 1e3) ** 2 * (2 - (u / 1e3) ** 2)
+    return (1 + step + faded * (jnp.sign(u) - step)) / 2
+
+
+def gaussian(u: Array) -> Array:
+    """The normal distribution function, with a narrow dent in its slope that has no net area.
+
+    A root puts some rows exactly on the jump. Counting them in full overstates the density, and
+    95% intervals for a 0.9 quantile of 300 rows then cover 89%. In the dent they count for 0.4.
+    """
+    u = jnp.clip(u, -40, 40)
+    dent = 0.6 * (2 * math.pi) ** -0.5 * u * jnp.exp(-((u / 0.005) ** 2))
+    return lax.erfc(-u * 0.5**0.5) / 2 - dent
+
+
+def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:
+    """The problem with smoothed steps. It has no loss, since H's own no longer matches."""
+    equation = problem.equation
+    switches = switches_of(equation)
+
+    def H(constants: list[Any], bandwidths: Array, row: list[Array], theta: Array) -> Any:
+        return (switches.smooth([*constants, *row, theta], bandwidths, kernel),)
+
+    bound = jax.tree_util.Partial(H, equation.function.constants, bandwidths)
+    problem = replace(problem, structure=Structure(unique=problem.structure.unique))
+    return problem.with_function(trace(bound, *equation.arguments))
+
+
+def with_bandwidths(smooth: Problem, bandwidths: Array) -> Problem:
+    """A `smoothed` problem at other bandwidths, without tracing it again."""
+    function = smooth.equation.function
+    constants = [*function.constants[:-1], bandwidths.astype(smooth.equation.dtype)]
+    return smooth.with_function(replace(function, constants=constants))
+
+
+class Survey(NamedTuple):
+    """How each gap is spread over the rows."""
+
+    n: Array
+    unit: Array
+    on: Array  # the share of rows in which it is positive
+    mean: Array  # of |gap|
+    size: Array  # of the part that θ makes, which sets its rounding error
+    below: Array  # the share of rows up to each bin's end
+
+    def quantile(self, share: Any) -> Array:
+        """Of |gap|, to within a bin."""
+        bins = xp.sum(self.below < xp.reshape(share, (-1, 1)), axis=1) + 1
+        return self.unit * 2 ** (bins / _PER_OCTAVE - _OCTAVES).astype(self.unit.dtype)
+
+    def share_within(self, distance: Array) -> Array:
+        return xp.take_along_axis(self.below, _bin(distance / self.unit)[:, None], 1)[:, 0]
+
+
+def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
+    """One pass. The histogram covers nineteen powers of ten on each side of `unit`."""
+    unit, width = or_one(unit).astype(theta.dtype), problem.equation.rows_width + len(unit)
+    sums = problem.source.total(_tally, problem.equation, theta, unit, width=width)
+    return _shares(sums, unit)
+
+
+def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
+    """Gaussian bandwidths for the density of each gap at zero, and whether rows pile up there.
+
+    The window holds the share of rows that Hall and Sheather's rule gives for a 95% interval.
+    """
+    n = spread.n
+    z = xp.special.ndtri(xp.clip(spread.on, 0.5 / n, 1 - 0.5 / n))
+    curvature = 1.5 * xp.exp(-(z**2)) / (2 * np.pi) / (2 * z**2 + 1)
+    window = xp.maximum(2 * xp.cbrt(1.96**2 * curvature / n), 8 / n)
+    # A root puts as many rows on the jump as there are parameters. They tell nothing of spread.
+    tied = spread.share_within(1e-3 * window * spread.quantile(0.95))
+    reach = spread.quantile(xp.minimum(tied + window, 0.95))
+    return 0.7 * reach, tied > 3 * size / n + window / 2
+
+
+def _tally(batch: Batch, equation: Equation, theta: Array, unit: Array) -> Any:
+    def one(row: list[Array]) -> tuple[Array, Array]:
+        return jax.jvp(lambda theta: gaps(equation, row, theta), (theta,), (theta,))
+
+    gap, part = jax.vmap(one)([dense(leaf) for leaf in batch.leaves])
+    counted = jnp.isfinite(gap) & jnp.isfinite(part)
+    weight, gap, part = (jnp.where(counted, x, 0) for x in (batch.weight[:, None], gap, part))
+    places = _bin(jnp.abs(gap) / unit) + _BINS * jnp.arange(len(unit))
+    counts = jax.ops.segment_sum(weight.ravel(), places.ravel(), _BINS * len(unit))
+    sums = [jnp.sum(weight * x, axis=0) for x in (gap > 0, jnp.abs(gap), jnp.abs(part))]
+    return jnp.sum(batch.count), sums, counts.reshape(-1, _BINS)
+
+
+def _shares(sums: Any, unit: Array) -> Survey:
+    n, totals, counts = sums
+    below = xp.cumsum(counts, axis=1)
+    mass = or_one(below[:, -1])
+    on, mean, size = (total / mass for total in totals)
+    return Survey(n, unit, on, mean, size, below / mass[:, None])
+
+
+def _bin(ratio: Array) -> Array:
+    return xp.clip((xp.log2(ratio) + _OCTAVES) * _PER_OCTAVE, 0, _BINS - 1).astype(int)

@@ -1,0 +1,112 @@
+"""Solving again on resamples, which are the same rows with other frequency weights.
+
+A resample's root is a few standard errors from the sample's, so Newton's plain steps reach nearly
+all of them, many at a time. Any that they do not reach gets a solve of its own.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxroot.core.arrays import Array
+from jaxroot.core.control import in_float64
+from jaxroot.core.floats import epsilon
+from jaxroot.data.memory import Arrays, table_of
+from jaxroot.data.slab import Batch, power_of_two
+from jaxroot.data.table import Table
+from jaxroot.equations.equation import Equation
+from jaxroot.inference.clusters import Grouping
+from jaxroot.inference.root import Root
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.roots import default_tol, margin
+from jaxroot.solving.search import find_root
+
+_DRAWS = 64  # that are solved together, at most
+_HELD = 2**24  # numbers of their frequencies and Jacobians
+_STEPS = 8
+# A resample's A may be this many times flatter than the sample's in some direction.
+_FLATTER = 1e3
+
+
+def refitted(
+    root: Root, groupings: list[Grouping], draws: int, generator: np.random.Generator
+) -> Array:
+    """The (draws, d) roots, with NaN where none was found."""
+    problem = root.problem
+    table = table_of(problem.source)  # type: ignore[arg-type]
+    size = min(power_of_two(_HELD // (len(table) + 20 * problem.size**2)), _DRAWS)
+    resamples, found = _resamples(table, groupings, size, generator), []
+    for first in range(0, draws, size):
+        counts = next(resamples).astype(root.theta.dtype)
+        roots = (
+            np.full((size, problem.size), np.nan) if root.jumps else _by_newton(root, table, counts)
+        )
+        for draw in np.flatnonzero(np.isnan(roots[: draws - first, 0])):
+            source = Arrays(replace(table, count=counts[draw]), root.theta.dtype)
+            outcome = find_root(replace(problem, source=source), root.theta, None, Limits())
+            roots[draw] = outcome.theta if outcome.ok else np.nan
+        found.append(roots)
+    return np.concatenate(found)[:draws]
+
+
+def _by_newton(root: Root, table: Table, counts: Array) -> Array:
+    equation, dtype, n = root.problem.equation, root.theta.dtype, root.means.n
+    source = Arrays(replace(table, leaves=[*table.leaves, counts.T], count=None), dtype)
+    thetas = np.tile(root.theta, (len(counts), 1))
+    # Steps are measured by the sample's own A and Σ, in which they are of order 1.
+    inverse, units = root.jacobian.inverse, root.jacobian.units
+    goal = default_tol(n, epsilon(root.theta)) * np.sqrt(np.abs(np.diagonal(root.check.cov)) / n)
+    goal = goal + np.abs(inverse) @ margin(root.check)
+    going = np.ones(len(counts), bool)
+    reached = ~going
+    for _ in range(_STEPS):
+        width = len(counts) * max(equation.jacobian_width, equation.value_width) // 4
+        values, slopes, mass = in_float64(
+            source.total(_sums, equation, thetas, width=max(width, 1))
+        )
+        relative = inverse @ (slopes / mass[:, None, None]) * units / units[:, None]
+        going &= np.isfinite(relative).all(axis=(1, 2))
+        going[going] = np.abs(np.linalg.slogdet(relative[going])[1]) < np.inf
+        undo = np.linalg.inv(relative[going])
+        steps = -units * np.einsum(
+            "bij,bj->bi", undo, (values / mass[:, None])[going] @ inverse.T / units
+        )
+        thetas[going] += steps.astype(dtype)
+        usable, small = (
+            np.abs(undo).max(axis=(1, 2)) < _FLATTER,
+            (np.abs(steps) <= goal).all(axis=1),
+        )
+        reached[going] = usable & small
+        going[going] = usable & ~small
+        if not going.any():
+            break
+    return np.where(reached[:, None], in_float64(thetas), np.nan)
+
+
+def _sums(batch: Batch, equation: Equation, thetas: Array) -> tuple[Array, Array, Array]:
+    *leaves, counts = batch.leaves
+
+    def one(count: Array, theta: Array) -> tuple[Array, Array, Array]:
+        own = batch._replace(leaves=leaves, count=batch.count * count)
+        return equation.value(own, theta), equation.jacobian(own, theta), own.weight.sum()
+
+    return jax.vmap(one, (1, 0))(counts, thetas)
+
+
+def _resamples(
+    table: Table, groupings: list[Grouping], size: int, generator: np.random.Generator
+) -> Iterator[np.ndarray]:
+    count = np.ones(len(table)) if table.count is None else in_float64(table.count)
+    if groupings:
+        codes = groupings[0].codes
+        units, within = 1.0 * (np.bincount(codes, count) > 0), count
+    elif np.any(count % 1):
+        raise ValueError(
+            "Resampling needs frequency weights that are whole. `refit=False` does not."
+        )
+    else:
+        codes, units, within = np.arange(len(count)), count, np.ones(len(count))
+    while True:
+        yield generator.multinomial(int(units.sum()), units / units.sum(), size)[:, codes] * within

@@ -1,1 +1,0 @@
-"""Linear algebra and control flow that know nothing of data or methods."""

@@ -1,0 +1,221 @@
+"""Is this θ a root? Every method, `sandwich` and `gmm` ask here.
+
+There are two halves. G must be small, in standard errors or beside its own rounding. And it must
+pass through zero, rather than fade away as it does under separation, or only touch zero.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import loop
+from jaxroot.core.floats import all_finite, epsilon, irregular, ratio
+from jaxroot.core.jacobian import distance
+from jaxroot.core.scatter import Scatter
+from jaxroot.equations.equation import Means
+from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.problem import EVERYTHING, Problem
+from jaxroot.methods.base import Point, View
+
+_CHORD_STEPS = 6
+# A θ that comes from elsewhere may have been summed in another order, or rounded once more.
+_MARGIN = 32
+
+
+class Nearness(NamedTuple):
+    residual: Array
+    within_tol: Array
+    at_rounding: Array  # no θ that floats can hold would do better
+    near_rounding: Array  # good enough, if H turns out too noisy to do better
+    exact: Array  # some equation holds in every row, so standard errors cannot measure it
+    certain: Array  # so near, with A of full rank, that a root is known to exist
+
+
+def nearness(
+    problem: Problem, view: View, n: Array, start: Array, tol: Array, stride: int = 1
+) -> Nearness:
+    """The residual is √(n·GᵀΣ⁻¹G/d), or with no data the Newton step relative to θ.
+
+    Σ may come from one row in every `stride`.
+    """
+    (theta, value, _), jacobian = view.point, view.jacobian
+    eps, d = epsilon(theta), theta.size
+    noise, error = rounding(view, start), xp.abs(value)
+    rounded = error <= noise
+    exact = rounded & (view.scatter.spread <= 4 * noise)
+    if problem.deterministic:
+        residual = xp.max(ratio(xp.abs(jacobian.newton(value)), _size(theta, start)))
+        limit, plausible = eps**0.75 if tol is None else tol, np.True_
+    else:
+        residual = xp.sqrt(n / d) * view.scatter.length(xp.where(exact, 0, value))
+        # A single separated row keeps the residual above 1/√d, however far θ runs.
+        cap = 0.5 / (d * stride) ** 0.5
+        limit = xp.minimum(default_tol(n, eps) if tol is None else tol, cap)
+        plausible = (residual <= min(0.01, cap)) | (error <= 64 * noise).all()
+    known, within_tol = xp.isfinite(noise.max()), residual <= limit
+    exact = exact.any() | problem.deterministic
+    measured = jacobian.full_rank & ~exact & ~view.scatter.degenerate
+    return Nearness(
+        residual.astype(theta.dtype),
+        within_tol,
+        at_rounding=known & rounded.all(),
+        near_rounding=known & plausible & (error <= noise / (4 * eps**0.5)).all(),
+        exact=exact,
+        certain=within_tol & measured & (problem.structure.unique or not problem.diagonal),
+    )
+
+
+def default_tol(n: Array, eps: float) -> Array:
+    return xp.maximum(1e-8 if eps < 1e-10 else 1e-4, 4 * eps * xp.sqrt(n))
+
+
+def rounding(view: View, start: Array) -> Array:
+    """How much of each G is rounding: of θ itself, and of the sum over rows."""
+    theta = view.point.theta
+    return 4 * epsilon(theta) * (view.jacobian.bound(_size(theta, start)) + view.scatter.spread)
+
+
+class Check(NamedTuple):
+    """What one pass found at a θ that no full-batch run has led to."""
+
+    view: View
+    means: Means
+    residual: Array
+    within: Array  # the residual is within the tolerance
+    certain: Array
+    exact: Array
+
+    @property
+    def theta(self) -> Array:
+        return self.view.point.theta
+
+    @property
+    def n(self) -> Array:
+        return self.means.n
+
+    @property
+    def cov(self) -> Array:
+        """V = A⁻¹ΣA⁻ᵀ; None on a wide problem."""
+        inverse = getattr(self.view.jacobian, "inverse", None)
+        return None if inverse is None else inverse @ self.means.scatter @ inverse.T
+
+
+def inspect(problem: Problem, theta: Array, start: Array, tol: Array = None) -> Check:
+    means = problem.measure(theta, *EVERYTHING)
+    if (smooth := differentiable(problem, theta)) is not problem:
+        means = means._replace(jacobian=smooth.measure(theta, "jacobian").jacobian)
+    return judge(problem, means, theta, start, tol)
+
+
+def judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Array = None) -> Check:
+    """By default `tol` is one standard error. Without rows there is no noise to stop at."""
+    matrices = problem.factor_jacobian(means.jacobian), problem.factor_scatter(means.scatter)
+    view = View(Point(theta, means.value, None), *matrices, np.int32(0))
+    limit = tol if problem.deterministic or tol is not None else 1.0
+    near = nearness(problem, view, means.n, start, limit)
+    residual = near.residual
+    if problem.diagonal and not problem.deterministic:
+        residual = _undiluted(residual, view, means.n, start)
+    within = near.within_tol if problem.deterministic else residual <= limit
+    within = (within | near.at_rounding) & all_finite(means.value)
+    certain = within & (near.certain | (view.jacobian.full_rank & problem.structure.unique))
+    return Check(view, means._replace(loss=None), residual, within, certain, near.exact)
+
+
+def margin(check: Check) -> Array:
+    """How much of each G is forgiven."""
+    return _MARGIN * rounding(check.view, check.theta)
+
+
+def centred_residual(check: Check, *values: Array) -> Array:
+    """The least for any of these Gs, with Σ centred: otherwise it is at most √(n/d) for any θ."""
+    if check.means.scatter.ndim == 1:
+        return xp.sqrt(xp.mean(errors(check) ** 2))
+    ruler = _ruler(check)
+    share = xp.min(xp.stack([ruler.length(value) ** 2 for value in values]))
+    return xp.sqrt(check.n * share / xp.maximum(1 - share, 1e-12) / check.theta.size)
+
+
+def errors(check: Check) -> Array:
+    """Each G by itself, in standard errors."""
+    value, variance = check.means.value, check.view.scatter.spread**2
+    stderr = xp.sqrt(xp.maximum(variance - value**2, 0) / check.n + margin(check) ** 2)
+    return ratio(xp.abs(value), stderr)
+
+
+def is_reached(problem: Problem, check: Check, counted: Array = True) -> tuple[Array, Array]:
+    """Whether steps θ ← θ − A⁻¹G close in on a zero of the `counted` equations; and how many.
+
+    Separated rows keep G at least 1/(k + 2) standard errors long after k steps. A θ from a
+    full-batch solve passes with no step, unless Σ has a direction too faint to measure by.
+    """
+    if problem.diagonal:
+        return problem.structure.unique | (xp.max(errors(check)) < 0.375), np.int32(0)
+    jacobian, ruler, value = check.view.jacobian, _ruler(check), counted * check.means.value
+    assert ruler.factor is not None
+    measurable = xp.min(xp.diagonal(ruler.factor)) ** 2 > 1e4 * epsilon(check.theta)
+    first = distance(jacobian, value)
+    noise = xp.abs(jacobian.inverse) @ rounding(check.view, check.theta)
+
+    def passes(state: tuple[Array, Array, Array]) -> Array:
+        limit, step = 0.75 / (state[0] + 2), distance(jacobian, state[2])
+        shrinks = (step <= limit * first) | (step <= xp.linalg.norm(noise / jacobian.units))
+        return (measurable | shrinks) & (xp.sqrt(check.n) * ruler.length(state[2]) <= limit)
+
+    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        theta = state[1] + jacobian.newton(state[2])
+        return state[0] + 1, theta, counted * problem.value(theta)
+
+    start = np.int32(0), check.theta, value
+    end = loop(lambda state: ~passes(state) & (state[0] < _CHORD_STEPS), advance, start)
+    return passes(end), end[0]
+
+
+def is_isolated(problem: Problem, view: View, start: Array) -> Array:
+    """Where G is down to rounding: whether it passes through zero as A says."""
+    (theta, value, _), jacobian = view.point, view.jacobian
+    if problem.diagonal:
+        if problem.structure.unique:
+            return np.True_
+        # A singular A cannot reach an arbitrary target.
+        return problem.invert(theta, irregular(theta) / jacobian.units, jacobian.units)[1]
+    push = 4 * (xp.abs(value) + 2 * rounding(view, start)) * xp.abs(irregular(theta))
+    push = xp.where(value < 0, -push, push)
+
+    def probe(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Each size is tried on both sides. Larger ones get above noise that H makes by itself.
+        count, streak = state
+        wanted = push * epsilon(theta) ** xp.asarray(-(count // 2) / 6).astype(theta.dtype)
+        wanted = xp.where(count % 2, -wanted, wanted)
+        moved = problem.value(theta + jacobian.newton(wanted)) - value
+        linear = distance(jacobian, moved + wanted) <= 0.5 * distance(jacobian, wanted)
+        return count + 1, xp.where(linear, 1 + streak * (count % 2), 0)
+
+    _, streak = loop(
+        lambda state: jacobian.full_rank & (state[0] < 10) & (state[1] < 2),
+        probe,
+        (np.int32(0), np.int32(0)),
+    )
+    return streak == 2
+
+
+def _ruler(check: Check) -> Scatter:
+    """Σ, widened by what is forgiven."""
+    widened = check.means.scatter + check.n * xp.diag(margin(check) ** 2)
+    return Scatter.of(widened, epsilon(check.theta))
+
+
+def _undiluted(residual: Array, view: View, n: Array, start: Array) -> Array:
+    """A wide residual in which empty columns, or many solved equations, cannot hide one."""
+    value, spread = xp.abs(view.point.value), view.scatter.spread
+    used = xp.maximum(xp.sum(spread > 0, dtype=spread.dtype), 1)
+    each = xp.sqrt(n) * ratio(xp.where(value <= rounding(view, start), 0, value), spread)
+    # The largest of that many standard normal errors is about √(2·ln used) by chance alone.
+    excess = xp.max(each) - xp.sqrt(2 * xp.log(used))
+    return xp.fmax(residual * xp.sqrt(spread.size / used), excess).astype(residual.dtype)
+
+
+def _size(theta: Array, start: Array) -> Array:
+    # A root at zero has no size of its own.
+    return xp.abs(theta) + epsilon(theta) ** 0.5 * xp.abs(start)

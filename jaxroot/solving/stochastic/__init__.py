@@ -1,0 +1,1 @@
+"""Runs whose updates each see a few samples."""

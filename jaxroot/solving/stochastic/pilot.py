@@ -1,0 +1,143 @@
+"""A first sample of the rows, enlarged until it has a root that it determines well."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroot.core.arrays import Array, PyTree, solve_lower, xp
+from jaxroot.core.control import choose, possibly
+from jaxroot.core.floats import contract, irregular, or_one
+from jaxroot.core.krylov import dominant
+from jaxroot.core.status import Status
+from jaxroot.data.slab import Batch, weigh
+from jaxroot.data.source import Chain, Source
+from jaxroot.data.walk import LONGEST_EPOCH, Span, Walk
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.problem import Problem
+from jaxroot.methods.newton import Newton
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.roots import Check, inspect
+from jaxroot.solving.search import find_root
+
+# The most parts of a stream that are held for a pilot, at 2²¹ numbers each on a CPU.
+HELD_PARTS = 32
+
+
+class Pilot(NamedTuple):
+    samples: Any
+    start: Array  # for the next try
+    read: Any  # samples, counted once for each pass over them
+    enough: Any = None  # the root is well determined, or there are no more rows to add
+    status: Any = None
+    blame: Any = None
+    check: Check = None  # type: ignore[assignment]
+    rarity: Any = None  # one sample in this many informs the least-known direction of θ
+
+
+class Prefix:
+    """The start of a pass, held so that it can be summed over again and again."""
+
+    def __init__(self, walks: Iterator[Walk]) -> None:
+        self.walks, self.held = walks, [next(walks)]
+        self.ended = self.full = False
+
+    @property
+    def samples(self) -> Array:
+        return sum(walk.length for walk in self.held)
+
+    def hold(self, samples: Array) -> Array:
+        """Read on until more than `samples` are held. Returns whether no more can be."""
+        while not self.ended and possibly(self.samples <= samples):
+            if len(self.held) > HELD_PARTS:
+                self.full = True
+                return np.True_
+            walk = next(self.walks, None)
+            self.held += [] if walk is None else [walk]
+            self.ended = walk is None
+        return self.samples <= samples
+
+    def split(self, samples: Array) -> tuple[Source, list[Span]]:
+        """The first `samples` as a source, and the rest of what is held."""
+        first: list[Source] = []
+        rest = []
+        for walk in self.held:
+            cut = xp.minimum(samples, walk.length).astype(np.int32)
+            first.append(Span(walk, np.int32(0), cut))
+            rest.append(Span(walk, cut, walk.length))
+            samples = samples - cut
+        return Chain(first), rest
+
+
+def find_pilot(
+    problem: Problem,
+    prefix: Prefix,
+    start: Array,
+    samples: int | None,
+    informative: int,
+    whole: bool = False,
+) -> Pilot:
+    """Solve on four times as many samples until `informative` ones bear on every direction.
+
+    With `whole`, the problem's own rows stand in for a prefix that is full.
+    """
+
+    def attempt(pilot: Pilot) -> Pilot:
+        last = prefix.hold(pilot.samples)
+        part = problem if whole else replace(problem, source=prefix.split(pilot.samples)[0])
+        found = find_root(part, pilot.start, Newton(), Limits(0.25, _steps(last)))
+        check = inspect(part, found.theta, start)
+        used = xp.minimum(pilot.samples, prefix.samples).astype(np.int32)
+        rarity = _rarity(part, check)
+        rarity = xp.maximum(xp.where(xp.isfinite(rarity), rarity, used), start.size).astype(
+            start.dtype
+        )
+
+        status, blame = found.status, found.blame
+        # Too few rows of a rare kind spoil only the parameters that rest on them.
+        undetermined = (status == Status.SINGULAR) | (status == Status.SEPARATION)
+        usable = found.ok | (undetermined & (blame < 0.02 * blame.max()))
+        enough = last | (status == Status.NONFINITE) | (found.ok & (used >= informative * rarity))
+        return Pilot(
+            samples=choose(enough, used, 4 * xp.minimum(used, LONGEST_EPOCH // 4)),
+            start=xp.where(usable, check.theta, start),
+            read=pilot.read + used.astype(np.float32) * (found.passes + 2),
+            enough=enough,
+            status=status,
+            blame=blame,
+            check=check,
+            rarity=rarity,
+        )
+
+    samples = min(samples or max(1024, 64 * problem.size), LONGEST_EPOCH)
+    first = Pilot(np.int32(samples), start, np.float32(0))
+    return problem.driver.do_while(attempt, lambda pilot: ~pilot.enough, first)
+
+
+def _steps(last: Any) -> Any:
+    """A small pilot that is slow to converge is better enlarged."""
+    return 30 + (Newton.max_steps - 30) * last.astype(np.int32)
+
+
+def _rarity(problem: Problem, check: Check) -> Array:
+    """The largest eigenvalue of E[|z|²zzᵀ], over the whitened values z of H.
+
+    For a dummy that is 1 in a share p of the rows, it is about 1/p.
+    """
+    scatter, equation = check.view.scatter, problem.equation
+    whiten = solve_lower(scatter.factor, xp.diag(1 / or_one(scatter.spread))).astype(equation.dtype)
+    moments, n, mass = problem.source.total(
+        _fourth_moments, equation, check.theta, whiten, width=equation.rows_width
+    )
+    return (
+        dominant(lambda vector: moments @ vector, irregular(check.theta), 10) / n * (n / mass) ** 4
+    )
+
+
+def _fourth_moments(batch: Batch, equation: Equation, theta: Array, whiten: Array) -> PyTree:
+    z = contract("np,qp->nq", equation.rows(batch, theta), whiten)
+    z = z if batch.sampling is None else z * batch.sampling[:, None]
+    scaled = z * (batch.count * jnp.sum(z**2, axis=1))[:, None]
+    return contract("np,nq->pq", scaled, z), *weigh(batch)

@@ -1,0 +1,183 @@
+"""Which runs make up a full-batch solve of a smooth equation."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import choose, when
+from jaxroot.core.floats import epsilon, irregular
+from jaxroot.core.pytrees import settings
+from jaxroot.core.status import Status
+from jaxroot.equations import orthogonal
+from jaxroot.equations.problem import EVERYTHING, Matrices, Problem
+from jaxroot.methods.anderson import Anderson
+from jaxroot.methods.base import FullBatch, Method
+from jaxroot.methods.lbfgs import LBFGS
+from jaxroot.methods.levenberg import LevenbergMarquardt
+from jaxroot.methods.newton import Newton
+from jaxroot.methods.normal_equations import NormalEquations
+from jaxroot.solving.drivers import drive
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.run import CERTAIN, HeadStart, Run, Task
+from jaxroot.solving.status import CHOICES, Outcome
+from jaxroot.solving.verdict import verdict
+
+# With fewer products than this, A takes a few milliseconds, and every step can have its own.
+_FEW_PRODUCTS = 2e7
+# From this many parameters on, a subsample's A and Σ are a large part of a solve.
+_MANY_PARAMETERS = 64
+
+
+@settings
+@dataclass(frozen=True)
+class Automatic(Method):
+    """What `method=None` stands for."""
+
+
+def run_method(method: Method, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    """Solve with a bound method."""
+    runners = {Automatic: _automatic, NormalEquations: _direct, LevenbergMarquardt: _gauss_newton}
+    for kind, runner in runners.items():
+        if isinstance(method, kind):
+            return runner(method, problem, start, limits)  # type: ignore[operator]
+    if not isinstance(method, FullBatch):
+        raise TypeError(f"{method!r} is not a method that `solve` can run.")
+    return _judged_run(method, problem, start, limits)[1]
+
+
+def _judged_run(
+    method: FullBatch, problem: Problem, start: Array, limits: Limits
+) -> tuple[Run, Outcome]:
+    steps = method.max_steps if limits.max_steps is None else limits.max_steps
+    run = drive(problem, Task(method, start, limits.tol, steps), limits.watch)
+    return run, verdict(problem, run, start)
+
+
+def _automatic(_: Automatic, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    sparse = any(problem.equation.sparse)
+    # On sparse rows a dense A would cost far more than all the passes together.
+    if problem.diagonal or (problem.structure.unique and sparse and problem.size > 256):
+        return _by_diagonal(replace(problem, matrices=Matrices.DIAGONAL), start, limits)
+    direct = problem.structure.regression is not None
+    if problem.source.rows is None or problem.costs_under(_FEW_PRODUCTS):
+        return _chosen(NormalEquations() if direct else Newton(), problem, start, limits)
+    method = NormalEquations() if direct else Anderson()
+    if (stride := _subsample_stride(problem)) == 1:
+        return _chosen(method, problem, start, limits)
+    first = _from_subsample(problem, start, limits, stride)._replace(choice=choice_of(Anderson()))
+    return when(
+        ~first.ok, lambda: _chosen(method, problem, first.theta, limits).after(first.passes), first
+    )
+
+
+def choice_of(method: Method) -> Array:
+    return np.int32(CHOICES.index(method.name))
+
+
+def _chosen(method: FullBatch, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    return run_method(method, problem, start, limits)._replace(choice=choice_of(method))
+
+
+def _by_diagonal(problem: Problem, start: Array, limits: Limits) -> Outcome:
+    if problem.equation.has_loss:
+        return _chosen(LBFGS(), problem, start, limits)
+    forward, backward = (problem.product(start, irregular(start), way) for way in (False, True))
+    symmetric = xp.linalg.norm(forward - backward) <= epsilon(start) ** 0.5 * xp.linalg.norm(
+        forward
+    )
+    outcome = when(
+        symmetric, lambda: _chosen(LBFGS(), problem, start, limits), Outcome.unmade(start)
+    )
+    return when(~symmetric, lambda: _chosen(Anderson(20), problem, start, limits), outcome)
+
+
+def _subsample_stride(problem: Problem) -> int:
+    """One row in this many is enough for an A that gains a digit or so on each pass."""
+    # A row with several linear predictors says more about A.
+    form = problem.equation.form
+    outputs = max((p.value.size for p in form.predictors), default=1) if form else 1
+    enough = max(int(40 * problem.size / outputs**0.5), 4096)
+    enough *= 4 if any(problem.equation.sparse) else 1  # a small sample would miss rare columns
+    most = 64 if problem.size < _MANY_PARAMETERS else 16
+    return max(1, min((problem.source.rows or 0) // enough, most))
+
+
+def _from_subsample(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
+    """Solve a subsample; then, from its root and with its A, all the rows.
+
+    A failure is not explained, but leaves the best θ for another run to go on from.
+    """
+    sample, method, head_start = problem.thinned(stride), Newton(), None
+    if problem.size >= _MANY_PARAMETERS or not sample.costs_under(_FEW_PRODUCTS):
+        method = Anderson()  # type: ignore[assignment]
+    if problem.size >= _MANY_PARAMETERS:
+        sample = replace(sample, matrices=Matrices.SINGLE) if start.dtype == np.float64 else sample
+        # The first A and Σ are soon outdated, so a quarter of the subsample will do for them.
+        means = sample.thinned(4).measure(start, *EVERYTHING[2:])
+        matrices = sample.factor_jacobian(means.jacobian), sample.factor_scatter(means.scatter)
+        head_start = HeadStart(*matrices, np.float32(1 / 4))
+    first = drive(sample, Task(method, start, 0.3, 40, reach=None), limits.watch, head_start)
+    root = first.view.point.theta
+
+    def finish() -> Outcome:
+        steps = 30 if limits.max_steps is None else xp.minimum(limits.max_steps, 30)
+        task = Task(Anderson(), root, limits.tol, steps, reach=None, subsample=sample)
+        head_start = HeadStart(first.view.jacobian, first.view.scatter, first.passes / stride)
+        # So near the root, the loss is not worth its cost.
+        lean = replace(problem, equation=problem.equation.without_loss())
+        run = drive(lean, task, limits.watch, head_start)
+        failed = Outcome.unmade(root).after(run.passes)
+        return when(
+            run.found & run.view.jacobian.full_rank, lambda: verdict(problem, run, root), failed
+        )
+
+    return when(first.found & first.view.jacobian.full_rank, finish, Outcome.unmade(start))
+
+
+def _direct(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    outcome = _refined(method, problem, start, limits)
+    if problem.structure.regression is None:
+        return outcome
+
+    def again() -> Outcome:
+        rebased, basis, usable = orthogonal.rebase(problem, start)
+
+        def solve() -> Outcome:
+            found = _refined(method, rebased, xp.zeros_like(start), limits)
+            return found._replace(theta=basis @ found.theta).after(outcome.passes + 3)
+
+        return when(usable, solve, outcome)
+
+    return when(~outcome.ok & (outcome.status != Status.NONFINITE), again, outcome)
+
+
+def _refined(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
+    """A run, and the correction from its last residuals, which needs no further pass.
+
+    With noisy data a step can be within `tol` standard errors and still lack digits that QR has.
+    """
+    run, outcome = _judged_run(method, problem, start, limits)
+    theta, value, _ = run.view.point
+    return outcome._replace(
+        theta=choose(run.halt == CERTAIN, theta + run.view.jacobian.newton(value), theta)
+    )
+
+
+def _gauss_newton(
+    method: LevenbergMarquardt, problem: Problem, start: Array, limits: Limits
+) -> Outcome:
+    if problem.diagonal:
+        return run_method(LBFGS(), problem, start, limits)
+    if problem.structure.gauss_newton is None:  # H has been smoothed
+        return run_method(Newton(), problem, start, limits)
+    linearised = problem.with_function(problem.structure.gauss_newton)
+    first = _judged_run(method, linearised, start, limits)[1]
+
+    # With large residuals JᵀJ is not the slope of G, which the check of a doubtful root relies on.
+    def exactly() -> Outcome:
+        second = run_method(Newton(), problem, first.theta, limits._replace(max_steps=10))
+        return choose(second.ok, second.after(first.passes, first.steps), first)
+
+    doubtful = (first.status == Status.SINGULAR) | (first.status == Status.NO_ROOT)
+    return when(doubtful, exactly, first)
