@@ -18,6 +18,7 @@ lint: $(VENV)/.with-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 notebooks: $(VENV)/.with-notebooks
 	$(RUN) notebooks/execute.py

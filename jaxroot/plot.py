@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxroot import extras
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Estimate
 from jaxroot.inference.result import Inference
 from jaxroot.solving.iterate import Path
@@ -54,7 +55,7 @@ def iterates(
     paths: Path | Mapping[str, Path],
     parameters: Parameters = None,
     *,
-    root: Any = None,
+    root: PyTree = None,
     ax: Any = None,
 ) -> Any:
     """Parameters against the number of updates, with a level line for each at the `root`."""
@@ -77,7 +78,7 @@ def trajectory(
     paths: Path | Mapping[str, Path],
     parameters: Parameters = (0, 1),
     *,
-    root: Any = None,
+    root: PyTree = None,
     ax: Any = None,
 ) -> Any:
     """Iterates in the plane of two parameters. A ring marks the first, and a star the `root`."""
@@ -96,7 +97,7 @@ def trajectory(
     return _with_legend(ax)
 
 
-def spectrum(report: Stability, step: Any = None, *, ax: Any = None) -> Any:
+def spectrum(report: Stability, step: Array = None, *, ax: Any = None) -> Any:
     """The eigenvalues λ of QA, and the disc |1 + step·λ| < 1 that must hold them all.
 
     `step` is a number or several, and by default the best. With no stable step, the left
@@ -208,7 +209,7 @@ def _text(label: str) -> str:
 
 
 def _labelled(results: T | Mapping[str, T], kind: type[T]) -> dict[str, T]:
-    found: Any = results if isinstance(results, Mapping) else {"": results}
+    found: Array = results if isinstance(results, Mapping) else {"": results}
     if not found:
         raise ValueError("There is nothing to draw.")
     for result in found.values():
@@ -227,7 +228,7 @@ def _need_single(is_single: bool) -> None:
         )
 
 
-def _chosen(names: Sequence[str], parameters: Any, most: int) -> list[tuple[str, int]]:
+def _chosen(names: Sequence[str], parameters: Array, most: int) -> list[tuple[str, int]]:
     """The name and flat position of each parameter that is asked for."""
     if parameters is None:
         if len(names) > most:
@@ -247,7 +248,7 @@ def _chosen(names: Sequence[str], parameters: Any, most: int) -> list[tuple[str,
     return [(names[position], position) for position in positions]
 
 
-def _pair(names: Sequence[str], parameters: Any) -> tuple[list[str], list[int]]:
+def _pair(names: Sequence[str], parameters: Array) -> tuple[list[str], list[int]]:
     chosen = _chosen(names, parameters, 2)
     if len(chosen) != 2:
         raise ValueError(f"A plane needs two parameters, not {len(chosen)}.")
@@ -261,7 +262,7 @@ def _rows(path: Path) -> np.ndarray:
     return np.hstack([x.reshape(len(x), np.prod(x.shape[1:], dtype=int)) for x in leaves])
 
 
-def _flat(theta: Any, size: int | None = None) -> np.ndarray:
+def _flat(theta: PyTree, size: int | None = None) -> np.ndarray:
     theta = theta.theta if isinstance(theta, Estimate) else theta
     flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(theta)]).astype(float)
     if size not in (None, flat.size):

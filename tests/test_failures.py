@@ -1,5 +1,6 @@
 """Inputs that have no checked root, and inputs that only look as if they had none."""
 
+import itertools
 import pickle
 
 import jax
@@ -23,6 +24,35 @@ def failure(*args, **kwargs):
         solve(*args, **kwargs)
     assert not caught.value.solution.ok
     return caught.value.solution
+
+
+@pytest.fixture(params=["one slab", "several slabs"])
+def slabs(request, monkeypatch):
+    """With several, every sum is by a compiled kernel, as on large data."""
+    if request.param == "several slabs":
+        monkeypatch.setattr("jaxroot.data.slab.CPU_SLAB", 64 * 16)
+        monkeypatch.setattr("jaxroot.data.memory.Arrays.tables", lambda *_: None)
+
+
+def separated(seed):
+    X, y = logistic_data(seed)
+    rng = np.random.default_rng(seed)
+    X[:, 3] = np.arange(len(y)) < [1, 3, 20, 200][seed % 4]
+    if seed % 4 == 3:
+        X[:, 3] = (2 * y - 1) * rng.random(len(y))
+    else:
+        y[X[:, 3] == 1] = seed % 2
+    mixed = (
+        X @ (np.eye(4) + (seed > 3) * np.triu(np.ones((4, 4)), 1).T) * 10 ** rng.uniform(-3, 3, 4)
+    )
+    return mixed, y
+
+
+def collinear(seed):
+    X, y = logistic_data(seed)
+    X[:, 3] = 0.3 * X[:, 0] - 1.7 * X[:, 2]
+    X *= 10 ** np.random.default_rng(seed).uniform(-4, 4, 4)
+    return X, y
 
 
 @methods
@@ -55,20 +85,13 @@ def test_separation_names_the_column(method, H, tol):
 @methods
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
-def test_separation_in_any_direction_and_units(method, seed, dtype):
-    X, y = logistic_data(seed)
-    rng = np.random.default_rng(seed)
-    X[:, 3] = np.arange(len(y)) < [1, 3, 20, 200][seed % 4]
-    if seed % 4 == 3:
-        X[:, 3] = (2 * y - 1) * rng.random(len(y))
-    else:
-        y[X[:, 3] == 1] = seed % 2
-    mixed = (
-        X @ (np.eye(4) + (seed > 3) * np.triu(np.ones((4, 4)), 1).T) * 10 ** rng.uniform(-3, 3, 4)
-    )
-    data = mixed.astype(dtype), y.astype(dtype)
+def test_separation_in_any_direction_and_units(method, seed, dtype, slabs):
+    X, y = separated(seed)
+    data = X.astype(dtype), y.astype(dtype)
     fit = failure(logistic_H, data, np.zeros(4, dtype), method)
-    assert fit.status == Status.SEPARATION or dtype == np.float32
+    # Once a separating column is mixed into the others, float32 may see only that A has lost rank.
+    blurred = dtype == np.float32 and seed > 3
+    assert fit.status in (Status.SEPARATION, *[Status.SINGULAR] * blurred)
 
 
 @methods
@@ -96,12 +119,45 @@ def test_exact_fits_converge(method):
 @methods
 @pytest.mark.parametrize("H", [models.least_squares(), models.logistic(), logistic_H])
 @pytest.mark.parametrize("seed", range(3))
-def test_collinear_columns_are_named(method, H, seed):
-    X, y = logistic_data(seed)
-    X[:, 3] = 0.3 * X[:, 0] - 1.7 * X[:, 2]
-    X *= 10 ** np.random.default_rng(seed).uniform(-4, 4, 4)
+def test_collinear_columns_are_named(method, H, seed, slabs):
+    X, y = collinear(seed)
     fit = failure(H, (pd.DataFrame(X, columns=list("abcd")), y), np.zeros(4), method)
     assert fit.status == Status.SINGULAR and "determine a, c, d." in fit.message
+
+
+@methods
+def test_the_traced_driver_finds_the_same_faults(method, monkeypatch):
+    monkeypatch.setattr("jaxroot.data.slab.CPU_CHUNK", 64 * 16)
+    X, y = logistic_data()
+    cases = {
+        Status.CONVERGED: [(X, y), (X * [1, 1e6, 1e-6, 1], y)],
+        Status.SEPARATION: [separated(seed) for seed in range(8)],
+        Status.SINGULAR: [collinear(seed) for seed in range(3)],
+        Status.NONFINITE: [(np.where(X[17, 2] == X, bad, X), y) for bad in (np.nan, np.inf)],
+    }
+    data = jax.tree.map(lambda *x: np.stack(x), *itertools.chain(*cases.values()))
+    fits = jax.vmap(lambda data: solve(logistic_H, data, np.zeros(4), method))(data)
+    assert list(fits.status) == [status for status, some in cases.items() for _ in some]
+    assert_allclose(fits.theta[0], numpy_logistic(X, y), atol=1e-8)
+
+
+def test_the_traced_driver_tells_roots_from_what_only_looks_like_one():
+    def tukey(x, theta):
+        return (x - theta) * jnp.maximum(1 - ((x - theta) / 4.685) ** 2, 0) ** 2
+
+    cases = [
+        (lambda x, t: (x - t) ** 2 + 1, Status.NO_ROOT),
+        (lambda x, t: tukey(x + 100, t), Status.SINGULAR),
+        (lambda x, t: jnp.exp(t), Status.SEPARATION),
+        (lambda x, t: (t - 1) ** 2, Status.SINGULAR),
+        (lambda x, t: 0.1 - t, Status.CONVERGED),
+    ]
+
+    def status(number):
+        H = jax.tree_util.Partial(lambda k, x, t: jnp.stack([H(x, t) for H, _ in cases])[k], number)
+        return solve(H, np.array([1.0, 2.0, 3.0]), 3.0).status
+
+    assert list(jax.vmap(status)(np.arange(len(cases)))) == [status for _, status in cases]
 
 
 def test_an_outlying_x_keeps_the_loss_finite():
@@ -132,7 +188,7 @@ def test_a_spent_budget_can_be_resumed():
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_bad_values_name_their_row(bad):
+def test_bad_values_name_their_row(bad, slabs):
     X, y = logistic_data()
     X[17, 2] = bad
     for H in (logistic_H, models.logistic()):

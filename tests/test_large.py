@@ -100,8 +100,9 @@ def test_wide_without_symmetry_and_its_derivative(wide):
 
 
 def test_wide_refusals(wide):
-    assert (
-        solve(models.least_squares(), wide, throw=False, max_steps=300).status != Status.CONVERGED
-    )
+    fit = solve(models.least_squares(), wide, throw=False, max_steps=5)
+    assert fit.status == Status.MAX_STEPS and fit.steps == 5
+    X, y = wide  # 300 rows cannot determine 5,000 parameters
+    assert solve(models.least_squares(), (X[:300], y[:300]), throw=False).status == Status.SINGULAR
     with pytest.raises(ValueError, match=r"0\.20 GB.*LBFGS"):
         solve(models.logistic(1e-3), wide, method=Newton())

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import jaxroot
 from jaxroot import Stream, Weighted
 from jaxroot.data import slab
-from jaxroot.data.devices.sharded import Sharded
+from jaxroot.data.sharded import Sharded
 from jaxroot.data.sparse import dense
 from jaxroot.equations.setup import set_up
 
@@ -85,7 +85,9 @@ def first_leaf(batch):
 
 
 def test_each_device_holds_only_its_share():
-    placed, _ = set_up(H, (np.tile(X, (50, 1)), np.tile(y, 50)), theta, GRID).problem.source.shares.leaves
+    placed, _ = set_up(
+        H, (np.tile(X, (50, 1)), np.tile(y, 50)), theta, GRID
+    ).problem.source.shares.leaves
     assert [shard.data.shape for shard in placed.addressable_shards] == [(1280, 3)] * 4
 
 

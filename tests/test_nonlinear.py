@@ -23,7 +23,7 @@ def test_nist_from_both_starts(shared, name):
     data, starts, certified, _ = nist.read(shared / "nist" / "nonlinear" / f"{name}.dat")
     for start in starts:
         fit = jaxroot.solve(nonlinear_least_squares(nist.CURVES[name]), data, start)
-        assert nist.digits(fit.theta, certified) >= 6
+        assert nist.digits(fit.theta, certified) >= 7.6
 
 
 def test_nist_standard_deviations(shared):

@@ -109,7 +109,7 @@ def test_random_scaling_quantiles_match_the_published_table():
 
 def test_the_average_keeps_its_digits_in_float32_past_two_billion_iterates(float32):
     def after(chunks, average):
-        step = lambda average, chunk: (average.including(chunk, jnp.ones(len(chunk), bool)), None)  # noqa: E731
+        step = lambda average, chunk: (average.including(chunk, 0, len(chunk)), None)  # noqa: E731
         return jax.lax.scan(step, average, jnp.asarray(chunks, "f4")[..., None])[0]
 
     empty = Average.empty(jnp.zeros(1))

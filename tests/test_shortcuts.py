@@ -1,16 +1,19 @@
 """Sums by matrix products equal their definition: `vmap` and `jacfwd` of H."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+from jax import lax
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from problems import huber_H, logistic_H
 
 import jaxroot
 from jaxroot import models
+from jaxroot.core.interpreter import interpreted
 from jaxroot.equations.setup import set_up
 
 D = 5
@@ -90,8 +93,7 @@ EQUATIONS = {
 
 
 @pytest.mark.parametrize("name", EQUATIONS)
-@pytest.mark.parametrize("store", [np.asarray, scipy.sparse.csr_array])
-def test_sums_match_autodiff(name, store):
+def test_sums_match_autodiff(name, monkeypatch):
     H, start, has_predictors = EQUATIONS[name]
     unravel = ravel_pytree(start)[1]
 
@@ -104,7 +106,18 @@ def test_sums_match_autodiff(name, store):
         jacobian = jax.jacfwd(lambda theta: share @ rows(theta))(theta)
         return share @ values, jacobian, (values.T * share) @ values
 
-    for seed in range(3):
+    ways = [
+        (np.asarray, "blas"),
+        (np.asfortranarray, "blas"),
+        (scipy.sparse.csr_array, "blas"),
+        (scipy.sparse.csr_array, "sparse products"),
+        (np.asarray, "kernel"),
+        (scipy.sparse.csr_array, "kernel"),
+    ]
+    for seed, (store, way) in enumerate(ways):
+        monkeypatch.setattr("jaxroot.equations.blas._SPARSE", 1.0 * (way == "sparse products"))
+        if way == "kernel":
+            monkeypatch.setattr("jaxroot.data.memory.Arrays.tables", lambda *_: None)
         rng = np.random.default_rng(seed)
         X = rng.normal(size=(30, D)) * (np.random.default_rng(0).random((30, D)) < 0.7)
         y, w = rng.integers(2, size=30), rng.integers(4, size=30)
@@ -115,3 +128,34 @@ def test_sums_match_autodiff(name, store):
         for part, expected in zip(found, by_definition(X, y, w, theta), strict=True):
             assert_allclose(part, expected, rtol=1e-10, atol=1e-12)
     assert (setup.problem.equation.form is not None) == has_predictors
+
+
+def test_terms_that_cancel_do_not_cost_the_covariance_its_digits():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, D))
+    y = X @ np.arange(D) + 1e-7 * rng.normal(size=200)
+
+    def H(row, theta):
+        x, y = row
+        return x * y - x * (x @ theta)
+
+    fit = jaxroot.solve(H, (X, y), np.zeros(D))
+    rows = np.linalg.pinv(X) * (y - X @ np.asarray(fit.theta))
+    assert_allclose(jaxroot.sandwich(H, (X, y), fit).cov, rows @ rows.T, atol=1e-22)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: lax.pad(x, 2.0, [(1, -1, 1), (-2, 3, 0)]),
+        lambda x: lax.reshape(x, (2, 6), (1, 0))[:, 1:5:2].T,
+        lambda x: jnp.einsum("ij,ik->ikj", x, x[:, :2]).sum(1) / x**2,
+        lambda x: jnp.split(jnp.where(x > 0, x, -jnp.eye(3, 4)), [1], axis=1),
+        lambda x: jnp.concatenate([x @ x.T, jnp.exp(x[:, :1])], axis=1),
+        lambda x: lax.div((9 * x).astype(int), 2),
+        lambda x: jnp.cumsum(jnp.sin(x)),  # which is compiled instead
+    ],
+)
+def test_the_interpreter_agrees_with_jax(function):
+    x = np.random.default_rng(0).normal(size=(3, 4))
+    chex.assert_trees_all_close(interpreted(function)(x), function(jnp.asarray(x)), rtol=1e-13)

@@ -270,7 +270,9 @@ def test_missing_value_is_named_by_row_and_column():
 def test_three_classes_are_refused_though_no_batch_has_them_all(labels):
     stream = by_pass([(X, np.where(y > 0, 1, label)) for label in labels])
     with pytest.raises(ValueError, match="Logistic labels"):
-        list(open_data(stream, jaxroot.models.logistic().prepare).place(X.dtype, Driver.HOST).parts())
+        list(
+            open_data(stream, jaxroot.models.logistic().prepare).place(X.dtype, Driver.HOST).parts()
+        )
 
 
 def test_stream_under_jit_is_refused():

@@ -17,6 +17,8 @@ from jaxroot.core.arrays import Array, DType, PyTree
 T = TypeVar("T")
 State = TypeVar("State", bound=tuple[Any, ...])
 
+_BLOCK = 2**14
+
 
 class Driver(enum.Enum):
     """What turns a method's loop: Python, with NumPy's algebra, or `lax.while_loop`."""
@@ -183,7 +185,23 @@ def add_up(parts: Iterable[T]) -> T:
         total, pending = _plus(total, pending), part
     if total is None:
         return on_host(pending)
-    return jax.tree.map(lambda x, like: x.astype(like.dtype), _plus(total, pending), pending)
+    return jax.tree.map(
+        lambda x, like: x.astype(like.dtype, copy=False), _plus(total, pending), pending
+    )
+
+
+def in_blocks(function: Callable[..., T], *args: PyTree) -> T:
+    """For a function that sums over vectors of one length: NumPy takes a cacheful at a time."""
+    tree: PyTree
+    leaves, tree = jax.tree.flatten(args)
+    if is_traced(leaves):
+        return function(*args)
+
+    def block(start: int) -> T:
+        parts = [leaf[start : start + _BLOCK] if np.ndim(leaf) else leaf for leaf in leaves]
+        return function(*tree.unflatten(parts))
+
+    return add_up(map(block, range(0, max(map(np.size, leaves)), _BLOCK)))
 
 
 def add_compensated(running: tuple[T, T], part: T) -> tuple[T, T]:

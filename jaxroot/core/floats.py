@@ -24,7 +24,7 @@ def ratio(top: Array, bottom: Array) -> Array:
 
 
 def all_finite(array: Array) -> Array:
-    return xp.all(xp.isfinite(array))
+    return xp.isfinite(array).all()
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:

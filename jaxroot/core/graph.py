@@ -64,6 +64,9 @@ class Step:
         return [Graph(jaxpr) for jaxpr in self.inner_jaxprs()]
 
     def apply(self, values: Sequence[Array]) -> list[Array]:
+        if not self.inner_jaxprs():
+            found = self.eqn.primitive.bind(*values, **self.eqn.params)
+            return found if self.eqn.primitive.multiple_results else [found]
         # Only a jaxpr knows how to run primitives that hold functions, so wrap the step in one.
         inputs = [core.Var(node.aval) for node in self.inputs]
         outputs = [core.Var(node.aval) for node in self.outputs]
@@ -82,6 +85,9 @@ class Graph:
     Its inputs are the jaxpr's constants followed by its arguments. With `thaw`, `stop_gradient`
     steps are left out.
     """
+
+    _key: Hashable
+    _hash: int
 
     def __init__(self, jaxpr: Any, thaw: bool = False) -> None:
         self.steps: list[Step] = []
@@ -154,7 +160,7 @@ class Graph:
         self._count += 1
         return Node(aval, self._count, step, literal)
 
-    def _literal(self, aval: Any, value: Any) -> Node:
+    def _literal(self, aval: Any, value: PyTree) -> Node:
         key = (aval, _fingerprint(np.asarray(value)))
         if key not in self._seen:
             self._seen[key] = [self._node(aval, literal=value)]
@@ -188,7 +194,7 @@ class Graph:
         return self._seen[key]
 
 
-def _fingerprint(value: Any) -> Hashable:
+def _fingerprint(value: PyTree) -> Hashable:
     """A primitive's parameter in a form that is equal from one trace to the next."""
     if isinstance(value, core.ClosedJaxpr):
         return Graph(value.jaxpr), _fingerprint([np.asarray(c) for c in value.consts])
@@ -247,6 +253,6 @@ def trace(function: Callable[..., PyTree], *examples: PyTree, thaw: bool = False
     return Traced(constants, Graph(closed.jaxpr, thaw), jax.tree.structure(result))
 
 
-def _is_number(leaf: Any) -> bool:
+def _is_number(leaf: PyTree) -> bool:
     kinds = jax.Array | np.ndarray | np.number | float | int
     return isinstance(leaf, kinds) and not isinstance(leaf, bool)

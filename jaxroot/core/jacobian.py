@@ -68,19 +68,20 @@ class DiagonalJacobian(NamedTuple):
     full_rank: Array  # as far as a diagonal can tell: the verdict checks the rest
     sign: Array
     gains: Array  # −1/A
+    inverse_size: Array  # 1/|A|
 
     @classmethod
     def of(cls, diagonal: Array, eps: float | None = None) -> "DiagonalJacobian":
         sign = xp.where(xp.sum(xp.sign(diagonal)) > 0, -1, 1).astype(diagonal.dtype)
         inverse = 1 / or_one(xp.abs(diagonal))
         gains = xp.where(diagonal == 0, sign, -xp.sign(diagonal)) * inverse
-        return cls(diagonal, xp.sqrt(inverse), all_finite(diagonal), sign, gains)
+        return cls(diagonal, xp.sqrt(inverse), all_finite(diagonal), sign, gains, inverse)
 
     def newton(self, value: Array) -> Array:
         return self.gains * value
 
     def downhill(self, value: Array) -> Array:
-        return self.units**2 * value
+        return self.inverse_size * value
 
     def bound(self, size: Array) -> Array:
         return xp.abs(self.matrix) * size

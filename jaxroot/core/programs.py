@@ -6,6 +6,7 @@ when it has long gone unused.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Hashable
 from typing import ParamSpec, TypeVar
 
@@ -17,7 +18,9 @@ from jaxroot.core.arrays import Array, PyTree
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_KEPT = 128
+KEPT = 128
+
+_lock = threading.Lock()
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -27,7 +30,8 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **static: P.kwargs) -> T:
         leaves, tree = jax.tree.flatten(args)
         shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-        program = _program(function, tree, shapes, tuple(static.items()))
+        with _lock:  # or two threads would each compile it
+            program = _program(function, tree, shapes, tuple(static.items()))
         # Set on each call, so that a worker thread finds the program that its caller compiled.
         with jax.default_matmul_precision("highest"):
             return program(*leaves)
@@ -35,7 +39,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-@functools.lru_cache(maxsize=_KEPT)
+@functools.lru_cache(maxsize=KEPT)
 def _program(
     function: Callable[..., T], tree: PyTree, shapes: Hashable, static: PyTree
 ) -> Callable[..., T]:

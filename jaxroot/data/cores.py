@@ -4,12 +4,15 @@ XLA shares out each operation, so a chunk that one core has just read is then ne
 A thread for each core, with rows of its own that stay in its cache, is up to twice as fast.
 """
 
+import contextlib
 import contextvars
+import functools
 import itertools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -17,8 +20,11 @@ from jaxroot.data.slab import on_cpu
 
 T = TypeVar("T")
 
-_LEAST_WORK = 2**18  # numbers for each thread: less does not repay starting it
+_LEAST_WORK = 2**19  # numbers for each thread: less does not repay starting it
 _MOST_THREADS = 16  # more cannot read memory any faster
+
+_lock = threading.Lock()
+_limits: list[Any] = []  # an entry for each caller of `one_blas_thread`
 
 
 def shares(rows: int, row_size: int) -> list[range]:
@@ -33,12 +39,38 @@ def shares(rows: int, row_size: int) -> list[range]:
 
 def in_parallel(work: Callable[[range], T], runs: list[range]) -> list[T]:
     """`work` on each of `runs`, all at once."""
+    if len(runs) == 1:
+        return [work(runs[0])]
     x64 = jax.config.jax_enable_x64
 
     def as_caller(run: range) -> T:
         with jax.enable_x64(x64):  # threads do not inherit it
             return work(run)
 
-    with ThreadPoolExecutor(max(len(runs) - 1, 1)) as pool:
+    with ThreadPoolExecutor(len(runs) - 1) as pool:
         others = [pool.submit(contextvars.copy_context().run, as_caller, run) for run in runs[1:]]
         return [work(runs[0]), *(future.result() for future in others)]
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """BLAS's own threads would fight ours, and they spin for a while after each product."""
+    if not on_cpu():
+        yield
+        return
+    with _lock:
+        _limits.append(_blas().limit(limits=1) if not _limits else _limits[0])
+    try:
+        yield
+    finally:
+        with _lock:
+            limit = _limits.pop()
+            if not _limits:  # the setting is the process's, so the last caller to leave restores it
+                limit.restore_original_limits()
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController  # it takes a while to find the libraries
+
+    return ThreadpoolController().select(user_api="blas")

@@ -7,6 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxroot.core.arrays import DType, PyTree
+
 
 @dataclass(frozen=True)
 class Named:
@@ -15,11 +17,11 @@ class Named:
     values: np.ndarray
     column_names: tuple[str, ...]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)
 
 
-def column_names(leaf: Any) -> tuple[str, ...] | None:
+def column_names(leaf: PyTree) -> tuple[str, ...] | None:
     for holder in (getattr(leaf, "model_spec", None), getattr(leaf, "design_info", None), leaf):
         if (names := getattr(holder, "column_names", None)) is not None:  # formulaic, patsy, Arrow
             return tuple(map(str, names))
@@ -28,7 +30,7 @@ def column_names(leaf: Any) -> tuple[str, ...] | None:
     return (name,) if isinstance(name := getattr(leaf, "name", None), str) and name else None
 
 
-def frame_values(leaf: Any, label: str) -> Any:
+def frame_values(leaf: PyTree, label: str) -> PyTree:
     """A frame as a matrix, and anything else as it is.
 
     Left to themselves, frames of mixed types turn into Python objects, or dates into numbers.

@@ -65,10 +65,12 @@ class Arrays(Rows):
     def rows(self) -> int:
         return len(self.arrays)
 
-    @functools.cached_property
-    def costly_table(self) -> Table | None:  # type: ignore[override]
-        is_costly = (scipy.sparse.issparse(x) or not self._keeps(x) for x in self.arrays.leaves)
-        return self.arrays if on_cpu() and any(is_costly) else None
+    def tables(self, below: float = math.inf) -> Iterator[Table] | None:
+        largest = max(self.arrays.leaves, key=lambda leaf: leaf.size)
+        is_ready = not scipy.sparse.issparse(largest) and self._keeps(largest)
+        return (
+            iter([self.arrays]) if on_cpu() and not (is_ready and largest.size >= below) else None
+        )
 
     def slabs(self) -> Iterator[Slab]:
         return self._slabs(range(self.rows))
@@ -242,6 +244,6 @@ def _packed(parts: PyTree, rows: int) -> Flat:
 
 
 def _padded(flat: Flat, used: int, padding: int, filler: int) -> Flat:
-    if used < flat.shape[0] and math.prod(flat.shape):
+    if used < flat.shape[0]:
         flat.array[used : used + padding] = flat.array[filler].copy()
     return flat

@@ -10,12 +10,12 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import DType, PyTree, xp
 from jaxroot.core.control import Driver, insist, known
-from jaxroot.data.devices.distributed import Distributed, own_rows
-from jaxroot.data.devices.processes import Cluster
-from jaxroot.data.devices.sharded import Sharded
+from jaxroot.data.io.reader import FRESH, Reader, differ
 from jaxroot.data.memory import Arrays, Whole, place
-from jaxroot.data.reader import FRESH, Reader, differ
+from jaxroot.data.processes.cluster import Cluster
+from jaxroot.data.processes.distributed import Distributed, own_rows
 from jaxroot.data.sampler import Draws, Sampler, traced_draw
+from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import Slab
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.stream import Stream

@@ -16,7 +16,7 @@ from jaxroot.core.control import add_compensated
 from jaxroot.core.programs import compiled
 from jaxroot.core.pytrees import static
 from jaxroot.data.flat import Flat
-from jaxroot.data.sparse import Sparse, SparseRows
+from jaxroot.data.sparse import Sparse
 from jaxroot.data.table import row_dtype
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ Kernel: TypeAlias = Callable[..., T]
 class Batch(NamedTuple):
     """One chunk. Padding repeats real rows at a count of zero: a masked NaN would still spread."""
 
-    leaves: list[Array | SparseRows]  # in the order of the data's pytree
+    leaves: list[Array]  # or `SparseRows`, in the order of the data's pytree
     count: Array  # type: ignore[assignment]  # how many observations each row stands for
     sampling: Array | None  # sampling weights
     index: Array  # type: ignore[assignment]  # each row's place in its slab

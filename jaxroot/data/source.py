@@ -1,5 +1,7 @@
 """What every kind of data offers."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -83,9 +85,11 @@ class Source:
         """The same rows for the host driver, if they are concrete and it can read them."""
         return self
 
-    @property
-    def costly_table(self) -> Table | None:
-        """All the rows, if they are on the host in a form that kernels can only read from a copy."""
+    def tables(self, below: float = math.inf) -> Iterator[Table] | None:
+        """One pass as NumPy's and SciPy's arrays, if the CPU is to do the sums.
+
+        Rows that kernels need not copy on each pass are only given `below` so many numbers.
+        """
         return None
 
 
@@ -128,6 +132,10 @@ class Chain(Source):
     def parts(self) -> Iterator[Rows]:
         for source in self.sources:
             yield from source.parts()
+
+    def tables(self, below: float = math.inf) -> Iterator[Table] | None:
+        found = [source.tables(below) for source in self.sources]
+        return itertools.chain.from_iterable(found) if all(found) else None  # type: ignore[arg-type]
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         for source in self.sources:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+from jaxroot.core.arrays import PyTree
 from jaxroot.data.io import files
 
 
@@ -35,7 +36,7 @@ class Stream:
         return iter(self.make_batches())
 
     @classmethod
-    def from_arrays(cls, data: Any) -> "Stream":
+    def from_arrays(cls, data: PyTree) -> "Stream":
         """Stream a pytree of arrays that stay on disk, such as `np.load(path, mmap_mode="r")`.
 
         Anything with a `shape` whose rows can be sliced will do, and `data` may be `Weighted`.

@@ -1,6 +1,7 @@
 """The source behind a `Stream`: its batches, cut again into slabs of one size."""
 
 import contextlib
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
@@ -13,10 +14,10 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.control import Driver
 from jaxroot.core.shuffle import scrambled
-from jaxroot.data.devices.sharded import Sharded
+from jaxroot.data.io.reader import FRESH, Reader
 from jaxroot.data.memory import Arrays, slab_rows
-from jaxroot.data.reader import FRESH, Reader
-from jaxroot.data.slab import Batch, Kernel
+from jaxroot.data.sharded import Sharded
+from jaxroot.data.slab import Batch, Kernel, on_cpu
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import Room, SparseRows
 from jaxroot.data.table import Table
@@ -51,6 +52,9 @@ class Streamed(Source):
                 if listener := on_read.get():
                     listener(rows, self.counted)
         self._compare(rows, (checksum + sum(map(int, pending))) % 2**32)
+
+    def tables(self, below: float = math.inf) -> Iterator[Table] | None:
+        return (part.arrays for part in self.parts()) if on_cpu() and not self._mesh else None
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         with contextlib.closing(self.parts()) as parts:

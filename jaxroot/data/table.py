@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, insist, known, on_host, surely
 from jaxroot.data.frames import check_same_index, column_names, frame_values
@@ -30,7 +30,7 @@ class Schema:
     columns: tuple[tuple[str, ...] | None, ...]
 
     @property
-    def row(self) -> Any:
+    def row(self) -> PyTree:
         return self.tree.unflatten(self.shapes)
 
 
@@ -46,7 +46,7 @@ class Table:
     def __len__(self) -> int:
         return self.leaves[0].shape[0]
 
-    def __getitem__(self, rows: Any) -> "Table":
+    def __getitem__(self, rows: PyTree) -> "Table":
         return self.map(lambda leaf: _rows_of(leaf, rows))
 
     def map(self, function: Callable[..., Any], *others: "Table") -> "Table":
@@ -78,7 +78,7 @@ class Table:
 
 
 def read_table(
-    data: Any, prepare: Callable[[Any], Any] = lambda rows: rows, warn: bool = True
+    data: PyTree, prepare: Callable[[PyTree], PyTree] = lambda rows: rows, warn: bool = True
 ) -> Table:
     """Check `data`, letting a model `prepare` it first. It may have no rows."""
     weights = data if isinstance(data, Weighted) else Weighted(data)
@@ -117,7 +117,7 @@ def read_table(
     )
 
 
-def row_dtype(stored: Any) -> Any:
+def row_dtype(stored: DType) -> PyTree:
     """The type that H sees. Short integers widen, since `2 * y - 1` wraps round in uint8."""
     if jnp.issubdtype(stored, jnp.integer):
         return jnp.result_type(int)
@@ -126,7 +126,7 @@ def row_dtype(stored: Any) -> Any:
     return stored
 
 
-def is_typed_out(value: Any) -> bool:
+def is_typed_out(value: PyTree) -> bool:
     """Whether this is an array written as a list, rather than a pytree of arrays."""
     if not isinstance(value, list | tuple):
         return False
@@ -135,7 +135,7 @@ def is_typed_out(value: Any) -> bool:
     return isinstance(value, list) and is_typed_out(value[0])
 
 
-def as_array(leaf: Any, label: str) -> Any:
+def as_array(leaf: PyTree, label: str) -> PyTree:
     leaf = getattr(leaf, "__wrapped__", leaf)  # formulaic's matrices are proxies
     if hasattr(leaf, "nse"):
         raise TypeError(f"{label} is a JAX sparse array. Pass a SciPy sparse matrix instead.")
@@ -159,11 +159,11 @@ def as_array(leaf: Any, label: str) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def _is_one_array(value: Any) -> bool:
+def _is_one_array(value: PyTree) -> bool:
     return is_typed_out(value) or hasattr(value, "nse")  # JAX's sparse arrays are pytrees
 
 
-def _as_csr(leaf: Any, label: str) -> Any:
+def _as_csr(leaf: PyTree, label: str) -> PyTree:
     if leaf.ndim != 2:
         raise ValueError(f"{label} is sparse, so must be a matrix, but has shape {leaf.shape}.")
     matrix = scipy.sparse.csr_array(leaf)
@@ -176,12 +176,12 @@ def _as_csr(leaf: Any, label: str) -> Any:
     return matrix if matrix.dtype.kind in "fc" else matrix.astype(jnp.result_type(float))
 
 
-def _names_for(leaf: Any, array: Any) -> tuple[str, ...] | None:
+def _names_for(leaf: PyTree, array: Array) -> tuple[str, ...] | None:
     names = column_names(leaf)
     return names if names and len(names) == math.prod(array.shape[1:]) else None
 
 
-def _rows_of(leaf: Any, rows: Any) -> Any:
+def _rows_of(leaf: PyTree, rows: PyTree) -> PyTree:
     if isinstance(leaf, np.ndarray) and isinstance(rows, np.ndarray) and leaf.flags.c_contiguous:
         return leaf.take(rows, axis=0)  # twice as fast as indexing
     if not (scipy.sparse.issparse(leaf) and isinstance(rows, slice) and rows.step is None):
@@ -191,10 +191,17 @@ def _rows_of(leaf: Any, rows: Any) -> Any:
     starts = leaf.indptr[start : max(start, stop) + 1]
     entries = slice(starts[0], starts[-1])
     parts = leaf.data[entries], leaf.indices[entries], starts - starts[0]
-    return scipy.sparse.csr_array(parts, shape=(len(starts) - 1, leaf.shape[1]))
+    return sparse_view(scipy.sparse.csr_array, parts, (len(starts) - 1, leaf.shape[1]))
 
 
-def _numeric(array: Any, label: str, columns: tuple[str, ...] | None) -> Any:
+def sparse_view(kind: type, parts: tuple[Array, Array, Array], shape: tuple[int, int]) -> Array:
+    """A CSR or CSC array on these very buffers. The constructor copies those that are views."""
+    matrix = kind(shape, dtype=parts[0].dtype)
+    matrix.data, matrix.indices, matrix.indptr = parts
+    return matrix
+
+
+def _numeric(array: Array, label: str, columns: tuple[str, ...] | None) -> PyTree:
     if isinstance(array, jax.Array) and not jnp.iscomplexobj(array):
         return array
     if array.dtype.kind in "OUT":  # find the text or the missing value, if there is one
@@ -236,7 +243,7 @@ def _floats(column: np.ndarray, what: str) -> np.ndarray:
     return column.astype(float)
 
 
-def _weights(weights: Any, kind: str, n: int) -> Any:
+def _weights(weights: Array, kind: str, n: int) -> PyTree:
     if weights is None:
         return None
     label = f"`{kind}`"
@@ -257,6 +264,6 @@ def _weights(weights: Any, kind: str, n: int) -> Any:
     return array if surely(insist(valid.all(), refusal)) else xp.where(valid, array, np.nan)
 
 
-def check_length(array: Any, label: str, n: int, other: str) -> None:
+def check_length(array: Array, label: str, n: int, other: str) -> None:
     if array.shape[0] != n:
         raise ValueError(f"{label} has {array.shape[0]} rows, but {other} has {n}.")

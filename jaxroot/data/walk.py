@@ -1,6 +1,7 @@
 """Rows as the endless sequence of samples that a stochastic method consumes."""
 
 import functools
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,7 @@ from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import as_key, random_words, scrambled, shuffled
 from jaxroot.data.slab import CPU_CHUNK, Kernel, Slab, power_of_two, sum_over
 from jaxroot.data.source import Chain, Rows, Source
+from jaxroot.data.table import Table
 
 T = TypeVar("T")
 
@@ -55,7 +57,7 @@ class Walk:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RowWalk(Walk):
-    """A row of frequency f is ⌈f⌉ samples, so whole frequencies walk exactly as repeated rows do."""
+    """A row of frequency f is ⌈f⌉ samples, so whole frequencies walk as repeated rows do."""
 
     rows: Rows
     length: Array
@@ -157,6 +159,25 @@ class Span(Source):
         """None is stored, so a search for a faulty row finds none."""
         return iter(())
 
+    def tables(self, below: float = math.inf) -> Iterator[Table] | None:
+        walk = self.walk
+        if not isinstance(walk, RowWalk) or not walk.rows.tables():
+            return None
+        size = walk.capacity(1)
+
+        def table(start: int) -> Table:
+            chosen = walk.choose(Cursor(self.epoch, np.int32(start)), min(size, self.last - start))
+            return walk.rows.picked(*chosen)  # type: ignore[attr-defined]
+
+        # A pilot is summed many times over, and picking its rows costs more than that does.
+        starts = range(self.first, self.last, size)
+        return map(
+            self._kept.setdefault(0, functools.cache(table))
+            if len(starts) <= _KEPT_SLABS
+            else table,
+            starts,
+        )
+
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         size = self.walk.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
         count = (self.last - self.first + size - 1) // size
@@ -166,7 +187,6 @@ class Span(Source):
             samples = xp.clip(self.last - start, 0, size)
             return self.walk.take(Cursor(self.epoch, start), samples, size)
 
-        # A pilot is summed many times over, and picking its rows costs more than that does.
         if self.driver is Driver.HOST and count <= _KEPT_SLABS:
             slab = self._kept.setdefault(size, functools.cache(slab))
         yield self.driver.add_up(

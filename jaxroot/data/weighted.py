@@ -1,9 +1,10 @@
 """Rows with weights."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import jax
+
+from jaxroot.core.arrays import Array, PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +21,7 @@ class Weighted:
     2.0
     """
 
-    data: Any
+    data: PyTree
     _: KW_ONLY
-    sampling: Any = None
-    frequency: Any = None
+    sampling: Array = None
+    frequency: Array = None

@@ -28,7 +28,7 @@ class Structure:
     jumps: bool = static(False)  # H jumps at each of its switches, which saves probing them
 
     def map(self, function: Callable[..., RowFunction], of_block: PyTree = None) -> "Structure":
-        """With `function` applied to each function; or to a block's equation, `of_block` if given."""
+        """With `function` applied to each; or `of_block`, if given, to a block's equation."""
         return replace(
             self,
             starts=tuple(map(function, self.starts)),
@@ -71,21 +71,21 @@ class Model:
     A subclass defines `with_loss`. With no data, it is called without the row.
     """
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         return self.with_loss(*args)[0]
 
-    def with_loss(self, row: Any, theta: Any) -> tuple[Any, Array | None]:
+    def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:
         """H, and the loss that it is the negative gradient of, if there is one."""
         raise NotImplementedError
 
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         """Check and recode data before any work. `whole` is false for one batch of a stream.
 
         Leaves are NumPy arrays (of text too), SciPy matrices, or JAX arrays that may be traced.
         """
         return rows
 
-    def complete(self, row: Any, theta: Any) -> Any:
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         """Check the user's θ against the shapes of one row, or supply a start if it is None."""
         if theta is None:
             raise TypeError("A starting point theta0 is needed: only built-in models have one.")
@@ -98,11 +98,13 @@ class Model:
         """
         return self
 
-    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
+    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
         """Hashable parameter names in flat order, given the column names of each leaf."""
         return None
 
-    def relabel(self, names: Sequence[str], layout: Any, row: Any, columns: Any) -> Sequence[str]:
+    def relabel(
+        self, names: Sequence[str], layout: Layout, row: PyTree, columns: Any
+    ) -> Sequence[str]:
         """Improve on the names that come from θ's structure, where `names` gave None."""
         return names
 

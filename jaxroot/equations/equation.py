@@ -1,6 +1,7 @@
 """One traced equation, and its weighted sums over a batch of rows."""
 
 import functools
+import itertools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from jaxroot.core.arrays import Array, DType
 from jaxroot.core.floats import contract, irregular
 from jaxroot.core.graph import Traced
 from jaxroot.core.pytrees import static
-from jaxroot.data.slab import Batch
+from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.factoring import Factoring, factor
 from jaxroot.equations.products import Products
+from jaxroot.equations.stages import Stages
 
 
 class Means(NamedTuple):
@@ -25,6 +27,20 @@ class Means(NamedTuple):
     loss: Array
     jacobian: Array  # A = E[∂H/∂θ], or its diagonal
     scatter: Array  # Σ = E[HHᵀ], or its diagonal; scaled so that G has covariance Σ/n
+
+
+class Wanted(NamedTuple):
+    """What a pass is to sum besides H."""
+
+    loss: bool
+    jacobian: bool
+    scatter: bool
+    diagonal: bool  # of those two, and nothing else
+    dtype: DType  # in which they are multiplied
+
+    @property
+    def matrices(self) -> bool:
+        return not self.diagonal and (self.jacobian or self.scatter)
 
 
 class Sums(NamedTuple):
@@ -87,6 +103,18 @@ class Equation:
         predictors = sum(predictor.value.size for predictor in form.predictors)
         return form if form.terms and predictors < self.size else None
 
+    @property
+    def stages(self) -> Stages:
+        assert self.form
+        return Stages(self.form, self.function.constants)
+
+    @functools.cached_property
+    def suits_blas(self) -> bool:
+        """Whether `host_products` can find its sums."""
+        if not (form := self.form) or not form.designs_are_leaves:
+            return False
+        return form.designs.issuperset(itertools.compress(form.row, self.sparse))
+
     @functools.cached_property
     def value_width(self) -> int:
         """How many numbers `value` holds for each row, besides the data."""
@@ -113,19 +141,30 @@ class Equation:
             return self.rows_width * self.size
         return self.rows_width * max((p.value.size for p in form.predictors), default=1)
 
+    def width(self, wanted: Wanted) -> int:
+        """The same for `sums`."""
+        if not wanted.matrices:
+            return self.value_width
+        return max(self.value_width, self.jacobian_width if wanted.jacobian else self.rows_width)
+
+    def sums(self, batch: Batch, theta: Array, wanted: Wanted) -> Sums:
+        jacobian, scatter = self.jacobian_diagonal, self.scatter_diagonal
+        if not wanted.diagonal:
+            jacobian = functools.partial(self.jacobian, dtype=wanted.dtype)
+            scatter = functools.partial(self.scatter, dtype=wanted.dtype)
+        parts = zip((self.loss, jacobian, scatter), wanted, strict=False)
+        found = [add(batch, theta) if is_wanted else None for add, is_wanted in parts]
+        return Sums(*weigh(batch), self.value(batch, theta), *found)
+
     def rows(self, batch: Batch, theta: Array) -> Array:
         """H for each row, unweighted."""
         return self._each_row(batch, theta)[0]
 
     def value(self, batch: Batch, theta: Array) -> Array:
         """Σ w·H."""
-        products = self._products(batch, theta)
-        total = (
-            products.value()
-            if products
-            else contract("n,np->p", batch.weight, self.rows(batch, theta))
-        )
-        return total + self._contagion(batch).astype(total.dtype)
+        if products := self._products(batch, theta):
+            return products.value(self._contagion(batch))
+        return contract("n,np->p", batch.weight + self._contagion(batch), self.rows(batch, theta))
 
     def loss(self, batch: Batch, theta: Array) -> Array:
         if not self.has_loss:
@@ -176,19 +215,23 @@ class Equation:
         return over_rows([dense(leaf) for leaf in batch.leaves], theta)
 
     def _products(self, batch: Batch, theta: Array) -> Products | None:
-        form = self.form
-        return Products(form, self.function.constants, batch, theta) if form else None
+        return Products(self.stages, batch, theta) if self.form else None
 
     def _contagion(self, batch: Batch) -> Array:
-        """0, or NaN if data that H reads is not finite: `y < θ` or a clip would hide that.
+        """For each row 0, or NaN if what H reads is not finite: `y < θ` or a clip would hide that.
 
         A design passes its NaN on through the product, so needs no second read.
         """
         form = factor(self.function.graph, len(self.sparse))
         designs = {term.design for term in form.terms} if self.form else set()
-        total = jnp.zeros(())
+        total = jnp.zeros_like(batch.count)
         for node, leaf, used in zip(form.row, batch.leaves, self.used_leaves(), strict=True):
             values = leaf.values if isinstance(leaf, SparseRows) else leaf
             if used and node not in designs and jnp.issubdtype(values.dtype, jnp.floating):
-                total += jnp.sum(0 * jax.lax.stop_gradient(values))
+                zeros = 0 * jax.lax.stop_gradient(values).astype(total.dtype)
+                total += (
+                    zeros.sum()
+                    if isinstance(leaf, SparseRows)
+                    else zeros.reshape(len(total), -1).sum(1)
+                )
         return total

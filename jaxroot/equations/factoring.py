@@ -69,6 +69,7 @@ class Factoring:
         self.row = graph.inputs[-1 - row_leaves : -1]
         self.on_row = graph.reached_from(self.row)
         self._on_theta = graph.reached_from(graph.inputs[-1:])
+        self._shared = graph.reached_from(graph.inputs) - self.on_row
         self._visits = 0
         self.terms: list[Term] = []
         self.shared: list[Node] = []  # what Λ reads besides the terms
@@ -78,18 +79,37 @@ class Factoring:
 
     @functools.cached_property
     def row_stage(self) -> set[Node]:
-        """What the coefficients and the loss are computed from, given each η and all that is shared."""
+        """What c and the loss are computed from, given each η and what all the rows share."""
         wanted = [node for term in self.terms for node in term.parts] + self.graph.outputs[1:]
-        shared = self.graph.needs(wanted) - self.on_row
-        return self.graph.needs(wanted, shared | {dot.value for dot in self.dots})
+        return self.graph.needs(wanted, self._shared | {dot.value for dot in self.dots})
+
+    @functools.cached_property
+    def row_leaves(self) -> list[Node]:
+        """The leaves that the row stage reads."""
+        return [node for node in self.row if node in self.row_stage]
+
+    @functools.cached_property
+    def handed_on(self) -> list[Node]:
+        """The shared values that the row stage reads, or takes slopes in."""
+        wanted = self.row_stage | {predictor.value for predictor in self.predictors}
+        return sorted(wanted & self._shared, key=lambda node: node.number)
+
+    @functools.cached_property
+    def designs(self) -> set[Node]:
+        return {part.design for part in (*self.terms, *self.dots) if part.design}  # type: ignore[attr-defined]
+
+    @functools.cached_property
+    def designs_are_leaves(self) -> bool:
+        """Whether the designs are arrays of the data, which H uses in no other way."""
+        plain = all(node in self.row and self.only_in_products(node) for node in self.designs)
+        return plain and bool(self.dots)
 
     def depends(self, term: Term, predictor: Predictor) -> bool:
         return predictor.value in self.graph.needs(term.parts, (p.value for p in self.predictors))
 
     def only_in_products(self, leaf: Node) -> bool:
         """Whether a leaf of the row is used as a design and in no other way, so can be sparse."""
-        designs = [part.design for part in (*self.terms, *self.dots)]  # type: ignore[attr-defined]
-        wanted = [design for design in designs if design and design is not leaf]
+        wanted = [design for design in self.designs if design is not leaf]
         wanted += [node for term in self.terms for node in term.parts] + self.graph.outputs[1:]
         return leaf not in self.graph.needs(wanted, (dot.value for dot in self.dots))
 

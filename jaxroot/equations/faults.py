@@ -50,7 +50,7 @@ def find_bad_row(setup: Setup, theta: Array) -> Fault | None:
     return Fault(f"H is NaN or infinite in row {in_H}. {advice}", in_data=False)
 
 
-def _first_bad(leaf: Array) -> tuple[int, int, float] | None:
+def _first_bad(leaf: Array) -> tuple[Array, Array, Array] | None:
     """Its row, column and value."""
     sparse = scipy.sparse.issparse(leaf)
     values = leaf.data if sparse else leaf

@@ -1,37 +1,36 @@
-"""The same sums as `products`, with the designs multiplied by SciPy or BLAS where they lie.
+"""The same sums as `products`, with the designs multiplied by BLAS or SciPy where they lie.
 
-That is for designs that a kernel could only read from a copy: sparse ones, on which SciPy is twice
-as fast as XLA, and large ones in column order, as frames are. Only the stages are compiled.
+On a CPU those use symmetry and sparsity, read columns in any order, and need no compiling. Only
+the row stage is compiled, which takes a sixth as long as a whole kernel does.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
+from jax.flatten_util import ravel_pytree
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import add_up, on_host
-from jaxroot.core.floats import or_one
+from jaxroot.core.floats import all_finite, or_one
 from jaxroot.core.graph import Node
+from jaxroot.core.interpreter import interpreted
 from jaxroot.core.programs import compiled
 from jaxroot.data import cores
 from jaxroot.data.slab import power_of_two
 from jaxroot.data.table import Table, row_dtype
-from jaxroot.equations.equation import Equation, Sums
-from jaxroot.equations.factoring import Factoring
+from jaxroot.equations import blas
+from jaxroot.equations.blas import Design
+from jaxroot.equations.equation import Equation, Sums, Wanted
 from jaxroot.equations.stages import Stages
 
-_WINDOW = 2**14  # numbers of η for one call of the row stage
 _BLOCK = 2**20  # numbers of a dense design that are still in cache when they are read again
-
-
-class _Wanted(NamedTuple):
-    loss: bool
-    jacobian: bool
-    scatter: bool
+_WINDOW = 2**14  # the numbers in one call of the row stage
+# Σ is put together from its terms only if it keeps this share of their size.
+_KEPT = 0.01
 
 
 class _Terms(NamedTuple):
@@ -43,102 +42,112 @@ class _Terms(NamedTuple):
     contagion: Array
     terms: list[Array]
     loss: Array
-    own: PyTree
-    squares: list[Array] | None
+    slopes: PyTree
+    squares: PyTree
 
 
-def suits(equation: Equation) -> bool:
-    """Whether every design is a leaf of the row that is used in no other way."""
-    if not (form := equation.form):
-        return False
-    designs = _designs(form)
-    apart = all(node in form.row and form.only_in_products(node) for node in designs)
-    sparse = (node for node, sparse in zip(form.row, equation.sparse, strict=True) if sparse)
-    return apart and designs.issuperset(sparse)
-
-
-def sums(equation: Equation, table: Table, theta: Array, parts: tuple[str, ...]) -> Sums:
-    """The sums in `parts`, with only the diagonals of A and Σ."""
-    wanted = _Wanted(*(part in parts for part in _Wanted._fields))
+def sums(equation: Equation, tables: Iterable[Table], theta: Array, wanted: Wanted) -> Sums | None:
+    """For an equation whose `form.designs_are_leaves`. None if Σ would lose digits this way."""
     betas, shared = _before(equation, theta)
-    add = functools.partial(_add, equation, on_host(betas), shared, wanted)
-    # Each block costs O(d) too, which a sparse design's would not repay.
-    step = len(table) if any(equation.sparse) else max(_BLOCK // table.row_size, 1)
+    add = functools.partial(_add, equation, betas, shared, wanted)
 
-    def add_run(run: range) -> _Terms:
-        starts = range(run.start, run.stop, step)
-        return add_up(add(table[start : min(start + step, run.stop)]) for start in starts)
+    def add_table(table: Table) -> _Terms:
+        row_size = max(table.row_size, equation.width(wanted))
+        # Each block costs O(d) too, which a sparse design's would not repay.
+        step = power_of_two(max(_BLOCK, 16 * equation.size * any(equation.sparse)) // row_size)
 
-    terms = add_up(cores.in_parallel(add_run, cores.shares(len(table), table.row_size)))
-    return on_host(_after(equation, theta, jax.tree.map(lambda x: _as(x, theta), terms)))
+        def add_run(run: range) -> _Terms:
+            starts = range(run.start, run.stop, step)
+            return add_up(add(table[start : min(start + step, run.stop)]) for start in starts)
+
+        runs = cores.shares(len(table), row_size if wanted.matrices else row_size // 2)
+        return add_up(cores.in_parallel(add_run, runs))
+
+    with cores.one_blas_thread():
+        terms = add_up(map(add_table, tables))
+    terms = jax.tree.map(lambda total: np.asarray(total, theta.dtype), terms)
+    found, size = _after(equation, theta, terms, diagonal=wanted.diagonal)
+    return None if size is not None and np.any(found.scatter.diagonal() < _KEPT * size) else found
 
 
 def _add(
-    equation: Equation, betas: list[Array], shared: list[Array], wanted: _Wanted, table: Table
+    equation: Equation, betas: list[Array], shared: list[Array], wanted: Wanted, table: Table
 ) -> _Terms:
-    form = _form(equation)
-    leaves = dict(zip(form.row, table.leaves, strict=True))
-    etas = [_times(leaves[dot.design], b) for dot, b in zip(form.dots, betas, strict=True)]  # type: ignore[index]
-    others = [leaves[node] for node in _others(form)]
-    coefficients, loss, own = _in_windows(equation, shared, etas, others, wanted)
+    form = equation.stages.form
+    leaves: dict[Node | None, Design] = dict(zip(form.row, table.leaves, strict=True))
+    etas = [blas.times(leaves[dot.design], b) for dot, b in zip(form.dots, betas, strict=True)]
+    others = [leaves[node] for node in form.row_leaves]
+    coefficients, loss, slopes = _in_windows(equation, shared, etas, others, wanted)
 
-    count = np.ones(len(table)) if table.count is None else table.count
-    weight = count if table.sampling is None else count * table.sampling
-    variance_weight = weight if table.sampling is None else weight * table.sampling
-    square = functools.cache(lambda node: leaves[node] ** 2 if node else None)
+    weight = blas.product(table.count, table.sampling)
+    variance_weight = blas.product(weight, table.sampling)
+    terms = [(leaves.get(t.design), c) for t, c in zip(form.terms, coefficients, strict=True)]
+    rights = [leaves.get(predictor.design) for predictor in form.predictors]
 
-    def total(design: Array, weight: Array, values: Array) -> Array:
-        values = weight[:, None] * values
-        return values.sum(0, keepdims=True) if design is None else _times(design.T, values)
+    def block(left: Design, slope: Array, right: Design) -> Array:
+        if wanted.diagonal:
+            return blas.total(blas.squared(left), weight, slope)
+        return blas.block(left, weight, slope, right, wanted.dtype)
 
-    terms = list(zip(form.terms, coefficients, strict=True))
-    if wanted.jacobian:
-        own = [
-            [None if x is None else total(square(term.design), weight, x) for x in row]
-            for term, row in zip(form.terms, own, strict=True)
+    def blocks(left: Design, row: list[Array]) -> list[Array]:
+        return [
+            x if x is None else block(left, x, right) for x, right in zip(row, rights, strict=True)
         ]
+
+    def squares() -> PyTree:
+        if wanted.diagonal:
+            return [blas.total(blas.squared(x), variance_weight, c**2) for x, c in terms]
+        first = [blas.total(x, variance_weight, c) for x, c in terms]
+        return first, blas.gram(terms, variance_weight, wanted.dtype)
+
+    def mass(weights: Array) -> Array:
+        return np.float64(len(table)) if weights is None else weights.sum(dtype=np.float64)
+
     return _Terms(
-        count.sum(),
-        weight.sum(),
-        variance_weight.sum(),
-        sum((np.sum(0 * x) for x in others if x.dtype.kind == "f"), np.float64(0)),
-        [total(leaves.get(term.design), weight, c) for term, c in terms],  # type: ignore[arg-type]
-        np.sum(weight * loss) if wanted.loss else None,
-        own,
-        [total(square(t.design), variance_weight, c**2) for t, c in terms]
-        if wanted.scatter
+        n=mass(table.count),
+        mass=mass(weight),
+        variance_mass=mass(variance_weight),
+        contagion=np.float64(0 if all(map(all_finite, others)) else np.nan),
+        terms=[blas.total(x, weight, c) for x, c in terms],
+        loss=mass(blas.product(weight, loss)) if wanted.loss else None,
+        slopes=[blocks(x, row) for (x, _), row in zip(terms, slopes, strict=True)]
+        if wanted.jacobian
         else None,
+        squares=squares() if wanted.scatter else None,
     )
 
 
-def _times(matrix: Array, other: Array) -> Array:
-    if not scipy.sparse.issparse(matrix):
-        other = other.astype(matrix.dtype, copy=False)
-    return (matrix @ other[:, 0])[:, None] if other.shape[1] == 1 else matrix @ other
-
-
 def _in_windows(
-    equation: Equation, shared: list[Array], etas: list[Array], others: list[Array], wanted: _Wanted
+    equation: Equation, shared: list[Array], etas: list[Array], others: list[Array], wanted: Wanted
 ) -> PyTree:
     """The row stage for any number of rows, by one program."""
-    arrays = [*etas, *others]
-    rows, size = len(arrays[0]), power_of_two(_WINDOW // max(x[0].size for x in arrays))
+    # A loss beside the slopes, or one slope for each row, costs less than another program would.
+    loss = wanted.loss or (equation.has_loss and wanted.jacobian)
+    slopes = wanted.jacobian or len(equation.stages.form.terms) == equation.value_width <= 2
+    width = max(equation.value_width, *(x[0].size for x in (*etas, *others)))
+    rows, size = len(etas[0]), power_of_two(_WINDOW // (width * (width if slopes else 1)))
 
     def window(start: int) -> PyTree:
         def cut(array: Array) -> Array:
-            part = array[start : start + size]
-            return part if len(part) == size else np.resize(part, (size, *part.shape[1:]))
+            if len(part := array[start : start + size]) == size:
+                return part
+            whole = np.zeros_like(part, shape=(size, *part.shape[1:]))
+            whole[: len(part)] = part
+            return whole
 
-        return _on_rows(equation, shared, *jax.tree.map(cut, (etas, others)), wanted=wanted)
+        given = shared, list(map(cut, etas)), list(map(cut, others))
+        return _on_rows(equation, *given, loss=loss, slopes=slopes, diagonal=wanted.diagonal)
 
-    found = on_host([window(start) for start in range(0, rows, size)])
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *found)
+    def join(*parts: Array) -> Array:
+        return (np.concatenate(parts) if parts[1:] else parts[0])[:rows]
+
+    return jax.tree.map(join, *on_host([window(start) for start in range(0, rows, size)]))
 
 
-@compiled
+@interpreted
 def _before(equation: Equation, theta: Array) -> tuple[list[Array], list[Array]]:
-    form, stages = _form(equation), _stages(equation)
-    return stages.betas(theta, form.dots), stages.shared(_handed_on(form), theta)
+    stages = equation.stages
+    return stages.betas(theta, stages.form.dots), stages.shared(stages.form.handed_on, theta)
 
 
 @compiled
@@ -148,63 +157,51 @@ def _on_rows(
     etas: list[Array],
     others: list[Array],
     *,
-    wanted: _Wanted,
+    loss: bool,
+    slopes: bool,
+    diagonal: bool,
 ) -> PyTree:
-    form, stages = _form(equation), _stages(equation)
+    stages = equation.stages
+    form = stages.form
 
     def one_row(etas: list[Array], others: list[Array]) -> PyTree:
-        given = dict(zip(_handed_on(form), shared, strict=True))
-        given |= {
-            n: x.astype(row_dtype(x.dtype)) for n, x in zip(_others(form), others, strict=True)
-        }
+        given = dict(zip(form.handed_on, shared, strict=True))
+        for node, leaf in zip(form.row_leaves, others, strict=True):
+            given[node] = leaf.astype(row_dtype(leaf.dtype))
         for (node, *_), eta in zip(form.dots, etas, strict=True):
             given[node] = eta.reshape(node.shape).astype(node.aval.dtype)
-        loss = form.graph.evaluate(form.graph.outputs[1:], given)[0] if wanted.loss else None
         return (
             stages.coefficients(given),
-            loss,
-            stages.own_slopes(given) if wanted.jacobian else None,
+            form.graph.evaluate(form.graph.outputs[1:], given)[0] if loss else None,
+            (stages.own_slopes if diagonal else stages.slopes)(given) if slopes else None,
         )
 
     return jax.vmap(one_row)(etas, others)
 
 
-@compiled
-def _after(equation: Equation, theta: Array, sums: _Terms) -> Sums:
-    stages, mass = _stages(equation), sums.mass
-    means, own = jax.tree.map(lambda total: total / or_one(mass), (sums.terms, sums.own))
-    return Sums(
-        sums.n,
-        mass,
-        mass * stages.assemble(theta, means) + sums.contagion,
-        sums.loss,
-        None if own is None else mass * stages.diagonal(theta, means, own),
-        sums.squares and stages.squares(theta, sums.squares, sums.variance_mass),
-    )
+@interpreted
+def _after(equation: Equation, theta: Array, sums: _Terms, *, diagonal: bool) -> tuple[Sums, Array]:
+    stages, mass, jacobian, scatter, size = equation.stages, sums.mass, None, None, None
+    share = 1 / or_one(mass)
+    means, slopes = jax.tree.map(lambda total: total * share, (sums.terms, sums.slopes))
+    if slopes is not None:
+        jacobian = mass * (stages.diagonal if diagonal else stages.jacobian)(theta, means, slopes)
+    if sums.squares and diagonal:
+        scatter = stages.squares(theta, sums.squares, sums.variance_mass)
+    elif sums.squares:
+        scatter, size = _scatter(stages, theta, sums.variance_mass, *sums.squares)
+    value = (mass + sums.contagion) * stages.assemble(theta, means)
+    return Sums(sums.n, mass, value, sums.loss, jacobian, scatter), size
 
 
-def _as(array: Array, like: Array) -> Array:
-    return np.asarray(array, jnp.result_type(like))
-
-
-def _form(equation: Equation) -> Factoring:
-    assert equation.form
-    return equation.form
-
-
-def _stages(equation: Equation) -> Stages:
-    return Stages(_form(equation), equation.function.constants)
-
-
-def _designs(form: Factoring) -> set[Node]:
-    return {part.design for part in (*form.terms, *form.dots) if part.design}  # type: ignore[attr-defined]
-
-
-def _others(form: Factoring) -> list[Node]:
-    """The leaves that the row stage reads."""
-    return [node for node in form.row if node in form.row_stage]
-
-
-def _handed_on(form: Factoring) -> list[Node]:
-    """The values, the same in every row, that the row stage reads."""
-    return sorted((n for n in form.row_stage if n not in form.on_row), key=lambda n: n.number)
+def _scatter(
+    stages: Stages, theta: Array, weight: Array, first: list[Array], gram: Array
+) -> tuple[Array, Array]:
+    """Σ w·HHᵀ for H = h + Lz, from Σ w·z and Σ w·zzᵀ; and its diagonal if nothing cancelled."""
+    flat, unravel = ravel_pytree(first)
+    h, times_L = jax.linearize(lambda z: stages.assemble(theta, unravel(z)), 0 * flat)
+    half = jax.vmap(times_L)(gram).T
+    cross = jnp.outer(h, times_L(flat) + weight / 2 * h)
+    identity = jnp.eye(len(flat), dtype=flat.dtype)
+    sizes = jnp.sum(jax.vmap(times_L)(identity * gram) * jax.vmap(times_L)(identity), axis=0)
+    return jax.vmap(times_L)(half) + cross + cross.T, sizes + weight * h**2

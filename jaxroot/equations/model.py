@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.equations.base import Model
 from jaxroot.equations.parts import Selectable
 
@@ -18,7 +18,7 @@ from jaxroot.equations.parts import Selectable
 class _Plain(Selectable):
     function: Callable[..., Any]
 
-    def with_loss(self, *args: Any) -> tuple[Any, None]:  # type: ignore[override]
+    def with_loss(self, *args: PyTree) -> tuple[PyTree, None]:  # type: ignore[override]
         return self.function(*args), None
 
 
@@ -38,8 +38,8 @@ def as_model(H: Any) -> Model:
 class _Loss(Selectable):
     loss: Callable[..., Array]
 
-    def with_loss(self, *args: Any) -> tuple[Any, Array]:  # type: ignore[override]
-        def scalar(theta: Any) -> Array:
+    def with_loss(self, *args: PyTree) -> tuple[PyTree, Array]:  # type: ignore[override]
+        def scalar(theta: PyTree) -> Array:
             value = jnp.asarray(self.loss(*args[:-1], theta))
             if value.size != 1:
                 raise ValueError(f"The loss must be one number, but has shape {value.shape}.")

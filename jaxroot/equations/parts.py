@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Model, Structure
@@ -18,7 +18,7 @@ from jaxroot.equations.base import Model, Structure
 class Selectable(Model):
     """The base of every model that users make."""
 
-    def on(self, *parts: Any, weight: Any = None) -> "Model":
+    def on(self, *parts: PyTree, weight: Array = None) -> "Model":
         """This model on some parts of a larger row, as in `logistic().on("W", "treated")`.
 
         Each part is a key or a position in the row, or a function of one row. `weight` is
@@ -30,9 +30,9 @@ class Selectable(Model):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Key:
-    key: Any
+    key: Array
 
-    def __call__(self, row: Any) -> Any:
+    def __call__(self, row: PyTree) -> PyTree:
         if self.key in getattr(row, "_fields", ()):
             return getattr(row, self.key)
         # A position in a bare array would mean a column of one row, but a row of all of them.
@@ -53,13 +53,13 @@ class OnParts(Selectable):
     """
 
     model: Model
-    parts: tuple[Callable[[Any], Any], ...] = ()
-    weight: Any = None
+    parts: tuple[Callable[[PyTree], PyTree], ...] = ()
+    weight: Array = None
     single: bool = static(False)  # the one part is the model's row, not a tuple of one
 
     @classmethod
-    def of(cls, model: Model, parts: Sequence[Any], weight: Any = None) -> "OnParts":
-        def reader(part: Any) -> Any:
+    def of(cls, model: Model, parts: Sequence[Any], weight: Array = None) -> "OnParts":
+        def reader(part: PyTree) -> PyTree:
             if not callable(part) and not isinstance(part, str | int):
                 raise TypeError(
                     f"A part of a row is a key, a position or a function, not {part!r}."
@@ -69,10 +69,10 @@ class OnParts(Selectable):
         weight = None if weight is None else reader(weight)
         return cls(model, tuple(map(reader, parts)), weight, len(parts) == 1)
 
-    def with_loss(self, row: Any, theta: Any) -> tuple[Any, Array | None]:
+    def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:
         return self._through(self.model.with_loss, row, theta)
 
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if all(isinstance(part, _Key) for part in self.parts):
             self.model.prepare(self._pick(rows), whole)
         elif self.parts[1:] and all(isinstance(part, _Key) for part in self.parts[1:]):
@@ -81,12 +81,12 @@ class OnParts(Selectable):
             self.model.prepare((np.empty((rest[0].shape[0], 0)), *rest), whole)
         return rows
 
-    def complete(self, row: Any, theta: Any) -> Any:
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         return self.model.complete(row and jax.eval_shape(self._recoded, row), theta)
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
-        def of_parts(function: Callable[[Any], Any]) -> Array:
-            def pair(row: Any) -> Any:
+        def of_parts(function: Callable[[PyTree], PyTree]) -> Array:
+            def pair(row: PyTree) -> PyTree:
                 u, v = function(self._recoded(row))
                 return self._weighted(u, row), v
 
@@ -96,10 +96,12 @@ class OnParts(Selectable):
 
         return replace(self, model=self.model.calibrated(of_parts))
 
-    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
+    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
         return self.model.names(*self._described(row, columns))
 
-    def relabel(self, names: Sequence[str], layout: Any, row: Any, columns: Any) -> Sequence[str]:
+    def relabel(
+        self, names: Sequence[str], layout: Layout, row: PyTree, columns: Any
+    ) -> Sequence[str]:
         return self.model.relabel(names, layout, *self._described(row, columns))
 
     def structure(self, layout: Layout) -> Structure:
@@ -108,11 +110,11 @@ class OnParts(Selectable):
             own = _weighable(own)
         return own.map(lambda function: Partial(OnParts._through, self, function))
 
-    def _pick(self, row: Any) -> Any:
+    def _pick(self, row: PyTree) -> PyTree:
         picked = tuple(part(row) for part in self.parts)
         return picked[0] if self.single else picked or row
 
-    def _recoded(self, row: Any) -> Any:
+    def _recoded(self, row: PyTree) -> PyTree:
         picked = jax.tree.map(jnp.asarray, self._pick(row))
         batch = jax.tree.map(lambda leaf: leaf[None], picked)
         # A leaf that is left alone stays the very same array, and so can stay sparse.
@@ -123,10 +125,10 @@ class OnParts(Selectable):
             self.model.prepare(batch, False),
         )
 
-    def _through(self, function: Callable[..., Any], row: Any, theta: Any) -> Any:
+    def _through(self, function: Callable[..., Any], row: PyTree, theta: PyTree) -> PyTree:
         return self._weighted(function(self._recoded(row), theta), row)
 
-    def _weighted(self, values: Any, row: Any) -> Any:
+    def _weighted(self, values: Array, row: PyTree) -> PyTree:
         if self.weight is None:
             return values
         weight = jnp.reshape(self.weight(row), ())
@@ -135,11 +137,11 @@ class OnParts(Selectable):
             lambda value: weight.astype(jnp.result_type(value, 1.0)) * value, values
         )
 
-    def _described(self, row: Any, columns: Any) -> tuple[Any, list[Any]]:
+    def _described(self, row: PyTree, columns: Any) -> tuple[Any, list[Any]]:
         """The shapes of the model's own row, and the column names of its leaves."""
         found: list[Any] = []
 
-        def pick(row: Any) -> Any:
+        def pick(row: PyTree) -> PyTree:
             known = dict(zip(map(id, jax.tree.leaves(row)), columns, strict=True))
             picked = self._pick(row)
             found.extend(known.get(id(leaf)) for leaf in jax.tree.leaves(picked))

@@ -2,15 +2,14 @@
 
 import enum
 import functools
+import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core import krylov
-from jaxroot.core.arrays import Array, DType
+from jaxroot.core.arrays import Array, xp
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver
 from jaxroot.core.graph import Traced
@@ -21,9 +20,15 @@ from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
 from jaxroot.equations import host_products
 from jaxroot.equations.base import Structure
-from jaxroot.equations.equation import Equation, Means, Sums
+from jaxroot.equations.equation import Equation, Means, Sums, Wanted
 
-EVERYTHING = "value", "loss", "jacobian", "scatter"
+EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "scatter"
+
+# A kernel is twice as fast as BLAS, which reads the rows again for each product. From so many
+# numbers on, that repays compiling one: for G alone, and for A and Σ.
+_KERNEL_REPAYS = 2**19, 2**23
+# From this many parameters on BLAS gains more by forming only one triangle of A and Σ.
+_MANY_PARAMETERS, _KERNEL_REPAYS_WIDER = 64, (2**23, math.inf)
 
 
 class Matrices(enum.Enum):
@@ -73,26 +78,27 @@ class Problem:
     def thinned(self, stride: int) -> "Problem":
         return replace(self, source=self.source.thinned(stride))
 
-    def measure(self, theta: Array, *parts: str) -> Means:
-        """The named fields of `Means`, all in one pass. Others may come with them."""
-        return self.sums(theta, *parts).means()
+    def measure(self, theta: Array, *parts: str, once: bool = False) -> Means:
+        """G and the named fields of `Means`, all in one pass. Others may come with them."""
+        return self.sums(theta, *parts, once=once).means()
 
-    def sums(self, theta: Array, *parts: str) -> Sums:
-        equation, theta = self.equation, theta.astype(self.equation.dtype)
-        parts = self._with_free_parts(parts)
-        full = not self.diagonal and ("jacobian" in parts or "scatter" in parts)
-        if not full and (table := self.source.costly_table) and host_products.suits(equation):
-            return host_products.sums(equation, table, theta, parts)
-        width = max(
-            equation.value_width,
-            equation.jacobian_width * (full and "jacobian" in parts),
-            equation.rows_width * full,
-        )
-        kernel = _Sums(parts, self.matrices if parts[-1] in EVERYTHING[2:] else Matrices.FULL)
-        return self.source.total(kernel, equation, theta, width=width)
+    def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:
+        """By BLAS or by a kernel. A pass that is made only `once` never repays compiling one."""
+        equation, theta = self.equation, xp.asarray(theta, self.equation.dtype)
+        loss = "loss" in parts and equation.has_loss
+        dtype = np.float32 if self.matrices is Matrices.SINGLE else equation.dtype
+        wanted = Wanted(loss, "jacobian" in parts, "scatter" in parts, self.diagonal, dtype)
+        repays = _KERNEL_REPAYS if self.size < _MANY_PARAMETERS else _KERNEL_REPAYS_WIDER
+        below = math.inf if once else repays[wanted.matrices]
+        tables = equation.suits_blas and self.source.tables(below)
+        if tables and (found := host_products.sums(equation, tables, theta, wanted)):
+            return found
+        wanted = self._with_free_parts(wanted)
+        return self.source.total(_Sums(wanted), equation, theta, width=equation.width(wanted))
 
     def value(self, theta: Array) -> Array:
-        return self.measure(theta, "value").value
+        """G at one more point."""
+        return self.measure(theta, once=True).value
 
     def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
         """A·vector, or Aᵀ·vector, without forming A."""
@@ -104,6 +110,7 @@ class Problem:
         self, theta: Array, target: Array, units: Array, transposed: bool = False
     ) -> tuple[Array, Array]:
         """A⁻¹·target from products alone, and whether that converged."""
+        target, units = (x.astype(self.equation.dtype) for x in (target, units))
         return krylov.solve(lambda v: self.product(theta, v, transposed), target, units)
 
     def factor_jacobian(self, matrix: Array) -> AnyJacobian:
@@ -112,15 +119,13 @@ class Problem:
     def factor_scatter(self, matrix: Array) -> Scatter:
         return Scatter.of(matrix, self._eps)
 
-    def _with_free_parts(self, parts: tuple[str, ...]) -> tuple[str, ...]:
+    def _with_free_parts(self, wanted: Wanted) -> Wanted:
         """On the host each set of parts is a program to compile, so they are asked for in few."""
-        wanted = {"value", *parts}
-        if self.driver is Driver.HOST and not wanted.isdisjoint(EVERYTHING[2:]):
-            is_slight = self.diagonal or self.source.rows is None or self.costs_under(2e8)
-            wanted |= set(EVERYTHING if is_slight else ("loss",))
-        if not self.equation.has_loss:
-            wanted.discard("loss")
-        return tuple(part for part in EVERYTHING if part in wanted)
+        if self.driver is Driver.TRACED or not (wanted.jacobian or wanted.scatter):
+            return wanted
+        wanted = wanted._replace(loss=self.equation.has_loss)
+        is_slight = self.diagonal or self.source.rows is None or self.costs_under(2e8)
+        return wanted._replace(jacobian=True, scatter=True) if is_slight else wanted
 
     @property
     def _eps(self) -> float:
@@ -128,30 +133,16 @@ class Problem:
         return float(np.finfo(np.float32 if single else self.equation.dtype).eps)
 
 
-class _Sums(NamedTuple):
-    parts: tuple[str, ...]
-    matrices: Matrices
+@dataclass(frozen=True)
+class _Sums:
+    wanted: Wanted
 
     def __call__(self, batch: Batch, equation: Equation, theta: Array) -> Sums:
-        dtype: DType = jnp.float32 if self.matrices is Matrices.SINGLE else None
-        diagonal = self.matrices is Matrices.DIAGONAL
-        adders = (
-            equation.value,
-            equation.loss,
-            equation.jacobian_diagonal
-            if diagonal
-            else functools.partial(equation.jacobian, dtype=dtype),
-            equation.scatter_diagonal
-            if diagonal
-            else functools.partial(equation.scatter, dtype=dtype),
-        )
-        pairs = zip(EVERYTHING, adders, strict=True)
-        return Sums(
-            *weigh(batch), *(add(batch, theta) if p in self.parts else None for p, add in pairs)
-        )
+        return equation.sums(batch, theta, self.wanted)
 
 
-class _Product(NamedTuple):
+@dataclass(frozen=True)
+class _Product:
     transposed: bool
 
     def __call__(self, batch: Batch, equation: Equation, theta: Array, vector: Array) -> Sums:

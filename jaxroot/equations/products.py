@@ -1,6 +1,6 @@
 """Sums over a batch as matrix products, for an H that `factoring` has taken apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
@@ -11,7 +11,7 @@ from jaxroot.core.floats import contract, or_one
 from jaxroot.core.graph import Node
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import SparseRows, dense
-from jaxroot.equations.factoring import Factoring, Predictor, Term
+from jaxroot.equations.factoring import Predictor, Term
 from jaxroot.equations.stages import Stages
 
 Design: TypeAlias = Array | SparseRows | None
@@ -20,8 +20,8 @@ Design: TypeAlias = Array | SparseRows | None
 class Products:
     """One batch at one θ."""
 
-    def __init__(self, form: Factoring, constants: Sequence[Array], batch: Batch, theta: Array):
-        self.form, self.stages, self.theta = form, Stages(form, constants), theta
+    def __init__(self, stages: Stages, batch: Batch, theta: Array) -> None:
+        self.form, self.stages, self.theta = (form := stages.form), stages, theta
         self.leaves = {
             node: leaf if form.only_in_products(node) else dense(leaf)
             for node, leaf in zip(form.row, batch.leaves, strict=True)
@@ -32,32 +32,23 @@ class Products:
         for dot in form.dots:  # one may be the design of the next
             self.dots[dot.value] = self._dot(dot)
 
-    def value(self) -> Array:
-        return self.mass * self.stages.assemble(self.theta, self._means())
+    def value(self, contagion: Array) -> Array:
+        return self.mass * self.stages.assemble(self.theta, self._means(contagion))
 
     def loss(self) -> Array:
         return self.mass * (self.share @ self._each_row(self.form.graph.outputs[1]))
 
     def jacobian(self, dtype: DType) -> Array:
-        """The chain rule through Λ, the blocks Σ xₜxⱼᵀ ∂cₜ/∂ηⱼ (formed in `dtype`), and β(θ)."""
-        form, means, moves = self.form, self._means(), []
-        betas, pull_back = jax.vjp(self.stages.betas, self.theta)
-        all_slopes = self._over_rows(lambda given: self.stages.slopes(given, form.predictors))
-        for term, mean, slopes in zip(form.terms, means, all_slopes, strict=True):
-            blocks = [
-                jnp.zeros((mean.size, *beta.shape), beta.dtype)
-                if slope is None
-                else self._block(term, predictor, slope, dtype).astype(beta.dtype)
-                for predictor, beta, slope in zip(form.predictors, betas, slopes, strict=True)
+        """The large products are formed in `dtype`."""
+        form = self.form
+        blocks = [
+            [
+                None if slope is None else self._block(term, predictor, slope, dtype)
+                for predictor, slope in zip(form.predictors, row, strict=True)
             ]
-            (move,) = jax.vmap(pull_back, axis_size=mean.size)(blocks)
-            moves.append(move.T.reshape(-1, *mean.shape).astype(mean.dtype))
-
-        def column(direction: Array, moves: list[Array]) -> Array:
-            return jax.jvp(self.stages.assemble, (self.theta, means), (direction, moves))[1]
-
-        identity = jnp.eye(self.theta.size, dtype=self.theta.dtype)
-        return self.mass * jax.vmap(column, out_axes=1)(identity, moves)
+            for term, row in zip(form.terms, self._over_rows(self.stages.slopes), strict=True)
+        ]
+        return self.mass * self.stages.jacobian(self.theta, self._means(), blocks)
 
     def jacobian_diagonal(self) -> Array:
         own = [
@@ -100,11 +91,10 @@ class Products:
             return None
         return self.leaves[node] if node in self.leaves else self._each_row(node)
 
-    def _means(self) -> list[Array]:
+    def _means(self, contagion: Array = 0) -> list[Array]:
         pairs = zip(self.form.terms, self._over_rows(self.stages.coefficients), strict=True)
-        return [
-            _transposed_times(self._design(t.design), self.share[:, None] * c) for t, c in pairs
-        ]
+        share = (self.share + contagion)[:, None]
+        return [_transposed_times(self._design(t.design), share * c) for t, c in pairs]
 
     def _of_squares(self, term: Term, coefficients: Array) -> Array:
         design = self._design(term.design)

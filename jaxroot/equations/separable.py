@@ -9,14 +9,13 @@ which covers every regression with an intercept, dense columns and an l2 penalty
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, DType
 from jaxroot.core.control import on_host
 from jaxroot.core.floats import epsilon
 from jaxroot.core.graph import Node
@@ -139,7 +138,7 @@ class _Parts(Stages):
         means = [next(terms[term.design is self.leaf]) for term in self.form.terms]
         return self.assemble(theta, means)
 
-    def small_term(self, term: Term, known: dict[Node, Any]) -> Array:
+    def small_term(self, term: Term, known: dict[Node, Array]) -> Array:
         (value,) = self.coefficients(known, [term])
         if term.design is None:
             return value
@@ -192,7 +191,7 @@ def _fit(equation: Equation, *, first: int) -> tuple[Separable, Array]:
     return form, jnp.all(lax.map(holds, np.array([[1, 1], [1e-6, 0], [1e8, 1e3]], dtype)))
 
 
-def _noise(shape: tuple[int, ...], seed: int, dtype: Any) -> Array:
+def _noise(shape: tuple[int, ...], seed: int, dtype: DType) -> Array:
     words = scrambled(
         jnp.arange(math.prod(shape), dtype=jnp.uint32) + np.uint32(seed * 77777777 + 1)
     )
@@ -203,11 +202,11 @@ def _term_shape(term: Term) -> tuple[int, int]:
     return term.design.size if term.design else 1, term.base.size if term.base else 1
 
 
-def _ravel(arrays: list[Array], dtype: Any) -> Array:
+def _ravel(arrays: list[Array], dtype: DType) -> Array:
     return jnp.concatenate([jnp.zeros(0, dtype), *(jnp.ravel(x).astype(dtype) for x in arrays)])
 
 
-def _unravel(flat: Array, avals: list[Any]) -> list[Array]:
+def _unravel(flat: Array, avals: list[Array]) -> list[Array]:
     ends = np.cumsum([0, *(aval.size for aval in avals)])
     return [
         flat[start:end].reshape(aval.shape).astype(aval.dtype)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +96,7 @@ def trace_on_rows(
 ) -> Traced:
     """`function(row, θ)` as a function of a row's leaves and a flat θ."""
 
-    def flat(function: RowFunction, leaves: list[Array], theta: Array) -> Any:
+    def flat(function: RowFunction, leaves: list[Array], theta: Array) -> PyTree:
         row = [schema.tree.unflatten(leaves)] if leaves else []
         args = (*row, layout.unflatten(theta))
         return call(function, *args) if call else function(*args)

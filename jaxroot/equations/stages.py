@@ -47,11 +47,10 @@ class Stages:
             coefficients.append(value.astype(jnp.result_type(value, self.dtype)))
         return coefficients
 
-    def slopes(
-        self, given: Mapping[Node, Array], predictors: Sequence[Predictor]
-    ) -> list[list[Array | None]]:
+    def slopes(self, given: Mapping[Node, Array]) -> list[list[Array | None]]:
         """One row's ∂cₜ/∂ηⱼ as (m, k) arrays, or None where it is zero by construction."""
-        form, nodes = self.form, [predictor.value for predictor in predictors]
+        form, predictors = self.form, self.form.predictors
+        nodes = [predictor.value for predictor in predictors]
         if not nodes:
             return [[] for _ in form.terms]
 
@@ -72,10 +71,28 @@ class Stages:
         shared = zip(self.form.shared, self.shared(self.form.shared, theta), strict=True)
         return self.form.assemble(dict(shared), means).astype(theta.dtype)
 
+    def jacobian(self, theta: Array, means: list[Array], blocks: list[list[Array | None]]) -> Array:
+        """The chain rule through Λ, the means of xₜ ⊗ ∂cₜ/∂ηⱼ ⊗ xⱼ, and β(θ)."""
+        betas, pull_back = jax.vjp(self.betas, theta)
+        moves = []
+        for mean, row in zip(means, blocks, strict=True):
+            filled = [
+                jnp.zeros((mean.size, *beta.shape), beta.dtype)
+                if x is None
+                else x.astype(beta.dtype)
+                for beta, x in zip(betas, row, strict=True)
+            ]
+            (move,) = jax.vmap(pull_back, axis_size=mean.size)(filled)
+            moves.append(move.T.reshape(-1, *mean.shape).astype(mean.dtype))
+
+        def column(direction: Array, moves: list[Array]) -> Array:
+            return jax.jvp(self.assemble, (theta, means), (direction, moves))[1]
+
+        return jax.vmap(column, out_axes=1)(jnp.eye(theta.size, dtype=theta.dtype), moves)
+
     def own_slopes(self, given: Mapping[Node, Array]) -> list[list[Array | None]]:
         """For A's diagonal: the diagonal of each slope in which a design meets itself."""
-        terms = self.form.terms
-        predictors = self.form.predictors
+        terms, predictors = self.form.terms, self.form.predictors
 
         def own(term: Term, predictor: Predictor, slope: Array | None) -> Array | None:
             size = (term.design.size if term.design else 1) * (0 if slope is None else len(slope))
@@ -84,7 +101,7 @@ class Stages:
 
         return [
             [own(term, *pair) for pair in zip(predictors, row, strict=True)]
-            for term, row in zip(terms, self.slopes(given, predictors), strict=True)
+            for term, row in zip(terms, self.slopes(given), strict=True)
         ]
 
     def diagonal(self, theta: Array, means: list[Array], own: list[list[Array | None]]) -> Array:

@@ -1,12 +1,10 @@
 """Covariance algebra that does not depend on units."""
 
-from typing import Any
-
-from jaxroot.core.arrays import xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.floats import or_one
 
 
-def transformed(matrix: Any, cov: Any, eps: float) -> Any:
+def transformed(matrix: Array, cov: Array, eps: float) -> PyTree:
     """M·cov·Mᵀ, exactly symmetric, and with no variance that rounding has taken below zero."""
     product = matrix @ cov @ matrix.T
     product = (product + product.T) / 2
@@ -15,12 +13,12 @@ def transformed(matrix: Any, cov: Any, eps: float) -> Any:
     return xp.where(lost | lost[:, None], 0, product)
 
 
-def correlations(cov: Any) -> tuple[Any, Any]:
+def correlations(cov: Array) -> tuple[PyTree, PyTree]:
     """The correlation matrix, and the standard deviations."""
     spread = or_one(xp.sqrt(xp.diagonal(cov)))
     return cov / spread / spread[:, None], spread
 
 
-def least_eigenvalue(cov: Any) -> Any:
+def least_eigenvalue(cov: Array) -> PyTree:
     """Of the correlations, so that units do not matter."""
     return xp.linalg.eigvalsh(xp.nan_to_num(correlations(cov)[0]))[0]

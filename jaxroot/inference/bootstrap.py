@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxroot.core.arrays import xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_count, check_level, refuse_wide
 from jaxroot.core.control import Driver, in_float64, on_device
 from jaxroot.core.programs import precisely
@@ -36,14 +37,14 @@ class Bootstrap(Inference):
         failed: How many refits found no root. They are left out of every figure.
     """
 
-    replicates: Any
-    failed: Any
+    replicates: PyTree
+    failed: Array
 
-    def percentile_interval(self, level: float = 0.95) -> tuple[Any, Any]:
+    def percentile_interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The (lower, upper) quantiles of the replicates, with the structure of θ."""
         check_level(level)
 
-        def end(share: float) -> Any:
+        def end(share: float) -> PyTree:
             return jax.tree.map(
                 lambda x: on_device(np.nanquantile(np.asarray(x), share, axis=0), x.dtype),
                 self.replicates,
@@ -58,7 +59,9 @@ class Bootstrap(Inference):
 
 
 @precisely
-def influence(H: Any, data: Any, theta: Any, *, correction: str = "HC0", mesh: Any = None) -> Any:
+def influence(
+    H: Any, data: PyTree, theta: PyTree, *, correction: str = "HC0", mesh: Mesh | None = None
+) -> PyTree:
     """Each row's influence −A⁻¹H on θ, along a new first axis of θ's structure.
 
     The estimate's error is about their mean, and the mean of their squares is n times its variance.
@@ -83,14 +86,14 @@ def influence(H: Any, data: Any, theta: Any, *, correction: str = "HC0", mesh: A
 @precisely
 def bootstrap(
     H: Any,
-    data: Any,
-    theta: Any,
+    data: PyTree,
+    theta: PyTree,
     *,
     draws: int = 1000,
     refit: bool = True,
     clusters: Any = None,
-    key: Any = None,
-    mesh: Any = None,
+    key: Array = None,
+    mesh: Mesh | None = None,
 ) -> Bootstrap:
     """The covariance of a root over random draws.
 
@@ -121,8 +124,8 @@ def bootstrap(
 
     generator = np.random.default_rng(key.ravel())
     source, plain = root.problem.source, influence_at(root)
-    counts: tuple[Any, ...] = ()
-    units: Any = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
+    counts: tuple[Array, ...] = ()
+    units: Array = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
     if groupings:
         check_order(source, plain, "`clusters`")
         ((sums, _, count),) = cluster_sums(source, plain, groupings, apart=True)
@@ -162,11 +165,11 @@ def _failures(failed: int, draws: int) -> str:
     )
 
 
-def _in_theta(root: Root, rows: Any) -> Any:
+def _in_theta(root: Root, rows: PyTree) -> PyTree:
     return rows if root.basis is None else rows @ root.basis.T
 
 
-def _multiplied(units: Any, draws: int, generator: np.random.Generator) -> Any:
+def _multiplied(units: Array, draws: int, generator: np.random.Generator) -> PyTree:
     total, size = 0, max(_HELD // draws, 1)
     for block in units:
         for part in np.split(block, range(size, len(block), size)):

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxroot.core.arrays import xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import known
 from jaxroot.core.graph import Traced, trace
-from jaxroot.data.devices.processes import Cluster
 from jaxroot.data.frames import check_same_index
+from jaxroot.data.processes.cluster import Cluster
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.data.table import is_typed_out
@@ -25,10 +26,10 @@ _MOST_WAYS = 6
 class Grouping:
     """One term of a multiway covariance: a way of clustering, or an intersection of some."""
 
-    codes: Any  # each row's cluster. Those with several rows come first.
+    codes: Array  # each row's cluster. Those with several rows come first.
     size: int  # the number of codes; if they are traced, a bound
     shared: int  # how many clusters may have several rows
-    ids: tuple[Any, ...]  # the user's, for each way that is intersected
+    ids: tuple[Array, ...]  # the user's, for each way that is intersected
 
     @property
     def sign(self) -> int:
@@ -39,7 +40,7 @@ class Grouping:
         return " × ".join(repr(ids[row : row + 1].tolist()[0]) for ids in self.ids)
 
 
-def read_clusters(clusters: Any, setup: Setup, data: Any, mesh: Any) -> list[Grouping]:
+def read_clusters(clusters: Any, setup: Setup, data: PyTree, mesh: Mesh | None) -> list[Grouping]:
     """The terms of the inclusion–exclusion sum (Cameron, Gelbach and Miller), single ways first."""
     if clusters is None:
         return []
@@ -79,7 +80,7 @@ def one_cluster() -> ValueError:
     )
 
 
-def _split(clusters: Any) -> list[Any]:
+def _split(clusters: Any) -> list[Array]:
     if isinstance(clusters, str):
         raise TypeError(f"`clusters` takes the ids themselves, such as frame[{clusters!r}].")
     if hasattr(clusters, "columns"):
@@ -89,7 +90,7 @@ def _split(clusters: Any) -> list[Any]:
     return list(clusters.T) if np.ndim(clusters) == 2 else [clusters]
 
 
-def _as_ids(way: Any) -> Any:
+def _as_ids(way: Any) -> PyTree:
     ids: Any
     if known(way) is None:
         ids = jnp.asarray(way)
@@ -103,7 +104,7 @@ def _as_ids(way: Any) -> Any:
     return ids.reshape(-1)
 
 
-def _from_rows(function: Any, setup: Setup) -> list[Any]:
+def _from_rows(function: Any, setup: Setup) -> list[Array]:
     schema = setup.data.schema
     traced = trace(lambda leaves: function(schema.tree.unflatten(leaves)), list(schema.shapes))
     reader, width = jax.tree_util.Partial(_each_row, traced), setup.problem.equation.rows_width
@@ -111,11 +112,11 @@ def _from_rows(function: Any, setup: Setup) -> list[Any]:
     return [xp.concatenate(way) for way in zip(*parts, strict=True)]
 
 
-def _each_row(function: Traced, batch: Batch) -> Any:
+def _each_row(function: Traced, batch: Batch) -> PyTree:
     return jax.vmap(function)([dense(leaf) for leaf in batch.leaves])
 
 
-def _numbered(ids: Any) -> Any:
+def _numbered(ids: Any) -> PyTree:
     if known(ids) is None:
         return jnp.unique(ids, return_inverse=True, size=len(ids))[1]
     if ids.dtype.kind in "OT":
@@ -140,7 +141,7 @@ def _is_missing(one: Any) -> bool:
         return True
 
 
-def _intersect(ways: tuple[Any, ...], ids: tuple[Any, ...]) -> Grouping:
+def _intersect(ways: tuple[Array, ...], ids: tuple[Array, ...]) -> Grouping:
     codes, rows = ways[0], len(ways[0])
     if known(ways) is None:
         if len(ways) > 1:

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 from jax.flatten_util import ravel_pytree
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import WIDE, check_count, check_level, refuse_wide
 from jaxroot.core.control import (
     as_numbers,
@@ -44,7 +44,7 @@ class WaldTest(NamedTuple):
         return f"WaldTest(statistic={self.statistic}, df={self.df}, pvalue={self.pvalue})"
 
 
-def positions(chosen: Any, names: Sequence[str]) -> list[int]:
+def positions(chosen: Array, names: Sequence[str]) -> list[int]:
     """The flat positions of parameters that are given by name or position."""
     found = []
     for one in [chosen] if np.ndim(chosen) == 0 else chosen:
@@ -70,7 +70,7 @@ def _position(name: str, names: Sequence[str]) -> int:
     raise ValueError(f"No parameter is named {name!r}. The nearest names: {near}.")
 
 
-def _likely_places(name: str, names: Any) -> Iterator[int]:
+def _likely_places(name: str, names: Array) -> Iterator[int]:
     """Read the labels back from a name, since writing out millions of names is slow."""
     first = 0
     for prefix, axes in names.blocks:
@@ -94,7 +94,7 @@ def picking(places: Sequence[int], size: int) -> np.ndarray:
     return matrix
 
 
-def checked_matrix(matrix: Any, size: int) -> Any:
+def checked_matrix(matrix: Array, size: int) -> PyTree:
     """One row for each linear combination of the parameters."""
     if scipy.sparse.issparse(matrix):
         _refuse_many(matrix.shape[0] if matrix.ndim == 2 else 1, size)
@@ -118,7 +118,7 @@ def _refuse_many(count: int, size: int) -> None:
         )
 
 
-def as_matrix(restriction: Any, names: Sequence[str]) -> Any:
+def as_matrix(restriction: Array, names: Sequence[str]) -> PyTree:
     if known(restriction) is None or np.ndim(restriction) == 2:
         return checked_matrix(restriction, len(names))
     if np.asarray(restriction).dtype.kind == "f" and np.size(restriction):
@@ -129,12 +129,12 @@ def as_matrix(restriction: Any, names: Sequence[str]) -> Any:
     return picking(places, len(names))
 
 
-def linearised(function: Callable[[Any], Any], theta: Any) -> tuple[Any, Array]:
+def linearised(function: Callable[[PyTree], PyTree], theta: PyTree) -> tuple[PyTree, Array]:
     """`function(θ)`, and its Jacobian in flat order."""
     if not callable(function):
         raise TypeError(f"`delta` needs a function of θ, not {type(function).__name__}.")
 
-    def flat_function(flat: Array, unravel: Any) -> tuple[Array, Any]:
+    def flat_function(flat: Array, unravel: Array) -> tuple[Array, PyTree]:
         value = jax.tree.map(jnp.asarray, function(unravel(flat)))
         flat_value = ravel_pytree(value)[0]
         real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(value))
@@ -149,7 +149,7 @@ def linearised(function: Callable[[Any], Any], theta: Any) -> tuple[Any, Array]:
     return value, slopes
 
 
-def wald(estimate: Any, cov: Any, value: Any, df: Any, dtype: Any) -> WaldTest:
+def wald(estimate: Array, cov: Array, value: PyTree, df: Array, dtype: DType) -> WaldTest:
     rank = len(estimate)
     value = xp.concatenate([xp.ravel(as_numbers(x).astype(float)) for x in jax.tree.leaves(value)])
     if value.size not in (1, rank):
@@ -168,7 +168,7 @@ def wald(estimate: Any, cov: Any, value: Any, df: Any, dtype: Any) -> WaldTest:
     )
 
 
-def sup_t(cov: Array, df: Any, level: float, key: Any, draws: int) -> Array:
+def sup_t(cov: Array, df: Array, level: float, key: Array, draws: int) -> Array:
     """The `level` quantile of the largest |t| statistic."""
     check_level(level)
     check_count(draws, "draws", least=100)
@@ -179,7 +179,7 @@ def sup_t(cov: Array, df: Any, level: float, key: Any, draws: int) -> Array:
 
 
 @compiled
-def _simulate_sup_t(factor: Array, df: Any, level: float, key: Array, *, thousands: int) -> Array:
+def _simulate_sup_t(factor: Array, df: Array, level: float, key: Array, *, thousands: int) -> Array:
     def largest(key: Array) -> Array:
         top, bottom = jax.random.split(key)
         sizes = jnp.abs(jax.random.normal(top, (1000, len(factor)), factor.dtype) @ factor.T)

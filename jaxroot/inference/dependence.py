@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import add_at, xp
+from jaxroot.core.arrays import Array, PyTree, add_at, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import insist, known, surely
 from jaxroot.data.source import Source
@@ -16,9 +16,9 @@ from jaxroot.inference.rows import Block, Influence, influence_blocks
 
 
 class ClusterSums(NamedTuple):
-    sums: Any  # for each cluster that is kept apart
-    rest: Any  # Σ ssᵀ over the other clusters, which are single rows
-    count: Any  # the clusters that have any weight
+    sums: PyTree  # for each cluster that is kept apart
+    rest: Array  # Σ ssᵀ over the other clusters, which are single rows
+    count: Array  # the clusters that have any weight
 
 
 def check_lags(lags: Any, clusters: Any) -> None:
@@ -35,7 +35,7 @@ def check_lags(lags: Any, clusters: Any) -> None:
         raise ValueError(f'`lags` must be a whole number or "auto", not {lags!r}.')
 
 
-def choose_lags(lags: Any, source: Source, n: Any) -> int | None:
+def choose_lags(lags: Any, source: Source, n: Array) -> int | None:
     """Newey and West's rule of thumb, if `lags` is "auto"."""
     if lags is None:
         return None
@@ -46,7 +46,7 @@ def choose_lags(lags: Any, source: Source, n: Any) -> int | None:
     return lags
 
 
-def of_rows(source: Source, influence: Influence | Leverage, lags: int | None = None) -> Any:
+def of_rows(source: Source, influence: Influence | Leverage, lags: int | None = None) -> PyTree:
     blocks = checked_blocks(source, influence)
     if lags:
         return _newey_west(blocks, lags)
@@ -60,13 +60,13 @@ def checked_blocks(source: Source, influence: Influence | Leverage) -> Iterable[
         yield block
 
 
-def _newey_west(blocks: Iterable[Block], lags: int) -> Any:
+def _newey_west(blocks: Iterable[Block], lags: int) -> PyTree:
     """Bartlett's weights count the windows of lags + 1 rows that two rows share.
 
     So this is a sum of squares of moving sums, and costs the same whatever the lags.
     """
 
-    def squares(rows: Any) -> Any:
+    def squares(rows: PyTree) -> PyTree:
         running = xp.cumsum(xp.pad(rows, [(1, 0), (0, 0)]), axis=0)
         windows = running[lags + 1 :] - running[: -lags - 1]
         return windows.T @ windows
@@ -89,7 +89,7 @@ def of_clusters(
     groupings: list[Grouping],
     leverage: Leverage | None = None,
     adjust: bool = False,
-) -> tuple[Any, tuple[Any, ...]]:
+) -> tuple[Array, tuple[Array, ...]]:
     """The variance, with G/(G − 1) on each term if `adjust`; and each way's number of clusters."""
     total, counts = 0, []
     found = cluster_sums(source, influence, groupings, apart=leverage is not None)
@@ -112,7 +112,7 @@ def cluster_sums(
     width, ids, rows = len(influence.bread), len(groupings[0].codes), 0
     sums = [np.zeros((g.size if apart else g.shared, width)) for g in groupings]
     weights = [np.zeros((g.size, 1)) for g in groupings]
-    rests: list[Any] = [0] * len(groupings)
+    rests: list[Array] = [0] * len(groupings)
     for span, block in influence_blocks(source, influence):
         if (rows := span.stop) > ids:
             raise wrong_length(ids, "more")
@@ -133,7 +133,7 @@ def cluster_sums(
     return list(map(ClusterSums, sums, rests, counts))
 
 
-def _nan_if_missing(grouping: Grouping, span: slice) -> Any:
+def _nan_if_missing(grouping: Grouping, span: slice) -> PyTree:
     """Traced ids could not be refused."""
     finite = [jnp.isfinite(ids[span]) for ids in grouping.ids if known(ids) is None]
     return jnp.where(jnp.all(jnp.array(finite)), 0, jnp.nan)

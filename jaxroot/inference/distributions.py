@@ -1,18 +1,16 @@
 """Tails and quantiles of the normal and t laws (`df=None` is the normal), traced or not."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64, known
 
 
-def critical_value(level: Any, df: Any) -> Any:
+def critical_value(level: Array, df: Array) -> PyTree:
     """The q with P(|T| ≤ q) = level."""
     check_level(level)
     tail = (1 - level) / 2
@@ -31,7 +29,7 @@ def critical_value(level: Any, df: Any) -> Any:
     )
 
 
-def upper_tail(chi_square: Any, rank: int, df: Any) -> Any:
+def upper_tail(chi_square: Array, rank: int, df: Array) -> PyTree:
     """The p value of a Wald statistic: from χ²(rank), or from F(rank, df) at statistic/rank."""
     chi_square, df = in_float64((chi_square, df))
     if df is None:

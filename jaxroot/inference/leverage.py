@@ -7,14 +7,13 @@ the usual leverage.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import in_float64, known, on_device
 from jaxroot.core.floats import epsilon, irregular
 from jaxroot.core.programs import compiled
@@ -87,7 +86,7 @@ class Leverage:
         _, total = lax.while_loop(lambda state: jnp.any(state[0]), finish_row, (left, total))
         return block._replace(values=total * self.units)
 
-    def of_clusters(self, source: Source, codes: Any, sums: Any) -> Any:
+    def of_clusters(self, source: Source, codes: Array, sums: PyTree) -> PyTree:
         """Correct each cluster's summed influence. Many large matrices take several passes."""
         count, d = sums.shape
         size = min(max(2 ** (count - 1).bit_length(), 256), max(_HELD // d**2, 1))
@@ -152,7 +151,7 @@ def _correct_clusters(leverage: Leverage, slopes: Array, sums: Array) -> Array:
     return jax.vmap(leverage._corrected)(M, sums / units) * units
 
 
-def first_undefined(values: Any) -> int | None:
+def first_undefined(values: Array) -> int | None:
     """The first row of corrected influences that does not exist, if they are concrete."""
     if known(values) is None or (fine := np.isfinite(values).all(axis=1)).all():
         return None

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxroot import extras
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import in_float64, known, on_device
 from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import Estimate, Layout
@@ -43,41 +42,41 @@ class Inference(Estimate):
         remarks: Warnings about the fit, which the summary shows.
     """
 
-    theta: Any
+    theta: PyTree
     cov: Array
-    n: Any
-    df: Any = None
-    n_clusters: tuple[Any, ...] = ()
-    residual: Any = None
+    n: Array
+    df: Array = None
+    n_clusters: tuple[Array, ...] = ()
+    residual: Array = None
     names: Sequence[str] = static()
     correction: str = static()
     lags: int | None = static(None)
     remarks: tuple[str, ...] = static(())
 
     @property
-    def stderr(self) -> Any:
+    def stderr(self) -> PyTree:
         """The standard errors, with the structure of θ."""
         return self._shaped(self._stderr())
 
     @property
-    def z(self) -> Any:
+    def z(self) -> PyTree:
         """Each estimate over its standard error. It is a t statistic where there is a `df`."""
         return self._shaped(self._z())
 
     @property
-    def pvalue(self) -> Any:
+    def pvalue(self) -> PyTree:
         """Two-sided p values for each parameter being zero, with the structure of θ."""
         return self._shaped(self._pvalue())
 
-    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+    def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The (lower, upper) ends of each confidence interval, with the structure of θ."""
         lower, upper = self._ends(level)
         return self._shaped(lower), self._shaped(upper)
 
     @precisely
     def band(
-        self, level: float = 0.95, *, key: Any = None, draws: int = 100_000
-    ) -> tuple[Any, Any]:
+        self, level: float = 0.95, *, key: Array = None, draws: int = 100_000
+    ) -> tuple[PyTree, PyTree]:
         """The (lower, upper) ends of sup-t intervals, which cover all the parameters at once.
 
         The critical value is simulated, from a fixed seed unless there is a `key`.
@@ -87,7 +86,7 @@ class Inference(Estimate):
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
     @precisely
-    def delta(self, function: Callable[[Any], Any]) -> "Inference":
+    def delta(self, function: Callable[[PyTree], PyTree]) -> "Inference":
         """The inference for `function(θ)`, which may return any pytree, by the delta method."""
         value, slopes = contrasts.linearised(function, self._single("delta").theta)
         names = names_of(Layout.of(value, self.cov.dtype))
@@ -95,7 +94,7 @@ class Inference(Estimate):
         return self._derived(value, cov, names)
 
     @precisely
-    def wald(self, restriction: Any = None, value: Any = 0.0) -> WaldTest:
+    def wald(self, restriction: Array = None, value: PyTree = 0.0) -> WaldTest:
         """Test the hypothesis that `restriction` equals `value`, in all its entries at once.
 
         Args:
@@ -116,7 +115,7 @@ class Inference(Estimate):
         """A table of estimates, standard errors, tests and intervals, as a string."""
         return self._table(level).render()
 
-    def to_frame(self, level: float = 0.95) -> Any:
+    def to_frame(self, level: float = 0.95) -> PyTree:
         """The table as a pandas DataFrame, indexed by the parameters' names."""
         columns = self._table(level).columns.values()
         labels = ["estimate", "stderr", "z", "pvalue", "lower", "upper"]
@@ -147,35 +146,35 @@ class Inference(Estimate):
             )
         return self
 
-    def _derived(self, theta: Any, cov: Any, names: Sequence[str]) -> "Inference":
+    def _derived(self, theta: PyTree, cov: Array, names: Sequence[str]) -> "Inference":
         kept = ("n", "df", "n_clusters", "residual", "correction", "lags", "remarks")
         same = {name: getattr(self, name) for name in kept}
         return Inference(theta=theta, cov=on_device(cov, self.cov.dtype), names=names, **same)
 
-    def _shaped(self, flat: Any) -> Any:
+    def _shaped(self, flat: Array) -> PyTree:
         return self._layout.unflatten(flat.astype(self.cov.dtype))
 
-    def _flat(self) -> Any:
+    def _flat(self) -> PyTree:
         leaves = in_float64(jax.tree.leaves(self.theta))
         rows = [leaf.reshape(*self.cov.shape[:-2], -1) for leaf in leaves]
         return xp.concatenate(rows, axis=-1)
 
-    def _df(self) -> Any:
+    def _df(self) -> PyTree:
         return None if self.df is None else in_float64(self.df)[..., None]
 
     @precisely
-    def _stderr(self) -> Any:
+    def _stderr(self) -> PyTree:
         return in_float64(self.cov).diagonal(axis1=-2, axis2=-1) ** 0.5
 
     @precisely
-    def _z(self) -> Any:
+    def _z(self) -> PyTree:
         return self._flat() / self._stderr()
 
     @precisely
-    def _pvalue(self) -> Any:
+    def _pvalue(self) -> PyTree:
         return upper_tail(self._z() ** 2, 1, self._df())
 
-    def _ends(self, level: float) -> tuple[Any, Any]:
+    def _ends(self, level: float) -> tuple[PyTree, PyTree]:
         half = critical_value(level, self._df()) * self._stderr()
         return self._flat() - half, self._flat() + half
 

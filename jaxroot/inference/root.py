@@ -106,14 +106,14 @@ class Root(NamedTuple):
         return is_reached(*frozen((self.smooth, self.check, counted)))[0]
 
 
-def set_up_at_root(H: Any, data: Any, theta: PyTree, mesh: Mesh | None) -> tuple[Setup, Array]:
+def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tuple[Setup, Array]:
     """The setup, and whether the solve that gave θ succeeded, if that is traced."""
     if theta is None:
         raise TypeError("`theta` must be the root: pass what `solve` returned.")
     if data is None:
         raise ValueError("With no data there is no sampling error to estimate.")
     solved = theta.ok if isinstance(theta, Solution) else True
-    if np.ndim(known(solved)):
+    if known(solved) is not None and np.ndim(solved):
         raise ValueError("This is a batch of solutions. Make the call inside jax.vmap too.")
     if not possibly(solved):
         raise ValueError(f"The solve failed, so its θ is not a root. {theta.message}")

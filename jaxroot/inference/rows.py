@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from jaxroot.equations.equation import Equation
 class Block(NamedTuple):
     """Neighbouring rows. The estimate's error is about the sum of count·values over all blocks."""
 
-    values: Any
-    count: Any
-    weight: Any
+    values: Array
+    count: Array
+    weight: Array
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +33,7 @@ class Influence:
     theta: Array
     bread: Array  # −A⁻¹, or some combinations of its rows
     mass: Array  # the total weight
-    centre: Any = 0.0  # taken from bread·H
+    centre: Array = 0.0  # taken from bread·H
     wide: bool = static(False)
 
     @property

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxroot.core.arrays import xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import in_float64, known, on_device, surely
 from jaxroot.core.floats import epsilon
@@ -29,17 +30,17 @@ CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "model")
 @precisely
 def sandwich(
     H: Any,
-    data: Any,
-    theta: Any,
+    data: PyTree,
+    theta: PyTree,
     *,
     correction: str = "HC0",
     clusters: Any = None,
     lags: int | str | None = None,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     cluster_adjust: bool | None = None,
     repair: bool = False,
-    parameters: Any = None,
-    contrasts: Any = None,
+    parameters: Array = None,
+    contrasts: Array = None,
 ) -> Inference:
     """Standard errors for a root of the mean of `H(row, θ)`, from A⁻¹ΣA⁻ᵀ/n.
 
@@ -84,7 +85,7 @@ def sandwich(
             f"{n:,.12g} and {setup.layout.size:,}."
         )
 
-    counts: tuple[Any, ...] = ()
+    counts: tuple[Array, ...] = ()
     if likelihood:
         cov = model_based(setup, root, likelihood)
     elif wide or groupings or lags or correction in POWERS:
@@ -122,7 +123,7 @@ def sandwich(
     )
 
 
-def influence_at(root: Root, bread: Any = None) -> Influence:
+def influence_at(root: Root, bread: Array = None) -> Influence:
     """Each row's influence on θ; on a wide problem, on the contrasts that `bread` is for."""
     problem = root.problem
     bread = on_device(-root.jacobian.inverse if bread is None else bread, root.theta.dtype)
@@ -140,8 +141,8 @@ def leverage_at(root: Root, influence: Influence, correction: str) -> Leverage |
 
 
 def _by_rows(
-    root: Root, bread: Any, correction: str, groupings: list[Grouping], lags: Any, adjust: bool
-) -> tuple[Any, tuple[Any, ...]]:
+    root: Root, bread: Array, correction: str, groupings: list[Grouping], lags: Any, adjust: bool
+) -> tuple[Array, tuple[Array, ...]]:
     source, influence = root.problem.source, influence_at(root, bread)
     leverage = leverage_at(root, influence, correction)
     if groupings or lags:
@@ -164,8 +165,8 @@ def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: An
 
 
 def _chosen(
-    setup: Setup, parameters: Any, contrasts: Any, correction: str
-) -> tuple[Any, Sequence[str]]:
+    setup: Setup, parameters: Array, contrasts: Array, correction: str
+) -> tuple[Array, Sequence[str]]:
     """The matrix of the combinations that are wanted, or None for θ itself; and their names."""
     size, dtype = setup.layout.size, setup.layout.dtype
     if correction not in ("HC0", "HC1"):
@@ -184,7 +185,7 @@ def _chosen(
     return None, setup.names
 
 
-def _checked(cov: Any, names: Sequence[str]) -> Any:
+def _checked(cov: Array, names: Sequence[str]) -> PyTree:
     negative = xp.diagonal(cov) < 0
     if surely(negative.any()):
         raise ValueError(
@@ -195,7 +196,7 @@ def _checked(cov: Any, names: Sequence[str]) -> Any:
     return xp.where(negative.any(), np.nan, cov)
 
 
-def _repaired(cov: Any) -> Any:
+def _repaired(cov: Array) -> PyTree:
     """Only the negative part is taken away, so that small variances keep their digits."""
     sizes, axes = xp.linalg.eigh(cov)
     repaired = cov - (axes * xp.minimum(sizes, 0)) @ axes.T

@@ -1,7 +1,5 @@
 """Rows of A⁻¹ from products alone, for a few contrasts of more parameters than a matrix holds."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
@@ -16,7 +14,7 @@ from jaxroot.solving.roots import errors
 _FARTHEST = 4.0  # standard errors from the root, for any one contrast
 
 
-def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
+def examine_wide(setup: Setup, contrasts: Array) -> tuple[Root, Array]:
     """The root, with only the diagonals of A and Σ, and −contrasts·A⁻¹."""
     problem, theta = setup.problem, setup.theta
     root = Root.at(problem, differentiable(problem, theta), theta)
@@ -39,8 +37,7 @@ def examine_wide(setup: Setup, contrasts: Any) -> tuple[Root, Any]:
     arbitrary = np.random.default_rng(0).normal(size=theta.size) / units
     rows = []
     for target in [*([] if problem.structure.unique else [arbitrary]), *contrasts]:
-        given = (x.astype(theta.dtype) for x in (target, units))
-        row, converged = root.smooth.invert(theta, *given, transposed=True)
+        row, converged = root.smooth.invert(theta, target, units, transposed=True)
         ok &= insist(converged, refusal)
         rows.append(-in_float64(row))
     return root._replace(ok=ok), xp.stack(rows[-len(contrasts) :])

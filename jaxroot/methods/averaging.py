@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import add_compensated
@@ -26,15 +27,12 @@ class Average(NamedTuple):
         zeros = xp.zeros_like(theta)
         return cls(Counter(), theta, zeros, zeros, zeros)
 
-    def including(self, iterates: Array, counted: Array) -> "Average":
-        """After the rows of `iterates` that are `counted`."""
-        dtype, counted = iterates.dtype, counted[:, None]
-        t = self.count.real(dtype)
-        count = self.count.plus(jnp.sum(counted))
-        mean = jnp.where(t == 0, iterates[jnp.argmax(counted)], self.mean)
-        sums = jnp.cumsum(jnp.where(counted, iterates - mean + self.error, 0), axis=0)
+    def including(self, iterates: Array, first: Array, last: Array) -> "Average":
+        """After the rows of `iterates` from `first` up to `last`."""
+        dtype, t = iterates.dtype, self.count.real(iterates.dtype)
+        mean, sums, s, counted = self._running(iterates, first, last)
+        count = self.count.plus(jnp.maximum(last - first, 0))
         shift = sums[-1] / jnp.maximum(count.real(dtype), 1)
-        s = t + jnp.cumsum(counted, axis=0, dtype=dtype)
         R = jnp.where(counted, sums - s * shift, 0)
         # Moving the mean changes every earlier Rₛ by −s·shift, and so the moment by this.
         change = shift * t * (t + 1) * (2 * t + 1) / 6
@@ -45,15 +43,31 @@ class Average(NamedTuple):
             squares=self.squares + shift * (change - 2 * self.moment) + jnp.sum(R**2, axis=0),
         )
 
-    def along(self, iterates: Array, counted: Array) -> Array:
-        """The mean as it stands after each row of `iterates`; the iterate, while there is none."""
-        t, counted = self.count.real(iterates.dtype), counted[:, None]
-        s = t + jnp.cumsum(counted, axis=0, dtype=iterates.dtype)
-        mean = jnp.where(t == 0, iterates[jnp.argmax(counted)], self.mean)
-        sums = jnp.cumsum(jnp.where(counted, iterates - mean + self.error, 0), axis=0)
+    def along(self, iterates: Array, first: Array, last: Array) -> Array:
+        """The mean as it stands after each of those rows; the iterate, while there is none."""
+        mean, sums, s, _ = self._running(iterates, first, last)
         return jnp.where(s > 0, mean + (sums / jnp.maximum(s, 1) - self.error), iterates)
 
     def random_scale(self) -> Array:
         """√(V̂ⱼⱼ/t), where V̂ = t⁻² Σ RₛRₛᵀ. It is not a standard error."""
         t = self.count.real(self.mean.dtype)
         return xp.sqrt(xp.maximum(self.squares, 0) / t) / t
+
+    def _running(self, iterates: Array, first: Array, last: Array) -> tuple[Array, ...]:
+        """A point near the mean; for each row, the sum about it and the count; and which count."""
+        rows, t = jnp.arange(len(iterates))[:, None], self.count.real(iterates.dtype)
+        counted = (rows >= first) & (rows < last)
+        mean = jnp.where(
+            t == 0, lax.dynamic_index_in_dim(iterates, first, keepdims=False), self.mean
+        )
+        terms = jnp.where(counted, iterates - mean + self.error, 0)
+        sums = lax.platform_dependent(
+            terms, cpu=_one_by_one, default=lambda x: jnp.cumsum(x, axis=0)
+        )
+        s = t + jnp.maximum(jnp.minimum(rows + 1, last) - first, 0).astype(iterates.dtype)
+        return mean, sums, s, counted
+
+
+def _one_by_one(terms: Array) -> Array:
+    """Running sums. For a CPU, XLA makes `cumsum` into eight functions, all slow to compile."""
+    return lax.scan(lambda total, term: (total + term,) * 2, jnp.zeros_like(terms[0]), terms)[1]

@@ -7,7 +7,7 @@ host, and inside `lax.while_loop` under `jit`.
 
 from typing import Any, ClassVar, NamedTuple
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
 from jaxroot.core.scatter import Scatter
 
@@ -54,13 +54,13 @@ class FullBatch(Method):
     patience: ClassVar[int] = 10
     always_refreshes: ClassVar[bool] = False
 
-    def start(self, view: View) -> Any:
+    def start(self, view: View) -> PyTree:
         """The method's memory, from a view that has only the right shapes."""
         raise NotImplementedError
 
-    def propose(self, memory: Any, view: View) -> tuple[Any, Array]:
+    def propose(self, memory: PyTree, view: View) -> tuple[PyTree, Array]:
         """New memory, and the next θ to evaluate."""
         raise NotImplementedError
 
-    def review(self, memory: Any, view: View, trial: Point) -> tuple[Any, Review]:
+    def review(self, memory: PyTree, view: View, trial: Point) -> tuple[Any, Review]:
         raise NotImplementedError

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, DType, xp
 from jaxroot.core.checks import check_count, check_positive
 from jaxroot.core.control import choose
 from jaxroot.core.counter import Counter
@@ -48,11 +48,11 @@ class EpochGD(Stochastic):
     [1024.   64.  255.]
     """
 
-    lam: Any
-    projection: Any
+    lam: Array
+    projection: Array
     _: KW_ONLY
     batch_size: int = static(1)
-    key: Any = None
+    key: Array = None
 
     order = "replace"
 
@@ -71,7 +71,7 @@ class EpochGD(Stochastic):
         theta = self.projection(theta)
         return theta, Memory(theta, xp.zeros_like(theta), np.int32(0), np.int32(_FIRST_LENGTH))
 
-    def rate(self, count: Counter, dtype: Any) -> Array:
+    def rate(self, count: Counter, dtype: DType) -> Array:
         return jnp.asarray(_FIRST_LENGTH / (self.lam * self.batch_size), dtype)
 
     def update(

@@ -43,12 +43,13 @@ class LBFGS(FullBatch):
     def start(self, view: View) -> Memory:
         theta, m = view.point.theta, self.memory
         shapes = (m, theta.size), (m, theta.size), (m, m), (m,)
-        tables = (xp.zeros_like(theta, shape=shape) for shape in shapes)
-        return Memory(*tables, np.int32(0), Line.along(theta, theta), np.False_, np.int32(0))
+        moves, changes, overlaps, weights = (xp.zeros_like(theta, shape=shape) for shape in shapes)
+        line, zero = Line.along(theta, theta), np.int32(0)
+        return Memory(moves, changes, overlaps, weights, zero, line, np.False_, zero)
 
     def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
         def aim() -> Line:
-            direction = _two_loops(memory, view, _sign(view) * view.point.value)
+            direction = _two_loops(memory, view, _downhill(view, view.point.value))
             # Where A is zero, nothing says which sign H was written with.
             direction = select(memory.failures > 1, lambda: -direction, direction)
             return Line.along(direction, direction)
@@ -59,7 +60,7 @@ class LBFGS(FullBatch):
     def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
         line, accept, failed = memory.line.judge(view.point, trial)
         move = trial.theta - view.point.theta
-        change = _sign(view) * (view.point.value - trial.value)
+        change = _downhill(view, view.point.value - trial.value)
         keep = accept & ((curvature := move @ change) > 0)
         slot = (memory.newest + keep) % self.memory
 
@@ -78,8 +79,8 @@ class LBFGS(FullBatch):
         return memory, Review(accept, refresh=due | failed, stuck=failures > 2)
 
 
-def _sign(view: View) -> Array | int:
-    return view.jacobian.sign if view.point.loss is None else 1
+def _downhill(view: View, value: Array) -> Array:
+    return view.jacobian.sign * value if view.point.loss is None else value
 
 
 def _two_loops(memory: Memory, view: View, downhill: Array) -> Array:

@@ -1,11 +1,11 @@
 """Levenberg and Marquardt's method, in Moré's form with a trust region."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, solve_lower, xp
+from jaxroot.core.arrays import Array, PyTree, solve_lower, xp
 from jaxroot.core.control import loop
 from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
@@ -67,7 +67,7 @@ def _within(radius: Array, curvature: Array, value: Array, scale: Array) -> Arra
     """The damped step with ‖D·step‖ ≤ about `radius`, by Hebden's iteration on λ."""
     ridge = 10 * len(value) * epsilon(value) * xp.diagonal(curvature)
 
-    def attempt(state: Any) -> Any:
+    def attempt(state: PyTree) -> PyTree:
         count, damping, _, _ = state
         matrix = curvature + xp.diag(or_one(damping * scale**2 + ridge))
         units = 1 / xp.sqrt(xp.diagonal(matrix))
@@ -79,7 +79,7 @@ def _within(radius: Array, curvature: Array, value: Array, scale: Array) -> Arra
         slope = solve_lower(factor, units * scale**2 * step / length)
         return count + 1, damping + (length / radius - 1) / (slope @ slope), step, length
 
-    def too_long(state: Any) -> Array:
+    def too_long(state: PyTree) -> Array:
         return (state[0] < 12) & (state[3] > 1.1 * radius)
 
     return loop(too_long, attempt, (np.int32(0), 0 * radius, value, radius + np.inf))[2]

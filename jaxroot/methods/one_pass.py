@@ -51,7 +51,7 @@ class OnePass(Method):
 
     _: KW_ONLY
     pilot: int | None = static(None)
-    key: Any = None
+    key: Array = None
 
     stochastic = True
 
@@ -65,7 +65,7 @@ class OnePass(Method):
         return self
 
 
-def update(memory: Memory, batch: Sums, pilot: Sums, max_steps: Any) -> Memory:
+def update(memory: Memory, batch: Sums, pilot: Sums, max_steps: Array) -> Memory:
     """Take in a batch, and make a Newton step. Both sums are at the current θ."""
     plain = jax.tree.map(xp.add, memory.plain, batch)
     proxy = jax.tree.map(xp.add, memory.proxy, _scaled(pilot, batch.mass))

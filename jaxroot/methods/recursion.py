@@ -1,12 +1,11 @@
 """The step μ and the matrix Q of the recursion θ ← θ + μ·Q·H."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, DType, xp
 from jaxroot.core.checks import check_positive
 from jaxroot.core.control import on_host
 from jaxroot.core.graph import trace
@@ -19,7 +18,7 @@ from jaxroot.methods.base import Method
 class Recursion(Method):
     """A method with a `step`, a number or a schedule, and a `Q`."""
 
-    step: Any = None
+    step: Array = None
     Q: Preconditioner = None
 
     def __post_init__(self) -> None:
@@ -34,7 +33,7 @@ class Recursion(Method):
             step = xp.asarray(on_host(step), layout.dtype)
         return replace(self, step=step, Q=flat_Q(self.Q, layout))
 
-    def step_at(self, count: Array, dtype: Any) -> Array:
+    def step_at(self, count: Array, dtype: DType) -> Array:
         """μ for the update that follows `count` others."""
         step = (
             self.step(xp.asarray(count, jnp.result_type(int))) if callable(self.step) else self.step

@@ -4,7 +4,7 @@ Along θ + t·p it watches φ(t) = c·G(θ + t·p) / c·G(θ), which starts at 1
 is a gradient and c = p, then φ is the slope of the loss, and this is a Wolfe search.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Line(NamedTuple):
     crossed: Array  # φ was negative at `far`, so has a zero inside the bracket
 
     @classmethod
-    def along(cls, direction: Array, covector: Array, step: Any = 1.0) -> "Line":
+    def along(cls, direction: Array, covector: Array, step: Array = 1.0) -> "Line":
         step, short, far = (xp.asarray(t, direction.dtype) for t in (step, 0, np.inf))
         return cls(direction, covector, step, short, far, np.int32(0), np.bool_(False))
 
@@ -36,7 +36,9 @@ class Line(NamedTuple):
         """φ."""
         return (self.covector @ trial.value) / (self.covector @ origin.value)
 
-    def judge(self, origin: Point, trial: Point, worse: Any = False) -> tuple["Line", Array, Array]:
+    def judge(
+        self, origin: Point, trial: Point, worse: Array = False
+    ) -> tuple["Line", Array, Array]:
         """The next state, whether to accept `trial`, and whether the search has failed.
 
         `worse` is the caller's own reason to think that the trial went too far.

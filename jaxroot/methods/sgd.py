@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.checks import check_choice, check_count, check_limit
 from jaxroot.core.control import known, surely
 from jaxroot.core.counter import Counter
@@ -52,11 +52,11 @@ class SGD(Recursion, Stochastic):
     batch_size: int = static(1)
     reduction: str = static("mean")
     order: str = static("shuffle")
-    key: Any = None
-    epochs: Any = None
+    key: Array = None
+    epochs: Array = None
     average: bool | None = static(None)
-    burn_in: Any = 0
-    projection: Any = None
+    burn_in: Array = 0
+    projection: Array = None
     optimizer: Any = None
 
     def __post_init__(self) -> None:
@@ -85,7 +85,7 @@ class SGD(Recursion, Stochastic):
         return self.step is None and self.optimizer is None
 
     @property
-    def averages_from(self) -> Any:
+    def averages_from(self) -> PyTree:
         averages = self.tunes_itself if self.average is None else self.average
         return self.burn_in if averages else None
 
@@ -102,16 +102,16 @@ class SGD(Recursion, Stochastic):
             optimizer=self.optimizer and _flat_optimizer(self.optimizer, layout),
         )
 
-    def init(self, theta: Array) -> tuple[Array, Any]:
+    def init(self, theta: Array) -> tuple[Array, PyTree]:
         return theta, self.optimizer and self.optimizer.init(theta)
 
-    def rate(self, count: Counter, dtype: Any) -> Array:
+    def rate(self, count: Counter, dtype: DType) -> Array:
         step = jnp.ones((), dtype) if self.optimizer else self.step_at(count.whole(), dtype)
         return step / self.divisor
 
     def update(
-        self, theta: Array, memory: Any, total: Callable[[Array], Array], rate: Array
-    ) -> tuple[Array, Any]:
+        self, theta: Array, memory: PyTree, total: Callable[[Array], Array], rate: Array
+    ) -> tuple[Array, PyTree]:
         move = rate * times_Q(self.Q, total(theta))
         if self.optimizer:
             move, memory = self.optimizer.update(-move, memory, theta)
@@ -126,10 +126,10 @@ class _Optimizer(NamedTuple):
 def _flat_optimizer(optimizer: Any, layout: Layout) -> _Optimizer:
     """Traced, so that an optimizer that is built anew for each call compiles only once."""
 
-    def init(theta: Array) -> Any:
+    def init(theta: Array) -> PyTree:
         return jax.tree.map(jnp.asarray, optimizer.init(layout.unflatten(theta)))
 
-    def update(gradient: Array, state: Any, theta: Array) -> tuple[Array, Any]:
+    def update(gradient: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
         move, new = optimizer.update(layout.unflatten(gradient), state, layout.unflatten(theta))
         return layout.flatten(move), jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.floats import irregular, or_one
-from jaxroot.core.preconditioner import largest_eigenvalue, times_Q
+from jaxroot.core.preconditioner import Preconditioner, largest_eigenvalue, times_Q
 from jaxroot.core.pytrees import settings
 from jaxroot.methods.base import View
 from jaxroot.methods.sgd import SGD
@@ -19,9 +19,9 @@ _GAIN = 2.0
 class Decay(NamedTuple):
     """The schedule first·(1 + t/knee)^(−2/3), but at most `most`. Its numbers are traced."""
 
-    first: Any
-    knee: Any
-    most: Any
+    first: Array
+    knee: Array
+    most: Array
 
     def __call__(self, count: Array) -> Array:
         return xp.minimum(self.first * (1 + count / self.knee) ** (-2 / 3), self.most)
@@ -32,11 +32,11 @@ class Decay(NamedTuple):
 class Anchored(SGD):
     """SGD on H(θ) − H(θₐ) + G(θₐ), whose noise fades as the anchor θₐ nears the root (SVRG)."""
 
-    anchor: Any = None
+    anchor: Array = None
 
     def update(
-        self, theta: Array, memory: Any, total: Callable[[Array], Array], rate: Array
-    ) -> tuple[Array, Any]:
+        self, theta: Array, memory: PyTree, total: Callable[[Array], Array], rate: Array
+    ) -> tuple[Array, PyTree]:
         shift = self.batch_size * self.anchor.value - total(self.anchor.theta)
         return super().update(theta, memory, lambda theta: total(theta) + shift, rate)
 
@@ -78,12 +78,12 @@ def from_diagonal(method: SGD, diagonal: Array, penalty: Array, caution: Array) 
     return _with_step(method, step, sign if method.Q is None else method.Q)
 
 
-def _with_step(method: SGD, step: Decay, Q: Any) -> SGD:
+def _with_step(method: SGD, step: Decay, Q: Preconditioner) -> SGD:
     average = method.averages_from is not None
     return replace(method, step=step, Q=Q, reduction="sum", average=average)
 
 
-def _preconditioner(method: SGD, view: View) -> tuple[Any, Any]:
+def _preconditioner(method: SGD, view: View) -> tuple[PyTree, PyTree]:
     """Q, and the factor that brings the largest eigenvalue of QA to size 1."""
     jacobian = view.jacobian
     if method.Q is None and method.projection is None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, pick
+from jaxroot.core.arrays import Array, PyTree, pick
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import known, on_host, surely
 from jaxroot.core.pytrees import settings, static
@@ -29,7 +29,7 @@ class Logistic(LinearModel):
     def loss(self, eta: Array, y: Array) -> Array:
         return jax.nn.softplus(-_sign(y, eta) * eta)
 
-    def recode(self, y: Any, whole: bool) -> Any:
+    def recode(self, y: Array, whole: bool) -> PyTree:
         if self.classes:
             y = _positions(y, self.classes)
         if known(y) is None:
@@ -51,11 +51,11 @@ class Logistic(LinearModel):
     def likelihood(self) -> Likelihood:
         return Likelihood(self.l2)
 
-    def predict_proba(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def predict_proba(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The probability of the positive class, for each row of X."""
         return jax.nn.sigmoid(self.linear_predictor(theta, X, offset))
 
-    def predict(self, theta: Any, X: Any, offset: Any = None) -> Any:
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> PyTree:
         """The likelier class for each row: 0 or 1, unless the model has `classes`."""
         positive = (self.linear_predictor(theta, X, offset) > 0).astype(int)
         return _labels(positive, self.classes or (0, 1))
@@ -82,7 +82,7 @@ class Softmax(LinearModel):
         logits, chosen = self._logits(eta), jnp.arange(len(self.classes)) == y
         return jax.nn.logsumexp(logits) - jnp.sum(jnp.where(chosen, logits, 0))
 
-    def with_loss(self, row: Any, theta: Array) -> tuple[Array, Array | None]:
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
         value, loss = super().with_loss(row, theta)
         if self.reference or not self.intercept:
             return value, loss
@@ -92,7 +92,7 @@ class Softmax(LinearModel):
         pull = jnp.zeros_like(theta).at[0].set(drift)
         return value - pull, loss + len(self.classes) * drift**2 / 2
 
-    def recode(self, y: Any, whole: bool) -> Any:
+    def recode(self, y: Array, whole: bool) -> PyTree:
         y = _positions(y, self.classes)
         if whole and len(y) and known(y) is not None:
             counts = np.bincount(y, minlength=len(self.classes))
@@ -105,11 +105,11 @@ class Softmax(LinearModel):
     def likelihood(self) -> Likelihood:
         return Likelihood(self.l2)
 
-    def predict_proba(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def predict_proba(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The (rows, K) probabilities, with the classes in their given order."""
         return jax.nn.softmax(self._logits(self.linear_predictor(theta, X, offset)))
 
-    def predict(self, theta: Any, X: Any, offset: Any = None) -> Any:
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> PyTree:
         """The likeliest class for each row of X."""
         return _labels(jnp.argmax(self.predict_proba(theta, X, offset), axis=1), self.classes)
 
@@ -168,7 +168,7 @@ def _distinct(classes: Any) -> tuple[Any, ...]:
     return labels
 
 
-def _positions(y: Any, classes: tuple[Any, ...]) -> Any:
+def _positions(y: Array, classes: tuple[Any, ...]) -> PyTree:
     """Each label's place among `classes`. Under jit an unknown one gets a place past the end."""
     if known(y) is None:
         matches = y[:, None] == jnp.asarray(classes)
@@ -198,7 +198,7 @@ def _refuse_missing(y: np.ndarray) -> None:
         raise RowError(f"y holds {y[missing.argmax()]}", missing.argmax(), ", not a label.")
 
 
-def _labels(places: Array, classes: tuple[Any, ...]) -> Any:
+def _labels(places: Array, classes: tuple[Any, ...]) -> PyTree:
     if classes == tuple(range(len(classes))):
         return places
     return pick(np.asarray(classes), on_host(places))

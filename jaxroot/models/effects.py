@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings
@@ -20,7 +20,7 @@ from jaxroot.models.stacks import Stack, as_blocks
 @settings
 @dataclass(frozen=True)
 class Effect(Stack):
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) != 3:
             raise TypeError(
                 "A treatment effect takes its data as (covariates, treatment, outcome)."
@@ -65,17 +65,19 @@ def aipw(propensity: Any = None, outcome: Any = None) -> Effect:
     return _effect(_augmented, _propensity(propensity), _as_glm(outcome, "gaussian"))
 
 
-def _effect(equation: Any, propensity: GLM | None, outcome: GLM | None) -> Effect:
+def _effect(equation: Array, propensity: GLM | None, outcome: GLM | None) -> Effect:
     blocks: dict[str, Any] = {"ate": lambda _, t: t["treated"] - t["untreated"] - t["ate"]}
     if propensity:
         blocks["propensity"] = propensity.on(0, 1)
     for arm in ("treated", "untreated"):
 
-        def member(row: Any, arm: str = arm) -> Array:
+        def member(row: PyTree, arm: str = arm) -> Array:
             a = jnp.reshape(row[1], ())
             return jnp.where((a == 0) | (a == 1), a == (arm == "treated"), jnp.nan)
 
-        def mean(models: Any, row: Any, theta: Any, arm: str = arm, member: Any = member) -> Array:
+        def mean(
+            models: PyTree, row: PyTree, theta: PyTree, arm: str = arm, member: Array = member
+        ) -> Array:
             propensity, outcome = models
             weight = fitted = None
             if propensity:

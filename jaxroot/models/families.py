@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 
 
 class Link(NamedTuple):
@@ -78,11 +78,11 @@ class Family:
     responses = "not negative"
     free_dispersion = True
 
-    def __init__(self, link: Link, shape: Any) -> None:
+    def __init__(self, link: Link, shape: Array) -> None:
         self.link, self.shape = link, shape
 
     @staticmethod
-    def allows(y: Any) -> Any:
+    def allows(y: Array) -> PyTree:
         return y >= 0
 
     def variance(self, mean: Array) -> Array:
@@ -100,7 +100,7 @@ class Gaussian(Family):
     responses = "numbers"
 
     @staticmethod
-    def allows(y: Any) -> Any:
+    def allows(y: Array) -> PyTree:
         return y == y
 
     def variance(self, mean: Array) -> Array:
@@ -116,7 +116,7 @@ class Binomial(Family):
     free_dispersion = False
 
     @staticmethod
-    def allows(y: Any) -> Any:
+    def allows(y: Array) -> PyTree:
         return (y >= 0) & (y <= 1)
 
     def variance(self, mean: Array) -> Array:
@@ -169,7 +169,7 @@ class Steep(Tweedie):
     responses = "positive"
 
     @staticmethod
-    def allows(y: Any) -> Any:
+    def allows(y: Array) -> PyTree:
         return y > 0
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError, check_positive
 from jaxroot.core.control import known
 from jaxroot.core.layout import Layout
@@ -35,8 +35,8 @@ _FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
 class GLM(LinearModel):
     family: Any = static(families.Gaussian)
     link: str = static("identity")
-    shape: Any = None  # the negative binomial's α, or the p of V = μᵖ
-    level: Any = None  # the mean of y, where the start needs it
+    shape: Array = None  # the negative binomial's α, or the p of V = μᵖ
+    level: Array = None  # the mean of y, where the start needs it
 
     @property
     def _family(self) -> families.Family:
@@ -49,7 +49,7 @@ class GLM(LinearModel):
     def loss(self, eta: Array, y: Array) -> Array:
         return self._family.loss(eta, y.astype(eta.dtype))
 
-    def recode(self, y: Any, whole: bool) -> Any:
+    def recode(self, y: Array, whole: bool) -> PyTree:
         if known(y) is None or y.dtype.kind not in "biuf":
             return y
         values = np.asarray(y)
@@ -58,11 +58,11 @@ class GLM(LinearModel):
             raise RowError(f"{rule}, but y is {values[bad[0]]}", bad[0], ".")
         return y
 
-    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The mean response for each row of X."""
         return self._family.link.mean(self.linear_predictor(theta, X, offset))
 
-    def mean(self, row: Any, theta: Array) -> Array:
+    def mean(self, row: PyTree, theta: Array) -> Array:
         """The same for one row (x, y) or (x, y, offset)."""
         return self._family.link.mean(self._eta(row, theta))
 
@@ -82,12 +82,12 @@ class GLM(LinearModel):
         dispersion = Partial(GLM.dispersion, self) if self.family.free_dispersion else None
         return Likelihood(self.l2, dispersion, Partial(GLM.information, self))
 
-    def dispersion(self, row: Any, theta: Array) -> Array:
+    def dispersion(self, row: PyTree, theta: Array) -> Array:
         """The squared Pearson residual."""
         mean = self.mean(row, theta)
         return (row[1] - mean) ** 2 / self._family.variance(mean)
 
-    def information(self, row: Any, theta: Array) -> Array:
+    def information(self, row: PyTree, theta: Array) -> Array:
         """A function like H whose Jacobian is minus the expected information."""
         eta, family = self._eta(row, theta), self._family
         per_response = families.slope(lambda y: family.score(eta, y), jnp.ones_like(eta))[1]
@@ -103,7 +103,7 @@ class GLM(LinearModel):
             return True
         return self.link == "log" and self.family is not families.Steep
 
-    def _flat(self, row: Any, theta: Array) -> tuple[Array, Array]:
+    def _flat(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         """Least squares for the θ that predicts the mean of y in every row."""
         # A mean outside the link's range, as a Gaussian's may be, gives no better start than 1.
         target = self._family.link.predictor(self.level[0, 0])
@@ -113,7 +113,7 @@ class GLM(LinearModel):
         loss = (error**2 + self.l2 * jnp.sum(slopes**2)) / 2
         return self._along_row(row, error) - self.l2 * slopes, loss
 
-    def _along_row(self, row: Any, score: Array) -> Array:
+    def _along_row(self, row: PyTree, score: Array) -> Array:
         value = jnp.atleast_1d(row[0]).astype(score.dtype) * score
         return jnp.concatenate([score[None], value]) if self.intercept else value
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import refuse_wide
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.pytrees import settings
@@ -22,15 +22,15 @@ class TwoStage(Selectable):
     """H = x̂·(y − x·θ), where x̂ = z·`first` is the projection of x on the instruments."""
 
     linear: LeastSquares
-    first: Any = None
+    first: Array = None
 
-    def with_loss(self, row: Any, theta: Array) -> tuple[Array, None]:
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, None]:
         if self.first is None:
             raise TypeError("The first stage needs all the rows, so pass this model to `solve`.")
         moments = self._padded(row[2], self._error(row, theta))
         return moments @ self.first.astype(moments.dtype), None
 
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) != 3:
             raise TypeError("Two-stage least squares takes its data as (X, y, Z).")
         if rows[2].ndim > 2:
@@ -39,7 +39,7 @@ class TwoStage(Selectable):
         kind: Any = type(rows)
         return getattr(kind, "_make", kind)(parts)
 
-    def complete(self, row: Any, theta: Any) -> Any:
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         theta = self.linear.complete(row, theta)
         x, _, z = row
         if z.size < x.size:
@@ -51,29 +51,29 @@ class TwoStage(Selectable):
         return theta
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
-        def pair(row: Any) -> tuple[Array, Array]:
+        def pair(row: PyTree) -> tuple[Array, Array]:
             x, z = (self._padded(row[i], 1.0) for i in (0, 2))
             return z, jnp.concatenate([z, x])
 
         return replace(self, first=_project(moments(pair)))
 
-    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
         return self.linear.names(row, columns)
 
-    def predict(self, theta: Any, X: Any) -> Array:
+    def predict(self, theta: PyTree, X: Array) -> Array:
         """The structural prediction x·θ for each row of X."""
         return self.linear.predict(theta, X)
 
     def likelihood(self) -> Likelihood:
         return Likelihood(dispersion=Partial(TwoStage.dispersion, self))
 
-    def dispersion(self, row: Any, theta: Array) -> Array:
+    def dispersion(self, row: PyTree, theta: Array) -> Array:
         return self._error(row, theta) ** 2
 
-    def _error(self, row: Any, theta: Array) -> Array:
+    def _error(self, row: PyTree, theta: Array) -> Array:
         return row[1] - self.linear._eta(row[:2], theta)
 
-    def _padded(self, vector: Array, factor: Any) -> Array:
+    def _padded(self, vector: Array, factor: Array) -> Array:
         """`factor` times the vector, after the intercept's 1."""
         scaled = jnp.atleast_1d(vector).astype(jnp.result_type(vector, factor)) * factor
         return jnp.append(factor, scaled) if self.linear.intercept else scaled

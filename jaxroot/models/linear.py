@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import as_numbers, known, surely
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
@@ -28,7 +28,7 @@ class LinearModel(Selectable):
     """
 
     _: KW_ONLY
-    l2: Any = 0.0
+    l2: Array = 0.0
     intercept: bool = static(False)
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class LinearModel(Selectable):
     def loss(self, eta: Array, y: Array) -> Array | None:
         return None
 
-    def recode(self, y: Any, whole: bool) -> Any:
+    def recode(self, y: Array, whole: bool) -> PyTree:
         """Check a vector of responses, and return it as `score` wants it."""
         return y
 
@@ -50,7 +50,7 @@ class LinearModel(Selectable):
         """Labels for the columns of θ, if η is a vector."""
         return None
 
-    def with_loss(self, row: Any, theta: Array) -> tuple[Array, Array | None]:
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
         x, y = jnp.atleast_1d(row[0]).astype(theta.dtype), row[1]
         eta, beta = self._eta(row, theta), theta[int(self.intercept) :]
         score, loss = self.score(eta, y), self.loss(eta, y)
@@ -58,7 +58,7 @@ class LinearModel(Selectable):
         value = jnp.concatenate([score[None], value]) if self.intercept else value
         return value, None if loss is None else loss + self.l2 / 2 * jnp.sum(beta**2)
 
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
             raise TypeError("A built-in model takes its data as (X, y) or (X, y, offset).")
         X, y, *offset = rows
@@ -68,14 +68,14 @@ class LinearModel(Selectable):
         parts = [X, self.recode(_vector(y, "y"), whole), *offset]
         return rows._make(parts) if hasattr(rows, "_make") else type(rows)(parts)
 
-    def complete(self, row: Any, theta: Any) -> Any:
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         if row is None:
             raise TypeError("A built-in model needs data: (X, y) or (X, y, offset).")
         if theta is None:
             return np.zeros(self._shape(row[0].size))
         return self._checked(theta, row[0].size)
 
-    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
         outputs = (self.outputs,) if self.outputs else ()
         slopes = (
             ("", (columns[0], *outputs)) if columns[0] else ("x", (range(row[0].size), *outputs))
@@ -88,7 +88,7 @@ class LinearModel(Selectable):
     def structure(self, layout: Layout) -> Structure:
         return Structure(unique=self.has_unique_root())
 
-    def linear_predictor(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """η for each row of X. `theta` may be a `Solution`."""
         given, X = X, as_array(X, "X")
         X = X[:, None] if X.ndim == 1 else X
@@ -109,19 +109,19 @@ class LinearModel(Selectable):
             raise ValueError(f"The offset has {len(offset)} rows, but X has {len(eta)}.")
         return self._shift(eta, theta, offset.reshape(len(eta), *[-1] * (eta.ndim - 1)))
 
-    def _eta(self, row: Any, theta: Array) -> Array:
+    def _eta(self, row: PyTree, theta: Array) -> Array:
         x, _, *offset = row
         x = jnp.atleast_1d(x).astype(theta.dtype)
         return self._shift(x @ theta[int(self.intercept) :], theta, *offset)
 
-    def _shift(self, eta: Array, theta: Array, offset: Any = None) -> Array:
+    def _shift(self, eta: Array, theta: Array, offset: Array = None) -> Array:
         eta = eta + theta[0] if self.intercept else eta
         return eta if offset is None else eta + offset
 
     def _shape(self, width: int) -> tuple[int, ...]:
         return (width + self.intercept, *([len(self.outputs)] if self.outputs else []))
 
-    def _checked(self, theta: Any, width: int) -> Any:
+    def _checked(self, theta: PyTree, width: int) -> PyTree:
         if is_typed_out(theta) or not isinstance(theta, jax.Array):
             theta = as_numbers(theta)
         if theta.shape != self._shape(width):
@@ -131,7 +131,7 @@ class LinearModel(Selectable):
             )
         return theta
 
-    def _check_columns(self, fitted: Sequence[str], X: Any) -> None:
+    def _check_columns(self, fitted: Sequence[str], X: Array) -> None:
         """Refuse a frame whose columns are not those that the fit was named after."""
         columns = column_names(X) if len(getattr(X, "shape", ())) == 2 else None
         if not columns or not fitted or fitted[-1].startswith(("x[", "theta[")):
@@ -145,7 +145,7 @@ class LinearModel(Selectable):
             )
 
 
-def _vector(values: Any, what: str) -> Any:
+def _vector(values: Array, what: str) -> PyTree:
     if scipy.sparse.issparse(values) or values.shape[1:] not in [(), (1,)]:
         raise ValueError(f"{what} must be one value for each row, but has shape {values.shape}.")
     return values if values.ndim == 1 else values.reshape(-1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import settings
 from jaxroot.data.table import as_array, is_typed_out
@@ -22,18 +21,18 @@ from jaxroot.equations.parts import Selectable
 @settings
 @dataclass(frozen=True)
 class NonlinearLeastSquares(Selectable):
-    f: Callable[[Any, Any], Array]
+    f: Callable[[PyTree, PyTree], Array]
 
-    def with_loss(self, row: Any, theta: Any) -> tuple[Any, Array]:
+    def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array]:
         error, pull_back = jax.vjp(lambda theta: self._error(row, theta), theta)
         return pull_back(-error)[0], jnp.sum(error**2) / 2
 
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) != 2:
             raise TypeError("Nonlinear least squares takes its data as (X, y).")
         return rows
 
-    def complete(self, row: Any, theta: Any) -> Any:
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         if row is None or theta is None:
             raise TypeError("Nonlinear least squares needs data (X, y) and a start, theta0.")
         return theta
@@ -45,26 +44,26 @@ class NonlinearLeastSquares(Selectable):
         kind = NonlinearLeastSquares
         return Likelihood(0.0, Partial(kind.dispersion, self), Partial(kind.information, self))
 
-    def predict(self, theta: Any, X: Any) -> Array:
+    def predict(self, theta: PyTree, X: Array) -> Array:
         """f(x, θ) for each row of X. `theta` may be a `Solution`."""
         theta = theta.theta if isinstance(theta, Estimate) else theta
         theta = np.asarray(theta) if is_typed_out(theta) else theta
         X = jax.tree.map(lambda leaf: as_array(leaf, "X"), X, is_leaf=is_typed_out)
         return jax.vmap(lambda x: self.f(x, theta))(X)
 
-    def dispersion(self, row: Any, theta: Any) -> Array:
+    def dispersion(self, row: PyTree, theta: PyTree) -> Array:
         return jnp.mean(self._error(row, theta) ** 2)
 
-    def information(self, row: Any, theta: Any) -> Any:
+    def information(self, row: PyTree, theta: PyTree) -> PyTree:
         """H, with the gradient of f held still, so that its Jacobian is −JᵀJ."""
         _, pull_back = jax.vjp(lambda theta: self._error(row, theta), lax.stop_gradient(theta))
         return pull_back(-self._error(row, theta))[0]
 
-    def _gauss_newton(self, row: Any, theta: Any) -> tuple[Array, Array]:
+    def _gauss_newton(self, row: PyTree, theta: PyTree) -> tuple[Array, Array]:
         value = ravel_pytree(self.information(row, theta))[0]
         return value, (jnp.sum(self._error(row, theta) ** 2) / 2).astype(value.dtype)
 
-    def _error(self, row: Any, theta: Any) -> Array:
+    def _error(self, row: PyTree, theta: PyTree) -> Array:
         x, y = row
         fitted, y = jnp.squeeze(jnp.asarray(self.f(x, theta))), jnp.squeeze(y)
         if fitted.shape != y.shape:
@@ -74,7 +73,7 @@ class NonlinearLeastSquares(Selectable):
         return y - fitted
 
 
-def nonlinear_least_squares(f: Callable[[Any, Any], Array]) -> NonlinearLeastSquares:
+def nonlinear_least_squares(f: Callable[[PyTree, PyTree], Array]) -> NonlinearLeastSquares:
     """Fit y ≈ f(x, θ) on data (X, y), with the loss ‖y − f(x, θ)‖²/2.
 
     `f` predicts one row. θ is any pytree, and needs a start. By default it is found by Levenberg

@@ -1,12 +1,11 @@
 """Quantile regression."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import known
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings
@@ -17,7 +16,7 @@ from jaxroot.models.linear import LinearModel
 @settings
 @dataclass(frozen=True)
 class Quantile(LinearModel):
-    tau: Any = 0.5
+    tau: Array = 0.5
 
     def score(self, eta: Array, y: Array) -> Array:
         return self.tau - (y < eta).astype(eta.dtype)
@@ -28,7 +27,7 @@ class Quantile(LinearModel):
     def structure(self, layout: Layout) -> Structure:
         return Structure(unique=self.has_unique_root(), jumps=True)
 
-    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The fitted quantile for each row of X."""
         return self.linear_predictor(theta, X, offset)
 

@@ -1,12 +1,11 @@
 """Linear regression."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings
 from jaxroot.equations.base import Likelihood, Structure
@@ -22,7 +21,7 @@ class LeastSquares(LinearModel):
     def loss(self, eta: Array, y: Array) -> Array:
         return (y - eta) ** 2 / 2
 
-    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The fitted value for each row of X."""
         return self.linear_predictor(theta, X, offset)
 
@@ -33,10 +32,10 @@ class LeastSquares(LinearModel):
     def likelihood(self) -> Likelihood:
         return Likelihood(self.l2, Partial(LeastSquares._squared_error, self))
 
-    def _squared_error(self, row: Any, theta: Array) -> Array:
+    def _squared_error(self, row: PyTree, theta: Array) -> Array:
         return (row[1] - self._eta(row, theta)) ** 2
 
-    def _regression(self, row: Any, theta: Array) -> tuple[Array, Array, Array]:
+    def _regression(self, row: PyTree, theta: Array) -> tuple[Array, Array, Array]:
         """A row's design and target, and the penalty on each parameter."""
         x, y, *offset = row
         x = jnp.atleast_1d(x).astype(theta.dtype)

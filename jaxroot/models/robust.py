@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 from jax.scipy.special import ndtr
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_positive
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import settings, static
@@ -23,8 +22,8 @@ _QUARTILE = 0.6745  # of the normal distribution, rounded as in R
 @settings
 @dataclass(frozen=True)
 class Huber(LinearModel):
-    k: Any = _HUBER
-    scale: Any = 1.0
+    k: Array = _HUBER
+    scale: Array = 1.0
 
     def score(self, eta: Array, y: Array) -> Array:
         return jnp.clip(y - eta, -self.k * self.scale, self.k * self.scale)
@@ -33,11 +32,11 @@ class Huber(LinearModel):
         clipped = self.score(eta, y)
         return clipped * (y - eta - clipped / 2)
 
-    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The fitted value for each row of X."""
         return self.linear_predictor(theta, X, offset)
 
-    def residual(self, row: Any, theta: Array) -> Array:
+    def residual(self, row: PyTree, theta: Array) -> Array:
         return row[1] - self._eta(row, theta)
 
     def convex(self) -> "Huber":
@@ -72,7 +71,7 @@ class WithScale(Selectable):
     model: Huber
     rule: str = static("mad")
 
-    def with_loss(self, row: Any, theta: Any) -> tuple[Any, None]:
+    def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
         beta, scale = theta["coef"], _positive(theta["scale"])
         residual = self.model.residual(row, beta)
         if self.rule == "mad":
@@ -81,36 +80,36 @@ class WithScale(Selectable):
             balance = _proposal_two(residual / scale, self.model.convex().k)
         return {"coef": replace(self.model, scale=scale)(row, beta), "scale": balance}, None
 
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         return self.model.prepare(rows, whole)
 
-    def complete(self, row: Any, theta: Any) -> Any:
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         if theta is None:
             return {"coef": self.model.complete(row, None), "scale": 0.0}
         if not isinstance(theta, Mapping) or set(theta) != {"coef", "scale"}:
             raise ValueError('With an estimated scale, θ is a dict of "coef" and "scale".')
         return {"coef": self.model.complete(row, theta["coef"]), "scale": theta["scale"]}
 
-    def names(self, row: Any, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
         return (*self.model.names(row, columns), "scale")
 
     def structure(self, layout: Layout) -> Structure:
         starts = WithScale._least_squares, WithScale._jointly_convex
         return Structure(tuple(Partial(start, self) for start in starts))
 
-    def predict(self, theta: Any, X: Any, offset: Any = None) -> Array:
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The fitted value for each row of X."""
         if isinstance(theta, Estimate):
             self.model._check_columns(getattr(theta, "names", ())[:-1], X)
             theta = theta.theta
         return self.model.predict(theta["coef"], X, offset)
 
-    def _least_squares(self, row: Any, theta: Any) -> tuple[Array]:
+    def _least_squares(self, row: PyTree, theta: PyTree) -> tuple[Array]:
         value = replace(self.model.convex(), k=jnp.inf)(row, theta["coef"])
         spread = jnp.abs(self.model.residual(row, theta["coef"])) - theta["scale"]
         return (jnp.append(value, spread),)
 
-    def _jointly_convex(self, row: Any, theta: Any) -> tuple[Array, Array]:
+    def _jointly_convex(self, row: PyTree, theta: PyTree) -> tuple[Array, Array]:
         """Huber's second proposal, whose loss σ·ρ(r/σ) + σ·E[ψ²]/2 has only one minimum."""
         beta, scale = theta["coef"], _positive(theta["scale"])
         huber = replace(self.model.convex(), scale=scale)
@@ -124,7 +123,7 @@ class WithScale(Selectable):
 
 def huber(
     k: float = _HUBER, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False
-) -> Any:
+) -> PyTree:
     """Huber's regression on data (X, y) or (X, y, offset): residuals are clipped at ±k·scale.
 
     `scale` is a known number, and then θ is a vector. Or it is estimated, and θ is a dict of
@@ -136,7 +135,7 @@ def huber(
 
 def tukey(
     k: float = 4.685, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False
-) -> Any:
+) -> PyTree:
     """Tukey's biweight regression, which ignores residuals beyond ±k·scale. See `huber`.
 
     It has many roots. With no theta0, the search starts from Huber's estimate.
@@ -144,7 +143,7 @@ def tukey(
     return _robust(Tukey, k, scale, l2, intercept)
 
 
-def _robust(kind: type[Huber], k: float, scale: Any, l2: float, intercept: bool) -> Model:
+def _robust(kind: type[Huber], k: float, scale: Array, l2: float, intercept: bool) -> Model:
     check_positive(k, "k")
     if scale is None or isinstance(scale, str):
         if scale not in ("mad", "huber"):
@@ -159,11 +158,11 @@ def _positive(scale: Array) -> Array:
     return scale + 0 * jnp.log(scale)
 
 
-def _proposal_two(standardised: Array, k: Any) -> Array:
+def _proposal_two(standardised: Array, k: Array) -> Array:
     return jnp.clip(standardised, -k, k) ** 2 - _mean_square(k)
 
 
-def _mean_square(k: Any) -> Array:
+def _mean_square(k: Array) -> Array:
     """E[ψ²] for a standard normal residual."""
     tails = 2 * ndtr(-1.0 * k)
     return 1 + (k**2 - 1) * tails - k * jnp.exp(-(k**2) / 2) * (2 / jnp.pi) ** 0.5

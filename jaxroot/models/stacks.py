@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import as_numbers
 from jaxroot.core.layout import Estimate, Layout
@@ -25,15 +25,15 @@ from jaxroot.equations.parts import OnParts, Selectable
 class Stack(Selectable):
     blocks: dict[str, Model]  # sorted by name, as JAX orders θ
 
-    def with_loss(self, *args: Any) -> tuple[Any, None]:  # type: ignore[override]
+    def with_loss(self, *args: PyTree) -> tuple[PyTree, None]:  # type: ignore[override]
         return {name: self._block(name, *args)[0] for name in self.blocks}, None
 
-    def prepare(self, rows: Any, whole: bool) -> Any:
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         for name, model in self.blocks.items():
             _blaming(name, model.prepare, rows, whole)
         return rows
 
-    def complete(self, row: Any, theta: Any) -> Any:
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         theta = {} if theta is None else theta
         if not isinstance(theta, Mapping) or not theta.keys() <= self.blocks.keys():
             found = list(theta) if isinstance(theta, Mapping) else type(theta).__name__
@@ -50,7 +50,9 @@ class Stack(Selectable):
     def calibrated(self, moments: Callable[..., Array]) -> Model:
         return replace(self, blocks={k: m.calibrated(moments) for k, m in self.blocks.items()})
 
-    def relabel(self, names: Sequence[str], layout: Any, row: Any, columns: Any) -> Sequence[str]:
+    def relabel(
+        self, names: Sequence[str], layout: Layout, row: PyTree, columns: Any
+    ) -> Sequence[str]:
         if layout.size > WIDE:
             return names
         labels: list[str] = []
@@ -76,12 +78,12 @@ class Stack(Selectable):
             blocks.append(Block(equation, model.structure(own).map(on_own), places, built_in))
         return Structure(blocks=tuple(blocks))
 
-    def _block(self, name: str, *args: Any) -> tuple[Any, Array | None]:
+    def _block(self, name: str, *args: PyTree) -> tuple[PyTree, Array | None]:
         value, *loss = self._flat(name, *args)
         own = args[-1][name]
         return Layout.of(own, value.dtype).unflatten(value), loss[0] if loss else None
 
-    def _flat(self, name: str, *args: Any) -> tuple[Array, ...]:
+    def _flat(self, name: str, *args: PyTree) -> tuple[Array, ...]:
         """One block's flat H, and its loss if it has one."""
         model, (*row, theta) = self.blocks[name], args
         if is_hand_written(model):
@@ -94,7 +96,7 @@ class Stack(Selectable):
         return (value,) if loss is None else (value, jnp.asarray(loss, dtype))
 
 
-def stack(**blocks: Any) -> Model:
+def stack(**blocks: Array) -> Model:
     """One equation from named blocks. Its θ is a dict with an entry for each.
 
     A hand-written block is `block(row, theta)`. It sees the whole dict, and returns the shape of
@@ -122,7 +124,7 @@ def as_blocks(blocks: Mapping[str, Any]) -> dict[str, Model]:
     }
 
 
-def _blaming(name: str, function: Callable[..., Any], *args: Any) -> Any:
+def _blaming(name: str, function: Callable[..., Any], *args: PyTree) -> PyTree:
     try:
         return function(*args)
     except Exception as error:

@@ -4,13 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, put, xp
+from jaxroot.core.arrays import Array, PyTree, put, xp
 from jaxroot.core.control import when
 from jaxroot.core.graph import Node, Traced, trace
 from jaxroot.core.pytrees import settings
@@ -80,7 +79,7 @@ def _restricted(problem: Problem, stage: list[Block], theta: Array) -> Problem:
     places = [place for block in stage for place in block.places]
     row, _ = problem.equation.arguments
 
-    def held(functions: list[Traced], theta: Array, row: list[Array], own: Array) -> Any:
+    def held(functions: list[Traced], theta: Array, row: list[Array], own: Array) -> PyTree:
         def cut(span: range) -> Array:
             if not span or span.start not in places:
                 return theta[span.start : span.stop]

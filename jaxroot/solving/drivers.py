@@ -1,5 +1,6 @@
 """The two loops that turn a full-batch method: Python's, and `lax.while_loop`."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from jax import lax
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import Driver, is_traced, on_host, typed_as, when
 from jaxroot.core.programs import compiled
+from jaxroot.data.cores import one_blas_thread
 from jaxroot.data.memory import Whole
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.solving.progress import Watch
@@ -24,6 +26,7 @@ T = TypeVar("T")
 _LONG_RUN = 500
 # With fewer products than this, A and Σ cost less than a second program would to compile.
 _SLIGHT = 2e6
+_THREADED = 1024  # parameters, above which factoring A gains more from BLAS's threads than it loses
 
 
 def drive(problem: Problem, task: Task, watch: Watch, head_start: HeadStart | None = None) -> Run:
@@ -54,14 +57,16 @@ def enter(function: Callable[..., T], problem: Problem, *args: PyTree, **static:
     if problem.driver is Driver.TRACED and Driver.for_inputs(problem, args) is Driver.HOST:
         problem = replace(problem, source=problem.source.for_host())
     if problem.driver is Driver.HOST:
-        return function(problem, *on_host(args), **static)
+        has_large_matrices = problem.size > _THREADED and not problem.diagonal
+        with contextlib.nullcontext() if has_large_matrices else one_blas_thread():
+            return function(problem, *on_host(args), **static)
     found = compiled(function)(problem, *args, **static)
     return found if is_traced(found) else on_host(found)
 
 
 def in_one_program(problem: Problem) -> Problem | None:
     """The problem for the traced driver, if its rows are one slab, whose shape is free of n."""
-    if problem.source.rows is None or problem.source.costly_table or problem.diagonal:
+    if problem.source.rows is None or problem.diagonal:
         return None
     slabs = problem.source.slabs()
     first = next(slabs)

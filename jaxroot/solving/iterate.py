@@ -30,7 +30,7 @@ from jaxroot.solving.stochastic.path import stochastic_path
 class Path:
     """Iterates: each leaf of `theta` has a leading axis, with one entry for each of `steps`."""
 
-    theta: Any
+    theta: PyTree
     steps: Array
     names: Sequence[str] = static()
 
@@ -42,7 +42,9 @@ class Path:
 
 
 @precisely
-def iterate(H: Any, data: Any, theta0: Any, method: Method, steps: int, *, every: int = 1) -> Path:
+def iterate(
+    H: Any, data: PyTree, theta0: PyTree, method: Method, steps: int, *, every: int = 1
+) -> Path:
     """Run `steps` updates of `method`, and keep every `every`-th iterate.
 
     Nothing is checked: an unstable recursion runs off to infinity, as it would on paper.
@@ -84,14 +86,12 @@ def _path(problem: Problem, method: Method, start: Array, *, kept: int, every: i
     return problem.driver.scan(stretch, state, kept).reshape(kept, start.size)
 
 
-def _bare(
-    method: FixedPoint, problem: Problem, start: Array
-) -> tuple[PyTree, Callable[..., PyTree]]:
+def _bare(method: Any, problem: Problem, start: Array) -> tuple[PyTree, Callable[..., PyTree]]:
     """A state that begins with θ, and one update of it."""
 
     def update(state: tuple[Array, Array]) -> tuple[Array, Array]:
         theta, count = state
-        return method.update(theta, problem.value(theta), count), count + 1
+        return method.update(theta, problem.measure(theta).value, count), count + 1
 
     return (start, np.int32(0)), update
 

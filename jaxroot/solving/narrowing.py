@@ -1,10 +1,10 @@
 """The root of an H that jumps, as the limit of smooth roots while the bandwidth shrinks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import choose, loop
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.status import Status
@@ -58,7 +58,7 @@ def narrow(
     return loop(lambda stage: stage.going, advance, stage).outcome
 
 
-def _first(spread: Survey, jumps: Array, tol: Any) -> tuple[Array, Array, Array]:
+def _first(spread: Survey, jumps: Array, tol: Array) -> tuple[Array, Array, Array]:
     widest = xp.where(spread.share_within(1e-6 * spread.mean) < 0.9, spread.quantile(0.95), 0)
     widest = xp.where(widest > 0, widest, or_one(xp.maximum(spread.mean, 1e-3 * spread.size)))
     fine = default_tol(spread.n, epsilon(widest)) if tol is None else tol
@@ -66,7 +66,9 @@ def _first(spread: Survey, jumps: Array, tol: Any) -> tuple[Array, Array, Array]
     return xp.where(jumps, widest, 0), xp.maximum(fine, _ROUGH), fine
 
 
-def _limits(stage: Stage, rough: Array, fine: Array, budget: Any, each: int) -> tuple[Array, Any]:
+def _limits(
+    stage: Stage, rough: Array, fine: Array, budget: Array, each: int
+) -> tuple[Array, PyTree]:
     steps = each if budget is None else budget - stage.outcome.steps
     return xp.where(stage.last, fine, rough), steps
 

@@ -28,7 +28,7 @@ class Watch:
 
 
 class Progress(Watch):
-    """Keeps the last iterate, and shows a bar: if `progress` is None, only to someone kept waiting."""
+    """Keeps the last iterate, and shows a bar: unasked, only to a person who is kept waiting."""
 
     def __init__(self, progress: bool | None = False) -> None:
         if progress not in (True, False, None):
@@ -65,7 +65,7 @@ class Progress(Watch):
             self._bar.close()
             self._bar = None
 
-    def _wait(self, event: str, duration_secs: float, **_: Any) -> None:
+    def _wait(self, event: str, duration_secs: float, **_: Array) -> None:
         """Time spent compiling is no sign of a long run."""
         if self._bar is None and event.endswith(_COMPILING):
             self._due += duration_secs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import loop
+from jaxroot.core.control import in_blocks, loop
 from jaxroot.core.floats import all_finite, epsilon, irregular, ratio
 from jaxroot.core.jacobian import distance
 from jaxroot.core.scatter import Scatter
@@ -41,29 +41,49 @@ def nearness(
     """
     (theta, value, _), jacobian = view.point, view.jacobian
     eps, d = epsilon(theta), theta.size
-    noise, error = rounding(view, start), xp.abs(value)
-    rounded = error <= noise
-    exact = rounded & (view.scatter.spread <= 4 * noise)
+    tally = in_blocks(_tally, view, start) if problem.diagonal else _tally(view, start)
+    near_rounding = tally.unknown + tally.far == 0
     if problem.deterministic:
         residual = xp.max(ratio(xp.abs(jacobian.newton(value)), _size(theta, start)))
-        limit, plausible = eps**0.75 if tol is None else tol, np.True_
+        limit = eps**0.75 if tol is None else tol
     else:
-        residual = xp.sqrt(n / d) * view.scatter.length(xp.where(exact, 0, value))
+        residual = xp.sqrt(n / d * tally.square)
         # A single separated row keeps the residual above 1/√d, however far θ runs.
         cap = 0.5 / (d * stride) ** 0.5
         limit = xp.minimum(default_tol(n, eps) if tol is None else tol, cap)
-        plausible = (residual <= min(0.01, cap)) | (error <= 64 * noise).all()
-    known, within_tol = xp.isfinite(noise.max()), residual <= limit
-    exact = exact.any() | problem.deterministic
+        near_rounding &= (residual <= min(0.01, cap)) | (tally.well_above == 0)
+    within_tol, exact = residual <= limit, (tally.exact > 0) | problem.deterministic
     measured = jacobian.full_rank & ~exact & ~view.scatter.degenerate
     return Nearness(
         residual.astype(theta.dtype),
         within_tol,
-        at_rounding=known & rounded.all(),
-        near_rounding=known & plausible & (error <= noise / (4 * eps**0.5)).all(),
+        at_rounding=tally.unknown + tally.above == 0,
+        near_rounding=near_rounding,
         exact=exact,
         certain=within_tol & measured & (problem.structure.unique or not problem.diagonal),
     )
+
+
+class _Tally(NamedTuple):
+    """GᵀΣ⁻¹G, and how many equations are in each state beside their rounding."""
+
+    square: Array
+    exact: Array
+    unknown: Array
+    above: Array
+    well_above: Array
+    far: Array
+
+
+def _tally(view: View, start: Array) -> _Tally:
+    value, noise = view.point.value, rounding(view, start)
+    error = xp.abs(value)
+    rounded = error <= noise
+    exact = rounded & (view.scatter.spread <= 4 * noise)
+    far = 0.25 / epsilon(view.point.theta) ** 0.5
+    states = exact, ~xp.isfinite(noise), ~rounded, ~(error <= 64 * noise), ~(error <= far * noise)
+    square = view.scatter.length(value * ~exact) ** 2
+    return _Tally(square, *(np.int32(0) + xp.count_nonzero(state) for state in states))
 
 
 def default_tol(n: Array, eps: float) -> Array:

@@ -151,7 +151,7 @@ def conclude(
     )
     return run._replace(
         memory=memory,
-        trial=trial.astype(task.start.dtype),
+        trial=xp.asarray(trial, task.start.dtype),
         first_jacobian=first,
         begun=np.True_,
         residual=near.residual,

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import numpy as np
@@ -35,8 +34,8 @@ class Solution(Estimate):
         names: The parameters' names, in `ravel_pytree` order.
     """
 
-    theta: Any
-    _status: Any
+    theta: PyTree
+    _status: Array
     residual: Array
     steps: Array
     passes: Array
@@ -48,12 +47,12 @@ class Solution(Estimate):
     _detail: str = static("")
 
     @property
-    def status(self) -> Any:
+    def status(self) -> PyTree:
         """A `Status`; under `jit`, or for a batch from `vmap`, an array of their values."""
         return Status(int(self._status)) if self._is_single else self._status
 
     @property
-    def ok(self) -> Any:
+    def ok(self) -> PyTree:
         """Whether `theta` is a checked root."""
         return self.status == Status.CONVERGED
 
@@ -75,16 +74,16 @@ class Solution(Estimate):
         return ", ".join(f"{n} {Status(s)}" for s, n in zip(found, counts, strict=True)) + "."
 
     @property
-    def cov(self) -> Any:
+    def cov(self) -> PyTree:
         """The covariance that a single-pass method brings. Otherwise, use `sandwich`."""
         return self._offered("cov")
 
     @property
-    def stderr(self) -> Any:
+    def stderr(self) -> PyTree:
         """The standard errors from `cov`, with the structure of θ."""
         return self._layout.unflatten(self._stderr())
 
-    def interval(self, level: float = 0.95, kind: str | None = None) -> tuple[Any, Any]:
+    def interval(self, level: float = 0.95, kind: str | None = None) -> tuple[PyTree, PyTree]:
         """Each parameter's (lower, upper) limits from a single pass, with the structure of θ.
 
         `kind` is "plug-in" or "random-scaling"; by default the first, if the run offers it. Under

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_limit, check_positive
 from jaxroot.core.control import Driver
 from jaxroot.core.programs import precisely
@@ -36,14 +37,14 @@ _UNWATCHED = Watch()
 @precisely
 def solve(
     H: Any,
-    data: Any,
-    theta0: Any = None,
+    data: PyTree,
+    theta0: PyTree = None,
     method: Method | None = None,
     *,
     tol: float | None = None,
     max_steps: int | None = None,
     throw: bool = True,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Solution:
     """Find the θ at which the mean of `H(row, θ)` over the rows is zero, and check it.
@@ -106,10 +107,8 @@ def report(setup: Setup, method: Method, bound: Method, outcome: Outcome, throw:
     solution = _solution(setup, method, outcome)
     if outcome.ok:
         if not outcome.may_be_minimum:
-            warnings.warn(
-                "This root is a maximum or a saddle of the loss, not a minimum. Try another theta0.",
-                stacklevel=4,
-            )
+            doubt = "This root is a maximum or a saddle of the loss, not a minimum."
+            warnings.warn(f"{doubt} Try another theta0.", stacklevel=4)
         return solution
     message, bad_data = explain(setup, bound, outcome)
     solution = replace(solution, _detail=message)
@@ -141,11 +140,17 @@ def _default_method(problem: Problem) -> Method:
 
 
 def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
-    counts = outcome.residual, outcome.steps, outcome.passes, outcome.history
+    residual, steps, passes, history, intervals = jax.device_put(
+        (outcome.residual, outcome.steps, outcome.passes, outcome.history, outcome.intervals)
+    )
     return Solution(
         setup.layout.unflatten(outcome.theta.astype(setup.layout.dtype)),
         outcome.status,
-        *jax.device_put((*counts, outcome.intervals)),
+        residual,
+        steps,
+        passes,
+        history,
+        intervals,
         outcome.choice,
         setup.names,
         method.name,

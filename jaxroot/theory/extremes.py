@@ -1,10 +1,10 @@
 """The eigenvalues of QA that decide stability, from products alone."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.preconditioner import slope_times
+from jaxroot.core.preconditioner import Preconditioner, slope_times
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.theory import spectrum
@@ -18,7 +18,7 @@ class Extremes(NamedTuple):
     symmetric: bool  # whether A is
 
 
-def extremes(setup: Setup, problem: Problem, Q: Any) -> Extremes:
+def extremes(setup: Setup, problem: Problem, Q: Preconditioner) -> Extremes:
     theta, d = setup.theta, setup.layout.size
     eps = float(np.finfo(theta.dtype).eps)
 

@@ -1,13 +1,13 @@
 """The matrices A and Q of a recursion near one θ, on the host and in float64."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from jaxroot.core.floats import epsilon
 from jaxroot.core.jacobian import Jacobian, equilibrate
-from jaxroot.core.preconditioner import slope_times
+from jaxroot.core.preconditioner import Preconditioner, slope_times
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import Problem
@@ -27,7 +27,7 @@ class Linearised:
     eps: float  # of the precision that A was summed in
 
     @classmethod
-    def of(cls, setup: Setup, problem: Problem, Q: Any) -> "Linearised":
+    def of(cls, setup: Setup, problem: Problem, Q: Preconditioner) -> "Linearised":
         means = problem.measure(setup.theta, "value", "jacobian")
         A = np.asarray(means.jacobian, float)
         check_finite(setup, np.column_stack([np.asarray(means.value), A]))

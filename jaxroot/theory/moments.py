@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.graph import trace
 from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.sparse import dense
@@ -21,7 +21,7 @@ class Spreader:
     Fourth powers of raw data would overflow float32 without that scaling.
     """
 
-    def __init__(self, problem: Problem, theta: Array, rows: Any, columns: Any) -> None:
+    def __init__(self, problem: Problem, theta: Array, rows: PyTree, columns: Any) -> None:
         equation = problem.equation
         self._source, self._args = problem.source, (equation, theta, rows, columns)
         self._add, depth = _spread_row_by_row, equation.size
@@ -29,19 +29,19 @@ class Spreader:
             self._add, depth = _spread_by_products, sum(p.value.size for p in form.predictors)
         self._width = equation.rows_width * depth
 
-    def __call__(self, P: Any) -> Array:
+    def __call__(self, P: Array) -> Array:
         total, n, mass = self._source.total(self._add, *self._args, P, width=self._width)
         return total / mass * (n / mass)  # as SGD does, scale sampling weights to a mean of 1
 
 
-def mean_curvature(problem: Problem, theta: Array, directions: Any) -> Array:
+def mean_curvature(problem: Problem, theta: Array, directions: Array) -> Array:
     """tr(∇²Gᵢ·P) for each equation i, where P = directionsᵀ·directions."""
     equation = problem.equation
     sums = problem.source.total(_curvature, equation, theta, directions, width=equation.value_width)
     return sums[0] / sums[1]
 
 
-def _curvature(batch: Batch, equation: Equation, theta: Array, directions: Array) -> Any:
+def _curvature(batch: Batch, equation: Equation, theta: Array, directions: Array) -> PyTree:
     def along(direction: Array) -> Array:
         def slope(theta: Array) -> Array:
             return jax.jvp(functools.partial(equation.value, batch), (theta,), (direction,))[1]
@@ -53,7 +53,7 @@ def _curvature(batch: Batch, equation: Equation, theta: Array, directions: Array
 
 def _spread_row_by_row(
     batch: Batch, equation: Equation, theta: Array, rows: Array, columns: Array, P: Array
-) -> Any:
+) -> PyTree:
     def one_row(row: list[Array]) -> Array:
         _, slope = jax.linearize(functools.partial(equation, row), theta)
         times = jax.vmap(lambda vector: rows * slope(columns * vector))
@@ -65,7 +65,7 @@ def _spread_row_by_row(
 
 def _spread_by_products(
     batch: Batch, equation: Equation, theta: Array, rows: Array, columns: Array, P: Array
-) -> Any:
+) -> PyTree:
     """With Ω = D + UV, where V = ∂η/∂θ and U = ∂H/∂η for the few linear predictors η."""
 
     def low_rank(row: list[Array]) -> tuple[Array, Array]:
@@ -117,7 +117,7 @@ def _given_predictors(equation: Equation, row: list[Array], theta: Array, eta: A
     return graph.evaluate(graph.outputs[:1], given)[0]
 
 
-def _inputs(equation: Equation, row: list[Array], theta: Array) -> dict[Any, Any]:
+def _inputs(equation: Equation, row: list[Array], theta: Array) -> dict[Any, Array]:
     assert equation.form
     values = [*equation.function.constants, *row, theta]
     return dict(zip(equation.form.graph.inputs, values, strict=True))

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxroot.core.arrays import Array, PyTree
 
-def rate(eigenvalues: np.ndarray, step: Any) -> Any:
+
+def rate(eigenvalues: np.ndarray, step: Array) -> PyTree:
     """ρ(μ) = max |1 + μλ|, for one step or an array of them."""
     return np.abs(1 + np.multiply.outer(step, eigenvalues)).max(axis=-1)
 
@@ -53,7 +55,7 @@ def eigenvalues_of(matrix: np.ndarray, inverse: np.ndarray | None = None) -> np.
     return np.concatenate([1 / flipped[:count], large[count:]])
 
 
-def snapped(eigenvalues: np.ndarray, error: Any) -> np.ndarray:
+def snapped(eigenvalues: np.ndarray, error: Array) -> np.ndarray:
     """With real parts within `error` of zero made zero: rounding must not decide stability."""
     real = np.where(np.abs(eigenvalues.real) <= error, 0, eigenvalues.real)
     return real + 1j * eigenvalues.imag

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_choice, check_count, refuse_wide
 from jaxroot.core.control import Driver
-from jaxroot.core.preconditioner import flat_Q
+from jaxroot.core.preconditioner import Preconditioner, flat_Q
 from jaxroot.core.programs import precisely
 from jaxroot.data.slab import weigh
 from jaxroot.equations.jumps.slope import differentiable
@@ -30,7 +32,9 @@ _ROUGH = 0.01
 
 
 @precisely
-def stability(H: Any, data: Any, theta: Any, *, Q: Any = None, mesh: Any = None) -> "Stability":
+def stability(
+    H: Any, data: PyTree, theta: PyTree, *, Q: Preconditioner = None, mesh: Mesh | None = None
+) -> "Stability":
     """Linearise the recursion θ ← θ + μ·Q·H at `theta`, which is usually a root.
 
     The answers hold near `theta`, and everywhere if H is linear in θ. They are worked out on the
@@ -122,7 +126,7 @@ class Stability:
         """The step with the least `rate`; 0 if none converges."""
         return spectrum.best_step(self.eigenvalues)
 
-    def rate(self, step: Any) -> Any:
+    def rate(self, step: Array) -> PyTree:
         """max |1 + step·λ|: what each update multiplies the error by, in the long run.
 
         `step` may be an array. The error can grow for a while first, unless QA is symmetric.
@@ -172,7 +176,7 @@ class Stability:
         step = self._per_sample(step, batch_size, reduction)
         return self._noise.covariance(step, batch_size)
 
-    def stationary_bias(self, step: float, batch_size: int = 1, reduction: str = "mean") -> Any:
+    def stationary_bias(self, step: float, batch_size: int = 1, reduction: str = "mean") -> PyTree:
         """The mean of those iterates less the root, to first order in the step, shaped like θ.
 
         Averaging does not remove it. It is zero if H is linear in θ.

@@ -1,1 +1,1 @@
-"""Reading files."""
+"""Reading files, and the batches of a stream."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from jaxroot.core.arrays import PyTree
 from jaxroot.data.frames import Named, side_by_side
 from jaxroot.data.io.libsvm import libsvm_batches, libsvm_width
 from jaxroot.data.table import check_length, is_typed_out
@@ -20,7 +21,7 @@ MakeBatches = Callable[[], Iterator[Any]]
 _BATCH_NUMBERS = 2**20
 
 
-def array_batches(data: Any) -> MakeBatches:
+def array_batches(data: PyTree) -> MakeBatches:
     tree: Any
     found, tree = jax.tree.flatten_with_path(data, is_leaf=is_typed_out)
     labels = ["data" + jax.tree_util.keystr(path) for path, _ in found]
@@ -80,7 +81,7 @@ def parquet_batches(path: Any, columns: Any) -> MakeBatches:
     return batches
 
 
-def _sliceable(leaf: Any, label: str) -> Any:
+def _sliceable(leaf: PyTree, label: str) -> Any:
     if isinstance(leaf, str | os.PathLike):
         return np.load(leaf, mmap_mode="r")
     if scipy.sparse.issparse(leaf):
@@ -91,7 +92,7 @@ def _sliceable(leaf: Any, label: str) -> Any:
     return array
 
 
-def _is_matrix(value: Any) -> bool:
+def _is_matrix(value: PyTree) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
@@ -108,7 +109,7 @@ def _batch_rows(metadata: Any) -> int:
     return max(_BATCH_NUMBERS * group.num_rows // max(values, 1), 256)
 
 
-def _leaf(batch: Any, group: str | list[str]) -> Any:
+def _leaf(batch: PyTree, group: str | list[str]) -> Any:
     if isinstance(group, str):
         values = _column(batch, group)
         return Named(values, (group,)) if values.ndim == 1 else values
@@ -121,7 +122,7 @@ def _leaf(batch: Any, group: str | list[str]) -> Any:
     return Named(side_by_side(parts, group, "the file"), tuple(names))
 
 
-def _column(batch: Any, name: str) -> np.ndarray:
+def _column(batch: PyTree, name: str) -> np.ndarray:
     column = batch.column(name)
     if not hasattr(column, "value_lengths"):
         return column.to_numpy(zero_copy_only=False)

@@ -1,14 +1,13 @@
 """Numerical tests of whether H really jumps, which its graph alone cannot tell."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.control import choose
 from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.data.slab import Batch
@@ -46,7 +45,9 @@ def jumps_anywhere(problem: Problem, theta: Array) -> Array:
     return _on_some_rows(problem, _count_breaks, theta, _PROBES) > 0
 
 
-def _on_some_rows(problem: Problem, count: Callable[..., Array], theta: Array, probes: int) -> Any:
+def _on_some_rows(
+    problem: Problem, count: Callable[..., Array], theta: Array, probes: int
+) -> PyTree:
     source, width = problem.source, probes * max(problem.size, problem.equation.rows_width)
     if source.rows and (stride := source.rows // max(_BUDGET // width, 8)) > 1:
         source = source.thinned(stride)
@@ -75,7 +76,7 @@ def _jumps_at(H: Callable[[Array], Array], gap: Callable[[Array], Array], theta:
     def at(t: Array) -> tuple[Array, ...]:
         return t, *jax.jvp(lambda t: gap(theta + t * way), (t,), (jnp.ones_like(t),))
 
-    def approach(_: int, state: Any) -> Any:
+    def approach(_: int, state: PyTree) -> PyTree:
         (t, left, slope), damping = state
         trial = at(t - damping * left / slope)
         closer = jnp.abs(trial[1]) < jnp.abs(left)
@@ -110,7 +111,7 @@ def _count_breaks(batch: Batch, equation: Equation, theta: Array) -> Array:
     return batch.weight @ found.any(axis=1)
 
 
-def _breaks(H: Callable[[Array], Array], dtype: Any) -> Array:
+def _breaks(H: Callable[[Array], Array], dtype: DType) -> Array:
     """Bisect towards where H changes by more than its derivative explains, and see if it lasts."""
 
     def at(t: Array) -> tuple[Array, ...]:
@@ -120,11 +121,11 @@ def _breaks(H: Callable[[Array], Array], dtype: Any) -> Array:
     ends = at(zero - 0.43), at(zero + 0.57)
     level = jnp.abs(ends[0][1]) + jnp.abs(ends[1][1])
 
-    def unexplained(low: Any, high: Any) -> Array:
+    def unexplained(low: PyTree, high: PyTree) -> Array:
         rest = high[1] - low[1] - (high[0] - low[0]) * (low[2] + high[2]) / 2
         return jnp.max(jnp.nan_to_num(jnp.abs(rest) / level, posinf=0))
 
-    def halve(_: int, ends: Any) -> Any:
+    def halve(_: int, ends: Array) -> PyTree:
         low, high = ends
         middle = at((low[0] + high[0]) / 2)
         return choose(

@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, xp
-from jaxroot.core.floats import or_one
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.floats import contract, or_one
 from jaxroot.core.graph import trace
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
@@ -52,7 +52,7 @@ def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:
     equation = problem.equation
     switches = switches_of(equation)
 
-    def H(constants: list[Any], bandwidths: Array, row: list[Array], theta: Array) -> Any:
+    def H(constants: list[Array], bandwidths: Array, row: list[Array], theta: Array) -> PyTree:
         return (switches.smooth([*constants, *row, theta], bandwidths, kernel),)
 
     bound = jax.tree_util.Partial(H, equation.function.constants, bandwidths)
@@ -77,7 +77,7 @@ class Survey(NamedTuple):
     size: Array  # of the part that θ makes, which sets its rounding error
     below: Array  # the share of rows up to each bin's end
 
-    def quantile(self, share: Any) -> Array:
+    def quantile(self, share: Array) -> Array:
         """Of |gap|, to within a bin."""
         bins = xp.sum(self.below < xp.reshape(share, (-1, 1)), axis=1) + 1
         return self.unit * 2 ** (bins / _PER_OCTAVE - _OCTAVES).astype(self.unit.dtype)
@@ -89,8 +89,8 @@ class Survey(NamedTuple):
 def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
     """One pass. The histogram covers nineteen powers of ten on each side of `unit`."""
     unit, width = or_one(unit).astype(theta.dtype), problem.equation.rows_width + len(unit)
-    sums = problem.source.total(_tally, problem.equation, theta, unit, width=width)
-    return _shares(sums, unit)
+    sums, counts = problem.source.total(_tally, problem.equation, theta, unit, width=width)
+    return _shares(sums, counts, unit)
 
 
 def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
@@ -108,25 +108,29 @@ def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
     return 0.7 * reach, tied > 3 * size / n + window / 2
 
 
-def _tally(batch: Batch, equation: Equation, theta: Array, unit: Array) -> Any:
+def _tally(batch: Batch, equation: Equation, theta: Array, unit: Array) -> PyTree:
     def one(row: list[Array]) -> tuple[Array, Array]:
         return jax.jvp(lambda theta: gaps(equation, row, theta), (theta,), (theta,))
 
     gap, part = jax.vmap(one)([dense(leaf) for leaf in batch.leaves])
     counted = jnp.isfinite(gap) & jnp.isfinite(part)
-    weight, gap, part = (jnp.where(counted, x, 0) for x in (batch.weight[:, None], gap, part))
+    sampling = 1 if batch.sampling is None else batch.sampling[:, None]
+    weight, gap, part = (jnp.where(counted, x, 0).astype(gap.dtype) for x in (sampling, gap, part))
     places = _bin(jnp.abs(gap) / unit) + _BINS * jnp.arange(len(unit))
-    counts = jax.ops.segment_sum(weight.ravel(), places.ravel(), _BINS * len(unit))
-    sums = [jnp.sum(weight * x, axis=0) for x in (gap > 0, jnp.abs(gap), jnp.abs(part))]
-    return jnp.sum(batch.count), sums, counts.reshape(-1, _BINS)
+    counts = jax.ops.segment_sum(
+        (batch.count[:, None] * weight).ravel(), places.ravel(), _BINS * len(unit)
+    )
+    # One product makes all the other sums, which is quicker to compile than four reductions.
+    terms = [weight * x for x in (gap > 0, jnp.abs(gap), jnp.abs(part))]
+    sums = contract("n,np->p", batch.count, jnp.hstack([jnp.ones_like(gap[:, :1]), *terms]))
+    return sums, counts.reshape(-1, _BINS)
 
 
-def _shares(sums: Any, unit: Array) -> Survey:
-    n, totals, counts = sums
+def _shares(sums: Array, counts: Array, unit: Array) -> Survey:
     below = xp.cumsum(counts, axis=1)
     mass = or_one(below[:, -1])
-    on, mean, size = (total / mass for total in totals)
-    return Survey(n, unit, on, mean, size, below / mass[:, None])
+    on, mean, size = sums[1:].reshape(3, -1) / mass
+    return Survey(sums[0], unit, on, mean, size, below / mass[:, None])
 
 
 def _bin(ratio: Array) -> Array:

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.graph import Graph, Node, Step
 
 Kernel = Callable[[Array], Array]
@@ -36,9 +36,9 @@ class _Undecided(NamedTuple):
     """A boolean or integer, for each way that some switches could fall."""
 
     chances: dict[Hashable, Array]
-    values: dict[tuple[bool, ...], Any]
+    values: dict[tuple[bool, ...], Array]
 
-    def given(self, fallen: Mapping[Hashable, bool]) -> Any:
+    def given(self, fallen: Mapping[Hashable, bool]) -> PyTree:
         return self.values[tuple(fallen[key] for key in self.chances)]
 
 
@@ -72,7 +72,7 @@ class Switches:
     def sizes(self) -> list[int]:
         return [step.outputs[0].size for step in self.steps]
 
-    def gaps(self, inputs: Sequence[Any]) -> Array:
+    def gaps(self, inputs: Sequence[Array]) -> Array:
         """The gaps of all the switches, end to end."""
         given = dict(zip(self.graph.inputs, inputs, strict=True))
         nodes = [node for step in self.steps for node in _sides(step)[1]]
@@ -80,9 +80,9 @@ class Switches:
         gaps = [jnp.ravel(_gap(step, values)) for step in self.steps]
         return jnp.concatenate(gaps).astype(inputs[-1].dtype)
 
-    def smooth(self, inputs: Sequence[Any], bandwidths: Array, kernel: Kernel) -> Array:
+    def smooth(self, inputs: Sequence[Array], bandwidths: Array, kernel: Kernel) -> Array:
         """H, smoothed. A switch whose bandwidth is zero stays sharp."""
-        values: dict[Node, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
+        values: dict[Node, Array] = dict(zip(self.graph.inputs, inputs, strict=True))
         undecided: dict[Node, _Undecided] = {}
         parts = jnp.split(bandwidths, np.cumsum(self.sizes)[:-1])
         widths = dict(zip(self.steps, parts, strict=True))
@@ -131,8 +131,8 @@ def find_switches(graph: Graph, row_leaves: int) -> Switches:
 
 
 def _branch(
-    step: Step, operands: list[Any], sharp: list[Any], undecided: dict[Node, _Undecided]
-) -> list[Any]:
+    step: Step, operands: list[Array], sharp: list[Array], undecided: dict[Node, _Undecided]
+) -> list[Array]:
     """Run a step each way. Floats are averaged; other outputs are added to `undecided`."""
     chances = {k: p for n in step.inputs if n in undecided for k, p in undecided[n].chances.items()}
     outcomes = {}
@@ -155,8 +155,8 @@ def _branch(
     return results
 
 
-def _average(values: dict[tuple[bool, ...], Any], chances: list[Array], sharp: Any) -> Array:
-    total: Any = 0
+def _average(values: dict[tuple[bool, ...], Array], chances: list[Array], sharp: Array) -> Array:
+    total: Array = 0
     for way, value in values.items():
         chance = math.prod(p if on else 1 - p for p, on in zip(chances, way, strict=True))
         # A branch may be undefined on the side where H does not use it.
@@ -164,7 +164,7 @@ def _average(values: dict[tuple[bool, ...], Any], chances: list[Array], sharp: A
     return total.astype(jnp.result_type(sharp))
 
 
-def _sides(step: Step) -> Any:
+def _sides(step: Step) -> PyTree:
     """For a switch, its side as in `_SIDES` and the values that it compares; otherwise None."""
     if step.name in _SIDES:
         return _SIDES[step.name], step.inputs
@@ -176,7 +176,7 @@ def _sides(step: Step) -> Any:
     return None
 
 
-def _gap(step: Step, values: Mapping[Node, Any]) -> Array:
+def _gap(step: Step, values: Mapping[Node, Array]) -> Array:
     side, (first, *second) = _sides(step)
     gap = jnp.subtract(values[first], values[second[0]]) if second else values[first]
     return jnp.broadcast_to(side * gap, step.outputs[0].shape)

@@ -37,7 +37,7 @@ def conclude(problem: Problem, check: Check, sound: Array, start: Array) -> Find
     finding = finding._replace(passes=finding.passes + steps.astype(np.float32))
 
     def settle() -> Finding:
-        """By a full solve. If that finds a root, a run that ended where A has no rank went astray."""
+        """By a full solve. If there is a root, a run that ended where A has no rank is lost."""
         limits = Limits(None if problem.deterministic else 0.1)
         method = Automatic() if problem.diagonal else Newton()
         found = find_root(problem, choose(within, check.theta, start), method, limits)

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,9 +37,9 @@ _AVERAGEABLE = 300
 
 class Budget(NamedTuple):
     updates: Counter
-    epochs: Any  # None leaves it to the size of the data
-    fixed: Any  # whether to run them all, even if the residual is within the tolerance sooner
-    tol: Any
+    epochs: Array  # None leaves it to the size of the data
+    fixed: Array  # whether to run them all, even if the residual is within the tolerance sooner
+    tol: Array
 
 
 class Round(NamedTuple):
@@ -48,11 +48,11 @@ class Round(NamedTuple):
     state: State
     cursor: Cursor
     epoch: Array  # the one at which the next check is due
-    checks: Any
-    history: Any
-    caution: Any = None  # what a self-tuned step is multiplied by
+    checks: Array
+    history: Array
+    caution: Array = None  # what a self-tuned step is multiplied by
     check: Check = None  # type: ignore[assignment]
-    go_on: Any = None
+    go_on: Array = None
 
 
 @dataclass
@@ -140,7 +140,7 @@ def _plan(now: Round, budget: Budget, k: int, passes: Array) -> Round:
     )
 
 
-def _can_go_on(now: Round, budget: Budget, done: Array, last: Any) -> Array:
+def _can_go_on(now: Round, budget: Budget, done: Array, last: Array) -> Array:
     return (done < last) & (budget.updates.minus(now.state.count, np.float32) > 0)
 
 
@@ -207,7 +207,7 @@ def _is_poor(now: Round, pilot: Pilot | None) -> Array:
     return ~(now.state.sound & check.view.jacobian.full_rank & (check.residual < expected))
 
 
-def _review(now: Round, new: Check, budget: Budget, passes: Array, trusted: Any) -> Round:
+def _review(now: Round, new: Check, budget: Budget, passes: Array, trusted: Array) -> Round:
     """Keep the better of the best point and a `new` one, and take more care after a setback."""
     scatter = now.check.view.scatter
     nearer = scatter.length(new.view.point.value) <= scatter.length(now.check.view.point.value)

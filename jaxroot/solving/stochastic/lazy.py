@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import add_compensated
 from jaxroot.core.counter import Counter
 from jaxroot.core.floats import epsilon
@@ -32,7 +32,7 @@ _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 class _Scaled(NamedTuple):
     V: Array
-    U: Any  # None if nothing is averaged
+    U: Array  # None if nothing is averaged
     rest: Array
     scale: Array
     # The sums of the scales and of `rest`. Those of this chunk are kept apart, to save digits.
@@ -71,7 +71,7 @@ def shrinks_evenly(method: Any, form: Separable) -> bool:
 
 @compiled
 def advance(
-    method: SGD, form: Separable, slab: Slab, mean_weight: Array, state: State, updates: Array
+    method: Any, form: Separable, slab: Slab, mean_weight: Array, state: State, updates: Array
 ) -> State:
     """As `scan.advance`. The call as a whole costs O(d) too, so it should make many updates."""
     run, dtype = _Run(method, form, slab, mean_weight, state), state.theta.dtype
@@ -130,7 +130,7 @@ class _Run:
         self, method: SGD, form: Separable, slab: Slab, mean_weight: Array, state: State
     ) -> None:
         self.method, self.form, self.state, self.mean_weight = method, form, state, mean_weight
-        self.matrix: Sparse = slab.leaves[form.equation.sparse.index(True)]
+        (self.matrix,) = (leaf for leaf in slab.leaves if isinstance(leaf, Sparse))
         self.dense = replace(slab, leaves=[x for x in slab.leaves if x is not self.matrix])
         # Most batches fit in one segment of entries. One with a very long row takes several.
         k, usual = method.batch_size, self.matrix.usual
@@ -138,7 +138,8 @@ class _Run:
         self.segment = min(self.longest, int(usual * (k + k**0.5)))
         self.size = max(1, min(_CHUNK_ENTRIES // self.segment, _CHUNK_UPDATES, slab.rows // k))
         Q = jnp.asarray(1 if method.Q is None else method.Q, state.theta.dtype)
-        self.Q, self.Q_rest = form.split(Q) if Q.ndim else (Q, Q)
+        parts: tuple[Array, Array] = form.split(Q) if Q.ndim else (Q, Q)
+        self.Q, self.Q_rest = parts
 
     def prepare(self, done: Array) -> _Batch:
         """The chunk of batches that follows the slab's first `done`."""
@@ -175,7 +176,7 @@ class _Run:
             V, scale, scales = scale * V, jnp.ones_like(scale), jnp.zeros_like(scale)
             sums = scales, sums[1]
 
-        def scatter(carry: tuple[Array, Any], entries: _Entries) -> tuple[Array, Any]:
+        def scatter(carry: tuple[Array, PyTree], entries: _Entries) -> tuple[Array, PyTree]:
             Q = self.Q.at[entries.columns].get(**_UNCHECKED) if self.Q.ndim else self.Q
             move = Q * entries.values[:, None] * c.at[entries.rows].get(**_UNCHECKED)
             move *= batch.rate / scale
@@ -189,7 +190,9 @@ class _Run:
         recent = scales + batch.counted * scale, rests + batch.counted * rest
         return _Scaled(V, U, rest, scale, sums, now.recent if U is None else recent, now.done + 1)
 
-    def _fold(self, visit: Callable[[Any, _Entries], Any], carry: Any, batch: _Batch) -> Any:
+    def _fold(
+        self, visit: Callable[[Any, _Entries], Array], carry: PyTree, batch: _Batch
+    ) -> PyTree:
         """Pass `carry` through each segment of the batch's entries."""
         carry = visit(carry, batch.entries)
         if self.segment == self.longest:

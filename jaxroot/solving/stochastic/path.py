@@ -45,7 +45,7 @@ def _in_stretches(
 ) -> Array:
     path, cursor = _blank(state, kept), Cursor()
     # Lazy updates never form θ, so they stop for each estimate.
-    is_lazy = updater.is_lazy(method)
+    is_lazy = updater.lazy_form(method) is not None
     size = 1 if is_lazy else power_of_two(_TRAIL_NUMBERS // state.theta.size)
     for first in range(0, kept, size):
         last = min(first + size, kept)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ from jaxroot.core.control import choose, possibly
 from jaxroot.core.floats import contract, irregular, or_one
 from jaxroot.core.krylov import dominant
 from jaxroot.core.status import Status
-from jaxroot.data.slab import Batch, weigh
+from jaxroot.data.slab import Batch
 from jaxroot.data.source import Chain, Source
 from jaxroot.data.walk import LONGEST_EPOCH, Span, Walk
 from jaxroot.equations.equation import Equation
@@ -27,14 +27,14 @@ HELD_PARTS = 32
 
 
 class Pilot(NamedTuple):
-    samples: Any
+    samples: Array
     start: Array  # for the next try
-    read: Any  # samples, counted once for each pass over them
-    enough: Any = None  # the root is well determined, or there are no more rows to add
-    status: Any = None
-    blame: Any = None
+    read: Array  # samples, counted once for each pass over them
+    enough: Array = None  # the root is well determined, or there are no more rows to add
+    status: Array = None
+    blame: Array = None
     check: Check = None  # type: ignore[assignment]
-    rarity: Any = None  # one sample in this many informs the least-known direction of θ
+    rarity: Array = None  # one sample in this many informs the least-known direction of θ
 
 
 class Prefix:
@@ -116,7 +116,7 @@ def find_pilot(
     return problem.driver.do_while(attempt, lambda pilot: ~pilot.enough, first)
 
 
-def _steps(last: Any) -> Any:
+def _steps(last: Array) -> PyTree:
     """A small pilot that is slow to converge is better enlarged."""
     return 30 + (Newton.max_steps - 30) * last.astype(np.int32)
 
@@ -128,16 +128,17 @@ def _rarity(problem: Problem, check: Check) -> Array:
     """
     scatter, equation = check.view.scatter, problem.equation
     whiten = solve_lower(scatter.factor, xp.diag(1 / or_one(scatter.spread))).astype(equation.dtype)
-    moments, n, mass = problem.source.total(
-        _fourth_moments, equation, check.theta, whiten, width=equation.rows_width
+    width = equation.rows_width
+    moments, mass = problem.source.total(
+        _fourth_moments, equation, check.theta, whiten, width=width
     )
-    return (
-        dominant(lambda vector: moments @ vector, irregular(check.theta), 10) / n * (n / mass) ** 4
-    )
+    largest = dominant(lambda vector: moments @ vector, irregular(check.theta), 10) / check.n
+    return largest if mass is None else largest * (check.n / mass) ** 4
 
 
 def _fourth_moments(batch: Batch, equation: Equation, theta: Array, whiten: Array) -> PyTree:
-    z = contract("np,qp->nq", equation.rows(batch, theta), whiten)
-    z = z if batch.sampling is None else z * batch.sampling[:, None]
-    scaled = z * (batch.count * jnp.sum(z**2, axis=1))[:, None]
-    return contract("np,nq->pq", scaled, z), *weigh(batch)
+    """With the total weight, if there are sampling weights."""
+    z, mass = contract("np,qp->nq", equation.rows(batch, theta), whiten), None
+    if batch.sampling is not None:
+        z, mass = z * batch.sampling[:, None], jnp.sum(batch.weight)
+    return contract("np,nq->pq", z * (batch.count * jnp.sum(z**2, axis=1))[:, None], z), mass

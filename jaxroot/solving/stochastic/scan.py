@@ -139,9 +139,10 @@ def _chunk(
     (theta, memory), iterates = lax.scan(update, state[:2], (batches, rates, live))
     average, trail, estimates = state.average, state.trail, iterates
     if average is not None:
-        counted = live & (counts.minus(Counter.of(method.averages_from), dtype) >= 0)
-        estimates = average.along(iterates, counted) if trail else estimates
-        average = average.including(iterates, counted)
+        first = jnp.clip(Counter.of(method.averages_from).minus(state.count, dtype), 0, size)
+        counted = iterates, first.astype(np.int32), updates
+        estimates = average.along(*counted) if trail else estimates
+        average = average.including(*counted)
     if trail:
         made = counts.minus(trail.since, jnp.result_type(int)) + 1
         due = live & state.sound & (made % trail.every == 0)

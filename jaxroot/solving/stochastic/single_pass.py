@@ -5,7 +5,6 @@ import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -95,7 +94,7 @@ def _batch_end(position: Array, last: Array, seen: Array, taken: Array) -> tuple
     return position + xp.minimum(wanted, last - position), wanted <= last - position
 
 
-def _outcome(problem: Problem, memory: Memory, pilot: Sums, start: Array, tol: Any) -> Outcome:
+def _outcome(problem: Problem, memory: Memory, pilot: Sums, start: Array, tol: Array) -> Outcome:
     """With no second pass to check on, the residual is the size of the pilot's correction."""
     theta, plain, sums = memory.theta, memory.plain, one_pass.corrected(memory, pilot)
     doubt = xp.where(xp.abs(sums.value) > xp.abs(plain.value), sums.value, plain.value)

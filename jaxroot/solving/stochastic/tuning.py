@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,9 +26,9 @@ class Tuning(NamedTuple):
     method: SGD  # for the first epoch
     start: Array
     pilot: Pilot | None  # None on a wide problem, which has `diagonal` instead
-    diagonal: Any
-    penalty: Any
-    passes: Any  # besides the pilot's
+    diagonal: Array
+    penalty: Array
+    passes: Array  # besides the pilot's
 
 
 def affordable(problem: Problem) -> Problem:

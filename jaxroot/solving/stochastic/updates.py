@@ -22,7 +22,7 @@ ENDLESS = 2**30
 
 
 class Samples:
-    """The batches of `k` samples of data that is all at hand. One may run on into the next epoch."""
+    """Batches of `k` samples, of data that is all at hand. One may run into the next epoch."""
 
     weighings = 0  # passes that were spent on the weights
 
@@ -30,7 +30,7 @@ class Samples:
         self.walk, self.k, self.mean_weight = walk, k, walk.mean_weight
 
     def ahead(self, cursor: Cursor, epoch: Array, begun: Array, least: int) -> Array:
-        """The whole batches in the next slab, which ends before `epoch` once the run has `begun`."""
+        """The whole batches in the next slab. It ends before `epoch`, once the run has `begun`."""
         length, most = self.walk.length, self.walk.capacity(least) // least * least
         laps = xp.minimum(epoch - cursor.epoch, most // xp.maximum(length, 1) + 2)
         samples = (laps - 1) * length + xp.minimum(length - cursor.position, most)
@@ -164,17 +164,14 @@ class Updater:
 
     def update(self, method: Stochastic, slab: Slab, state: State, updates: Array) -> State:
         given = slab, self.samples.mean_weight, state, updates
-        if self.is_lazy(method):
-            return lazy.advance(method, self.separable, *given)
+        if form := self.lazy_form(method):
+            return lazy.advance(method, form, *given)
         return scan.advance(method, self.problem.equation, *given, size=self.size)
 
-    def is_lazy(self, method: Stochastic) -> bool:
-        """Whether an update touches only the columns of its batch."""
-        return (
-            lazy.suits(method)
-            and bool(self.separable)
-            and lazy.shrinks_evenly(method, self.separable)
-        )
+    def lazy_form(self, method: Stochastic) -> Separable | None:
+        """The form of H, if it lets this method touch only the columns of each batch."""
+        form = self.separable if lazy.suits(method) else None
+        return form if form and lazy.shrinks_evenly(method, form) else None
 
     @functools.cached_property
     def separable(self) -> Separable | None:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import scipy
 
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.data.table import Schema, Table, read_table
 
@@ -24,7 +25,7 @@ class Reader:
     The user's code runs on the caller's thread, to which database cursors and the like are tied.
     """
 
-    def __init__(self, batches: Iterable[Any], prepare: Callable[[Any], Any]) -> None:
+    def __init__(self, batches: Iterable[Any], prepare: Callable[[PyTree], PyTree]) -> None:
         self._batches, self._prepare = batches, prepare
         self.sample: Table | None = None  # the first row; None if there is none
         self._witnesses: dict[tuple[int, Any], Any] = {}
@@ -51,10 +52,10 @@ class Reader:
                     seen += len(table)
                     yield table
 
-    def _checked(self, batch: Any) -> Table:
+    def _checked(self, batch: PyTree) -> Table:
         raw = []
 
-        def prepare(rows: Any) -> Any:
+        def prepare(rows: PyTree) -> PyTree:
             raw.append(rows)
             return self._prepare(rows)
 
@@ -73,7 +74,7 @@ class Reader:
     def _has_room(self, place: int) -> bool:
         return sum(leaf == place for leaf, _ in self._witnesses) < _WITNESSES
 
-    def _check_across(self, rows: Any) -> None:
+    def _check_across(self, rows: PyTree) -> None:
         """Show the model rows from different batches together.
 
         Labels {0, 1} in one batch and {−1, 1} in another pass in each, yet are three classes.
@@ -89,7 +90,7 @@ class Reader:
             self._prepare(jax.tree.map(_stacked, *self._witnesses.values()))
 
 
-def _stacked(*rows: Any) -> Any:
+def _stacked(*rows: PyTree) -> PyTree:
     if scipy.sparse.issparse(rows[0]):
         return scipy.sparse.vstack(rows, format="csr")
     return np.concatenate(rows)
@@ -120,7 +121,7 @@ def _weights(table: Table) -> str:
     return (" and ".join(k for k, w in kinds.items() if w is not None) or "no") + " weights"
 
 
-def _cast(leaf: Any, schema: Schema, place: int) -> Any:
+def _cast(leaf: PyTree, schema: Schema, place: int) -> PyTree:
     dtype = schema.shapes[place].dtype
     if np.can_cast(leaf.dtype, dtype) or (leaf.dtype.kind in "iu" and dtype.kind == "f"):
         return leaf.astype(dtype, copy=False)

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import in_float64, insist, possibly
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.equations.equation import Means
 from jaxroot.equations.setup import Setup
 from jaxroot.inference import dependence
 from jaxroot.inference.clusters import Grouping
-from jaxroot.inference.objective import Objective, measure_moments
+from jaxroot.inference.gmm.objective import Objective, measure_moments
+from jaxroot.inference.gmm.weighting import inverse_root
 from jaxroot.inference.rows import Influence, check_order
-from jaxroot.inference.weighting import inverse_root
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.drivers import enter
 from jaxroot.solving.progress import Limits
@@ -29,11 +29,11 @@ _ROUNDS = 200  # the most for steps="iterate"
 class State(NamedTuple):
     theta: Array
     means: Means  # of the moments, at θ
-    whiten: Any  # the root of the W that gave θ
+    whiten: Array  # the root of the W that gave θ
     steps: Any  # those that are finished: the default first one takes several rounds
-    rounds: Any
-    still: Any  # whether the last round left θ where it was
-    ok: Any
+    rounds: Array
+    still: Array  # whether the last round left θ where it was
+    ok: Array
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Plan:
     groupings: list[Grouping]
     lags: int | None
     center: bool
-    first: Any  # the root of the user's first W, if any
+    first: Array  # the root of the user's first W, if any
     steps: Any
     max_steps: int | None
 
@@ -51,7 +51,7 @@ class Plan:
         size = len(means.value)
         most = _ROUNDS if self.steps == "iterate" else self.steps
 
-        def settled(state: State) -> Any:
+        def settled(state: State) -> PyTree:
             return (state.steps > 1) & state.still & (self.steps == "iterate")
 
         zero, no = np.int32(0), np.False_
@@ -67,7 +67,7 @@ class Plan:
             )
         return end._replace(ok=end.ok & finished)
 
-    def spread(self, theta: Array, means: Means) -> tuple[Any, tuple[Any, ...]]:
+    def spread(self, theta: Array, means: Means) -> tuple[Array, tuple[Array, ...]]:
         """S, the covariance of √n·ḡ; and the numbers of clusters."""
         if not (self.groupings or self.lags or self.center):
             return means.scatter, ()

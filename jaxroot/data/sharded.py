@@ -1,6 +1,6 @@
 """Rows shared out over this process's devices. Each device adds up one slab."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -84,11 +84,11 @@ class Sharded(Source):
         yield _sum_over_devices(self.shares, args, mesh=self.mesh, kernel=kernel, width=width)
 
 
-def assemble(parts: Sequence[np.ndarray], mesh: Mesh) -> Array:
+def assemble(parts: PyTree, mesh: Mesh) -> Array:
     """Equal `parts` end to end, one on each device. Only this process's are looked at."""
     size, *row = parts[0].shape
 
-    def part(index: tuple[slice, ...]) -> np.ndarray:
+    def part(index: PyTree) -> np.ndarray:
         return parts[(index[0].start or 0) // size]
 
     return jax.make_array_from_callback((size * mesh.size, *row), _by_rows(mesh), part)

@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.core.control import on_host
-from jaxroot.data.devices.processes import Cluster
 from jaxroot.data.memory import Arrays, table_of
+from jaxroot.data.processes.cluster import Cluster
 from jaxroot.data.slab import Kernel, sum_over
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.streamed import Streamed, cut, digest

@@ -1,16 +1,14 @@
 """GMM's weights W, held as a root R with W = RᵀR."""
 
-from typing import Any
-
 import numpy as np
 
-from jaxroot.core.arrays import xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, possibly, surely
 from jaxroot.equations.parameters import listed
 from jaxroot.inference.algebra import correlations
 
 
-def given_weight(weight: Any, size: int) -> Any:
+def given_weight(weight: Array, size: int) -> PyTree:
     """The root of the user's W. It may be singular, if what it keeps determines θ."""
     weight = as_numbers(weight).astype(float)
     if weight.shape != (size, size):
@@ -26,7 +24,7 @@ def given_weight(weight: Any, size: int) -> Any:
     return xp.where(valid, xp.sqrt(xp.maximum(sizes, 0))[:, None] * axes.T * scale, np.nan)
 
 
-def inverse_root(S: Any, eps: float) -> Any:
+def inverse_root(S: Array, eps: float) -> PyTree:
     """The root of S⁻¹, found from the correlations so that the moments' units do not matter."""
     matrix, scale = correlations(S)
     sizes, axes = xp.linalg.eigh(xp.nan_to_num(matrix))

@@ -1,7 +1,6 @@
 """The GMM objective ½·ḡᵀWḡ as a `Problem`, so that it is minimised and checked like any loss."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
@@ -17,10 +16,10 @@ from jaxroot.equations.problem import EVERYTHING, Problem
 class Objective(Problem):
     """`equation` gives a row's moments g, and a loss of zero that marks this as a minimisation."""
 
-    whiten: Any = None  # R, with W = RᵀR
-    mass: Any = None  # the total weight
+    whiten: Array = None  # R, with W = RᵀR
+    mass: Array = None  # the total weight
 
-    def measure(self, theta: Array, *parts: str) -> Means:
+    def measure(self, theta: Array, *parts: str, once: bool = False) -> Means:
         """The means for H = −DᵀWg, where D = ∂ḡ/∂θ."""
         moments = Problem.measure(self, theta, "jacobian", *{"scatter"}.intersection(parts))
         value, slopes = self.whiten @ moments.value, self.whiten @ moments.jacobian

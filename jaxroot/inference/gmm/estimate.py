@@ -1,4 +1,4 @@
-"""The generalised method of moments, for more equations than parameters."""
+"""The entry point, its checks, and the covariance and J test at the estimate."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_count, refuse_wide
@@ -27,12 +28,12 @@ from jaxroot.inference import dependence
 from jaxroot.inference.algebra import transformed
 from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.distributions import upper_tail
-from jaxroot.inference.gmm_steps import Plan, State
-from jaxroot.inference.objective import Objective, measure_moments
+from jaxroot.inference.gmm.objective import Objective, measure_moments
+from jaxroot.inference.gmm.steps import Plan, State
+from jaxroot.inference.gmm.weighting import given_weight, inverse_root
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import singular
 from jaxroot.inference.rows import total_weight
-from jaxroot.inference.weighting import given_weight, inverse_root
 from jaxroot.solving.roots import centred_residual, judge, margin
 
 COVARIANCES = ("updated", "last_weight", "sandwich")
@@ -53,7 +54,7 @@ class GMM(Inference):
     """
 
     j_statistic: Array
-    j_df: Any
+    j_df: Array
     j_pvalue: Array
     weight: Array
     steps: Any
@@ -69,17 +70,17 @@ class GMM(Inference):
 @precisely
 def gmm(
     moments: Any,
-    data: Any,
-    theta0: Any,
+    data: PyTree,
+    theta0: PyTree,
     *,
-    weight: Any = None,
+    weight: Array = None,
     steps: int | str = 2,
     center: bool = False,
     clusters: Any = None,
     lags: int | str | None = None,
     covariance: str = "updated",
     max_steps: int | None = None,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> GMM:
     """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
 
@@ -147,7 +148,7 @@ def gmm(
         basis = xp.linalg.qr(efficient @ slopes, mode="complete")[0][:, start.size :]
         j = n * xp.sum((efficient @ value @ basis) ** 2)
 
-    def result(array: Any) -> Array:
+    def result(array: Array) -> Array:
         return on_device(xp.where(ok, array, np.nan), dtype)
 
     return GMM(
@@ -167,10 +168,10 @@ def gmm(
     )
 
 
-def _is_smooth(objective: Objective, theta: Array) -> Any:
+def _is_smooth(objective: Objective, theta: Array) -> PyTree:
     """Autodiff sees no jump, so would give the wrong D."""
     switches = switches_of(objective.equation)
-    jumps: Any = np.False_
+    jumps: Array = np.False_
     if switches.steps:
         jumps = jumping(objective, theta).any()
     if switches.hidden:
@@ -197,7 +198,7 @@ def _is_root(objective: Objective, end: State) -> Array:
     )
 
 
-def _check_options(data: Any, steps: Any, covariance: Any) -> None:
+def _check_options(data: PyTree, steps: Any, covariance: Any) -> None:
     if data is None:
         raise ValueError("`gmm` needs data.")
     if not isinstance(steps, str):
@@ -215,13 +216,13 @@ class _Square(Model):
 
     moments: Any
 
-    def with_loss(self, row: Any, theta: Any) -> tuple[Any, None]:
+    def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
         self.moments(row, theta)
         return theta, None
 
 
 def _set_up(
-    moments: Any, data: Any, theta0: Any, mesh: Any, settings: PyTree
+    moments: Any, data: PyTree, theta0: PyTree, mesh: Mesh | None, settings: PyTree
 ) -> tuple[Setup, Objective]:
     if not callable(moments):
         raise TypeError(f"`moments` must be a function, not {type(moments).__name__}.")
@@ -229,7 +230,7 @@ def _set_up(
     setup = set_up(moments if is_model else _Square(moments), data, theta0, mesh)
     layout, schema = setup.layout, setup.data.schema
 
-    def call(moments: Any, *args: Any) -> tuple[Array, Array]:
+    def call(moments: Any, *args: PyTree) -> tuple[Array, Array]:
         leaves = jax.tree.leaves(moments(*args))
         if any(map(jnp.iscomplexobj, leaves)):
             raise TypeError("`moments` must return real numbers.")
@@ -244,7 +245,7 @@ def _set_up(
     return replace(setup, problem=objective), objective
 
 
-def _constant(tree: Any) -> Any:
+def _constant(tree: Any) -> PyTree:
     """Differentiating the iterations would not give the derivative of their limit."""
     return on_tracers(_undifferentiable, tree)
 
@@ -255,5 +256,5 @@ def _undifferentiable(value: Array) -> Array:
 
 
 @_undifferentiable.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+def _refuse_derivative(primals: PyTree, tangents: PyTree) -> PyTree:
     raise TypeError("`gmm` works under jit and vmap, but cannot be differentiated.")

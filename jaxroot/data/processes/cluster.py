@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxroot.data.devices.sharded import assemble
+from jaxroot.core.arrays import PyTree
+from jaxroot.data.sharded import assemble
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ class Cluster:
         """The sum of every process's `tree`, on the host."""
         first = self.mesh.local_devices[0]
 
-        def spread(leaf: Any) -> jax.Array:
+        def spread(leaf: PyTree) -> jax.Array:
             mine = np.asarray(leaf)[None]
             zeros = np.zeros_like(mine)
             return assemble([mine if d == first else zeros for d in self.mesh.devices.flat], mesh)
@@ -68,8 +69,8 @@ class Cluster:
 
 
 @functools.lru_cache(maxsize=8)
-def _summer(mesh: Mesh) -> Callable[[Any], Any]:
-    def add(tree: Any) -> Any:
+def _summer(mesh: Mesh) -> Callable[[PyTree], PyTree]:
+    def add(tree: Any) -> PyTree:
         return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), tree)
 
     return jax.jit(add, out_shardings=NamedSharding(mesh, PartitionSpec()))

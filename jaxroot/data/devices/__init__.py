@@ -1,1 +1,0 @@
-"""Rows that are shared out over several devices or processes."""

@@ -1,0 +1,1 @@
+"""Rows that the processes of one `jax.distributed` job hold between them."""
