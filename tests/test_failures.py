@@ -89,9 +89,7 @@ def test_separation_in_any_direction_and_units(method, seed, dtype, slabs):
     X, y = separated(seed)
     data = X.astype(dtype), y.astype(dtype)
     fit = failure(logistic_H, data, np.zeros(4, dtype), method)
-    # Once a separating column is mixed into the others, float32 may see only that A has lost rank.
-    blurred = dtype == np.float32 and seed > 3
-    assert fit.status in (Status.SEPARATION, *[Status.SINGULAR] * blurred)
+    assert fit.status == Status.SEPARATION
 
 
 @methods

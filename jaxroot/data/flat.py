@@ -48,6 +48,16 @@ class Flat:
         values = as_strided(anchor, (length,), (size,), writeable=False)
         return cls(values, np.int32((row - first) // size), shape)
 
+    @classmethod
+    def taken(cls, array: np.ndarray, index: np.ndarray, rows: int) -> "Flat":
+        """The rows of `array` at `index`, with room for `rows`."""
+        flat = cls.empty((rows, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
+        if array.flags.c_contiguous and array.dtype == flat.dtype:
+            array.take(index, axis=0, out=flat.array[: len(index)], mode="clip")  # with no buffer
+        else:
+            flat.write(0, array[index])
+        return flat
+
     @property
     def dtype(self) -> DType:
         return self.values.dtype

@@ -96,7 +96,15 @@ class Arrays(Rows):
         return replace(replace(self.arrays, count=None)[index], count=count)
 
     def take(self, index: Array, count: Array, used: Array, capacity: int) -> Slab:
-        return self.slab_of([self.picked(index, count)], capacity)
+        if not on_cpu() or any(map(scipy.sparse.issparse, self.arrays.leaves)):
+            return self.slab_of([self.picked(index, count)], capacity)
+        reach = min(capacity, _REACH)
+        index = np.pad(index, (0, min(reach, capacity - len(index))), "edge")
+        picked = replace(self.arrays, count=None).map(lambda x: Flat.taken(x, index, capacity))
+        if count is not None:
+            count = Flat.taken(count, np.minimum(np.arange(len(index)), len(count) - 1), capacity)
+        span = np.array([0, used], np.int32)
+        return Slab(picked.leaves, count, picked.sampling, capacity, self.dtype, span, reach)
 
     def slab_of(self, tables: list[Table], capacity: int) -> Slab:
         """Rows like these, as one slab."""

@@ -27,8 +27,8 @@ from jaxroot.equations.blas import Design
 from jaxroot.equations.equation import Equation, Sums, Wanted
 from jaxroot.equations.stages import Stages
 
-_BLOCK = 2**20  # numbers of a dense design that are still in cache when they are read again
-_WINDOW = 2**14  # the numbers in one call of the row stage
+_BLOCK = 2**22  # numbers of the data that are worked on at a time
+_WINDOW_ROWS, _WINDOW_NUMBERS = 2**14, 2**16  # in one call of the row stage
 # Σ is put together from its terms only if it keeps this share of their size.
 _KEPT = 0.01
 
@@ -125,7 +125,8 @@ def _in_windows(
     loss = wanted.loss or (equation.has_loss and wanted.jacobian)
     slopes = wanted.jacobian or len(equation.stages.form.terms) == equation.value_width <= 2
     width = max(equation.value_width, *(x[0].size for x in (*etas, *others)))
-    rows, size = len(etas[0]), power_of_two(_WINDOW // (width * (width if slopes else 1)))
+    rows = len(etas[0])
+    size = min(power_of_two(_WINDOW_NUMBERS // (width * (width if slopes else 1))), _WINDOW_ROWS)
 
     def window(start: int) -> PyTree:
         def cut(array: Array) -> Array:

@@ -27,8 +27,8 @@ EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "scatter"
 # A kernel is twice as fast as BLAS, which reads the rows again for each product. From so many
 # numbers on, that repays compiling one: for G alone, and for A and Σ.
 _KERNEL_REPAYS = 2**19, 2**23
-# From this many parameters on BLAS gains more by forming only one triangle of A and Σ.
-_MANY_PARAMETERS, _KERNEL_REPAYS_WIDER = 64, (2**23, math.inf)
+# From this many columns on BLAS gains more by forming only one triangle of A and Σ.
+_MANY_COLUMNS, _KERNEL_REPAYS_WIDER = 64, (2**23, math.inf)
 
 
 class Matrices(enum.Enum):
@@ -88,8 +88,9 @@ class Problem:
         loss = "loss" in parts and equation.has_loss
         dtype = np.float32 if self.matrices is Matrices.SINGLE else equation.dtype
         wanted = Wanted(loss, "jacobian" in parts, "scatter" in parts, self.diagonal, dtype)
-        repays = _KERNEL_REPAYS if self.size < _MANY_PARAMETERS else _KERNEL_REPAYS_WIDER
-        below = math.inf if once else repays[wanted.matrices]
+        outputs = equation.value_width
+        repays = _KERNEL_REPAYS if self.size < _MANY_COLUMNS * outputs else _KERNEL_REPAYS_WIDER
+        below = math.inf if once else repays[wanted.matrices] / outputs
         tables = equation.suits_blas and self.source.tables(below)
         if tables and (found := host_products.sums(equation, tables, theta, wanted)):
             return found

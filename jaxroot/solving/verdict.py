@@ -68,7 +68,7 @@ def _escape(problem: Problem, run: Run, start: Array) -> tuple[Array, Array]:
         keep = xp.linalg.solve(
             rows[:, None] * (last + small) * units, rows[:, None] * small * units
         )
-        away = units * (keep @ (keep @ ((theta - start) / units)))
+        away = units * (keep @ (keep @ (keep @ ((theta - start) / units))))
     here, beyond, behind = (
         xp.linalg.norm(rows * value)
         for value in (value, problem.value(theta + away), problem.value(theta - away))
