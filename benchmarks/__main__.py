@@ -20,6 +20,7 @@ SUITE = [
     "sparse",
     "first_call",
     "scaling",
+    "many_solves",
     "sgd_epoch",
     "sgd_wide",
     "crossover",

@@ -15,7 +15,6 @@ import scipy.linalg  # noqa: F401 (every peer imports it too)
 import jaxroot
 from benchmarks import racing
 from benchmarks.by_hand import logistic_H, with_errors
-from benchmarks.memory import peak_megabytes
 from jaxroot import models
 
 JOBS = [
@@ -81,29 +80,18 @@ def two_calls(side, job: str, n: int, d: int) -> list[float]:
     return times
 
 
-def megabytes_after(solves: int) -> list[float]:
-    """The peak halfway and at the end, with a new n and a new closed-over number in each solve."""
-    jax.config.update("jax_enable_x64", True)
-    x, peaks = np.random.default_rng(0).normal(size=solves + 10), []
-    for k in range(solves):
-        jaxroot.solve(lambda x, theta, k=k: x + k / 7 - theta, x[: k + 10], 0.0)
-        peaks += [peak_megabytes()] * (k + 1 in (solves // 2, solves))
-    return peaks
-
-
 def run(quick: bool) -> list[dict]:
     spawn, rows = multiprocessing.get_context("spawn"), []
     with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
 
-        def best(side, *job, tries=1 if quick else 3):
+        def best(side, *job, tries=1 if quick else 2):
             return np.min([pool.submit(two_calls, side, *job).result() for _ in range(tries)], 0)
 
         for job, n, d in JOBS[:1] if quick else JOBS:
-            (first, second), (theirs,) = best(ours, job, n, d), best(peer, job, n, d)
+            (first, second), (theirs,) = best(ours, job, n, d), best(peer, job, n, d, tries=1)
             row = {"job": job, "shape": f"{n:,}×{d:,}", "first s": first, "other rows s": second}
             rows.append(row | {"peer s": theirs})
         for n in [] if quick else 10 ** np.arange(2, 8):
             first, second = best(ours, "own H with errors", n, 10, tries=1)
             rows.append({"growth": f"{n:,}×10", "first s": first, "other rows s": second})
-        halfway, end = pool.submit(megabytes_after, solves := 4 if quick else 1000).result()
-    return [*rows, {"different solves": solves, "peak MB halfway": halfway, "at the end": end}]
+    return rows
