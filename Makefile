@@ -1,7 +1,7 @@
 # Each target sets up what it needs in $(VENV). jaxroot needs Python 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
-# Versions to hold fixed, such as PINS=jax==0.10.2
+# Versions to hold fixed, such as PINS=jax==0.7.2
 PINS ?=
 RUN = $(VENV)/bin/python
 

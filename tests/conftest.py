@@ -25,3 +25,10 @@ def float32():
     jax.config.update("jax_enable_x64", False)
     yield
     jax.config.update("jax_enable_x64", True)
+
+
+@pytest.fixture(autouse=True)
+def no_recent_ctrl_c():
+    from jaxroot.solving import progress
+
+    progress.ctrl_c_times.clear()

@@ -79,6 +79,17 @@ def test_ctrl_c_is_still_a_keyboard_interrupt_with_throw_false():
     np.testing.assert_array_equal(caught.value.solution.theta, 0)
 
 
+def test_a_second_ctrl_c_gets_out_of_a_loop_that_catches_exceptions():
+    swallowed = []
+    with pytest.raises(KeyboardInterrupt) as caught:
+        for _ in range(5):
+            try:
+                solve(failing_stream(press_ctrl_c, 2, []))
+            except Exception as error:
+                swallowed.append(error)
+    assert len(swallowed) == 1 and type(caught.value) is KeyboardInterrupt
+
+
 def test_bar_of_sgd_has_a_rate_and_ends_on_its_residual(capsys):
     fit = solve(DATA, method=jaxroot.SGD(0.01, epochs=1), tol=100, progress=True)
     shown = capsys.readouterr().err

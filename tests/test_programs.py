@@ -16,6 +16,7 @@ from problems import logistic_data, logistic_H
 import jaxroot
 from jaxroot import SGD, Stream, Weighted, models, sandwich, solve
 from jaxroot.core import programs
+from jaxroot.solving import progress
 
 X, y = logistic_data(n=12_000, d=3)
 START, IDS = np.zeros(3), np.arange(12_000) % 40
@@ -28,11 +29,11 @@ def counting():
     def listen(event, *_, **__):
         compiles.extend([event] * event.endswith("backend_compile_duration"))
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    progress._compile_listeners().append(listen)
     try:
         yield compiles
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        progress._compile_listeners().remove(listen)
 
 
 def tangled_H(row, theta):

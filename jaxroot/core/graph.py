@@ -7,6 +7,7 @@ changed since the last call is not missed.
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,13 @@ from jax.extend import core
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import is_traced, on_host
+from jaxroot.core.derivatives import (
+    along_itself,
+    inner_jaxprs,
+    refuse_unsupported,
+    thawed,
+    with_forward_mode,
+)
 from jaxroot.core.programs import compiled
 from jaxroot.core.pytrees import static
 
@@ -56,14 +64,24 @@ class Step:
 
     def inner_jaxprs(self) -> list[Any]:
         """The bodies of a loop, a branch or a function with a custom derivative."""
-        values = jax.tree.leaves(list(self.eqn.params.values()))
-        found = [value for value in values if isinstance(value, core.ClosedJaxpr | core.Jaxpr)]
-        return [getattr(value, "jaxpr", value) for value in found]
+        return inner_jaxprs(self.eqn)
 
     def inner_graphs(self) -> list["Graph"]:
-        return [Graph(jaxpr) for jaxpr in self.inner_jaxprs()]
+        return [Graph(jaxpr, order=0) for jaxpr in self.inner_jaxprs()]
+
+    @property
+    def has_users_rule(self) -> bool:
+        """Whether it has a custom derivative that is not one of JAX's own special functions."""
+        if self.name != "custom_jvp_call":
+            return self.name == _REVERSE_ONLY
+        return _JAX_FOLDER not in (self.inner_jaxprs()[0].debug_info.func_src_info or "")
 
     def apply(self, values: Sequence[Array]) -> list[Array]:
+        if self.name == _REVERSE_ONLY:
+            return with_forward_mode(self._bind, values)
+        return self._bind(values)
+
+    def _bind(self, values: Sequence[Array]) -> list[Array]:
         if not self.inner_jaxprs():
             found = self.eqn.primitive.bind(*values, **self.eqn.params)
             return found if self.eqn.primitive.multiple_results else [found]
@@ -71,27 +89,29 @@ class Step:
         inputs = [core.Var(node.aval) for node in self.inputs]
         outputs = [core.Var(node.aval) for node in self.outputs]
         eqn = self.eqn.replace(invars=inputs, outvars=outputs)
-        jaxpr = core.Jaxpr((), inputs, outputs, [eqn], eqn.effects, _DEBUG_INFO)
+        about = self.inner_jaxprs()[0].debug_info._replace(arg_names=None, result_paths=None)
+        jaxpr = core.Jaxpr((), inputs, outputs, [eqn], eqn.effects, about)
         return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*values)
 
 
+_REVERSE_ONLY = "custom_vjp_call"
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _TURNS = 100  # a guess at the length of a `while_loop`
-_DEBUG_INFO = core.DebugInfo("jaxroot", "equation", None, None)
 
 
 class Graph:
     """A jaxpr with nested `jit` calls inlined and repeated steps merged.
 
     Its inputs are the jaxpr's constants followed by its arguments. With `thaw`, `stop_gradient`
-    steps are left out.
+    steps are left out. Two graphs are equal only if their custom derivatives are, to `order`.
     """
 
     _key: Hashable
     _hash: int
 
-    def __init__(self, jaxpr: Any, thaw: bool = False) -> None:
+    def __init__(self, jaxpr: Any, thaw: bool = False, order: int = 2) -> None:
         self.steps: list[Step] = []
-        self._thaw = thaw
+        self._thaw, self._order = thaw, order
         self._seen: dict[Hashable, list[Node]] = {}
         self._count = 0
         self.inputs = [self._node(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
@@ -186,26 +206,37 @@ class Graph:
             constants = zip(inner.jaxpr.constvars, inner.consts, strict=True)
             literals = [self._literal(var.aval, value) for var, value in constants]
             return self._inline(inner.jaxpr, literals + inputs)
-        key = (eqn.primitive, tuple(node.number for node in inputs), _fingerprint(eqn.params))
+        step = Step(thawed(eqn) if self._thaw else eqn, inputs)
+        step.outputs = [self._node(var.aval, step) for var in eqn.outvars]
+        numbers, params = tuple(node.number for node in inputs), step.eqn.params
+        key = eqn.primitive, numbers, _fingerprint(params, self._order), self._rule_of(step)
         if key not in self._seen:
-            step = Step(eqn, inputs)
-            self._seen[key] = step.outputs = [self._node(var.aval, step) for var in eqn.outvars]
+            self._seen[key] = step.outputs
             self.steps.append(step)
         return self._seen[key]
 
+    def _rule_of(self, step: Step) -> Hashable:
+        """A rule may close over a value that the function does not, so it is traced as well."""
+        if not (self._order and step.has_users_rule):
+            return None
+        examples = [jax.ShapeDtypeStruct(node.shape, node.aval.dtype) for node in step.inputs]
+        closed_over = step.eqn.params.get("num_consts", 0)
+        slopes = jax.make_jaxpr(functools.partial(along_itself, step.apply, closed_over))(examples)
+        return _fingerprint(slopes, self._order - 1 if step.name != _REVERSE_ONLY else 0)
 
-def _fingerprint(value: PyTree) -> Hashable:
+
+def _fingerprint(value: PyTree, order: int = 0) -> Hashable:
     """A primitive's parameter in a form that is equal from one trace to the next."""
     if isinstance(value, core.ClosedJaxpr):
-        return Graph(value.jaxpr), _fingerprint([np.asarray(c) for c in value.consts])
+        return Graph(value.jaxpr, order=order), _fingerprint([np.asarray(c) for c in value.consts])
     if isinstance(value, core.Jaxpr):
-        return Graph(value)
+        return Graph(value, order=order)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, dict):
-        return _fingerprint(sorted(value.items()))
+        return _fingerprint(sorted(value.items()), order)
     if isinstance(value, tuple | list):
-        return tuple(map(_fingerprint, value))
+        return tuple(_fingerprint(part, order) for part in value)
     if hasattr(value, "debug_info"):  # a custom derivative rule, wrapped anew by each trace
         return value.debug_info.func_src_info
     return value
@@ -249,6 +280,7 @@ def trace(function: Callable[..., PyTree], *examples: PyTree, thaw: bool = False
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
     with jax.default_matmul_precision("highest"), no_mesh:
         closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
+    refuse_unsupported(closed.jaxpr)
     constants = [*closed.consts, *numbers.values()]
     return Traced(constants, Graph(closed.jaxpr, thaw), jax.tree.structure(result))
 

@@ -5,9 +5,10 @@ and some forty memory maps each. So each program here gets a function of its own
 when it has long gone unused.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -33,7 +34,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         with _lock:  # or two threads would each compile it
             program = _program(function, tree, shapes, tuple(static.items()))
         # Set on each call, so that a worker thread finds the program that its caller compiled.
-        with jax.default_matmul_precision("highest"):
+        with _settings():
             return program(*leaves)
 
     return call
@@ -51,14 +52,23 @@ def _program(
 
 
 def precisely(function: Callable[P, T]) -> Callable[P, T]:
-    """For entry points. Accelerators multiply float32 matrices in fewer bits unless told not to.
-
-    NumPy is made to overflow as JAX does, in silence: the code looks at its results.
-    """
+    """For entry points. NumPy overflows as JAX does, in silence: the code looks at its results."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+        with _settings(), np.errstate(all="ignore"):
             return function(*args, **kwargs)
 
     return call
+
+
+@contextlib.contextmanager
+def _settings() -> Iterator[None]:
+    # Accelerators multiply float32 in fewer bits unless told not to. A user's stricter rules of
+    # promotion are for their own code.
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield

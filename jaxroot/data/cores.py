@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import jax.experimental
 
 from jaxroot.data.slab import on_cpu
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 _LEAST_WORK = 2**19  # numbers for each thread: less does not repay starting it
 _MOST_THREADS = 16  # more cannot read memory any faster
 
+_enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # type: ignore[attr-defined]  # before jax 0.8
 _lock = threading.Lock()
 _limits: list[Any] = []  # an entry for each caller of `one_blas_thread`
 
@@ -44,7 +46,7 @@ def in_parallel(work: Callable[[range], T], runs: list[range]) -> list[T]:
     x64 = jax.config.jax_enable_x64
 
     def as_caller(run: range) -> T:
-        with jax.enable_x64(x64):  # threads do not inherit it
+        with _enable_x64(x64):  # threads do not inherit it
             return work(run)
 
     with ThreadPoolExecutor(len(runs) - 1) as pool:

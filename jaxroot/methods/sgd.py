@@ -130,7 +130,15 @@ def _flat_optimizer(optimizer: Any, layout: Layout) -> _Optimizer:
         return jax.tree.map(jnp.asarray, optimizer.init(layout.unflatten(theta)))
 
     def update(gradient: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
-        move, new = optimizer.update(layout.unflatten(gradient), state, layout.unflatten(theta))
+        try:
+            move, new = optimizer.update(layout.unflatten(gradient), state, layout.unflatten(theta))
+        except TypeError as error:
+            if "required keyword" not in str(error):
+                raise
+            raise TypeError(
+                "This optimizer needs the loss itself, as optax.lbfgs and optax.polyak_sgd do, and "
+                "SGD gives it only gradients. Use one such as optax.adam, or jaxroot.LBFGS()."
+            ) from error
         return layout.flatten(move), jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state)
 
     theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)

@@ -37,13 +37,28 @@ def _derivative(
         problem = jax.tree.unflatten(tree, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
         return differentiable(problem, theta).value(theta)
 
-    _, push = jax.jvp(value, ({i: leaves[i] for i in moves},), (moves,))
+    # A failed solve's slopes may be NaN, and must not reach a gradient that masks that solve out.
+    live = {i: jnp.where(outcome.ok, move, 0) for i, move in moves.items()}
+    _, push = jax.jvp(value, ({i: leaves[i] for i in moves},), (live,))
     shift = -_solve(differentiable(primals[0], theta), theta, push)
-    shift *= jnp.where(outcome.ok, 1, jnp.nan)
+    moved = jnp.full_like(theta, sum(jnp.sum(move) for move in moves.values()))
+    shift = jnp.where(outcome.ok, shift, 0) + _nan_if_used(~outcome.ok, moved)
     return outcome, jax.tree.map(_no_tangent, outcome)._replace(theta=shift)
 
 
 implicitly.defjvp(_derivative, symbolic_zeros=True)
+
+
+def _nan_if_used(failed: Array, tangent: Array) -> Array:
+    """Zeros, or NaN where `failed`. In reverse mode, that is only for a cotangent that is not 0."""
+
+    def forward(_: object, tangent: Array) -> Array:
+        return jnp.where(failed, jnp.nan, jnp.zeros_like(tangent))
+
+    def backward(_: object, cotangent: Array) -> Array:
+        return jnp.where(failed & (cotangent != 0), jnp.nan, jnp.zeros_like(cotangent))
+
+    return lax.custom_linear_solve(lambda vector: vector, tangent, forward, backward)
 
 
 def _solve(problem: Problem, theta: Array, target: Array) -> Array:

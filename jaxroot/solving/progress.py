@@ -1,10 +1,13 @@
 """Following a long run from outside: a progress bar, and the last iterate in case it is cut off."""
 
+import collections
 import contextlib
+import functools
 import math
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +18,10 @@ from jaxroot.data.streamed import on_read
 # Seconds before a bar appears unasked, and between redraws.
 PATIENCE = 2.0
 _REDRAW = 0.1
+_INSISTING = 5.0  # seconds within which a second Ctrl-C is meant for the whole program
 _COMPILING = ("jaxpr_to_mlir_module_duration", "backend_compile_duration")
+
+ctrl_c_times: collections.deque[float] = collections.deque(maxlen=2)
 
 
 class Watch:
@@ -46,8 +52,9 @@ class Progress(Watch):
         if self._shown:
             self._listening.callback(on_read.reset, on_read.set(self._read))
         if self._shown and progress is None:
-            jax.monitoring.register_event_duration_secs_listener(self._wait)
-            self._listening.callback(jax.monitoring.unregister_event_duration_listener, self._wait)
+            waiting = _compile_listeners()
+            waiting.append(self._wait)
+            self._listening.callback(waiting.remove, self._wait)
 
     def update(
         self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
@@ -101,6 +108,25 @@ class Limits(NamedTuple):
     tol: Array = None  # None for the method's default, as is `max_steps`
     max_steps: Array = None
     watch: Watch = Watch()
+
+
+def is_repeated_ctrl_c() -> bool:
+    """`Interrupted` is an `Exception` too, so a loop of fits may have swallowed the one before."""
+    ctrl_c_times.append(time.monotonic())
+    return len(ctrl_c_times) == 2 and ctrl_c_times[1] - ctrl_c_times[0] < _INSISTING
+
+
+@functools.cache
+def _compile_listeners() -> list[Callable[[str, float], None]]:
+    """One listener passes JAX's events on, since before 0.8 none can be taken off again."""
+    listeners: list[Callable[[str, float], None]] = []
+
+    def tell(event: str, duration_secs: float, **_: object) -> None:
+        for listener in listeners:
+            listener(event, duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(tell)
+    return listeners
 
 
 def _interactive() -> bool:

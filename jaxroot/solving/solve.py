@@ -24,7 +24,7 @@ from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.drivers import enter
 from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
-from jaxroot.solving.progress import Limits, Progress, Watch
+from jaxroot.solving.progress import Limits, Progress, Watch, is_repeated_ctrl_c
 from jaxroot.solving.search import default_method, find_root
 from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError
 from jaxroot.solving.status import Outcome
@@ -81,6 +81,8 @@ def solve(
         try:
             outcome = enter(_find, setup.problem, *how, watch=watch)
         except KeyboardInterrupt as error:
+            if is_repeated_ctrl_c():
+                raise
             raise Interrupted(_cut_off(setup, method, watch, "Interrupted")) from error
         except Exception as error:
             # Only a reader can fail part of the way, and before a step there is nothing to lose.

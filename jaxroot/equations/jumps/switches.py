@@ -8,11 +8,9 @@ follows over on and off. Whether H really jumps there is a question for `probing
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -188,10 +186,9 @@ def _may_jump(step: Step) -> bool:
     if step.name in _POINTS:
         extremes = {"max", "min", "reduce_max", "reduce_min"}
         return any(_maker(node) in extremes for node in step.inputs) and step.name == "eq"
-    if inner := step.inner_jaxprs():
+    if step.inner_jaxprs():
         # JAX's own special functions select between formulas, but are continuous.
-        source = inner[0].debug_info.func_src_info
-        if step.name == "custom_jvp_call" and os.path.dirname(jax.__file__) + os.sep in source:
+        if step.name == "custom_jvp_call" and not step.has_users_rule:
             return False
         return any(_may_jump(step) for graph in step.inner_graphs() for step in graph.steps)
     return step.name in (*_STAIRS, "sign") or not all(node.is_float for node in step.outputs)

@@ -12,7 +12,7 @@ from jaxroot.core.control import choose, possibly
 from jaxroot.core.floats import contract, irregular, or_one
 from jaxroot.core.krylov import dominant
 from jaxroot.core.status import Status
-from jaxroot.data.slab import Batch
+from jaxroot.data.slab import Batch, on_cpu
 from jaxroot.data.source import Chain, Source
 from jaxroot.data.walk import LONGEST_EPOCH, Span, Walk
 from jaxroot.equations.equation import Equation
@@ -22,7 +22,7 @@ from jaxroot.solving.progress import Limits
 from jaxroot.solving.roots import Check, inspect
 from jaxroot.solving.search import find_root
 
-# The most parts of a stream that are held for a pilot, at 2²¹ numbers each on a CPU.
+# The most slabs of a stream that are held for a pilot. An accelerator's are as large as all these.
 HELD_PARTS = 32
 
 
@@ -51,7 +51,7 @@ class Prefix:
     def hold(self, samples: Array) -> Array:
         """Read on until more than `samples` are held. Returns whether no more can be."""
         while not self.ended and possibly(self.samples <= samples):
-            if len(self.held) > HELD_PARTS:
+            if len(self.held) > (HELD_PARTS if on_cpu() else 1):
                 self.full = True
                 return np.True_
             walk = next(self.walks, None)
