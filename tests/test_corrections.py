@@ -71,12 +71,19 @@ def test_leverage_of_an_equation_that_is_no_regression(correction, power):
 def test_leverage_one_is_named():
     dummy = np.column_stack([X[:, :3], np.arange(200) == 4])
     theta = np.linalg.lstsq(dummy, Y)[0]
-    assert np.isfinite(cov((dummy, Y), theta)).all()
-    for correction in ("HC2", "HC3"):
-        with pytest.raises(ValueError, match="Row 4 has leverage 1"):
-            cov((dummy, Y), theta, correction=correction)
-    with pytest.raises(ValueError, match=f"Cluster 'g{IDS[4]}' has leverage 1"):
-        cov((dummy, Y), theta, correction="HC3", clusters=[f"g{i}" for i in IDS])
+    others, ids = np.arange(200) != 4, np.array([f"g{i}" for i in IDS])
+    for correction in ("HC0", "HC2", "HC3"):
+        for clusters, unit in [(None, "Row 4"), (ids, f"Cluster 'g{IDS[4]}'")]:
+            found = sandwich(linear_H, (dummy, Y), theta, correction=correction, clusters=clusters)
+            assert f"theta[3] cannot be estimated, and is NaN. {unit} has" in found.summary()
+            assert np.isnan(found.stderr[3])
+            rest = None if clusters is None else ids[others]
+            expected = cov(
+                (X[others, :3], Y[others]), theta[:3], correction=correction, clusters=rest
+            )
+            np.testing.assert_allclose(found.cov[:3, :3], expected, 1e-8)
+    with pytest.raises(ValueError, match="Row 4 has leverage 1"):
+        jaxroot.influence(linear_H, (dummy, Y), theta, correction="HC3")
 
 
 def test_any_kind_of_id():

@@ -102,19 +102,34 @@ def test_streams_weights_and_vmap():
     halves = Stream(lambda: [Weighted((Z, X, Y), frequency=np.full(300, 0.5))] * 2)
     np.testing.assert_allclose(gmm(moments, halves, np.zeros(2)).cov, expected.cov, 1e-7)
     batch = jax.jit(jax.vmap(lambda Z: gmm(moments, (Z, X, Y), np.zeros(2))))(
-        np.stack([Z, Z * [1, 1, 1, 0]])
+        np.stack([Z, Z * [1, 0, 0, 0], Z[:, [0, 1, 2, 1]]])
     )
     np.testing.assert_allclose(batch.cov[0], expected.cov, 1e-7)
     assert np.isnan(batch.theta[1]).all()
     assert np.isnan(batch.j_statistic[1])
+    fewer = gmm(moments, (Z[:, :3], X, Y), np.zeros(2))
+    np.testing.assert_allclose(batch.cov[2], fewer.cov, 1e-7)
+    assert batch.j_pvalue[2] == pytest.approx(fewer.j_pvalue)
+
+
+@pytest.mark.parametrize("used", [2, 3])
+@pytest.mark.parametrize("options", [{}, {"steps": 1}, {"clusters": np.arange(300) // 5}])
+def test_a_moment_that_combines_others_is_left_out(used, options):
+    expected = gmm(moments, (Z[:, :used], X, Y), np.zeros(2), **options)
+    more = np.column_stack([Z[:, :2], 1e3 * (Z[:, 0] - Z[:, 1] / 3), Z[:, used - 1]])
+    found = gmm(moments, (more, X, Y), np.zeros(2), **options)
+    for name in ("theta", "cov", "j_statistic", "j_pvalue"):
+        np.testing.assert_allclose(getattr(found, name), getattr(expected, name), 1e-7)
+    assert found.j_df == used - 2
+    assert "combination of earlier moments: moment 2" in found.summary()
 
 
 def test_refusals():
     def fit(Z=Z, X=X, Y=Y, **options):
         return gmm(moments, (Z, X, Y), np.zeros(2), **options)
 
-    with pytest.raises(ValueError, match="moment 1, moment 3"):
-        fit(Z=Z[:, [0, 1, 2, 1]])
+    with pytest.raises(ValueError, match=r"moment 3 may hold something.*Centre"):
+        fit(Z=Z + np.array([0, 0, 0, 1.7e9]))
     with pytest.raises(ValueError, match="more clusters"):
         fit(clusters=np.arange(300) % 3)
     with pytest.raises(SolveError, match="singular"):

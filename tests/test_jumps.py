@@ -68,6 +68,17 @@ def test_intervals_for_a_quantile_cover():
     assert 0.9 < np.mean(hits) < 0.99
 
 
+def test_rows_with_almost_no_noise_sharpen_the_intercept():
+    thetas, errors = [], []
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        x = rng.uniform(0, 3, 2000)
+        data = np.column_stack([np.ones(2000), x]), x * rng.normal(size=2000)
+        thetas.append(exact_quantile(*data, 0.5))
+        errors.append(jaxroot.sandwich(models.quantile(0.5), data, thetas[-1]).stderr)
+    np.testing.assert_allclose(np.median(errors, axis=0), np.std(thetas, axis=0), 0.15)
+
+
 def test_standard_errors_do_not_depend_on_units():
     model, (X, y) = models.quantile(0.5), regression(0)
     small, large = (

@@ -21,7 +21,7 @@ from jaxroot.inference.refits import refitted
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.rows import check_order
-from jaxroot.inference.sandwich import influence_at, leverage_at
+from jaxroot.inference.sandwich import blind_at, influence_at, leverage_at
 
 _HELD = 2**22  # numbers for the draws that are worked on at once
 _INSTEAD = "`sandwich` with `parameters=` needs none."
@@ -45,10 +45,11 @@ class Bootstrap(Inference):
         check_level(level)
 
         def end(share: float) -> PyTree:
-            return jax.tree.map(
-                lambda x: on_device(np.nanquantile(np.asarray(x), share, axis=0), x.dtype),
-                self.replicates,
-            )
+            def one(draws: Array, stderr: Array) -> Array:
+                quantile = np.nanquantile(np.asarray(draws), share, axis=0)
+                return on_device(np.where(np.isnan(stderr), np.nan, quantile), draws.dtype)
+
+            return jax.tree.map(one, self.replicates, self.stderr)
 
         return end((1 - level) / 2), end((1 + level) / 2)
 
@@ -123,13 +124,14 @@ def bootstrap(
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
     generator = np.random.default_rng(key.ravel())
-    source, plain = root.problem.source, influence_at(root)
+    source, plain, found = root.problem.source, influence_at(root), []
     counts: tuple[Array, ...] = ()
     units: Array = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
     if groupings:
         check_order(source, plain, "`clusters`")
-        ((sums, _, count),) = cluster_sums(source, plain, groupings, apart=True)
-        counts, units = (count,), [sums]
+        found = cluster_sums(source, plain, groupings, apart=True)
+        counts, units = (found[0].count,), [found[0].sums]
+    blind = blind_at(root, zip(groupings, found, strict=True))
     if refit:
         replicates = _in_theta(root, refitted(root, groupings, draws, generator))
     else:
@@ -146,12 +148,13 @@ def bootstrap(
         warnings.warn(_failures(failed, draws), stacklevel=4)
     return Bootstrap(
         theta=layout.unflatten(root.reported),
-        cov=on_device(np.atleast_2d(np.cov(good.T)), layout.dtype),
+        cov=on_device(blind.hide(np.atleast_2d(np.cov(good.T))), layout.dtype),
         n=root.means.n,
         df=np.float64(counts[0] - 1) if counts else None,
         n_clusters=counts,
         residual=root.distance,
         names=setup.names,
+        remarks=blind.remarks(setup.names),
         correction="bootstrap" if refit else "multiplier bootstrap",
         replicates=layout.unflatten(replicates.astype(layout.dtype)),
         failed=failed,

@@ -83,6 +83,8 @@ def one_cluster() -> ValueError:
 def _split(clusters: Any) -> list[Array]:
     if isinstance(clusters, str):
         raise TypeError(f"`clusters` takes the ids themselves, such as frame[{clusters!r}].")
+    if hasattr(clusters, "schema") and hasattr(clusters, "column_names"):  # Arrow
+        return list(clusters.columns)
     if hasattr(clusters, "columns"):
         return [clusters[name] for name in clusters.columns]
     if isinstance(clusters, tuple | list):
@@ -97,6 +99,8 @@ def _as_ids(way: Any) -> PyTree:
     elif isinstance(way, list | tuple) or np.ma.is_masked(way):
         # NumPy would turn a NaN among strings into text, and large integers among floats into one.
         ids = np.array(way.tolist() if np.ma.is_masked(way) else way, object)
+    elif hasattr(way, "to_pylist") and way.null_count:
+        ids = np.array(way.to_pylist(), object)  # NumPy may read Arrow's null as some category
     else:
         ids = np.asarray(way)
     if not ids.ndim or ids.size != len(ids):

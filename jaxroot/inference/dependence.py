@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,9 +11,12 @@ from jaxroot.core.arrays import Array, PyTree, add_at, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import insist, known, surely
 from jaxroot.data.source import Source
+from jaxroot.data.table import is_typed_out
 from jaxroot.inference.clusters import Grouping, one_cluster, wrong_length
 from jaxroot.inference.leverage import Leverage, first_undefined, undefined
 from jaxroot.inference.rows import Block, Influence, influence_blocks
+
+_TIMES = "date", "period", "timedelta"  # how pandas' names for kinds of time begin
 
 
 class ClusterSums(NamedTuple):
@@ -20,8 +24,12 @@ class ClusterSums(NamedTuple):
     rest: Array  # Σ ssᵀ over the other clusters, which are single rows
     count: Array  # the clusters that have any weight
 
+    @property
+    def squares(self) -> Array:
+        return self.sums.T @ self.sums + self.rest
 
-def check_lags(lags: Any, clusters: Any) -> None:
+
+def check_lags(lags: Any, clusters: Any, data: PyTree) -> None:
     if lags is None:
         return
     if clusters is not None:
@@ -33,6 +41,34 @@ def check_lags(lags: Any, clusters: Any) -> None:
         check_count(lags, "lags", least=0)
     elif lags != "auto":
         raise ValueError(f'`lags` must be a whole number or "auto", not {lags!r}.')
+    if lags:
+        _check_time_order(data)
+
+
+def _check_time_order(data: PyTree) -> None:
+    """Refuse pandas objects whose index shows that neighbouring rows are not neighbours in time."""
+    for leaf in jax.tree.leaves(data, is_leaf=is_typed_out):
+        if not hasattr(leaf, "iloc"):
+            continue
+        levels = [leaf.index.get_level_values(i) for i in range(leaf.index.nlevels)]
+        varying = [level for level in levels if len(levels) == 1 or level.nunique() > 1]
+        if len(varying) > 1:
+            raise ValueError(
+                f"`lags` is for one time series, but the index has levels {list(leaf.index.names)}"
+                ", as a panel does, so lags would run from one unit into the next. Use `clusters=` "
+                "with each row's unit. If the rows are one series in time order, drop the index "
+                "with `.reset_index(drop=True)`."
+            )
+        for index in varying:
+            # Unnamed numbers are only old positions, which sorting by a column leaves in any order.
+            named = index.name is not None and index.dtype.kind in "iuf"
+            ordered = index.is_monotonic_increasing or index.is_monotonic_decreasing
+            if not ordered and (named or index.inferred_type.startswith(_TIMES)):
+                raise ValueError(
+                    "`lags` needs the rows in time order, but the index is not sorted. Use "
+                    "`.sort_index()`; for a panel, use `clusters=` with each row's unit. If the "
+                    "index is not time, drop it with `.reset_index(drop=True)`."
+                )
 
 
 def choose_lags(lags: Any, source: Source, n: Array) -> int | None:
@@ -85,14 +121,13 @@ def _newey_west(blocks: Iterable[Block], lags: int) -> PyTree:
 
 def of_clusters(
     source: Source,
-    influence: Influence,
     groupings: list[Grouping],
+    found: list[ClusterSums],
     leverage: Leverage | None = None,
     adjust: bool = False,
 ) -> tuple[Array, tuple[Array, ...]]:
     """The variance, with G/(G − 1) on each term if `adjust`; and each way's number of clusters."""
     total, counts = 0, []
-    found = cluster_sums(source, influence, groupings, apart=leverage is not None)
     for grouping, (sums, rest, count) in zip(groupings, found, strict=True):
         if leverage:
             sums = leverage.of_clusters(source, grouping.codes, sums)

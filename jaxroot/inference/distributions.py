@@ -29,7 +29,7 @@ def critical_value(level: Array, df: Array) -> PyTree:
     )
 
 
-def upper_tail(chi_square: Array, rank: int, df: Array) -> PyTree:
+def upper_tail(chi_square: Array, rank: Array, df: Array) -> PyTree:
     """The p value of a Wald statistic: from χ²(rank), or from F(rank, df) at statistic/rank."""
     chi_square, df = in_float64((chi_square, df))
     if df is None:

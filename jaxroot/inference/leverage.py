@@ -33,12 +33,13 @@ _HELD = 2**22  # numbers in the clusters' matrices that one pass forms
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Leverage:
-    """Like an `Influence`, but corrected, and NaN for a leverage of 1."""
+    """Like an `Influence`, but corrected. A leverage of 1 gives NaN, unless it is `excused`."""
 
     plain: Influence
     smooth: Equation  # the equation whose Jacobian is Ω
     units: Array
     margin: Array  # how near to 1 a leverage can be told from it
+    excused: Array  # whether the results that a leverage of 1 touches are known, and hidden
     power: float = static()
 
     @property
@@ -106,8 +107,12 @@ class Leverage:
         identity = jnp.eye(len(M), dtype=M.dtype)
         inverse = jnp.linalg.inv(identity - M)
         growth = jnp.linalg.norm(inverse @ inverse) / jnp.linalg.norm(inverse)
+        regular = growth * self.margin < 1
+        # Nearly the projection on the eigenvalue 1. Its square takes that away, and no other.
+        alone = 2 * self.margin * jnp.linalg.inv((1 + 2 * self.margin) * identity - M)
+        inverse = jnp.linalg.inv(identity - M + jnp.where(regular, 0, alone @ alone))
         matrix = inverse if self.power == 1 else _square_root(inverse)
-        return jnp.where(growth * self.margin < 1, matrix @ vector, jnp.nan)
+        return jnp.where(regular | self.excused, matrix @ vector, jnp.nan)
 
 
 def _square_root(matrix: Array) -> Array:

@@ -203,8 +203,10 @@ class Inference(Estimate):
     @precisely
     def _notes(self) -> list[str]:
         notes, cov = list(self.remarks), in_float64(self.cov)
-        if not np.isfinite(cov).all():
-            return ["Warning: there is no covariance. Call again outside jit and vmap to see why."]
+        if not (notes or np.isfinite(cov).all()):
+            which = " for some parameters" * bool(np.isfinite(cov).any())
+            cure = "Call again outside jit and vmap to see why."
+            return [f"Warning: there is no covariance{which}. {cure}"]
         if self.n_clusters and (fewest := min(map(int, self.n_clusters))) < _FEW_CLUSTERS:
             cure = "" if self.correction not in ("HC0", "HC1") else ' correction="HC3" is safer.'
             notes.append(f"Warning: {fewest} clusters are few, so intervals may be narrow.{cure}")

@@ -1,5 +1,6 @@
 """Making sure that a given θ is near a root, since no covariance means anything elsewhere."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.equations.equation import Means
 from jaxroot.equations.faults import find_bad_row
-from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.jumps.slope import differentiable_with_support
 from jaxroot.equations.orthogonal import rebase
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import EVERYTHING, Problem
@@ -36,6 +37,7 @@ from jaxroot.solving.verdict import flat_directions
 # The largest residual accepted. Stochastic methods stop at 1, by a rougher Σ.
 NEAR = 2.0
 _TYPED = 1e-4  # the relative error of a θ that was typed out
+_FEWEST_BEYOND = 5  # rows on each side of a jump
 
 
 class Root(NamedTuple):
@@ -49,13 +51,16 @@ class Root(NamedTuple):
     basis: Array = None
     residual: Array = None
     ok: Array = True  # only ever false when traced: otherwise a failure raises
+    beyond: Array = np.inf  # the fewest rows on one side of a jump
 
     @classmethod
-    def at(cls, problem: Problem, smooth: Problem, theta: Array) -> "Root":
+    def at(cls, problem: Problem, theta: Array) -> "Root":
+        smooth, beyond = differentiable_with_support(problem, theta)
         means = slopes = in_float64(smooth.measure(theta, *EVERYTHING))
         if smooth is not problem:
             means = in_float64(problem.measure(theta, "scatter"))._replace(jacobian=slopes.jacobian)
-        return cls(problem, smooth, judge(problem, means, theta, theta), theta, slopes.value)
+        check = judge(problem, means, theta, theta)
+        return cls(problem, smooth, check, theta, slopes.value, beyond=beyond)
 
     @property
     def theta(self) -> Array:
@@ -122,6 +127,25 @@ def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tu
 
 def examine(setup: Setup) -> Root:
     """G, A and Σ at the setup's θ, which is refused unless it is near an isolated root."""
+    return supported(_near_root(setup))
+
+
+def supported(root: Root) -> Root:
+    """Warn if a jump is at the edge of the data. Under `jit`, where none can be given, spoil it."""
+    # A root can put one row on the jump for each parameter, and those may count on either side.
+    few = root.beyond < max(_FEWEST_BEYOND, root.theta.size + 1)
+    if not surely(few):
+        return root._replace(ok=root.ok & xp.logical_not(few))
+    warnings.warn(
+        f"Too few rows lie beyond a jump of H ({root.beyond:.0f} of {root.means.n:,.12g}), as with "
+        "an extreme quantile. They cannot show how far the estimate varies, so standard errors and "
+        "intervals may be far too small. Use more rows, or a quantile nearer the middle.",
+        stacklevel=5,
+    )
+    return root
+
+
+def _near_root(setup: Setup) -> Root:
     root = _measure(setup)
     is_near = root.jacobian.full_rank & (root.residual <= NEAR)
     if possibly(is_near):
@@ -183,14 +207,14 @@ def singular(setup: Setup, jacobian: np.ndarray) -> ValueError:
 
 def _measure(setup: Setup) -> Root:
     problem, theta = setup.problem, setup.theta
-    root = plain = Root.at(problem, differentiable(problem, theta), theta)
+    root = plain = Root.at(problem, theta)
     refuse_nonfinite(setup, root.means)
     if problem.structure.regression and surely(root.error > epsilon(theta) ** 0.55):
         rebased, basis, full_rank = rebase(problem, theta)
         if full_rank:
             basis = in_float64(basis)
             phi = scipy.linalg.solve_triangular(basis, in_float64(theta)).astype(theta.dtype)
-            root = Root.at(rebased, rebased, phi)._replace(reported=theta, basis=basis)
+            root = Root.at(rebased, phi)._replace(reported=theta, basis=basis)
     insist(root.jacobian.full_rank, lambda: singular(setup, plain.means.jacobian))
     return root.judged()
 

@@ -1,6 +1,7 @@
 """The covariance of a root: A⁻¹ΣA⁻ᵀ/n and its corrections."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxroot.equations.setup import Setup
 from jaxroot.inference import contrasts as combinations
 from jaxroot.inference import dependence
 from jaxroot.inference.algebra import least_eigenvalue, transformed
+from jaxroot.inference.blind import Blind, Probe, may_be_blind, scales
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.leverage import POWERS, Leverage
 from jaxroot.inference.likelihood import checked_likelihood, model_based
@@ -23,6 +25,7 @@ from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.rows import Influence, check_order, total_weight
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
+from jaxroot.solving.roots import margin
 
 CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "model")
 
@@ -67,6 +70,7 @@ def sandwich(
     1.472
     """
     _check_options(correction, clusters, lags, cluster_adjust)
+    dependence.check_lags(lags, clusters, data)
     setup, solved = set_up_at_root(H, data, theta, mesh)
     setup = setup.given(contrasts)
     dtype, eps, source = setup.layout.dtype, epsilon(setup.theta), setup.problem.source
@@ -87,12 +91,13 @@ def sandwich(
 
     counts: tuple[Array, ...] = ()
     if likelihood:
-        cov = model_based(setup, root, likelihood)
+        cov, blind = model_based(setup, root, likelihood), Blind()
     elif wide or groupings or lags or correction in POWERS:
         adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-        cov, counts = _by_rows(root, bread, correction, groupings, lags, adjust)
+        cov, counts, blind = _by_rows(root, bread, chosen, correction, groupings, lags, adjust)
     else:
         cov = transformed(root.jacobian.inverse, root.means.scatter / n, eps)
+        blind = blind_at(root, chosen=chosen)
     if correction == "HC1":
         cov = cov * (n - bool(groupings)) / spare
 
@@ -103,7 +108,7 @@ def sandwich(
         cov = cov if root.basis is None else transformed(root.basis, cov, eps)
         cov = cov if chosen is None else transformed(chosen, cov, eps)
     if len(counts) > 1:
-        cov = _repaired(cov) if repair else _checked(cov, names)
+        cov = _repaired(cov) if repair else _checked(blind.hide(cov), names)
 
     estimate = (
         root.reported if chosen is None else on_device(chosen @ in_float64(root.reported), dtype)
@@ -111,12 +116,12 @@ def sandwich(
     df = xp.min(xp.array(counts)) - 1 if counts else spare if uses_spare else None
     return Inference(
         theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
-        cov=on_device(xp.where(ok, (cov + cov.T) / 2, np.nan), dtype),
+        cov=on_device(xp.where(ok, blind.hide((cov + cov.T) / 2), np.nan), dtype),
         n=n,
         df=df if df is None else 1.0 * df,
         n_clusters=counts,
         residual=root.distance,
-        remarks=_remarks(root),
+        remarks=_remarks(root) + blind.remarks(names),
         names=names,
         correction=_described(correction, cluster_adjust, repair and len(counts) > 1),
         lags=lags,
@@ -131,25 +136,60 @@ def influence_at(root: Root, bread: Array = None) -> Influence:
     return Influence(problem.equation, root.theta, bread, mass, wide=problem.diagonal)
 
 
-def leverage_at(root: Root, influence: Influence, correction: str) -> Leverage | None:
+def leverage_at(
+    root: Root, influence: Influence, correction: str, excused: Array = np.False_
+) -> Leverage | None:
     if correction not in POWERS:
         return None
-    dtype = root.theta.dtype
-    margin = on_device(xp.maximum(epsilon(root.theta) ** 0.5, 3 * root.error), dtype)
-    units = on_device(root.jacobian.units, dtype)
-    return Leverage(influence, root.smooth.equation, units, margin, POWERS[correction])
+    units, nearest = scales(root.jacobian, root.theta.dtype)
+    return Leverage(influence, root.smooth.equation, units, nearest, excused, POWERS[correction])
+
+
+def blind_at(
+    root: Root,
+    clustered: Iterable[tuple[Grouping, dependence.ClusterSums]] = (),
+    chosen: Array = None,
+) -> Blind:
+    """Which entries of θ, or of chosen·θ, rest on a single row or cluster."""
+    problem, means, eps = root.problem, root.means, epsilon(root.theta)
+    if problem.diagonal or problem.structure.unique:  # a penalty holds every leverage below 1
+        return Blind()
+    inverse, rounding = root.jacobian.inverse, margin(root.check)
+    suspects: list[tuple[Grouping | None, Array]] = [
+        (way, may_be_blind(sums.squares, inverse @ means.value, xp.abs(inverse) @ rounding, eps))
+        for way, sums in clustered
+        if len(way.ids) == 1
+    ]
+    if not suspects:
+        # With no rows to spare the fit is exact, which has a remark of its own.
+        suspected = may_be_blind(means.scatter / means.n, means.value, rounding, eps)
+        suspects = [(None, suspected & (means.n > root.theta.size))]
+    if root.basis is not None:
+        chosen = root.basis if chosen is None else chosen @ root.basis
+    rows = replace(influence_at(root), equation=root.smooth.equation)
+    probe = Probe(rows, *scales(root.jacobian, root.theta.dtype))
+    return probe.search(problem.source, suspects, chosen)
 
 
 def _by_rows(
-    root: Root, bread: Array, correction: str, groupings: list[Grouping], lags: Any, adjust: bool
-) -> tuple[Array, tuple[Array, ...]]:
-    source, influence = root.problem.source, influence_at(root, bread)
-    leverage = leverage_at(root, influence, correction)
+    root: Root,
+    bread: Array,
+    chosen: Array,
+    correction: str,
+    groupings: list[Grouping],
+    lags: Any,
+    adjust: bool,
+) -> tuple[Array, tuple[Array, ...], Blind]:
+    source, influence, found = root.problem.source, influence_at(root, bread), []
     if groupings or lags:
         check_order(source, influence, "`clusters`" if groupings else "`lags`")
     if groupings:
-        return dependence.of_clusters(source, influence, groupings, leverage, adjust)
-    return dependence.of_rows(source, leverage or influence, lags), ()
+        found = dependence.cluster_sums(source, influence, groupings, apart=correction in POWERS)
+    blind = blind_at(root, zip(groupings, found, strict=True), chosen)
+    leverage = leverage_at(root, influence, correction, blind.found)
+    if groupings:
+        return *dependence.of_clusters(source, groupings, found, leverage, adjust), blind
+    return dependence.of_rows(source, leverage or influence, lags), (), blind
 
 
 def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:
@@ -161,7 +201,6 @@ def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: An
         )
     if cluster_adjust and clusters is None:
         raise ValueError("`cluster_adjust` needs `clusters`.")
-    dependence.check_lags(lags, clusters)
 
 
 def _chosen(

@@ -5,10 +5,16 @@ import numpy as np
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import in_float64, insist, possibly
 from jaxroot.core.floats import epsilon, or_one
-from jaxroot.equations.jumps.slope import differentiable
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.root import NEAR, Root, find_exact_root, not_a_root, refuse_nonfinite
+from jaxroot.inference.root import (
+    NEAR,
+    Root,
+    find_exact_root,
+    not_a_root,
+    refuse_nonfinite,
+    supported,
+)
 from jaxroot.solving.roots import errors
 
 _FARTHEST = 4.0  # standard errors from the root, for any one contrast
@@ -17,7 +23,7 @@ _FARTHEST = 4.0  # standard errors from the root, for any one contrast
 def examine_wide(setup: Setup, contrasts: Array) -> tuple[Root, Array]:
     """The root, with only the diagonals of A and Σ, and −contrasts·A⁻¹."""
     problem, theta = setup.problem, setup.theta
-    root = Root.at(problem, differentiable(problem, theta), theta)
+    root = Root.at(problem, theta)
     refuse_nonfinite(setup, root.means)
     root, slopes, units = root.judged(), root.means.jacobian, root.jacobian.units
     ok = insist(root.residual <= NEAR, lambda: not_a_root(setup, root.residual, errors(root.check)))
@@ -40,7 +46,7 @@ def examine_wide(setup: Setup, contrasts: Array) -> tuple[Root, Array]:
         row, converged = root.smooth.invert(theta, target, units, transposed=True)
         ok &= insist(converged, refusal)
         rows.append(-in_float64(row))
-    return root._replace(ok=ok), xp.stack(rows[-len(contrasts) :])
+    return supported(root._replace(ok=ok)), xp.stack(rows[-len(contrasts) :])
 
 
 def is_near_in_contrasts(setup: Setup, root: Root, bread: Array, cov: Array) -> Array:

@@ -26,16 +26,22 @@ def differentiable(problem: Problem, theta: Array) -> Problem:
     That is `problem` itself unless H jumps. If it jumps in a way that cannot be smoothed, this
     raises, or under `jit` returns an equation of NaN.
     """
-    switches, theta = switches_of(problem.equation), frozen(theta)
+    return differentiable_with_support(problem, theta)[0]
+
+
+def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem, Array]:
+    """Also the fewest rows that lie on one side of a jump: infinite if there is no jump."""
+    switches, theta, fewest = switches_of(problem.equation), frozen(theta), np.float64(np.inf)
     if switches.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
-        problem = smoothed(problem, _bandwidths(frozen(problem), theta, jumps), gaussian)
+        widths, fewest = _bandwidths(frozen(problem), theta, jumps)
+        problem = smoothed(problem, widths, gaussian)
     if not switches.hidden:
-        return problem
+        return problem, fewest
     seen = insist(
         ~jumps_anywhere(frozen(problem), theta),
         lambda: ValueError("The Jacobian of the mean of H cannot be found." + HIDDEN_JUMP),
     )
-    return problem if surely(seen) else _scaled(problem, xp.where(seen, 1, np.nan))
+    return problem if surely(seen) else _scaled(problem, xp.where(seen, 1, np.nan)), fewest
 
 
 def has_hidden_jump(problem: Problem, theta: Array) -> bool:
@@ -47,10 +53,11 @@ def has_hidden_jump(problem: Problem, theta: Array) -> bool:
     return switches.hidden and bool(jumps_anywhere(problem, theta))
 
 
-def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> Array:
+def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, Array]:
     # Measuring in units of the mean gap makes the result the same in any units of the data.
     unit = survey(problem, theta, np.ones(len(jumps), theta.dtype)).mean
-    widths, tied = density_bandwidths(survey(problem, theta, unit), theta.size)
+    spread = survey(problem, theta, unit)
+    widths, tied = density_bandwidths(spread, theta.size)
     if surely((tied & jumps).any()):
         warnings.warn(
             "Many rows lie exactly on a jump of H, as with the quantile of whole numbers. Standard "
@@ -58,7 +65,8 @@ def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> Array:
             "uniform noise to the responses (jittering) makes them continuous.",
             stacklevel=4,
         )
-    return xp.where(jumps, widths, 0).astype(theta.dtype)
+    beyond = xp.round(spread.n * xp.minimum(spread.on, 1 - spread.on))
+    return xp.where(jumps, widths, 0).astype(theta.dtype), xp.where(jumps, beyond, np.inf).min()
 
 
 def _scaled(problem: Problem, factor: Array) -> Problem:

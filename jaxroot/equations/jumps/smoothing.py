@@ -97,6 +97,8 @@ def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
     """Gaussian bandwidths for the density of each gap at zero, and whether rows pile up there.
 
     The window holds the share of rows that Hall and Sheather's rule gives for a 95% interval.
+    That rule takes the density to be smooth. Where it has a peak, as when some rows have almost no
+    noise, the window shrinks to the rows that the root's own sampling error carries over the jump.
     """
     n = spread.n
     z = xp.special.ndtri(xp.clip(spread.on, 0.5 / n, 1 - 0.5 / n))
@@ -105,6 +107,12 @@ def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
     # A root puts as many rows on the jump as there are parameters. They tell nothing of spread.
     tied = spread.share_within(1e-3 * window * spread.quantile(0.95))
     reach = spread.quantile(xp.minimum(tied + window, 0.95))
+    # With a flat density, a quarter of the window's rows lie within a quarter of its reach.
+    # `reach` is the end of a bin, so the distances are taken just inside theirs.
+    inner, outer = (n * (spread.share_within(part * reach) - tied) for part in (0.24, 0.96))
+    peaked = inner - outer / 4 > 2 * xp.sqrt(outer * 3 / 16)
+    narrow = xp.clip(1.5 * xp.sqrt(spread.on * (1 - spread.on) / n), 8 / n, window)
+    reach = xp.where(peaked, spread.quantile(xp.minimum(tied + narrow, 0.95)), reach)
     return 0.7 * reach, tied > 3 * size / n + window / 2
 
 

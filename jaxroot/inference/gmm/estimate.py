@@ -13,8 +13,10 @@ from jaxroot.core.checks import check_count, refuse_wide
 from jaxroot.core.control import (
     in_float64,
     insist,
+    known,
     on_device,
     on_tracers,
+    possibly,
     surely,
 )
 from jaxroot.core.floats import epsilon
@@ -26,14 +28,16 @@ from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
 from jaxroot.inference import dependence
 from jaxroot.inference.algebra import transformed
+from jaxroot.inference.blind import Blind, Probe, may_be_blind, scales
 from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.distributions import upper_tail
 from jaxroot.inference.gmm.objective import Objective, measure_moments
+from jaxroot.inference.gmm.redundancy import Selection
 from jaxroot.inference.gmm.steps import Plan, State
 from jaxroot.inference.gmm.weighting import given_weight, inverse_root
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import singular
-from jaxroot.inference.rows import total_weight
+from jaxroot.inference.rows import Influence, total_weight
 from jaxroot.solving.roots import centred_residual, judge, margin
 
 COVARIANCES = ("updated", "last_weight", "sandwich")
@@ -47,7 +51,7 @@ class GMM(Inference):
 
     Attributes:
         j_statistic: n·ḡᵀWḡ at the estimate.
-        j_df: The number of moments less the number of parameters.
+        j_df: The number of independent moments less the number of parameters.
         j_pvalue: From χ²(j_df). NaN with no spare moments, since nothing is then tested.
         weight: The last step's W.
         steps: The number of steps taken.
@@ -107,7 +111,7 @@ def gmm(
     3.0 1
     """
     _check_options(data, steps, covariance)
-    dependence.check_lags(lags, clusters)
+    dependence.check_lags(lags, clusters, data)
     if max_steps is not None:
         check_count(max_steps, "max_steps")
     setup, objective = _set_up(moments, data, theta0, mesh, (weight, clusters))
@@ -128,22 +132,28 @@ def gmm(
     n, eps = means.n, epsilon(start)
     S, counts = plan.spread(end.theta, end.means)
     value, slopes = end.means.value, end.means.jacobian
-    efficient = inverse_root(S, eps) if spare else end.whiten
+    selection = Selection.of(end.means, eps)
+    selection = selection._replace(kept=selection.kept & end.kept)
+    confirmed = selection.confirm(objective, end.theta, end.means)
+    efficient = inverse_root(S, selection.kept, eps) if spare else end.whiten
     by_sandwich = plan.steps == 1 or covariance == "sandwich"
     whiten = efficient if covariance == "updated" and not by_sandwich else end.whiten
     information = (whiten @ slopes).T @ (whiten @ slopes)
     factored = Jacobian.of(information, eps)
     insist(factored.full_rank, lambda: singular(setup, information))
     cov = (factored.inverse + factored.inverse.T) / 2 / n
+    bread = -factored.inverse @ slopes.T @ whiten.T @ whiten
     if by_sandwich:
-        cov = transformed(factored.inverse @ slopes.T @ whiten.T @ whiten, S / n, eps)
+        cov = transformed(bread, S / n, eps)
+    blind = _blind(plan, end, S / n, bread, factored)
 
     # A jump may have no size at the start.
-    ok = end.ok & factored.full_rank & smooth & _is_smooth(objective, end.theta)
+    ok = end.ok & confirmed & factored.full_rank & smooth & _is_smooth(objective, end.theta)
     j = n * xp.sum((end.whiten @ value) ** 2)
-    if not spare:
-        ok &= _is_root(objective, end)
-    elif plan.steps == 1:
+    tested = selection.kept.sum() - start.size
+    if possibly(tested == 0):
+        ok &= (tested > 0) | _is_root(objective, end, selection.kept)
+    if spare and plan.steps == 1:
         # What an efficient step would leave: this is χ² whatever W was.
         basis = xp.linalg.qr(efficient @ slopes, mode="complete")[0][:, start.size :]
         j = n * xp.sum((efficient @ value @ basis) ** 2)
@@ -153,16 +163,17 @@ def gmm(
 
     return GMM(
         theta=setup.layout.unflatten(result(in_float64(end.theta))),
-        cov=result(cov),
+        cov=result(blind.hide(cov)),
         n=n,
         df=xp.min(xp.array(counts)) - 1.0 if counts else None,
         n_clusters=counts,
         names=setup.names,
         correction=f"{'iterated' if plan.steps == 'iterate' else f'{plan.steps}-step'} GMM",
         lags=lags,
-        j_statistic=result(j if spare else 0.0),
-        j_df=spare,
-        j_pvalue=result(upper_tail(j, spare, None) if spare else np.nan),
+        remarks=selection.remarks() + blind.remarks(setup.names),
+        j_statistic=result(xp.where(tested > 0, j, 0)),
+        j_df=tested if known(tested) is None else int(tested),
+        j_pvalue=result(xp.where(tested > 0, upper_tail(j, tested, None), np.nan)),
         weight=result(end.whiten.T @ end.whiten),
         steps=end.steps,
     )
@@ -185,12 +196,27 @@ def _is_smooth(objective: Objective, theta: Array) -> PyTree:
     return ~jumps
 
 
-def _is_root(objective: Objective, end: State) -> Array:
+def _blind(plan: Plan, end: State, cov: Array, bread: Array, information: Jacobian) -> Blind:
+    """Which parameters rest on a single row or cluster. `cov` is that of ḡ."""
+    objective, means, dtype, eps = plan.objective, end.means, end.theta.dtype, epsilon(end.theta)
+    ways: list[Any] = [way for way in plan.groupings if len(way.ids) == 1]
+    rounding = 128 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(end.theta))
+    cov = cov if len(ways) == 1 else means.scatter / means.n
+    suspected = may_be_blind(cov, means.value, rounding, eps) | (len(ways) > 1)
+    rows = Influence(objective.equation, end.theta, on_device(bread, dtype), objective.mass)
+    suspects = [(way, suspected & (means.n > len(bread))) for way in ways or [None]]
+    return Probe(rows, *scales(information, dtype)).search(objective.source, suspects)
+
+
+def _is_root(objective: Objective, end: State, kept: Array) -> Array:
     """With no spare moments, a minimum above zero is no answer."""
-    check = judge(objective, end.means, end.theta, end.theta)
+    some, means = xp.argsort(~kept, stable=True)[: end.theta.size], end.means
+    means = means._replace(
+        value=means.value[some], jacobian=means.jacobian[some], scatter=means.scatter[some][:, some]
+    )
+    check = judge(objective, means, end.theta, end.theta)
     return insist(
-        (centred_residual(check, end.means.value) <= _ROOT)
-        | (abs(end.means.value) <= margin(check)).all(),
+        (centred_residual(check, means.value) <= _ROOT) | (abs(means.value) <= margin(check)).all(),
         lambda: ValueError(
             "There are as many moments as parameters, but their mean is not zero at the minimum "
             "that was found. There may be no root. If there is one, try another theta0."

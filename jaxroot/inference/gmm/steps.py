@@ -13,6 +13,7 @@ from jaxroot.equations.setup import Setup
 from jaxroot.inference import dependence
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.gmm.objective import Objective, measure_moments
+from jaxroot.inference.gmm.redundancy import Selection
 from jaxroot.inference.gmm.weighting import inverse_root
 from jaxroot.inference.rows import Influence, check_order
 from jaxroot.methods.newton import Newton
@@ -30,6 +31,7 @@ class State(NamedTuple):
     theta: Array
     means: Means  # of the moments, at θ
     whiten: Array  # the root of the W that gave θ
+    kept: Array  # the moments that it was not made to leave out
     steps: Any  # those that are finished: the default first one takes several rounds
     rounds: Array
     still: Array  # whether the last round left θ where it was
@@ -55,7 +57,8 @@ class Plan:
             return (state.steps > 1) & state.still & (self.steps == "iterate")
 
         zero, no = np.int32(0), np.False_
-        state = State(start, means, xp.eye(size, dtype=means.n.dtype), zero, zero, no, ~no)
+        identity = xp.eye(size, dtype=means.n.dtype)
+        state = State(start, means, identity, np.ones(size, bool), zero, zero, no, ~no)
         end = self.objective.driver.do_while(
             self._round, lambda s: s.ok & (s.steps < most) & ~settled(s), state
         )
@@ -78,16 +81,17 @@ class Plan:
             check_order(objective.source, rows, "`clusters`" if self.groupings else "`lags`")
         if not self.groupings:
             return means.n * dependence.of_rows(objective.source, rows, self.lags), ()
-        total, counts = dependence.of_clusters(objective.source, rows, self.groupings)
+        found = dependence.cluster_sums(objective.source, rows, self.groupings, apart=False)
+        total, counts = dependence.of_clusters(objective.source, self.groupings, found)
         return means.n * total, counts
 
     def _round(self, state: State) -> State:
         eps = epsilon(state.theta)
-        whiten = self.first
+        whiten, kept = self.first, Selection.of(state.means, eps).kept
         if whiten is None:
-            whiten = xp.diag(or_one(xp.diagonal(state.means.scatter)) ** -0.5)
+            whiten = xp.diag(or_one(xp.diagonal(state.means.scatter)) ** -0.5 * kept)
         if self.steps != 1 and possibly(state.steps > 0):
-            efficient = inverse_root(self.spread(state.theta, state.means)[0], eps)
+            efficient = inverse_root(self.spread(state.theta, state.means)[0], kept, eps)
             whiten = xp.where(state.steps > 0, efficient, whiten)
         theta, ok = self._minimise(state.theta, whiten)
         means = measure_moments(self.objective, theta)
@@ -100,7 +104,8 @@ class Plan:
         one_round = self.first is not None or len(whiten) == theta.size
         done = (state.steps > 0) | one_round | still | (state.rounds >= _SCALINGS)
         whiten = whiten.astype(state.whiten.dtype)
-        return State(theta, means, whiten, state.steps + done, state.rounds + 1, still, ok)
+        kept = kept | (state.steps == 0) & (self.first is not None)
+        return State(theta, means, whiten, kept, state.steps + done, state.rounds + 1, still, ok)
 
     def _minimise(self, start: Array, whiten: Array) -> tuple[Array, Array]:
         objective = replace(self.objective, whiten=whiten.astype(start.dtype))

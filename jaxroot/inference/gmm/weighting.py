@@ -24,16 +24,22 @@ def given_weight(weight: Array, size: int) -> PyTree:
     return xp.where(valid, xp.sqrt(xp.maximum(sizes, 0))[:, None] * axes.T * scale, np.nan)
 
 
-def inverse_root(S: Array, eps: float) -> PyTree:
-    """The root of S⁻¹, found from the correlations so that the moments' units do not matter."""
+def moment_names(size: int) -> list[str]:
+    return [f"moment {i}" for i in range(size)]
+
+
+def inverse_root(S: Array, kept: Array, eps: float) -> PyTree:
+    """The root of S⁻¹ for the `kept` moments, from correlations so that units do not matter."""
+    S = xp.where(kept & kept[:, None], S, np.eye(len(S), dtype=S.dtype))
     matrix, scale = correlations(S)
     sizes, axes = xp.linalg.eigh(xp.nan_to_num(matrix))
     flat = ~(sizes > 20 * eps * sizes[-1])
     if surely(flat.any()):
-        names = [f"moment {i}" for i in range(len(S))]
+        names = moment_names(len(S))
         raise ValueError(
             "The moments' covariance is not positive definite, so gives no weight: see "
-            f"{listed(names, np.sqrt(axes**2 @ flat))}. Drop moments that repeat others or never "
-            "vary. There must also be more rows, and more clusters, than moments."
+            f"{listed(names, np.sqrt(axes**2 @ flat))}. Drop moments that never vary. "
+            "There must also be more rows, and more clusters, than moments."
         )
-    return xp.where(flat.any() | ~xp.isfinite(S).all(), np.nan, (axes * sizes**-0.5).T / scale)
+    root = (axes * sizes**-0.5).T / scale * kept
+    return xp.where(flat.any() | ~xp.isfinite(S).all(), np.nan, root)

@@ -1,0 +1,169 @@
+"""A variance that the data cannot estimate is never a small number."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from problems import linear_H
+
+from jaxroot import Weighted, bootstrap, gmm, models, sandwich
+
+RNG = np.random.default_rng(0)
+ARM, AGE, NOISE = np.arange(120) % 2, RNG.normal(size=120), RNG.normal(size=120)
+Y = 1 + ARM + AGE + NOISE
+LEVELS = np.eye(3)[np.where(np.arange(120) == 7, 2, ARM)]  # one row has the last
+ARMS = np.column_stack([np.ones(120), ARM, AGE])
+
+
+def fit(X, y=Y):
+    return (X, y), np.linalg.lstsq(X, y)[0]
+
+
+def by_hand(X, ids, y=Y):
+    influences = (np.linalg.pinv(X) * (y - X @ np.linalg.lstsq(X, y)[0])).T
+    return np.linalg.norm(pd.DataFrame(influences).groupby(ids).sum(), axis=0)
+
+
+METHODS = {
+    "HC0": sandwich,
+    "HC1": lambda *given, **options: sandwich(*given, correction="HC1", **options),
+    "HC3": lambda *given, **options: sandwich(*given, correction="HC3", **options),
+    "multipliers": lambda *given, **options: bootstrap(*given, refit=False, **options),
+    "gmm": gmm,
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_two_clusters_that_are_the_two_arms(method):
+    found = METHODS[method](linear_H, *fit(ARMS), clusters=ARM)
+    assert np.isnan(found.stderr).tolist() == np.isnan(found.pvalue).tolist() == [True, True, False]
+    assert "theta[0], theta[1] cannot be estimated" in found.summary()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_level_that_one_row_has(method):
+    found = METHODS[method](linear_H, *fit(LEVELS))
+    assert np.isnan(found.stderr[2]) and "Row 7 has leverage 1" in found.summary()
+    np.testing.assert_allclose(found.stderr[:2], by_hand(LEVELS, np.arange(120))[:2], 0.06)
+
+
+def test_refits_do_not_vary_that_level_either():
+    with pytest.warns(UserWarning, match="refits found no root"):
+        found = bootstrap(linear_H, *fit(LEVELS), draws=24)
+    assert np.isnan(found.stderr).tolist() == [False, False, True]
+    assert np.isnan(found.percentile_interval()[0]).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(("unit", "shift"), [(1, 0), (1e-9, 0), (1e9, 0), (1, 1e9)])
+def test_units_and_a_rough_root_do_not_hide_it(unit, shift):
+    data, theta = fit(LEVELS * [1, 1, unit], Y + shift)
+    for options in ({}, {"lags": 2}, {"clusters": (np.arange(120) // 4, np.arange(120) % 15)}):
+        for nudge in (0, 1e-3):
+            found = sandwich(linear_H, data, theta + nudge / np.array([1, 1, unit]), **options)
+            assert np.isnan(found.stderr).tolist() == [False, False, True]
+
+
+def test_what_does_not_use_it_keeps_its_error():
+    X = np.column_stack([np.ones(120), LEVELS[:, :2]])  # the lone row is the base level
+    expected = np.hypot(*by_hand(LEVELS, np.arange(120))[:2])
+    assert np.isnan(sandwich(linear_H, *fit(X)).stderr).all()
+    found = sandwich(linear_H, *fit(X), contrasts=[[0, 1, -1], [0, 1, 0]])
+    np.testing.assert_allclose(found.stderr, [expected, np.nan])
+    found = sandwich(linear_H, *fit(LEVELS))
+    np.testing.assert_allclose(found.delta(jnp.diff).stderr, [expected, np.nan])
+    assert found.wald([[1, -1, 0]]).statistic == pytest.approx(
+        (np.diff(found.theta)[0] / expected) ** 2
+    )
+    assert np.isnan(found.wald().pvalue)
+
+
+def test_an_effect_for_each_cluster_leaves_the_slope():
+    ids = np.arange(120) // 10
+    X = np.column_stack([AGE + 1e5, np.eye(12)[ids]])  # which needs the orthogonal basis
+    found = sandwich(models.least_squares(), *fit(X), clusters=ids)
+    np.testing.assert_allclose(found.stderr, [by_hand(X, ids)[0], *[np.nan] * 12], 1e-6)
+
+
+def test_a_variance_that_is_truly_zero_or_known_stays():
+    assert np.all(sandwich(linear_H, *fit(ARMS, ARMS @ [1, 2, 3])).stderr < 1e-12)
+    data, theta = fit(LEVELS)
+    assert sandwich(linear_H, Weighted(data, frequency=np.full(120, 2)), theta).stderr[2] < 1e-12
+    found = sandwich(models.least_squares(), data, theta, correction="model")
+    assert found.stderr[2] == pytest.approx(np.linalg.norm(Y - LEVELS @ theta) / 117**0.5)
+
+
+def test_under_jit_in_float32(float32):
+    @jax.jit
+    def errors(data, theta, ids):
+        return [sandwich(linear_H, data, theta, clusters=c).stderr for c in (None, ids)]
+
+    rows, ids = np.arange(120), np.arange(120) // 4
+    expected = [by_hand(LEVELS, c) * [1, 1, np.nan] for c in (rows, ids)]
+    np.testing.assert_allclose(errors(*fit(LEVELS), ids), expected, 1e-4)
+    expected = by_hand(ARMS, rows), by_hand(ARMS, ARM) * [np.nan, np.nan, 1]
+    np.testing.assert_allclose(errors(*fit(ARMS), ARM), expected, 1e-3)
+
+
+def test_a_quantile_with_too_few_rows_beyond_it():
+    def H(row, theta):
+        return row[1] - (row[0] <= theta)
+
+    def at(tau):
+        return (x, np.full(500, tau)), np.quantile(x, tau, method="inverted_cdf")
+
+    x = np.random.default_rng(0).normal(size=500)
+    for tau in (0.001, 0.999):
+        with pytest.warns(UserWarning, match="Too few rows lie beyond"):
+            sandwich(H, *at(tau))
+    with pytest.warns(UserWarning, match="Too few rows lie beyond"):
+        bootstrap(H, *at(0.001), refit=False)
+    traced = jax.jit(
+        lambda x: sandwich(models.quantile(0.001), (x[:, None] ** 0, x), x.min()[None])
+    )
+    assert np.isnan(traced(x).stderr)
+
+
+DAYS = pd.date_range("2020-01-01", periods=120)
+SHUFFLED = RNG.permutation(120)
+
+
+def with_lags(method, index):
+    (X, y), theta = fit(ARMS)
+    return method(linear_H, Weighted((X, pd.Series(y, index)), sampling=1 + 0 * y), theta, lags=2)
+
+
+@pytest.mark.parametrize("method", [sandwich, gmm])
+@pytest.mark.parametrize(
+    ("index", "cure"),
+    [
+        (DAYS[SHUFFLED], "sort_index"),
+        (DAYS.to_period()[SHUFFLED], "sort_index"),
+        (pd.Index(DAYS.date[SHUFFLED]), "sort_index"),
+        (pd.Index(np.tile(np.arange(2000, 2012), 10), name="year"), "sort_index"),
+        (pd.MultiIndex.from_product([range(10), range(12)], names=["firm", "year"]), "clusters="),
+    ],
+)
+def test_lags_need_one_series_in_order(method, index, cure):
+    with pytest.raises(ValueError, match=cure):
+        with_lags(method, index)
+
+
+def test_lags_accept_an_index_that_shows_no_disorder():
+    expected = sandwich(linear_H, *fit(ARMS), lags=2).cov
+    for index in (DAYS, DAYS[::-1], SHUFFLED, pd.MultiIndex.from_product([["a"], DAYS])):
+        np.testing.assert_allclose(with_lags(sandwich, index).cov, expected)
+
+
+def test_arrow_clusters():
+    ids, names = np.arange(120) // 4, [f"g{i % 15}" for i in range(120)]
+    column = pa.chunked_array([names[:50], names[50:]]).dictionary_encode()
+    for clusters in (column, pa.table({"firm": column})):
+        found = sandwich(linear_H, *fit(ARMS), clusters=clusters)
+        np.testing.assert_allclose(found.stderr, by_hand(ARMS, np.array(names)))
+    both = sandwich(linear_H, *fit(ARMS), clusters=pa.table({"a": ids, "b": column}))
+    np.testing.assert_allclose(both.cov, sandwich(linear_H, *fit(ARMS), clusters=(ids, names)).cov)
+    missing = pa.chunked_array([[*names[:3], None, *names[4:]]]).dictionary_encode()
+    with pytest.raises(ValueError, match="None in row 3"):
+        sandwich(linear_H, *fit(ARMS), clusters=pa.table({"firm": missing}))
