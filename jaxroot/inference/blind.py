@@ -85,12 +85,12 @@ class Probe:
         """Look at the rows (None) or the clusters that are flagged. The results are readout·θ."""
         probe, source, readout = frozen((self, source, readout))
         size = len(self.units if readout is None else readout)
-        touched, found, culprit = np.zeros(size, bool), np.False_, ""
+        touched, found, culprit = Blind(np.zeros(size, bool))
         for grouping, suspected in suspects:
             look = functools.partial(probe._look, source, grouping, readout)
             more, first = when(suspected, look, (np.zeros(size, bool), np.int32(-1)))
             if known(first) is not None and first >= 0 and not culprit:
-                culprit = f"Cluster {grouping.label(first)}" if grouping else f"Row {first}"
+                culprit = f"Cluster {grouping.label(int(first))}" if grouping else f"Row {first}"
             touched, found = touched | more, found | (first >= 0)
         return Blind(touched, found, culprit)
 

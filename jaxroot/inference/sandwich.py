@@ -152,7 +152,8 @@ def blind_at(
 ) -> Blind:
     """Which entries of θ, or of chosen·θ, rest on a single row or cluster."""
     problem, means, eps = root.problem, root.means, epsilon(root.theta)
-    if problem.diagonal or problem.structure.unique:  # a penalty holds every leverage below 1
+    # A wide problem has no A⁻¹ to find leverages by, and a penalty holds them all below 1.
+    if problem.diagonal or problem.structure.unique:
         return Blind()
     inverse, rounding = root.jacobian.inverse, margin(root.check)
     suspects: list[tuple[Grouping | None, Array]] = [

@@ -23,6 +23,7 @@ from jaxroot.equations.problem import Problem
 # A histogram of |gap|/unit, with this many bins to each doubling.
 _PER_OCTAVE, _OCTAVES = 8, 64
 _BINS = 2 * _OCTAVES * _PER_OCTAVE
+_FEWEST_IN_PEAK = 20  # rows: with fewer, a narrow window adds more noise than it removes bias
 
 
 def barrier(u: Array) -> Array:
@@ -110,8 +111,8 @@ def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
     # With a flat density, a quarter of the window's rows lie within a quarter of its reach.
     # `reach` is the end of a bin, so the distances are taken just inside theirs.
     inner, outer = (n * (spread.share_within(part * reach) - tied) for part in (0.24, 0.96))
-    peaked = inner - outer / 4 > 2 * xp.sqrt(outer * 3 / 16)
-    narrow = xp.clip(1.5 * xp.sqrt(spread.on * (1 - spread.on) / n), 8 / n, window)
+    narrow = xp.minimum(1.5 * xp.sqrt(spread.on * (1 - spread.on) / n), window)
+    peaked = (inner - outer / 4 > 2 * xp.sqrt(outer * 3 / 16)) & (n * narrow >= _FEWEST_IN_PEAK)
     reach = xp.where(peaked, spread.quantile(xp.minimum(tied + narrow, 0.95)), reach)
     return 0.7 * reach, tied > 3 * size / n + window / 2
 
