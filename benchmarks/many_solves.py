@@ -21,7 +21,7 @@ def megabytes_after(solves: int) -> list[float]:
 
 
 def run(quick: bool) -> list[dict]:
-    solves = 4 if quick else 1000
+    solves = 4 if quick else 400
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         halfway, end = pool.submit(megabytes_after, solves).result()
     return [{"solves": solves, "peak MB halfway": halfway, "peak MB at the end": end}]

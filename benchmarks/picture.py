@@ -9,35 +9,27 @@ from benchmarks import RESULTS
 
 PICTURE = Path(__file__).parents[1] / "docs" / "speed.png"
 
-# label: (benchmark, text that marks its rows)
-RACES = {
-    "your own H + sandwich, vs delicatessen": ("by_hand", "delicatessen"),
-    "your own H, vs optimistix": ("by_hand", "optimistix"),
-    "your own H + sandwich, vs statsmodels": ("by_hand", "statsmodels"),
-    "softmax, vs scikit-learn": ("dense", "softmax"),
-    "Poisson, vs scikit-learn or glum": ("dense", "poisson"),
-    "logistic, vs scikit-learn or glum": ("dense", "logistic"),
-    "an SGD epoch, vs scikit-learn": ("sgd_epoch", "scikit-learn"),
-    "sparse logistic, vs LIBLINEAR": ("sparse", "LIBLINEAR"),
-    "least squares, vs NumPy": ("dense", "least squares"),
-}
-
 
 def main() -> None:
-    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    saved = json.loads((RESULTS / "first_call.json").read_text())
+    if saved["quick"]:
+        raise SystemExit("The results are from --quick, so are not figures.")
+    rows = [row for row in reversed(saved["rows"]) if "job" in row]
+    labels = [f"{row['job']}, {row['shape']}" for row in rows]
+    figure = Figure(figsize=(7.5, 3.6), layout="constrained")
     ax = figure.add_subplot(xscale="log")
-    for label, (name, mark) in reversed(RACES.items()):
-        saved = json.loads((RESULTS / f"{name}.json").read_text())
-        if saved["quick"]:
-            raise SystemExit(f"The results of {name} are from --quick, so are not figures.")
-        speedups = [row["speedup"] for row in saved["rows"] if mark in str(row)]
-        ax.plot(speedups, [label] * len(speedups), "C0o", alpha=0.7)
-    ticks = [0.5, 1, 2, 5, 10, 20, 50, 100]
-    ax.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
-    ax.set_xticks([], minor=True)
-    ax.axvline(1, color="0.3")
+    marks = {
+        "first s": ("jaxroot, first call", "C0o"),
+        "other rows s": ("jaxroot, then on other rows", "C0."),
+        "peer s": ("the peer", "C1x"),
+    }
+    for column, (name, mark) in marks.items():
+        ax.plot([row[column] for row in rows], labels, mark, label=name)
+    ticks = [0.01, 0.1, 1, 10]
+    ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     ax.grid(color="0.92")
-    ax.set_xlabel(f"peer's time over jaxroot's, a dot for each case ({saved['machine']['cpu']})")
+    ax.legend(loc="upper right")
+    ax.set_xlabel("seconds on two CPU cores, compilation included")
     figure.savefig(PICTURE, dpi=110)
 
 

@@ -24,7 +24,8 @@ T = TypeVar("T")
 _LEAST_WORK = 2**19  # numbers for each thread: less does not repay starting it
 _MOST_THREADS = 16  # more cannot read memory any faster
 
-_enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # type: ignore[attr-defined]  # before jax 0.8
+# Before jax 0.8 it is experimental.
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # type: ignore[attr-defined]
 _lock = threading.Lock()
 _limits: list[Any] = []  # an entry for each caller of `one_blas_thread`
 
