@@ -4,15 +4,18 @@ import functools
 import math
 import textwrap
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_choice, check_count, refuse_wide
 from jaxroot.core.control import Driver
+from jaxroot.core.layout import Layout
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
 from jaxroot.core.programs import precisely
 from jaxroot.data.slab import weigh
@@ -59,6 +62,8 @@ def stability(
     Q = flat_Q(Q, setup.layout)
     if setup.given(Q).problem.driver is Driver.TRACED:
         raise TypeError("stability works on the host, so cannot run under jit, vmap or grad.")
+    if not setup.problem.diagonal:  # predictions of SGD read the data after this call returns
+        setup = replace(setup, problem=jax.tree.map(_copied, setup.problem))
     problem = differentiable(setup.problem, setup.theta)
     if problem.diagonal:
         linear, (values, error, symmetric) = None, extremes(setup, problem, Q)
@@ -67,7 +72,8 @@ def stability(
         values, error, symmetric = linear.eigenvalues(), 0.0, linear.symmetric
     values = values[np.lexsort((-values.imag, -values.real))]
     values = values if values.imag.any() else values.real
-    report = Stability(values, error, symmetric and Q is None, setup, problem, linear)
+    described = setup.layout, setup.names, setup.problem.source.rows
+    report = Stability(values, error, symmetric and Q is None, linear, *described, setup, problem)
     if report.verdict == "unresolved" or (report.stable and error > _ROUGH):
         warnings.warn(report._explanation(), stacklevel=3)
     return report
@@ -77,6 +83,9 @@ def stability(
 class Stability:
     """What `stability` found. Print it for a report. Matrices follow `ravel_pytree` order.
 
+    It holds a copy of data that is in memory, to predict SGD from. A pickle holds neither the data
+    nor H, so gives everything but those predictions.
+
     Attributes:
         eigenvalues: Those of QA, the rightmost first; complex only if some are. Above 4,096
             parameters, only the extreme ones that decide the steps.
@@ -85,9 +94,12 @@ class Stability:
     eigenvalues: np.ndarray
     _error: float
     _descent: bool  # the recursion is plain gradient descent on some function
-    _setup: Setup
-    _problem: Problem
     _linear: Linearised | None
+    _layout: Layout
+    _names: Sequence[str]
+    _rows: int | None
+    _setup: Setup | None
+    _problem: Problem | None
 
     @property
     def jacobian(self) -> np.ndarray:
@@ -181,7 +193,7 @@ class Stability:
 
         Averaging does not remove it. It is zero if H is linear in θ.
         """
-        step, layout = self._per_sample(step, batch_size, reduction), self._setup.layout
+        step, layout = self._per_sample(step, batch_size, reduction), self._layout
         return layout.unflatten(self._noise.bias(step, batch_size).astype(layout.dtype))
 
     @property
@@ -207,9 +219,18 @@ class Stability:
 
     def solver_costs(self, eps: float) -> costs.SolverCosts:
         """`jaxroot.theory.solver_costs` for this data's rows, parameters and condition number."""
-        (L, lam), problem = self.curvature, self._setup.problem
-        rows = problem.source.rows or math.ceil(float(problem.source.total(weigh)[0]))
-        return costs.solver_costs(rows, problem.size, L / lam, eps)
+        L, lam = self.curvature
+        rows = self._rows or math.ceil(float(self._with_data()[0].problem.source.total(weigh)[0]))
+        return costs.solver_costs(rows, self._layout.size, L / lam, eps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(replace(self, _setup=None, _problem=None))
+
+    def __copy__(self) -> "Stability":
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stability":
+        return replace(self, eigenvalues=self.eigenvalues.copy())
 
     def __repr__(self) -> str:
         title = "eigenvalues of QA" if self._linear else "extreme eigenvalues"
@@ -240,7 +261,7 @@ class Stability:
                 "evens out the scales."
             )
         if linear and not linear.full_rank:
-            names = listed(self._setup.names, np.linalg.norm(linear.null_space(), axis=0))
+            names = listed(self._names, np.linalg.norm(linear.null_space(), axis=0))
             advice = f"The equations do not determine {names}, which no Q can repair."
         elif np.any(values == 0):
             advice = "Some direction of θ is not determined, which no Q can repair."
@@ -258,7 +279,15 @@ class Stability:
     @functools.cached_property
     def _noise(self) -> Noise:
         linear = self._matrices("Predicting SGD")
-        return Noise(self._setup, self._problem, linear, self.eigenvalues)
+        return Noise(*self._with_data(), linear, self.eigenvalues)
+
+    def _with_data(self) -> tuple[Setup, Problem]:
+        if self._setup is None or self._problem is None:
+            raise ValueError(
+                "This reads the data, which a pickled Stability does not hold. Call "
+                "`jaxroot.stability` again."
+            )
+        return self._setup, self._problem
 
     def _per_sample(self, step: float, batch_size: int, reduction: str) -> float:
         """A step at which SGD settles, as it would be for a summed batch."""
@@ -276,11 +305,16 @@ class Stability:
             raise ValueError(f"{consequence}. {self._explanation()}")
 
     def _matrices(self, what: str) -> Linearised:
-        layout = self._setup.layout
+        layout = self._layout
         instead = "The extreme `eigenvalues`, `max_step`, `best_step` and `rate` need none."
         refuse_wide(layout.size, layout.dtype, what, instead)
         assert self._linear is not None
         return self._linear
+
+
+def _copied(leaf: Any) -> Any:
+    """Arrays, and rows in memory. A Stream is read afresh on each pass, as it is everywhere."""
+    return leaf.copy() if hasattr(leaf, "copy") else leaf
 
 
 def _divisor(batch_size: int, reduction: str) -> int:
