@@ -82,7 +82,8 @@ FRAMES = {
     "mixed": mixed,
     "nullable": mixed.convert_dtypes(),
     "arrow-backed": mixed.convert_dtypes(dtype_backend="pyarrow"),
-    "categorical numbers": frame.astype({"urban": "category"}),
+    "categorical flags": mixed.astype({"urban": "category"}),
+    "dictionary": pa.table({name: pa.array(frame[name]).dictionary_encode() for name in NAMES}),
     "polars": polars,
     "arrow": pa.Table.from_pandas(mixed),
     **{
@@ -114,7 +115,8 @@ def holed(column, dtype=None):
     [
         (frame.assign(pay=holed(y)), "row 7, column 'pay'"),
         (frame.assign(pay=holed(y, "Int64")), "row 7, column 'pay'"),
-        (frame.assign(urban=holed(y > 99, "boolean")), "'urban'.*missing.*row 7"),
+        (frame.assign(urban=holed(y > 99, "boolean")), "row 7, column 'urban'"),
+        (frame.astype({"urban": "category"}), "'urban'.*categorical"),
         (frame.assign(pay="12"), "'pay'.*text"),
         (frame.assign(pay=pd.Categorical(["a", "b"] * 20)), "'pay'.*text"),
         (frame.assign(pay=pd.Timestamp("2020-01-01")), "'pay'.*datetime"),
@@ -148,7 +150,7 @@ def test_faults_in_a_series_name_it():
     ("weights", "message"),
     [
         (holed(y, "Int64"), "nan in row 7"),
-        (holed(y > 99, "boolean"), "missing.*row 7"),
+        (holed(y > 99, "boolean"), "nan in row 7"),
         (["1"] * 40, "text"),
         (np.zeros(40), "weight of zero"),
         (y[1:], "39 rows"),

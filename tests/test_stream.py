@@ -282,7 +282,7 @@ def test_stream_under_jit_is_refused():
 
 
 def test_memory_mapped_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxroot.data.io.files._BATCH_NUMBERS", 1000)
+    monkeypatch.setattr("jaxroot.data.io.files.BATCH_NUMBERS", 1000)
     np.save(tmp_path / "X.npy", X)
     np.save(tmp_path / "y.npy", y)
     stream = Stream.from_arrays((np.load(tmp_path / "X.npy", mmap_mode="r"), tmp_path / "y.npy"))
@@ -327,7 +327,7 @@ def test_parquet_files_folders_and_list_columns(tmp_path):
     [
         ("absent", "no column 'absent'"),
         ("text", "'text' of data holds text in row 0"),
-        ("flag", "'flag' of data holds a missing .* in row 1"),
+        ("flag", "nan in row 1, column 'flag'"),
         ("day", "'day' .* not real numbers"),
         ("ragged", "'ragged' holds lists that"),
     ],
@@ -337,4 +337,5 @@ def test_parquet_faults_name_the_column(tmp_path, column, message):
     table = {"x": [1.0, 2], "text": ["1", "2"], "flag": [True, None], "ragged": [[1], [1, 2]]}
     pq.write_table(pa.table(table | {"day": days}), tmp_path / "t.parquet")
     with pytest.raises((TypeError, ValueError), match=message):
-        source_of(Stream.from_parquet(tmp_path / "t.parquet", ["x", column]))
+        stream = Stream.from_parquet(tmp_path / "t.parquet", ["x", column])
+        jaxroot.solve(lambda x, theta: x - theta, stream, np.zeros(2))

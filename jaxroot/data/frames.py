@@ -1,5 +1,6 @@
 """Data frames, design matrices and Arrow tables, recognised by their attributes alone."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,29 +23,62 @@ class Named:
 
 
 def column_names(leaf: PyTree) -> tuple[str, ...] | None:
-    for holder in (getattr(leaf, "model_spec", None), getattr(leaf, "design_info", None), leaf):
-        if (names := getattr(holder, "column_names", None)) is not None:  # formulaic, patsy, Arrow
+    for holder in (_attribute(leaf, "model_spec"), _attribute(leaf, "design_info"), leaf):
+        if (names := _attribute(holder, "column_names")) is not None:  # formulaic, patsy, Arrow
             return tuple(map(str, names))
-    if hasattr(leaf, "columns"):
-        return tuple(map(str, leaf.columns))
+    if (names := _attribute(leaf, "columns")) is not None:
+        return tuple(map(str, names))
     return (name,) if isinstance(name := getattr(leaf, "name", None), str) and name else None
 
 
+def _attribute(holder: Any, name: str) -> Any:
+    """Not a column or a row of that name, which pandas offers as an attribute too."""
+    return None if inspect.getattr_static(holder, name, None) is None else getattr(holder, name)
+
+
 def frame_values(leaf: PyTree, label: str) -> PyTree:
-    """A frame as a matrix, and anything else as it is.
+    """A frame as a matrix, a column as a vector, and anything else as it is.
 
     Left to themselves, frames of mixed types turn into Python objects, or dates into numbers.
     """
-    if not hasattr(leaf, "columns") or not hasattr(leaf, "shape") or not leaf.shape[1]:
-        return leaf
+    if _attribute(leaf, "columns") is None or not hasattr(leaf, "shape") or not leaf.shape[1]:
+        return column_values(leaf) if hasattr(leaf, "to_numpy") else leaf
     if hasattr(leaf, "iloc"):
         (dtype, *others) = set(leaf.dtypes)
         if not others and isinstance(dtype, np.dtype) and dtype.kind in "biuf":
             return leaf  # which needs no copy
-        columns = [column for _, column in leaf.items()]
+        columns = [_unless_coded(column, label) for _, column in leaf.items()]
     else:
         columns = [leaf[name] for name in column_names(leaf) or ()]
-    return side_by_side([np.asarray(c) for c in columns], column_names(leaf) or (), label)
+    return side_by_side(list(map(column_values, columns)), column_names(leaf) or (), label)
+
+
+def column_values(column: Any) -> np.ndarray:
+    """A column of pandas, polars or Arrow, with NaN for each missing number, flag or label."""
+    if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):
+        column = getattr(column, "array", column).__arrow_array__()
+    if hasattr(kind := _attribute(column, "type"), "index_type"):
+        column = column.cast(kind.value_type)  # Arrow's own conversion gives nulls a category
+    values = np.asarray(column)
+    if values.dtype != object:
+        return values
+    kinds = set(map(type, values.flat))
+    if not (nulls := {kind for kind in kinds if kind.__name__ in ("NoneType", "NAType")}):
+        return values
+    missing = np.reshape([type(value) in nulls for value in values.flat], values.shape)
+    values = np.where(missing, np.nan, values)
+    return values.astype(jnp.result_type(float)) if kinds - nulls <= {bool, np.bool_} else values
+
+
+def _unless_coded(column: Any, label: str) -> Any:
+    levels = getattr(column.dtype, "categories", None)
+    if levels is not None and levels.dtype.kind in "iuf":
+        raise TypeError(
+            f"Column {column.name!r} of {label} is categorical, so its numbers are only labels. "
+            "Give each level a column, with pandas.get_dummies or a formula; or to use them as "
+            "numbers, call `.astype(float)`."
+        )
+    return column
 
 
 def side_by_side(columns: list[np.ndarray], names: Sequence[str], label: str) -> np.ndarray:

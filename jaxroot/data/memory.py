@@ -89,6 +89,9 @@ class Arrays(Rows):
     def subset(self, index: Array) -> "Arrays":
         return Arrays(self.arrays[index], self.dtype, self._room)
 
+    def copy(self) -> "Arrays":
+        return Arrays(self.arrays.copy(), self.dtype, self._room)
+
     def capacity(self, least: int) -> int:
         return max(slab_rows(self.arrays) if on_cpu() else min(self._size, _TAKEN), least)
 

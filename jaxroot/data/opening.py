@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import DType, PyTree, xp
+from jaxroot.core.arrays import DType, PyTree
 from jaxroot.core.control import Driver, insist, known
 from jaxroot.data.io.reader import FRESH, Reader, differ
 from jaxroot.data.memory import Arrays, Whole, place
@@ -49,11 +49,9 @@ def open_data(data: PyTree, prepare: Prepare, mesh: Mesh | None = None) -> Opene
     first, place = _read(data, prepare, mesh, whole=True)
     if first is None:
         raise _no_rows(data)
-    weights = [w for w in (first.count, first.sampling) if w is not None]
-    if weights and not isinstance(data, Stream):
-        counted = xp.any(xp.all(xp.stack(weights), axis=0))
-        insist(counted, lambda: ValueError("Every row has a weight of zero."))
-    return Opened(first.schema, place, (first.leaves, weights))
+    if first.count is not None and not isinstance(data, Stream):
+        insist(first.count.any(), lambda: ValueError("Every row has a weight of zero."))
+    return Opened(first.schema, place, (first.leaves, first.count, first.sampling))
 
 
 def _read(
@@ -142,5 +140,5 @@ def _mesh_of(data: PyTree) -> Mesh | None:
 
 def _no_rows(data: PyTree) -> ValueError:
     if isinstance(data, Stream):
-        return ValueError(f"The Stream is empty: it has no rows. {FRESH}")
+        return ValueError(f"The Stream is empty: it has no rows with any weight. {FRESH}")
     return ValueError("The data has no rows.")

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from jaxroot.core.arrays import PyTree
-from jaxroot.data.io import files
+from jaxroot.data.io import files, parquet
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +50,11 @@ class Stream:
         `columns` has the structure of the data, with a name for each vector and a list of names
         for each matrix: `(["age", "income"], "bought")` gives batches `(X, y)`. It may be
         `Weighted(columns, frequency="name")`. A column of equal-length lists is a matrix too.
+
+        A folder is read in natural order (part.2 before part.10), and a list in its own. Folders
+        named like `year=2020` give their files a column.
         """
-        return cls(files.parquet_batches(path, columns))
+        return cls(parquet.parquet_batches(path, columns))
 
     @classmethod
     def from_libsvm(

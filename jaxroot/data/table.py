@@ -15,6 +15,7 @@ import scipy
 from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, insist, known, on_host, surely
+from jaxroot.data.absent import has_weight, overwritten, stand_in
 from jaxroot.data.frames import check_same_index, column_names, frame_values
 from jaxroot.data.weighted import Weighted
 
@@ -28,6 +29,7 @@ class Schema:
     sparse: tuple[bool, ...]
     labels: tuple[str, ...]
     columns: tuple[tuple[str, ...] | None, ...]
+    weights: tuple[str, ...] = ()  # the kinds that were given
 
     @property
     def row(self) -> PyTree:
@@ -39,7 +41,7 @@ class Table:
     """Rows that are not yet on a device. Leaves are NumPy, CSR or JAX arrays."""
 
     leaves: list[Array]
-    count: Array
+    count: Array  # zero for a row that has a weight of zero, of either kind
     sampling: Array
     schema: Schema = None  # type: ignore[assignment]
 
@@ -96,7 +98,56 @@ def read_table(
     n = arrays[0].shape[0]
     for array, label in zip(arrays, labels, strict=True):
         check_length(array, label, n, labels[0])
-    if n:
+    count, sampling = _read_weights(weights, n)
+    present = np.True_ if count is None else has_weight(count)
+    index = None
+    if surely(present.any() & ~present.all()):
+        index = np.where(present, np.arange(n), stand_in(arrays, np.flatnonzero(present)))
+    arrays = [_without_absent(array, present, index) for array in arrays]
+    try:
+        leaves = _prepared(arrays, tree, prepare, labels, columns, warn)
+    except RowError as error:
+        before, row, after = error.args
+        error.args = before, row if index is None else index[row], after  # the row, not its copy
+        raise
+    if known(present) is None:  # concrete arrays were left for the model to check
+        leaves = [
+            leaf
+            if known(leaf) is None or scipy.sparse.issparse(leaf)
+            else overwritten(leaf, present)
+            for leaf in leaves
+        ]
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], row_dtype(leaf.dtype)) for leaf in leaves)
+    sparse = tuple(scipy.sparse.issparse(leaf) for leaf in leaves)
+    kinds = tuple(kind for kind in ("frequency", "sampling") if getattr(weights, kind) is not None)
+    return Table(leaves, count, sampling, Schema(tree, shapes, sparse, labels, columns, kinds))
+
+
+def weightless_rows(data: PyTree) -> int:
+    """How many rows `data` has if every one has a weight of zero, and otherwise 0."""
+    if not isinstance(data, Weighted):
+        return 0
+    first = jax.tree.leaves(data.data, is_leaf=_is_one_array)[:1]
+    shape = getattr(first[0], "shape", None) or np.shape(first[0]) if first else ()
+    count = _read_weights(data, shape[0])[0] if shape else None
+    return len(count) if count is not None and surely(~count.any()) else 0
+
+
+def _without_absent(array: Array, present: Array, index: np.ndarray | None) -> Array:
+    if known(array) is None:
+        return array if surely(present.all()) else overwritten(array, present)
+    return array if index is None else _rows_of(on_host(array), index)
+
+
+def _prepared(
+    arrays: list[Array],
+    tree: Any,
+    prepare: Callable[[PyTree], PyTree],
+    labels: tuple[str, ...],
+    columns: tuple[tuple[str, ...] | None, ...],
+    warn: bool,
+) -> list[Array]:
+    if arrays[0].shape[0]:
         arrays = tree.flatten_up_to(prepare(tree.unflatten(arrays)))
     else:  # the types of an empty batch mean nothing
         arrays = [np.empty(array.shape, np.float32) for array in arrays]
@@ -104,17 +155,9 @@ def read_table(
         warnings.warn(
             "float64 data is cut to float32. To keep its precision, first call "
             'jax.config.update("jax_enable_x64", True); to accept this, pass float32.',
-            stacklevel=2,
+            stacklevel=3,
         )
-    leaves = [_numeric(*described) for described in zip(arrays, labels, columns, strict=True)]
-    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], row_dtype(leaf.dtype)) for leaf in leaves)
-    sparse = tuple(scipy.sparse.issparse(leaf) for leaf in leaves)
-    return Table(
-        leaves,
-        count=_weights(weights.frequency, "frequency", n),
-        sampling=_weights(weights.sampling, "sampling", n),
-        schema=Schema(tree, shapes, sparse, labels, columns),
-    )
+    return [_numeric(*described) for described in zip(arrays, labels, columns, strict=True)]
 
 
 def row_dtype(stored: DType) -> PyTree:
@@ -137,7 +180,7 @@ def is_typed_out(value: PyTree) -> bool:
 
 def as_array(leaf: PyTree, label: str) -> PyTree:
     leaf = getattr(leaf, "__wrapped__", leaf)  # formulaic's matrices are proxies
-    if hasattr(leaf, "nse"):
+    if _is_jax_sparse(leaf):
         raise TypeError(f"{label} is a JAX sparse array. Pass a SciPy sparse matrix instead.")
     if scipy.sparse.issparse(leaf) and leaf.ndim > 1:
         return _as_csr(leaf, label)
@@ -160,7 +203,11 @@ def as_array(leaf: PyTree, label: str) -> PyTree:
 
 
 def _is_one_array(value: PyTree) -> bool:
-    return is_typed_out(value) or hasattr(value, "nse")  # JAX's sparse arrays are pytrees
+    return is_typed_out(value) or _is_jax_sparse(value)  # those are pytrees
+
+
+def _is_jax_sparse(value: PyTree) -> bool:
+    return hasattr(type(value), "nse")  # a frame has its columns as attributes, but its type not
 
 
 def _as_csr(leaf: PyTree, label: str) -> PyTree:
@@ -241,6 +288,16 @@ def _floats(column: np.ndarray, what: str) -> np.ndarray:
             fault = "text" if isinstance(value, str) else "a missing or non-numeric value"
             raise RowError(f"{what} holds {fault}", row, f": {value!r}.")
     return column.astype(float)
+
+
+def _read_weights(data: Weighted, n: int) -> tuple[Array, Array]:
+    """Each row's count and sampling weight."""
+    count = _weights(data.frequency, "frequency", n)
+    sampling = _weights(data.sampling, "sampling", n)
+    if sampling is None:
+        return count, None
+    sampled = has_weight(sampling).astype(sampling.dtype)
+    return sampled if count is None else count * sampled, sampling
 
 
 def _weights(weights: Array, kind: str, n: int) -> PyTree:

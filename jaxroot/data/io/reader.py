@@ -12,7 +12,8 @@ import scipy
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import RowError
-from jaxroot.data.table import Schema, Table, read_table
+from jaxroot.data.absent import stand_in
+from jaxroot.data.table import Schema, Table, read_table, weightless_rows
 
 FRESH = "`make_batches` must return a fresh iterable on each call, not one that has been used."
 # How many rows are kept for each vector, each with a least value that no other batch had.
@@ -27,7 +28,7 @@ class Reader:
 
     def __init__(self, batches: Iterable[Any], prepare: Callable[[PyTree], PyTree]) -> None:
         self._batches, self._prepare = batches, prepare
-        self.sample: Table | None = None  # the first row; None if there is none
+        self.sample: Table | None = None  # a row of the first batch; None if there is none
         self._witnesses: dict[tuple[int, Any], Any] = {}
         tables = self._read()
         first = next(tables, None)
@@ -40,16 +41,21 @@ class Reader:
 
     def _read(self) -> Generator[Table, None, None]:
         seen, batches = 0, iter(self._batches)
+        waiting: list[int] = []  # batches with no weight, until there is a row to fill them with
         with contextlib.ExitStack() as stack:
             if isinstance(batches, Generator):
                 stack.callback(batches.close)  # now, not when a traceback lets go of it
             for number, batch in enumerate(batches):
                 try:
-                    table = self._checked(batch)
+                    absent = weightless_rows(batch)
+                    table = None if absent else self._checked(batch)
                 except (TypeError, ValueError) as error:
                     raise _located(error, number, seen) from error
-                if len(table):
-                    seen += len(table)
+                seen += absent or len(table or ())
+                waiting += [absent] if absent else []
+                while waiting and self.sample:
+                    yield _weightless(self.sample, waiting.pop())
+                if table:
                     yield table
 
     def _checked(self, batch: PyTree) -> Table:
@@ -63,7 +69,7 @@ class Reader:
         if not len(table):
             return table
         if self.sample is None:
-            self.sample = table[np.arange(1)]
+            self.sample = table[np.array([stand_in(table.leaves, np.arange(len(table)))])]
         schema = self.sample.schema
         if difference := differ(table, self.sample):
             raise ValueError("The data has {}, but the first batch had {}.".format(*difference))
@@ -90,6 +96,12 @@ class Reader:
             self._prepare(jax.tree.map(_stacked, *self._witnesses.values()))
 
 
+def _weightless(sample: Table, rows: int) -> Table:
+    table = sample[np.zeros(rows, int)]
+    count, sampling = jax.tree.map(np.zeros_like, (table.count, table.sampling))
+    return replace(table, count=count, sampling=sampling)
+
+
 def _stacked(*rows: PyTree) -> PyTree:
     if scipy.sparse.issparse(rows[0]):
         return scipy.sparse.vstack(rows, format="csr")
@@ -98,7 +110,7 @@ def _stacked(*rows: PyTree) -> PyTree:
 
 def differ(table: Table, other: Table, types: bool = False) -> tuple[str, str] | None:
     """The first way in which the rows of two tables are not alike, in words."""
-    if table.schema == other.schema and _weights(table) == _weights(other):
+    if table.schema == other.schema:
         return None
     pairs = zip(_traits(table, types), _traits(other, types), strict=False)
     return next((pair for pair in pairs if pair[0] != pair[1]), None)
@@ -106,7 +118,7 @@ def differ(table: Table, other: Table, types: bool = False) -> tuple[str, str] |
 
 def _traits(table: Table, types: bool) -> list[str]:
     schema = table.schema
-    traits = [f"the structure {schema.tree}", _weights(table)]
+    traits = [f"the structure {schema.tree}", (" and ".join(schema.weights) or "no") + " weights"]
     for label, row, sparse, columns in zip(
         schema.labels, schema.shapes, schema.sparse, schema.columns, strict=True
     ):
@@ -114,11 +126,6 @@ def _traits(table: Table, types: bool) -> list[str]:
         traits.append(f"{kind} rows of shape {row.shape} in {label}")
         traits.append(f"the columns {columns} in {label}" if columns else f"no names in {label}")
     return traits
-
-
-def _weights(table: Table) -> str:
-    kinds = {"frequency": table.count, "sampling": table.sampling}
-    return (" and ".join(k for k, w in kinds.items() if w is not None) or "no") + " weights"
 
 
 def _cast(leaf: PyTree, schema: Schema, place: int) -> PyTree:
