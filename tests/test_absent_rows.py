@@ -38,6 +38,9 @@ FORMS = {
         lambda x: scipy.sparse.csr_array(x) if x.ndim == 2 else x, data
     ),
     "stream": in_batches,
+    "sharded": lambda data: jax.device_put(
+        data, jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
+    ),
 }
 
 

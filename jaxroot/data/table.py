@@ -102,6 +102,7 @@ def read_table(
     present = np.True_ if count is None else has_weight(count)
     index = None
     if surely(present.any() & ~present.all()):
+        arrays = list(map(on_host, arrays))
         index = np.where(present, np.arange(n), stand_in(arrays, np.flatnonzero(present)))
     arrays = [_without_absent(array, present, index) for array in arrays]
     try:
@@ -136,7 +137,7 @@ def weightless_rows(data: PyTree) -> int:
 def _without_absent(array: Array, present: Array, index: np.ndarray | None) -> Array:
     if known(array) is None:
         return array if surely(present.all()) else overwritten(array, present)
-    return array if index is None else _rows_of(on_host(array), index)
+    return array if index is None else _rows_of(array, index)
 
 
 def _prepared(
