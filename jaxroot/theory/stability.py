@@ -314,7 +314,9 @@ class Stability:
 
 def _copied(leaf: Any) -> Any:
     """Arrays, and rows in memory. A Stream is read afresh on each pass, as it is everywhere."""
-    return leaf.copy() if hasattr(leaf, "copy") else leaf
+    if hasattr(leaf, "copy"):
+        return leaf.copy()
+    return np.array(leaf) if hasattr(leaf, "__array__") else leaf  # JAX wraps what H closes over
 
 
 def _divisor(batch_size: int, reduction: str) -> int:
