@@ -119,3 +119,20 @@ def test_a_fault_is_named_by_its_own_row(value, form):
 def test_a_stream_with_no_weight_is_refused():
     with pytest.raises(ValueError, match="no rows with any weight"):
         jaxroot.solve(POISSON, in_batches(Weighted(BAD, sampling=np.zeros(N))))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_absent_rows_take_up_no_time(kind):
+    data = Weighted(BAD, **{kind: 1.0 * present})
+    expected = jaxroot.sandwich(POISSON, GOOD, fit := jaxroot.solve(POISSON, GOOD), lags="auto")
+    for form in (data, in_batches(data)):
+        found = jaxroot.sandwich(POISSON, form, fit, lags="auto")
+        np.testing.assert_allclose(found.cov, expected.cov, rtol=1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_absent_rows_have_no_influence(kind):
+    fit = jaxroot.solve(POISSON, GOOD)
+    found = np.asarray(jaxroot.influence(POISSON, Weighted(BAD, **{kind: 1.0 * present}), fit))
+    np.testing.assert_allclose(found[present], jaxroot.influence(POISSON, GOOD, fit), rtol=1e-9)
+    assert not found[~present].any()

@@ -56,9 +56,10 @@ def test_slabs_and_chunks_count_every_row_once(monkeypatch, form, dtype, driver)
     X, (count, sampling) = uneven_rows(1003, 5).astype(dtype), rng.integers(4, size=(2, 1003))
     source = place(Weighted(form(X), frequency=count, sampling=sampling), dtype, driver)
     (n, mass), found = source.total(gram)
-    assert (n, mass) == (count.sum(), count @ sampling)
+    assert (n, mass) == (count @ (sampling > 0), count @ sampling)
     np.testing.assert_allclose(found, (X.T * count * sampling) @ X, atol=1e4 * np.finfo(dtype).eps)
-    np.testing.assert_array_equal(all_rows(source), X)
+    present = count * sampling > 0
+    np.testing.assert_array_equal(all_rows(source)[present], X[present])
 
     # A subsample has one row from each run of seven.
     X[:, 0] = np.arange(1003)

@@ -63,4 +63,4 @@ def _first_bad(leaf: Array) -> tuple[Array, Array, Array] | None:
 
 
 def _is_broken(equation: Equation, theta: Array, batch: Batch) -> Array:
-    return ~jnp.isfinite(equation.rows(batch, theta)).all(axis=1)
+    return (batch.count != 0) & ~jnp.isfinite(equation.rows(batch, theta)).all(axis=1)

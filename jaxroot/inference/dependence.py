@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, add_at, xp
+from jaxroot.core.arrays import Array, PyTree, add_at, pick, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import insist, known, surely
 from jaxroot.data.source import Source
@@ -75,7 +75,8 @@ def choose_lags(lags: Any, source: Source, n: Array) -> int | None:
     """Newey and West's rule of thumb, if `lags` is "auto"."""
     if lags is None:
         return None
-    rows = source.rows or round(float(n))
+    rows = source.rows if known(n) is None else round(float(n))
+    assert rows is not None
     lags = min(int(4 * (rows / 100) ** (2 / 9)), rows - 1) if isinstance(lags, str) else int(lags)
     if lags >= rows:
         raise ValueError(f"`lags` must be less than the {rows:,} rows, not {lags:,}.")
@@ -99,24 +100,28 @@ def checked_blocks(source: Source, influence: Influence | Leverage) -> Iterable[
 def _newey_west(blocks: Iterable[Block], lags: int) -> PyTree:
     """Bartlett's weights count the windows of lags + 1 rows that two rows share.
 
-    So this is a sum of squares of moving sums, and costs the same whatever the lags.
+    So this is a sum of squares of moving sums, and costs the same whatever the lags. Rows of weight
+    zero take up no time.
     """
 
-    def squares(rows: PyTree) -> PyTree:
+    def squares(rows: PyTree, used: Array) -> PyTree:
         running = xp.cumsum(xp.pad(rows, [(1, 0), (0, 0)]), axis=0)
         windows = running[lags + 1 :] - running[: -lags - 1]
+        windows = xp.where((np.arange(len(windows)) < used)[:, None], windows, 0)
         return windows.T @ windows
 
     total, tail = 0, None
     for values, count, _ in blocks:
-        if surely((count != 1).any()):
+        absent, single = count == 0, (count == 0) | (count == 1)
+        if surely(~single.all()):
             raise ValueError(
                 "`lags` cannot be used with frequency weights: repeated rows have no order in time."
             )
         tail = xp.zeros((lags, values.shape[1]), values.dtype) if tail is None else tail
-        rows = xp.concatenate([tail, xp.where(count[:, None] == 1, values, np.nan)])
-        total, tail = total + squares(rows), rows[-lags:]
-    return (total + squares(xp.pad(tail, [(0, lags), (0, 0)]))) / (lags + 1)
+        values = pick(xp.where(single[:, None], values, np.nan), xp.argsort(absent, stable=True))
+        rows, used = xp.concatenate([tail, values]), xp.sum(~absent)
+        total, tail = total + squares(rows, used), pick(rows, used + np.arange(lags))
+    return (total + squares(xp.pad(tail, [(0, lags), (0, 0)]), lags)) / (lags + 1)
 
 
 def of_clusters(

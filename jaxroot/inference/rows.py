@@ -44,9 +44,8 @@ class Influence:
 
     def shares(self, batch: Batch) -> Array:
         """The part of the total weight that one observation of each row has."""
-        return (
-            jnp.ones_like(batch.count) if batch.sampling is None else batch.sampling
-        ) / self.mass
+        present = (batch.count != 0).astype(batch.count.dtype)
+        return (present if batch.sampling is None else present * batch.sampling) / self.mass
 
     def __call__(self, batch: Batch) -> Block:
         if self.wide:
