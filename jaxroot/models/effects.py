@@ -1,16 +1,16 @@
 """Average treatment effects, as stacks on data (W, a, y): covariates, treatment and outcome."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import known
-from jaxroot.core.pytrees import settings
+from jaxroot.core.pytrees import settings, static
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM, glm
 from jaxroot.models.regression import LeastSquares
@@ -66,33 +66,55 @@ def aipw(propensity: Any = None, outcome: Any = None) -> Effect:
 
 
 def _effect(equation: Array, propensity: GLM | None, outcome: GLM | None) -> Effect:
-    blocks: dict[str, Any] = {"ate": lambda _, t: t["treated"] - t["untreated"] - t["ate"]}
+    blocks: dict[str, Any] = {"ate": _Difference()}
     if propensity:
         blocks["propensity"] = propensity.on(0, 1)
     for arm in ("treated", "untreated"):
-
-        def member(row: PyTree, arm: str = arm) -> Array:
-            a = jnp.reshape(row[1], ())
-            return jnp.where((a == 0) | (a == 1), a == (arm == "treated"), jnp.nan)
-
-        def mean(
-            models: PyTree, row: PyTree, theta: PyTree, arm: str = arm, member: Array = member
-        ) -> Array:
-            propensity, outcome = models
-            weight = fitted = None
-            if propensity:
-                chance = propensity.mean((row[0], None), theta["propensity"])
-                chance = chance if arm == "treated" else 1 - chance
-                # A row of the other arm may have no chance at all of being in this one.
-                weight = member(row) / (chance + (1 - member(row)))
-            if outcome:
-                fitted = outcome.mean((row[0], None), theta[f"{arm}_outcome"])
-            return equation(jnp.reshape(row[2], ()), theta[arm], weight, fitted)
-
-        blocks[arm] = Partial(mean, (propensity, outcome))
+        blocks[arm] = _Mean(propensity, outcome, _Member(arm), equation)
         if outcome:
-            blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
+            blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=_Member(arm))
     return Effect(as_blocks(blocks))
+
+
+@settings
+@dataclass(frozen=True)
+class _Member:
+    """1 for a row of this arm, and 0 for a row of the other."""
+
+    arm: str = static()
+
+    def __call__(self, row: PyTree) -> Array:
+        a = jnp.reshape(row[1], ())
+        return jnp.where((a == 0) | (a == 1), a == (self.arm == "treated"), jnp.nan)
+
+
+@settings
+@dataclass(frozen=True)
+class _Mean:
+    """The equation for one arm's mean outcome."""
+
+    propensity: GLM | None
+    outcome: GLM | None
+    member: _Member
+    equation: Callable[..., Array] = static()
+
+    def __call__(self, row: PyTree, theta: PyTree) -> Array:
+        arm, weight, fitted = self.member.arm, None, None
+        if self.propensity:
+            chance = self.propensity.mean((row[0], None), theta["propensity"])
+            chance = chance if arm == "treated" else 1 - chance
+            # A row of the other arm may have no chance at all of being in this one.
+            weight = self.member(row) / (chance + (1 - self.member(row)))
+        if self.outcome:
+            fitted = self.outcome.mean((row[0], None), theta[f"{arm}_outcome"])
+        return self.equation(jnp.reshape(row[2], ()), theta[arm], weight, fitted)
+
+
+@settings
+@dataclass(frozen=True)
+class _Difference:
+    def __call__(self, _: PyTree, theta: PyTree) -> Array:
+        return theta["treated"] - theta["untreated"] - theta["ate"]
 
 
 def _weighted(y: Array, mean: Array, weight: Array, _: None) -> Array:
