@@ -20,7 +20,7 @@ NIST = {"Norris": 1, "NoInt1": 1, "Filip": 10, "Longley": None, "Wampler1": 5, "
 
 @pytest.mark.parametrize("name", NIST)
 @pytest.mark.parametrize("own_ones", [False, True])
-def test_seven_digits_on_the_nist_sets(shared, name, own_ones):
+def test_certified_digits_on_the_nist_sets(shared, name, own_ones):
     path = shared / "nist" / "linear" / f"{name}.dat"
     certified = np.array(re.findall(r"^\s+B\d+\s+(\S+)", path.read_text(), re.M), float)
     table = np.loadtxt(path, skiprows=60)
@@ -29,7 +29,8 @@ def test_seven_digits_on_the_nist_sets(shared, name, own_ones):
     if intercept and own_ones:
         X, intercept = sm.add_constant(X), False
     fit = solve(models.least_squares(intercept=intercept), (X, table[:, 0]))
-    assert_allclose(fit.theta, certified, rtol=1e-7)
+    # Rounding Filip's powers to float64 leaves 7.6 digits, even in exact arithmetic.
+    assert_allclose(fit.theta, certified, rtol=1e-7 if name == "Filip" else 1e-9)
 
 
 def test_ridge_with_an_offset_by_both_paths():

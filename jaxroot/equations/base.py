@@ -21,6 +21,8 @@ class Structure:
 
     # Easier equations, solved in turn to replace a start of zeros. Each gives (H,) or (H, loss).
     starts: tuple[RowFunction, ...] = ()
+    # A like equation, whose root is a second start if zeros fail. It gives () if it has none.
+    restart: RowFunction = None
     regression: RowFunction = None  # for least squares: a row's (x, y), and the penalties
     gauss_newton: RowFunction = None  # the value and loss of H, with the Jacobian −JᵀJ
     blocks: tuple["Block", ...] = ()
@@ -32,6 +34,7 @@ class Structure:
         return replace(
             self,
             starts=tuple(map(function, self.starts)),
+            restart=self.restart and function(self.restart),
             regression=self.regression and function(self.regression),
             gauss_newton=self.gauss_newton and function(self.gauss_newton),
             blocks=tuple(
@@ -97,6 +100,13 @@ class Model:
         `moments(f)` reads the data once and gives the weighted mean of u·vᵀ, for (u, v) = f(row).
         """
         return self
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        """Why a solve failed at `theta`, if the model can tell better than the solver.
+
+        `blame` is each parameter's part in the failure, and `moments` is as in `calibrated`.
+        """
+        return None
 
     def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
         """Hashable parameter names in flat order, given the column names of each leaf."""

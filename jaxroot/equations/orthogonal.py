@@ -1,8 +1,10 @@
-"""Least squares in a basis that makes the design orthogonal, for when XᵀX loses every digit.
+"""An equation in a basis that makes its design orthogonal, for when A = −XᵀDX loses every digit.
 
 Three rounds of shifted Cholesky QR (Fukaya and others, 2020) are as accurate as Householder's QR,
 and need only sums over rows, so they work on any source of data.
 """
+
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,26 +12,41 @@ import numpy as np
 from jaxroot.core.arrays import Array, solve_lower, xp
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.graph import Traced, trace
+from jaxroot.equations.base import Structure
 from jaxroot.equations.problem import Problem
+
+# Without a design to transform, a pass holds each row's whole Jacobian.
+_MOST_PARAMETERS = 256
+
+
+def can_rebase(problem: Problem) -> bool:
+    is_small = problem.size <= _MOST_PARAMETERS and not problem.deterministic
+    return not problem.diagonal and (problem.structure.regression is not None or is_small)
 
 
 def rebase(problem: Problem, theta: Array) -> tuple[Problem, Array, Array]:
-    """The problem in φ, where θ = Wφ; W; and whether the design has full rank.
+    """The problem in φ, where θ = Wφ; W, which is upper triangular; and whether it can be used.
 
-    The problem's structure must have a `regression`.
+    It can if A is definite at `theta`, by more than rounding in the data could account for.
     """
     basis, sizes = np.eye(theta.size, dtype=theta.dtype), []
     for _ in range(3):
-        gram = -_in_basis(problem, basis).measure(theta, "jacobian").jacobian
-        basis, size = _orthogonalise(basis, gram)
+        rebased = _in_basis(problem, basis)
+        slope = rebased.measure(coordinates(basis, theta), "jacobian").jacobian
+        basis, size = orthogonalise(basis, xp.sign(xp.trace(slope)) * (slope + slope.T) / 2)
         sizes.append(size)
-    rebased = _in_basis(problem, basis)
     # Dependent columns would be "separated" by magnifying their rounding errors.
     condition = xp.linalg.norm(sizes[0][:, None] * basis, axis=0).max()
-    return rebased, basis, condition * epsilon(theta) < 1e-3
+    return _in_basis(problem, basis), basis, condition * epsilon(theta) < 1e-3
 
 
-def _orthogonalise(basis: Array, gram: Array) -> tuple[Array, Array]:
+def coordinates(basis: Array, theta: Array) -> Array:
+    """φ = W⁻¹θ. W is lower triangular when read backwards."""
+    return solve_lower(basis[::-1, ::-1], theta[::-1])[::-1]
+
+
+def orthogonalise(basis: Array, gram: Array) -> tuple[Array, Array]:
+    """One round: a better basis from the Gram matrix in this one, and the sizes of its columns."""
     size = xp.sqrt(or_one(xp.diagonal(gram)))
     shift = 10 * len(gram) * epsilon(gram) * np.eye(len(gram), dtype=gram.dtype)
     factor = xp.linalg.cholesky(gram / size / size[:, None] + shift)
@@ -37,11 +54,27 @@ def _orthogonalise(basis: Array, gram: Array) -> tuple[Array, Array]:
 
 
 def _in_basis(problem: Problem, basis: Array) -> Problem:
-    bound = jax.tree_util.Partial(_equation, problem.structure.regression, basis)
-    return problem.with_function(trace(bound, *problem.equation.arguments))
+    if problem.structure.regression is not None:
+        bound = jax.tree_util.Partial(_least_squares, problem.structure.regression, basis)
+    else:
+        bound = jax.tree_util.Partial(_any_equation, problem.equation.function, basis)
+    rebased = problem.with_function(trace(bound, *problem.equation.arguments))
+    return replace(rebased, structure=Structure(unique=problem.structure.unique))
 
 
-def _equation(
+def _any_equation(
+    function: Traced, basis: Array, row: list[Array], phi: Array
+) -> tuple[Array, ...]:
+    """WᵀH(row, Wφ). The checkpoint keeps H from being factored, which would form XᵀDX first."""
+
+    def transformed(row: list[Array], phi: Array) -> tuple[Array, ...]:
+        value, *loss = function.inline(row, basis @ phi)
+        return value @ basis, *loss
+
+    return jax.checkpoint(transformed)(row, phi)
+
+
+def _least_squares(
     regression: Traced, basis: Array, row: list[Array], phi: Array
 ) -> tuple[Array, Array]:
     x, y, penalties = regression(row, phi)

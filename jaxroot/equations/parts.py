@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -85,16 +86,10 @@ class OnParts(Selectable):
         return self.model.complete(row and jax.eval_shape(self._recoded, row), theta)
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
-        def of_parts(function: Callable[[PyTree], PyTree]) -> Array:
-            def pair(row: PyTree) -> PyTree:
-                u, v = function(self._recoded(row))
-                return self._weighted(u, row), v
+        return replace(self, model=self.model.calibrated(partial(self._moments, moments)))
 
-            if self.weight is None:
-                return moments(pair)
-            return moments(pair) / moments(lambda row: (self.weight(row)[None], jnp.ones(1, int)))
-
-        return replace(self, model=self.model.calibrated(of_parts))
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        return self.model.cause(theta, blame, partial(self._moments, moments))
 
     def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
         return self.model.names(*self._described(row, columns))
@@ -109,6 +104,15 @@ class OnParts(Selectable):
         if self.weight is not None:
             own = _weighable(own)
         return own.map(lambda function: Partial(OnParts._through, self, function))
+
+    def _moments(self, moments: Callable[..., Array], function: Callable[..., PyTree]) -> Array:
+        def pair(row: PyTree) -> PyTree:
+            u, v = function(self._recoded(row))
+            return self._weighted(u, row), v
+
+        if self.weight is None:
+            return moments(pair)
+        return moments(pair) / moments(lambda row: (self.weight(row)[None], jnp.ones(1, int)))
 
     def _pick(self, row: PyTree) -> PyTree:
         picked = tuple(part(row) for part in self.parts)

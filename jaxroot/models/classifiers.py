@@ -1,6 +1,6 @@
 """Logistic and softmax regression."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,10 @@ class Logistic(LinearModel):
         if whole and len(labels) and ones in (0, len(labels)):
             raise ValueError("y holds only one class, and logistic regression needs both.")
         return y
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        labels = self.classes or (0, 1)
+        return _empty_class(self, labels, lambda y: (y == 1).astype(int), moments)
 
     def likelihood(self) -> Likelihood:
         return Likelihood(self.l2)
@@ -102,6 +106,9 @@ class Softmax(LinearModel):
                 raise ValueError(f"No row of y has the class {self.classes[counts.argmin()]!r}.")
         return y
 
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        return _empty_class(self, self.classes, lambda y: y, moments)
+
     def likelihood(self) -> Likelihood:
         return Likelihood(self.l2)
 
@@ -154,6 +161,24 @@ def softmax(
     if not reference and surely(l2 == 0):
         raise ValueError("With reference=False, θ is only determined if `l2` is positive.")
     return model
+
+
+def _empty_class(
+    model: LinearModel,
+    classes: tuple[Any, ...],
+    place: Callable[[Array], Array],
+    moments: Callable[..., Array],
+) -> str | None:
+    """`recode` sees neither the weights nor the whole of a stream, so can miss an empty class."""
+    if model.has_unique_root() and not model.intercept:
+        return None
+    shares = moments(lambda row: (jax.nn.one_hot(place(row[1]), len(classes)), jnp.ones(1)))
+    if not (empty := np.flatnonzero(shares == 0)).size:
+        return None
+    return (
+        f"There is no finite root: no row with any weight has the class {classes[empty[0]]!r}. "
+        "Leave that class out, or give its rows some weight."
+    )
 
 
 def _sign(y: Array, like: Array) -> Array:

@@ -75,8 +75,9 @@ class GLM(LinearModel):
         return replace(self, level=moments(lambda row: (jnp.ones(1, int), row[1][None])))
 
     def structure(self, layout: Layout) -> Structure:
-        starts = () if self.level is None else (Partial(GLM._flat, self),)
-        return Structure(starts, unique=self.has_unique_root())
+        if self.level is None:
+            return super().structure(layout)
+        return Structure((Partial(GLM._flat, self),), unique=self.has_unique_root())
 
     def likelihood(self) -> Likelihood:
         dispersion = Partial(GLM.dispersion, self) if self.family.free_dispersion else None

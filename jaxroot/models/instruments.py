@@ -7,28 +7,28 @@ from typing import Any
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.checks import refuse_wide
-from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.pytrees import settings
 from jaxroot.equations.base import Likelihood, Model
 from jaxroot.equations.parts import Selectable
+from jaxroot.models.first_stage import Recoding, first_stage
 from jaxroot.models.regression import LeastSquares
 
 
 @settings
 @dataclass(frozen=True)
 class TwoStage(Selectable):
-    """H = x̂·(y − x·θ), where x̂ = z·`first` is the projection of x on the instruments."""
+    """H = x̂·(y − x·θ), where x̂ is the projection of x on the instruments."""
 
     linear: LeastSquares
-    first: Array = None
+    first: Recoding | None = None
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, None]:
         if self.first is None:
             raise TypeError("The first stage needs all the rows, so pass this model to `solve`.")
-        moments = self._padded(row[2], self._error(row, theta))
-        return moments @ self.first.astype(moments.dtype), None
+        error = self._error(row, theta)
+        return self.first.of(self._padded(row[2], error.dtype)) * error, None
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) != 3:
@@ -51,11 +51,11 @@ class TwoStage(Selectable):
         return theta
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
-        def pair(row: PyTree) -> tuple[Array, Array]:
-            x, z = (self._padded(row[i], 1.0) for i in (0, 2))
-            return z, jnp.concatenate([z, x])
+        def read(row: PyTree) -> tuple[Array, Array]:
+            dtype = jnp.result_type(*row, 1.0)
+            return self._padded(row[2], dtype), self._padded(row[0], dtype)
 
-        return replace(self, first=_project(moments(pair)))
+        return replace(self, first=first_stage(moments, read, self.linear.intercept))
 
     def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
         return self.linear.names(row, columns)
@@ -73,19 +73,10 @@ class TwoStage(Selectable):
     def _error(self, row: PyTree, theta: Array) -> Array:
         return row[1] - self.linear._eta(row[:2], theta)
 
-    def _padded(self, vector: Array, factor: Array) -> Array:
-        """`factor` times the vector, after the intercept's 1."""
-        scaled = jnp.atleast_1d(vector).astype(jnp.result_type(vector, factor)) * factor
-        return jnp.append(factor, scaled) if self.linear.intercept else scaled
-
-
-def _project(moments: Array) -> Array:
-    """(ZᵀZ)⁺ZᵀX from [ZᵀZ, ZᵀX]. Redundant instruments do not change the projection."""
-    count = len(moments)
-    units = 1 / xp.sqrt(or_one(xp.diagonal(moments)))[:, None]
-    gram = units * moments[:, :count] * units.T
-    inverse = xp.linalg.pinv(gram, rtol=count * epsilon(gram), hermitian=True)
-    return units * (inverse @ (units * moments[:, count:]))
+    def _padded(self, vector: Array, dtype: DType) -> Array:
+        """The vector, after the intercept's 1."""
+        vector = jnp.atleast_1d(vector).astype(dtype)
+        return jnp.pad(vector, (int(self.linear.intercept), 0), constant_values=1)
 
 
 def two_stage_least_squares(intercept: bool = False) -> TwoStage:

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import as_numbers, known, surely
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
-from jaxroot.data.frames import column_names
+from jaxroot.data.frames import check_same_index, column_names
 from jaxroot.data.table import as_array, is_typed_out
 from jaxroot.equations.base import Structure
 from jaxroot.equations.parameters import Names
@@ -51,12 +52,8 @@ class LinearModel(Selectable):
         return None
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
-        x, y = jnp.atleast_1d(row[0]).astype(theta.dtype), row[1]
-        eta, beta = self._eta(row, theta), theta[int(self.intercept) :]
-        score, loss = self.score(eta, y), self.loss(eta, y)
-        value = (jnp.outer(x, score) if self.outputs else x * score) - self.l2 * beta
-        value = jnp.concatenate([score[None], value]) if self.intercept else value
-        return value, None if loss is None else loss + self.l2 / 2 * jnp.sum(beta**2)
+        eta = self._eta(row, theta)
+        return self._penalised(row, theta, self.score(eta, row[1]), self.loss(eta, row[1]))
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
@@ -86,10 +83,12 @@ class LinearModel(Selectable):
         return surely(self.l2 > 0)
 
     def structure(self, layout: Layout) -> Structure:
-        return Structure(unique=self.has_unique_root())
+        restart = Partial(LinearModel._without_offset, self)
+        return Structure(restart=restart, unique=self.has_unique_root())
 
     def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """η for each row of X. `theta` may be a `Solution`."""
+        check_same_index([X, offset])
         given, X = X, as_array(X, "X")
         X = X[:, None] if X.ndim == 1 else X
         if isinstance(theta, Estimate):
@@ -108,6 +107,22 @@ class LinearModel(Selectable):
         if len(offset) != len(eta):
             raise ValueError(f"The offset has {len(offset)} rows, but X has {len(eta)}.")
         return self._shift(eta, theta, offset.reshape(len(eta), *[-1] * (eta.ndim - 1)))
+
+    def _penalised(
+        self, row: PyTree, theta: Array, score: Array, loss: Array | None
+    ) -> tuple[Array, Array | None]:
+        x, beta = jnp.atleast_1d(row[0]).astype(theta.dtype), theta[int(self.intercept) :]
+        value = (jnp.outer(x, score) if self.outputs else x * score) - self.l2 * beta
+        value = jnp.concatenate([score[None], value]) if self.intercept else value
+        return value, None if loss is None else loss + self.l2 / 2 * jnp.sum(beta**2)
+
+    def _without_offset(self, row: PyTree, theta: Array) -> tuple[Array, ...]:
+        """Least squares for the θ that cancels the offset, which may overflow a link at zero."""
+        if len(row) < 3:
+            return ()
+        eta = self._eta(row, theta).astype(theta.dtype)
+        value, loss = self._penalised(row, theta, -eta, jnp.sum(eta**2) / 2)
+        return value.ravel().astype(theta.dtype), jnp.asarray(loss, theta.dtype)
 
     def _eta(self, row: PyTree, theta: Array) -> Array:
         x, _, *offset = row

@@ -1,14 +1,16 @@
 """Huber's and Tukey's regressions, with a known or an estimated scale."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtr
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_positive
+from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Model, Structure
@@ -42,6 +44,16 @@ class Huber(LinearModel):
     def convex(self) -> "Huber":
         """The model that gives this one its start."""
         return self
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(restart=Partial(Huber._median, self), unique=self.has_unique_root())
+
+    def _median(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
+        """The limit of a small scale, at whose root enough rows are unclipped to give A a rank."""
+        residual, bound = self.residual(row, theta), self.k * self.scale
+        score = bound * (1 - 2 * (residual < 0).astype(theta.dtype))
+        value, loss = self._penalised(row, theta, score, bound * jnp.abs(residual))
+        return value.astype(theta.dtype), jnp.asarray(loss, theta.dtype)
 
 
 @settings
@@ -89,6 +101,21 @@ class WithScale(Selectable):
         if not isinstance(theta, Mapping) or set(theta) != {"coef", "scale"}:
             raise ValueError('With an estimated scale, θ is a dict of "coef" and "scale".')
         return {"coef": self.model.complete(row, theta["coef"]), "scale": theta["scale"]}
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        beta = theta["coef"]
+
+        def is_exact(row: PyTree) -> tuple[Array, Array]:
+            size = self.model._eta(jax.tree.map(jnp.abs, row), jnp.abs(beta))
+            exact = jnp.abs(self.model.residual(row, beta)) <= epsilon(beta) ** 0.75 * size
+            return exact[None].astype(beta.dtype), jnp.ones(1, beta.dtype)
+
+        if not (share := moments(is_exact).item()) >= 0.5:
+            return None
+        return (
+            f"The scale is 0: {share:.0%} of the rows are fitted exactly, by the coefficients in "
+            "this solution. That leaves no scale to estimate, so give `scale=` a number."
+        )
 
     def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
         return (*self.model.names(row, columns), "scale")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
@@ -49,6 +50,13 @@ class Stack(Selectable):
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
         return replace(self, blocks={k: m.calibrated(moments) for k, m in self.blocks.items()})
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        for name, model in self.blocks.items():
+            is_blamed = any(np.any(part) for part in jax.tree.leaves(blame[name]))
+            if is_blamed and (cause := model.cause(theta[name], blame[name], moments)):
+                return f"{cause} This is in the block {name!r}."
+        return None
 
     def relabel(
         self, names: Sequence[str], layout: Layout, row: PyTree, columns: Any

@@ -1,5 +1,7 @@
 """Saying what went wrong, to which parameter or row, and what to try."""
 
+import functools
+
 import numpy as np
 
 from jaxroot.core.jacobian import Jacobian
@@ -8,7 +10,7 @@ from jaxroot.core.status import Status
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.jumps.slope import HIDDEN_JUMP, has_hidden_jump
 from jaxroot.equations.parameters import listed
-from jaxroot.equations.setup import Setup
+from jaxroot.equations.setup import Setup, _cross_moments
 from jaxroot.methods.base import Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.one_pass import OnePass
@@ -26,7 +28,8 @@ _ADVICE = {
     "another theta0.",
     Status.SEPARATION: "There is no finite root: H only fades as θ runs to infinity in {names}. "
     "In a regression this is separation: these columns predict some rows perfectly. Drop or merge "
-    "them, or add a penalty (l2=).",
+    "them, or add a penalty (l2=). If it is the log of a variance or a dispersion, the data shows "
+    "none: fit the model without it.",
     Status.SINGULAR: "The Jacobian is singular, so the equations do not determine {names}. Either "
     "columns are collinear or unused (drop one, or add a penalty), or H is flat here (start closer "
     "to the root).",
@@ -42,14 +45,23 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
     names = listed(setup.names, np.asarray(outcome.blame))
     message = _ADVICE[status].format(names=names, steps=outcome.steps, residual=outcome.residual)
     if status == Status.NONFINITE:
-        if fault := find_bad_row(setup, outcome.theta):
+        fault = find_bad_row(setup, outcome.theta)
+        if fault and (fault.in_data or not _known_cause(setup, outcome)):
             return fault
-    elif status in (Status.DIVERGED, Status.MAX_STEPS):
+    if not method.stochastic and (cause := _known_cause(setup, outcome)):
+        return cause, False
+    if status in (Status.DIVERGED, Status.MAX_STEPS):
         message += _method_advice(setup, method, outcome)
     if status == Status.SINGULAR and setup.layout.dtype == np.float32:
         message += " Centring the columns, or float64, tells nearly collinear ones apart."
     jumps = not is_as_given(method) and has_hidden_jump(setup.problem, setup.theta)
     return message + (HIDDEN_JUMP if jumps else ""), False
+
+
+def _known_cause(setup: Setup, outcome: Outcome) -> str | None:
+    moments = functools.partial(_cross_moments, lambda _: setup.problem.source, setup.data.schema)
+    theta, blame = (setup.layout.unflatten(x) for x in (outcome.theta, outcome.blame))
+    return setup.model.cause(theta, blame, moments)
 
 
 def _method_advice(setup: Setup, method: Method, outcome: Outcome) -> str:

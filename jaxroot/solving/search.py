@@ -2,11 +2,15 @@
 
 import functools
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxroot.core.arrays import Array
-from jaxroot.core.control import select, surely, when
+from jaxroot.core.control import Driver, choose, select, surely, when
+from jaxroot.core.floats import epsilon
+from jaxroot.core.status import Status
+from jaxroot.equations import orthogonal
 from jaxroot.equations.base import Structure
 from jaxroot.equations.jumps.probing import jumping, switches_of
 from jaxroot.equations.problem import Problem
@@ -16,7 +20,7 @@ from jaxroot.methods.levenberg import LevenbergMarquardt
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.blocks import InOrder, solve_in_order
 from jaxroot.solving.narrowing import narrow
-from jaxroot.solving.progress import Limits
+from jaxroot.solving.progress import Limits, Watch
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.strategy import Automatic, choice_of, run_method
 
@@ -33,9 +37,10 @@ def find_root(problem: Problem, start: Array, method: Method | None, limits: Lim
     if isinstance(method, InOrder):
         return solve_in_order(find_root, problem, start, limits)
     start, passes = warm_up(problem, start, limits)
-    if switches_of(problem.equation).steps and not is_as_given(method):
-        return _across_jumps(problem, start, method, limits).after(passes)
-    return run_method(method, problem, start, limits).after(passes)
+    if is_as_given(method):
+        return run_method(method, problem, start, limits).after(passes)
+    search = _in_two_attempts if _can_restart(problem) else _attempt
+    return search(problem, start, method, limits).after(passes)
 
 
 def is_as_given(method: Method) -> bool:
@@ -59,9 +64,83 @@ def warm_up(problem: Problem, start: Array, limits: Limits) -> tuple[Array, Arra
     return when(is_wanted, solve, (start, np.float32(0)))
 
 
+def _can_restart(problem: Problem) -> bool:
+    if not (restart := problem.structure.restart) or not restart.graph.outputs:
+        return False
+    # Smoothing a jump would take longer to compile than the solve itself.
+    like = problem.with_function(restart)
+    return problem.driver is Driver.HOST or not switches_of(like.equation).steps
+
+
+class _Attempts(NamedTuple):
+    count: Array
+    outcome: Outcome
+
+
+def _in_two_attempts(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
+    """From `start`; and if that is zero and fails, from the root of the model's `restart`."""
+    like = replace(problem.with_function(problem.structure.restart), structure=Structure())
+    rough = limits._replace(tol=1e-3, max_steps=None)
+
+    def attempt(state: _Attempts) -> _Attempts:
+        before, is_second = state.outcome, state.count > 0
+        first = when(
+            is_second,
+            lambda: _attempt(like, start, _plainest(problem), rough),
+            Outcome.unmade(start),
+        )
+        found = _attempt(problem, first.theta, method, _left(limits, before))
+        found = found.after(before.passes + first.passes, before.steps)
+        # A start that overflows says nothing of why there is no root.
+        keeps = is_second & ~found.ok & (before.status != Status.NONFINITE)
+        return _Attempts(state.count + 1, choose(keeps, before, found))
+
+    def goes_on(state: _Attempts) -> Array:
+        budget = _left(limits, state.outcome).max_steps
+        is_worthwhile = (start == 0).all() & (True if budget is None else budget > 0)
+        return (state.count < 2) & ~state.outcome.ok & is_worthwhile
+
+    # As a loop, the two attempts are compiled once.
+    none = _Attempts(np.int32(0), Outcome.unmade(start))
+    return problem.driver.do_while(attempt, goes_on, none).outcome
+
+
+def _left(limits: Limits, spent: Outcome) -> Limits:
+    steps = None if limits.max_steps is None else limits.max_steps - spent.steps
+    return limits._replace(max_steps=steps)
+
+
+def _attempt(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
+    search = _across_jumps if switches_of(problem.equation).steps else _smooth_root
+    return search(problem, start, method, limits)
+
+
+def _smooth_root(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
+    """A run; and if it fails for want of digits in A, another in an orthogonal basis.
+
+    Only the host tries again, since a second run would double the compiling of every traced solve.
+    Least squares has its own way, in `run_method`.
+    """
+    outcome = run_method(method, problem, start, limits)
+    suits = isinstance(method, Automatic | Newton) and problem.structure.regression is None
+    lost = (outcome.status == Status.SINGULAR) | (outcome.status == Status.NO_ROOT)
+    if not (suits and orthogonal.can_rebase(problem) and surely(lost)):
+        return outcome
+    slope = problem.factor_jacobian(problem.measure(start, "jacobian").jacobian)
+    if slope.condition < epsilon(start) ** -0.5:  # type: ignore[union-attr]
+        return outcome
+    rebased, basis, usable = orthogonal.rebase(problem, start)
+    if not usable:
+        return outcome
+    unwatched = _left(limits, outcome)._replace(watch=Watch())  # it would be shown φ for θ
+    found = run_method(Newton(), rebased, orthogonal.coordinates(basis, start), unwatched)
+    found = found._replace(theta=basis @ found.theta, choice=outcome.choice)
+    return found.after(outcome.passes + 4, outcome.steps) if found.ok else outcome
+
+
 def _across_jumps(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
     first = method if isinstance(method, FullBatch) else _plainest(problem)
-    plain = functools.partial(run_method, method, problem, start, limits)
+    plain = functools.partial(_smooth_root, problem, start, method, limits)
     jumps = jumping(problem, start)
     outcome = when(~jumps.any(), plain, Outcome.unmade(start))
     if surely(~jumps.any() & ~outcome.ok):  # a jump may have no size at the start

@@ -21,7 +21,7 @@ from jaxroot.solving.drivers import drive
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.run import CERTAIN, HeadStart, Run, Task
 from jaxroot.solving.status import CHOICES, Outcome
-from jaxroot.solving.verdict import verdict
+from jaxroot.solving.verdict import lost_in_rounding, verdict
 
 # With fewer products than this, A takes a few milliseconds, and every step can have its own.
 _FEW_PRODUCTS = 2e7
@@ -132,7 +132,8 @@ def _from_subsample(problem: Problem, start: Array, limits: Limits, stride: int)
             run.found & run.view.jacobian.full_rank, lambda: verdict(problem, run, root), failed
         )
 
-    return when(first.found & first.view.jacobian.full_rank, finish, Outcome.unmade(start))
+    is_root = first.found & ~lost_in_rounding(sample, first, start).any()
+    return when(is_root & first.view.jacobian.full_rank, finish, Outcome.unmade(start))
 
 
 def _direct(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:

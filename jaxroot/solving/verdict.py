@@ -1,9 +1,11 @@
 """From a halted run to a status: is it a root, and if not, why not?"""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import when
+from jaxroot.core.arrays import Array, pick, xp
+from jaxroot.core.control import choose, loop, when
 from jaxroot.core.floats import all_finite, epsilon, or_one, ratio
 from jaxroot.core.jacobian import equilibrate
 from jaxroot.core.status import Status
@@ -12,6 +14,9 @@ from jaxroot.solving.roots import is_isolated
 from jaxroot.solving.run import CERTAIN, DIVERGED, NONFINITE, SETTLED, SPENT, STUCK, Run
 from jaxroot.solving.status import Outcome
 
+# Where a doubtful equation is looked at, in lengths of the way from θ₀: back along it, and near by.
+_BEHIND, _BESIDE = (-1, -1 / 2, -3 / 4, -7 / 8), (1e-2, -1e-2, 1e-4, -1e-4, 1e-6, -1e-6)
+
 
 def verdict(problem: Problem, run: Run, start: Array) -> Outcome:
     view = run.view
@@ -19,12 +24,55 @@ def verdict(problem: Problem, run: Run, start: Array) -> Outcome:
     converged = np.int32(Status.CONVERGED), xp.zeros_like(start)
     failed = (run.halt != CERTAIN) & ~settled
     status, blame = when(failed, lambda: _diagnose(problem, run, start), converged)
+    lost = lost_in_rounding(problem, run, start, failed & (status != Status.SEPARATION))
+    escaped = np.int32(Status.SEPARATION), lost.astype(start.dtype)
+    status, blame = choose(lost.any() & (status != Status.SEPARATION), escaped, (status, blame))
     outcome = Outcome(
         view.point.theta, status, run.residual, view.steps, run.passes, run.history, blame
     )
     if problem.equation.has_loss and not problem.diagonal:
         return outcome._replace(may_be_minimum=view.jacobian.definite & (view.jacobian.sign > 0))
     return outcome
+
+
+class _Probe(NamedTuple):
+    number: Array
+    suspects: Array
+    first: Array  # |G| at θ₀
+    vanished: Array  # on the way from there
+    linear: Array  # at the last probe
+
+
+def lost_in_rounding(problem: Problem, run: Run, start: Array, failed: Array = False) -> Array:
+    """The equations that have faded until only H's own rounding is left, which crosses zero.
+
+    Such a G had all but vanished by halfway from θ₀, and at no distance moves as A says. No pass is
+    made unless the run has `failed`, A has faded, or an equation is zero in every row.
+    """
+    if problem.diagonal:
+        return np.zeros(start.shape, bool)
+    (theta, value, _), jacobian = run.view.point, run.view.jacobian
+    first, now = (xp.abs(xp.diagonal(A)) for A in (run.first_jacobian, jacobian.matrix))
+    doubtful = failed | (now < epsilon(theta) ** 0.25 * first)
+    if not problem.deterministic:
+        doubtful |= run.view.scatter.spread == 0
+    way, shares = xp.where(doubtful, theta - start, 0), np.array(_BEHIND + _BESIDE, theta.dtype)
+
+    def look(last: _Probe) -> _Probe:
+        move = way * pick(shares, last.number)
+        found, is_behind = problem.value(theta + move), last.number < len(_BEHIND)
+        first = xp.where(last.number == 0, xp.abs(found), last.first)
+        vanished = last.vanished | (is_behind & (xp.abs(found) < 0.05 * first))
+        error = xp.abs(found - value - jacobian.matrix @ move)
+        linear = error <= 0.25 * jacobian.bound(xp.abs(move))
+        cleared = ~is_behind & linear & last.linear & (last.number % 2 == 1)
+        cleared |= (last.number == len(_BEHIND) - 1) & ~vanished
+        return _Probe(last.number + 1, last.suspects & ~cleared, first, vanished, linear)
+
+    suspects = (way != 0) & all_finite(value) & (run.halt != DIVERGED)
+    none = np.zeros(start.shape, bool)
+    probe = _Probe(np.int32(0), suspects, xp.zeros_like(value), none, none)
+    return loop(lambda p: p.suspects.any() & (p.number < len(shares)), look, probe).suspects
 
 
 def _diagnose(problem: Problem, run: Run, start: Array) -> tuple[Array, Array]:
