@@ -33,7 +33,7 @@ def thawed(eqn: Any) -> Any:
     def thaw(value: PyTree) -> PyTree:
         if not _is_jaxpr(value):
             return tuple(map(thaw, value)) if type(value) is tuple else value
-        jaxpr = getattr(value, "jaxpr", value)
+        jaxpr: Any = getattr(value, "jaxpr", value)
         new = jaxpr.replace(eqns=[thawed(inner) for inner in jaxpr.eqns])
         return new if jaxpr is value else core.ClosedJaxpr(new, value.consts)
 
