@@ -31,13 +31,13 @@ def rebase(problem: Problem, theta: Array) -> tuple[Problem, Array, Array]:
     """
     basis, sizes = np.eye(theta.size, dtype=theta.dtype), []
     for _ in range(3):
-        rebased = _in_basis(problem, basis)
+        rebased = in_basis(problem, basis)
         slope = rebased.measure(coordinates(basis, theta), "jacobian").jacobian
         basis, size = orthogonalise(basis, xp.sign(xp.trace(slope)) * (slope + slope.T) / 2)
         sizes.append(size)
     # Dependent columns would be "separated" by magnifying their rounding errors.
     condition = xp.linalg.norm(sizes[0][:, None] * basis, axis=0).max()
-    return _in_basis(problem, basis), basis, condition * epsilon(theta) < 1e-3
+    return in_basis(problem, basis), basis, condition * epsilon(theta) < 1e-3
 
 
 def coordinates(basis: Array, theta: Array) -> Array:
@@ -53,7 +53,7 @@ def orthogonalise(basis: Array, gram: Array) -> tuple[Array, Array]:
     return solve_lower(factor, (basis / size).T).T, size
 
 
-def _in_basis(problem: Problem, basis: Array) -> Problem:
+def in_basis(problem: Problem, basis: Array) -> Problem:
     if problem.structure.regression is not None:
         bound = jax.tree_util.Partial(_least_squares, problem.structure.regression, basis)
     else:

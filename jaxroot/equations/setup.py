@@ -72,7 +72,7 @@ def set_up(H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None) -> 
     def source_for(*functions: PyTree) -> Source:
         return place(Driver.for_inputs(opened.inputs, theta, functions))
 
-    model = model.calibrated(functools.partial(_cross_moments, source_for, schema))
+    model = model.calibrated(functools.partial(cross_moments, source_for, schema))
     function = None
     if is_typed_out(theta):
         # [0.0, 0.0] is usually meant as an array, but is also a pytree of two numbers.
@@ -114,7 +114,7 @@ def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
     return trace_on_rows(model, schema, layout, call, thaw=True)
 
 
-def _cross_moments(
+def cross_moments(
     source_for: Callable[..., Source], schema: Schema, function: Callable[[PyTree], PyTree]
 ) -> Array:
     """The weighted mean of u·vᵀ, where `function(row)` gives the vectors (u, v)."""

@@ -12,6 +12,7 @@ from jaxroot.core.graph import Traced
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, RowFunction
+from jaxroot.equations.orthogonal import in_basis
 from jaxroot.equations.setup import Setup, trace_on_rows
 from jaxroot.inference.root import Root
 from jaxroot.inference.rows import total_weight
@@ -31,12 +32,14 @@ def checked_likelihood(setup: Setup) -> Likelihood:
 def model_based(setup: Setup, root: Root, likelihood: Likelihood) -> Array:
     problem, jacobian = setup.problem, root.jacobian
     on_rows = functools.partial(trace_on_rows, schema=setup.data.schema, layout=setup.layout)
-    if likelihood.information and root.basis is None:
+    if likelihood.information:
 
         def flat(function: RowFunction, *args: PyTree) -> tuple[Array]:
             return (setup.layout.flatten_equations(function(*args)),)
 
         expected = problem.with_function(on_rows(likelihood.information, call=flat))
+        if root.basis is not None:
+            expected = in_basis(expected, root.basis.astype(root.theta.dtype))
         jacobian = problem.factor_jacobian(
             in_float64(expected.measure(root.theta, "jacobian").jacobian)
         )  # type: ignore[assignment]

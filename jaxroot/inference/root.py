@@ -22,7 +22,7 @@ from jaxroot.core.jacobian import Jacobian
 from jaxroot.equations.equation import Means
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.jumps.slope import differentiable_with_support
-from jaxroot.equations.orthogonal import rebase
+from jaxroot.equations.orthogonal import can_rebase, rebase
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup, set_up
@@ -209,7 +209,7 @@ def _measure(setup: Setup) -> Root:
     problem, theta = setup.problem, setup.theta
     root = plain = Root.at(problem, theta)
     refuse_nonfinite(setup, root.means)
-    if problem.structure.regression and surely(root.error > epsilon(theta) ** 0.55):
+    if can_rebase(problem) and not root.jumps and surely(root.error > epsilon(theta) ** 0.55):
         rebased, basis, full_rank = rebase(problem, theta)
         if full_rank:
             basis = in_float64(basis)

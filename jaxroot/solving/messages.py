@@ -10,7 +10,7 @@ from jaxroot.core.status import Status
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.jumps.slope import HIDDEN_JUMP, has_hidden_jump
 from jaxroot.equations.parameters import listed
-from jaxroot.equations.setup import Setup, _cross_moments
+from jaxroot.equations.setup import Setup, cross_moments
 from jaxroot.methods.base import Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.one_pass import OnePass
@@ -59,7 +59,7 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
 
 
 def _known_cause(setup: Setup, outcome: Outcome) -> str | None:
-    moments = functools.partial(_cross_moments, lambda _: setup.problem.source, setup.data.schema)
+    moments = functools.partial(cross_moments, lambda _: setup.problem.source, setup.data.schema)
     theta, blame = (setup.layout.unflatten(x) for x in (outcome.theta, outcome.blame))
     return setup.model.cause(theta, blame, moments)
 
