@@ -14,6 +14,7 @@ from jaxroot.inference.bootstrap import bootstrap, influence
 from jaxroot.inference.gmm import gmm
 from jaxroot.inference.result import Inference
 from jaxroot.inference.sandwich import sandwich
+from jaxroot.inference.tables.comparison import table
 from jaxroot.methods.anderson import Anderson
 from jaxroot.methods.epoch_gd import EpochGD
 from jaxroot.methods.fixed_point import FixedPoint
@@ -60,5 +61,6 @@ __all__ = [
     "solve",
     "stability",
     "stack",
+    "table",
     "theory",
 ]

@@ -178,7 +178,8 @@ def ellipse(
         # The quantile of χ² with 2 degrees of freedom, or twice that of F(2, df).
         square = -2 * np.log1p(-level)
         if result.df is not None:
-            square = float(result.df) * np.expm1(square / float(result.df))
+            df = float(np.broadcast_to(result.df, len(result.names))[index].min())
+            square = df * np.expm1(square / df)
         spread = np.sqrt(np.diagonal(cov))
         lag = np.arccos(np.clip(cov[0, 1] / (spread.prod() or 1), -1, 1))
         edge = np.outer([1, np.exp(1j * lag)], _CIRCLE).real

@@ -14,14 +14,14 @@ from jaxroot.core.control import Driver, in_float64, on_device
 from jaxroot.core.programs import precisely
 from jaxroot.core.shuffle import key_words
 from jaxroot.data.source import Rows
-from jaxroot.inference.clusters import read_clusters
-from jaxroot.inference.dependence import checked_blocks, cluster_sums
-from jaxroot.inference.leverage import POWERS
 from jaxroot.inference.refits import refitted
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.rows import check_order
 from jaxroot.inference.sandwich import blind_at, influence_at, leverage_at
+from jaxroot.inference.variances.clusters import read_clusters
+from jaxroot.inference.variances.dependence import checked_blocks, cluster_sums
+from jaxroot.inference.variances.leverage import POWERS
 
 _HELD = 2**22  # numbers for the draws that are worked on at once
 _INSTEAD = "`sandwich` with `parameters=` needs none."

@@ -17,8 +17,8 @@ from jaxroot.data.memory import Arrays, table_of
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.table import Table
 from jaxroot.equations.equation import Equation
-from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.root import Root
+from jaxroot.inference.variances.clusters import Grouping
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.roots import default_tol, margin
 from jaxroot.solving.search import find_root

@@ -8,20 +8,26 @@ import numpy as np
 
 from jaxroot import extras
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import in_float64, known, on_device
+from jaxroot.core.control import as_numbers, in_float64, known, on_device, surely
 from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.programs import precisely
 from jaxroot.core.pytrees import static
-from jaxroot.equations.parameters import names_of
-from jaxroot.inference import contrasts
 from jaxroot.inference.algebra import least_eigenvalue, transformed
-from jaxroot.inference.contrasts import WaldTest
-from jaxroot.inference.distributions import critical_value, upper_tail
-from jaxroot.inference.table import Summary, Table
+from jaxroot.inference.hypotheses import contrasts
+from jaxroot.inference.hypotheses.contrasts import WaldTest
+from jaxroot.inference.hypotheses.delta import derived_names, linearised
+from jaxroot.inference.hypotheses.laws import Law, Student
+from jaxroot.inference.hypotheses.naming import Directory, positions
+from jaxroot.inference.hypotheses.restrictions import read_restrictions
+from jaxroot.inference.tables.summary import Summary, Table
 
 _FEW_CLUSTERS = 30
 _SHOWN = 30
+_EXPONENTIATED = (
+    "Estimates and intervals are exponentiated, with errors by the delta method. The tests are of "
+    "exp(θ) = 1."
+)
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +39,8 @@ class Inference(Estimate):
         theta: The estimate.
         cov: The covariance of the estimate (so V/n), in `ravel_pytree` order.
         n: The number of observations: rows, or the sum of their frequency weights.
-        df: The degrees of freedom of t intervals and p values; None where they are normal.
+        df: The degrees of freedom of t intervals and p values; None where they are normal. With
+            CR2 and CR3 it is a flat array, with an entry for each parameter.
         n_clusters: The number of clusters in each way of clustering.
         residual: The distance of θ from the sample root, in standard errors, if H is smooth.
         names: The parameters' names, in `ravel_pytree` order.
@@ -52,6 +59,21 @@ class Inference(Estimate):
     correction: str = static()
     lags: int | None = static(None)
     remarks: tuple[str, ...] = static(())
+    _own_law: Law | None = None  # where `df` does not say all
+
+    # Without this, Python would iterate by calling `__getitem__` with 0, 1, 2, …
+    __iter__ = None
+
+    def __getitem__(self, name: str | list[str]) -> PyTree:
+        """The row of `to_frame()` for a name, or the rows for a list of them."""
+        names = name if isinstance(name, list) else [name]
+        if not all(isinstance(one, str) for one in names):
+            raise TypeError(f"A result is indexed by name, not by {name!r}. Its θ is `.theta`.")
+        places = positions(names, self.names)
+        return self.to_frame().iloc[places if names is name else places[0]]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and Directory(self.names).find(name) is not None
 
     @property
     def stderr(self) -> PyTree:
@@ -81,46 +103,54 @@ class Inference(Estimate):
 
         The critical value is simulated, from a fixed seed unless there is a `key`.
         """
-        cov, df = self._single("band").cov, self.df
+        cov = self._single("band").cov
+        df = None if self.df is None else xp.nanmin(self.df)
         half = in_float64(contrasts.sup_t(cov, df, level, key, draws)) * self._stderr()
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
     @precisely
     def delta(self, function: Callable[[PyTree], PyTree]) -> "Inference":
-        """The inference for `function(θ)`, which may return any pytree, by the delta method."""
-        value, slopes = contrasts.linearised(function, self._single("delta").theta)
-        names = names_of(Layout.of(value, self.cov.dtype))
-        cov = transformed(in_float64(slopes), in_float64(self.cov), epsilon(self.cov))
-        return self._derived(value, cov, names)
+        """The inference for `function(θ)`, which may return any pytree, by the delta method.
+
+        The function may pick parameters by name, as in `lambda b: b["x"] / b["z"]`.
+        """
+        value, slopes = linearised(function, self._single("delta").theta, self.names)
+        names = derived_names(Layout.of(value, self.cov.dtype), slopes, self._layout, self.names)
+        return self._linearised(value, in_float64(slopes), names)
 
     @precisely
     def wald(self, restriction: Array = None, value: PyTree = 0.0) -> WaldTest:
         """Test the hypothesis that `restriction` equals `value`, in all its entries at once.
 
         Args:
-            restriction: A function of θ; a list of parameters' names or flat positions; or a
-                matrix R, for R·θ. By default, every parameter.
+            restriction: Linear equations as text, such as "a - 2*b = 1, c = d"; a function of θ;
+                a list of parameters' names or flat positions; or a matrix R, for R·θ. By default,
+                every parameter.
             value: One number, or one for each entry.
         """
         self._single("wald")
         if callable(restriction):
             return self.delta(restriction).wald(value=value)
-        estimate, cov = self._flat(), in_float64(self.cov)
+        estimate, cov, law = self._flat(), in_float64(self.cov), self._law
         if restriction is not None:
-            matrix = contrasts.as_matrix(restriction, self.names)
-            estimate, cov = matrix @ estimate, transformed(matrix, cov, epsilon(self.cov))
-        return contrasts.wald(estimate, cov, value, in_float64(self.df), self.cov.dtype)
+            matrix, constant = self._restrictions(restriction, value)
+            estimate, law = matrix @ estimate - constant, law.of(matrix)
+            cov = transformed(matrix, cov, epsilon(self.cov))
+        return contrasts.wald(estimate, cov, value, law, self.cov.dtype)
 
-    def summary(self, level: float = 0.95) -> Summary:
-        """A table of estimates, standard errors, tests and intervals, as a string."""
-        return self._table(level).render()
+    def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Summary:
+        """A table of estimates, standard errors, tests and intervals, as a string.
 
-    def to_frame(self, level: float = 0.95) -> PyTree:
+        With `exponentiate` it shows exp(θ), such as odds ratios, and the same tests.
+        """
+        return self._table(level, exponentiate).render()
+
+    def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> PyTree:
         """The table as a pandas DataFrame, indexed by the parameters' names."""
-        columns = self._table(level).columns.values()
-        labels = ["estimate", "stderr", "z", "pvalue", "lower", "upper"]
+        columns = self._table(level, exponentiate).columns.values()
+        labels = ["estimate", "stderr", "z", "pvalue", "lower", "upper", "df"]
         pandas = extras.require("pandas", "pandas")
-        return pandas.DataFrame(dict(zip(labels, columns, strict=True)), index=list(self.names))
+        return pandas.DataFrame(dict(zip(labels, columns, strict=False)), index=list(self.names))
 
     def __repr__(self) -> str:
         if not self._is_printable:
@@ -146,10 +176,34 @@ class Inference(Estimate):
             )
         return self
 
-    def _derived(self, theta: PyTree, cov: Array, names: Sequence[str]) -> "Inference":
-        kept = ("n", "df", "n_clusters", "residual", "correction", "lags", "remarks")
-        same = {name: getattr(self, name) for name in kept}
-        return Inference(theta=theta, cov=on_device(cov, self.cov.dtype), names=names, **same)
+    def _restrictions(self, restriction: Array, value: PyTree) -> tuple[Array, Array]:
+        """The R and r of a hypothesis R·θ − r = value."""
+        if isinstance(restriction, list | tuple) and any(
+            isinstance(one, str) and "=" in one and one not in self for one in restriction
+        ):
+            restriction = ", ".join(restriction)
+        if not isinstance(restriction, str) or restriction in self:
+            return contrasts.as_matrix(restriction, self.names), 0
+        matrix, constant = read_restrictions(restriction, self.names)
+        if constant.any() and surely(xp.any(as_numbers(value) != 0)):
+            raise ValueError(f"{restriction!r} gives its own values, so takes no `value`.")
+        return matrix, constant
+
+    def _linearised(self, theta: PyTree, slopes: Array, names: Sequence[str]) -> "Inference":
+        """The inference for a function of θ with this value and Jacobian."""
+        cov, law = (
+            transformed(slopes, in_float64(self.cov), epsilon(self.cov)),
+            self._law.of(slopes),
+        )
+        kept = ("n", "n_clusters", "residual", "correction", "lags", "remarks")
+        return Inference(
+            theta=theta,
+            cov=on_device(cov, self.cov.dtype),
+            names=names,
+            df=law.df,
+            _own_law=self._own_law and law,
+            **{name: getattr(self, name) for name in kept},
+        )
 
     def _shaped(self, flat: Array) -> PyTree:
         return self._layout.unflatten(flat.astype(self.cov.dtype))
@@ -159,8 +213,9 @@ class Inference(Estimate):
         rows = [leaf.reshape(*self.cov.shape[:-2], -1) for leaf in leaves]
         return xp.concatenate(rows, axis=-1)
 
-    def _df(self) -> PyTree:
-        return None if self.df is None else in_float64(self.df)[..., None]
+    @property
+    def _law(self) -> Law:
+        return self._own_law or Student(in_float64(self.df), self.cov.ndim - 2)
 
     @precisely
     def _stderr(self) -> PyTree:
@@ -172,23 +227,37 @@ class Inference(Estimate):
 
     @precisely
     def _pvalue(self) -> PyTree:
-        return upper_tail(self._z() ** 2, 1, self._df())
+        return self._law.pvalues(self._flat(), self._stderr())
 
+    @precisely
     def _ends(self, level: float) -> tuple[PyTree, PyTree]:
-        half = critical_value(level, self._df()) * self._stderr()
-        return self._flat() - half, self._flat() + half
+        below, above = self._law.reach(level, self._stderr())
+        return self._flat() - below, self._flat() + above
 
-    def _table(self, level: float) -> Table:
-        lower, upper = self._single("summary")._ends(level)
+    @precisely
+    def _estimates(self, exponentiate: bool) -> tuple[Array, Array]:
+        """θ or exp(θ), with standard errors."""
+        if not exponentiate:
+            return self._flat(), self._stderr()
+        return np.exp(self._flat()), np.exp(self._flat()) * self._stderr()
+
+    @precisely
+    def _table(self, level: float, exponentiate: bool = False) -> Table:
+        ends = self._single("summary")._ends(level)
+        lower, upper = np.exp(ends) if exponentiate else ends
+        estimate, stderr = self._estimates(exponentiate)
         columns = {
-            "estimate": self._flat(),
-            "std err": self._stderr(),
+            "exp(estimate)" if exponentiate else "estimate": estimate,
+            "std err": stderr,
             "z" if self.df is None else "t": self._z(),
             "p": self._pvalue(),
             f"{50 - 50 * level:.6g}%": lower,
             f"{50 + 50 * level:.6g}%": upper,
         }
-        return Table(self._title(), self.names, columns, self._notes())
+        if np.ndim(self.df):
+            columns["df"] = np.asarray(self.df)
+        notes = [_EXPONENTIATED] * bool(exponentiate) + self._notes()
+        return Table(self._title(), self.names, columns, notes)
 
     def _title(self) -> str:
         parts = [f"{float(self.n):,.12g} observation{'s' * bool(self.n != 1)}"]
@@ -197,8 +266,10 @@ class Inference(Estimate):
         if self.lags is not None:
             parts.append(f"Newey–West with {self.lags} lag{'s' * (self.lags != 1)}")
         parts.append(f"{self.correction} covariance")
-        law = "normal" if self.df is None else f"t with {float(self.df):,.12g} degrees of freedom"
-        return ", ".join([*parts, law])
+        if self.df is None:
+            return ", ".join([*parts, "normal"])
+        df = "Satterthwaite's" if np.ndim(self.df) else f"{float(self.df):,.12g}"
+        return ", ".join([*parts, f"t with {df} degrees of freedom"])
 
     @precisely
     def _notes(self) -> list[str]:

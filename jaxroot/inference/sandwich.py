@@ -14,16 +14,17 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.programs import precisely
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
-from jaxroot.inference import contrasts as combinations
-from jaxroot.inference import dependence
 from jaxroot.inference.algebra import least_eigenvalue, transformed
-from jaxroot.inference.blind import Blind, Probe, may_be_blind, scales
-from jaxroot.inference.clusters import Grouping, read_clusters
-from jaxroot.inference.leverage import POWERS, Leverage
+from jaxroot.inference.hypotheses import contrasts as combinations
+from jaxroot.inference.hypotheses.naming import positions
 from jaxroot.inference.likelihood import checked_likelihood, model_based
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.rows import Influence, check_order, total_weight
+from jaxroot.inference.variances import dependence
+from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
+from jaxroot.inference.variances.clusters import Grouping, read_clusters
+from jaxroot.inference.variances.leverage import POWERS, Leverage
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
 from jaxroot.solving.roots import margin
 
@@ -215,7 +216,7 @@ def _chosen(
     if parameters is not None and contrasts is not None:
         raise ValueError("Give `parameters` or `contrasts`, not both.")
     if parameters is not None:
-        places = combinations.positions(parameters, setup.names)
+        places = positions(parameters, setup.names)
         return combinations.picking(places, size), tuple(setup.names[i] for i in places)
     if contrasts is not None:
         matrix = combinations.checked_matrix(contrasts, size)

@@ -26,18 +26,18 @@ from jaxroot.equations.base import Model
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
-from jaxroot.inference import dependence
 from jaxroot.inference.algebra import transformed
-from jaxroot.inference.blind import Blind, Probe, may_be_blind, scales
-from jaxroot.inference.clusters import read_clusters
-from jaxroot.inference.distributions import upper_tail
 from jaxroot.inference.gmm.objective import Objective, measure_moments
 from jaxroot.inference.gmm.redundancy import Selection
 from jaxroot.inference.gmm.steps import Plan, State
 from jaxroot.inference.gmm.weighting import given_weight, inverse_root
+from jaxroot.inference.hypotheses.distributions import upper_tail
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import singular
 from jaxroot.inference.rows import Influence, total_weight
+from jaxroot.inference.variances import dependence
+from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
+from jaxroot.inference.variances.clusters import read_clusters
 from jaxroot.solving.roots import centred_residual, judge, margin
 
 COVARIANCES = ("updated", "last_weight", "sandwich")

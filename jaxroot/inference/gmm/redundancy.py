@@ -9,11 +9,11 @@ from jaxroot.core.control import in_float64, insist, known, possibly, repeat, wh
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.equations.equation import Means
 from jaxroot.equations.parameters import listed
-from jaxroot.inference import dependence
 from jaxroot.inference.algebra import correlations
 from jaxroot.inference.gmm.objective import Objective
 from jaxroot.inference.gmm.weighting import moment_names
 from jaxroot.inference.rows import Influence
+from jaxroot.inference.variances import dependence
 
 
 class Selection(NamedTuple):

@@ -10,12 +10,12 @@ from jaxroot.core.control import in_float64, insist, possibly
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.equations.equation import Means
 from jaxroot.equations.setup import Setup
-from jaxroot.inference import dependence
-from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.gmm.objective import Objective, measure_moments
 from jaxroot.inference.gmm.redundancy import Selection
 from jaxroot.inference.gmm.weighting import inverse_root
 from jaxroot.inference.rows import Influence, check_order
+from jaxroot.inference.variances import dependence
+from jaxroot.inference.variances.clusters import Grouping
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.drivers import enter
 from jaxroot.solving.progress import Limits

@@ -24,8 +24,8 @@ from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.equations.parameters import listed
 from jaxroot.inference.algebra import without
-from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.rows import Influence
+from jaxroot.inference.variances.clusters import Grouping
 
 _POWERS = 200  # of M, at most
 _FADED = 1e-6  # what is left of a vector that has no part along such an eigenvector

@@ -12,9 +12,9 @@ from jaxroot.core.checks import check_count
 from jaxroot.core.control import insist, known, surely
 from jaxroot.data.source import Source
 from jaxroot.data.table import is_typed_out
-from jaxroot.inference.clusters import Grouping, one_cluster, wrong_length
-from jaxroot.inference.leverage import Leverage, first_undefined, undefined
 from jaxroot.inference.rows import Block, Influence, influence_blocks
+from jaxroot.inference.variances.clusters import Grouping, one_cluster, wrong_length
+from jaxroot.inference.variances.leverage import Leverage, first_undefined, undefined
 
 _TIMES = "date", "period", "timedelta"  # how pandas' names for kinds of time begin
 

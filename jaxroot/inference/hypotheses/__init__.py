@@ -1,0 +1,1 @@
+"""Tests and intervals: what is asked about θ, and the laws that answer."""

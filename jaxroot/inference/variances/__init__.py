@@ -1,0 +1,1 @@
+"""The variance of a sum of influences: clusters, lags and leverage."""
