@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,15 @@ class Block(NamedTuple):
     values: Array
     count: Array
     weight: Array
+
+
+class ByRow(Protocol):
+    """An `Influence`, or a correction of one."""
+
+    @property
+    def width(self) -> int: ...
+
+    def __call__(self, batch: Batch) -> Block: ...
 
 
 @jax.tree_util.register_dataclass
@@ -66,11 +75,11 @@ def total_weight(source: Source) -> Array:
     return source.total(weigh)[1]
 
 
-def influence_blocks(source: Source, influence: Influence) -> Iterator[tuple[slice, Block]]:
+def influence_blocks(source: Source, influence: ByRow) -> Iterator[tuple[slice, Block]]:
     return ((at, in_float64(block)) for at, block in source.each_row(influence, influence.width))
 
 
-def check_order(source: Source, influence: Influence, option: str) -> None:
+def check_order(source: Source, influence: ByRow, option: str) -> None:
     """A Stream may shuffle its rows on each pass, which a use of their order cannot allow."""
     if source.rows is not None:
         return

@@ -24,6 +24,7 @@ from jaxroot.inference.rows import Influence, check_order, total_weight
 from jaxroot.inference.variances import dependence
 from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
 from jaxroot.inference.variances.clusters import Grouping, read_clusters
+from jaxroot.inference.variances.lags import Lags, check_lags, read_lags
 from jaxroot.inference.variances.leverage import POWERS, Leverage
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
 from jaxroot.solving.roots import margin
@@ -45,6 +46,8 @@ def sandwich(
     repair: bool = False,
     parameters: Array = None,
     contrasts: Array = None,
+    time: Array = None,
+    groups: Array = None,
 ) -> Inference:
     """Standard errors for a root of the mean of `H(row, θ)`, from A⁻¹ΣA⁻ᵀ/n.
 
@@ -65,16 +68,19 @@ def sandwich(
         repair: Whether to set the negative eigenvalues of a multiway covariance to zero.
         parameters: Names or flat positions. The result is then for these alone, as a vector.
         contrasts: A matrix C. The result is then for C·θ.
+        time: For `lags`, each row's number, date or period. Rows that share one are summed, which
+            on a panel is Driscoll and Kraay's covariance.
+        groups: For `lags`, each row's unit. Lags then stay within units, which are independent.
 
     >>> H, x = lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0, 7.0])
     >>> print(jaxroot.sandwich(H, x, 4.0, correction="HC1").stderr.round(4))
     1.472
     """
     _check_options(correction, clusters, lags, cluster_adjust)
-    dependence.check_lags(lags, clusters, data)
+    check_lags(lags, clusters, time, groups, data)
     setup, solved = set_up_at_root(H, data, theta, mesh)
     setup = setup.given(contrasts)
-    dtype, eps, source = setup.layout.dtype, epsilon(setup.theta), setup.problem.source
+    dtype, eps = setup.layout.dtype, epsilon(setup.theta)
     chosen, names = _chosen(setup, parameters, contrasts, correction)
     groupings = read_clusters(clusters, setup, data, mesh)
     likelihood = checked_likelihood(setup) if correction == "model" else None
@@ -82,7 +88,7 @@ def sandwich(
     wide = setup.problem.diagonal
     root, bread = examine_wide(setup, chosen) if wide else (examine(setup), None)
     n, spare = root.means.n, root.means.n - setup.layout.size
-    lags = dependence.choose_lags(lags, source, n)
+    timing = read_lags(lags, time, groups, setup, data, mesh, n)
     uses_spare = bool(likelihood.dispersion) if likelihood else correction != "HC0"
     if uses_spare and surely(spare <= 0):
         raise ValueError(
@@ -93,9 +99,9 @@ def sandwich(
     counts: tuple[Array, ...] = ()
     if likelihood:
         cov, blind = model_based(setup, root, likelihood), Blind()
-    elif wide or groupings or lags or correction in POWERS:
+    elif wide or groupings or timing or correction in POWERS:
         adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-        cov, counts, blind = _by_rows(root, bread, chosen, correction, groupings, lags, adjust)
+        cov, counts, blind = _by_rows(root, bread, chosen, correction, groupings, timing, adjust)
     else:
         cov = transformed(root.jacobian.inverse, root.means.scatter / n, eps)
         blind = blind_at(root, chosen=chosen)
@@ -115,6 +121,7 @@ def sandwich(
         root.reported if chosen is None else on_device(chosen @ in_float64(root.reported), dtype)
     )
     df = xp.min(xp.array(counts)) - 1 if counts else spare if uses_spare else None
+    df = timing.df if timing and timing.df else df
     return Inference(
         theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
         cov=on_device(xp.where(ok, blind.hide((cov + cov.T) / 2), np.nan), dtype),
@@ -122,10 +129,10 @@ def sandwich(
         df=df if df is None else 1.0 * df,
         n_clusters=counts,
         residual=root.distance,
-        remarks=_remarks(root) + blind.remarks(names),
+        remarks=_remarks(root) + (timing.remarks if timing else ()) + blind.remarks(names),
         names=names,
         correction=_described(correction, cluster_adjust, repair and len(counts) > 1),
-        lags=lags,
+        lags=timing.count if timing else None,
     )
 
 
@@ -179,19 +186,22 @@ def _by_rows(
     chosen: Array,
     correction: str,
     groupings: list[Grouping],
-    lags: Any,
+    timing: Lags | None,
     adjust: bool,
 ) -> tuple[Array, tuple[Array, ...], Blind]:
     source, influence, found = root.problem.source, influence_at(root, bread), []
-    if groupings or lags:
-        check_order(source, influence, "`clusters`" if groupings else "`lags`")
+    # A period of a panel can have leverage 1 just as a cluster can.
+    units = [timing.cells] if timing and timing.cells else groupings
     if groupings:
-        found = dependence.cluster_sums(source, influence, groupings, apart=correction in POWERS)
-    blind = blind_at(root, zip(groupings, found, strict=True), chosen)
+        check_order(source, influence, "`clusters`")
+    if units:
+        found = dependence.cluster_sums(source, influence, units, apart=correction in POWERS)
+    blind = blind_at(root, zip(units, found, strict=True), chosen)
     leverage = leverage_at(root, influence, correction, blind.found)
     if groupings:
         return *dependence.of_clusters(source, groupings, found, leverage, adjust), blind
-    return dependence.of_rows(source, leverage or influence, lags), (), blind
+    variance = timing.variance if timing else dependence.of_rows
+    return variance(source, leverage or influence), (), blind
 
 
 def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:

@@ -35,9 +35,9 @@ from jaxroot.inference.hypotheses.distributions import upper_tail
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import singular
 from jaxroot.inference.rows import Influence, total_weight
-from jaxroot.inference.variances import dependence
 from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
 from jaxroot.inference.variances.clusters import read_clusters
+from jaxroot.inference.variances.lags import check_lags, read_lags
 from jaxroot.solving.roots import centred_residual, judge, margin
 
 COVARIANCES = ("updated", "last_weight", "sandwich")
@@ -85,6 +85,8 @@ def gmm(
     covariance: str = "updated",
     max_steps: int | None = None,
     mesh: Mesh | None = None,
+    time: Array = None,
+    groups: Array = None,
 ) -> GMM:
     """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
 
@@ -104,6 +106,8 @@ def gmm(
             (DᵀWD)⁻¹/n. "sandwich" holds for any W, and is always used after only one step.
         max_steps: The most Newton steps in each minimisation.
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
+        time: For `lags`, as in `sandwich`.
+        groups: For `lags`, as in `sandwich`.
 
     >>> both = np.array([[1.0, 2.0], [2.0, 1.0], [4.0, 5.0], [5.0, 4.0]])  # two readings each
     >>> fit = jaxroot.gmm(lambda row, mean: row - mean, both, 0.0)
@@ -111,7 +115,7 @@ def gmm(
     3.0 1
     """
     _check_options(data, steps, covariance)
-    dependence.check_lags(lags, clusters, data)
+    check_lags(lags, clusters, time, groups, data)
     if max_steps is not None:
         check_count(max_steps, "max_steps")
     setup, objective = _set_up(moments, data, theta0, mesh, (weight, clusters))
@@ -122,10 +126,10 @@ def gmm(
     objective = replace(objective, mass=total_weight(objective.source))
     smooth = _is_smooth(objective, start)
     means = measure_moments(objective, start)
-    lags = dependence.choose_lags(lags, objective.source, means.n)
+    timing = read_lags(lags, time, groups, setup, data, mesh, means.n)
     spare = size - start.size
     plan = Plan(
-        setup, objective, groupings, lags, bool(center), first, steps if spare else 1, max_steps
+        setup, objective, groupings, timing, bool(center), first, steps if spare else 1, max_steps
     )
 
     end = plan.run(start, means)
@@ -165,12 +169,14 @@ def gmm(
         theta=setup.layout.unflatten(result(in_float64(end.theta))),
         cov=result(blind.hide(cov)),
         n=n,
-        df=xp.min(xp.array(counts)) - 1.0 if counts else None,
+        df=xp.min(xp.array(counts)) - 1.0 if counts else timing and timing.df,
         n_clusters=counts,
         names=setup.names,
         correction=f"{'iterated' if plan.steps == 'iterate' else f'{plan.steps}-step'} GMM",
-        lags=lags,
-        remarks=selection.remarks() + blind.remarks(setup.names),
+        lags=timing.count if timing else None,
+        remarks=selection.remarks()
+        + (timing.remarks if timing else ())
+        + blind.remarks(setup.names),
         j_statistic=result(xp.where(tested > 0, j, 0)),
         j_df=tested if known(tested) is None else int(tested),
         j_pvalue=result(xp.where(tested > 0, upper_tail(j, tested, None), np.nan)),
@@ -200,6 +206,7 @@ def _blind(plan: Plan, end: State, cov: Array, bread: Array, information: Jacobi
     """Which parameters rest on a single row or cluster. `cov` is that of ḡ."""
     objective, means, dtype, eps = plan.objective, end.means, end.theta.dtype, epsilon(end.theta)
     ways: list[Any] = [way for way in plan.groupings if len(way.ids) == 1]
+    ways += [plan.lags.cells] if plan.lags and plan.lags.cells else []
     rounding = 128 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(end.theta))
     cov = cov if len(ways) == 1 else means.scatter / means.n
     suspected = may_be_blind(cov, means.value, rounding, eps) | (len(ways) > 1)

@@ -16,6 +16,7 @@ from jaxroot.inference.gmm.weighting import inverse_root
 from jaxroot.inference.rows import Influence, check_order
 from jaxroot.inference.variances import dependence
 from jaxroot.inference.variances.clusters import Grouping
+from jaxroot.inference.variances.lags import Lags
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.drivers import enter
 from jaxroot.solving.progress import Limits
@@ -43,7 +44,7 @@ class Plan:
     setup: Setup
     objective: Objective
     groupings: list[Grouping]
-    lags: int | None
+    lags: Lags | None
     center: bool
     first: Array  # the root of the user's first W, if any
     steps: Any
@@ -77,10 +78,10 @@ class Plan:
         objective, dtype = self.objective, theta.dtype
         identity, centre = np.eye(len(means.value), dtype=dtype), self.center * means.value
         rows = Influence(objective.equation, theta, identity, objective.mass, centre.astype(dtype))  # type: ignore[arg-type]
-        if self.groupings or self.lags:
-            check_order(objective.source, rows, "`clusters`" if self.groupings else "`lags`")
         if not self.groupings:
-            return means.n * dependence.of_rows(objective.source, rows, self.lags), ()
+            variance = self.lags.variance if self.lags else dependence.of_rows
+            return means.n * variance(objective.source, rows), ()
+        check_order(objective.source, rows, "`clusters`")
         found = dependence.cluster_sums(objective.source, rows, self.groupings, apart=False)
         total, counts = dependence.of_clusters(objective.source, self.groupings, found)
         return means.n * total, counts

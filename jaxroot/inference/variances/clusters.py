@@ -44,33 +44,38 @@ def read_clusters(clusters: Any, setup: Setup, data: PyTree, mesh: Mesh | None) 
     """The terms of the inclusion–exclusion sum (Cameron, Gelbach and Miller), single ways first."""
     if clusters is None:
         return []
-    if callable(clusters):
-        ways = [_as_ids(way) for way in _from_rows(clusters, setup)]
-    else:
-        given = _split(clusters)
-        check_same_index([*jax.tree.leaves(data, is_leaf=is_typed_out), *given])
-        ways = [_as_ids(way) for way in given]
-        if mesh is not None and len(Cluster(mesh).processes) > 1:
-            ways = [np.concatenate(way) for way in zip(*Cluster(mesh).exchange(ways), strict=True)]
-    if not 1 <= len(ways) <= _MOST_WAYS:
-        raise ValueError(f"`clusters` takes 1 to {_MOST_WAYS} arrays of ids, not {len(ways):,}.")
-    rows = setup.problem.source.rows or len(ways[0])
-    for ids in ways:
-        if len(ids) != rows:
-            raise wrong_length(len(ids), f"{rows:,}")
-    numbered = [(_numbered(ids), ids) for ids in ways]
+    given = _from_rows(clusters, setup) if callable(clusters) else _split(clusters)
+    if not 1 <= len(given) <= _MOST_WAYS:
+        raise ValueError(f"`clusters` takes 1 to {_MOST_WAYS} arrays of ids, not {len(given):,}.")
+    ways = read_ids(given, "clusters", setup, data, None if callable(clusters) else mesh)
+    coded = [(numbered(ids, "clusters"), ids) for ids in ways]
     groupings = [
         _intersect(*zip(*some, strict=True))
         for size in range(1, len(ways) + 1)
-        for some in itertools.combinations(numbered, size)
+        for some in itertools.combinations(coded, size)
     ]
     if any(grouping.size < 2 for grouping in groupings):
         raise one_cluster()
     return groupings
 
 
-def wrong_length(ids: int, rows: str) -> ValueError:
-    return ValueError(f"`clusters` has {ids:,} ids, but the data has {rows} rows.")
+def read_ids(
+    given: list[Array], option: str, setup: Setup, data: PyTree, mesh: Mesh | None
+) -> list[Array]:
+    """Arrays with an entry for each row of the data, from the argument named `option`."""
+    check_same_index([*jax.tree.leaves(data, is_leaf=is_typed_out), *given])
+    ways = [_as_ids(way, option) for way in given]
+    if mesh is not None and len(Cluster(mesh).processes) > 1:
+        ways = [np.concatenate(way) for way in zip(*Cluster(mesh).exchange(ways), strict=True)]
+    rows = setup.problem.source.rows or len(ways[0])
+    for ids in ways:
+        if len(ids) != rows:
+            raise wrong_length(len(ids), f"{rows:,}", option)
+    return ways
+
+
+def wrong_length(ids: int, rows: str, option: str = "clusters") -> ValueError:
+    return ValueError(f"`{option}` has {ids:,} ids, but the data has {rows} rows.")
 
 
 def one_cluster() -> ValueError:
@@ -81,8 +86,6 @@ def one_cluster() -> ValueError:
 
 
 def _split(clusters: Any) -> list[Array]:
-    if isinstance(clusters, str):
-        raise TypeError(f"`clusters` takes the ids themselves, such as frame[{clusters!r}].")
     if hasattr(clusters, "schema") and hasattr(clusters, "column_names"):  # Arrow
         return list(clusters.columns)
     if hasattr(clusters, "columns"):
@@ -92,8 +95,10 @@ def _split(clusters: Any) -> list[Array]:
     return list(clusters.T) if np.ndim(clusters) == 2 else [clusters]
 
 
-def _as_ids(way: Any) -> PyTree:
+def _as_ids(way: Any, option: str) -> PyTree:
     ids: Any
+    if isinstance(way, str):
+        raise TypeError(f"`{option}` takes the ids themselves, such as frame[{way!r}].")
     if known(way) is None:
         ids = jnp.asarray(way)
     elif isinstance(way, list | tuple) or np.ma.is_masked(way):
@@ -104,7 +109,7 @@ def _as_ids(way: Any) -> PyTree:
     else:
         ids = np.asarray(way)
     if not ids.ndim or ids.size != len(ids):
-        raise ValueError(f"`clusters` needs one id for each row, but has shape {ids.shape}.")
+        raise ValueError(f"`{option}` needs one id for each row, but has shape {ids.shape}.")
     return ids.reshape(-1)
 
 
@@ -120,7 +125,8 @@ def _each_row(function: Traced, batch: Batch) -> PyTree:
     return jax.vmap(function)([dense(leaf) for leaf in batch.leaves])
 
 
-def _numbered(ids: Any) -> PyTree:
+def numbered(ids: Array, option: str) -> Array:
+    """A code from zero for each different id."""
     if known(ids) is None:
         return jnp.unique(ids, return_inverse=True, size=len(ids))[1]
     if ids.dtype.kind in "OT":
@@ -132,8 +138,8 @@ def _numbered(ids: Any) -> PyTree:
         missing = ~np.isfinite(ids) if ids.dtype.kind in "fmM" else np.zeros(0, bool)
     if missing.any():
         raise ValueError(
-            f"`clusters` holds {ids[missing.argmax()]} in row {missing.argmax()}. Every row needs "
-            "a cluster: drop those with a missing id, or give them one."
+            f"`{option}` holds {ids[missing.argmax()]} in row {missing.argmax()}. Every row needs "
+            "a value: drop those with a missing id, or give them one."
         )
     return codes
 
