@@ -144,5 +144,24 @@ def test_refusals():
         fit(weight=np.diag([1.0, 1, 1, -1]))
     with pytest.raises(ValueError, match="jump"):
         gmm(lambda row, theta: row[0] * (0.5 - (row[1] < theta)), (Z, Y), 0.0)
-    with pytest.raises(TypeError, match="differentiated"):
-        jax.grad(lambda Y: fit(Y=Y).theta[0])(Y)
+    lone = np.arange(300)[:, None] == 7
+    for weight in (None, np.eye(5)):
+        with pytest.raises(ValueError, match=r"Row 7 alone determines theta\[2\]"):
+            gmm(
+                moments, (np.hstack([Z, lone]), np.hstack([X, lone]), Y), np.zeros(3), weight=weight
+            )
+
+
+@pytest.mark.parametrize("options", [{"clusters": np.arange(300) // 5}, {"steps": "iterate"}])
+def test_derivatives_against_differences(options):
+    def outputs(at):
+        def bent(row, theta):
+            z, x, y = row
+            return z * jnp.arcsinh(at[0] * (y - x @ theta))
+
+        fit = gmm(bent, (Z, X, Y + at[1] * Z[:, 1] ** 2), np.array([1.0, 2.0]), **options)
+        return fit.theta[1] + fit.stderr[0] + fit.j_statistic / 10
+
+    at = np.array([0.3, 0.1])
+    expected = [(outputs(at + step) - outputs(at - step)) / 2e-4 for step in 1e-4 * np.eye(2)]
+    np.testing.assert_allclose(jax.grad(outputs)(at), expected, 1e-5)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.checks import check_count, check_level, refuse_wide
+from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
 from jaxroot.core.control import Driver, in_float64, on_device
 from jaxroot.core.programs import precisely
 from jaxroot.core.shuffle import key_words
@@ -18,10 +18,10 @@ from jaxroot.inference.refits import refitted
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.rows import check_order
-from jaxroot.inference.sandwich import blind_at, influence_at, leverage_at
 from jaxroot.inference.variances.clusters import read_clusters
 from jaxroot.inference.variances.dependence import checked_blocks, cluster_sums
-from jaxroot.inference.variances.leverage import POWERS
+from jaxroot.inference.variances.rowwise import blind_at, influence_at, leverage_at
+from jaxroot.inference.variances.wild import WEIGHTS, wild_law
 
 _HELD = 2**22  # numbers for the draws that are worked on at once
 _INSTEAD = "`sandwich` with `parameters=` needs none."
@@ -72,7 +72,7 @@ def influence(
     >>> print(jaxroot.influence(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 3.0))
     [-2. -1.  3.]
     """
-    if correction not in ("HC0", *POWERS):
+    if correction not in ("HC0", "HC2", "HC3"):
         raise ValueError(f'`correction` must be "HC0", "HC2" or "HC3", not {correction!r}.')
     setup, solved = set_up_at_root(H, data, theta, mesh)
     refuse_wide(setup.layout.size, setup.layout.dtype, "`influence`", _INSTEAD)
@@ -95,6 +95,7 @@ def bootstrap(
     clusters: Any = None,
     key: Array = None,
     mesh: Mesh | None = None,
+    wild: str | None = None,
 ) -> Bootstrap:
     """The covariance of a root over random draws.
 
@@ -109,8 +110,15 @@ def bootstrap(
         clusters: An id for each row, to draw whole clusters.
         key: A JAX key or a seed. The default is seed 0.
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
+        wild: "rademacher" or "webb" for the wild cluster bootstrap with those weights, in place of
+            refits. Its p values, intervals and Wald tests are bootstrap-t, for few clusters.
     """
     check_count(draws, "draws", least=2)
+    if wild is not None:
+        check_choice(wild, "wild", tuple(WEIGHTS))
+        if clusters is None:
+            raise ValueError("`wild` needs `clusters`. For independent rows, pass np.arange(n).")
+    refit = refit and not wild
     setup, solved = set_up_at_root(H, data, theta, mesh)
     layout, key = setup.layout, key_words(key)
     refuse_wide(layout.size, layout.dtype, "`bootstrap`", _INSTEAD)
@@ -132,12 +140,15 @@ def bootstrap(
         found = cluster_sums(source, plain, groupings, apart=True)
         counts, units = (found[0].count,), [found[0].sums]
     blind = blind_at(root, zip(groupings, found, strict=True))
+    law, remarks = None, blind.remarks(setup.names)
+    if wild:
+        law = wild_law(root, plain, groupings[0], found[0].sums, WEIGHTS[wild], draws, generator)
+        draws, remarks = len(law.weights), remarks + law.remarks()
     if refit:
         replicates = _in_theta(root, refitted(root, groupings, draws, generator))
     else:
-        replicates = in_float64(root.reported) + _in_theta(
-            root, _multiplied(units, draws, generator)
-        )
+        errors = law.weights @ law.influences if law else _multiplied(units, draws, generator)
+        replicates = in_float64(root.reported) + _in_theta(root, errors)
 
     good = replicates[np.isfinite(replicates).all(axis=1)]
     if len(good) < max(2, draws / 2):
@@ -146,16 +157,20 @@ def bootstrap(
         )
     if failed := draws - len(good):
         warnings.warn(_failures(failed, draws), stacklevel=4)
+    # The wild statistics are studentised by the variance that the replicates would settle on.
+    cov = _in_theta(root, _in_theta(root, found[0].squares).T) if law else np.cov(good.T)
+    kind = f"wild {wild.capitalize()} " if wild else "" if refit else "multiplier "
     return Bootstrap(
         theta=layout.unflatten(root.reported),
-        cov=on_device(blind.hide(np.atleast_2d(np.cov(good.T))), layout.dtype),
+        cov=on_device(blind.hide(np.atleast_2d(cov)), layout.dtype),
         n=root.means.n,
         df=np.float64(counts[0] - 1) if counts else None,
         n_clusters=counts,
         residual=root.distance,
         names=setup.names,
-        remarks=blind.remarks(setup.names),
-        correction="bootstrap" if refit else "multiplier bootstrap",
+        remarks=remarks,
+        correction=f"{kind}bootstrap",
+        _own_law=law,
         replicates=layout.unflatten(replicates.astype(layout.dtype)),
         failed=failed,
     )

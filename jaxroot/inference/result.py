@@ -103,8 +103,7 @@ class Inference(Estimate):
 
         The critical value is simulated, from a fixed seed unless there is a `key`.
         """
-        cov = self._single("band").cov
-        df = None if self.df is None else xp.nanmin(self.df)
+        cov, df = self._single("band").cov, self._law.least_df()
         half = in_float64(contrasts.sup_t(cov, df, level, key, draws)) * self._stderr()
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
@@ -200,7 +199,7 @@ class Inference(Estimate):
             theta=theta,
             cov=on_device(cov, self.cov.dtype),
             names=names,
-            df=law.df,
+            df=xp.where(xp.isnan(cov.diagonal()), np.nan, law.df) if np.ndim(law.df) else law.df,
             _own_law=self._own_law and law,
             **{name: getattr(self, name) for name in kept},
         )
@@ -266,10 +265,7 @@ class Inference(Estimate):
         if self.lags is not None:
             parts.append(f"Newey–West with {self.lags} lag{'s' * (self.lags != 1)}")
         parts.append(f"{self.correction} covariance")
-        if self.df is None:
-            return ", ".join([*parts, "normal"])
-        df = "Satterthwaite's" if np.ndim(self.df) else f"{float(self.df):,.12g}"
-        return ", ".join([*parts, f"t with {df} degrees of freedom"])
+        return ", ".join([*parts, self._law.name])
 
     @precisely
     def _notes(self) -> list[str]:
@@ -278,8 +274,10 @@ class Inference(Estimate):
             which = " for some parameters" * bool(np.isfinite(cov).any())
             cure = "Call again outside jit and vmap to see why."
             return [f"Warning: there is no covariance{which}. {cure}"]
-        if self.n_clusters and (fewest := min(map(int, self.n_clusters))) < _FEW_CLUSTERS:
-            cure = "" if self.correction not in ("HC0", "HC1") else ' correction="HC3" is safer.'
+        fewest = min(map(int, self.n_clusters), default=_FEW_CLUSTERS)
+        if fewest < _FEW_CLUSTERS and not (self._own_law or np.ndim(self.df)):
+            safer = "CR2" if len(self.n_clusters) == 1 else "HC3"
+            cure = f' correction="{safer}" is safer.' * (self.correction in ("HC0", "HC1"))
             notes.append(f"Warning: {fewest} clusters are few, so intervals may be narrow.{cure}")
         if len(self.n_clusters) > 1 and least_eigenvalue(cov) < -1e-5:
             notes.append("Warning: some contrasts have a negative variance. See `repair=True`.")

@@ -1,7 +1,6 @@
 """The covariance of a root: A⁻¹ΣA⁻ᵀ/n and its corrections."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,16 +19,13 @@ from jaxroot.inference.hypotheses.naming import positions
 from jaxroot.inference.likelihood import checked_likelihood, model_based
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
-from jaxroot.inference.rows import Influence, check_order, total_weight
-from jaxroot.inference.variances import dependence
-from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
-from jaxroot.inference.variances.clusters import Grouping, read_clusters
-from jaxroot.inference.variances.lags import Lags, check_lags, read_lags
-from jaxroot.inference.variances.leverage import POWERS, Leverage
+from jaxroot.inference.variances.clusters import read_clusters
+from jaxroot.inference.variances.lags import check_lags, read_lags
+from jaxroot.inference.variances.leverage import POWERS
+from jaxroot.inference.variances.rowwise import SMALL_SAMPLE, Variance, blind_at, by_rows
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
-from jaxroot.solving.roots import margin
 
-CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "model")
+CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "CR2", "CR3", "model")
 
 
 @precisely
@@ -59,7 +55,8 @@ def sandwich(
         data: The data that it was solved on.
         theta: The `Solution`, or its θ.
         correction: "HC0" for none; "HC1" for degrees of freedom; "HC2" or "HC3" for each row's or
-            cluster's leverage; "model" to trust a built-in likelihood.
+            cluster's leverage; "CR2" or "CR3" for the same with Satterthwaite's degrees of freedom,
+            for few clusters; "model" to trust a built-in likelihood.
         clusters: An id for each row; a tuple of such arrays, for multiway clustering; or a
             function that gives one row's ids.
         lags: The Newey–West lags for rows in time order, or "auto".
@@ -96,15 +93,15 @@ def sandwich(
             f"{n:,.12g} and {setup.layout.size:,}."
         )
 
-    counts: tuple[Array, ...] = ()
     if likelihood:
-        cov, blind = model_based(setup, root, likelihood), Blind()
+        variance = Variance(model_based(setup, root, likelihood))
     elif wide or groupings or timing or correction in POWERS:
         adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-        cov, counts, blind = _by_rows(root, bread, chosen, correction, groupings, timing, adjust)
+        variance = by_rows(root, bread, chosen, correction, groupings, timing, adjust)
     else:
         cov = transformed(root.jacobian.inverse, root.means.scatter / n, eps)
-        blind = blind_at(root, chosen=chosen)
+        variance = Variance(cov, blind_at(root, chosen=chosen))
+    cov, blind, counts, law = variance
     if correction == "HC1":
         cov = cov * (n - bool(groupings)) / spare
 
@@ -122,6 +119,8 @@ def sandwich(
     )
     df = xp.min(xp.array(counts)) - 1 if counts else spare if uses_spare else None
     df = timing.df if timing and timing.df else df
+    if law:
+        df = np.where(blind.touched, np.nan, law.df)
     return Inference(
         theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
         cov=on_device(xp.where(ok, blind.hide((cov + cov.T) / 2), np.nan), dtype),
@@ -133,75 +132,8 @@ def sandwich(
         names=names,
         correction=_described(correction, cluster_adjust, repair and len(counts) > 1),
         lags=timing.count if timing else None,
+        _own_law=law,
     )
-
-
-def influence_at(root: Root, bread: Array = None) -> Influence:
-    """Each row's influence on θ; on a wide problem, on the contrasts that `bread` is for."""
-    problem = root.problem
-    bread = on_device(-root.jacobian.inverse if bread is None else bread, root.theta.dtype)
-    mass = total_weight(problem.source)
-    return Influence(problem.equation, root.theta, bread, mass, wide=problem.diagonal)
-
-
-def leverage_at(
-    root: Root, influence: Influence, correction: str, excused: Array = np.False_
-) -> Leverage | None:
-    if correction not in POWERS:
-        return None
-    units, nearest = scales(root.jacobian, root.theta.dtype)
-    return Leverage(influence, root.smooth.equation, units, nearest, excused, POWERS[correction])
-
-
-def blind_at(
-    root: Root,
-    clustered: Iterable[tuple[Grouping, dependence.ClusterSums]] = (),
-    chosen: Array = None,
-) -> Blind:
-    """Which entries of θ, or of chosen·θ, rest on a single row or cluster."""
-    problem, means, eps = root.problem, root.means, epsilon(root.theta)
-    # A wide problem has no A⁻¹ to find leverages by, and a penalty holds them all below 1.
-    if problem.diagonal or problem.structure.unique:
-        return Blind()
-    inverse, rounding = root.jacobian.inverse, margin(root.check)
-    suspects: list[tuple[Grouping | None, Array]] = [
-        (way, may_be_blind(sums.squares, inverse @ means.value, xp.abs(inverse) @ rounding, eps))
-        for way, sums in clustered
-        if len(way.ids) == 1
-    ]
-    if not suspects:
-        # With no rows to spare the fit is exact, which has a remark of its own.
-        suspected = may_be_blind(means.scatter / means.n, means.value, rounding, eps)
-        suspects = [(None, suspected & (means.n > root.theta.size))]
-    if root.basis is not None:
-        chosen = root.basis if chosen is None else chosen @ root.basis
-    rows = replace(influence_at(root), equation=root.smooth.equation)
-    probe = Probe(rows, *scales(root.jacobian, root.theta.dtype))
-    return probe.search(problem.source, suspects, chosen)
-
-
-def _by_rows(
-    root: Root,
-    bread: Array,
-    chosen: Array,
-    correction: str,
-    groupings: list[Grouping],
-    timing: Lags | None,
-    adjust: bool,
-) -> tuple[Array, tuple[Array, ...], Blind]:
-    source, influence, found = root.problem.source, influence_at(root, bread), []
-    # A period of a panel can have leverage 1 just as a cluster can.
-    units = [timing.cells] if timing and timing.cells else groupings
-    if groupings:
-        check_order(source, influence, "`clusters`")
-    if units:
-        found = dependence.cluster_sums(source, influence, units, apart=correction in POWERS)
-    blind = blind_at(root, zip(units, found, strict=True), chosen)
-    leverage = leverage_at(root, influence, correction, blind.found)
-    if groupings:
-        return *dependence.of_clusters(source, groupings, found, leverage, adjust), blind
-    variance = timing.variance if timing else dependence.of_rows
-    return variance(source, leverage or influence), (), blind
 
 
 def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:
@@ -210,6 +142,11 @@ def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: An
     if correction == "model" and (clusters is not None or lags is not None):
         raise ValueError(
             'correction="model" takes the rows to be independent, so has no `clusters` or `lags`.'
+        )
+    if correction in SMALL_SAMPLE and clusters is None:
+        raise ValueError(
+            f'correction="{correction}" needs `clusters`. For independent rows use '
+            f'"HC{correction[-1]}", or make each a cluster with clusters=np.arange(n).'
         )
     if cluster_adjust and clusters is None:
         raise ValueError("`cluster_adjust` needs `clusters`.")

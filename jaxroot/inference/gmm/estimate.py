@@ -11,37 +11,35 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_count, refuse_wide
 from jaxroot.core.control import (
+    Driver,
+    frozen,
     in_float64,
     insist,
     known,
     on_device,
-    on_tracers,
     possibly,
-    surely,
 )
 from jaxroot.core.floats import epsilon
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.core.programs import precisely
 from jaxroot.equations.base import Model
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
 from jaxroot.inference.algebra import transformed
+from jaxroot.inference.gmm import checks
+from jaxroot.inference.gmm.derivative import attach_derivative
 from jaxroot.inference.gmm.objective import Objective, measure_moments
 from jaxroot.inference.gmm.redundancy import Selection
-from jaxroot.inference.gmm.steps import Plan, State
+from jaxroot.inference.gmm.steps import Plan
 from jaxroot.inference.gmm.weighting import given_weight, inverse_root
 from jaxroot.inference.hypotheses.distributions import upper_tail
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import singular
-from jaxroot.inference.rows import Influence, total_weight
-from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
+from jaxroot.inference.rows import total_weight
 from jaxroot.inference.variances.clusters import read_clusters
 from jaxroot.inference.variances.lags import check_lags, read_lags
-from jaxroot.solving.roots import centred_residual, judge, margin
 
 COVARIANCES = ("updated", "last_weight", "sandwich")
-_ROOT = 0.01  # the largest residual of a just-identified estimate
 
 
 @jax.tree_util.register_dataclass
@@ -91,6 +89,7 @@ def gmm(
     """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
 
     A minimisation that fails raises `SolveError`. Under `jit` or `vmap` the results are NaN.
+    They can be differentiated with respect to the data, `weight`, and what `moments` closes over.
 
     Args:
         moments: One row's moments: any pytree with at least as many entries as θ.
@@ -122,49 +121,59 @@ def gmm(
     size, dtype = objective.equation.function.graph.outputs[0].size, setup.layout.dtype
     first = None if weight is None else given_weight(weight, size)
     groupings = read_clusters(clusters, setup, data, mesh)
-    objective, start = _constant((objective, setup.theta))
     objective = replace(objective, mass=total_weight(objective.source))
-    smooth = _is_smooth(objective, start)
-    means = measure_moments(objective, start)
+    # Differentiating the iterations would not give the derivative of their limit.
+    fixed, start = frozen((objective, setup.theta))
+    smooth = checks.is_smooth(fixed, start)
+    means = measure_moments(fixed, start)
     timing = read_lags(lags, time, groups, setup, data, mesh, means.n)
     spare = size - start.size
     plan = Plan(
         setup, objective, groupings, timing, bool(center), first, steps if spare else 1, max_steps
     )
 
-    end = plan.run(start, means)
-    n, eps = means.n, epsilon(start)
+    search = replace(plan, objective=fixed, first=frozen(first))
+    with checks.blaming_lone_rows(search, start, means):
+        end = found = search.run(start, means)
+    if objective.driver is Driver.TRACED:
+        end = attach_derivative(plan, start, found)
+    n, eps = end.means.n, epsilon(start)
     S, counts = plan.spread(end.theta, end.means)
     value, slopes = end.means.value, end.means.jacobian
-    selection = Selection.of(end.means, eps)
+    selection = Selection.of(found.means, eps)
     selection = selection._replace(kept=selection.kept & end.kept)
-    confirmed = selection.confirm(objective, end.theta, end.means)
-    efficient = inverse_root(S, selection.kept, eps) if spare else end.whiten
+    confirmed = selection.confirm(fixed, found.theta, found.means)
     by_sandwich = plan.steps == 1 or covariance == "sandwich"
-    whiten = efficient if covariance == "updated" and not by_sandwich else end.whiten
-    information = (whiten @ slopes).T @ (whiten @ slopes)
-    factored = Jacobian.of(information, eps)
-    insist(factored.full_rank, lambda: singular(setup, information))
+    with checks.blaming_lone_rows(search, start, means):
+        efficient = inverse_root(S, selection.kept, eps) if spare else end.whiten
+        whiten = efficient if covariance == "updated" and not by_sandwich else end.whiten
+        information = (whiten @ slopes).T @ (whiten @ slopes)
+        factored = Jacobian.of(information, eps)
+        insist(factored.full_rank, lambda: singular(setup, information))
     cov = (factored.inverse + factored.inverse.T) / 2 / n
     bread = -factored.inverse @ slopes.T @ whiten.T @ whiten
     if by_sandwich:
         cov = transformed(bread, S / n, eps)
-    blind = _blind(plan, end, S / n, bread, factored)
+    blind = checks.blind(search, found, *frozen((S / n, bread, factored)))
 
     # A jump may have no size at the start.
-    ok = end.ok & confirmed & factored.full_rank & smooth & _is_smooth(objective, end.theta)
+    ok = end.ok & confirmed & factored.full_rank & smooth & checks.is_smooth(fixed, found.theta)
     j = n * xp.sum((end.whiten @ value) ** 2)
     tested = selection.kept.sum() - start.size
     if possibly(tested == 0):
-        ok &= (tested > 0) | _is_root(objective, end, selection.kept)
+        ok &= (tested > 0) | checks.is_root(fixed, found, selection.kept)
     if spare and plan.steps == 1:
         # What an efficient step would leave: this is χ² whatever W was.
-        basis = xp.linalg.qr(efficient @ slopes, mode="complete")[0][:, start.size :]
-        j = n * xp.sum((efficient @ value @ basis) ** 2)
+        basis, left = xp.linalg.qr(efficient @ slopes)[0], efficient @ value
+        j = n * xp.sum((left - basis @ (left @ basis)) ** 2)
+
+    # With no test, the tail's slope at zero would be infinite.
+    tail = upper_tail(xp.where(tested > 0, j, 1), xp.maximum(tested, 1), None)
 
     def result(array: Array) -> Array:
-        return on_device(xp.where(ok, array, np.nan), dtype)
+        return on_device(array * xp.where(ok, 1, np.nan), dtype)  # which spoils derivatives too
 
+    timed = timing.remarks if timing else ()
     return GMM(
         theta=setup.layout.unflatten(result(in_float64(end.theta))),
         cov=result(blind.hide(cov)),
@@ -174,60 +183,12 @@ def gmm(
         names=setup.names,
         correction=f"{'iterated' if plan.steps == 'iterate' else f'{plan.steps}-step'} GMM",
         lags=timing.count if timing else None,
-        remarks=selection.remarks()
-        + (timing.remarks if timing else ())
-        + blind.remarks(setup.names),
+        remarks=(*selection.remarks(), *timed, *blind.remarks(setup.names)),
         j_statistic=result(xp.where(tested > 0, j, 0)),
         j_df=tested if known(tested) is None else int(tested),
-        j_pvalue=result(xp.where(tested > 0, upper_tail(j, tested, None), np.nan)),
+        j_pvalue=result(xp.where(tested > 0, tail, np.nan)),
         weight=result(end.whiten.T @ end.whiten),
         steps=end.steps,
-    )
-
-
-def _is_smooth(objective: Objective, theta: Array) -> PyTree:
-    """Autodiff sees no jump, so would give the wrong D."""
-    switches = switches_of(objective.equation)
-    jumps: Array = np.False_
-    if switches.steps:
-        jumps = jumping(objective, theta).any()
-    if switches.hidden:
-        jumps = jumps | jumps_anywhere(objective, theta)
-    if surely(jumps):
-        raise ValueError(
-            "The moments jump as θ moves, and `gmm` needs their derivative. Replace each step with "
-            "a sigmoid; or keep as many moments as parameters, and use `solve` and `sandwich`, "
-            "which allow jumps."
-        )
-    return ~jumps
-
-
-def _blind(plan: Plan, end: State, cov: Array, bread: Array, information: Jacobian) -> Blind:
-    """Which parameters rest on a single row or cluster. `cov` is that of ḡ."""
-    objective, means, dtype, eps = plan.objective, end.means, end.theta.dtype, epsilon(end.theta)
-    ways: list[Any] = [way for way in plan.groupings if len(way.ids) == 1]
-    ways += [plan.lags.cells] if plan.lags and plan.lags.cells else []
-    rounding = 128 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(end.theta))
-    cov = cov if len(ways) == 1 else means.scatter / means.n
-    suspected = may_be_blind(cov, means.value, rounding, eps) | (len(ways) > 1)
-    rows = Influence(objective.equation, end.theta, on_device(bread, dtype), objective.mass)
-    suspects = [(way, suspected & (means.n > len(bread))) for way in ways or [None]]
-    return Probe(rows, *scales(information, dtype)).search(objective.source, suspects)
-
-
-def _is_root(objective: Objective, end: State, kept: Array) -> Array:
-    """With no spare moments, a minimum above zero is no answer."""
-    some, means = xp.argsort(~kept, stable=True)[: end.theta.size], end.means
-    means = means._replace(
-        value=means.value[some], jacobian=means.jacobian[some], scatter=means.scatter[some][:, some]
-    )
-    check = judge(objective, means, end.theta, end.theta)
-    return insist(
-        (centred_residual(check, means.value) <= _ROOT) | (abs(means.value) <= margin(check)).all(),
-        lambda: ValueError(
-            "There are as many moments as parameters, but their mean is not zero at the minimum "
-            "that was found. There may be no root. If there is one, try another theta0."
-        ),
     )
 
 
@@ -276,18 +237,3 @@ def _set_up(
     source = setup.given(function, settings).problem.source
     objective = Objective(Equation(function, schema.sparse), source)
     return replace(setup, problem=objective), objective
-
-
-def _constant(tree: Any) -> PyTree:
-    """Differentiating the iterations would not give the derivative of their limit."""
-    return on_tracers(_undifferentiable, tree)
-
-
-@jax.custom_jvp
-def _undifferentiable(value: Array) -> Array:
-    return value
-
-
-@_undifferentiable.defjvp
-def _refuse_derivative(primals: PyTree, tangents: PyTree) -> PyTree:
-    raise TypeError("`gmm` works under jit and vmap, but cannot be differentiated.")

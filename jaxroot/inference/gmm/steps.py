@@ -25,6 +25,7 @@ from jaxroot.solving.status import Outcome
 from jaxroot.solving.strategy import run_method
 
 _SCALINGS = 20  # the most rounds that the default first step takes
+_RESTING = 1e-4  # standard errors in its last round, for it to have a derivative
 _ROUNDS = 200  # the most for steps="iterate"
 
 
@@ -37,6 +38,8 @@ class State(NamedTuple):
     rounds: Array
     still: Array  # whether the last round left θ where it was
     ok: Array
+    path: Array  # θ after each step, if their number is fixed
+    scaled: Array  # whether the first step's rounds came to rest
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Plan:
 
         zero, no = np.int32(0), np.False_
         identity = xp.eye(size, dtype=means.n.dtype)
-        state = State(start, means, identity, np.ones(size, bool), zero, zero, no, ~no)
+        path = xp.tile(start, (1 if self.steps == "iterate" else most, 1))
+        state = State(start, means, identity, np.ones(size, bool), zero, zero, no, ~no, path, ~no)
         end = self.objective.driver.do_while(
             self._round, lambda s: s.ok & (s.steps < most) & ~settled(s), state
         )
@@ -83,16 +87,29 @@ class Plan:
             return means.n * variance(objective.source, rows), ()
         check_order(objective.source, rows, "`clusters`")
         found = dependence.cluster_sums(objective.source, rows, self.groupings, apart=False)
-        total, counts = dependence.of_clusters(objective.source, self.groupings, found)
+        total, counts = dependence.of_clusters(self.groupings, found)
         return means.n * total, counts
+
+    @property
+    def one_round(self) -> bool:
+        """Whether the first step's W is not renewed."""
+        moments = self.objective.equation.function.graph.outputs[0].size
+        return self.first is not None or moments == self.objective.size
+
+    def first_weight(self, means: Means, kept: Array) -> Array:
+        if self.first is not None:
+            return self.first
+        return xp.diag(or_one(xp.diagonal(means.scatter)) ** -0.5 * kept)
+
+    def efficient_weight(self, theta: Array, means: Means, kept: Array) -> Array:
+        return inverse_root(self.spread(theta, means)[0], kept, epsilon(theta))
 
     def _round(self, state: State) -> State:
         eps = epsilon(state.theta)
-        whiten, kept = self.first, Selection.of(state.means, eps).kept
-        if whiten is None:
-            whiten = xp.diag(or_one(xp.diagonal(state.means.scatter)) ** -0.5 * kept)
+        kept = Selection.of(state.means, eps).kept
+        whiten = self.first_weight(state.means, kept)
         if self.steps != 1 and possibly(state.steps > 0):
-            efficient = inverse_root(self.spread(state.theta, state.means)[0], kept, eps)
+            efficient = self.efficient_weight(state.theta, state.means, kept)
             whiten = xp.where(state.steps > 0, efficient, whiten)
         theta, ok = self._minimise(state.theta, whiten)
         means = measure_moments(self.objective, theta)
@@ -102,11 +119,14 @@ class Plan:
         rounding = 16 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(theta))
         moved = xp.abs(means.jacobian @ (in_float64(theta) - in_float64(state.theta)))
         still = xp.all(moved <= 10 * eps**0.55 * scale + rounding)
-        one_round = self.first is not None or len(whiten) == theta.size
-        done = (state.steps > 0) | one_round | still | (state.rounds >= _SCALINGS)
+        rested = (state.steps > 0) | self.one_round | still
+        done = rested | (state.rounds >= _SCALINGS)
+        scaled = state.scaled & (~done | rested | xp.all(moved <= _RESTING * scale))
+        path = xp.where((np.arange(len(state.path)) == state.steps)[:, None], theta, state.path)
         whiten = whiten.astype(state.whiten.dtype)
         kept = kept | (state.steps == 0) & (self.first is not None)
-        return State(theta, means, whiten, kept, state.steps + done, state.rounds + 1, still, ok)
+        steps, rounds = state.steps + done, state.rounds + 1
+        return State(theta, means, whiten, kept, steps, rounds, still, ok, path, scaled)
 
     def _minimise(self, start: Array, whiten: Array) -> tuple[Array, Array]:
         objective = replace(self.objective, whiten=whiten.astype(start.dtype))

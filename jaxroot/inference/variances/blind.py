@@ -30,6 +30,9 @@ from jaxroot.inference.variances.clusters import Grouping
 _POWERS = 200  # of M, at most
 _FADED = 1e-6  # what is left of a vector that has no part along such an eigenvector
 
+# The rows (None) or some clusters, each with whether it needs a look.
+Suspects = Sequence[tuple[Grouping | None, Array]]
+
 
 class Blind(NamedTuple):
     """The results whose variance is unknown, and the first unit that is to blame."""
@@ -79,9 +82,7 @@ class Probe:
     units: Array
     margin: Array  # how near to 1 a leverage can be told from it
 
-    def search(
-        self, source: Source, suspects: list[tuple[Grouping | None, Array]], readout: Array = None
-    ) -> Blind:
+    def search(self, source: Source, suspects: Suspects, readout: Array = None) -> Blind:
         """Look at the rows (None) or the clusters that are flagged. The results are readout·θ."""
         probe, source, readout = frozen((self, source, readout))
         size = len(self.units if readout is None else readout)

@@ -11,7 +11,7 @@ from jaxroot.core.control import insist, known
 from jaxroot.data.source import Source
 from jaxroot.inference.rows import Block, Influence, influence_blocks
 from jaxroot.inference.variances.clusters import Grouping, one_cluster, wrong_length
-from jaxroot.inference.variances.leverage import Leverage, first_undefined, undefined
+from jaxroot.inference.variances.leverage import Adjustment, Leverage, first_undefined, undefined
 
 
 class ClusterSums(NamedTuple):
@@ -36,20 +36,25 @@ def checked_blocks(source: Source, influence: Influence | Leverage) -> Iterable[
         yield block
 
 
+def corrected(
+    found: ClusterSums, grouping: Grouping, adjustments: Iterable[Adjustment]
+) -> ClusterSums:
+    """Each cluster's sum, corrected for its leverage."""
+    parts, first = [], 0
+    for adjustment in adjustments:
+        sums = found.sums[first : (first := first + len(adjustment.K))]
+        parts.append((adjustment.K[: len(sums)] @ sums[:, :, None])[:, :, 0])
+    if (code := first_undefined(sums := xp.concatenate(parts))) is not None:
+        raise undefined(f"Cluster {grouping.label(code)}")
+    return found._replace(sums=sums)
+
+
 def of_clusters(
-    source: Source,
-    groupings: list[Grouping],
-    found: list[ClusterSums],
-    leverage: Leverage | None = None,
-    adjust: bool = False,
+    groupings: list[Grouping], found: list[ClusterSums], adjust: bool = False
 ) -> tuple[Array, tuple[Array, ...]]:
     """The variance, with G/(G − 1) on each term if `adjust`; and each way's number of clusters."""
     total, counts = 0, []
     for grouping, (sums, rest, count) in zip(groupings, found, strict=True):
-        if leverage:
-            sums = leverage.of_clusters(source, grouping.codes, sums)
-            if (code := first_undefined(sums)) is not None:
-                raise undefined(f"Cluster {grouping.label(code)}")
         factor = count / (count - 1) if adjust else 1
         factor = xp.where(count > 1, factor, np.nan)
         total = total + grouping.sign * factor * (sums.T @ sums + rest)

@@ -6,28 +6,38 @@ the usual leverage.
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array
 from jaxroot.core.control import in_float64, known, on_device
 from jaxroot.core.floats import epsilon, irregular
 from jaxroot.core.programs import compiled
 from jaxroot.core.pytrees import static
-from jaxroot.data.slab import Batch, Slab
+from jaxroot.data.slab import Batch
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
 from jaxroot.inference.rows import Block, Influence
+from jaxroot.inference.variances import shares as cluster_shares
 
-POWERS = {"HC2": 0.5, "HC3": 1.0}
+POWERS = {"HC2": 0.5, "HC3": 1.0, "CR2": 0.5, "CR3": 1.0}
 
 _TERMS = 40
-_HELD = 2**22  # numbers in the clusters' matrices that one pass forms
+
+
+class Adjustment(NamedTuple):
+    """Three matrices for each of some clusters."""
+
+    slopes: Array  # Σ w·Ω
+    M: Array
+    K: Array  # (I − M)⁻ᵖ
 
 
 @jax.tree_util.register_dataclass
@@ -81,29 +91,22 @@ class Leverage:
             i = jnp.argmax(left)
             column = functools.partial(times_M, [leaf[i] for leaf in rows], shares[i])
             M = jax.vmap(column, out_axes=1)(jnp.eye(theta.size, dtype=theta.dtype))
-            return left.at[i].set(False), total.at[i].set(self._corrected(M, values[i]))
+            return left.at[i].set(False), total.at[i].set(self._correction(M) @ values[i])
 
         left = is_open(terms) & jnp.isfinite(goal[:, 0])
         _, total = lax.while_loop(lambda state: jnp.any(state[0]), finish_row, (left, total))
         return block._replace(values=total * self.units)
 
-    def of_clusters(self, source: Source, codes: Array, sums: PyTree) -> PyTree:
-        """Correct each cluster's summed influence. Many large matrices take several passes."""
-        count, d = sums.shape
-        size = min(max(2 ** (count - 1).bit_length(), 256), max(_HELD // d**2, 1))
-        sums, parts = xp.pad(sums, [(0, -count % size), (0, 0)]), []
-        for first in range(0, count, size):
-            slopes = 0
-            for slab, places in source.placed_slabs():
-                before, after = slab.bounds[0], slab.rows - slab.bounds[1]
-                slots = xp.pad(codes[places], (before, after)) - first
-                slopes = slopes + in_float64(_cluster_slopes(slab, self, slots, size=size))
-            given = (on_device(x, self.units.dtype) for x in (slopes, sums[first : first + size]))
-            parts.append(in_float64(_correct_clusters(self, *given)))
-        return xp.concatenate(parts)[:count]
+    def adjustments(self, source: Source, codes: Array, count: int) -> Iterator[Adjustment]:
+        """For all the clusters in order, as many at a time as fit, and then some padding."""
+        given = cluster_shares.slopes, self.smooth, self.plain.theta
+        for slopes in cluster_shares.by_cluster(source, *given, codes, count):
+            yield Adjustment(
+                slopes, *in_float64(_adjust(self, on_device(slopes, self.units.dtype)))
+            )
 
-    def _corrected(self, M: Array, vector: Array) -> Array:
-        """(I − M)⁻ᵖ·vector, all in natural units."""
+    def _correction(self, M: Array) -> Array:
+        """(I − M)⁻ᵖ, in natural units."""
         identity = jnp.eye(len(M), dtype=M.dtype)
         inverse = jnp.linalg.inv(identity - M)
         growth = jnp.linalg.norm(inverse @ inverse) / jnp.linalg.norm(inverse)
@@ -112,7 +115,7 @@ class Leverage:
         alone = 2 * self.margin * jnp.linalg.inv((1 + 2 * self.margin) * identity - M)
         inverse = jnp.linalg.inv(identity - M + jnp.where(regular, 0, alone @ alone))
         matrix = inverse if self.power == 1 else _square_root(inverse)
-        return jnp.where(regular | self.excused, matrix @ vector, jnp.nan)
+        return jnp.where(regular | self.excused, matrix, jnp.nan)
 
 
 def _square_root(matrix: Array) -> Array:
@@ -134,26 +137,10 @@ def _square_root(matrix: Array) -> Array:
 
 
 @compiled
-def _cluster_slopes(slab: Slab, leverage: Leverage, slots: Array, *, size: int) -> Array:
-    """Σ w·Ω in each of `size` slots. Rows with other slots are passed over."""
-    theta, equation = leverage.plain.theta, leverage.smooth
-
-    def add(totals: Array, batch: Batch) -> Array:
-        rows = [dense(leaf) for leaf in batch.leaves]
-        slopes = jax.vmap(jax.jacfwd(equation, argnums=1), (0, None))(rows, theta)
-        return totals.at[slots[batch.index]].add(
-            batch.weight[:, None, None] * slopes, mode="drop", wrap_negative_indices=False
-        )
-
-    zeros = jnp.zeros((size, theta.size, theta.size), theta.dtype)
-    return slab.fold(add, zeros, slab.chunk_rows(equation.rows_width * theta.size))
-
-
-@compiled
-def _correct_clusters(leverage: Leverage, slopes: Array, sums: Array) -> Array:
-    units = leverage.units
-    M = -leverage.plain.bread @ slopes / leverage.plain.mass * units / units[:, None]
-    return jax.vmap(leverage._corrected)(M, sums / units) * units
+def _adjust(leverage: Leverage, slopes: Array) -> tuple[Array, Array]:
+    M = -leverage.plain.bread @ slopes / leverage.plain.mass
+    natural = leverage.units / leverage.units[:, None]
+    return M, jax.vmap(leverage._correction)(M * natural) / natural
 
 
 def first_undefined(values: Array) -> int | None:

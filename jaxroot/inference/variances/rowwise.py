@@ -1,0 +1,118 @@
+"""A root's variance from its rows' influences, with whichever corrections were asked for."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import Driver, known, on_device
+from jaxroot.core.floats import epsilon
+from jaxroot.inference.hypotheses.laws import Law
+from jaxroot.inference.root import Root
+from jaxroot.inference.rows import Influence, check_order, total_weight
+from jaxroot.inference.variances import dependence
+from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
+from jaxroot.inference.variances.clusters import Grouping
+from jaxroot.inference.variances.lags import Lags
+from jaxroot.inference.variances.leverage import POWERS, Leverage
+from jaxroot.inference.variances.satterthwaite import Tally
+from jaxroot.inference.variances.shares import refuse_many
+from jaxroot.solving.roots import margin
+
+SMALL_SAMPLE = "CR2", "CR3"
+
+
+class Variance(NamedTuple):
+    cov: Array
+    blind: Blind = Blind()
+    counts: tuple[Array, ...] = ()  # of the clusters in each way
+    law: Law | None = None  # if it is no plain t
+
+
+def by_rows(
+    root: Root,
+    bread: Array,
+    chosen: Array,
+    correction: str,
+    groupings: list[Grouping],
+    timing: Lags | None,
+    adjust: bool,
+) -> Variance:
+    source, influence, found = root.problem.source, influence_at(root, bread), []
+    tally = _tally(root, chosen, correction, groupings) if correction in SMALL_SAMPLE else None
+    if groupings:
+        check_order(source, influence, "`clusters`")
+    # A period of a panel can have leverage 1 just as a cluster can.
+    if units := [timing.cells] if timing and timing.cells else groupings:
+        found = dependence.cluster_sums(source, influence, units, apart=correction in POWERS)
+    blind = blind_at(root, zip(units, found, strict=True), chosen)
+    leverage = leverage_at(root, influence, correction, blind.found)
+    if not groupings:
+        variance = timing.variance if timing else dependence.of_rows
+        return Variance(variance(source, leverage or influence), blind)
+    if leverage:
+        for i, way in enumerate(groupings):
+            adjustments = leverage.adjustments(source, way.codes, way.size)
+            watched = map(tally, adjustments) if tally else adjustments
+            found[i] = dependence.corrected(found[i], way, watched)
+    cov, counts = dependence.of_clusters(groupings, found, adjust)
+    return Variance(cov, blind, counts, tally.law(groupings[0]) if tally else None)
+
+
+def influence_at(root: Root, bread: Array = None) -> Influence:
+    """Each row's influence on θ; on a wide problem, on the contrasts that `bread` is for."""
+    problem = root.problem
+    bread = on_device(-root.jacobian.inverse if bread is None else bread, root.theta.dtype)
+    mass = total_weight(problem.source)
+    return Influence(problem.equation, root.theta, bread, mass, wide=problem.diagonal)
+
+
+def leverage_at(
+    root: Root, influence: Influence, correction: str, excused: Array = np.False_
+) -> Leverage | None:
+    if correction not in POWERS:
+        return None
+    units, nearest = scales(root.jacobian, root.theta.dtype)
+    return Leverage(influence, root.smooth.equation, units, nearest, excused, POWERS[correction])
+
+
+def blind_at(
+    root: Root,
+    clustered: Iterable[tuple[Grouping, dependence.ClusterSums]] = (),
+    chosen: Array = None,
+) -> Blind:
+    """Which entries of θ, or of chosen·θ, rest on a single row or cluster."""
+    problem, means, eps = root.problem, root.means, epsilon(root.theta)
+    # A wide problem has no A⁻¹ to find leverages by, and a penalty holds them all below 1.
+    if problem.diagonal or problem.structure.unique:
+        return Blind()
+    inverse, rounding = root.jacobian.inverse, margin(root.check)
+    suspects: list[tuple[Grouping | None, Array]] = [
+        (way, may_be_blind(sums.squares, inverse @ means.value, xp.abs(inverse) @ rounding, eps))
+        for way, sums in clustered
+        if len(way.ids) == 1
+    ]
+    if not suspects:
+        # With no rows to spare the fit is exact, which has a remark of its own.
+        suspected = may_be_blind(means.scatter / means.n, means.value, rounding, eps)
+        suspects = [(None, suspected & (means.n > root.theta.size))]
+    if root.basis is not None:
+        chosen = root.basis if chosen is None else chosen @ root.basis
+    rows = replace(influence_at(root), equation=root.smooth.equation)
+    probe = Probe(rows, *scales(root.jacobian, root.theta.dtype))
+    return probe.search(problem.source, suspects, chosen)
+
+
+def _tally(root: Root, chosen: Array, correction: str, groupings: list[Grouping]) -> Tally:
+    what = f'correction="{correction}"'
+    instead = f'"HC{correction[-1]}" gives the same covariance, with t(G − 1).'
+    if len(groupings) > 1:
+        raise ValueError(f"{what} takes one way of clustering. {instead}")
+    if root.problem.driver is Driver.TRACED or known(groupings[0].codes) is None:
+        raise TypeError(f"{what} cannot run under jit, vmap or grad. {instead}")
+    readout = np.eye(root.theta.size) if root.basis is None else root.basis
+    readout = readout if chosen is None else chosen @ readout
+    refuse_many(what, groupings[0].size, readout.size, f"Ask for fewer `parameters=`. Or {instead}")
+    return Tally(root, readout)
