@@ -19,6 +19,7 @@ SUITE = [
     "by_hand",
     "sparse",
     "first_call",
+    "front_door",
     "scaling",
     "many_solves",
     "sgd_epoch",

@@ -10,8 +10,10 @@ from jaxroot.data.sampler import Sampler
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import from_loss
+from jaxroot.estimation.entry import estimate
+from jaxroot.estimation.moments import gmm
+from jaxroot.estimation.result import Estimate, load
 from jaxroot.inference.bootstrap import bootstrap, influence
-from jaxroot.inference.gmm import gmm
 from jaxroot.inference.result import Inference
 from jaxroot.inference.sandwich import sandwich
 from jaxroot.inference.tables.comparison import table
@@ -36,6 +38,7 @@ __all__ = [
     "SGD",
     "Anderson",
     "EpochGD",
+    "Estimate",
     "FixedPoint",
     "Inference",
     "Newton",
@@ -50,10 +53,12 @@ __all__ = [
     "Stream",
     "Weighted",
     "bootstrap",
+    "estimate",
     "from_loss",
     "gmm",
     "influence",
     "iterate",
+    "load",
     "models",
     "plot",
     "read_libsvm",

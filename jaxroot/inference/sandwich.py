@@ -73,7 +73,7 @@ def sandwich(
     >>> print(jaxroot.sandwich(H, x, 4.0, correction="HC1").stderr.round(4))
     1.472
     """
-    _check_options(correction, clusters, lags, cluster_adjust)
+    check_options(correction, clusters, lags, cluster_adjust)
     check_lags(lags, clusters, time, groups, data)
     setup, solved = set_up_at_root(H, data, theta, mesh)
     setup = setup.given(contrasts)
@@ -136,7 +136,7 @@ def sandwich(
     )
 
 
-def _check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:
+def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:
     if not isinstance(correction, str) or correction not in CORRECTIONS:
         raise ValueError(f"`correction` must be one of {CORRECTIONS}, not {correction!r}.")
     if correction == "model" and (clusters is not None or lags is not None):

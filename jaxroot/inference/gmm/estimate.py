@@ -86,33 +86,7 @@ def gmm(
     time: Array = None,
     groups: Array = None,
 ) -> GMM:
-    """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
-
-    A minimisation that fails raises `SolveError`. Under `jit` or `vmap` the results are NaN.
-    They can be differentiated with respect to the data, `weight`, and what `moments` closes over.
-
-    Args:
-        moments: One row's moments: any pytree with at least as many entries as θ.
-        data: As for `solve`.
-        theta0: Where to start: any pytree.
-        weight: The first step's W. By default each moment is divided by its own root mean square,
-            so that the answer depends on neither their units nor `theta0`.
-        steps: How many times to minimise, or "iterate" to go on until θ stops moving.
-        center: Whether to take ḡ from the moments in forming their covariance S.
-        clusters: As for `sandwich`: S is then clustered.
-        lags: As for `sandwich`: S is then Newey and West's.
-        covariance: "updated" is (DᵀS⁻¹D)⁻¹/n with S at the estimate, and "last_weight" is
-            (DᵀWD)⁻¹/n. "sandwich" holds for any W, and is always used after only one step.
-        max_steps: The most Newton steps in each minimisation.
-        mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
-        time: For `lags`, as in `sandwich`.
-        groups: For `lags`, as in `sandwich`.
-
-    >>> both = np.array([[1.0, 2.0], [2.0, 1.0], [4.0, 5.0], [5.0, 4.0]])  # two readings each
-    >>> fit = jaxroot.gmm(lambda row, mean: row - mean, both, 0.0)
-    >>> print(fit.theta.round(6), fit.j_df)
-    3.0 1
-    """
+    """`jaxroot.gmm` on data as `solve` takes it. That function describes the arguments."""
     _check_options(data, steps, covariance)
     check_lags(lags, clusters, time, groups, data)
     if max_steps is not None:

@@ -1,0 +1,164 @@
+"""Data with no formula: whatever `solve` takes, with its weights, ids and missing values."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+import scipy
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.control import known
+from jaxroot.data.frames import Named, check_same_index, column_names, column_values, side_by_side
+from jaxroot.data.sampler import Sampler
+from jaxroot.data.stream import Stream
+from jaxroot.data.table import as_array, check_length, is_typed_out, read_table
+from jaxroot.data.weighted import Weighted
+from jaxroot.estimation.regressions import linear_part
+from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, Prepared, ways_of
+from jaxroot.models.classifiers import Logistic
+from jaxroot.models.instruments import TwoStage
+from jaxroot.models.nonlinear import NonlinearLeastSquares
+
+
+@dataclass(frozen=True, eq=False)
+class ArraySample:
+    H: PyTree
+    data: PyTree
+    ids: Mapping[str, PyTree]
+    losses: Losses
+    in_memory: bool
+
+    def prepared(self) -> Prepared:
+        is_regression = linear_part(self.H) or isinstance(self.H, NonlinearLeastSquares)
+        readable = self.in_memory or isinstance(self.data, Stream)
+        return Prepared(self.data, self._batches if is_regression and readable else None)
+
+    def owned(self) -> "ArraySample":
+        if not self.in_memory:
+            return self
+        return replace(self, data=copy.deepcopy(self.data), ids=copy.deepcopy(self.ids))
+
+    def _batches(self) -> Iterator[Encoded]:
+        for batch in self.data if isinstance(self.data, Stream) else [self.data]:
+            table = read_table(batch, lambda rows: self.H.prepare(rows, False), warn=False)
+            table = table.on_host()
+            X, y, *rest = table.schema.tree.unflatten(table.leaves)
+            offset = rest[0] if rest and not isinstance(self.H, TwoStage) else None
+            if len(table):
+                y = y == 1 if isinstance(self.H, Logistic) else y
+                yield Encoded(X, y, offset, table.sampling, table.count)
+
+
+def read_arrays(
+    H: PyTree, data: PyTree, roles: Mapping[str, PyTree], drop: bool, on_mesh: bool
+) -> ArraySample:
+    """`roles` are the weights, offset and ids that were given, as names or arrays."""
+    if "trials" in roles:
+        raise ValueError("`trials` needs a formula. Or make y the share, with trials as `weights`.")
+    given = data if isinstance(data, Weighted) else Weighted(data)
+    data, roles = _with_named_columns(given.data, roles)
+    for role, inner in ("weights", given.sampling), ("frequency", given.frequency):
+        if inner is not None and roles.setdefault(role, inner) is not inner:
+            raise ValueError(f"The data is Weighted already, so takes no `{role}`.")
+    if (offset := roles.pop("offset", None)) is not None:
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise TypeError("With no formula, `offset` needs the data to be a pair (X, y).")
+        data = (*data, offset)
+
+    losses = Losses(drop)
+    has_rows = not (data is None or isinstance(data, Stream | Sampler))
+    if in_memory := has_rows and not on_mesh and _is_on_host((H, data, roles)):
+        data, roles = _complete_rows(data, roles, losses)
+    if "weights" in roles or "frequency" in roles:
+        data = Weighted(data, sampling=roles.get("weights"), frequency=roles.get("frequency"))
+    ids = {role: roles[role] for role in ID_ROLES if role in roles}
+    return ArraySample(H, data, ids, losses, in_memory)
+
+
+def _with_named_columns(data: PyTree, roles: Mapping[str, PyTree]) -> tuple[PyTree, dict]:
+    """H still sees the named columns, so those of text become numbers."""
+    is_table = len(getattr(data, "shape", ())) == 2 and column_names(data)
+    names = list(data) if isinstance(data, dict) else list(is_table or ())
+    first = jax.tree.leaves(data, is_leaf=is_typed_out)[:1]
+    rows = next(iter(getattr(first[0], "shape", None) or np.shape(first[0])), 0) if first else 0
+    codes = {}
+
+    def column(role: str, way: PyTree) -> PyTree:
+        if not isinstance(way, str):
+            return way
+        if way not in names:
+            has = f"has the columns {names}" if names else "is not a table or a dict"
+            raise TypeError(f"`{role}` names {way!r}, but the data {has}. Pass the values themselves.")
+        if (values := column_values(data[way])).dtype.kind not in "biuf":
+            codes[way] = np.unique(values.astype(str), return_inverse=True)[1].astype(np.int32)
+        return data[way]
+
+    found = {}
+    for role, value in roles.items():
+        ways = ways_of(value, names, rows) if role == "clusters" else [value]
+        found[role] = tuple(column(role, way) for way in ways) if ways[1:] else column(role, *ways)
+    if codes and is_table:
+        columns = [codes[name] if name in codes else column_values(data[name]) for name in names]
+        return Named(side_by_side(columns, names, "the data"), tuple(names)), found
+    return data | codes if codes else data, found
+
+
+def _is_on_host(tree: PyTree) -> bool:
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return known(arrays) is not None and all(len(array.devices()) == 1 for array in arrays)
+
+
+def _complete_rows(data: PyTree, roles: dict[str, PyTree], losses: Losses) -> tuple[PyTree, dict]:
+    functions = {role: roles.pop(role) for role in list(roles) if callable(roles[role])}
+    tree: PyTree
+    found, tree = jax.tree.flatten_with_path({"data": data, **roles}, is_leaf=is_typed_out)
+    leaves = [leaf for _, leaf in found]
+    labels = [path[0].key + jax.tree_util.keystr(path[1:]) for path, _ in found]  # type: ignore[attr-defined]
+    check_same_index(leaves)
+    index = next((leaf.index for leaf in leaves if hasattr(leaf, "iloc")), None)
+    arrays = [
+        _as_ids(leaf) if label.startswith(ID_ROLES) else as_array(leaf, label)
+        for leaf, label in zip(leaves, labels, strict=True)
+    ]
+    rows = next((a.shape[0] for a, x in zip(arrays, labels, strict=True) if x[:4] == "data"), 0)
+    row_labels = np.arange(rows) if index is None else np.asarray(index)
+    lost = np.zeros(rows, bool)
+    for leaf, array, label in zip(leaves, arrays, labels, strict=True):
+        check_length(array, label, rows, "the data")
+        names = column_names(leaf)
+        for place, missing in _missing_by_column(array):
+            losses.count(names[place] if names else label, missing, row_labels.item)
+            lost |= missing
+    losses.labels.append(row_labels[lost])
+    losses.positions.append(np.flatnonzero(lost))
+    if lost.all():
+        raise losses.nothing_left()
+
+    def kept(leaf: PyTree, array: Array, label: str) -> PyTree:
+        array = array[np.flatnonzero(~lost)] if lost.any() else array
+        names = column_names(leaf) if label.startswith("data") else None
+        return named(array, names) if names else array
+
+    parts = tree.unflatten(map(kept, leaves, arrays, labels))
+    return parts.pop("data"), parts | functions
+
+
+def named(matrix: Array, names: tuple[str, ...]) -> PyTree:
+    """The matrix, with the names that the solver's messages will use."""
+    if not scipy.sparse.issparse(matrix):
+        return Named(matrix, names)
+    matrix.column_names = names
+    return matrix
+
+
+def _as_ids(ids: PyTree) -> np.ndarray:
+    return column_values(np.array(ids, object) if isinstance(ids, list | tuple) else ids)
+
+
+def _missing_by_column(array: Array) -> Iterator[tuple[int, np.ndarray]]:
+    array = array if scipy.sparse.issparse(array) else np.asarray(array).reshape(len(array), -1)
+    rows, columns = (array != array).nonzero()
+    for place in np.unique(columns):
+        yield place, np.bincount(rows[columns == place], minlength=array.shape[0]) > 0

@@ -1,0 +1,98 @@
+"""The left of a formula as a model takes it: numbers, an event, classes, or successes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.estimation.formulas.expression import Expression
+from jaxroot.estimation.formulas.factor import Factor, Survey, listing
+from jaxroot.estimation.formulas.frame import Frame
+from jaxroot.estimation.regressions import as_glm, is_binomial, linear_part
+from jaxroot.models.classifiers import Logistic, Softmax
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """`kind` is "numbers", "labels", "events" (where 1 is one, and all else none) or "successes"."""
+
+    factors: tuple[Factor, ...]
+    kind: str
+    trials: str | None = None  # their column, unless there is one of failures
+
+    @property
+    def columns(self) -> list[str]:
+        own = [name for factor in self.factors for name in factor.expression.columns]
+        return [*own, self.trials] if self.trials else own
+
+    def encode(self, frame: Frame) -> tuple[Array, Array]:
+        """y, and the number of trials if it is a share of them."""
+        y = np.column_stack([factor.encode(frame) for factor in self.factors]).astype(float)
+        if self.kind != "successes":
+            return y[:, 0] if y.shape[1] == 1 else y, None
+        successes = y[:, 0]
+        trials = frame[self.trials].to_numpy(float) if self.trials else y.sum(axis=1)
+        if (bad := np.flatnonzero((successes < 0) | (successes > trials))).size:
+            raise ValueError(
+                f"Row {frame.label(bad[0])!r} has {successes[bad[0]]:g} successes in "
+                f"{trials[bad[0]]:g} trials. Successes must be from 0 to the number of trials."
+            )
+        return successes / np.where(trials > 0, trials, 1), trials
+
+
+def as_labels(expression: Expression, H: PyTree) -> Expression:
+    """For a model with classes, numbers are labels too."""
+    if not getattr(H, "classes", None) or expression.text.startswith("C("):
+        return expression
+    quoted = expression.is_column and not expression.text.isidentifier()
+    text = f"C(`{expression.text}`)" if quoted else f"C({expression.text})"
+    return replace(expression, text=text, is_column=False)
+
+
+def read_outcome(
+    H: PyTree, texts: Sequence[str], surveys: Mapping[str, Survey], trials: str | None
+) -> tuple[Outcome, PyTree, tuple[str, ...]]:
+    """The outcome, the model that takes it, and what the table should say of it."""
+    factors = tuple(surveys[text].factor() for text in texts)
+    first, name = factors[0], factors[0].expression.labelled_column or texts[0]
+    if any(factor.levels for factor in factors):
+        if len(factors) > 1 or trials:
+            raise ValueError(f"`{name}` must be numbers, to count successes or be one of several.")
+        return _of_labels(H, first, name)
+    width = sum(len(surveys[text].coding(False).labels) for text in texts)
+    if trials or (width == 2 and is_binomial(H)):
+        if width + bool(trials) != 2 or (linear_part(H) and not is_binomial(H)):
+            raise ValueError(
+                "Successes out of trials need a logistic or binomial model, and either `trials=` "
+                'or a formula like "cbind(successes, failures) ~ x".'
+            )
+        note = "The outcome is the share of successes, and each row is weighted by its trials."
+        return Outcome(factors, "successes", trials), as_glm(H), (note,)
+    if width > 1 and linear_part(H):
+        raise ValueError(
+            f"This model has one outcome, but the left of the formula has {width} columns. To add "
+            "them up, write I(a + b)."
+        )
+    notes = (f"The event is {name} = True.",) if width == 1 and surveys[texts[0]].is_flag else ()
+    return Outcome(factors, "events" if isinstance(H, Logistic) else "numbers"), H, notes
+
+
+def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Outcome, PyTree, tuple[str, ...]]:
+    levels, classes = factor.levels or (), getattr(H, "classes", None)
+    found = f"The outcome `{name}` has {len(levels):,} levels: {listing(levels)}."
+    if classes and set(classes) == set(levels):
+        levels = classes
+    elif classes and not (isinstance(H, Softmax) and classes == tuple(range(len(levels)))):
+        raise ValueError(f"{found} But the model's `classes` are {listing(classes)}.")
+    outcome = Outcome((replace(factor, levels=levels),), "labels")
+    if isinstance(H, Softmax):
+        notes = (f"The reference class is {name} = {levels[0]!r}.",) * H.reference
+        return outcome, replace(H, classes=levels), notes
+    if len(levels) > 2:
+        raise ValueError(
+            f"{found} This model takes numbers or two levels. Use models.softmax({len(levels)}), "
+            f"or make one level the event, as in I({name} == {levels[-1]!r})."
+        )
+    note = f"The event is {name} = {levels[1]!r}, against {levels[0]!r}."
+    return outcome, replace(H, classes=None) if isinstance(H, Logistic) else H, (note,)

@@ -1,0 +1,61 @@
+"""The one mask of complete rows, and the columns that go beside a formula's own."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from jaxroot.core.arrays import DType, PyTree
+from jaxroot.data.frames import check_same_index
+from jaxroot.data.stream import Stream
+from jaxroot.estimation.formulas.expression import Expression
+from jaxroot.estimation.formulas.factor import refuse_infinite
+from jaxroot.estimation.formulas.frame import Frame, as_series, refuse_numbers_as_text
+from jaxroot.estimation.sample import Losses
+
+
+def with_arrays(frame: Frame, data: PyTree, arrays: Mapping[str, PyTree]) -> Frame:
+    """With further columns, which were given as arrays beside `data`."""
+    columns = {}
+    for name, array in arrays.items():
+        if isinstance(data, Stream):
+            raise TypeError(f"With a Stream, {name} must be the name of a column in its batches.")
+        columns[name] = as_series(array, name)
+        if (rows := len(columns[name])) != len(frame):
+            raise ValueError(f"{name} has {rows:,} values, but the data has {len(frame):,} rows.")
+    check_same_index([data, *arrays.values()])
+    return frame.joined(columns)
+
+
+def complete_rows(frame: Frame, expressions: Iterable[Expression], losses: Losses) -> Frame:
+    return with_values(with_columns(frame, losses), expressions, losses)
+
+
+def with_columns(frame: Frame, losses: Losses) -> Frame:
+    """The rows that have a value in every column."""
+    columns = ((name, column.isna().to_numpy()) for name, column in frame.columns.items())
+    return _without_missing(frame, columns, losses)
+
+
+def with_values(frame: Frame, expressions: Iterable[Expression], losses: Losses) -> Frame:
+    """Of those, the ones where every expression has a value too, as log(−1) has not."""
+    computed = (one for one in expressions if not one.is_column and len(frame))
+    return _without_missing(frame, ((e.text, e.values(frame).missing()) for e in computed), losses)
+
+
+def numbers(frame: Frame, name: str, dtype: DType) -> np.ndarray:
+    column = frame[name]
+    if column.dtype.kind not in "biuf":
+        refuse_numbers_as_text(name, column)
+        raise TypeError(f"`{name.strip('`')}` must hold numbers, not {column.iloc[0]!r}.")
+    refuse_infinite(name.strip("`"), values := column.to_numpy(dtype), frame)
+    return values
+
+
+def _without_missing(
+    frame: Frame, missing: Iterable[tuple[str, np.ndarray]], losses: Losses
+) -> Frame:
+    lost = np.zeros(len(frame), bool)
+    for name, mask in missing:
+        losses.count(name.strip("`"), mask, frame.label)
+        lost |= mask
+    return frame.without(lost)

@@ -1,0 +1,106 @@
+"""The training rows behind a formula: a table in memory, or a Stream that is encoded each pass."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from jaxroot.core.arrays import DType, PyTree
+from jaxroot.data.stream import Stream
+from jaxroot.data.weighted import Weighted
+from jaxroot.estimation.arrays import named
+from jaxroot.estimation.formulas.design import Design
+from jaxroot.estimation.formulas.expression import Expression
+from jaxroot.estimation.formulas.factor import Factor
+from jaxroot.estimation.formulas.formula import Formula, frames_of
+from jaxroot.estimation.formulas.frame import Frame
+from jaxroot.estimation.formulas.rows import complete_rows, numbers
+from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, Prepared
+from jaxroot.models.classifiers import Softmax
+
+
+@dataclass(frozen=True, eq=False)
+class StreamedFrames:
+    """The complete rows of a Stream's batches."""
+
+    stream: Stream
+    names: Sequence[str]
+    expressions: Sequence[Expression]
+    ids: Mapping[str, pd.Series]  # as the first pass gave them
+
+    def __iter__(self) -> Iterator[Frame]:
+        seen = 0
+        for frame in frames_of(self.stream, self.names):
+            if not len(frame := complete_rows(frame, self.expressions, Losses(True))):
+                continue
+            for name, ids in self.ids.items():
+                if not np.array_equal(ids.iloc[seen : seen + len(frame)], frame[name]):
+                    raise ValueError(
+                        f"The Stream gave other values of {name!r} on a later pass. With clusters, "
+                        "groups or time, every pass must give the same rows in the same order."
+                    )
+            seen += len(frame)
+            yield frame
+
+
+@dataclass(frozen=True, eq=False)
+class FormulaSample:
+    H: PyTree
+    formula: Formula
+    instruments: tuple[Design, Mapping[str, Factor]] | None
+    frames: list[Frame] | StreamedFrames
+    roles: Mapping[str, Sequence[str]]  # the columns of the weights, the ids and so on
+    id_columns: Mapping[str, pd.Series]
+    losses: Losses
+    dtype: DType
+
+    @property
+    def ids(self) -> dict[str, PyTree]:
+        ways = {
+            role: tuple(self.id_columns[name] for name in self.roles[role])
+            for role in ID_ROLES
+            if role in self.roles
+        }
+        return {role: some if some[1:] else some[0] for role, some in ways.items()}
+
+    def prepared(self) -> Prepared:
+        if isinstance(self.frames, list):
+            whole = self._encoded(*self.frames)
+            return Prepared(self._as_data(whole), lambda: [whole])
+
+        def batches() -> Iterator[Encoded]:
+            return map(self._encoded, self.frames)
+
+        return Prepared(Stream(lambda: map(self._as_data, batches())), batches)
+
+    def owned(self) -> "FormulaSample":
+        if isinstance(self.frames, list):
+            return replace(self, frames=[frame.copy() for frame in self.frames])
+        return self
+
+    def _encoded(self, frame: Frame) -> Encoded:
+        y, trials = self.formula.outcome.encode(frame)
+        weights = {
+            role: numbers(frame, *self.roles[role], self.dtype)
+            for role in ("weights", "frequency")
+            if role in self.roles
+        }
+        Z = None
+        if self.instruments:
+            design, factors = self.instruments
+            Z = named(design.matrix(factors, frame, self.dtype), design.names)
+        encoded = self.formula.encode(frame, self.dtype)
+        return encoded._replace(y=y.astype(self.dtype, copy=False), trials=trials, Z=Z, **weights)
+
+    def _as_data(self, rows: Encoded) -> PyTree:
+        y, sampling = rows.y, rows.weights
+        if isinstance(self.H, Softmax):
+            y = np.array(self.H.classes)[y.astype(int)]
+        if rows.trials is not None:
+            sampling = rows.trials if sampling is None else sampling * rows.trials
+        parts = named(rows.X, self.formula.design.names), y, rows.Z, rows.offset
+        data = tuple(part for part in parts if part is not None)
+        if sampling is None and rows.frequency is None:
+            return data
+        return Weighted(data, sampling=sampling, frequency=rows.frequency)

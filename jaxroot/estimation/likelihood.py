@@ -1,0 +1,119 @@
+"""The log-likelihood of a built-in model with all its constants, as R's `logLik` gives it."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.programs import precisely
+from jaxroot.estimation.prediction import Predictor, by_rows
+from jaxroot.estimation.regressions import as_glm
+from jaxroot.estimation.sample import Encoded
+from jaxroot.models import families
+from jaxroot.models.classifiers import Softmax
+from jaxroot.models.generalised import GLM
+from jaxroot.models.nonlinear import NonlinearLeastSquares
+from jaxroot.models.regression import LeastSquares
+
+
+class _Sums(NamedTuple):
+    """Over the observations. All but `count` and `log_weight` are weighted."""
+
+    count: float
+    log_weight: float
+    weight: float
+    loss: float
+    constant: float
+    log_y: float
+
+
+@precisely
+def log_likelihood(
+    H: PyTree, theta: PyTree, predictor: Predictor, batches: Callable[[], Iterable[Encoded]]
+) -> tuple[float, int] | None:
+    """With the number of dispersions that it estimates. None if there is no likelihood."""
+    is_gaussian = isinstance(H, LeastSquares | NonlinearLeastSquares)
+    model = GLM(l2=getattr(H, "l2", 0)) if is_gaussian else as_glm(H)
+    if not isinstance(model, GLM | Softmax) or model.l2:
+        return None
+    family = getattr(model, "family", Softmax)
+    if family is families.Steep and model.shape != 3 or family not in _CONSTANTS:  # type: ignore[union-attr]
+        return None
+    sums = _Sums(*sum(_sums(model, predictor.eta(theta, rows), rows) for rows in batches()))
+    value = _PROFILED[family](sums) if family in _PROFILED else sums.constant - sums.loss
+    return None if np.isnan(value) else (float(value), int(family in _PROFILED))
+
+
+def _sums(model: PyTree, eta: np.ndarray, rows: Encoded) -> np.ndarray:
+    ones, y = np.ones(len(eta)), np.asarray(rows.y, float).reshape(-1)
+    given = rows.weights, rows.frequency, rows.trials
+    weight, count, trials = (ones if x is None else np.asarray(x, float) for x in given)
+    losses = by_rows(_loss, model, eta if model.outputs else eta[:, 0], y)
+    # R reads a binomial's weights as its trials, unless those are given.
+    sizes = weight if rows.trials is None else trials
+    constant = _CONSTANTS[getattr(model, "family", Softmax)](y, sizes, getattr(model, "shape", 0))
+    weight = weight * trials
+    terms = ones, np.log(weight), weight, weight * losses, weight * constant, weight * np.log(y)
+    used = (weight > 0) & (count > 0)
+    return np.array([np.sum(count * term, where=used) for term in terms])
+
+
+def _loss(model: PyTree, eta: Array, y: Array) -> Array:
+    return model.loss(eta, y)
+
+
+def _log_factorial(count: np.ndarray) -> np.ndarray:
+    """NaN for a count that is not whole, which has no probability."""
+    is_whole = np.isclose(count, np.round(count), rtol=1e-6, atol=1e-3)
+    return np.where(is_whole, scipy.special.gammaln(np.round(count) + 1), np.nan)
+
+
+def _binomial(y: np.ndarray, trials: np.ndarray, shape: Array) -> np.ndarray:
+    mixed, ways = (y > 0) & (y < 1), np.zeros_like(y)
+    y, trials = y[mixed], trials[mixed]
+    failures = _log_factorial(trials - trials * y)
+    ways[mixed] = (_log_factorial(trials) - _log_factorial(trials * y) - failures) / trials
+    return ways
+
+
+def _negative_binomial(y: np.ndarray, trials: np.ndarray, alpha: Array) -> np.ndarray:
+    size = 1 / float(alpha)
+    return scipy.special.gammaln(y + size) - scipy.special.gammaln(size) - _log_factorial(y)
+
+
+def _gaussian(sums: _Sums) -> float:
+    variance = 2 * sums.loss / sums.count
+    return (sums.log_weight - sums.count * (np.log(2 * np.pi * variance) + 1)) / 2
+
+
+def _gamma(sums: _Sums) -> float:
+    """R takes the dispersion to be the mean deviance."""
+    half_deviance = sums.loss - sums.log_y - sums.weight
+    shape = sums.weight / half_deviance / 2
+    normaliser = shape * np.log(shape) - scipy.special.gammaln(shape)
+    return sums.weight * normaliser - shape * (half_deviance + sums.weight) - sums.log_y
+
+
+def _inverse_gaussian(sums: _Sums) -> float:
+    dispersion = 2 * (sums.loss - sums.constant) / sums.weight
+    return -(sums.weight * (np.log(2 * np.pi * dispersion) + 1) + 3 * sums.log_y) / 2
+
+
+# For each family, the part of a row's log density that its loss leaves out.
+_CONSTANTS: dict[type, Callable[[np.ndarray, np.ndarray, Array], Array]] = {
+    Softmax: lambda y, trials, shape: 0,
+    families.Gaussian: lambda y, trials, shape: 0,
+    families.Gamma: lambda y, trials, shape: 0,
+    families.Steep: lambda y, trials, shape: -0.5 / y,
+    families.Poisson: lambda y, trials, shape: -_log_factorial(y),
+    families.Binomial: _binomial,
+    families.NegativeBinomial: _negative_binomial,
+}
+# The families with a dispersion, which is estimated from the sums.
+_PROFILED: dict[type, Callable[[_Sums], float]] = {
+    families.Gaussian: _gaussian,
+    families.Gamma: _gamma,
+    families.Steep: _inverse_gaussian,
+}

@@ -1,0 +1,242 @@
+"""What `estimate` returns."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+
+import jax
+import numpy as np
+
+from jaxroot import extras
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.control import in_float64, on_device
+from jaxroot.core.programs import precisely
+from jaxroot.core.pytrees import static
+from jaxroot.estimation import storage
+from jaxroot.estimation.fitted import Fitted, Span
+from jaxroot.estimation.prediction import Mean, intervals, means
+from jaxroot.estimation.sample import Encoded
+from jaxroot.inference.bootstrap import Bootstrap, bootstrap
+from jaxroot.inference.gmm.estimate import GMM
+from jaxroot.inference.hypotheses.contrasts import WaldTest
+from jaxroot.inference.hypotheses.distributions import critical_value
+from jaxroot.inference.result import Inference
+from jaxroot.solving.solution import Solution
+
+_NOTHING = Fitted()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Estimate(Inference):
+    """An `Inference` that knows its model and its data.
+
+    Attributes:
+        solution: The `Solution`, with the solver's status and counts. None after `gmm`.
+        loglik: The log-likelihood, with its constants, as R gives it. None if there is no
+            likelihood, as for a hand-written H, a penalty, or counts that are not whole.
+    """
+
+    solution: Solution | None = None
+    loglik: float | None = None
+    _free: int = static(0)  # the parameters that AIC counts
+    _fitted: Fitted | None = static(None)
+
+    @property
+    def dropped(self) -> np.ndarray:
+        """The rows that were left out for a missing value: pandas' labels, or else positions."""
+        return self._fit.dropped.copy()
+
+    @property
+    def aic(self) -> float | None:
+        """−2·loglik + 2k. The k parameters include a dispersion, if there is one."""
+        return None if self.loglik is None else 2 * self._free - 2 * self.loglik
+
+    @property
+    def bic(self) -> float | None:
+        """−2·loglik + k·log n."""
+        return None if self.loglik is None else xp.log(self.n) * self._free - 2 * self.loglik
+
+    @precisely
+    def predict(
+        self,
+        new: PyTree = None,
+        *,
+        kind: str | Mean = "mean",
+        level: float | None = None,
+        offset: Array = None,
+    ) -> PyTree:
+        """The mean of each row: an array, with a column for each class of a softmax.
+
+        Args:
+            new: A table, or with no formula a matrix X. A row with a missing value gives NaN. By
+                default, the rows that were fitted.
+            kind: "mean"; "linear" for the linear predictor; or a JAX function of that predictor,
+                which is how a hand-written H gets a mean.
+            level: If given, the result is a DataFrame of estimate, stderr, lower and upper. The
+                interval is for the mean, not for a new observation.
+            offset: The new rows' offset, unless it is a column of theirs.
+        """
+        predictor = self._single("predict")._fit.predictor
+        mean, spans = predictor.mean(kind), self._fit.spans("predict", new, offset, with_y=False)
+        if level is None:
+            values, _ = self._gather(spans, lambda rows: self._means(mean, rows), mean)
+            return values if predictor.classes else values[:, 0]
+        cov = in_float64(self._whole("An interval").cov)
+        critical = float(critical_value(level, self._law.least_df()))
+
+        def with_intervals(rows: Encoded) -> np.ndarray:
+            return intervals(predictor, mean, predictor.linear(self._root, rows), cov, critical)
+
+        values, labels = self._gather(spans, with_intervals, mean, 4)
+        pandas = extras.require("pandas", "pandas")
+        index = labels[0].append(labels[1:]) if labels else None
+        columns = ["estimate", "stderr", "lower", "upper"]
+        if predictor.classes:
+            columns = pandas.MultiIndex.from_product([columns, predictor.outputs(values.shape[1])])
+        return pandas.DataFrame(values.mT.reshape(len(values), len(columns)), index, columns)
+
+    @precisely
+    def residuals(
+        self, new: PyTree = None, *, kind: str | Mean = "mean", offset: Array = None
+    ) -> np.ndarray:
+        """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`."""
+        predictor = self._single("residuals")._fit.predictor
+        mean = predictor.mean(kind)
+
+        def residuals(rows: Encoded) -> np.ndarray:
+            y, fitted = np.reshape(rows.y, (len(rows.y), -1)), self._means(mean, rows)
+            if predictor.classes:
+                y = y == np.arange(len(predictor.classes))
+            if y.shape != fitted.shape:
+                raise ValueError("The outcome and its mean differ in shape, so have no residuals.")
+            return y - fitted
+
+        spans = self._fit.spans("residuals", new, offset, with_y=True)
+        values, _ = self._gather(spans, residuals, mean)
+        return values if predictor.classes else values[:, 0]
+
+    @precisely
+    def margins(
+        self,
+        variables: str | Sequence[str] | None = None,
+        *,
+        at: Mapping[str, PyTree] | None = None,
+        kind: str | Mean = "mean",
+        data: PyTree = None,
+    ) -> Inference:
+        """Average effects on the mean, through every term that uses a variable.
+
+        A number gives its slope, a factor each level against its base, and a 0/1 variable its
+        change from 0 to 1. The errors are the delta method's, with the covariates held fixed.
+
+        Args:
+            variables: Names of columns. By default, all that the formula's terms use.
+            at: Values to give some variables in every row. A list gives an effect for each.
+            kind: As for `predict`.
+            data: The rows to average over, with their weights. By default, the fitted ones.
+        """
+        formula, predictor = self._fit.needs_formula("`margins`"), self._fit.predictor
+        from jaxroot.estimation.formulas.margins import Averager
+
+        if predictor.curve:
+            raise ValueError("`margins` needs a linear predictor. Compare `predict` at two values.")
+        averager = Averager(formula, predictor, predictor.mean(kind), self._whole("`margins`").theta)
+        frames = self._fit.frames("margins", data, None, "weights")
+        found = averager.effects(frames, variables, {} if at is None else at)
+        result = self._linearised(on_device(found.values, self.cov.dtype), found.slopes, found.names)
+        return replace(result, remarks=result.remarks + found.remarks)
+
+    def wald(
+        self, restriction: Array = None, value: PyTree = 0.0, *, term: str | list[str] | None = None
+    ) -> WaldTest:
+        """As `Inference.wald`. Or test all the columns of a `term`, such as "C(region)" or "a:b"."""
+        if term is None:
+            return super().wald(restriction, value)
+        if restriction is not None:
+            raise ValueError("Give a `restriction` or a `term`, not both.")
+        columns = self._fit.needs_formula("`term`").columns_of(term)
+        if (places := self._fit.predictor.places) is None or self._fit.predictor.curve:
+            raise ValueError("This fit cannot tell which parameters a term has. List their names.")
+        names = (self.solution or self).names
+        return super().wald([names[place] for place in places[columns].ravel()], value)
+
+    def bootstrap(self, **options: PyTree) -> Bootstrap:
+        """`jaxroot.bootstrap` on this fit's rows and clusters, such as with `wild="webb"`."""
+        sample = self._fit.training("bootstrap", "Call it on what `estimate` returns.")
+        if self.solution is None or self.lags is not None:
+            raise ValueError("`bootstrap` draws rows or clusters, so is not for `lags` or `gmm`.")
+        if "clusters" in options:
+            raise TypeError("`bootstrap` draws the fit's own clusters. Give them to `estimate`.")
+        data, clusters = sample.prepared().data, sample.ids.get("clusters")
+        found = bootstrap(sample.H, data, self.solution, clusters=clusters, **options)
+        return replace(found, names=self.solution.names)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file for `jaxroot.load`. It holds no pickle, and not the fitted rows."""
+        storage.write(path, vars(self._single("save")) | {"_fitted": self._fit})
+
+    @property
+    def _fit(self) -> Fitted:
+        return self._fitted or _NOTHING
+
+    @property
+    def _root(self) -> PyTree:
+        """All of θ, even where the table is for some of it."""
+        return (self.solution or self).theta
+
+    def _single(self, method: str) -> "Estimate":
+        super()._single(method)
+        return self
+
+    def _whole(self, what: str) -> "Estimate":
+        if not self._fit.is_whole:
+            raise ValueError(f"{what} needs the covariance of all of θ, and this fit has only part.")
+        return self._single("margins")
+
+    def _means(self, mean: Mean, rows: Encoded) -> np.ndarray:
+        return means(mean, self._fit.predictor.eta(self._root, rows))[0]
+
+    def _gather(
+        self, spans: Iterable[Span], compute: Callable[[Encoded], Array], mean: Mean, *last: int
+    ) -> tuple[np.ndarray, list[PyTree]]:
+        """The values of all the rows, with NaN for incomplete ones; and the spans' labels."""
+        assert self._fit.predictor.places is not None
+        outputs = means(mean, np.ones_like(self._fit.predictor.places[:1], float))[0].shape[1]
+        parts, labels = [np.empty((0, outputs, *last))], []
+        for span in spans:
+            parts.append(np.full((span.count, outputs, *last), np.nan))
+            labels += [] if span.labels is None else [span.labels]
+            if span.rows:
+                parts[-1][span.places] = compute(span.rows)
+        return np.concatenate(parts), labels
+
+    def _title(self) -> str:
+        formula = self._fit.formula
+        return f"{formula.text}\n{super()._title()}" if formula else super()._title()
+
+    def _notes(self) -> list[str]:
+        return [*self._fit.notes, *super()._notes()]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class GMMEstimate(Estimate, GMM):
+    """An `Estimate` with the J test of `gmm`."""
+
+
+def load(
+    path: str | PathLike[str], *, transforms: Mapping[str, PyTree] | None = None
+) -> Estimate:
+    """Read what `Estimate.save` wrote. The result prints, tests and predicts.
+
+    No code in the file is run: its formula may do arithmetic and call the built-in transforms, and
+    is refused if it does anything else.
+
+    Args:
+        path: The file.
+        transforms: Any other functions that the formula calls, by the names that it gives them,
+            such as `{"logit": logit, "pd.cut": pd.cut}`.
+    """
+    members = storage.read(path, transforms or {})
+    return (GMMEstimate if "j_df" in members else Estimate)(**members)

@@ -1,0 +1,177 @@
+"""A fit as one NumPy archive: a JSON document, and the arrays that it points to.
+
+docs/formulas.md describes the format. A file of any earlier version must go on being read.
+"""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxroot.core.arrays import PyTree
+from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.prediction import MEANS, Predictor, flat
+from jaxroot.solving.solution import Solution
+
+FORMAT, VERSION = "jaxroot.Estimate", 1
+
+_INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks", "loglik"
+_GMM = "j_statistic", "j_df", "j_pvalue", "weight", "steps"
+_COUNTS = "residual", "steps", "passes", "history"
+_FITTED = "columns", "has_offset", "notes", "is_whole"
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
+_NONSENSE = LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError
+
+
+class Refusal(ValueError):
+    """A sound file that cannot be used as it is."""
+
+
+def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
+    """`members` are the fields of an `Estimate`."""
+    fitted, solution, law = members["_fitted"], members["solution"], members.get("_own_law")
+    document = {name: members[name] for name in _INFERENCE + _GMM if name in members}
+    document |= {name: getattr(fitted, name) for name in _FITTED}
+    document |= {
+        "theta": _plain_theta(members["theta"]),
+        "cov": members["cov"],
+        "names": tuple(members["names"]),
+        "free": members["_free"],
+        "satterthwaite": law and (law.own, law.U, law.S),
+        "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
+        "predictor": _describe_predictor(fitted.predictor),
+        "solution": solution and _describe_solution(solution),
+        "formula": None,
+    }
+    if fitted.formula:
+        from jaxroot.estimation.formulas.stored import describe
+
+        document["formula"] = describe(fitted.formula)
+    arrays: dict[str, np.ndarray] = {}
+    text = json.dumps({"format": FORMAT, "version": VERSION, "fit": packed(document, arrays)})
+    # Nothing is written until all is known to fit the format.
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, document=np.frombuffer(text.encode(), np.uint8), **arrays)  # type: ignore[arg-type]
+    Path(path).write_bytes(buffer.getvalue())
+
+
+def read(path: str | PathLike[str], transforms: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """The fields of an `Estimate`."""
+    contents = Path(path).read_bytes()
+    try:
+        arrays = dict(np.lib.npyio.NpzFile(io.BytesIO(contents), allow_pickle=False))
+        header = json.loads(arrays["document"].tobytes())
+        if header["format"] != FORMAT:
+            raise ValueError(f"its format is {header['format']!r}")
+        if header["version"] > VERSION:
+            raise Refusal(
+                f"{path} has version {header['version']} of the format, and this jaxroot reads up "
+                f"to {VERSION}. Upgrade it with: pip install --upgrade jaxroot"
+            )
+        return _members(_unpacked(header["fit"], arrays), transforms)
+    except Refusal:
+        raise
+    except (*_DAMAGE, *_NONSENSE) as error:
+        raise ValueError(
+            f"{path} is damaged, or was not written by `Estimate.save` ({type(error).__name__}: "
+            f"{error}). Copy or save it again."
+        ) from error
+
+
+def packed(value: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
+    """As JSON, in which an object's one key says what it stands for."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
+        arrays[name := f"array{len(arrays)}"] = np.asarray(value)
+        return {"array": name}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list):
+        return [packed(one, arrays) for one in value]
+    if isinstance(value, tuple | range):
+        return {"tuple": packed(list(value), arrays)}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: packed(one, arrays) for key, one in value.items()}}
+    if isinstance(value, dict):
+        return {"pairs": [packed(list(pair), arrays) for pair in value.items()]}
+    raise TypeError(f"A {type(value).__name__} cannot be saved without pickle.")
+
+
+def _unpacked(value: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:
+    match value:
+        case {"array": name}:
+            return arrays[name][()]
+        case {"tuple": parts}:
+            return tuple(_unpacked(parts, arrays))
+        case {"dict": parts}:
+            return {key: _unpacked(one, arrays) for key, one in parts.items()}
+        case {"pairs": parts}:
+            return dict(_unpacked(parts, arrays))
+        case list():
+            return [_unpacked(one, arrays) for one in value]
+    return value
+
+
+def _plain_theta(theta: PyTree) -> PyTree:
+    """θ as it is, unless it is built of the user's own classes; then as one vector."""
+    containers = jax.tree.leaves(theta, is_leaf=lambda x: type(x) not in (dict, list, tuple))
+    if all(isinstance(one, jax.Array) for one in containers):
+        return theta
+    return flat(theta).astype(jax.tree.leaves(theta)[0].dtype)
+
+
+def _describe_predictor(predictor: Predictor) -> dict[str, PyTree]:
+    if predictor.curve:  # which is code
+        predictor = Predictor(None)
+    return {name: getattr(predictor, name) for name in ("places", "link", "intercept", "classes")}
+
+
+def _describe_solution(solution: Solution) -> dict[str, PyTree]:
+    return {name: getattr(solution, name) for name in _COUNTS} | {
+        "theta": _plain_theta(solution.theta),
+        "names": tuple(solution.names),
+        "status": int(solution.status),
+        "method": solution.method,
+    }
+
+
+def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    members = {name: document[name] for name in _INFERENCE + _GMM * ("j_df" in document)}
+    members |= {name: jax.device_put(document[name]) for name in ("theta", "cov")}
+    size = len(document["names"])
+    if (flat(members["theta"]).size, members["cov"].shape) != (size, (size, size)):
+        raise ValueError("its estimates, covariance and names differ in size")
+    if document["satterthwaite"]:
+        from jaxroot.inference.variances.satterthwaite import Satterthwaite
+
+        members["_own_law"] = Satterthwaite(*document["satterthwaite"])
+    predictor, formula = Predictor(**document["predictor"]), document["formula"]
+    if predictor.curve is not None or predictor.link not in (None, *MEANS):
+        raise ValueError("its predictor is unknown")
+    if formula:
+        from jaxroot.estimation.formulas.stored import restore
+
+        formula = restore(formula, transforms)
+    kept = {name: document[name] for name in _FITTED}
+    return members | {
+        "names": document["names"],
+        "solution": document["solution"] and _solution(document["solution"]),
+        "_free": document["free"],
+        "_fitted": Fitted(predictor, formula, dropped=document["dropped"], **kept),
+    }
+
+
+def _solution(saved: Mapping[str, PyTree]) -> Solution:
+    return Solution(
+        **jax.device_put({name: saved[name] for name in ("theta", *_COUNTS)}),
+        names=saved["names"],
+        _status=np.int32(saved["status"]),
+        _intervals=None,
+        _choice=np.int32(-1),
+        _method=saved["method"],
+    )
