@@ -62,8 +62,10 @@ def test_least_squares_against_statsmodels():
     # R counts the variance as a parameter, and statsmodels does not.
     close([fit.loglik, fit.aic, fit.bic], [theirs.llf, theirs.aic + 2, theirs.bic + np.log(796)])
     close(fit.residuals(), theirs.resid)
-    expected = theirs.get_prediction(FAIR[:9]).summary_frame(alpha=0.1)
-    close(fit.predict(FAIR[:9], level=0.9), expected.iloc[:, :4])
+    expected = theirs.get_prediction(FAIR[:9]).summary_frame()
+    mean, stderr = expected["mean"], expected["mean_se"]
+    half = scipy.stats.t.ppf(0.95, 45 - 1) * stderr
+    close(fit.predict(FAIR[:9], level=0.9).T, [mean, stderr, mean - half, mean + half])
     for term in "C(faith)", "educ:age":
         test = theirs.wald_test_terms(scalar=True).table.loc[term.replace("educ:age", "age:educ")]
         close(fit.wald(term=term).pvalue, test.pvalue)
@@ -157,16 +159,15 @@ def test_softmax_on_text_against_statsmodels():
 
 
 def test_margins_against_marginaleffects():
-    peer = pytest.importorskip("marginaleffects")
-    text = f"any ~ {RIGHT}"
-    frame = FAIR.astype({"faith": "category"})
-    theirs = smf.logit(text, frame).fit(disp=0, tol=1e-12)
-    fit = estimate(LOGIT, frame, formula=text, correction="model")
-    expected = peer.avg_comparisons(theirs, variables="faith")
-    close(fit.margins("faith").theta, expected["estimate"])
-    close(fit.margins("faith").stderr, expected["std_error"], 1e-5)
-    expected = peer.avg_slopes(theirs, variables=["age", "educ"])
-    close(fit.margins(["age", "educ"]).theta, expected["estimate"])
+    """From `avg_slopes` of marginaleffects 0.6.1, on statsmodels' fit of this formula.
+
+    Its errors for slopes are second differences that move in the fourth digit with its step.
+    """
+    fit = estimate(LOGIT, FAIR, formula="any ~ age + I(age**2) + educ * faith", correction="model")
+    margins = fit.margins()
+    assert margins.names == ("age", "educ", "faith[T.none]", "faith[T.some]")
+    close(margins.theta, [0.0130382419, -0.0186155871, 0.317712748, 0.1975866353])
+    close(margins.stderr[2:], [0.0604680185, 0.0435168267], 1e-5)
 
 
 def test_margins_are_the_derivative_that_jax_finds():

@@ -10,6 +10,7 @@ import scipy.sparse
 
 import jaxroot
 from jaxroot import Stream, estimate, models
+from jaxroot.data.computed import Computed
 from jaxroot.estimation.formulas.learning import read_formula
 
 OLS, LOGIT = models.least_squares(), models.logistic()
@@ -185,10 +186,9 @@ def test_a_stream_that_reorders_its_clusters_is_refused():
 def test_terms_that_look_at_other_rows_fit_but_do_not_predict():
     frame, _ = with_gaps()
     fit = estimate(OLS, frame, formula="y ~ lag(u) + g")
-    assert_same_numbers = np.testing.assert_allclose
     lagged = estimate(OLS, frame.assign(last=frame.u.shift()), formula="y ~ last + g")
-    assert_same_numbers(fit.theta, lagged.theta)
-    assert_same_numbers(fit.predict(), lagged.predict())
+    np.testing.assert_allclose(fit.theta, lagged.theta)
+    np.testing.assert_allclose(fit.predict(), lagged.predict())
     centred = estimate(OLS, FRAME, formula="y ~ I(x - x.mean()) + g")
     for refused in (
         lambda: centred.predict(FRAME[:5]),
@@ -209,6 +209,34 @@ def test_awkward_names_and_the_callers_variables():
     X = np.column_stack([np.ones(300), FRAME.x + 2, np.log(FRAME.u), FRAME.g == "a"])
     np.testing.assert_allclose(fit.theta, np.linalg.lstsq(X, FRAME.y)[0])
     assert design("y ~ .", FRAME[["x", "y", "g"]])[0].names == design(SAME_WIDTH, FRAME)[0].names
+
+
+def test_whole_numbers_do_not_wrap_round():
+    frame = FRAME.assign(small=(50 + FRAME.k).astype(np.int8), large=10**7 * FRAME.k)
+    _, X = design("y ~ 0 + I(small**2) + I(large**3) + small:large", frame)
+    k = FRAME.k.to_numpy(float)
+    np.testing.assert_allclose(X.T, [(50 + k) ** 2, 1e21 * k**3, (50 + k) * 1e7 * k])
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(300) % 7])
+def test_a_large_design_is_encoded_in_blocks_to_the_same_end(monkeypatch, weights):
+    options = {"formula": SAME_WIDTH, "clusters": "firm", "weights": weights}
+    for frame in FRAME, with_gaps()[0]:
+        whole = estimate(OLS, frame, **options)
+        with monkeypatch.context() as patch:
+            patch.setattr("jaxroot.estimation.formulas.sample._HELD", 0)
+            in_blocks = estimate(OLS, frame, **options)
+        assert_same(in_blocks, whole)
+        np.testing.assert_allclose(in_blocks.loglik, whole.loglik)
+
+
+def test_a_computed_matrix_is_kept_only_once_that_pays():
+    matrix, asked = np.arange(20.0).reshape(10, 2), []
+    computed = Computed(lambda rows: asked.append(rows) or matrix[rows], 10, ("a", "b"), float)
+    np.testing.assert_array_equal(computed.astype(np.float32)[np.array([7, 2])], matrix[[7, 2]])
+    for _ in range(100):
+        np.testing.assert_array_equal(computed[0:5], matrix[:5])
+    assert 30 < len(asked) < 40 and computed.sum() == matrix.sum()
 
 
 def test_the_result_owns_its_rows():
@@ -236,6 +264,7 @@ BAD = FRAME.assign(
     empty=np.nan,
     price=[f"{v:.2f}".replace(".", ",") for v in FRAME.u],
     power=["?", *map(str, range(299))],
+    grade=["1", "2", "NA"] * 100,
     day=pd.date_range("2020", periods=300),
 )
 
@@ -255,6 +284,8 @@ BAD = FRAME.assign(
         (OLS, "y ~ np.log(price)", {}, "'price' holds numbers saved as text"),
         (OLS, "y ~ x", {"weights": "price"}, "'price' holds numbers saved as text"),
         (OLS, "y ~ power", {}, r"na_values=\['\?'\]"),
+        (OLS, "y ~ grade", {}, r"na_values=\['NA'\]"),
+        (OLS, "y ~ I(k^2)", {}, r"For a power, use \*\*"),
         (OLS, "y ~ day", {}, "`day` holds datetime"),
         (OLS, "y ~ np.log(k - 1)", {}, r"`np.log\(k - 1\)` is infinite in row \d"),
         (OLS, "y ~ x | firm", {}, "Absorbed effects"),

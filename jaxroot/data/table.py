@@ -16,6 +16,7 @@ from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, insist, known, on_host, surely
 from jaxroot.data.absent import has_weight, overwritten, stand_in
+from jaxroot.data.computed import Computed
 from jaxroot.data.frames import check_same_index, column_names, frame_values
 from jaxroot.data.weighted import Weighted
 
@@ -180,6 +181,8 @@ def is_typed_out(value: PyTree) -> bool:
 
 
 def as_array(leaf: PyTree, label: str) -> PyTree:
+    if isinstance(leaf, Computed):
+        return leaf
     leaf = getattr(leaf, "__wrapped__", leaf)  # formulaic's matrices are proxies
     if _is_jax_sparse(leaf):
         raise TypeError(f"{label} is a JAX sparse array. Pass a SciPy sparse matrix instead.")

@@ -30,7 +30,7 @@ class ArraySample:
     losses: Losses
     in_memory: bool
 
-    def prepared(self) -> Prepared:
+    def prepared(self, lazily: bool = False) -> Prepared:
         is_regression = linear_part(self.H) or isinstance(self.H, NonlinearLeastSquares)
         readable = self.in_memory or isinstance(self.data, Stream)
         return Prepared(self.data, self._batches if is_regression and readable else None)
@@ -147,7 +147,7 @@ def _complete_rows(data: PyTree, roles: dict[str, PyTree], losses: Losses) -> tu
 
 def named(matrix: Array, names: tuple[str, ...]) -> PyTree:
     """The matrix, with the names that the solver's messages will use."""
-    if not scipy.sparse.issparse(matrix):
+    if isinstance(matrix, np.ndarray | jax.Array):
         return Named(matrix, names)
     matrix.column_names = names
     return matrix

@@ -9,6 +9,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known
+from jaxroot.data.slab import on_cpu
 from jaxroot.equations.model import as_model
 from jaxroot.estimation.likelihood import log_likelihood
 from jaxroot.estimation.reading import Reading, callers_scope
@@ -70,13 +71,16 @@ def estimate(
     """
     if strata is not None:
         raise ValueError("`strata` is not supported. For an intercept in each, add + C(name).")
+    if isinstance(H, str) or isinstance(theta0, str):
+        raise TypeError('A formula is given by keyword: estimate(model, data, formula="y ~ x").')
     as_model(H)
     _check_covariance(covariance)
     roles = {"weights": weights, "frequency": frequency, "offset": offset, "trials": trials}
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}
     mesh, scope = covariance.get("mesh"), callers_scope()
     reading = Reading.of(H, data, formula, roles, missing, covariance.get("lags"), mesh, scope)
-    sample, prepared = reading.sample, reading.sample.prepared()
+    in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
+    sample, prepared = reading.sample, reading.sample.prepared(lazily=in_blocks)
 
     with reading.counting_rows():
         found = solve(sample.H, prepared.data, reading.start(theta0), method, tol=tol, mesh=mesh)

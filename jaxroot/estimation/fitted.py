@@ -52,7 +52,7 @@ class Fitted:
         formula = self.needs_formula(f"`{method}`")
         if new is not None:
             return formula.read(new, offset, *also)
-        return self.training(method, "Pass it a table.").frames  # type: ignore[attr-defined]
+        return self.training(method, "Pass it the table.").frames  # type: ignore[attr-defined]
 
     def spans(self, method: str, new: PyTree, offset: Array, with_y: bool) -> Iterator[Span]:
         """The rows of `new`, or else those that were fitted."""

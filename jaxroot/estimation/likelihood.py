@@ -41,7 +41,8 @@ def log_likelihood(
     family = getattr(model, "family", Softmax)
     if family is families.Steep and model.shape != 3 or family not in _CONSTANTS:  # type: ignore[union-attr]
         return None
-    sums = _Sums(*sum(_sums(model, predictor.eta(theta, rows), rows) for rows in batches()))
+    blocks = (block for rows in batches() for block in rows.blocks())
+    sums = _Sums(*sum(_sums(model, predictor.eta(theta, rows), rows) for rows in blocks))
     value = _PROFILED[family](sums) if family in _PROFILED else sums.constant - sums.loss
     return None if np.isnan(value) else (float(value), int(family in _PROFILED))
 

@@ -164,7 +164,8 @@ def by_rows(function: Callable[..., PyTree], shared: PyTree, *arrays: Array) -> 
 
     def windows() -> Iterator[Iterable[Array]]:
         for start in range(0, rows, size):
-            index = np.minimum(np.arange(start, start + size), rows - 1)
+            stop = start + size
+            index = slice(start, stop) if stop <= rows else np.arange(start, stop).clip(0, rows - 1)
             yield (np.asarray(array)[index] for array in arrays)
 
     parts = on_host([_each_row(shared, *window, function=function) for window in windows()])

@@ -1,7 +1,7 @@
 """The rows of a fit, however they were given, and the account of those left out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 
 ID_ROLES = "clusters", "groups", "time"
+_BLOCK = 2**15
 
 
 class Encoded(NamedTuple):
@@ -22,6 +23,11 @@ class Encoded(NamedTuple):
     frequency: Array = None
     trials: Array = None
     Z: Array = None
+
+    def blocks(self) -> Iterator["Encoded"]:
+        """The rows in runs that stay in cache, less the instruments."""
+        for start in range(0, self.X.shape[0], _BLOCK):
+            yield Encoded(*(x if x is None else x[start : start + _BLOCK] for x in self[:-1]))
 
 
 class Prepared(NamedTuple):
@@ -88,7 +94,8 @@ class Sample(Protocol):
     @property
     def losses(self) -> Losses: ...
 
-    def prepared(self) -> Prepared: ...
+    def prepared(self, lazily: bool = False) -> Prepared:
+        """`lazily`, a large design is encoded a block at a time, for sums that NumPy drives."""
 
     def owned(self) -> "Sample":
         """The same rows, safe from later changes to the user's arrays."""

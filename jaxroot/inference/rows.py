@@ -1,5 +1,6 @@
 """Each row's influence on θ, a block at a time, so that no source is ever held whole."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,6 +12,7 @@ import numpy as np
 from jaxroot.core.arrays import Array
 from jaxroot.core.control import in_float64
 from jaxroot.core.pytrees import static
+from jaxroot.data.memory import Arrays
 from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
 from jaxroot.equations.equation import Equation
@@ -72,7 +74,11 @@ class Influence:
 
 
 def total_weight(source: Source) -> Array:
-    return source.total(weigh)[1]
+    if not isinstance(source, Arrays):
+        return source.total(weigh)[1]
+    # A pass would copy every row into a slab, only to read its weight.
+    weights = [np.asarray(x, float) for x in (source.count, source.sampling) if x is not None]
+    return np.asarray(math.prod(weights).sum() if weights else source.rows, source.dtype)
 
 
 def influence_blocks(source: Source, influence: ByRow) -> Iterator[tuple[slice, Block]]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -69,16 +69,35 @@ class Design:
         return list(dict.fromkeys(text for block in self.blocks for text in block.term))
 
     def matrix(self, factors: Mapping[str, Factor], frame: Frame, dtype: DType) -> Array:
-        if self._is_sparse(factors):
-            blocks = [_sparse(block, factors, frame) for block in self.blocks]
-            return scipy.sparse.hstack(blocks, format="csr", dtype=dtype)
-        matrix = np.empty((len(frame), len(self.names)), dtype, order="F")
-        columns = (column for block in self.blocks for column in _dense(block, factors, frame))
-        for place, column in enumerate(columns):
-            matrix[:, place] = column
-        return matrix
+        if not self.is_sparse(factors):
+            return self.row_maker(factors, frame, dtype)(slice(None))
+        blocks = [_sparse(block, factors, frame) for block in self.blocks]
+        return scipy.sparse.hstack(blocks, format="csr", dtype=dtype)
 
-    def _is_sparse(self, factors: Mapping[str, Factor]) -> bool:
+    def row_maker(
+        self, factors: Mapping[str, Factor], frame: Frame, dtype: DType
+    ) -> Callable[[slice | np.ndarray], np.ndarray]:
+        """A function for any of the dense design's rows, in which pandas has no part."""
+        readers = {text: factors[text].reader(frame) for text in self.factors}
+        codings = {coding for block in self.blocks for coding in block.codings}
+        weights = {coding: coding.matrix.T.toarray() for coding in codings}
+
+        def make(rows: slice | np.ndarray) -> np.ndarray:
+            def columns(coding: Coding) -> Iterator[np.ndarray]:
+                values = readers[coding.factor](rows)
+                for one in weights[coding]:
+                    yield one.take(values) if values.ndim == 1 else values[:, one.argmax()]
+
+            count = len(range(len(frame))[rows] if isinstance(rows, slice) else rows)
+            matrix = np.empty((count, len(self.names)), dtype, order="F")
+            products = (x for block in self.blocks for x in _products(block.codings, columns))
+            for place, column in enumerate(products):
+                matrix[:, place] = column
+            return matrix
+
+        return make
+
+    def is_sparse(self, factors: Mapping[str, Factor]) -> bool:
         def entries(coding: Coding) -> float:
             return coding.matrix.nnz / len(factors[coding.factor].levels or [None])
 
@@ -86,20 +105,13 @@ class Design:
         return len(self.names) >= max(_SPARSE_WIDTH, in_row / _SPARSE_SHARE)
 
 
-def _dense(block: Block, factors: Mapping[str, Factor], frame: Frame) -> Iterator[Array]:
-    def columns(coding: Coding) -> Iterator[np.ndarray]:
-        values, is_numeric = encoded[coding.factor], factors[coding.factor].levels is None
-        for weights in coding.matrix.toarray().T:
-            yield values[:, weights.argmax()] if is_numeric else weights[values]
-
-    def products(codings: Sequence[Coding]) -> Iterator[Array]:
-        if len(codings) < 2:
-            return columns(codings[0]) if codings else iter([1.0])
-        pairs = ((a, b) for b in columns(codings[-1]) for a in products(codings[:-1]))
-        return (np.multiply(a, b, dtype=float) for a, b in pairs)
-
-    encoded = {c.factor: factors[c.factor].encode(frame) for c in block.codings}
-    return products(block.codings)
+def _products(
+    codings: Sequence[Coding], columns: Callable[[Coding], Iterator[np.ndarray]]
+) -> Iterator[Array]:
+    if len(codings) < 2:
+        return columns(codings[0]) if codings else iter([1.0])
+    pairs = ((a, b) for b in columns(codings[-1]) for a in _products(codings[:-1], columns))
+    return (np.multiply(a, b, dtype=float) for a, b in pairs)
 
 
 def _sparse(block: Block, factors: Mapping[str, Factor], frame: Frame) -> Array:

@@ -51,8 +51,12 @@ class Expression:
     @classmethod
     def of_code(cls, text: str, available: Sequence[str], scope: Mapping[str, PyTree]) -> Self:
         """Names are those of columns, or else of variables in the caller's `scope`."""
-        columns, outside = [], {}
-        for name in _free_names(_parse(text, available)):
+        columns, outside, tree = [], {}, _parse(text, available)
+        for node in ast.walk(tree):
+            match node:
+                case ast.BinOp(op=ast.BitXor(), right=ast.Constant() | ast.UnaryOp()):
+                    raise ValueError(f"In `{text}`, ^ is Python's exclusive or. For a power, use **.")
+        for name in _free_names(tree):
             if name.startswith(_COLUMN):
                 columns.append(cls.of_column(name[1:], available).text)
             elif (value := _look_up(name, scope, available)) is not KNOWN.get(name, KNOWN):
@@ -113,15 +117,15 @@ class Expression:
         for call, key in calls:
             given = [call.func, ast.Constant(key.replace(_COLUMN, ""))]
             call.func = ast.Call(ast.Name("with state", ast.Load()), given, [])
-        columns = {_COLUMN + name: frame[name] for name in self.columns}
+        makes_labels = self.text.startswith(("C(", "hashed("))
+        columns = {_COLUMN + name: _widened(frame[name], makes_labels) for name in self.columns}
         names = {**KNOWN, **self.outside, **columns, "with state": with_state, "__builtins__": {}}
         try:
             with np.errstate(all="ignore"):
                 return eval(compile(ast.fix_missing_locations(tree), "<formula>", "eval"), names)
         except Exception as error:
             self._check_text(frame)
-            cure = " For a power, write ** and not ^." * ("^" in self.text)
-            raise ValueError(f"`{self.text}` could not be computed: {error}{cure}") from error
+            raise ValueError(f"`{self.text}` could not be computed: {error}") from error
 
 
 class _Naming(ast.NodeTransformer):
@@ -188,6 +192,13 @@ def _look_up(name: str, scope: Mapping[str, PyTree], available: Sequence[str]) -
     if name in _CURES:
         raise ValueError(f"The formula cannot use {name}(...). {_CURES[name]}")
     raise ValueError(f"`{name}` is neither a transform nor a variable. {no_column(name, available)}")
+
+
+def _widened(column: pd.Series, makes_labels: bool) -> pd.Series:
+    """Powers of integers wrap round, so they stay whole only where they will name levels."""
+    if column.dtype.kind not in "iuf" or (makes_labels and column.dtype.itemsize == 8):
+        return column
+    return column.astype(np.int64 if makes_labels and column.dtype.kind != "f" else np.float64)
 
 
 def _is_stateful(function: object) -> bool:

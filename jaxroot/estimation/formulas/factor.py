@@ -1,6 +1,7 @@
 """What the training rows show of an expression, by which any later rows are encoded."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from jaxroot.estimation.formulas.frame import Frame, Values
 _PROBES = 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Coding:
     """A factor's columns in a design: `matrix` has a row for each level or field."""
 
@@ -50,6 +51,14 @@ class Factor:
                 "Recode those rows, or leave them out."
             )
         return codes
+
+    def reader(self, frame: Frame) -> Callable[[slice | np.ndarray], np.ndarray]:
+        """`encode` for some of the rows. A column of numbers is read where it lies."""
+        column = frame.columns[self.expression.text] if self.expression.is_column else None
+        if self.levels or column is None or column.dtype not in (np.float64, np.float32, np.int64):
+            return self.encode(frame).__getitem__
+        values = column.to_numpy()[:, None]
+        return lambda rows: values[frame.places(rows)]
 
 
 @dataclass(eq=False)
@@ -120,7 +129,7 @@ def is_by_row(expression: Expression, frame: Frame) -> bool:
     spread = np.linspace(0, len(frame) - 1, _PROBES).astype(int)
     for row in {*spread, np.argmin(size), np.argmax(size)}:
         try:
-            alone = expression.values(Frame(frame.columns, frame.index, frame.positions[[row]]))
+            alone = expression.values(replace(frame.take(np.array([row])), computed={}))
         except ValueError:
             return False
         expected = values.data[[row]]

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.factor import Factor, depends_on_other_rows, refuse_infinite
@@ -75,10 +76,10 @@ class Formula:
                 chosen += places[spelt[factors]]
         return sorted(set(chosen))
 
-    def encode(self, frame: Frame, dtype: DType = np.float64) -> Encoded:
+    def encode(self, frame: Frame) -> Encoded:
         """The design and the offset."""
-        offset = numbers(frame, self.offset, dtype) if self.offset else None
-        return Encoded(self.design.matrix(self.factors, frame, dtype), offset=offset)
+        offset = numbers(frame, self.offset, float) if self.offset else None
+        return Encoded(self.design.matrix(self.factors, frame, float), offset=offset)
 
     def responses(self, frame: Frame) -> Array:
         y = self.outcome.encode(frame)[0]
@@ -97,6 +98,7 @@ class Formula:
         """The complete rows of a table, or of a Stream's. `also` may be "outcome" or "weights"."""
         if offset is not None and not self.offset:
             raise ValueError("The fit has no offset, so takes none for new rows.")
+        new = new.to_dict() if isinstance(new, pd.Series) else new  # one row
         weighs = "weights" in also
         with_outcome = "outcome" in also or (weighs and self.outcome.kind == "successes")
         factors = [*self.factors.values(), *self.outcome.factors * with_outcome]
@@ -107,10 +109,9 @@ class Formula:
         names = [*self.variables, *self.outcome.columns * with_outcome, *self.weights * weighs]
         names += [self.offset] if self.offset and not arrays else []
         if lacking := [name for name in names if name.startswith("`")]:
-            cure = "Give `predict` the new rows' as `offset=`, or fit" if "offset" in lacking[0] else "Fit"
             raise ValueError(
-                f"The fit took {lacking[0]} as an array, which new rows lack. {cure} with the name "
-                "of a column instead."
+                f"The fit took {lacking[0]} as an array, which new rows lack. Fit with the name of "
+                "a column instead. `predict` and `residuals` also take an array as `offset=`."
             )
         expressions = [factor.expression for factor in factors]
 

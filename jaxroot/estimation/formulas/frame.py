@@ -13,6 +13,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.frames import Named, column_names
 
 _NUMBERS = "floating", "integer", "mixed-integer-float", "decimal"
+_GAPS = "", ".", "?", "-", "na", "n/a", "nan", "null"
 _NUMERAL = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
 
 
@@ -50,7 +51,7 @@ class Frame:
         for name in names:
             if name not in available:
                 raise no_column(name, available)
-            if available.count(name) > 1 and name not in getattr(table, "index", pd.Index([])).names:
+            if available.count(name) > 1:
                 raise ValueError(f"The data has several columns named {name!r}. Rename them.")
             columns[name] = as_series(_column(table, name, available), f"Column {name!r}")
         rows = count_rows(table)
@@ -61,10 +62,11 @@ class Frame:
         return cls(columns, table.index if is_pandas else pd.RangeIndex(rows) + first_row)
 
     def __len__(self) -> int:
-        return len(self.index[self.rows] if isinstance(self.rows, slice) else self.rows)
+        return len(self._positions)
 
     def __getitem__(self, name: str) -> pd.Series:
-        column = self.columns[name].iloc[self.rows].reset_index(drop=True)
+        whole = self.columns[name]
+        column = pd.Series(whole.array[self.rows], dtype=whole.dtype, name=name, copy=False)
         if isinstance(column.dtype, np.dtype) or column.dtype.kind not in "biuf":
             return column
         # Transforms are written for NumPy's types, not for those that pandas masks.
@@ -75,19 +77,27 @@ class Frame:
         return self.index[self.rows]
 
     @property
-    def positions(self) -> np.ndarray:
-        return np.arange(len(self.index))[self.rows] if isinstance(self.rows, slice) else self.rows
+    def _positions(self) -> np.ndarray | range:
+        return range(len(self.index))[self.rows] if isinstance(self.rows, slice) else self.rows
 
     def label(self, row: int) -> PyTree:
         return self.labels[row : row + 1].tolist()[0]
 
     def take(self, rows: np.ndarray | slice) -> "Frame":
-        """Some of these rows, by position or by mask."""
+        """Some of these rows, by position."""
         computed = {text: v._replace(data=v.data[rows]) for text, v in self.computed.items()}
-        return Frame(self.columns, self.index, self.positions[rows], computed)
+        return Frame(self.columns, self.index, self.places(rows), computed)
+
+    def places(self, rows: np.ndarray | slice) -> np.ndarray | slice:
+        """Where some of these rows are in `columns`."""
+        if isinstance(own := self._positions, np.ndarray):
+            return own[rows]
+        if isinstance(rows, slice):
+            return slice(own[rows].start, own[rows].stop, own[rows].step)
+        return own.start + own.step * rows
 
     def without(self, mask: np.ndarray) -> "Frame":
-        return self.take(~mask) if mask.any() else self
+        return self.take(np.flatnonzero(~mask)) if mask.any() else self
 
     def copy(self) -> "Frame":
         """These rows alone, sharing no memory with the user's table."""
@@ -97,13 +107,20 @@ class Frame:
 
     def setting(self, name: str, values: PyTree, stale: Iterable[str]) -> "Frame":
         """With other values in one column, which makes the expressions in `stale` out of date."""
-        frame = self if isinstance(self.rows, slice) else self.copy()
+        frame = self if len(self) == len(self.index) else self.copy()
         computed = {text: frame.computed[text] for text in frame.computed.keys() - set(stale)}
         column = pd.Series(values, pd.RangeIndex(len(frame)))
         return replace(frame.joined({name: column}), computed=computed)
 
     def joined(self, columns: Mapping[str, pd.Series]) -> "Frame":
         return replace(self, columns={**self.columns, **columns})
+
+
+def is_safe_to_keep(table: PyTree) -> bool:
+    """Whether columns read from it stay as they are, whatever the user does to it later."""
+    if isinstance(table, pd.DataFrame):
+        return int(pd.__version__.partition(".")[0]) >= 3  # which copies on writing
+    return type(table).__module__.partition(".")[0] in ("polars", "pyarrow")
 
 
 def names_in(table: PyTree) -> list[str]:
@@ -171,7 +188,9 @@ def refuse_numbers_as_text(name: str, column: pd.Series) -> None:
     numerals = [text for text in texts if _NUMERAL.fullmatch(text)]
     marked = [text for text in numerals if not text.strip().isdecimal()]
     strays = [text for text in texts if not _NUMERAL.fullmatch(text)]
-    if len(numerals) < 0.8 * len(texts) or not (marked or (strays and len(numerals) > 10)):
+    gaps = [text for text in strays if text.strip().lower() in _GAPS]
+    is_numeric = numerals and len(numerals) >= 0.8 * (len(texts) - len(gaps))
+    if not (is_numeric and (marked or gaps or (strays and len(numerals) > 10))):
         return
     if commas := [text for text in marked if "," in text]:
         example, cure = commas[0], 'read the file with decimal="," or thousands=","'
@@ -203,8 +222,10 @@ def _from_polars(column: PyTree) -> pd.Series:
     if type(column.dtype).__name__ == "Enum":
         codes = column.to_physical().cast(int).fill_null(-1).to_numpy()
         return pd.Series(pd.Categorical.from_codes(codes, column.dtype.categories.to_list()))
-    series = pd.Series(column.to_numpy(), copy=False)
-    return series.astype("Int64") if column.dtype.is_integer() and series.hasnans else series
+    if column.dtype.is_integer() and column.null_count():  # floats would merge large ids
+        parts = column.fill_null(0).to_numpy(), column.is_null().to_numpy()
+        return pd.Series(pd.arrays.IntegerArray(*parts))
+    return pd.Series(column.to_numpy(), copy=False)
 
 
 def _from_arrow(column: PyTree) -> pd.Series:

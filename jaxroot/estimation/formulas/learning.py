@@ -13,7 +13,7 @@ from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.factor import Factor, Survey, depends_on_other_rows, is_by_row
 from jaxroot.estimation.formulas.formula import Formula, frames_of
-from jaxroot.estimation.formulas.frame import Frame, count_rows, names_in
+from jaxroot.estimation.formulas.frame import Frame, count_rows, is_safe_to_keep, names_in
 from jaxroot.estimation.formulas.outcome import as_labels, read_outcome
 from jaxroot.estimation.formulas.rows import with_arrays, with_columns, with_values
 from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames
@@ -75,6 +75,7 @@ def read_formula(
         roles,
         id_columns,
         losses,
+        is_stream or is_safe_to_keep(data),
         _precision(kept[0], [name for name in names if name not in ids]),
     )
     if sample.instruments and len(sample.instruments[0].names) < len(design.names):

@@ -19,7 +19,7 @@ def with_arrays(frame: Frame, data: PyTree, arrays: Mapping[str, PyTree]) -> Fra
     for name, array in arrays.items():
         if isinstance(data, Stream):
             raise TypeError(f"With a Stream, {name} must be the name of a column in its batches.")
-        columns[name] = as_series(array, name)
+        columns[name] = as_series(array, name).copy()
         if (rows := len(columns[name])) != len(frame):
             raise ValueError(f"{name} has {rows:,} values, but the data has {len(frame):,} rows.")
     check_same_index([data, *arrays.values()])

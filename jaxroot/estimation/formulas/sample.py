@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from jaxroot.core.arrays import DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.data.computed import Computed
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.estimation.arrays import named
@@ -18,6 +19,8 @@ from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.rows import complete_rows, numbers
 from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, Prepared
 from jaxroot.models.classifiers import Softmax
+
+_HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,7 @@ class FormulaSample:
     roles: Mapping[str, Sequence[str]]  # the columns of the weights, the ids and so on
     id_columns: Mapping[str, pd.Series]
     losses: Losses
+    is_owned: bool
     dtype: DType
 
     @property
@@ -64,9 +68,9 @@ class FormulaSample:
         }
         return {role: some if some[1:] else some[0] for role, some in ways.items()}
 
-    def prepared(self) -> Prepared:
+    def prepared(self, lazily: bool = False) -> Prepared:
         if isinstance(self.frames, list):
-            whole = self._encoded(*self.frames)
+            whole = self._encoded(*self.frames, lazily=lazily)
             return Prepared(self._as_data(whole), lambda: [whole])
 
         def batches() -> Iterator[Encoded]:
@@ -75,23 +79,30 @@ class FormulaSample:
         return Prepared(Stream(lambda: map(self._as_data, batches())), batches)
 
     def owned(self) -> "FormulaSample":
-        if isinstance(self.frames, list):
-            return replace(self, frames=[frame.copy() for frame in self.frames])
-        return self
+        if self.is_owned:
+            return self
+        return replace(self, frames=[frame.copy() for frame in self.frames], is_owned=True)
 
-    def _encoded(self, frame: Frame) -> Encoded:
+    def _encoded(self, frame: Frame, lazily: bool = False) -> Encoded:
         y, trials = self.formula.outcome.encode(frame)
         weights = {
             role: numbers(frame, *self.roles[role], self.dtype)
             for role in ("weights", "frequency")
             if role in self.roles
         }
-        Z = None
-        if self.instruments:
-            design, factors = self.instruments
-            Z = named(design.matrix(factors, frame, self.dtype), design.names)
-        encoded = self.formula.encode(frame, self.dtype)
-        return encoded._replace(y=y.astype(self.dtype, copy=False), trials=trials, Z=Z, **weights)
+        formula = self.formula
+        offset = numbers(frame, formula.offset, self.dtype) if formula.offset else None
+        X = self._matrix(formula.design, formula.factors, frame, lazily)
+        Z = self._matrix(*self.instruments, frame, lazily) if self.instruments else None
+        return Encoded(X, y.astype(self.dtype, copy=False), offset, trials=trials, Z=Z, **weights)
+
+    def _matrix(
+        self, design: Design, factors: Mapping[str, Factor], frame: Frame, lazily: bool
+    ) -> Array:
+        if not lazily or len(frame) * len(design.names) <= _HELD or design.is_sparse(factors):
+            return design.matrix(factors, frame, self.dtype)
+        make = design.row_maker(factors, frame, self.dtype)
+        return Computed(make, len(frame), design.names, self.dtype)
 
     def _as_data(self, rows: Encoded) -> PyTree:
         y, sampling = rows.y, rows.weights
@@ -99,7 +110,8 @@ class FormulaSample:
             y = np.array(self.H.classes)[y.astype(int)]
         if rows.trials is not None:
             sampling = rows.trials if sampling is None else sampling * rows.trials
-        parts = named(rows.X, self.formula.design.names), y, rows.Z, rows.offset
+        Z = named(rows.Z, self.instruments[0].names) if self.instruments else None
+        parts = named(rows.X, self.formula.design.names), y, Z, rows.offset
         data = tuple(part for part in parts if part is not None)
         if sampling is None and rows.frequency is None:
             return data

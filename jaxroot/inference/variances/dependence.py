@@ -81,7 +81,8 @@ def cluster_sums(
                 sums[i] = add_at(sums[i], codes, values + _nan_if_missing(grouping, span))
                 continue
             alone = codes >= kept
-            sums[i] = add_at(sums[i], codes[~alone], values[~alone])
+            shared = ~alone if alone.any() else slice(None)  # a mask would copy the block
+            sums[i] = add_at(sums[i], codes[shared], values[shared])
             rests[i] = rests[i] + values[alone].T @ values[alone]
     if rows < ids:
         raise wrong_length(ids, f"{rows:,}")
