@@ -26,6 +26,8 @@ SUITE = [
     "crossover",
     "batch_sizes",
     "coverage",
+    "few_clusters",
+    "sklearn_checks",
     "nist",
     "libsvm_reader",
     "stream_memory",

@@ -1,7 +1,10 @@
 """Solve estimating equations E[H(x, θ)] = 0 from data, with checked roots and standard errors.
 
-Only the names exported here, and in `models`, `theory` and `plot`, are public.
+Only the names exported here, and in `models`, `theory`, `plot` and `sklearn`, are public.
 """
+
+import importlib
+from types import ModuleType
 
 from jaxroot import models, plot, theory
 from jaxroot.core.status import Status
@@ -64,3 +67,10 @@ __all__ = [
     "table",
     "theory",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jaxroot.sklearn` loads when it is first used, since scikit-learn is optional."""
+    if name != "sklearn":
+        raise AttributeError(f"module 'jaxroot' has no attribute {name!r}")
+    return importlib.import_module("jaxroot.sklearn")

@@ -144,3 +144,17 @@ def test_g_formula_and_aipw_match_their_formulas():
 def test_bad_input_is_refused(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_sandwich_takes_a_badly_conditioned_block():
+    year = np.random.default_rng(0).integers(1990, 2021, 200).astype(float)
+    y = (year - 2005) ** 2 / 100 + np.sin(np.arange(200))
+    H = jaxroot.stack(
+        trend=models.least_squares(), mean=lambda row, t: t["mean"] - (row[0] @ t["trend"]) ** 2
+    )
+    errors = []
+    for centre in (0, 2005):
+        data = (year[:, None] - centre) ** np.arange(4), y
+        found = jaxroot.sandwich(H, data, jaxroot.solve(H, data)).stderr
+        errors.append([found["mean"], found["trend"][3]])
+    np.testing.assert_allclose(*errors, 1e-6)

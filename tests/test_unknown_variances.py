@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 from problems import linear_H
 
-from jaxroot import Weighted, bootstrap, gmm, models, sandwich
+from jaxroot import Weighted, bootstrap, gmm, models, sandwich, solve
 
 RNG = np.random.default_rng(0)
 ARM, AGE, NOISE = np.arange(120) % 2, RNG.normal(size=120), RNG.normal(size=120)
@@ -92,6 +93,33 @@ def test_a_variance_that_is_truly_zero_or_known_stays():
     assert sandwich(linear_H, Weighted(data, frequency=np.full(120, 2)), theta).stderr[2] < 1e-12
     found = sandwich(models.least_squares(), data, theta, correction="model")
     assert found.stderr[2] == pytest.approx(np.linalg.norm(Y - LEVELS @ theta) / 117**0.5)
+
+
+def test_a_slight_penalty_does_not_hide_it():
+    def errors(l2, **options):
+        theta = np.linalg.solve(LEVELS.T @ LEVELS + 120 * l2 * np.eye(3), LEVELS.T @ Y)
+        return sandwich(models.least_squares(l2), (LEVELS, Y), theta, **options)
+
+    for l2 in (1e-10, 1e-4):
+        assert np.isnan(errors(l2).stderr).tolist() == [False, False, True]
+        assert "Row 7 has leverage above 0.9" in errors(l2).summary()
+    assert np.isfinite(errors(0.01).stderr).all()
+    # Without row 7 the penalty takes its level to zero.
+    assert errors(1e-4, correction="HC3").stderr[2] == pytest.approx(abs(Y[7]), 0.02)
+
+
+@pytest.mark.parametrize("l2", [0, 1e-9])
+def test_many_parameters_do_not_hide_it(l2):
+    rng, firm = np.random.default_rng(0), np.append(np.arange(4200).repeat(4), 4200)
+    effects = scipy.sparse.csr_array((np.ones(len(firm)), (np.arange(len(firm)), firm)))
+    x, y = rng.normal(size=(2, len(firm)))
+    model, data = models.least_squares(l2), (scipy.sparse.hstack([x[:, None], effects]).tocsr(), y)
+    given = model, data, solve(model, data)
+    found = sandwich(*given, parameters=[0, 1, -1])
+    assert np.isnan(found.stderr).tolist() == [False, False, True]
+    assert "Row 16800 has" in found.summary()
+    found = sandwich(*given, parameters=[0, 1, -1], clusters=firm)
+    assert np.isnan(found.stderr).tolist() == [False, True, True]
 
 
 def test_under_jit_in_float32(float32):

@@ -25,7 +25,7 @@ _LEAST_WORK = 2**19  # numbers for each thread: less does not repay starting it
 _MOST_THREADS = 16  # more cannot read memory any faster
 
 # Before jax 0.8 it is experimental.
-_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # type: ignore[attr-defined]
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # type: ignore[attr-defined]
 _lock = threading.Lock()
 _limits: list[Any] = []  # an entry for each caller of `one_blas_thread`
 
@@ -47,7 +47,7 @@ def in_parallel(work: Callable[[range], T], runs: list[range]) -> list[T]:
     x64 = jax.config.jax_enable_x64
 
     def as_caller(run: range) -> T:
-        with _enable_x64(x64):  # threads do not inherit it
+        with enable_x64(x64):  # threads do not inherit it
             return work(run)
 
     with ThreadPoolExecutor(len(runs) - 1) as pool:

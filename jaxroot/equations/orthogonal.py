@@ -9,7 +9,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, solve_lower, xp
+from jaxroot.core.arrays import Array, put, solve_lower, xp
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.graph import Traced, trace
 from jaxroot.equations.base import Structure
@@ -33,11 +33,24 @@ def rebase(problem: Problem, theta: Array) -> tuple[Problem, Array, Array]:
     for _ in range(3):
         rebased = in_basis(problem, basis)
         slope = rebased.measure(coordinates(basis, theta), "jacobian").jacobian
-        basis, size = orthogonalise(basis, xp.sign(xp.trace(slope)) * (slope + slope.T) / 2)
+        basis, size = orthogonalise(basis, _gram(slope, problem.structure))
         sizes.append(size)
     # Dependent columns would be "separated" by magnifying their rounding errors.
     condition = xp.linalg.norm(sizes[0][:, None] * basis, axis=0).max()
     return in_basis(problem, basis), basis, condition * epsilon(theta) < 1e-3
+
+
+def _gram(slope: Array, structure: Structure) -> Array:
+    """±A, made symmetric. The blocks of a stack are taken apart, since each has its own sign."""
+    if not structure.blocks:
+        return xp.sign(xp.trace(slope)) * (slope + slope.T) / 2
+    gram = xp.zeros_like(slope)
+    for block in structure.blocks:
+        own = np.ix_(block.places, block.places)
+        part, identity = _gram(slope[own], block.structure), np.eye(len(block.places))
+        is_definite = xp.isfinite(orthogonalise(identity, part)[0]).all()
+        gram = put(gram, own, xp.where(is_definite, part, identity))
+    return gram
 
 
 def coordinates(basis: Array, theta: Array) -> Array:

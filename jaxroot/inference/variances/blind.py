@@ -7,7 +7,7 @@ noise leaves no residual either, but all the rows share its leverage.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -15,18 +15,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, DType, xp
-from jaxroot.core.control import frozen, in_float64, known, loop, on_device, when
+from jaxroot.core.control import Driver, frozen, in_float64, known, loop, on_device, when
 from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.core.programs import compiled
 from jaxroot.data.slab import Batch, Slab
-from jaxroot.data.source import Source
+from jaxroot.data.source import Rows, Source
 from jaxroot.data.sparse import dense
 from jaxroot.equations.parameters import listed
+from jaxroot.equations.problem import EVERYTHING
 from jaxroot.inference.algebra import without
-from jaxroot.inference.rows import Influence
+from jaxroot.inference.root import Root
+from jaxroot.inference.rows import Influence, total_weight
 from jaxroot.inference.variances.clusters import Grouping
 
+# With a penalty, or on a wide problem, a leverage within this of 1 counts as 1.
+NEARLY = 0.1
+_HALVED = 512  # parameters, up to which the eigenvalues of a half cost less than a probe
 _POWERS = 200  # of M, at most
 _FADED = 1e-6  # what is left of a vector that has no part along such an eigenvector
 
@@ -40,6 +45,7 @@ class Blind(NamedTuple):
     touched: Array = np.False_
     found: Array = np.False_  # whether any unit has leverage 1, even if it touches no result
     culprit: str = ""
+    nearly: bool = False  # whether a leverage near 1 was enough
 
     def hide(self, cov: Array) -> Array:
         return without(cov, self.touched | np.zeros(len(cov), bool))
@@ -47,11 +53,16 @@ class Blind(NamedTuple):
     def remarks(self, names: Sequence[str]) -> tuple[str, ...]:
         if known(self.touched) is None or not self.touched.any():
             return ()
+        size = f"above {1 - NEARLY}: it almost" if self.nearly else "1: it"
         return (
             f"Warning: the variance of {listed(names, 1.0 * self.touched)} cannot be estimated, "
-            f"and is NaN. {self.culprit} has leverage 1: it alone determines some combination of "
+            f"and is NaN. {self.culprit} has leverage {size} alone determines some combination of "
             "the parameters, so its residuals say nothing of its noise.",
         )
+
+
+def unit_name(grouping: Grouping | None, unit: int) -> str:
+    return f"Cluster {grouping.label(unit)}" if grouping else f"Row {unit}"
 
 
 def may_be_blind(cov: Array, mean: Array, rounding: Array, eps: float) -> Array:
@@ -64,6 +75,25 @@ def may_be_blind(cov: Array, mean: Array, rounding: Array, eps: float) -> Array:
     rest = (cov - xp.outer(mean, mean) - xp.diag(rounding**2)) / spread / spread[:, None]
     factor = xp.linalg.cholesky(rest - 100 * eps * np.eye(len(cov), dtype=rest.dtype))
     return ~xp.isfinite(factor).all()
+
+
+def halves_clear(root: Root, grouping: Grouping | None, margin: Array) -> bool:
+    """Whether each half of the units is known to have leverages below 1, so that all units do.
+
+    It takes half a pass of a kernel that is compiled already, where a `Probe` needs a new one.
+    """
+    problem, source = root.smooth, root.smooth.source
+    if problem.driver is Driver.TRACED or not isinstance(source, Rows) or problem.size > _HALVED:
+        return False
+    if known(codes := np.arange(source.rows) if grouping is None else grouping.codes) is None:
+        return False
+    rows = np.flatnonzero(np.random.default_rng(0).integers(2, size=len(codes))[codes])
+    if not 0 < len(rows) < source.rows:
+        return False
+    half = in_float64(replace(problem, source=source.subset(rows)).sums(root.theta, *EVERYTHING))
+    M, units = root.jacobian.inverse @ half.jacobian / total_weight(source), root.jacobian.units
+    sizes = np.linalg.eigvals(np.nan_to_num(M * units / units[:, None]))
+    return bool(np.all(np.abs(sizes - 0.5) < 0.5 - max(margin, 0.01)))
 
 
 def scales(jacobian: Jacobian, dtype: DType) -> tuple[Array, Array]:
@@ -86,12 +116,12 @@ class Probe:
         """Look at the rows (None) or the clusters that are flagged. The results are readout·θ."""
         probe, source, readout = frozen((self, source, readout))
         size = len(self.units if readout is None else readout)
-        touched, found, culprit = Blind(np.zeros(size, bool))
+        touched, found, culprit = np.zeros(size, bool), np.False_, ""
         for grouping, suspected in suspects:
             look = functools.partial(probe._look, source, grouping, readout)
             more, first = when(suspected, look, (np.zeros(size, bool), np.int32(-1)))
             if known(first) is not None and first >= 0 and not culprit:
-                culprit = f"Cluster {grouping.label(int(first))}" if grouping else f"Row {first}"
+                culprit = unit_name(grouping, int(first))
             touched, found = touched | more, found | (first >= 0)
         return Blind(touched, found, culprit)
 
@@ -158,7 +188,7 @@ def _fixed(times_M: Callable[[Array], Array], start: Array, margin: Array) -> Ar
         return (powers < _POWERS) & xp.any(alive & ~still)
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        vectors = times_M(state[1])
+        vectors = xp.where(state[2][:, None], state[1], times_M(state[1]))
         size, change = (xp.abs(x).max(axis=1) for x in (vectors, vectors - state[1]))
         return state[0] + 1, vectors, (change < margin * size) & (size > _FADED)
 

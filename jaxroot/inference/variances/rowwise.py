@@ -7,14 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import Driver, known, on_device
+from jaxroot.core.control import Driver, in_float64, known, on_device, possibly
 from jaxroot.core.floats import epsilon
 from jaxroot.inference.hypotheses.laws import Law
 from jaxroot.inference.root import Root
 from jaxroot.inference.rows import Influence, check_order, total_weight
 from jaxroot.inference.variances import dependence
-from jaxroot.inference.variances.blind import Blind, Probe, may_be_blind, scales
+from jaxroot.inference.variances.blind import (
+    NEARLY,
+    Blind,
+    Probe,
+    halves_clear,
+    may_be_blind,
+    scales,
+)
 from jaxroot.inference.variances.clusters import Grouping
+from jaxroot.inference.variances.dominant import blind_contrasts
 from jaxroot.inference.variances.lags import Lags
 from jaxroot.inference.variances.leverage import POWERS, Leverage
 from jaxroot.inference.variances.satterthwaite import Tally
@@ -47,7 +55,10 @@ def by_rows(
     # A period of a panel can have leverage 1 just as a cluster can.
     if units := [timing.cells] if timing and timing.cells else groupings:
         found = dependence.cluster_sums(source, influence, units, apart=correction in POWERS)
-    blind = blind_at(root, zip(units, found, strict=True), chosen)
+    if root.problem.diagonal:
+        blind = blind_contrasts(root, bread, units)
+    else:
+        blind = blind_at(root, zip(units, found, strict=True), chosen, POWERS.get(correction) == 1)
     leverage = leverage_at(root, influence, correction, blind.found)
     if not groupings:
         variance = timing.variance if timing else dependence.of_rows
@@ -82,12 +93,13 @@ def blind_at(
     root: Root,
     clustered: Iterable[tuple[Grouping, dependence.ClusterSums]] = (),
     chosen: Array = None,
+    jackknife: bool = False,
 ) -> Blind:
-    """Which entries of θ, or of chosen·θ, rest on a single row or cluster."""
+    """Which entries of θ, or of chosen·θ, rest on a single row or cluster.
+
+    A penalty holds leverages below 1, but if it is slight only a `jackknife` sees the noise.
+    """
     problem, means, eps = root.problem, root.means, epsilon(root.theta)
-    # A wide problem has no A⁻¹ to find leverages by, and a penalty holds them all below 1.
-    if problem.diagonal or problem.structure.unique:
-        return Blind()
     inverse, rounding = root.jacobian.inverse, margin(root.check)
     suspects: list[tuple[Grouping | None, Array]] = [
         (way, may_be_blind(sums.squares, inverse @ means.value, xp.abs(inverse) @ rounding, eps))
@@ -98,11 +110,18 @@ def blind_at(
         # With no rows to spare the fit is exact, which has a remark of its own.
         suspected = may_be_blind(means.scatter / means.n, means.value, rounding, eps)
         suspects = [(None, suspected & (means.n > root.theta.size))]
+    units, nearest = scales(root.jacobian, root.theta.dtype)
+    if nearly := problem.structure.unique and not jackknife:
+        suspects, nearest = [(way, np.True_) for way, _ in suspects], np.array(NEARLY, units.dtype)
+    suspects = [
+        (way, flag)
+        for way, flag in suspects
+        if possibly(flag) and not halves_clear(root, way, in_float64(nearest))
+    ]
     if root.basis is not None:
         chosen = root.basis if chosen is None else chosen @ root.basis
-    rows = replace(influence_at(root), equation=root.smooth.equation)
-    probe = Probe(rows, *scales(root.jacobian, root.theta.dtype))
-    return probe.search(problem.source, suspects, chosen)
+    probe = Probe(replace(influence_at(root), equation=root.smooth.equation), units, nearest)
+    return probe.search(problem.source, suspects, chosen)._replace(nearly=nearly)
 
 
 def _tally(root: Root, chosen: Array, correction: str, groupings: list[Grouping]) -> Tally:

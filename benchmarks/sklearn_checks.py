@@ -1,0 +1,31 @@
+"""scikit-learn's whole `check_estimator`, which is too slow for the tests. Any failure is fatal."""
+
+import time
+import warnings
+
+import jax
+import jax.numpy as jnp
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxroot
+
+
+def ridge(row, theta):
+    x, y = row
+    return (y - x @ theta) * x - 0.01 * theta
+
+
+def run(quick: bool) -> list[dict]:
+    """The built-in models are checked with x64 off, as most users of scikit-learn leave it."""
+    by_hand = jaxroot.sklearn.Estimator(ridge, jnp.zeros, predictor=jnp.dot)
+    rows = []
+    for estimator in jaxroot.sklearn.Classifier(), jaxroot.sklearn.Regressor(), by_hand:
+        jax.config.update("jax_enable_x64", estimator is by_hand)
+        start = time.perf_counter()
+        with warnings.catch_warnings(action="ignore"):
+            statuses = [check["status"] for check in check_estimator(estimator)]
+        rows.append(
+            {"estimator": type(estimator).__name__, "seconds": time.perf_counter() - start}
+            | {status: statuses.count(status) for status in ("passed", "skipped")}
+        )
+    return rows
