@@ -44,18 +44,22 @@ def describe(module):
                 yield f"{path}.{member}" + (signature(value) if inspect.isroutine(value) else "")
 
 
+def interface():
+    return [*describe(jaxroot), *describe(jaxroot.sklearn)]
+
+
 def test_the_listing_is_the_interface():
-    assert list(describe(jaxroot)) == LISTING.read_text().splitlines()
+    assert interface() == LISTING.read_text().splitlines()
 
 
 def test_the_reference_names_everything():
     reference = (LISTING.parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
-    names = {line.partition("(")[0].rpartition(".")[2] for line in describe(jaxroot)}
+    names = {line.partition("(")[0].rpartition(".")[2] for line in interface()}
     assert sorted(name for name in names if name not in reference) == []
 
 
 def test_importing_loads_no_extra_and_leaves_x64_alone():
-    extras = "{'matplotlib', 'pandas', 'pyarrow', 'tqdm', 'scipy.stats'}"
+    extras = "{'matplotlib', 'pandas', 'pyarrow', 'tqdm', 'scipy.stats', 'sklearn'}"
     check = f"assert not {extras} & set(sys.modules) and not jax.config.jax_enable_x64"
     command = [sys.executable, "-c", f"import sys, jax, jaxroot; {check}"]
     assert subprocess.run(command, cwd=LISTING.parents[1]).returncode == 0
@@ -68,4 +72,4 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
 
 
 if __name__ == "__main__":
-    LISTING.write_text("\n".join(describe(jaxroot)) + "\n")
+    LISTING.write_text("\n".join(interface()) + "\n")

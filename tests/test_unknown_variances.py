@@ -108,6 +108,13 @@ def test_a_slight_penalty_does_not_hide_it():
     assert errors(1e-4, correction="HC3").stderr[2] == pytest.approx(abs(Y[7]), 0.02)
 
 
+@pytest.mark.parametrize("l2", [1e-8, 1e-5, 1e-2])
+def test_a_ridge_that_interpolates(l2):
+    X = np.random.default_rng(0).normal(size=(20, 60))
+    theta = X.T @ np.linalg.solve(X @ X.T + 20 * l2 * np.eye(20), Y[:20])
+    assert np.isnan(sandwich(models.least_squares(l2), (X, Y[:20]), theta).stderr).all()
+
+
 @pytest.mark.parametrize("l2", [0, 1e-9])
 def test_many_parameters_do_not_hide_it(l2):
     rng, firm = np.random.default_rng(0), np.append(np.arange(4200).repeat(4), 4200)

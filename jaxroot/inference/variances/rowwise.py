@@ -118,10 +118,19 @@ def blind_at(
         for way, flag in suspects
         if possibly(flag) and not halves_clear(root, way, in_float64(nearest))
     ]
-    if root.basis is not None:
-        chosen = root.basis if chosen is None else chosen @ root.basis
     probe = Probe(replace(influence_at(root), equation=root.smooth.equation), units, nearest)
-    return probe.search(problem.source, suspects, chosen)._replace(nearly=nearly)
+    if root.basis is None:
+        return probe.search(problem.source, suspects, chosen)._replace(nearly=nearly)
+    readout = root.basis if chosen is None else chosen @ root.basis
+    blind = probe.search(problem.source, suspects, readout)._replace(nearly=nearly)
+    if not (nearly and blind.found):
+        return blind
+    # The basis stretches the directions that only the penalty holds, until they hide the others.
+    # They carry no noise, so a result that barely varies beside them is in doubt too.
+    variances = np.sum(readout @ root.check.cov * readout, axis=1)
+    typical = np.trace(root.check.cov / np.outer(units, units)) / len(units)
+    faint = variances < NEARLY**2 * typical * np.sum((readout * units) ** 2, axis=1)
+    return blind._replace(touched=blind.touched | faint)
 
 
 def _tally(root: Root, chosen: Array, correction: str, groupings: list[Grouping]) -> Tally:
