@@ -65,7 +65,7 @@ def negative_binomial_score(y, theta):
 @pytest.mark.parametrize("H", [jaxroot.from_loss(negative_binomial), negative_binomial_score])
 def test_a_dispersion_that_fades_into_rounding_is_no_root(H):
     start = {"dispersion": 0.0, "mean": 0.0}
-    for seed in (0, 1, 5):
+    for seed in (0, 1, 2, 5, 23):
         y = np.random.default_rng(seed).binomial(6, 0.5, 200).astype(float)
         fit = solve(H, y, start, throw=False)
         assert fit.status == Status.SEPARATION and "infinity in dispersion." in fit.message, seed
@@ -150,3 +150,18 @@ def test_treatment_effects_can_be_pickled(make):
     expected = np.mean((means[1.0] - means[0.0])[w])
     model = pickle.loads(pickle.dumps(make()))
     assert_allclose(solve(model, (w, a, y)).theta["ate"], expected, rtol=1e-7)
+
+
+def test_a_categorical_on_its_own_can_be_y_but_not_x():
+    x, y = counts()
+    levels = pd.Series(y % 3, dtype="category")
+    assert_allclose(*(solve(models.softmax(3), (x, v)).theta for v in (levels, y % 3)))
+    with pytest.raises(TypeError, match="X is categorical"):
+        solve(models.least_squares(), (levels, x))
+
+
+def test_large_residuals_cost_no_digits():
+    # Sixth differences are orthogonal to every quintic, so each coefficient is exactly 1.
+    X = np.vander(np.arange(21.0), 6)
+    noise = np.diff(np.eye(21), 6) @ np.random.default_rng(0).integers(-(10**6), 10**6, 15)
+    assert_allclose(solve(models.least_squares(), (X, X.sum(1) + noise)).theta, 1, rtol=1e-8)

@@ -106,3 +106,20 @@ def test_wide_refusals(wide):
     assert solve(models.least_squares(), (X[:300], y[:300]), throw=False).status == Status.SINGULAR
     with pytest.raises(ValueError, match=r"0\.20 GB.*LBFGS"):
         solve(models.logistic(1e-3), wide, method=Newton())
+
+
+def test_the_default_method_goes_by_cost():
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((8000, 2000), density=4e-3, rng=0, format="csr")
+    y = rng.normal(size=8000)
+    fit = solve(models.least_squares(), (X, y))
+    assert fit.method == "LBFGS"
+    expected = scipy.sparse.linalg.lsqr(X, y, atol=1e-14, btol=1e-14)[0]
+    np.testing.assert_allclose(fit.theta, expected, atol=1e-6)
+
+
+def test_softmax_with_many_classes():
+    X, y = np.random.default_rng(0).normal(size=(900, 5)), np.arange(900) % 300
+    theta = np.asarray(solve(models.softmax(300, l2=0.01, reference=False), (X, y)).theta)
+    errors = np.eye(300)[y] - scipy.special.softmax(X @ theta, axis=1)
+    np.testing.assert_allclose(X.T @ errors / 900, 0.01 * theta, atol=1e-9)

@@ -30,7 +30,7 @@ def test_certified_digits_on_the_nist_sets(shared, name, own_ones):
         X, intercept = sm.add_constant(X), False
     fit = solve(models.least_squares(intercept=intercept), (X, table[:, 0]))
     # Rounding Filip's powers to float64 leaves 7.6 digits, even in exact arithmetic.
-    assert_allclose(fit.theta, certified, rtol=1e-7 if name == "Filip" else 1e-9)
+    assert_allclose(fit.theta, certified, rtol=10**-7.6 if name == "Filip" else 1e-9)
 
 
 def test_ridge_with_an_offset_by_both_paths():

@@ -110,3 +110,13 @@ def test_chunks_are_sized_by_what_H_allocates():
     problem = lambda x: jaxroot.equations.setup.set_up(H, x, 0.0).problem  # noqa: E731
     program = jax.jit(lambda x: problem(x).measure(np.zeros(1), "jacobian")).lower(rows).compile()
     assert program.memory_analysis().temp_size_in_bytes < 100e6
+
+
+def test_a_dict_of_many_scalars_and_its_derivative():
+    x, start = np.random.default_rng(0).normal(size=(30, 18)), dict.fromkeys(range(18), 0.0)
+
+    def total(scale):
+        fit = jaxroot.solve(lambda row, t: {i: scale * row[i] - t[i] for i in t}, x, start)
+        return sum(fit.theta.values())
+
+    np.testing.assert_allclose(jax.grad(total)(2.0), x.mean(0).sum())

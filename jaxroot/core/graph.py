@@ -79,6 +79,8 @@ class Step:
     def apply(self, values: Sequence[Array]) -> list[Array]:
         if self.name == _REVERSE_ONLY:
             return with_forward_mode(self._bind, values)
+        if self.name == "concatenate" and len(values) >= _LONG_JOIN:
+            return jax.lax.optimization_barrier(self._bind(values))
         return self._bind(values)
 
     def _bind(self, values: Sequence[Array]) -> list[Array]:
@@ -96,6 +98,8 @@ class Step:
 
 _REVERSE_ONLY = "custom_vjp_call"
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# JAX joins arrays this many at a time. XLA would fuse them all, which is very slow to compile.
+_LONG_JOIN = 16
 _TURNS = 100  # a guess at the length of a `while_loop`
 
 

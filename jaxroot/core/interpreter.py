@@ -62,9 +62,8 @@ def _program(
         values = literals | {n: np.asarray(x, n.aval.dtype) for n, x in given if n in needed}
         for step in steps:
             found = _RULES[step.name](step, *(values[node] for node in step.inputs))
-            for node, value in zip(
-                step.outputs, found if step.name == "split" else [found], strict=True
-            ):
+            found = found if step.eqn.primitive.multiple_results else [found]
+            for node, value in zip(step.outputs, found, strict=True):
                 values[node] = np.asarray(value, node.aval.dtype)
             for node in step.inputs:
                 if last_use.get(node) is step:
@@ -143,6 +142,7 @@ _RULES: dict[str, Callable[..., Array]] = {
     "dot_general": _dot,
     "integer_pow": lambda step, x: x ** _param(step, "y"),
     "iota": _iota,
+    "optimization_barrier": lambda step, *values: values,
     "pad": _pad,
     "reduce_sum": lambda step, x: x.sum(tuple(_param(step, "axes"))),
     "reshape": _reshape,

@@ -22,6 +22,10 @@ class Named:
         return np.array(self.values, dtype, copy=copy)
 
 
+class Coded(np.ndarray):
+    """A categorical column on its own, as a model's `prepare` sees it. It may be y, but not X."""
+
+
 def column_names(leaf: PyTree) -> tuple[str, ...] | None:
     for holder in (_attribute(leaf, "model_spec"), _attribute(leaf, "design_info"), leaf):
         if (names := _attribute(holder, "column_names")) is not None:  # formulaic, patsy, Arrow
@@ -70,14 +74,22 @@ def column_values(column: Any) -> np.ndarray:
     return values.astype(jnp.result_type(float)) if kinds - nulls <= {bool, np.bool_} else values
 
 
+def is_coded(column: Any) -> bool:
+    """Whether this is a categorical column whose levels are numbers."""
+    levels = getattr(getattr(column, "dtype", None), "categories", None)
+    return getattr(getattr(levels, "dtype", None), "kind", "O") in "iuf"
+
+
+def only_labels(what: str) -> TypeError:
+    return TypeError(
+        f"{what} is categorical, so its numbers are only labels. Give each level a column, with "
+        "pandas.get_dummies or a formula; or to use them as numbers, call `.astype(float)`."
+    )
+
+
 def _unless_coded(column: Any, label: str) -> Any:
-    levels = getattr(column.dtype, "categories", None)
-    if levels is not None and levels.dtype.kind in "iuf":
-        raise TypeError(
-            f"Column {column.name!r} of {label} is categorical, so its numbers are only labels. "
-            "Give each level a column, with pandas.get_dummies or a formula; or to use them as "
-            "numbers, call `.astype(float)`."
-        )
+    if is_coded(column):
+        raise only_labels(f"Column {column.name!r} of {label}")
     return column
 
 

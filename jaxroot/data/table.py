@@ -16,7 +16,7 @@ from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, insist, known, on_host, surely
 from jaxroot.data.absent import has_weight, overwritten, stand_in
-from jaxroot.data.frames import check_same_index, column_names, frame_values
+from jaxroot.data.frames import Coded, check_same_index, column_names, frame_values, is_coded
 from jaxroot.data.weighted import Weighted
 
 
@@ -94,6 +94,7 @@ def read_table(
     originals = [leaf for _, leaf in found]
     check_same_index([*originals, weights.sampling, weights.frequency])
     arrays = [as_array(leaf, label) for leaf, label in zip(originals, labels, strict=True)]
+    arrays = [a.view(Coded) if is_coded(x) else a for x, a in zip(originals, arrays, strict=True)]
     columns = tuple(map(_names_for, originals, arrays))
     n = arrays[0].shape[0]
     for array, label in zip(arrays, labels, strict=True):
@@ -252,6 +253,7 @@ def sparse_view(kind: type, parts: tuple[Array, Array, Array], shape: tuple[int,
 def _numeric(array: Array, label: str, columns: tuple[str, ...] | None) -> PyTree:
     if isinstance(array, jax.Array) and not jnp.iscomplexobj(array):
         return array
+    array = np.asarray(array) if isinstance(array, Coded) else array
     if array.dtype.kind in "OUT":  # find the text or the missing value, if there is one
         matrix = array.astype(object, copy=False).reshape(len(array), -1)
         names = columns or range(matrix.shape[1])

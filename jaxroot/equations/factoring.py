@@ -21,6 +21,7 @@ from jaxroot.core.graph import Graph, Node
 _LINEAR: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(["add", "add_any", "sub", "neg", "concatenate", "stack", "pad", "rev", "copy"]),
     **dict.fromkeys(["reshape", "transpose", "squeeze", "slice", "split", "convert_element_type"]),
+    "optimization_barrier": None,
     **dict.fromkeys(["broadcast_in_dim", "div", "gather", "dynamic_slice"], (0,)),
     **dict.fromkeys(["scatter", "scatter-add"], (0, 2)),
     "dynamic_update_slice": (0, 1),

@@ -25,7 +25,7 @@ from jaxroot.data.table import Table, row_dtype
 from jaxroot.equations import blas
 from jaxroot.equations.blas import Design
 from jaxroot.equations.equation import Equation, Sums, Wanted
-from jaxroot.equations.stages import Stages
+from jaxroot.equations.stages import PROBES, Stages
 
 _BLOCK = 2**22  # numbers of the data that are worked on at a time
 _WINDOW_ROWS, _WINDOW_NUMBERS = 2**14, 2**16  # in one call of the row stage
@@ -126,7 +126,8 @@ def _in_windows(
     slopes = wanted.jacobian or len(equation.stages.form.terms) == equation.value_width <= 2
     width = max(equation.value_width, *(x[0].size for x in (*etas, *others)))
     rows = len(etas[0])
-    size = min(power_of_two(_WINDOW_NUMBERS // (width * (width if slopes else 1))), _WINDOW_ROWS)
+    width *= min(width, PROBES if wanted.diagonal else width) if slopes else 1
+    size = min(power_of_two(_WINDOW_NUMBERS // width), _WINDOW_ROWS)
 
     def window(start: int) -> PyTree:
         def cut(array: Array) -> Array:

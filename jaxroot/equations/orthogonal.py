@@ -59,7 +59,8 @@ def in_basis(problem: Problem, basis: Array) -> Problem:
     else:
         bound = jax.tree_util.Partial(_any_equation, problem.equation.function, basis)
     rebased = problem.with_function(trace(bound, *problem.equation.arguments))
-    return replace(rebased, structure=Structure(unique=problem.structure.unique))
+    # Jumps are looked for before rebasing. Here, rounding in Wφ could pass for one.
+    return replace(rebased, structure=Structure(unique=problem.structure.unique, jumps=False))
 
 
 def _any_equation(

@@ -4,10 +4,14 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxroot.core.arrays import Array
+from jaxroot.core.floats import irregular
 from jaxroot.core.graph import Node
 from jaxroot.equations.factoring import Factoring, Predictor, Term
+
+PROBES = 4  # directions from which the diagonal of a row's slopes is found
 
 
 class Stages:
@@ -91,18 +95,31 @@ class Stages:
         return jax.vmap(column, out_axes=1)(jnp.eye(theta.size, dtype=theta.dtype), moves)
 
     def own_slopes(self, given: Mapping[Node, Array]) -> list[list[Array | None]]:
-        """For A's diagonal: the diagonal of each slope in which a design meets itself."""
-        terms, predictors = self.form.terms, self.form.predictors
+        """For A's diagonal: the diagonal of each slope in which a design meets itself.
 
-        def own(term: Term, predictor: Predictor, slope: Array | None) -> Array | None:
-            size = (term.design.size if term.design else 1) * (0 if slope is None else len(slope))
-            fits = predictor.design is term.design and predictor.coefficients.size == size
-            return jnp.diagonal(slope) if slope is not None and fits else None
+        Outputs beyond `PROBES` share a direction, and its signs make their cross terms cancel.
+        """
+        form, nodes = self.form, [predictor.value for predictor in self.form.predictors]
+        etas = dict(zip(nodes, self.graph.evaluate(nodes, given), strict=True))
 
-        return [
-            [own(term, *pair) for pair in zip(predictors, row, strict=True)]
-            for term, row in zip(terms, self.slopes(given), strict=True)
-        ]
+        def own(term: Term, predictor: Predictor) -> Array | None:
+            node, m = predictor.value, term.base.size if term.base else 1
+            size = (term.design.size if term.design else 1) * m
+            meets = predictor.design is term.design and predictor.coefficients.size == size
+            if not (meets and node.size == m and form.depends(term, predictor)):
+                return None
+
+            def coefficient(eta: Array) -> Array:
+                return self.coefficients({**given, **etas, node: eta}, [term])[0]
+
+            def along(probe: Array) -> Array:
+                return probe * jax.jvp(coefficient, (etas[node],), (probe.reshape(node.shape),))[1]
+
+            shared = np.arange(m) % PROBES == np.arange(min(m, PROBES))[:, None]
+            probes = shared * np.sign(irregular(np.ones(m)))
+            return jax.vmap(along)(probes.astype(node.aval.dtype)).sum(axis=0)
+
+        return [[own(term, predictor) for predictor in form.predictors] for term in form.terms]
 
     def diagonal(self, theta: Array, means: list[Array], own: list[list[Array | None]]) -> Array:
         """A's diagonal, from the means of x² ⊗ `own_slopes`.

@@ -14,7 +14,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import as_numbers, known, surely
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
-from jaxroot.data.frames import check_same_index, column_names
+from jaxroot.data.frames import Coded, check_same_index, column_names, only_labels
 from jaxroot.data.table import as_array, is_typed_out
 from jaxroot.equations.base import Structure
 from jaxroot.equations.parameters import Names
@@ -61,6 +61,8 @@ class LinearModel(Selectable):
         X, y, *offset = rows
         if X.ndim > 2:
             raise ValueError(f"X must be a matrix, but has shape {X.shape}.")
+        if isinstance(X, Coded):
+            raise only_labels("X")
         offset = [o if self.outputs and o.ndim == 2 else _vector(o, "The offset") for o in offset]
         parts = [X, self.recode(_vector(y, "y"), whole), *offset]
         return rows._make(parts) if hasattr(rows, "_make") else type(rows)(parts)

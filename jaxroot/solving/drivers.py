@@ -24,7 +24,8 @@ T = TypeVar("T")
 # A plain recursion on few rows may take 10⁵ turns that each cost less than Python's part in them.
 # After this many, compiling the loop is likely to pay.
 _LONG_RUN = 500
-# With fewer products than this, A and Σ cost less than a second program would to compile.
+# With fewer products than this, A and Σ cost less than a second program would to compile. Beyond
+# a hundred steps of H, compiling grows with their square.
 _SLIGHT = 2e6
 _THREADED = 1024  # parameters, above which factoring A gains more from BLAS's threads than it loses
 
@@ -76,7 +77,8 @@ def in_one_program(problem: Problem) -> Problem | None:
 def _host_turn(problem: Problem, task: Task, run: Run) -> Run:
     """A call costs more than its sums do, so A comes with G where it is likely to be wanted."""
     parts = EVERYTHING[:2]
-    if run.passes == 0 or problem.costs_under(_SLIGHT):
+    length = max(len(problem.equation.function.graph.steps) / 100, 1)
+    if run.passes == 0 or problem.costs_under(_SLIGHT * length**2):
         parts = EVERYTHING
     elif task.method.always_refreshes:
         parts = EVERYTHING[:3]

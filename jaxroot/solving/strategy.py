@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import choose, when
+from jaxroot.core.control import choose, surely, when
 from jaxroot.core.floats import epsilon, irregular
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
@@ -19,6 +19,7 @@ from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.solving.drivers import drive
 from jaxroot.solving.progress import Limits
+from jaxroot.solving.refinement import polished
 from jaxroot.solving.run import CERTAIN, HeadStart, Run, Task
 from jaxroot.solving.status import CHOICES, Outcome
 from jaxroot.solving.verdict import lost_in_rounding, verdict
@@ -27,6 +28,8 @@ from jaxroot.solving.verdict import lost_in_rounding, verdict
 _FEW_PRODUCTS = 2e7
 # From this many parameters on, a subsample's A and Σ are a large part of a solve.
 _MANY_PARAMETERS = 64
+# Most problems that a diagonal suits are solved in fewer steps than this.
+_LONG_SEARCH = 100
 
 
 @settings
@@ -59,6 +62,27 @@ def _automatic(_: Automatic, problem: Problem, start: Array, limits: Limits) -> 
     # On sparse rows a dense A would cost far more than all the passes together.
     if problem.diagonal or (problem.structure.unique and sparse and problem.size > 256):
         return _by_diagonal(replace(problem, matrices=Matrices.DIAGONAL), start, limits)
+    if (steps := _steps_for_one_jacobian(problem)) < _LONG_SEARCH:
+        return _by_jacobian(problem, start, limits)
+    # Try without A for as long as A would take, which can at worst double the time.
+    budget = steps if limits.max_steps is None else xp.minimum(limits.max_steps, steps)
+    cheap = replace(problem, matrices=Matrices.DIAGONAL)
+    first = _by_diagonal(cheap, start, limits._replace(max_steps=budget))
+    return when(~first.ok, lambda: _by_jacobian(problem, start, limits).after(first.passes), first)
+
+
+def _steps_for_one_jacobian(problem: Problem) -> int:
+    """How many passes take as long as forming and factoring A, roughly. Costs are in ns."""
+    equation, rows, d = problem.equation, problem.source.rows, problem.size
+    if rows is None or problem.deterministic:
+        return 0
+    leaves = zip(equation.arguments[0], equation.sparse, strict=True)
+    row = sum(100 if sparse else leaf.size for leaf, sparse in leaves) + 20 * equation.value_width
+    forming = 0 if any(equation.sparse) else rows * d**2 / 20
+    return int((forming + d**3 / 2) / (rows * row + 2e6))
+
+
+def _by_jacobian(problem: Problem, start: Array, limits: Limits) -> Outcome:
     direct = problem.structure.regression is not None
     if problem.source.rows is None or problem.costs_under(_FEW_PRODUCTS):
         return _chosen(NormalEquations() if direct else Newton(), problem, start, limits)
@@ -137,32 +161,27 @@ def _from_subsample(problem: Problem, start: Array, limits: Limits, stride: int)
 
 
 def _direct(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    outcome = _refined(method, problem, start, limits)
+    def refined(solved: Problem, start: Array, basis: Array = None) -> Outcome:
+        # With noisy data a step can be within `tol` standard errors and still lack digits that QR
+        # has. The correction from the last residuals needs no further pass.
+        run, outcome = _judged_run(method, solved, start, limits)
+        theta, value, _ = run.view.point
+        theta = choose(run.halt == CERTAIN, theta + run.view.jacobian.newton(value), theta)
+        theta = theta if basis is None else basis @ theta
+        if surely(outcome.ok):
+            theta = polished(problem, theta, run.view, basis)
+        return outcome._replace(theta=theta)
+
+    outcome = refined(problem, start)
     if problem.structure.regression is None:
         return outcome
 
     def again() -> Outcome:
         rebased, basis, usable = orthogonal.rebase(problem, start)
-
-        def solve() -> Outcome:
-            found = _refined(method, rebased, xp.zeros_like(start), limits)
-            return found._replace(theta=basis @ found.theta).after(outcome.passes + 3)
-
-        return when(usable, solve, outcome)
+        zeros, spent = xp.zeros_like(start), outcome.passes + 3
+        return when(usable, lambda: refined(rebased, zeros, basis).after(spent), outcome)
 
     return when(~outcome.ok & (outcome.status != Status.NONFINITE), again, outcome)
-
-
-def _refined(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    """A run, and the correction from its last residuals, which needs no further pass.
-
-    With noisy data a step can be within `tol` standard errors and still lack digits that QR has.
-    """
-    run, outcome = _judged_run(method, problem, start, limits)
-    theta, value, _ = run.view.point
-    return outcome._replace(
-        theta=choose(run.halt == CERTAIN, theta + run.view.jacobian.newton(value), theta)
-    )
 
 
 def _gauss_newton(

@@ -39,7 +39,8 @@ class _Probe(NamedTuple):
     number: Array
     suspects: Array
     first: Array  # |G| at θ₀
-    vanished: Array  # on the way from there
+    vanished: Array  # at how many probes on the way from there
+    least: Array  # the least |G| at those
     linear: Array  # at the last probe
 
 
@@ -62,16 +63,19 @@ def lost_in_rounding(problem: Problem, run: Run, start: Array, failed: Array = F
         move = way * pick(shares, last.number)
         found, is_behind = problem.value(theta + move), last.number < len(_BEHIND)
         first = xp.where(last.number == 0, xp.abs(found), last.first)
-        vanished = last.vanished | (is_behind & (xp.abs(found) < 0.05 * first))
+        vanished = last.vanished + (is_behind & (xp.abs(found) < 0.05 * first))
+        least = xp.where(is_behind, xp.fmin(last.least, xp.abs(found)), last.least)
         error = xp.abs(found - value - jacobian.matrix @ move)
         linear = error <= 0.25 * jacobian.bound(xp.abs(move))
         cleared = ~is_behind & linear & last.linear & (last.number % 2 == 1)
-        cleared |= (last.number == len(_BEHIND) - 1) & ~vanished
-        return _Probe(last.number + 1, last.suspects & ~cleared, first, vanished, linear)
+        # Once one term of H has been rounded away, the rest is smooth, and far from zero.
+        cleared &= ~(failed & (vanished > 1) & (least < 0.01 * xp.abs(value)))
+        cleared |= (last.number == len(_BEHIND) - 1) & (vanished == 0)
+        return _Probe(last.number + 1, last.suspects & ~cleared, first, vanished, least, linear)
 
     suspects = (way != 0) & all_finite(value) & (run.halt != DIVERGED)
     none = np.zeros(start.shape, bool)
-    probe = _Probe(np.int32(0), suspects, xp.zeros_like(value), none, none)
+    probe = _Probe(np.int32(0), suspects, xp.zeros_like(value), np.int32(none), xp.abs(value), none)
     return loop(lambda p: p.suspects.any() & (p.number < len(shares)), look, probe).suspects
 
 

@@ -35,7 +35,7 @@ def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem
     if switches.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
         widths, fewest = _bandwidths(frozen(problem), theta, jumps)
         problem = smoothed(problem, widths, gaussian)
-    if not switches.hidden:
+    if not switches.hidden or problem.structure.jumps is False:
         return problem, fewest
     seen = insist(
         ~jumps_anywhere(frozen(problem), theta),
