@@ -10,7 +10,7 @@ import scipy.special
 from numpy.testing import assert_allclose
 from problems import logistic_data, logistic_H, numpy_logistic
 
-from jaxroot import Newton, Status, models, solve
+from jaxroot import SGD, Newton, Status, Weighted, iterate, models, solve
 
 TALL = {"n": 60_000, "d": 20}
 WIDE = 5000
@@ -123,3 +123,28 @@ def test_softmax_with_many_classes():
     theta = np.asarray(solve(models.softmax(300, l2=0.01, reference=False), (X, y)).theta)
     errors = np.eye(300)[y] - scipy.special.softmax(X @ theta, axis=1)
     np.testing.assert_allclose(X.T @ errors / 900, 0.01 * theta, atol=1e-9)
+
+
+@pytest.mark.parametrize("rows", [60, 1500])
+def test_ridge_on_few_rows_and_many_empty_columns(rows):
+    X = scipy.sparse.random_array((rows, 100_000), density=2e-4, rng=0, format="csr")
+    X, rng = scipy.sparse.vstack([X[:-2], X[:1], 0 * X[:1]], "csr"), np.random.default_rng(0)
+    y, weights = rng.normal(size=rows), rng.integers(3, size=rows)
+    fit = solve(models.least_squares(1e-3, intercept=True), Weighted((X, y), frequency=weights))
+    errors = weights * (y - fit.theta[0] - X @ np.asarray(fit.theta[1:])) / weights.sum()
+    assert_allclose(
+        [errors.sum(), *(X.T @ errors)], [0, *(1e-3 * np.asarray(fit.theta[1:]))], atol=1e-9
+    )
+    assert fit.passes == 1 or rows > 1024
+
+
+def test_empty_columns_do_not_change_a_recursion():
+    X = scipy.sparse.random_array((300, 20_000), density=5e-4, rng=0, format="csr")
+    data, model = (X, np.arange(300) % 3), models.softmax(3, l2=0.01, intercept=True)
+    start = np.zeros((20_001, 2))
+    start[::1000] = 1
+    with pytest.warns(UserWarning):
+        fit = solve(model, data, start, SGD(0.1, epochs=1), tol=1e-3)
+    assert_allclose(
+        fit.theta, iterate(model, data, start, SGD(0.1), 300, every=300).theta[0], atol=1e-12
+    )

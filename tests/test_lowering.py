@@ -61,8 +61,34 @@ def test_the_host_driver_with_an_accelerators_slabs(store, monkeypatch):
     peer = sm.Logit(y, X).fit(disp=0, cov_type="cluster", cov_kwds=CLUSTERED)
     np.testing.assert_allclose(found.stderr, peer.bse, rtol=1e-6)
 
+    monkeypatch.setattr("jaxroot.solving.placing._FILLS_A_CARD", 1)
     method = jaxroot.SGD(0.05, batch_size=4)
     path = jaxroot.iterate(logistic_H, data, np.zeros(4), method, 400, every=400)
     monkeypatch.undo()
     on_cpu = jaxroot.iterate(logistic_H, (X, y), np.zeros(4), method, 400, every=400)
     np.testing.assert_allclose(path.theta, on_cpu.theta, rtol=1e-10)
+
+
+def test_data_that_a_card_has_no_room_for_is_sent_on_each_pass(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("jaxroot.data.slab.ACCELERATOR_SLAB", 2**13)
+    X, y = logistic_data(n=1200)
+    put, sent = jax.device_put, []
+    monkeypatch.setattr(jax, "device_put", lambda x: (sent.append(type(x).__name__), put(x))[1])
+    counts = []
+    for room in (np.inf, 25_000):  # for all three slabs, and for one
+        monkeypatch.setattr("jaxroot.data.slab.device_room", lambda room=room: room)
+        sent.clear()
+        fit = jaxroot.solve(logistic_H, (X, y), np.zeros(4))
+        np.testing.assert_allclose(fit.theta, numpy_logistic(X, y), atol=1e-8)
+        counts.append(sent.count("Flat"))
+    assert counts[0] == 6 and counts[1] > 3 * fit.steps
+
+
+def test_small_updates_run_on_the_host_and_say_so(monkeypatch):
+    X, y = logistic_data(n=1200)
+    expected = jaxroot.solve(logistic_H, (X, y), np.zeros(4), jaxroot.SGD())
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    fit = jaxroot.solve(logistic_H, (jnp.asarray(X), y), np.zeros(4), jaxroot.SGD())
+    assert fit.ok and "host's CPU" in fit.message and "CPU" not in expected.message
+    np.testing.assert_allclose(fit.theta, expected.theta)

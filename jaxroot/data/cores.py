@@ -44,10 +44,10 @@ def in_parallel(work: Callable[[range], T], runs: list[range]) -> list[T]:
     """`work` on each of `runs`, all at once."""
     if len(runs) == 1:
         return [work(runs[0])]
-    x64 = jax.config.jax_enable_x64
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
 
     def as_caller(run: range) -> T:
-        with _enable_x64(x64):  # threads do not inherit it
+        with _enable_x64(x64), jax.default_device(device):  # threads inherit neither
             return work(run)
 
     with ThreadPoolExecutor(len(runs) - 1) as pool:

@@ -40,6 +40,7 @@ class Arrays(Rows):
         self._size = slab_rows(table)
         if not on_cpu():  # there padding costs as much as rows do
             self._size = min(self._size, max(2 * power_of_two(len(table) - 1), _REACH))
+            self._spare = sizes.device_room()
         self._kept: dict[tuple[int, int], Leaf] = {}
 
     @classmethod
@@ -138,8 +139,15 @@ class Arrays(Rows):
         else:
             leaf = _packed([array[start : start + size]], size)
             leaf = _padded(leaf, used, self._padding, self._filler)
+        if not on_cpu():
+            # What the card has no room for is sent on each pass, while it works on the slab before.
+            leaf = jax.device_put(leaf)
+            self._spare -= (size := sum(x.nbytes for x in jax.tree.leaves(leaf)))
+            if self._spare < 0:
+                self._spare += size
+                return leaf
         if self._keeps(array):
-            leaf = self._kept[number, place] = leaf if on_cpu() else jax.device_put(leaf)
+            self._kept[number, place] = leaf
         return leaf
 
     def _keeps(self, array: Array) -> bool:

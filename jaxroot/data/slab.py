@@ -24,7 +24,7 @@ T = TypeVar("T")
 # Numbers in a slab: on a CPU, enough to hide the cost of a call.
 CPU_SLAB, ACCELERATOR_SLAB = 2**21, 2**26
 # Numbers in a chunk: for one core's cache, for all of a CPU's cores, and to fill an accelerator.
-CORE_CHUNK, CPU_CHUNK, ACCELERATOR_CHUNK = 2**16, 2**20, 2**27
+CORE_CHUNK, CPU_CHUNK, ACCELERATOR_CHUNK = 2**16, 2**20, 2**25
 # A row is counted as this many numbers at least, for those that H makes from it.
 LEAST_ROW = 16
 # Products and scatters add rows one after another, so float32 only keeps its digits over this many.
@@ -97,10 +97,13 @@ class Slab:
     def chunk_rows(self, width: int, carried: int = 0) -> int:
         """Rows in a chunk, for work that holds `width` numbers a row and `carried` in all."""
         budget = CORE_CHUNK if self.reach else CPU_CHUNK if on_cpu() else ACCELERATOR_CHUNK
-        size = power_of_two(max(budget, 8 * carried) // self.row_size(width))
+        # A card has no cache to stay in, so only what the work holds counts, and not the data.
+        reads_in_place = not on_cpu() and not any(isinstance(x, Sparse) for x in self.leaves)
+        row = max(width, 4) if reads_in_place else self.row_size(width)
+        size = power_of_two(max(budget, 8 * carried) // row)
         if self.reach:
             return min(size, self.reach)
-        return self.rows if self.rows <= 2 * size else size
+        return self.rows if self.rows <= (2 if on_cpu() else 1) * size else size
 
     def row_size(self, width: int) -> int:
         sizes = (x.usual if isinstance(x, Sparse) else math.prod(x.shape[1:]) for x in self.leaves)
@@ -176,7 +179,14 @@ def weigh(batch: Batch) -> tuple[Array, Array]:
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    device = jax.config.jax_default_device
+    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+
+
+def device_room() -> float:
+    """The bytes of an accelerator that data may take. Kernels and the caller need the rest."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return 0.7 * (memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0))
 
 
 def power_of_two(count: int) -> int:

@@ -121,5 +121,9 @@ class Model:
     def structure(self, layout: Layout) -> Structure:
         return Structure()
 
+    def first_slope(self) -> int | None:
+        """For a linear model with a ridge penalty: the row of θ at which X's coefficients begin."""
+        return None
+
     def likelihood(self) -> Likelihood | None:
         return None

@@ -60,7 +60,10 @@ class Setup:
 def set_up(H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None) -> Setup:
     """Check the arguments, trace H, and choose the driver."""
     model = as_model(H)
-    opened = open_data(data, model.prepare, mesh)
+    return set_up_opened(model, open_data(data, model.prepare, mesh), theta)
+
+
+def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
     schema = opened.schema
     theta = theta.theta if isinstance(theta, Estimate) else theta
     given = jax.tree.leaves(theta)

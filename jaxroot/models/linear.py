@@ -84,6 +84,9 @@ class LinearModel(Selectable):
     def has_unique_root(self) -> bool:
         return surely(self.l2 > 0)
 
+    def first_slope(self) -> int | None:
+        return int(self.intercept) if surely(self.l2 > 0) else None
+
     def structure(self, layout: Layout) -> Structure:
         restart = Partial(LinearModel._without_offset, self)
         return Structure(restart=restart, unique=self.has_unique_root())

@@ -20,6 +20,7 @@ from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.drivers import enter, in_one_program, turn
+from jaxroot.solving.placing import on_best_device
 from jaxroot.solving.run import RUNNING, Run, Task, begin
 from jaxroot.solving.solve import check_method
 from jaxroot.solving.stochastic.path import stochastic_path
@@ -60,8 +61,10 @@ def iterate(
         raise ValueError(f"`every` is {every}, so none of the {steps} iterates would be kept.")
     setup = set_up(H, data, theta0)
     bound = check_method(method).bind(setup.layout)
-    problem, counts = setup.given(bound).problem, {"kept": int(steps // every), "every": int(every)}
-    path = enter(_path, problem, bound, setup.theta, **counts).astype(setup.layout.dtype)
+    with on_best_device(setup.given(bound), bound) as placed:
+        problem, counts = placed.problem, {"kept": int(steps // every), "every": int(every)}
+        path = enter(_path, problem, bound, setup.theta, **counts)
+    path = path.astype(setup.layout.dtype, copy=False)
     is_broken = problem.driver is Driver.HOST and not np.all(np.isfinite(path[-1:]))
     if is_broken and (fault := find_bad_row(setup, setup.theta)) and fault.in_data:
         raise ValueError(fault.message)

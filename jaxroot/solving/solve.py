@@ -17,6 +17,7 @@ from jaxroot.core.status import Status
 from jaxroot.data.sampler import Draws
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
+from jaxroot.equations.subspace import Subspace
 from jaxroot.methods.base import Method
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
@@ -24,6 +25,7 @@ from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.drivers import enter
 from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
+from jaxroot.solving.placing import ON_THE_HOST, narrowest, on_best_device, widened
 from jaxroot.solving.progress import Limits, Progress, Watch, is_repeated_ctrl_c
 from jaxroot.solving.search import default_method, find_root
 from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError
@@ -74,28 +76,33 @@ def solve(
     setup = set_up(H, data, theta0, mesh)
     method = _default_method(setup.problem) if method is None else check_method(method)
     bound = method.bind(setup.layout)
-    setup, how = setup.given(bound, tol, max_steps), (setup.theta, bound, tol, max_steps)
-    with contextlib.closing(Progress(progress)) as watch:
-        if setup.problem.driver is Driver.TRACED:
-            return _solution(setup, method, implicitly(_find, setup.problem, how))
+    setup = setup.given(bound, tol, max_steps)
+    if setup.problem.driver is Driver.TRACED:
+        how = setup.theta, bound, tol, max_steps
+        return _solution(setup, method, implicitly(_find, setup.problem, how))
+    with contextlib.closing(Progress(progress)) as watch, on_best_device(setup, bound) as placed:
+        narrow = narrowest(placed, bound)
+        how = narrow.setup.theta, bound, tol, max_steps
         try:
-            outcome = enter(_find, setup.problem, *how, watch=watch)
+            outcome = widened(enter(_find, narrow.setup.problem, *how, watch=watch), narrow)
         except KeyboardInterrupt as error:
             if is_repeated_ctrl_c():
                 raise
-            raise Interrupted(_cut_off(setup, method, watch, "Interrupted")) from error
+            raise Interrupted(_cut_off(setup, method, watch, narrow, "Interrupted")) from error
         except Exception as error:
             # Only a reader can fail part of the way, and before a step there is nothing to lose.
             if watch.last is None or setup.problem.source.rows is not None:
                 raise
             cause = f"{type(error).__name__}: {error}".rstrip(".")
-            solution = _cut_off(setup, method, watch, cause)
+            solution = _cut_off(setup, method, watch, narrow, cause)
             if throw:
-                raise (DataError if isinstance(error, ValueError) else SolveError)(
-                    solution
-                ) from error
+                kind = DataError if isinstance(error, ValueError) else SolveError
+                raise kind(solution) from error
             return solution
-    return report(setup, method, bound, outcome, throw)
+    solution = report(setup, method, bound, outcome, throw)
+    if placed is setup:
+        return solution
+    return replace(solution, _detail=f"{solution.message} {ON_THE_HOST}")
 
 
 def check_method(method: object) -> Method:
@@ -159,8 +166,10 @@ def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
     )
 
 
-def _cut_off(setup: Setup, method: Method, watch: Progress, cause: str) -> Solution:
-    theta, steps, passes, residual = watch.last or (setup.theta, 0, 0.0, np.inf)
-    outcome = Outcome.unmade(theta, Status.INTERRUPTED).after(passes, steps)
+def _cut_off(
+    setup: Setup, method: Method, watch: Progress, narrow: Subspace, cause: str
+) -> Solution:
+    theta, steps, passes, residual = watch.last or (narrow.setup.theta, 0, 0.0, np.inf)
+    outcome = Outcome.unmade(narrow.widen(theta), Status.INTERRUPTED).after(passes, steps)
     detail = f"{cause}. To go on, pass this error's `.solution` to `solve` as theta0."
     return replace(_solution(setup, method, outcome._replace(residual=residual)), _detail=detail)

@@ -9,6 +9,7 @@ from jaxroot.core.control import choose, surely, when
 from jaxroot.core.floats import epsilon, irregular
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
+from jaxroot.data.slab import on_cpu
 from jaxroot.equations import orthogonal
 from jaxroot.equations.problem import EVERYTHING, Matrices, Problem
 from jaxroot.methods.anderson import Anderson
@@ -84,7 +85,11 @@ def _steps_for_one_jacobian(problem: Problem) -> int:
 
 def _by_jacobian(problem: Problem, start: Array, limits: Limits) -> Outcome:
     direct = problem.structure.regression is not None
-    if problem.source.rows is None or problem.costs_under(_FEW_PRODUCTS):
+    # A card multiplies so fast that a narrow A costs no more than reading the rows.
+    is_cheap = problem.costs_under(_FEW_PRODUCTS) or (
+        not on_cpu() and problem.size < _MANY_PARAMETERS
+    )
+    if problem.source.rows is None or is_cheap:
         return _chosen(NormalEquations() if direct else Newton(), problem, start, limits)
     method = NormalEquations() if direct else Anderson()
     if (stride := _subsample_stride(problem)) == 1:

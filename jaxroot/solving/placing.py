@@ -1,0 +1,72 @@
+"""Where a solve on the host does its work: on which device, and in which of θ's coordinates."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxroot.core.control import Driver, on_host
+from jaxroot.data.slab import on_cpu
+from jaxroot.equations.setup import Setup
+from jaxroot.equations.subspace import Subspace, row_span, used_columns
+from jaxroot.methods.base import Method
+from jaxroot.methods.stochastic import Stochastic
+from jaxroot.solving.drivers import enter
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.search import find_root
+from jaxroot.solving.status import Outcome
+from jaxroot.solving.stochastic import lazy
+from jaxroot.solving.strategy import Automatic
+
+ON_THE_HOST = "The updates ran on the host's CPU, since each is too small to fill the accelerator."
+
+# A CPU works through this many numbers while a card starts the kernels of one update.
+_FILLS_A_CARD = 2**13
+_SPARSE_ROW = 2**7  # numbers, at a guess
+
+
+@contextlib.contextmanager
+def on_best_device(setup: Setup, method: Method) -> Iterator[Setup]:
+    """`setup` itself, unless it is moved to the CPU, which is then JAX's default device."""
+    problem, equation = setup.problem, setup.problem.equation
+    is_movable = problem.driver is Driver.HOST and not on_cpu() and _has_cpu()
+    if not (is_movable and isinstance(method, Stochastic)):
+        yield setup
+        return
+    width = _SPARSE_ROW if any(equation.sparse) and lazy.suits(method) else equation.rows_width
+    if method.batch_size * width >= _FILLS_A_CARD:
+        yield setup
+        return
+    with jax.default_device(jax.devices("cpu")[0]):
+        source = setup.data.place(setup.layout.dtype, Driver.HOST)
+        equation, structure = on_host((equation, problem.structure))
+        yield replace(
+            setup, problem=replace(problem, equation=equation, structure=structure, source=source)
+        )
+
+
+def narrowest(setup: Setup, method: Method) -> Subspace:
+    """The fewest parameters on which `method` takes the same steps, and a good start for them."""
+    Q = getattr(method, "Q", 1.0)
+    is_even = np.ndim(Q) == 0 and not callable(Q)
+    is_even &= not any(getattr(method, name, None) for name in ("projection", "optimizer"))
+    found = (is_even and used_columns(setup)) or Subspace(setup, lambda theta: theta)
+    if isinstance(method, Automatic) and not setup.theta.any() and (span := row_span(found.setup)):
+        root = enter(find_root, span.setup.problem, span.setup.theta, method, limits=Limits())
+        if root.ok:
+            return found._replace(setup=replace(found.setup, theta=span.widen(root.theta)))
+    return found
+
+
+def widened(outcome: Outcome, subspace: Subspace) -> Outcome:
+    intervals = outcome.intervals
+    if intervals and intervals.random_scale is not None:
+        intervals = intervals._replace(random_scale=subspace.widen(intervals.random_scale))
+    theta, blame = map(subspace.widen, (outcome.theta, outcome.blame))
+    return outcome._replace(theta=theta, blame=blame, intervals=intervals)
+
+
+def _has_cpu() -> bool:
+    return "cpu" in (jax.config.jax_platforms or "cpu")
