@@ -212,3 +212,20 @@ def test_float32(float32):
 def test_tau_is_checked(tau):
     with pytest.raises(ValueError, match="tau"):
         models.quantile(tau)
+
+
+@pytest.mark.parametrize("case", ["plain", "weighted", "rare level", "heavy tails"])
+def test_many_rows_reach_the_linear_programs_optimum_in_few_passes(case):
+    rng, n, tau = np.random.default_rng(5), 16_000, 0.3
+    X = np.column_stack([np.ones(n), rng.normal(size=(n, 2))])
+    if case == "rare level":  # which the first subsample may lack
+        X[:, 2] = np.arange(n) % 4000 == 1
+    if case == "heavy tails":
+        X[:, 1] = rng.standard_t(2, n)
+    y = X @ [1.0, 2.0, -1.0] + rng.normal(size=n) * (1 + np.abs(X[:, 1]))
+    w = rng.integers(0, 4, n) if case == "weighted" else np.ones(n)
+    data = jaxroot.Weighted((X, y), frequency=w) if case == "weighted" else (X, y)
+    fit = jaxroot.solve(models.quantile(tau), data)
+    dual = optimize.linprog(-y * w, A_eq=X.T * w, b_eq=np.zeros(3), bounds=(tau - 1, tau))
+    np.testing.assert_allclose(fit.theta, -dual.eqlin.marginals, atol=2e-4)
+    assert fit.passes < 30 or case == "rare level"

@@ -93,15 +93,26 @@ def repeat(times: int, body: Callable[[Array, T], T], state: T) -> T:
 
 
 def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if `flag`, else `otherwise`. Not differentiable in reverse mode."""
+    """`compute()` if `flag`, else `otherwise`."""
     if not is_traced(flag):
         return compute() if flag else otherwise
+    otherwise = jax.tree.map(jnp.asarray, otherwise)
 
-    # Under vmap `lax.cond` always runs both sides; a loop runs only if some member needs it.
-    def once(state: tuple[Array, T]) -> tuple[Array, T]:
-        return jnp.bool_(False), typed_as(compute(), state[1])
+    def computed() -> T:
+        return choose(flag, typed_as(compute(), otherwise), otherwise)
 
-    return lax.while_loop(lambda state: state[0], once, (flag, otherwise))[1]
+    return lax.cond(_in_any_member(flag), computed, lambda: otherwise)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_member(flag: Array) -> Array:
+    """Under `vmap`, `lax.cond` runs both sides unless all the members share its flag."""
+    return flag
+
+
+@_in_any_member.def_vmap
+def _over_members(size: int, batched: PyTree, flags: Array) -> tuple[Array, bool]:
+    return _in_any_member(flags.any()), False
 
 
 def select(flag: Array, compute: Callable[[], T], otherwise: T) -> T:

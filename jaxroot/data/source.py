@@ -76,10 +76,7 @@ class Source:
     def thinned(self, stride: int) -> "Source":
         """One row in every `stride`, so that sorted data is no harm. `rows` must be known."""
         (whole,) = self.parts()
-        index = np.arange(whole.rows // stride)
-        # A varying offset, so that a period in the data cannot fall in step with the stride.
-        offset = (index.astype(np.uint32) * np.uint32(2654435761) >> 8) % stride
-        return whole.subset(index * stride + offset)
+        return whole.subset(one_in(stride, whole.rows))
 
     def for_host(self) -> "Source":
         """The same rows for the host driver, if they are concrete and it can read them."""
@@ -140,3 +137,9 @@ class Chain(Source):
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         for source in self.sources:
             yield from source.subtotals(kernel, args, width)
+
+
+def one_in(stride: int, rows: int) -> Array:
+    """The offset varies, so that a period in the data cannot fall in step with the stride."""
+    index = np.arange(rows // stride)
+    return index * stride + (index.astype(np.uint32) * np.uint32(2654435761) >> 8) % stride

@@ -17,6 +17,13 @@ _TILE_NUMBERS, _TILE_ROWS = 2**16, (512, 4096)
 _SPARSE = 0.08
 
 
+def predictor(design: Array, beta: Array) -> Array:
+    """Most solves start at zero, where the design need not be read."""
+    if beta[:1].any() or beta.any():
+        return times(design, beta)
+    return np.zeros((design.shape[0], beta.shape[1]), beta.dtype)
+
+
 def times(design: Array, beta: Array) -> Array:
     return (design @ beta[:, 0])[:, None] if beta.shape[1] == 1 else design @ beta
 
@@ -55,12 +62,8 @@ def block(left: Design, weight: Array, slope: Array, right: Design, dtype: DType
     if left is None:
         return total(right, weight, slope.reshape(n, -1)).reshape(-1, m, k).transpose(1, 0, 2)
     slope = _weighted(weight, slope.reshape(n, -1))
-    if (
-        left is right
-        and m * k == 1
-        and (sign := 1 if slope.min() >= 0 else -1 * (slope.max() <= 0))
-    ):
-        found = sign * gram([(left, np.sqrt(sign * slope))], None, dtype)
+    if left is right and m * k == 1:
+        found = _square(left, slope, dtype)
     else:
         found = _cross([(left, None)], [(right, slope)], dtype)
     p, q = left.shape[1], right.shape[1]
@@ -75,16 +78,30 @@ def gram(terms: list[tuple[Design, Array]], weight: Array, dtype: DType) -> Arra
     return _cross(terms, terms, dtype)
 
 
+def _square(design: Array, slope: Array, dtype: DType) -> Array:
+    """Σ slope·xxᵀ, by one triangle unless the slopes differ in sign."""
+    least, most = slope.min(), slope.max()
+    if least == most:
+        return least * gram([(design, None)], None, dtype)
+    if np.count_nonzero(slope) < len(slope) / 4:  # as round a jump
+        rows = np.flatnonzero(slope)
+        design, slope = design[rows], slope[rows]
+    if sign := 1 if least >= 0 else -1 * (most <= 0):
+        return sign * gram([(design, np.sqrt(sign * slope))], None, dtype)
+    return _cross([(design, None)], [(design, slope)], dtype)
+
+
 def _cross(
     left: list[tuple[Design, Array]], right: list[tuple[Design, Array]], dtype: DType
 ) -> Array:
     designs = [design for design, _ in (*left, *right) if design is not None]
-    n = right[0][1].shape[0]
+    n = (designs or right[0][1:])[0].shape[0]
     if any(scipy.sparse.issparse(x) and x.nnz < _SPARSE * n * x.shape[1] for x in designs):
         other = _sparse_rows(right)
         return ((other if left is right else _sparse_rows(left)).T @ other).toarray()
     found = np.float64(0)
-    for rows in _tiles(n, sum(x.shape[1] * c.shape[1] for x, c in right if x is not None)):
+    width = sum(x.shape[1] * (1 if c is None else c.shape[1]) for x, c in right if x is not None)
+    for rows in _tiles(n, width):
         other = _dense_rows(right, rows, dtype)
         found += (other if left is right else _dense_rows(left, rows, dtype)).T @ other
     return found
@@ -94,7 +111,9 @@ def _dense_rows(terms: list[tuple[Design, Array]], rows: slice, dtype: DType) ->
     def outer(design: Design, c: Array) -> Array:
         if design is None:
             return c[rows].astype(dtype, copy=False)
-        x = design[rows].toarray() if scipy.sparse.issparse(design) else design[rows]
+        if scipy.sparse.issparse(design):
+            return _filled(design, rows, c, dtype)
+        x = design[rows]
         if c is None:
             return x.astype(dtype, copy=False)
         if c.shape[1] == 1:
@@ -105,18 +124,34 @@ def _dense_rows(terms: list[tuple[Design, Array]], rows: slice, dtype: DType) ->
     return np.hstack(parts) if parts[1:] else parts[0]
 
 
-def _sparse_rows(terms: list[tuple[Design, Array]]) -> Array:
-    def outer(design: Design, c: Array) -> Array:
-        x = scipy.sparse.csr_array(np.ones((len(c), 1)) if design is None else design, dtype=float)
-        if c is None:
-            return x
-        m = c.shape[1]
-        values = x.data[:, None] * np.repeat(c, np.diff(x.indptr), axis=0)
-        columns = x.indices[:, None] * m + np.arange(m, dtype=x.indices.dtype)
-        parts = values.ravel(), columns.ravel(), x.indptr * m
-        return scipy.sparse.csr_array(parts, shape=(len(c), x.shape[1] * m))
+def _filled(design: Array, rows: slice, c: Array, dtype: DType) -> Array:
+    """Sparse rows are multiplied before they are made dense. SciPy's own slicing would copy."""
+    starts = design.indptr[rows.start : rows.stop + 1]
+    entries = slice(starts[0], starts[-1])
+    parts = design.data[entries], design.indices[entries], starts - starts[0]
+    x = sparse_view(scipy.sparse.csr_array, parts, (len(starts) - 1, design.shape[1]))
+    return _sparse_outer(x, None if c is None else c[rows], dtype).toarray()
 
-    return scipy.sparse.hstack([outer(*term) for term in terms], format="csr")
+
+def _sparse_rows(terms: list[tuple[Design, Array]]) -> Array:
+    parts = [
+        scipy.sparse.csr_array(c, dtype=float)
+        if design is None
+        else _sparse_outer(design, c, float)
+        for design, c in terms
+    ]
+    return scipy.sparse.hstack(parts, format="csr")
+
+
+def _sparse_outer(x: Array, c: Array, dtype: DType) -> Array:
+    """Each row's x ⊗ c."""
+    values, columns, m = x.data, x.indices, 1 if c is None else c.shape[1]
+    if c is not None:
+        values = values[:, None] * np.repeat(c, np.diff(x.indptr), axis=0)
+    if m > 1:
+        columns = columns[:, None] * m + np.arange(m, dtype=columns.dtype)
+    parts = values.ravel().astype(dtype, copy=False), columns.ravel(), x.indptr * m
+    return sparse_view(scipy.sparse.csr_array, parts, (x.shape[0], x.shape[1] * m))
 
 
 def _weighted(weight: Array, values: Array) -> Array:

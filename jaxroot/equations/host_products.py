@@ -75,7 +75,7 @@ def _add(
 ) -> _Terms:
     form = equation.stages.form
     leaves: dict[Node | None, Design] = dict(zip(form.row, table.leaves, strict=True))
-    etas = [blas.times(leaves[dot.design], b) for dot, b in zip(form.dots, betas, strict=True)]
+    etas = [blas.predictor(leaves[x.design], b) for x, b in zip(form.dots, betas, strict=True)]
     others = [leaves[node] for node in form.row_leaves]
     coefficients, loss, slopes = _in_windows(equation, shared, etas, others, wanted)
 
@@ -84,9 +84,14 @@ def _add(
     terms = [(leaves.get(t.design), c) for t, c in zip(form.terms, coefficients, strict=True)]
     rights = [leaves.get(predictor.design) for predictor in form.predictors]
 
+    designs = {
+        id(x): x for x, _ in terms if wanted.diagonal and (wanted.jacobian or wanted.scatter)
+    }
+    squared = {key: blas.squared(x) for key, x in designs.items()}
+
     def block(left: Design, slope: Array, right: Design) -> Array:
         if wanted.diagonal:
-            return blas.total(blas.squared(left), weight, slope)
+            return blas.total(squared[id(left)], weight, slope)
         return blas.block(left, weight, slope, right, wanted.dtype)
 
     def blocks(left: Design, row: list[Array]) -> list[Array]:
@@ -96,7 +101,7 @@ def _add(
 
     def squares() -> PyTree:
         if wanted.diagonal:
-            return [blas.total(blas.squared(x), variance_weight, c**2) for x, c in terms]
+            return [blas.total(squared[id(x)], variance_weight, c**2) for x, c in terms]
         first = [blas.total(x, variance_weight, c) for x, c in terms]
         return first, blas.gram(terms, variance_weight, wanted.dtype)
 

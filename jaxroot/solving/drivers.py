@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import Driver, is_traced, on_host, typed_as, when
+from jaxroot.core.jacobian import AnyJacobian
 from jaxroot.core.programs import compiled
 from jaxroot.data.cores import one_blas_thread
 from jaxroot.data.memory import Whole
@@ -101,18 +102,24 @@ def _host_turn(problem: Problem, task: Task, run: Run) -> Run:
 
 
 def _traced_turn(problem: Problem, task: Task, old: Run) -> Run:
-    run, said, _, wanted = review(problem, task, old, problem.measure(old.trial, *EVERYTHING[:2]))
+    with_jacobian = task.method.always_refreshes and not task.subsample
+    means = problem.measure(old.trial, *EVERYTHING[: 3 if with_jacobian else 2])
+    run, said, _, wanted = review(problem, task, old, means)
+    wanted &= old.halt == RUNNING  # under `vmap`, members that have halted still take turns
     source, view = task.subsample or problem, run.view
     form = functools.partial(source.measure, view.point.theta)
+
+    def jacobian() -> AnyJacobian:
+        return source.factor_jacobian((means if with_jacobian else form("jacobian")).jacobian)
+
     view = view._replace(
-        jacobian=when(
-            wanted[0], lambda: source.factor_jacobian(form("jacobian").jacobian), view.jacobian
-        ),
+        jacobian=when(wanted[0], jacobian, view.jacobian),
         scatter=when(
             wanted[1], lambda: source.factor_scatter(form("scatter").scatter), view.scatter
         ),
     )
-    run, cost = run._replace(view=view), xp.sum(wanted, dtype=np.float32) / task.stride(problem)
+    passes = xp.sum(wanted[int(with_jacobian) :], dtype=np.float32)
+    run, cost = run._replace(view=view), passes / task.stride(problem)
     return typed_as(
         conclude(problem, task, run, said, how_near(problem, task, run), wanted, cost), old
     )

@@ -1,26 +1,29 @@
 """The root of an H that jumps, as the limit of smooth roots while the bandwidth shrinks."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import choose, loop
-from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.floats import all_finite, epsilon, or_one, ratio
 from jaxroot.core.status import Status
+from jaxroot.equations.jumps.focusing import first_stride, focused
 from jaxroot.equations.jumps.smoothing import Survey, barrier, smoothed, survey, with_bandwidths
-from jaxroot.equations.problem import Problem
+from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.methods.base import FullBatch
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.drivers import drive
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import default_tol
+from jaxroot.solving.roots import default_tol, judge
 from jaxroot.solving.run import SPENT, Run, Task
 from jaxroot.solving.status import Outcome, recorded
 from jaxroot.solving.strategy import run_method
 
 _SHRINK = 10
 _ROUGH = 1e-4  # the residual that is enough on the way
+_FEW_STEPS = 150  # after which a search on few of the rows is given up
 
 
 class Stage(NamedTuple):
@@ -36,26 +39,96 @@ class Stage(NamedTuple):
     number: Array
 
 
+@dataclass(frozen=True)
+class Course:
+    """What the stages share."""
+
+    smooth: Problem
+    surveyed: Problem  # H itself, on one row in every `stride`
+    method: FullBatch
+    limits: Limits
+    widest: Array
+    rough: Array  # the tolerance on the way
+    fine: Array
+    stride: int = 1
+    share: float = 1.0  # of all the rows, that `smooth` has
+
+    def on(self, smooth: Problem) -> "Course":
+        """The same on some of the rows."""
+        share = smooth.source.rows / self.smooth.source.rows  # type: ignore[operator]
+        return replace(self, smooth=smooth, share=share)
+
+    def survey(self, theta: Array, unit: Array) -> Survey:
+        spread = survey(self.surveyed, theta, unit)
+        return spread._replace(n=spread.n * self.stride)
+
+    def set_out(self, start: Array) -> Stage:
+        outcome = run_method(self.method, self.smooth, start, self.limits._replace(tol=self.rough))
+        outcome = outcome._replace(passes=outcome.passes * np.float32(self.share))
+        spread = self.survey(outcome.theta, self.widest)
+        return _plan(outcome, self.widest, outcome.theta, spread, self.widest)
+
+    def advance(self, stage: Stage) -> Stage:
+        # Only a full A can follow the root once few rows are left inside the band.
+        method = self.method if self.smooth.diagonal else Newton()
+        steps = self.limits.spending(stage.outcome.steps).max_steps
+        steps = method.max_steps if steps is None else steps
+        # A root need only be well inside the next band.
+        loose = xp.maximum(self.rough, 0.1 * xp.min(ratio(stage.wanted, self.widest)))
+        tol = xp.where(stage.last, self.fine, loose)
+        task = Task(method, stage.guess.astype(self.widest.dtype), tol, steps)
+        run = drive(with_bandwidths(self.smooth, stage.wanted), task, self.limits.watch)
+        spread = self.survey(run.view.point.theta, stage.wanted)
+        return _after(stage, run, spread, self.widest, self.share)
+
+    def follow(self, stage: Stage, until: Array = -1) -> Stage:
+        """To the end, or `until` the bandwidths are that narrow."""
+        return loop(lambda now: now.going & xp.any(now.bandwidths > until), self.advance, stage)
+
+
 def narrow(
     problem: Problem, jumps: Array, start: Array, method: FullBatch, limits: Limits
 ) -> Outcome:
     """`jumps` says which switches to smooth. Only the first root has its rank checked."""
-    spread = survey(problem, start, np.ones(len(jumps), start.dtype))
-    widest, rough, fine = _first(spread, jumps, limits.tol)
-    smooth = smoothed(problem, widest, barrier)
-    outcome = run_method(method, smooth, start, limits._replace(tol=rough))
-    # Only a full A can follow the root once few rows are left inside the band.
-    method = method if problem.diagonal else Newton()
+    smooth, spent = smoothed(problem, np.zeros(len(jumps), start.dtype), barrier), np.float32(0)
 
-    def advance(stage: Stage) -> Stage:
-        tol, steps = _limits(stage, rough, fine, limits.max_steps, method.max_steps)
-        task = Task(method, stage.guess.astype(start.dtype), tol, steps)
-        run = drive(with_bandwidths(smooth, stage.wanted), task, limits.watch)
-        spread = survey(problem, run.view.point.theta, stage.wanted)
-        return _after(stage, run, spread, widest)
+    def course(stride: int, limits: Limits) -> Course:
+        surveyed = problem.thinned(stride) if stride > 1 else problem
+        spread = survey(surveyed, start, np.ones(len(jumps), start.dtype))
+        widest, *tols = _first(spread._replace(n=spread.n * stride), jumps, limits.tol)
+        return Course(
+            with_bandwidths(smooth, widest), surveyed, method, limits, widest, *tols, stride
+        )
 
-    stage = _plan(outcome, widest, outcome.theta, survey(problem, outcome.theta, widest), widest)
-    return loop(lambda stage: stage.going, advance, stage).outcome
+    if (stride := first_stride(problem)) > 1 and limits.max_steps is None:
+        quick = _on_few_rows(problem, course(stride, limits._replace(max_steps=_FEW_STEPS)), start)
+        if quick.ok:
+            return quick
+        spent = quick.passes
+    whole = course(1, limits)
+    return whole.follow(whole.set_out(start)).outcome.after(spent)
+
+
+def _on_few_rows(problem: Problem, course: Course, start: Array) -> Outcome:
+    """The wide stages on a subsample, the rest on the rows in doubt, and the last again on all."""
+    sample = course.on(replace(course.smooth, source=course.surveyed.source))
+    stage = sample.set_out(start)
+    if not stage.outcome.ok:
+        return stage.outcome
+    spread = course.survey(stage.outcome.theta, course.widest)
+    error = spread.quantile(0.95) * xp.sqrt(start.size * course.stride / spread.n)
+    stage = sample.follow(stage, until=error)
+    theta, last = stage.outcome.theta, with_bandwidths(sample.smooth, stage.bandwidths)
+    check = judge(last, last.measure(theta, *EVERYTHING), theta, start)
+    root_of_cov = xp.linalg.cholesky(check.cov / check.n)
+    if not (stage.going and check.view.jacobian.full_rank and all_finite(root_of_cov)):
+        return Outcome.unmade(start).after(stage.outcome.passes)
+    few = course.on(focused(problem, course.smooth, theta, root_of_cov, course.widest))
+    stage = few.follow(stage._replace(outcome=stage.outcome.after(2), guess=theta))
+    if not stage.outcome.ok:
+        return stage.outcome
+    same = {"guess": stage.outcome.theta, "wanted": stage.bandwidths}
+    return course.advance(stage._replace(**same, last=np.True_, enough=np.False_)).outcome
 
 
 def _first(spread: Survey, jumps: Array, tol: Array) -> tuple[Array, Array, Array]:
@@ -64,13 +137,6 @@ def _first(spread: Survey, jumps: Array, tol: Array) -> tuple[Array, Array, Arra
     fine = default_tol(spread.n, epsilon(widest)) if tol is None else tol
     fine = xp.asarray(fine, widest.dtype)
     return xp.where(jumps, widest, 0), xp.maximum(fine, _ROUGH), fine
-
-
-def _limits(
-    stage: Stage, rough: Array, fine: Array, budget: Array, each: int
-) -> tuple[Array, PyTree]:
-    steps = each if budget is None else budget - stage.outcome.steps
-    return xp.where(stage.last, fine, rough), steps
 
 
 def _plan(
@@ -96,12 +162,12 @@ def _plan(
     )
 
 
-def _after(stage: Stage, run: Run, spread: Survey, widest: Array) -> Stage:
+def _after(stage: Stage, run: Run, spread: Survey, widest: Array, share: float) -> Stage:
     old = stage.outcome
     # A may lose its rank here, as between the two middle values of an even number of rows.
     found = run.found
     failure = xp.where(run.halt == SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
-    passes = old.passes + run.passes + 1
+    passes = old.passes + (run.passes + 1) * np.float32(share)
     outcome = old._replace(
         status=xp.where(found | stage.enough, old.status, failure).astype(np.int32),
         steps=old.steps + run.view.steps,

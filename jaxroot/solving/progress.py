@@ -109,6 +109,9 @@ class Limits(NamedTuple):
     max_steps: Array = None
     watch: Watch = Watch()
 
+    def spending(self, steps: Array) -> "Limits":
+        return self if self.max_steps is None else self._replace(max_steps=self.max_steps - steps)
+
 
 def is_repeated_ctrl_c() -> bool:
     """`Interrupted` is an `Exception` too, so a loop of fits may have swallowed the one before."""

@@ -25,6 +25,7 @@ _MARGIN = 32
 
 class Nearness(NamedTuple):
     residual: Array
+    limit: Array
     within_tol: Array
     at_rounding: Array  # no θ that floats can hold would do better
     near_rounding: Array  # good enough, if H turns out too noisy to do better
@@ -56,6 +57,7 @@ def nearness(
     measured = jacobian.full_rank & ~exact & ~view.scatter.degenerate
     return Nearness(
         residual.astype(theta.dtype),
+        limit,
         within_tol,
         at_rounding=tally.unknown + tally.above == 0,
         near_rounding=near_rounding,

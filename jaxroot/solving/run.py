@@ -128,7 +128,7 @@ def review(
         run = run._replace(fresh=run.fresh | (halt == CERTAIN) | (halt == STUCK))
     if problem.structure.unique and problem.diagonal:  # A has nothing to add to the verdict
         run = run._replace(fresh=run.fresh | ((halt == CERTAIN) & np.array([True, False])))
-    audit = (run.passes == 0) | (halt != RUNNING)
+    audit = (run.passes == 0) | ((halt != RUNNING) & ~_is_early(task, run, near))
     # With its own Σ no residual can exceed √n, so this Σ no longer measures anything.
     outdated = False if problem.deterministic else near.residual**2 > 4 * run.n
     return run, said, near, xp.array([audit | said.refresh, audit | outdated]) & ~run.fresh
@@ -163,6 +163,13 @@ def conclude(
 
 def how_near(problem: Problem, task: Task, run: Run) -> Nearness:
     return nearness(problem, run.view, run.n, task.start, task.tol, task.stride(problem))
+
+
+def _is_early(task: Task, run: Run, near: Nearness) -> Array:
+    """Whether a fresh Σ may well undo a narrow success, which one more quick step would widen."""
+    is_narrow = near.within_tol & (near.residual > near.limit / 4)
+    is_quick = (3 * near.residual < run.residual) & (not task.method.always_refreshes)
+    return is_narrow & is_quick & (run.view.steps < task.max_steps)
 
 
 def _halt(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) -> Array:

@@ -89,25 +89,20 @@ def _in_two_attempts(problem: Problem, start: Array, method: Method, limits: Lim
             lambda: _attempt(like, start, _plainest(problem), rough),
             Outcome.unmade(start),
         )
-        found = _attempt(problem, first.theta, method, _left(limits, before))
+        found = _attempt(problem, first.theta, method, limits.spending(before.steps))
         found = found.after(before.passes + first.passes, before.steps)
         # A start that overflows says nothing of why there is no root.
         keeps = is_second & ~found.ok & (before.status != Status.NONFINITE)
         return _Attempts(state.count + 1, choose(keeps, before, found))
 
     def goes_on(state: _Attempts) -> Array:
-        budget = _left(limits, state.outcome).max_steps
+        budget = limits.spending(state.outcome.steps).max_steps
         is_worthwhile = (start == 0).all() & (True if budget is None else budget > 0)
         return (state.count < 2) & ~state.outcome.ok & is_worthwhile
 
     # As a loop, the two attempts are compiled once.
     none = _Attempts(np.int32(0), Outcome.unmade(start))
     return problem.driver.do_while(attempt, goes_on, none).outcome
-
-
-def _left(limits: Limits, spent: Outcome) -> Limits:
-    steps = None if limits.max_steps is None else limits.max_steps - spent.steps
-    return limits._replace(max_steps=steps)
 
 
 def _attempt(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
@@ -132,7 +127,8 @@ def _smooth_root(problem: Problem, start: Array, method: Method, limits: Limits)
     rebased, basis, usable = orthogonal.rebase(problem, start)
     if not usable:
         return outcome
-    unwatched = _left(limits, outcome)._replace(watch=Watch())  # it would be shown φ for θ
+    # A watch would be shown φ for θ.
+    unwatched = limits.spending(outcome.steps)._replace(watch=Watch())
     found = run_method(Newton(), rebased, orthogonal.coordinates(basis, start), unwatched)
     found = found._replace(theta=basis @ found.theta, choice=outcome.choice)
     return found.after(outcome.passes + 4, outcome.steps) if found.ok else outcome

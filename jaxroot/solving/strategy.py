@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import choose, surely, when
-from jaxroot.core.floats import epsilon, irregular
+from jaxroot.core.floats import all_finite, epsilon, irregular
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
 from jaxroot.data.slab import on_cpu
@@ -29,6 +29,8 @@ from jaxroot.solving.verdict import lost_in_rounding, verdict
 _FEW_PRODUCTS = 2e7
 # From this many parameters on, a subsample's A and Σ are a large part of a solve.
 _MANY_PARAMETERS = 64
+# Up to this many, A from all the rows costs less than the passes that it saves a linear equation.
+_DIRECT = 512
 # Most problems that a diagonal suits are solved in fewer steps than this.
 _LONG_SEARCH = 100
 
@@ -94,7 +96,11 @@ def _by_jacobian(problem: Problem, start: Array, limits: Limits) -> Outcome:
     method = NormalEquations() if direct else Anderson()
     if (stride := _subsample_stride(problem)) == 1:
         return _chosen(method, problem, start, limits)
-    first = _from_subsample(problem, start, limits, stride)._replace(choice=choice_of(Anderson()))
+    if direct and problem.size <= _DIRECT:
+        first = _after_one_step(problem, start, limits)._replace(choice=choice_of(method))
+    else:
+        first = _from_subsample(problem, start, limits, stride)
+        first = first._replace(choice=choice_of(Anderson()))
     return when(
         ~first.ok, lambda: _chosen(method, problem, first.theta, limits).after(first.passes), first
     )
@@ -126,7 +132,7 @@ def _subsample_stride(problem: Problem) -> int:
     # A row with several linear predictors says more about A.
     form = problem.equation.form
     outputs = max((p.value.size for p in form.predictors), default=1) if form else 1
-    enough = max(int(40 * problem.size / outputs**0.5), 4096)
+    enough = max(int(28 * problem.size / outputs**0.5), 4096)
     enough *= 4 if any(problem.equation.sparse) else 1  # a small sample would miss rare columns
     most = 64 if problem.size < _MANY_PARAMETERS else 16
     return max(1, min((problem.source.rows or 0) // enough, most))
@@ -142,27 +148,49 @@ def _from_subsample(problem: Problem, start: Array, limits: Limits, stride: int)
         method = Anderson()  # type: ignore[assignment]
     if problem.size >= _MANY_PARAMETERS:
         sample = replace(sample, matrices=Matrices.SINGLE) if start.dtype == np.float64 else sample
-        # The first A and Σ are soon outdated, so a quarter of the subsample will do for them.
-        means = sample.thinned(4).measure(start, *EVERYTHING[2:])
+        # The first A and Σ are soon outdated, so half of the subsample will do for them.
+        means = sample.thinned(2).measure(start, *EVERYTHING[2:])
         matrices = sample.factor_jacobian(means.jacobian), sample.factor_scatter(means.scatter)
-        head_start = HeadStart(*matrices, np.float32(1 / 4))
+        head_start = HeadStart(*matrices, np.float32(1 / 2))
     first = drive(sample, Task(method, start, 0.3, 40, reach=None), limits.watch, head_start)
-    root = first.view.point.theta
+    head_start = HeadStart(first.view.jacobian, first.view.scatter, first.passes / stride)
+    is_root = first.found & ~lost_in_rounding(sample, first, start).any()
+    return when(
+        is_root & first.view.jacobian.full_rank,
+        lambda: _finish(problem, sample, first.view.point.theta, head_start, limits),
+        Outcome.unmade(start),
+    )
+
+
+def _after_one_step(problem: Problem, start: Array, limits: Limits) -> Outcome:
+    """The normal equations, checked by a Σ from a subsample, which would cost as much as A."""
+    means = problem.measure(start, "jacobian", once=True)
+    jacobian = problem.factor_jacobian(means.jacobian)
+    theta = start + jacobian.newton(means.value)
 
     def finish() -> Outcome:
-        steps = 30 if limits.max_steps is None else xp.minimum(limits.max_steps, 30)
-        task = Task(Anderson(), root, limits.tol, steps, reach=None, subsample=sample)
-        head_start = HeadStart(first.view.jacobian, first.view.scatter, first.passes / stride)
-        # So near the root, the loss is not worth its cost.
-        lean = replace(problem, equation=problem.equation.without_loss())
-        run = drive(lean, task, limits.watch, head_start)
-        failed = Outcome.unmade(root).after(run.passes)
-        return when(
-            run.found & run.view.jacobian.full_rank, lambda: verdict(problem, run, root), failed
-        )
+        sample = problem.thinned(max((problem.source.rows or 0) // (4096 + 4 * problem.size), 1))
+        scatter = sample.factor_scatter(sample.measure(theta, "scatter").scatter)
+        head_start = HeadStart(jacobian, scatter, np.float32(1))
+        return _finish(problem, sample, theta, head_start, limits.spending(1)).after(0, 1)
 
-    is_root = first.found & ~lost_in_rounding(sample, first, start).any()
-    return when(is_root & first.view.jacobian.full_rank, finish, Outcome.unmade(start))
+    has_room = True if limits.max_steps is None else limits.max_steps > 0
+    usable = jacobian.full_rank & all_finite(theta) & has_room
+    return when(usable, finish, Outcome.unmade(start).after(1))
+
+
+def _finish(
+    problem: Problem, sample: Problem, start: Array, head_start: HeadStart, limits: Limits
+) -> Outcome:
+    """Steps on all the rows, from near their root. Any further A and Σ come from `sample`."""
+    steps = 30 if limits.max_steps is None else xp.minimum(limits.max_steps, 30)
+    task = Task(Anderson(), start, limits.tol, steps, reach=None, subsample=sample)
+    # So near the root, the loss is not worth its cost.
+    lean = replace(problem, equation=problem.equation.without_loss())
+    run = drive(lean, task, limits.watch, head_start)
+    failed = Outcome.unmade(start).after(run.passes)
+    is_found = run.found & run.view.jacobian.full_rank
+    return when(is_found, lambda: verdict(problem, run, start), failed)
 
 
 def _direct(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:

@@ -53,19 +53,31 @@ def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:
     equation = problem.equation
     switches = switches_of(equation)
 
-    def H(constants: list[Array], bandwidths: Array, row: list[Array], theta: Array) -> PyTree:
-        return (switches.smooth([*constants, *row, theta], bandwidths, kernel),)
+    def H(
+        constants: list[Array], shift: Array, bandwidths: Array, row: list[Array], theta: Array
+    ) -> PyTree:
+        return (switches.smooth([*constants, *row, theta], bandwidths, kernel) + shift,)
 
-    bound = jax.tree_util.Partial(H, equation.function.constants, bandwidths)
+    shift = np.zeros(problem.size, equation.dtype)
+    bound = jax.tree_util.Partial(H, equation.function.constants, shift, bandwidths)
     problem = replace(problem, structure=Structure(unique=problem.structure.unique))
     return problem.with_function(trace(bound, *equation.arguments))
 
 
 def with_bandwidths(smooth: Problem, bandwidths: Array) -> Problem:
     """A `smoothed` problem at other bandwidths, without tracing it again."""
-    function = smooth.equation.function
-    constants = [*function.constants[:-1], bandwidths.astype(smooth.equation.dtype)]
-    return smooth.with_function(replace(function, constants=constants))
+    return _with_constant(smooth, -1, bandwidths)
+
+
+def with_shift(smooth: Problem, shift: Array) -> Problem:
+    """A `smoothed` problem with a constant added to H."""
+    return _with_constant(smooth, -2, shift)
+
+
+def _with_constant(smooth: Problem, place: int, value: Array) -> Problem:
+    constants = list(smooth.equation.function.constants)
+    constants[place] = value.astype(smooth.equation.dtype)
+    return smooth.with_function(replace(smooth.equation.function, constants=constants))
 
 
 class Survey(NamedTuple):

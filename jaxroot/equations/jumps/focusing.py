@@ -1,0 +1,69 @@
+"""Few rows that stand in for many, near the root of an H that jumps.
+
+A row that is far from its jumps stays on its side of them. So those rows can be thinned, once a
+constant makes up for what that does to G. This is Portnoy and Koenker's idea, for any H.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxroot.core.arrays import Array
+from jaxroot.data.memory import Arrays
+from jaxroot.data.slab import Batch
+from jaxroot.data.source import one_in
+from jaxroot.data.sparse import dense
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.jumps.probing import gaps
+from jaxroot.equations.jumps.smoothing import with_bandwidths, with_shift
+from jaxroot.equations.problem import Problem
+
+_FAR = 4  # standard errors
+_THINNED = 64
+
+
+def first_stride(problem: Problem) -> int:
+    """For a subsample that leaves about as many rows in doubt as it has; or 1, if none pays."""
+    if not isinstance(source := problem.source, Arrays) or problem.diagonal:
+        return 1
+    stride = int(source.rows / max((source.rows * problem.size) ** (2 / 3), 2000))
+    return stride if stride >= 4 else 1
+
+
+def focused(
+    problem: Problem, smooth: Problem, theta: Array, root_of_cov: Array, bandwidths: Array
+) -> Problem:
+    """`smooth` on fewer rows, for a root that lies within θ's standard errors."""
+    source: Arrays = problem.source  # type: ignore[assignment]
+    given = problem.equation, theta, root_of_cov.astype(theta.dtype), bandwidths > 0
+    blocks = source.each_row(jax.tree_util.Partial(_is_near, *given), 2 * problem.size)
+    is_near = np.concatenate([block for _, block in blocks])
+    near, far = np.flatnonzero(is_near), np.flatnonzero(~is_near)
+    table = source.arrays[np.concatenate([near, far[one_in(_THINNED, len(far))]])]
+
+    def mass(count: Array, sampling: Array, rows: Array) -> Array:
+        ones = np.ones(len(rows))
+        return (ones if count is None else count[rows]) @ (
+            ones if sampling is None else sampling[rows]
+        )
+
+    # The total weight must stay as it is, for each near row to keep its share of G.
+    count = np.ones(len(table), theta.dtype) if table.count is None else table.count.copy()
+    kept = np.arange(len(near), len(table))
+    count[kept] *= mass(source.count, source.sampling, far) / mass(count, table.sampling, kept)
+    few = replace(smooth, source=Arrays(replace(table, count=count), source.dtype))
+    whole, part = (with_bandwidths(x, 0 * bandwidths).value(theta) for x in (smooth, few))
+    return with_shift(few, whole - part)
+
+
+def _is_near(
+    equation: Equation, theta: Array, root_of_cov: Array, jumps: Array, batch: Batch
+) -> Array:
+    def one(row: list[Array]) -> Array:
+        gap, slope = jax.linearize(lambda theta: gaps(equation, row, theta), theta)
+        variance = jnp.sum(jax.vmap(slope)(root_of_cov.T) ** 2, axis=0)
+        return jnp.any(jumps & (gap**2 <= _FAR**2 * variance))
+
+    return jax.vmap(one)([dense(leaf) for leaf in batch.leaves])
