@@ -1,4 +1,4 @@
-"""Doctor visits in the RAND Health Insurance Experiment, by a hand-written Poisson equation.
+"""Doctor visits in the RAND Health Insurance Experiment: from a DataFrame to its tables.
 
 The data (Cameron and Trivedi's extract of the RAND study, public domain) ships with statsmodels.
 """
@@ -13,21 +13,37 @@ import jaxroot
 jax.config.update("jax_enable_x64", True)
 
 
+frame = randhie.load_pandas().data.rename(columns={"mdvis": "visits", "disea": "diseases"})
+frame["coinsurance"] = np.expm1(frame.lncoins).round().astype(int)
+frame["health"] = np.select(
+    [frame.hlthg == 1, frame.hlthf == 1, frame.hlthp == 1], ["good", "fair", "poor"], "excellent"
+)
+formula = "visits ~ C(coinsurance) + health + diseases + I(diseases**2)"
+
+visits = jaxroot.estimate(jaxroot.models.poisson(), frame, formula=formula)
+print(visits, "The average effect on visits in a year:", sep="\n\n")
+print(visits.margins(), end="\n\n")
+print("Visits in good health with 10 diseases, on free care and when paying 95%:")
+plans = {"coinsurance": [0, 95], "health": "good", "diseases": 10}
+print(visits.predict(plans, level=0.95), end="\n\n")
+
+
 def H(row, theta):
     x, visits = row
     return (visits - jnp.exp(x @ theta)) * x
 
 
-frame = randhie.load_pandas().data
-data = frame.drop(columns="mdvis").assign(intercept=1.0), frame["mdvis"]
+print("A hand-written equation gives the same:")
+by_hand = jaxroot.estimate(H, frame, formula=formula)
+print(jaxroot.table({"built in": visits, "by hand": by_hand}), end="\n\n")
+
+data = frame[["lncoins", "idp", "physlm", "diseases"]].assign(intercept=1.0), frame.visits
 n, d = data[0].shape
 start = np.zeros(d)
-
 fit = jaxroot.solve(H, data, start)
 inference = jaxroot.sandwich(H, data, fit)
-print(inference.summary(), end="\n\n")
 
-print("The plain recursion θ ← θ + μ·H, near that root:")
+print("On arrays: the plain recursion θ ← θ + μ·H, near the root of a smaller model:")
 plain = jaxroot.stability(H, data, fit)
 print(plain, end="\n\n")
 

@@ -89,8 +89,12 @@ def test_poisson_with_an_offset_and_frequencies_against_statsmodels():
     close([fit.loglik, fit.aic], [theirs.llf, theirs.aic])
     expected = theirs.get_prediction(frame[:9], offset=frame.exposure[:9]).summary_frame()
     close(fit.predict(frame[:9], level=0.95), expected, 1e-5)
-    close(fit.predict(frame[:9], offset=np.zeros(9), kind="linear"), np.log(theirs.predict(frame[:9])))
-    assert estimate(models.poisson(), frame, formula=f"children ~ {RIGHT}", **options).loglik is None
+    close(
+        fit.predict(frame[:9], offset=np.zeros(9), kind="linear"), np.log(theirs.predict(frame[:9]))
+    )
+    assert (
+        estimate(models.poisson(), frame, formula=f"children ~ {RIGHT}", **options).loglik is None
+    )
 
 
 @pytest.mark.parametrize("family", ["gamma", "inverse_gaussian", "negative_binomial"])
@@ -114,7 +118,11 @@ def test_successes_out_of_trials_against_statsmodels():
     frame = sm.datasets.star98.load_pandas().data.eval("total = NABOVE + NBELOW")
     right, family = "LOWINC + PERASIAN", sm.families.Binomial()
     theirs = smf.glm(f"NABOVE + NBELOW ~ {right}", frame, family=family).fit(tol=1e-12)
-    for left, trials in [("cbind(NABOVE, NBELOW)", None), ("NABOVE + NBELOW", None), ("NABOVE", "total")]:
+    for left, trials in [
+        ("cbind(NABOVE, NBELOW)", None),
+        ("NABOVE + NBELOW", None),
+        ("NABOVE", "total"),
+    ]:
         fit = estimate(LOGIT, frame, formula=f"{left} ~ {right}", trials=trials, correction="model")
         assert_like(fit, theirs)
         close([fit.loglik, fit.aic], [theirs.llf, theirs.aic])
@@ -150,7 +158,10 @@ def test_softmax_on_text_against_statsmodels():
     close(fit.theta, theirs.params)
     close(fit.stderr, theirs.bse, 1e-5)
     close([fit.loglik, fit.bic], [theirs.llf, theirs.bic])
-    close(fit.predict(FAIR[:4], level=0.95)["estimate"][["much", "none", "some"]], theirs.predict()[:4])
+    close(
+        fit.predict(FAIR[:4], level=0.95)["estimate"][["much", "none", "some"]],
+        theirs.predict()[:4],
+    )
     close(fit.residuals(), np.eye(3)[codes.faith] - theirs.predict())
     margins, expected = fit.margins(), theirs.get_margeff()
     assert margins.names == ("age, much", "age, none", "age, some") and fit.wald(term="age").df == 2

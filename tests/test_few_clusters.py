@@ -160,3 +160,19 @@ def test_refusals():
         bootstrap(linear_H, (X, Y), THETA, wild="webb")
     with pytest.raises(ValueError, match="no `band`"):
         bootstrap(linear_H, (X, Y), THETA, wild="webb", clusters=IDS).band()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_cluster_sums_by_products_are_those_of_each_rows_influence(classes):
+    rng = np.random.default_rng(classes)
+    X = rng.normal(size=(300, 4)) * (rng.random((300, 4)) < 0.6)
+    y, ids = rng.integers(classes, size=300), rng.integers(60, size=300)
+    model = jaxroot.models.softmax(classes, l2=0.01, intercept=True)
+    weights = {"sampling": rng.random(300)}
+    fit = jaxroot.solve(model, data := jaxroot.Weighted((X, y), **weights))
+    rows = jax.vmap(lambda *row: model(row, fit.theta).ravel())(X, y) * weights["sampling"][:, None]
+    A = jax.jacfwd(lambda t: weights["sampling"] @ jax.vmap(lambda *r: model(r, t).ravel())(X, y))
+    sums = np.linalg.solve(A(fit.theta).reshape(rows.shape[1], -1), rows.T @ np.eye(60)[ids])
+    for given in data, jaxroot.Weighted((scipy.sparse.csr_array(X), y), **weights):
+        found = jaxroot.sandwich(model, given, fit, clusters=ids)
+        np.testing.assert_allclose(found.cov, sums @ sums.T, 1e-7, 1e-12)

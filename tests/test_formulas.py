@@ -298,6 +298,8 @@ BAD = FRAME.assign(
         (OLS, "y ~ [x ~ w]:u", {}, "inside the brackets"),
         (LOGIT, "flag ~ [x ~ w]", {}, "only least squares"),
         (LOGIT, "k ~ x", {"trials": np.full(300, 3)}, "4 successes in 3 trials"),
+        (OLS, "y ~ x", {"weights": "x"}, r"cannot be negative, but `x` is -.* in row \d"),
+        (OLS, "y ~ x + g:C(g == 'a')", {}, r"No row has g\[.*Merge rare levels"),
         (OLS, "y ~ x", {"cluster": "firm"}, "no argument `cluster`"),
         (OLS, "y ~ x", {"weights": np.ones(3)}, "3 values, but the data has 300 rows"),
     ],

@@ -16,7 +16,7 @@ from jaxroot.extras import require
 
 LISTING = Path(__file__).with_name("public_api.txt")
 # Classes that users receive. The others are built by users, and only that is public.
-RESULTS = {"Solution", "Path", "Inference", "Stability", "Status", "SolverCosts"}
+RESULTS = {"Solution", "Path", "Inference", "Estimate", "Stability", "Status", "SolverCosts"}
 
 
 def signature(function):
@@ -59,7 +59,7 @@ def test_the_reference_names_everything():
 
 
 def test_importing_loads_no_extra_and_leaves_x64_alone():
-    extras = "{'matplotlib', 'pandas', 'pyarrow', 'tqdm', 'scipy.stats', 'sklearn'}"
+    extras = "{'formulaic', 'matplotlib', 'pandas', 'pyarrow', 'tqdm', 'scipy.stats', 'sklearn'}"
     check = f"assert not {extras} & set(sys.modules) and not jax.config.jax_enable_x64"
     command = [sys.executable, "-c", f"import sys, jax, jaxroot; {check}"]
     assert subprocess.run(command, cwd=LISTING.parents[1]).returncode == 0

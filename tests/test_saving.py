@@ -76,7 +76,9 @@ def test_the_users_functions_must_be_given_again(tmp_path):
     fit.save(path := tmp_path / "fit.npz")
     with pytest.raises(ValueError, match=r"uses `log`.*transforms="):
         load(path)
-    np.testing.assert_array_equal(load(path, transforms={"log": log}).predict(FRAME), fit.predict(FRAME))
+    np.testing.assert_array_equal(
+        load(path, transforms={"log": log}).predict(FRAME), fit.predict(FRAME)
+    )
 
 
 def edited(path, change):
@@ -120,7 +122,10 @@ def test_damaged_and_newer_files_are_named(tmp_path):
         load(edited(tmp_path / "newer.npz", lambda document: document.update(version=2)))
     np.savez(tmp_path / "pickled.npz", document=np.array([{}], object))
     whole = STORED.read_bytes()
-    paths = [tmp_path / "pickled.npz", edited(tmp_path / "part.npz", lambda d: d["fit"]["dict"].clear())]
+    paths = [
+        tmp_path / "pickled.npz",
+        edited(tmp_path / "part.npz", lambda d: d["fit"]["dict"].clear()),
+    ]
     for number, contents in enumerate([b"", whole[:-30], whole[:300] + b"\0" * 9 + whole[309:]]):
         paths.append(tmp_path / f"{number}.npz")
         paths[-1].write_bytes(contents)

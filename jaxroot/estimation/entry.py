@@ -10,8 +10,8 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known
 from jaxroot.data.slab import on_cpu
+from jaxroot.data.stream import Stream
 from jaxroot.equations.model import as_model
-from jaxroot.estimation.likelihood import log_likelihood
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.result import Estimate
 from jaxroot.inference.hypotheses.naming import positions
@@ -80,28 +80,26 @@ def estimate(
     mesh, scope = covariance.get("mesh"), callers_scope()
     reading = Reading.of(H, data, formula, roles, missing, covariance.get("lags"), mesh, scope)
     in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
-    sample, prepared = reading.sample, reading.sample.prepared(lazily=in_blocks)
+    sample, rows = reading.sample, reading.sample.prepared(lazily=in_blocks).data
 
     with reading.counting_rows():
-        found = solve(sample.H, prepared.data, reading.start(theta0), method, tol=tol, mesh=mesh)
+        found = solve(sample.H, rows, reading.start(theta0), method, tol=tol, mesh=mesh)
         solution = replace(found, names=reading.names(found.names, theta0))
         chosen, notes = _parameters(reading, solution, covariance)
-        inference = sandwich(sample.H, prepared.data, found, **sample.ids, **covariance | chosen)
+        inference = sandwich(sample.H, rows, found, **sample.ids, **covariance | chosen)
     names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
     if not is_whole:
         names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
 
-    predictor, likelihood = reading.predictor(solution.names), None
-    if prepared.batches and known(solution) is not None and solution.ok:
-        likelihood = log_likelihood(sample.H, solution.theta, predictor, prepared.batches)
-    loglik, dispersions = likelihood or (None, 0)
-    del prepared  # the design goes before the table's columns are copied
-    fitted = reading.fitted(predictor, inference.remarks)
+    del rows  # the design goes before the table's columns are copied
+    fitted = reading.fitted(reading.predictor(solution.names), inference.remarks)
+    if fitted.sample and known(solution) is not None and solution.ok:
+        fitted.likelihood.pending = fitted.sample, solution.theta, fitted.predictor
+    if isinstance(data, Stream):
+        fitted.likelihood.found()  # now, since its files may be gone later
     return Estimate(
         **vars(inference) | {"names": names},
         solution=solution,
-        loglik=loglik,
-        _free=len(solution.names) + dispersions,
         _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
     )
 

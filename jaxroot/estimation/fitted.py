@@ -9,6 +9,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.frames import check_same_index, column_names
 from jaxroot.data.table import as_array, check_length
+from jaxroot.estimation.likelihood import Deferred
 from jaxroot.estimation.prediction import Predictor
 from jaxroot.estimation.sample import Encoded, Sample
 
@@ -36,6 +37,7 @@ class Fitted:
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     notes: tuple[str, ...] = ()
     is_whole: bool = True  # false if the result is for some parameters or contrasts only
+    likelihood: Deferred = field(default_factory=Deferred)
 
     def training(self, method: str, cure: str) -> Sample:
         if self.sample is None:

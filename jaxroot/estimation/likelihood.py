@@ -1,6 +1,7 @@
 """The log-likelihood of a built-in model with all its constants, as R's `logLik` gives it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,9 @@ import scipy
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.programs import precisely
-from jaxroot.estimation.prediction import Predictor, by_rows
+from jaxroot.estimation.prediction import Predictor, by_rows, flat
 from jaxroot.estimation.regressions import as_glm
-from jaxroot.estimation.sample import Encoded
+from jaxroot.estimation.sample import Encoded, Sample
 from jaxroot.models import families
 from jaxroot.models.classifiers import Softmax
 from jaxroot.models.generalised import GLM
@@ -29,22 +30,39 @@ class _Sums(NamedTuple):
     log_y: float
 
 
+@dataclass(eq=False)
+class Deferred:
+    """The log-likelihood and the number of free parameters. They take a pass, so wait for a use."""
+
+    value: tuple[float | None, int] = None, 0
+    pending: tuple[Sample, PyTree, Predictor] | None = None
+
+    def found(self) -> tuple[float | None, int]:
+        if self.pending:
+            self.value, self.pending = _log_likelihood(*self.pending) or self.value, None
+        return self.value
+
+    def criterion(self, price: float) -> float | None:
+        loglik, free = self.found()
+        return None if loglik is None else float(price * free - 2 * loglik)
+
+
 @precisely
-def log_likelihood(
-    H: PyTree, theta: PyTree, predictor: Predictor, batches: Callable[[], Iterable[Encoded]]
-) -> tuple[float, int] | None:
-    """With the number of dispersions that it estimates. None if there is no likelihood."""
+def _log_likelihood(sample: Sample, theta: PyTree, predictor: Predictor) -> PyTree:
+    H = sample.H
     is_gaussian = isinstance(H, LeastSquares | NonlinearLeastSquares)
     model = GLM(l2=getattr(H, "l2", 0)) if is_gaussian else as_glm(H)
     if not isinstance(model, GLM | Softmax) or model.l2:
         return None
     family = getattr(model, "family", Softmax)
-    if family is families.Steep and model.shape != 3 or family not in _CONSTANTS:  # type: ignore[union-attr]
+    if (family is families.Steep and model.shape != 3) or family not in _CONSTANTS:  # type: ignore[union-attr]
+        return None
+    if not (batches := sample.prepared(lazily=True).batches):
         return None
     blocks = (block for rows in batches() for block in rows.blocks())
     sums = _Sums(*sum(_sums(model, predictor.eta(theta, rows), rows) for rows in blocks))
     value = _PROFILED[family](sums) if family in _PROFILED else sums.constant - sums.loss
-    return None if np.isnan(value) else (float(value), int(family in _PROFILED))
+    return None if np.isnan(value) else (float(value), flat(theta).size + (family in _PROFILED))
 
 
 def _sums(model: PyTree, eta: np.ndarray, rows: Encoded) -> np.ndarray:

@@ -25,6 +25,7 @@ from jaxroot.estimation.sample import Sample
 from jaxroot.inference.variances.lags import check_lags
 from jaxroot.models.instruments import TwoStage
 from jaxroot.models.nonlinear import NonlinearLeastSquares
+from jaxroot.solving.solution import SolveError
 
 if TYPE_CHECKING:
     from jaxroot.estimation.formulas.formula import Formula
@@ -110,6 +111,14 @@ class Reading:
         except RowError as error:
             before, row, after = error.args
             error.args = before, losses.original_row(row), after
+            raise
+        except SolveError as error:
+            if empty := self.formula and self.sample.empty_columns():  # type: ignore[attr-defined]
+                raise ValueError(
+                    f"No row has {', '.join(empty[:5])}{', …' * (len(empty) > 5)}, so nothing "
+                    "determines that coefficient. Merge rare levels, drop the interaction, or make "
+                    "one factor of the combinations that occur."
+                ) from error
             raise
         except ValueError as error:
             if losses.notes and re.search(r"\brows? \d", str(error)):

@@ -7,8 +7,7 @@ from os import PathLike
 import jax
 import numpy as np
 
-from jaxroot import extras
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.programs import precisely
 from jaxroot.core.pytrees import static
@@ -33,13 +32,9 @@ class Estimate(Inference):
 
     Attributes:
         solution: The `Solution`, with the solver's status and counts. None after `gmm`.
-        loglik: The log-likelihood, with its constants, as R gives it. None if there is no
-            likelihood, as for a hand-written H, a penalty, or counts that are not whole.
     """
 
     solution: Solution | None = None
-    loglik: float | None = None
-    _free: int = static(0)  # the parameters that AIC counts
     _fitted: Fitted | None = static(None)
 
     @property
@@ -48,14 +43,22 @@ class Estimate(Inference):
         return self._fit.dropped.copy()
 
     @property
+    def loglik(self) -> float | None:
+        """The log-likelihood, with its constants, as R gives it.
+
+        None if there is no likelihood, as with a bare H, a penalty, or counts that are not whole.
+        """
+        return self._fit.likelihood.found()[0]
+
+    @property
     def aic(self) -> float | None:
         """−2·loglik + 2k. The k parameters include a dispersion, if there is one."""
-        return None if self.loglik is None else 2 * self._free - 2 * self.loglik
+        return self._fit.likelihood.criterion(2)
 
     @property
     def bic(self) -> float | None:
         """−2·loglik + k·log n."""
-        return None if self.loglik is None else xp.log(self.n) * self._free - 2 * self.loglik
+        return None if self.loglik is None else self._fit.likelihood.criterion(np.log(self.n))
 
     @precisely
     def predict(
@@ -89,7 +92,8 @@ class Estimate(Inference):
             return intervals(predictor, mean, predictor.linear(self._root, rows), cov, critical)
 
         values, labels = self._gather(spans, with_intervals, mean, 4)
-        pandas = extras.require("pandas", "pandas")
+        import pandas
+
         index = labels[0].append(labels[1:]) if labels else None
         columns = ["estimate", "stderr", "lower", "upper"]
         if predictor.classes:
@@ -141,16 +145,20 @@ class Estimate(Inference):
 
         if predictor.curve:
             raise ValueError("`margins` needs a linear predictor. Compare `predict` at two values.")
-        averager = Averager(formula, predictor, predictor.mean(kind), self._whole("`margins`").theta)
+        averager = Averager(
+            formula, predictor, predictor.mean(kind), self._whole("`margins`").theta
+        )
         frames = self._fit.frames("margins", data, None, "weights")
         found = averager.effects(frames, variables, {} if at is None else at)
-        result = self._linearised(on_device(found.values, self.cov.dtype), found.slopes, found.names)
+        result = self._linearised(
+            on_device(found.values, self.cov.dtype), found.slopes, found.names
+        )
         return replace(result, remarks=result.remarks + found.remarks)
 
     def wald(
         self, restriction: Array = None, value: PyTree = 0.0, *, term: str | list[str] | None = None
     ) -> WaldTest:
-        """As `Inference.wald`. Or test all the columns of a `term`, such as "C(region)" or "a:b"."""
+        """As `Inference.wald`. Or test all the columns of a `term`, such as "C(region)"."""
         if term is None:
             return super().wald(restriction, value)
         if restriction is not None:
@@ -191,7 +199,7 @@ class Estimate(Inference):
 
     def _whole(self, what: str) -> "Estimate":
         if not self._fit.is_whole:
-            raise ValueError(f"{what} needs the covariance of all of θ, and this fit has only part.")
+            raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
         return self._single("margins")
 
     def _means(self, mean: Mean, rows: Encoded) -> np.ndarray:
@@ -225,9 +233,7 @@ class GMMEstimate(Estimate, GMM):
     """An `Estimate` with the J test of `gmm`."""
 
 
-def load(
-    path: str | PathLike[str], *, transforms: Mapping[str, PyTree] | None = None
-) -> Estimate:
+def load(path: str | PathLike[str], *, transforms: Mapping[str, PyTree] | None = None) -> Estimate:
     """Read what `Estimate.save` wrote. The result prints, tests and predicts.
 
     No code in the file is run: its formula may do arithmetic and call the built-in transforms, and

@@ -16,12 +16,13 @@ import numpy as np
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.likelihood import Deferred
 from jaxroot.estimation.prediction import MEANS, Predictor, flat
 from jaxroot.solving.solution import Solution
 
 FORMAT, VERSION = "jaxroot.Estimate", 1
 
-_INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks", "loglik"
+_INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks"
 _GMM = "j_statistic", "j_df", "j_pvalue", "weight", "steps"
 _COUNTS = "residual", "steps", "passes", "history"
 _FITTED = "columns", "has_offset", "notes", "is_whole"
@@ -42,7 +43,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         "theta": _plain_theta(members["theta"]),
         "cov": members["cov"],
         "names": tuple(members["names"]),
-        "free": members["_free"],
+        **dict(zip(("loglik", "free"), fitted.likelihood.found(), strict=True)),
         "satterthwaite": law and (law.own, law.U, law.S),
         "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
         "predictor": _describe_predictor(fitted.predictor),
@@ -158,10 +159,10 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
 
         formula = restore(formula, transforms)
     kept = {name: document[name] for name in _FITTED}
+    kept["likelihood"] = Deferred((document["loglik"], document["free"]))
     return members | {
         "names": document["names"],
         "solution": document["solution"] and _solution(document["solution"]),
-        "_free": document["free"],
         "_fitted": Fitted(predictor, formula, dropped=document["dropped"], **kept),
     }
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxroot import extras
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, in_float64, known, on_device, surely
 from jaxroot.core.floats import epsilon
@@ -148,7 +147,8 @@ class Inference(Estimate):
         """The table as a pandas DataFrame, indexed by the parameters' names."""
         columns = self._table(level, exponentiate).columns.values()
         labels = ["estimate", "stderr", "z", "pvalue", "lower", "upper", "df"]
-        pandas = extras.require("pandas", "pandas")
+        import pandas
+
         return pandas.DataFrame(dict(zip(labels, columns, strict=False)), index=list(self.names))
 
     def __repr__(self) -> str:

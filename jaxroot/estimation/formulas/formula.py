@@ -13,7 +13,7 @@ from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.factor import Factor, depends_on_other_rows, refuse_infinite
 from jaxroot.estimation.formulas.frame import Frame, count_rows
 from jaxroot.estimation.formulas.outcome import Outcome
-from jaxroot.estimation.formulas.rows import complete_rows, numbers, with_arrays
+from jaxroot.estimation.formulas.rows import complete_rows, numbers, weights_in, with_arrays
 from jaxroot.estimation.formulas.syntax import Term, term_named
 from jaxroot.estimation.sample import Encoded, Losses
 
@@ -59,7 +59,9 @@ class Formula:
         texts = {factor.expression.text for factor in self.using(variable)}
         blocks = tuple(block for block in self.design.blocks if texts.intersection(block.term))
         terms = self.terms
-        return Design(blocks), [i for term in terms if texts.intersection(term) for i in terms[term]]
+        return Design(blocks), [
+            i for term in terms if texts.intersection(term) for i in terms[term]
+        ]
 
     def columns_of(self, terms: str | Sequence[str]) -> list[int]:
         """The places in `names` of some terms' columns. `g` will do for `C(g)`."""
@@ -88,7 +90,7 @@ class Formula:
     def weight(self, frame: Frame) -> np.ndarray:
         """What each row counts for in an average."""
         trials = self.outcome.encode(frame)[1] if self.outcome.kind == "successes" else 1
-        weights = (numbers(frame, name, float) for name in self.weights)
+        weights = (weights_in(frame, name, float) for name in self.weights)
         return math.prod(weights, start=np.ones(len(frame))) * trials
 
     def setting(self, frame: Frame, variable: str, values: PyTree) -> Frame:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -12,6 +12,7 @@ import pandas as pd
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.frames import Named, column_names
 
+_CHUNK = 2**16
 _NUMBERS = "floating", "integer", "mixed-integer-float", "decimal"
 _GAPS = "", ".", "?", "-", "na", "n/a", "nan", "null"
 _NUMERAL = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
@@ -87,6 +88,10 @@ class Frame:
         """Some of these rows, by position."""
         computed = {text: v._replace(data=v.data[rows]) for text, v in self.computed.items()}
         return Frame(self.columns, self.index, self.places(rows), computed)
+
+    def chunks(self) -> Iterator["Frame"]:
+        for start in range(0, len(self), _CHUNK):
+            yield self.take(slice(start, start + _CHUNK)).copy()
 
     def places(self, rows: np.ndarray | slice) -> np.ndarray | slice:
         """Where some of these rows are in `columns`."""

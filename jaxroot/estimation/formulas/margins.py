@@ -14,8 +14,6 @@ from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.variables import Variable, describe
 from jaxroot.estimation.prediction import Linear, Mean, Predictor, along, flat, means
 
-_CHUNK = 2**16
-
 
 class Effects(NamedTuple):
     names: tuple[str, ...]
@@ -43,7 +41,7 @@ class Averager:
         variables, remarks = describe(self.formula, frames, names)
         settings = self._settings(at)
         totals, mass = np.zeros(()), 0.0
-        for frame in _chunks(frames):
+        for frame in (part for whole in frames for part in whole.chunks()):
             weight = self.formula.weight(frame)
             sums = [list(self._sums(self._set(frame, one), variables, weight)) for one in settings]
             totals, mass = totals + np.array(sums), mass + weight.sum()
@@ -119,9 +117,3 @@ class Averager:
             for output, places in enumerate(self.predictor.places[chosen].T):
                 gradient[places] += design.T @ (weight[:, None] * slopes[:, :, output])
         return np.column_stack([weight @ value, gradient.T])
-
-
-def _chunks(frames: Iterable[Frame]) -> Iterator[Frame]:
-    for frame in frames:
-        for start in range(0, len(frame), _CHUNK):
-            yield frame.take(slice(start, start + _CHUNK)).copy()

@@ -15,7 +15,7 @@ from jaxroot.models.classifiers import Logistic, Softmax
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """`kind` is "numbers", "labels", "events" (where 1 is one, and all else none) or "successes"."""
+    """`kind` is "numbers", "labels", "events" (1 is one, all else none) or "successes"."""
 
     factors: tuple[Factor, ...]
     kind: str

@@ -51,6 +51,16 @@ def numbers(frame: Frame, name: str, dtype: DType) -> np.ndarray:
     return values
 
 
+def weights_in(frame: Frame, name: str, dtype: DType) -> np.ndarray:
+    weights = numbers(frame, name, dtype)
+    if (negative := np.flatnonzero(weights < 0)).size:
+        raise ValueError(
+            f"A weight cannot be negative, but `{name.strip('`')}` is {weights[negative[0]]:g} in "
+            f"row {frame.label(negative[0])!r}."
+        )
+    return weights
+
+
 def _without_missing(
     frame: Frame, missing: Iterable[tuple[str, np.ndarray]], losses: Losses
 ) -> Frame:

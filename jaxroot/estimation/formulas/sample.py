@@ -16,7 +16,7 @@ from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.factor import Factor
 from jaxroot.estimation.formulas.formula import Formula, frames_of
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.estimation.formulas.rows import complete_rows, numbers
+from jaxroot.estimation.formulas.rows import complete_rows, numbers, weights_in
 from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, Prepared
 from jaxroot.models.classifiers import Softmax
 
@@ -83,10 +83,17 @@ class FormulaSample:
             return self
         return replace(self, frames=[frame.copy() for frame in self.frames], is_owned=True)
 
+    def empty_columns(self) -> list[str]:
+        """Those of the design that are zero in every row, as an interaction's can be."""
+        design, factors = self.formula.design, self.formula.factors
+        matrices = (design.matrix(factors, part, bool) for f in self.frames for part in f.chunks())
+        used = sum(np.ravel(matrix.sum(axis=0)) for matrix in matrices)
+        return [design.names[place] for place in np.flatnonzero(used == 0)]
+
     def _encoded(self, frame: Frame, lazily: bool = False) -> Encoded:
         y, trials = self.formula.outcome.encode(frame)
         weights = {
-            role: numbers(frame, *self.roles[role], self.dtype)
+            role: weights_in(frame, *self.roles[role], self.dtype)
             for role in ("weights", "frequency")
             if role in self.roles
         }

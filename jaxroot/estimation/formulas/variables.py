@@ -33,7 +33,9 @@ class Variable:
         frames = [formula.setting(frame, self.name, values + k * step) for k in range(3)]
         for factor in formula.using(self.name):
             first, second, third = (factor.encode(one) for one in frames)
-            if not np.all(np.abs(first - 2 * second + third) <= _JUMP * np.abs(first).max() + 1e-12):
+            if not np.all(
+                np.abs(first - 2 * second + third) <= _JUMP * np.abs(first).max() + 1e-12
+            ):
                 raise _jumps(self.name, factor)
         first, second, third = (design.matrix(formula.factors, one, np.float64) for one in frames)
         return (4 * (second - first) - (third - first)) * (0.5 / step)[:, None]
@@ -59,7 +61,7 @@ class _Seen:
 def describe(
     formula: Formula, frames: Iterable[Frame], names: str | Sequence[str] | None
 ) -> tuple[list[Variable], tuple[str, ...]]:
-    """With no `names`, all the variables that have an effect, and remarks on those that lack one."""
+    """With no `names`, all the variables that have an effect, and remarks on the others."""
     chosen = formula.variables if names is None else [names] if isinstance(names, str) else names
     using = {name: formula.using(name) for name in chosen}
     seen, steps = {name: _Seen() for name in chosen}, set()

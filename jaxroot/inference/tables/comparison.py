@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxroot import extras
 from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import check_count
 from jaxroot.inference.result import Inference
@@ -47,7 +46,9 @@ class Comparison:
             label: fit.to_frame(level, exponentiate=self._exponentiate)
             for label, fit in self._fits.items()
         }
-        return extras.require("pandas", "pandas").concat(frames, axis=1, sort=False)
+        import pandas
+
+        return pandas.concat(frames, axis=1, sort=False)
 
     def to_html(self) -> str:
         """An HTML table."""

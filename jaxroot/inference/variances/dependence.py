@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, add_at, xp
-from jaxroot.core.control import insist, known
+from jaxroot.core.control import in_float64, insist, known
+from jaxroot.data.memory import Arrays
 from jaxroot.data.source import Source
+from jaxroot.equations.host_groups import sums_by_group
 from jaxroot.inference.rows import Block, Influence, influence_blocks
 from jaxroot.inference.variances.clusters import Grouping, one_cluster, wrong_length
 from jaxroot.inference.variances.leverage import Adjustment, Leverage, first_undefined, undefined
@@ -66,6 +68,8 @@ def cluster_sums(
     source: Source, influence: Influence, groupings: list[Grouping], apart: bool
 ) -> list[ClusterSums]:
     """One pass for all the groupings. Single rows take no room, unless all are kept `apart`."""
+    if found := _by_products(source, influence, groupings):
+        return found
     width, ids, rows = len(influence.bread), len(groupings[0].codes), 0
     sums = [np.zeros((g.size if apart else g.shared, width)) for g in groupings]
     weights = [np.zeros((g.size, 1)) for g in groupings]
@@ -89,6 +93,24 @@ def cluster_sums(
     counts = [(weight > 0).sum() for weight in weights]
     insist(xp.min(xp.array(counts)) >= 2, one_cluster)
     return list(map(ClusterSums, sums, rests, counts))
+
+
+def _by_products(
+    source: Source, influence: Influence, groupings: list[Grouping]
+) -> list[ClusterSums] | None:
+    """The same with no kernel to compile, and with no row of H formed, where H allows it."""
+    ways = [(way.codes, way.size) for way in groupings]
+    if influence.wide or not isinstance(source, Arrays) or known((ways, influence)) is None:
+        return None
+    tables, theta = source.tables(), np.asarray(influence.theta)
+    if not (found := tables and sums_by_group(influence.equation, next(tables), theta, ways)):
+        return None
+    bread, centre, mass = in_float64((influence.bread, influence.centre, influence.mass))
+    insist(min(np.count_nonzero(weight) for weight, _ in found) >= 2, one_cluster)
+    return [
+        ClusterSums((sums @ bread.T - weight[:, None] * centre) / mass, 0, (weight > 0).sum())
+        for weight, sums in found
+    ]
 
 
 def _nan_if_missing(grouping: Grouping, span: slice) -> PyTree:
