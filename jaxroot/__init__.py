@@ -17,9 +17,9 @@ from jaxroot.estimation.entry import estimate
 from jaxroot.estimation.moments import gmm
 from jaxroot.estimation.result import Estimate, load
 from jaxroot.inference.bootstrap import bootstrap, influence
+from jaxroot.inference.comparison import table
 from jaxroot.inference.result import Inference
 from jaxroot.inference.sandwich import sandwich
-from jaxroot.inference.tables.comparison import table
 from jaxroot.methods.anderson import Anderson
 from jaxroot.methods.epoch_gd import EpochGD
 from jaxroot.methods.fixed_point import FixedPoint

@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 from problems import design, linear_H
 
-from jaxroot import Stream, Weighted, bootstrap, models, sandwich
+from jaxroot import Stream, Weighted, bootstrap, models, sandwich, solve
 
 RNG = np.random.default_rng(3)
 IDS = RNG.choice(8, 200, p=np.arange(1, 9) / 36)
@@ -167,12 +167,12 @@ def test_cluster_sums_by_products_are_those_of_each_rows_influence(classes):
     rng = np.random.default_rng(classes)
     X = rng.normal(size=(300, 4)) * (rng.random((300, 4)) < 0.6)
     y, ids = rng.integers(classes, size=300), rng.integers(60, size=300)
-    model = jaxroot.models.softmax(classes, l2=0.01, intercept=True)
+    model = models.softmax(classes, l2=0.01, intercept=True)
     weights = {"sampling": rng.random(300)}
-    fit = jaxroot.solve(model, data := jaxroot.Weighted((X, y), **weights))
+    fit = solve(model, data := Weighted((X, y), **weights))
     rows = jax.vmap(lambda *row: model(row, fit.theta).ravel())(X, y) * weights["sampling"][:, None]
     A = jax.jacfwd(lambda t: weights["sampling"] @ jax.vmap(lambda *r: model(r, t).ravel())(X, y))
     sums = np.linalg.solve(A(fit.theta).reshape(rows.shape[1], -1), rows.T @ np.eye(60)[ids])
-    for given in data, jaxroot.Weighted((scipy.sparse.csr_array(X), y), **weights):
-        found = jaxroot.sandwich(model, given, fit, clusters=ids)
+    for given in data, Weighted((scipy.sparse.csr_array(X), y), **weights):
+        found = sandwich(model, given, fit, clusters=ids)
         np.testing.assert_allclose(found.cov, sums @ sums.T, 1e-7, 1e-12)

@@ -148,7 +148,7 @@ def _complete_rows(data: PyTree, roles: dict[str, PyTree], losses: Losses) -> tu
 def named(matrix: Array, names: tuple[str, ...]) -> PyTree:
     """The matrix, with the names that the solver's messages will use."""
     if isinstance(matrix, np.ndarray | jax.Array):
-        return Named(matrix, names)
+        return Named(matrix, names)  # type: ignore[arg-type]
     matrix.column_names = names
     return matrix
 

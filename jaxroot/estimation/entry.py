@@ -98,7 +98,7 @@ def estimate(
     if isinstance(data, Stream):
         fitted.likelihood.found()  # now, since its files may be gone later
     return Estimate(
-        **vars(inference) | {"names": names},
+        **vars(replace(inference, names=names)),
         solution=solution,
         _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
     )
@@ -117,7 +117,7 @@ def _check_covariance(options: Mapping[str, PyTree]) -> None:
 
 def _parameters(
     reading: Reading, solution: Solution, covariance: Mapping[str, PyTree]
-) -> tuple[dict[str, list[int]], tuple[str, ...]]:
+) -> tuple[dict[str, PyTree], tuple[str, ...]]:
     """The parameters to find errors for, unless that is all of them; and a note if we chose."""
     if covariance.get("parameters") is not None:
         return {"parameters": positions(covariance["parameters"], solution.names)}, ()

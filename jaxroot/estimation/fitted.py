@@ -22,7 +22,7 @@ class Span(NamedTuple):
     """Some rows of a table. Those at `places` are complete, and are encoded in `rows`."""
 
     rows: Encoded | None
-    count: int
+    size: int
     places: np.ndarray | slice = slice(None)
     labels: PyTree = None
 

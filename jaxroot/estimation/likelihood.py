@@ -20,9 +20,9 @@ from jaxroot.models.regression import LeastSquares
 
 
 class _Sums(NamedTuple):
-    """Over the observations. All but `count` and `log_weight` are weighted."""
+    """Over the observations. All but `n` and `log_weight` are weighted."""
 
-    count: float
+    n: float
     log_weight: float
     weight: float
     loss: float
@@ -60,7 +60,7 @@ def _log_likelihood(sample: Sample, theta: PyTree, predictor: Predictor) -> PyTr
     if not (batches := sample.prepared(lazily=True).batches):
         return None
     blocks = (block for rows in batches() for block in rows.blocks())
-    sums = _Sums(*sum(_sums(model, predictor.eta(theta, rows), rows) for rows in blocks))
+    sums = _Sums(*np.sum([_sums(model, predictor.eta(theta, rows), rows) for rows in blocks], 0))
     value = _PROFILED[family](sums) if family in _PROFILED else sums.constant - sums.loss
     return None if np.isnan(value) else (float(value), flat(theta).size + (family in _PROFILED))
 
@@ -103,8 +103,8 @@ def _negative_binomial(y: np.ndarray, trials: np.ndarray, alpha: Array) -> np.nd
 
 
 def _gaussian(sums: _Sums) -> float:
-    variance = 2 * sums.loss / sums.count
-    return (sums.log_weight - sums.count * (np.log(2 * np.pi * variance) + 1)) / 2
+    variance = 2 * sums.loss / sums.n
+    return (sums.log_weight - sums.n * (np.log(2 * np.pi * variance) + 1)) / 2
 
 
 def _gamma(sums: _Sums) -> float:

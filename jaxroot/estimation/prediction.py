@@ -124,7 +124,7 @@ def flat(theta: PyTree) -> np.ndarray:
     return np.concatenate([leaf.ravel() for leaf in in_float64(jax.tree.leaves(theta))])
 
 
-def means(mean: Mean, eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def means(mean: Mean, eta: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each row's means, and their Jacobian in η."""
     return along(mean, eta, np.zeros_like(eta))[:2]
 

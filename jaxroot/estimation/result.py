@@ -213,7 +213,7 @@ class Estimate(Inference):
         outputs = means(mean, np.ones_like(self._fit.predictor.places[:1], float))[0].shape[1]
         parts, labels = [np.empty((0, outputs, *last))], []
         for span in spans:
-            parts.append(np.full((span.count, outputs, *last), np.nan))
+            parts.append(np.full((span.size, outputs, *last), np.nan))
             labels += [] if span.labels is None else [span.labels]
             if span.rows:
                 parts[-1][span.places] = compute(span.rows)

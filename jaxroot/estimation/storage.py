@@ -17,6 +17,7 @@ import numpy as np
 from jaxroot.core.arrays import PyTree
 from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.likelihood import Deferred
+from jaxroot.estimation.packing import Refusal, packed, unpacked
 from jaxroot.estimation.prediction import MEANS, Predictor, flat
 from jaxroot.solving.solution import Solution
 
@@ -28,10 +29,6 @@ _COUNTS = "residual", "steps", "passes", "history"
 _FITTED = "columns", "has_offset", "notes", "is_whole"
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
 _NONSENSE = LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError
-
-
-class Refusal(ValueError):
-    """A sound file that cannot be used as it is."""
 
 
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
@@ -75,7 +72,7 @@ def read(path: str | PathLike[str], transforms: Mapping[str, PyTree]) -> dict[st
                 f"{path} has version {header['version']} of the format, and this jaxroot reads up "
                 f"to {VERSION}. Upgrade it with: pip install --upgrade jaxroot"
             )
-        return _members(_unpacked(header["fit"], arrays), transforms)
+        return _members(unpacked(header["fit"], arrays), transforms)
     except Refusal:
         raise
     except (*_DAMAGE, *_NONSENSE) as error:
@@ -83,39 +80,6 @@ def read(path: str | PathLike[str], transforms: Mapping[str, PyTree]) -> dict[st
             f"{path} is damaged, or was not written by `Estimate.save` ({type(error).__name__}: "
             f"{error}). Copy or save it again."
         ) from error
-
-
-def packed(value: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
-    """As JSON, in which an object's one key says what it stands for."""
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:
-        arrays[name := f"array{len(arrays)}"] = np.asarray(value)
-        return {"array": name}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list):
-        return [packed(one, arrays) for one in value]
-    if isinstance(value, tuple | range):
-        return {"tuple": packed(list(value), arrays)}
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {"dict": {key: packed(one, arrays) for key, one in value.items()}}
-    if isinstance(value, dict):
-        return {"pairs": [packed(list(pair), arrays) for pair in value.items()]}
-    raise TypeError(f"A {type(value).__name__} cannot be saved without pickle.")
-
-
-def _unpacked(value: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:
-    match value:
-        case {"array": name}:
-            return arrays[name][()]
-        case {"tuple": parts}:
-            return tuple(_unpacked(parts, arrays))
-        case {"dict": parts}:
-            return {key: _unpacked(one, arrays) for key, one in parts.items()}
-        case {"pairs": parts}:
-            return dict(_unpacked(parts, arrays))
-        case list():
-            return [_unpacked(one, arrays) for one in value]
-    return value
 
 
 def _plain_theta(theta: PyTree) -> PyTree:

@@ -19,7 +19,7 @@ from jaxroot.inference.hypotheses.delta import derived_names, linearised
 from jaxroot.inference.hypotheses.laws import Law, Student
 from jaxroot.inference.hypotheses.naming import Directory, positions
 from jaxroot.inference.hypotheses.restrictions import read_restrictions
-from jaxroot.inference.tables.summary import Summary, Table
+from jaxroot.inference.summary import Summary, Table
 
 _FEW_CLUSTERS = 30
 _SHOWN = 30

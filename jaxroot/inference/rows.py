@@ -1,6 +1,5 @@
 """Each row's influence on θ, a block at a time, so that no source is ever held whole."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -78,7 +77,7 @@ def total_weight(source: Source) -> Array:
         return source.total(weigh)[1]
     # A pass would copy every row into a slab, only to read its weight.
     weights = [np.asarray(x, float) for x in (source.count, source.sampling) if x is not None]
-    return np.asarray(math.prod(weights).sum() if weights else source.rows, source.dtype)
+    return np.asarray(np.prod(weights, axis=0).sum() if weights else source.rows, source.dtype)
 
 
 def influence_blocks(source: Source, influence: ByRow) -> Iterator[tuple[slice, Block]]:

@@ -52,7 +52,7 @@ class Estimator(Solved):
         self, X: Array, y: Array = None, sample_weight: Array = None, clusters: Array = None
     ) -> Self:
         """`clusters` is as for `sandwich`."""
-        vars(self).pop("_inference", None)
+        self.__dict__.pop("_inference", None)
         data = self._data(X, y, sample_weight, reset=True)
         start = self.theta0(self.n_features_in_) if callable(self.theta0) else self.theta0
         self.solution_ = solve(self.H, data, start, self.method)
@@ -64,7 +64,8 @@ class Estimator(Solved):
     def predict(self, X: Array) -> Array:
         validation.check_is_fitted(self)
         X = self._read(X, reset=False)
-        each = jax.vmap(self.predictor, (0, None))  # type: ignore[arg-type]
+        assert self.predictor is not None
+        each = jax.vmap(self.predictor, (0, None))
         parts = (X[rows] for rows in utils.gen_batches(X.shape[0], max(2**22 // X.shape[1], 1)))
         dense = (part.toarray() if scipy.sparse.issparse(part) else part for part in parts)
         return np.concatenate([each(part, self.solution_.theta) for part in dense])

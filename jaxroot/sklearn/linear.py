@@ -50,8 +50,11 @@ class _Linear(Solved):
     ) -> Self:
         if isinstance(self.l2, str) and self.l2 != "auto":
             raise ValueError(f'`l2` must be a number or "auto", not {self.l2!r}.')
-        vars(self).pop("_inference", None)
-        data, model = self._weighted((X, y), weights), build(0.0 if self.l2 == "auto" else self.l2)
+        self.__dict__.pop("_inference", None)
+        data, model = (
+            self._weighted((X, y), weights),
+            build(0.0 if isinstance(self.l2, str) else self.l2),
+        )
         with _in_float64():
             try:
                 solution = solve(model, data, method=self.method)
@@ -192,7 +195,8 @@ class Regressor(base.RegressorMixin, _Linear):
     def predict(self, X: Array) -> Array:
         linear = self._linear(X)[:, None]
         with _in_float64():
-            return np.array(replace(self.model_, intercept=False).predict(np.ones(1), linear))
+            model: PyTree = replace(self.model_, intercept=False)
+            return np.array(model.predict(np.ones(1), linear))
 
 
 def _in_float64() -> contextlib.AbstractContextManager[None]:

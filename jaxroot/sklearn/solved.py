@@ -35,7 +35,7 @@ class Solved(base.BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_inference")
 
-    def _read(self, X: Array, y: Array = "no_validation", **options: bool) -> PyTree:
+    def _read(self, X: Array, y: Array = "no_validation", **options: PyTree) -> PyTree:
         options.setdefault("dtype", [np.float64, np.float32])
         return validation.validate_data(self, X, y, accept_sparse="csr", **options)
 

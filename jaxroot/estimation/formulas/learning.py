@@ -90,7 +90,7 @@ def _roles(
 ) -> tuple[dict[str, list[str]], dict[str, PyTree]]:
     """The columns for each role. An array becomes a column, named after its role."""
     roles: dict[str, list[str]] = {role: [] for role in given}
-    arrays = {}
+    arrays: dict[str, PyTree] = {}
     for role, value in given.items():
         if callable(value):
             raise TypeError(f"With a formula, `{role}` is a column's name or an array.")

@@ -40,7 +40,8 @@ class Averager:
         """`frames` is read twice."""
         variables, remarks = describe(self.formula, frames, names)
         settings = self._settings(at)
-        totals, mass = np.zeros(()), 0.0
+        totals: Array = 0.0
+        mass = 0.0
         for frame in (part for whole in frames for part in whole.chunks()):
             weight = self.formula.weight(frame)
             sums = [list(self._sums(self._set(frame, one), variables, weight)) for one in settings]

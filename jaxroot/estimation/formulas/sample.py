@@ -70,7 +70,7 @@ class FormulaSample:
 
     def prepared(self, lazily: bool = False) -> Prepared:
         if isinstance(self.frames, list):
-            whole = self._encoded(*self.frames, lazily=lazily)
+            whole = self._encoded(self.frames[0], lazily)
             return Prepared(self._as_data(whole), lambda: [whole])
 
         def batches() -> Iterator[Encoded]:
@@ -93,7 +93,7 @@ class FormulaSample:
     def _encoded(self, frame: Frame, lazily: bool = False) -> Encoded:
         y, trials = self.formula.outcome.encode(frame)
         weights = {
-            role: weights_in(frame, *self.roles[role], self.dtype)
+            role: weights_in(frame, self.roles[role][0], self.dtype)
             for role in ("weights", "frequency")
             if role in self.roles
         }

@@ -13,7 +13,7 @@ from jaxroot.estimation.formulas.factor import Coding, Factor
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.outcome import Outcome
 from jaxroot.estimation.formulas.transforms import first_unknown
-from jaxroot.estimation.storage import Refusal, packed
+from jaxroot.estimation.packing import Refusal, packed
 
 _PLAIN = "text", "adds_intercept", "offset", "weights"
 

@@ -47,7 +47,8 @@ def blind(plan: Plan, end: State, cov: Array, bread: Array, information: Jacobia
     rounding = 128 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(end.theta))
     cov = cov if len(ways) == 1 else means.scatter / means.n
     suspected = may_be_blind(cov, means.value, rounding, eps) | (len(ways) > 1)
-    suspects = [(way, suspected & (means.n > len(bread))) for way in ways or [None]]
+    units: list[Grouping | None] = [*ways] or [None]
+    suspects = [(way, suspected & (means.n > len(bread))) for way in units]
     return _search(plan, end.theta, bread, information, suspects)
 
 

@@ -116,6 +116,7 @@ class Probe:
         """Look at the rows (None) or the clusters that are flagged. The results are readout·θ."""
         probe, source, readout = frozen((self, source, readout))
         size = len(self.units if readout is None else readout)
+        found: Array
         touched, found, culprit = np.zeros(size, bool), np.False_, ""
         for grouping, suspected in suspects:
             look = functools.partial(probe._look, source, grouping, readout)

@@ -24,7 +24,8 @@ from jaxroot.inference.variances.clusters import Grouping
 def blind_contrasts(root: Root, bread: Array, groupings: list[Grouping]) -> Blind:
     """Which of the contrasts that `bread` is for rest on a unit of leverage near 1."""
     root, bread = frozen((root, bread))
-    ways = [way for way in groupings if len(way.ids) == 1] or [None]
+    ways: list[Grouping | None] = [way for way in groupings if len(way.ids) == 1]
+    ways = ways or [None]
     touched, culprit = [], ""
     for row in bread:
         flags = []

@@ -128,9 +128,10 @@ def _panel(asked: int | str, ids: dict[str, np.ndarray]) -> PanelLags:
         periods = periods[codes]
         remarks += [remark] * bool(remark)
     else:
-        order = np.argsort(units, kind="stable")
-        periods = np.empty_like(order)
-        periods[order] = np.arange(len(order)) - np.searchsorted(units[order], units[order])
+        order: Array = np.argsort(units, kind="stable")
+        periods = np.zeros(len(order), int)
+        firsts: Array = np.searchsorted(units[order], units[order])
+        periods[order] = np.arange(len(order)) - firsts
     span = int(periods.max()) + 1
     lags = _chosen(asked, span, "periods")
     places, codes = np.unique(units * (span + lags) + periods, return_inverse=True)

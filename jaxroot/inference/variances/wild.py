@@ -62,14 +62,14 @@ class Wild(Law):
 
     def pvalues(self, estimate: Array, stderr: Array) -> Array:
         found = np.full(len(estimate), np.nan)
-        for i in np.flatnonzero(stderr > 0):
+        for i in np.flatnonzero(stderr > 0).tolist():
             found[i] = self._curve(i).pvalue(estimate[i])
         return found
 
     def reach(self, level: float, stderr: Array) -> tuple[Array, Array]:
         check_level(level)
         found = np.stack([stderr, stderr])
-        for i in np.flatnonzero(stderr > 0):
+        for i in np.flatnonzero(stderr > 0).tolist():
             curve = self._curve(i)
             found[:, i] *= [curve.last_accepted(sign * stderr[i], level) for sign in (1, -1)]
         return found[0], found[1]

@@ -1,1 +1,0 @@
-"""Results as text, HTML, LaTeX and frames."""
