@@ -121,17 +121,16 @@ def read_lags(
 
 def _panel(asked: int | str, ids: dict[str, np.ndarray]) -> PanelLags:
     timed, remarks = "time" in ids, []
-    units = numbered(ids["groups"], "groups") if "groups" in ids else 0
+    units: Array = numbered(ids["groups"], "groups") if "groups" in ids else 0
     if timed:
         _, first, codes = np.unique(numbered(ids["time"], "time"), True, True)
         periods, remark = number_periods(ids["time"][first])
         periods = periods[codes]
         remarks += [remark] * bool(remark)
     else:
-        order: Array = np.argsort(units, kind="stable")
-        periods = np.zeros(len(order), int)
-        firsts: Array = np.searchsorted(units[order], units[order])
-        periods[order] = np.arange(len(order)) - firsts
+        order = np.argsort(units, kind="stable")
+        periods = np.empty_like(order)
+        periods[order] = np.arange(len(order)) - np.searchsorted(units[order], units[order])
     span = int(periods.max()) + 1
     lags = _chosen(asked, span, "periods")
     places, codes = np.unique(units * (span + lags) + periods, return_inverse=True)
