@@ -48,15 +48,12 @@ class Flat:
         values = as_strided(anchor, (length,), (size,), writeable=False)
         return cls(values, np.int32((row - first) // size), shape)
 
-    @classmethod
-    def taken(cls, array: np.ndarray, index: np.ndarray, rows: int) -> "Flat":
-        """The rows of `array` at `index`, with room for `rows`."""
-        flat = cls.empty((rows, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
-        if array.flags.c_contiguous and array.dtype == flat.dtype:
-            array.take(index, axis=0, out=flat.array[: len(index)], mode="clip")  # with no buffer
+    def write_taken(self, start: int, array: np.ndarray, index: np.ndarray) -> None:
+        if array.flags.c_contiguous and array.dtype == self.dtype:
+            target = self.array[start : start + len(index)]
+            array.take(index, axis=0, out=target, mode="clip")  # with no buffer
         else:
-            flat.write(0, array[index])
-        return flat
+            self.write(start, array[index])
 
     @property
     def dtype(self) -> DType:

@@ -104,9 +104,17 @@ class Arrays(Rows):
             return self.slab_of([self.picked(index, count)], capacity)
         reach = min(capacity, _REACH)
         index = np.pad(index, (0, min(reach, capacity - len(index))), "edge")
-        picked = replace(self.arrays, count=None).map(lambda x: Flat.taken(x, index, capacity))
+        table = replace(self.arrays, count=None)
+        picked = table.map(lambda array: _room_for(array, capacity))
+
+        def gather(run: range) -> None:
+            part = index[run.start : run.stop]
+            table.map(lambda array, flat: flat.write_taken(run.start, array, part), picked)
+
+        # A core waits on memory for each row, so several gather faster than one.
+        cores.in_parallel(gather, cores.shares(len(index), max(table.row_size, sizes.LEAST_ROW)))
         if count is not None:
-            count = Flat.taken(count, np.minimum(np.arange(len(index)), len(count) - 1), capacity)
+            count = _packed([np.pad(count, (0, len(index) - len(count)), "edge")], capacity)
         span = np.array([0, used], np.int32)
         return Slab(picked.leaves, count, picked.sampling, capacity, self.dtype, span, reach)
 
@@ -253,9 +261,12 @@ def _numbered_map(function: PyTree, *tables: Table) -> Table:
     return tables[0].map(lambda *arrays: function(next(places), *arrays), *tables[1:])
 
 
+def _room_for(array: Array, rows: int) -> Flat:
+    return Flat.empty((rows, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
+
+
 def _packed(parts: PyTree, rows: int) -> Flat:
-    flat = Flat.empty((rows, *parts[0].shape[1:]), jax.dtypes.canonicalize_dtype(parts[0].dtype))
-    start = 0
+    flat, start = _room_for(parts[0], rows), 0
     for part in parts:
         flat.write(start, part)
         start += len(part)
