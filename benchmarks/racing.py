@@ -72,10 +72,11 @@ def regression(kind: str, n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np
     return X, eta + rng.standard_normal(n)
 
 
-def clicks(n: int, d: int, per_row: int = 15, seed: int = 0) -> tuple:
-    """Sparse binary features whose frequencies follow a power law, and logistic labels."""
+def clicks(n: int, d: int, per_row: int = 15, seed: int = 0, even: bool = False) -> tuple:
+    """Sparse binary features whose frequencies follow a power law or are even, and labels."""
     rng = np.random.default_rng(seed)
-    columns = rng.permutation(d).astype(np.int32)[(d ** rng.random(n * per_row)).astype(int) - 1]
+    order, draws = rng.permutation(d).astype(np.int32), rng.random(n * per_row)
+    columns = order[(d * draws if even else d**draws - 1).astype(int)]
     starts = np.arange(0, n * per_row + 1, per_row, dtype=np.int32)
     X = scipy.sparse.csr_matrix((np.ones(n * per_row), columns, starts), shape=(n, d))
     X.sum_duplicates()

@@ -94,7 +94,11 @@ class Arrays(Rows):
         return Arrays(self.arrays.copy(), self.dtype, self._room)
 
     def capacity(self, least: int) -> int:
-        return max(slab_rows(self.arrays) if on_cpu() else min(self._size, _TAKEN), least)
+        if not on_cpu():
+            return max(min(self._size, _TAKEN), least)
+        # Very wide sparse rows have long slabs, which are padded, and need hold only an epoch.
+        usual = power_of_two(sizes.CPU_SLAB // max(self.arrays.row_size, sizes.LEAST_ROW))
+        return max(min(slab_rows(self.arrays), 2 * power_of_two(self.rows - 1)), usual, least)
 
     def picked(self, index: Array, count: Array) -> Table:
         return replace(replace(self.arrays, count=None)[index], count=count)

@@ -88,6 +88,8 @@ def _host_turn(problem: Problem, task: Task, run: Run) -> Run:
     formed, cost = wanted, np.float32(0)
     if wanted.any():
         source, parts = task.subsample or problem, EVERYTHING[: 4 if wanted[1] else 3]
+        if problem.diagonal:  # a fresh Σ costs little more, and spares an audit that comes too soon
+            parts = ("loss", "scatter") if run.fresh[0] else EVERYTHING
         if task.subsample or not said.accept or getattr(means, parts[-1]) is None:
             means = source.measure(run.view.point.theta, *parts)
             cost = np.float32(1 / task.stride(problem))
