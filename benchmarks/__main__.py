@@ -32,6 +32,7 @@ SUITE = [
     "nist",
     "libsvm_reader",
     "stream_memory",
+    "kernel_counts",
     "accelerator",
 ]
 PACKAGES = "jax numpy scipy scikit-learn glum statsmodels delicatessen optimistix torch".split()  # noqa: SIM905

@@ -63,21 +63,19 @@ def peers(X: np.ndarray, y: np.ndarray) -> dict:
 def logistic(peer: str, n: int, d: int, seed: int) -> dict:
     data = X, y = racing.regression("logistic", n, d, seed)
     call = jaxroot.solve if peer == "optimistix" else with_errors
+    first, _ = racing.once(lambda: call(logistic_H, data, np.zeros(d)))
     accurate = racing.within(np.asarray(jaxroot.solve(models.logistic(), data).theta), X)
-    (ours, fit), (built_in, _) = (
-        racing.race(
-            lambda tol, H=H: call(H, data, np.zeros(d), tol=tol), racing.OUR_TOLERANCES, accurate
-        )
-        for H in (logistic_H, models.logistic())
+    ours, fit = racing.race(
+        lambda tol: call(logistic_H, data, np.zeros(d), tol=tol), racing.OUR_TOLERANCES, accurate
     )
     theirs = {}
     if racing.installed(peer):
         theirs[peer] = racing.race(peers(X, y)[peer], racing.PEER_TOLERANCES, accurate)[0]
     work = "root" if peer == "optimistix" else "root and sandwich"
-    row = {"work": f"{work}, {n:,}×{d}", **racing.versus(ours, theirs)}
+    row = {"work": f"{work}, {n:,}×{d}", **racing.versus(ours, theirs, first)}
     row |= {"passes": float(fit.passes)} if peer == "optimistix" else {}
     read = racing.seconds(lambda: X @ np.ones(d))
-    return row | {"time over built-in": ours / built_in, "reads of X": ours / read}
+    return row | {"reads of X": ours / read}
 
 
 def aipw(n: int, d: int) -> dict:
@@ -100,7 +98,7 @@ def many_fits(count: int) -> dict:
     fit_all = jax.jit(
         jax.vmap(lambda *data: with_errors(logistic_H, data, np.zeros(5), 1e-6).stderr)
     )
-    errors, theirs = fit_all(X, y), {}
+    (first, errors), theirs = racing.once(lambda: fit_all(X, y)), {}
     if racing.installed("statsmodels"):
         from statsmodels.api import Logit
 
@@ -111,21 +109,64 @@ def many_fits(count: int) -> dict:
         np.testing.assert_allclose(errors, loop(), rtol=1e-5)
         theirs["statsmodels"] = racing.seconds(loop)
     ours = racing.seconds(lambda: fit_all(X, y))
-    return {"work": f"{count:,} fits of 500×5", **racing.versus(ours, theirs)}
+    return {"work": f"{count:,} fits of 500×5", **racing.versus(ours, theirs, first)}
+
+
+def bootstrap(draws: int) -> dict:
+    data = X, y = racing.regression("logistic", 500, 5)
+
+    def ours() -> jax.Array:
+        fit = jaxroot.solve(logistic_H, data, np.zeros(5))
+        return jaxroot.bootstrap(logistic_H, data, fit, draws=draws).stderr
+
+    (first, errors), theirs = racing.once(ours), {}
+    if racing.installed("statsmodels"):
+        from statsmodels.api import Logit
+
+        def loop() -> np.ndarray:
+            start = Logit(y, X).fit(disp=False).params
+            resamples = np.random.default_rng(0).integers(500, size=(draws, 500))
+            fits = (Logit(y[i], X[i]).fit(start, disp=False, tol=1e-3) for i in resamples)
+            return np.std([fit.params for fit in fits], axis=0)
+
+        np.testing.assert_allclose(errors, loop(), rtol=5 / draws**0.5)
+        theirs["statsmodels"] = racing.seconds(loop)
+    work = f"{draws:,} refits of 500×5"
+    return {"work": work, **racing.versus(racing.seconds(ours), theirs, first)}
+
+
+def median(n: int, d: int, seed: int) -> dict:
+    """scikit-learn's linear program takes minutes at these sizes, so only statsmodels is raced."""
+    data = X, y = racing.regression("least squares", n, d, seed)
+
+    def ours() -> jaxroot.Inference:
+        return with_errors(models.quantile(), data, None)
+
+    (first, fit), theirs = racing.once(ours), {}
+    if racing.installed("statsmodels"):
+        from statsmodels.api import QuantReg
+
+        peer = QuantReg(y, X).fit()
+        assert np.abs(y - X @ np.asarray(fit.theta)).sum() <= np.abs(peer.resid).sum() * (1 + 1e-8)
+        theirs["statsmodels"] = racing.seconds(lambda: QuantReg(y, X).fit().bse)
+    row = {"work": f"median, {n:,}×{d}", **racing.versus(racing.seconds(ours), theirs, first)}
+    return row | {"passes": float(jaxroot.solve(models.quantile(), data).passes)}
 
 
 def run(quick: bool) -> list[dict]:
-    if quick:
-        rows = [logistic(peer, 1000, 5, 0) for peer in peers(np.ones((1, 1)), np.ones(1))]
-        return [*rows, aipw(1000, 5), many_fits(10)]
-    races = {
-        "delicatessen": [(150_000, 24), (100_000, 30)],
-        "statsmodels": [(60_000, 300), (100_000, 200)],
-        "optimistix": [(150_000, 24), (60_000, 300)],
-    }
-    rows = [
-        logistic(peer, n, d, seed)
-        for peer, shapes in races.items()
-        for seed, (n, d) in enumerate(shapes)
+    jobs = [
+        (logistic, "delicatessen", 150_000, 24, 0),
+        (logistic, "delicatessen", 100_000, 30, 1),
+        (logistic, "statsmodels", 60_000, 300, 0),
+        (logistic, "statsmodels", 100_000, 200, 1),
+        (logistic, "optimistix", 150_000, 24, 0),
+        (aipw, 150_000, 24),
+        (many_fits, 2000),
+        (bootstrap, 2000),
+        (median, 200_000, 12, 0),
+        (median, 300_000, 8, 1),
     ]
-    return [*rows, aipw(150_000, 24), many_fits(2000)]
+    if quick:
+        jobs = [(logistic, peer, 1000, 5, 0) for peer in peers(np.ones((1, 1)), np.ones(1))]
+        jobs += [(aipw, 1000, 5), (many_fits, 10), (bootstrap, 50), (median, 1000, 5, 0)]
+    return [racing.afresh(quick, *job) for job in jobs]

@@ -1,6 +1,6 @@
 """Built-in models on dense arrays, against scikit-learn, glum and NumPy."""
 
-import time
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,8 +10,8 @@ import jaxroot
 from benchmarks import racing
 from jaxroot import models
 
-SHAPES = [(1_000_000, 28), (300_000, 120), (100_000, 500)]
-SOFTMAX_SHAPES = [(500_000, 28), (100_000, 100)]
+SHAPES = [(1_000_000, 28), (800_000, 37), (80_000, 400), (100_000, 320)]
+SOFTMAX_SHAPES = [(200_000, 28)]
 MODELS = {
     "logistic": models.logistic(),
     "poisson": models.poisson(),
@@ -28,14 +28,14 @@ def peers(kind: str, X: np.ndarray, y: np.ndarray) -> dict[str, Callable]:
     if racing.installed("sklearn"):
         from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
-        def sklearn(tol: float) -> np.ndarray:
-            options = {"solver": "newton-cholesky", "fit_intercept": False, "tol": tol}
+        def sklearn(solver: str, tol: float) -> np.ndarray:
+            options = {"solver": solver, "fit_intercept": False, "tol": tol, "max_iter": 300}
             if kind == "poisson":
                 return PoissonRegressor(alpha=0, **options).fit(X, y).coef_
             weights = LogisticRegression(C=np.inf, **options).fit(X, y).coef_
             return weights[0] if kind == "logistic" else (weights[1:] - weights[0]).T
 
-        found["scikit-learn"] = sklearn
+        found = {name: functools.partial(sklearn, name) for name in ("newton-cholesky", "lbfgs")}
     if racing.installed("glum") and kind != "softmax":
         from glum import GeneralizedLinearRegressor as GLM
 
@@ -50,21 +50,16 @@ def measure(kind: str, n: int, d: int, seed: int) -> dict:
     def ours(tol: float) -> jaxroot.Solution:
         return jaxroot.solve(MODELS[kind], (X, y), tol=tol)
 
-    began = time.perf_counter()
-    accurate = racing.within(np.asarray(ours(None).theta), X)
-    first_call = time.perf_counter() - began
+    first, exact = racing.once(lambda: ours(None))
+    accurate = racing.within(np.asarray(exact.theta), X)
     taken, fit = racing.race(ours, racing.OUR_TOLERANCES, accurate)
-    theirs = {
-        name: racing.race(peer, racing.PEER_TOLERANCES, accurate)[0]
-        for name, peer in peers(kind, X, y).items()
-    }
+    theirs = racing.race_all(peers(kind, X, y), racing.PEER_TOLERANCES, accurate)
     read = racing.seconds(lambda: X @ np.ones(d))
     return {
         "model": kind,
         "shape": f"{n:,}×{d}",
-        **racing.versus(taken, theirs),
+        **racing.versus(taken, theirs, first),
         "default tol s": racing.seconds(lambda: ours(None)),
-        "first call s": first_call,
         "passes": float(fit.passes),
         "reads of X": taken / read,
     }
@@ -74,7 +69,7 @@ def run(quick: bool) -> list[dict]:
     if quick:
         return [measure(kind, 2000, 8, 0) for kind in MODELS]
     return [
-        measure(kind, n, d, seed)
+        racing.afresh(quick, measure, kind, n, d, seed)
         for kind in MODELS
         for seed, (n, d) in enumerate(SOFTMAX_SHAPES if kind == "softmax" else SHAPES)
     ]

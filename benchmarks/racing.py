@@ -1,9 +1,12 @@
 """The rules of a race, and the data that it is run on."""
 
+import functools
 import importlib.util
+import multiprocessing
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -30,13 +33,49 @@ def seconds(work: Callable[[], object], repeats: int = 5, budget: float = 2.5) -
     return min(times)
 
 
-def race(fit: Callable, tolerances: Iterable[float], accurate: Callable) -> tuple[float, object]:
-    """Seconds and result at the loosest tolerance that is accurate; ∞ if none is."""
+def once(work: Callable[[], object]) -> tuple[float, object]:
+    began = time.perf_counter()
+    result = jax.block_until_ready(work())
+    return time.perf_counter() - began, result
+
+
+def race(
+    fit: Callable, tolerances: Iterable[float], accurate: Callable, give_up: float = np.inf
+) -> tuple[float, object]:
+    """Seconds and result at the loosest tolerance that is accurate.
+
+    The time is ∞ if none is, or if an inaccurate fit already takes `give_up` seconds.
+    """
     with warnings.catch_warnings(action="ignore"):
         for tolerance in tolerances:
-            if accurate(result := fit(tolerance)):
-                return seconds(lambda: fit(tolerance)), result  # noqa: B023
+            taken, result = once(functools.partial(fit, tolerance))
+            if accurate(result):
+                again = seconds(functools.partial(fit, tolerance)) if taken < give_up else taken
+                return again, result
+            if taken > give_up:
+                break
     return np.inf, None
+
+
+def race_all(peers: dict[str, Callable], tolerances: list[float], accurate: Callable) -> dict:
+    """Each peer's seconds. One that cannot beat those before it is not waited for."""
+    times: dict[str, float] = {}
+    for name, fit in peers.items():
+        times[name] = race(fit, tolerances, accurate, min(times.values(), default=np.inf))[0]
+    return times
+
+
+def afresh(quick: bool, measure: Callable, *args: object) -> object:
+    """`measure(*args)` in a new process, so that its first call is one; unless `quick`."""
+    if quick:
+        return measure(*args)
+    settings = "jax_enable_x64", jax.config.jax_enable_x64
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set, settings) as pool:
+        return pool.submit(measure, *args).result()
+
+
+def _set(name: str, value: object) -> None:
+    jax.config.update(name, value)
 
 
 def within(expected: np.ndarray, X: np.ndarray, digits: float = 1e-6) -> Callable:
@@ -50,8 +89,9 @@ def within(expected: np.ndarray, X: np.ndarray, digits: float = 1e-6) -> Callabl
     return accurate
 
 
-def versus(ours: float, peers: dict[str, float]) -> dict:
-    row = {"jaxroot s": ours, **{f"{name} s": taken for name, taken in peers.items()}}
+def versus(ours: float, peers: dict[str, float], first: float | None = None) -> dict:
+    row = {} if first is None else {"first call s": first}
+    row |= {"jaxroot s": ours, **{f"{name} s": taken for name, taken in peers.items()}}
     return row | ({"speedup": min(peers.values()) / ours} if peers else {})
 
 

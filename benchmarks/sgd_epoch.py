@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxroot
-from benchmarks.racing import installed, regression, seconds, versus
+from benchmarks.racing import afresh, installed, once, regression, seconds, versus
 
 STEP = 1e-3
 
@@ -26,7 +26,7 @@ def measure(n: int, d: int, seed: int) -> list[dict]:
         method = jaxroot.SGD(STEP, batch_size=k, reduction="sum")
         return jaxroot.iterate(H, (X, y), np.zeros(d), method, n // k, every=n // k).theta
 
-    peers, losses = {}, {}
+    firsts, peers, losses = {k: once(lambda k=k: ours(k))[0] for k in (1, 32)}, {}, {}
     if installed("sklearn"):
         from sklearn.linear_model import SGDClassifier
 
@@ -36,11 +36,13 @@ def measure(n: int, d: int, seed: int) -> list[dict]:
         peers = {"scikit-learn": seconds(lambda: peer.fit(X, y).coef_)}
     return [
         {"n": n, "d": d, "rows a step": k, "loss": loss(ours(k)[0]), **losses}
-        | versus(seconds(lambda k=k: ours(k)), peers)
+        | versus(seconds(lambda k=k: ours(k)), peers, firsts[k])
         for k in (1, 32)
     ]
 
 
 def run(quick: bool) -> list[dict]:
     shapes = [(50_000, 28)] if quick else [(1_000_000, 10), (1_000_000, 28), (100_000, 500)]
-    return [row for seed, shape in enumerate(shapes) for row in measure(*shape, seed)]
+    return [
+        row for seed, shape in enumerate(shapes) for row in afresh(quick, measure, *shape, seed)
+    ]

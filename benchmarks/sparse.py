@@ -1,56 +1,87 @@
-"""Sparse l2 logistic regression, against LIBLINEAR's primal and dual solvers."""
+"""Sparse l2 logistic regression against LIBLINEAR, and wide ridge against scikit-learn."""
+
+import functools
+from collections.abc import Callable
 
 import numpy as np
+import scipy.sparse
 
 import jaxroot
 from benchmarks import DATA, racing
+from jaxroot import models
 
 
-def measure(name: str, X: object, y: np.ndarray) -> dict:
-    l2 = 1 / len(y)  # LIBLINEAR's default, C = 1
+def measure(model: object, data: tuple, loss: Callable, peers: dict) -> dict:
+    """Each side must reach the least objective to 1e-8. The penalty is scikit-learn's default."""
+    X, y = data
 
     def objective(result: object) -> float:
         theta = np.asarray(getattr(result, "theta", result))
-        return np.logaddexp(0, np.where(y > 0, -1, 1) * (X @ theta)).mean() + l2 / 2 * theta @ theta
+        return loss(X @ theta).mean() + theta @ theta / (2 * len(y))
 
     def ours(tol: float) -> jaxroot.Solution:
-        return jaxroot.solve(jaxroot.models.logistic(l2), (X, y), tol=tol)
+        return jaxroot.solve(model, data, tol=tol)
 
     def accurate(result: object) -> bool:
         return objective(result) <= least * (1 + 1e-8)
 
-    least = objective(ours(1e-8))
-    taken, fit = racing.race(ours, racing.OUR_TOLERANCES, accurate)
-    theirs = {}
-    if racing.installed("sklearn"):
+    first, exact = racing.once(lambda: ours(None))
+    least, theirs = objective(exact), {}
+    taken, fit = racing.race(ours, [0.1, *racing.OUR_TOLERANCES[4:]], accurate)
+    for name, (peer, loosest) in peers.items() if racing.installed("sklearn") else ():
+        tolerances, best = loosest / 10.0 ** np.arange(7), min(theirs.values(), default=np.inf)
+        theirs[name] = racing.race(peer, tolerances, accurate, best)[0]
+    read = racing.seconds(lambda: X @ np.ones(X.shape[1]))
+    row = racing.versus(taken, theirs, first)
+    return row | {"passes": float(fit.passes), "reads of X": taken / read}
+
+
+def logistic(X: object, y: np.ndarray) -> dict:
+    def liblinear(dual: bool, tol: float) -> np.ndarray:
         from sklearn.linear_model import LogisticRegression
 
-        # With more columns than rows the primal solver takes many times as long.
-        for dual in [True] if X.shape[1] > X.shape[0] else [True, False]:
-            solver = "LIBLINEAR dual" if dual else "LIBLINEAR primal"
+        options = {"dual": dual, "tol": tol, "fit_intercept": False, "max_iter": 1000}
+        return LogisticRegression(solver="liblinear", **options).fit(X, y).coef_[0]
 
-            def liblinear(tol: float, dual: bool = dual) -> np.ndarray:
-                options = {"dual": dual, "tol": tol, "fit_intercept": False, "max_iter": 1000}
-                return LogisticRegression(solver="liblinear", **options).fit(X, y).coef_[0]
-
-            tolerances = [10.0**-k for k in range(0 if dual else 4, 9)]
-            theirs[solver] = racing.race(liblinear, tolerances, accurate)[0]
-    read = racing.seconds(lambda: X @ np.ones(X.shape[1]))
-    return {
-        "data": name,
-        **racing.versus(taken, theirs),
-        "method": fit.method,
-        "passes": float(fit.passes),
-        "reads of X": taken / read,
+    peers = {
+        "LIBLINEAR dual": (functools.partial(liblinear, True), 0.1),
+        "LIBLINEAR primal": (functools.partial(liblinear, False), 1e-4),
     }
+
+    def loss(eta: np.ndarray) -> np.ndarray:
+        return np.logaddexp(0, np.where(y > 0, -eta, eta))
+
+    return measure(models.logistic(1 / len(y)), (X, y), loss, peers)
+
+
+def clicks(n: int, d: int, per_row: int, seed: int, even: bool) -> dict:
+    name = f"{n:,}×{d:,}, {per_row} a row, {'even' if even else 'power-law'} columns"
+    return {"data": name, **logistic(*racing.clicks(n, d, per_row, seed, even))}
+
+
+def a9a() -> dict:
+    return {"data": "a9a", **logistic(*jaxroot.read_libsvm(DATA / "libsvm" / "a9a"))}
+
+
+def ridge(n: int, d: int, per_row: int) -> dict:
+    X = scipy.sparse.random_array((n, d), density=per_row / d, format="csr", rng=0)
+    y = np.random.default_rng(0).normal(size=n)
+
+    def sklearn(tol: float) -> np.ndarray:
+        from sklearn.linear_model import Ridge
+
+        return Ridge(fit_intercept=False, tol=tol).fit(X, y).coef_
+
+    model, peers = models.least_squares(l2=1 / n), {"scikit-learn": (sklearn, 1e-3)}
+    row = measure(model, (X, y), lambda eta: (y - eta) ** 2 / 2, peers)
+    return {"data": f"ridge, {n:,}×{d:,}, {per_row:,} a row", **row}
 
 
 def run(quick: bool) -> list[dict]:
-    shapes = [(3000, 5000, 15)] if quick else [(400_000, 1_000_000, 15), (400_000, 1_000_000, 25)]
-    rows = [
-        measure(f"{n:,}×{d:,}, {per_row} a row", *racing.clicks(n, d, per_row, seed))
-        for seed, (n, d, per_row) in enumerate(shapes)
-    ]
-    if not quick and (a9a := DATA / "libsvm" / "a9a").is_file():
-        rows.append(measure("a9a", *jaxroot.read_libsvm(a9a)))
-    return rows
+    if quick:
+        return [clicks(3000, 5000, 15, 0, False), ridge(20, 20_000, 50)]
+    kinds = [(15, 0, False), (40, 1, False), (20, 2, True)]
+    jobs = [(clicks, 400_000, 1_000_000, *kind) for kind in kinds]
+    jobs += [(a9a,)] * (DATA / "libsvm" / "a9a").is_file()
+    jobs += [(ridge, 200, 2_000_000, per_row) for per_row in (1000, 20_000)]
+    return [racing.afresh(quick, *job) for job in jobs]
