@@ -1,8 +1,9 @@
-"""Shifting or rescaling a variable changes a fit in the obvious way, or is refused."""
+"""Shifting or rescaling a variable changes a fit in the obvious way."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 from jaxroot import models, sandwich, solve
@@ -19,13 +20,20 @@ CASES = {
     "two stage": (models.two_stage_least_squares(intercept=True), "level", True),
     "by hand": (by_hand, "level", True),
     "huber": (models.huber(scale=1.0, intercept=True), "level", False),
+    "tukey": (models.tukey(intercept=True), "level", False),
+    "median": (models.quantile(intercept=True), "level", False),
+    "softmax": (models.softmax(2, intercept=True), "label", False),
     "logistic": (models.logistic(intercept=True), "label", False),
     "poisson": (models.poisson(intercept=True), "count", False),
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("dtype", "reach"), [(np.float64, 9), (np.float32, 3)])
+# An H that jumps is slow to compile, so each has one precision.
+RUNS = [(name, np.float64, 9) for name in CASES if name != "median"]
+RUNS += [(name, np.float32, 3) for name in CASES if name != "tukey"]
+
+
+@pytest.mark.parametrize(("name", "dtype", "reach"), RUNS)
 def test_other_units_give_the_same_fit(name, dtype, reach):
     (H, outcome, follows), rng = CASES[name], np.random.default_rng(0)
 
@@ -34,15 +42,16 @@ def test_other_units_give_the_same_fit(name, dtype, reach):
 
     Z = draw(200, 3)
     X = Z[:, :2] + Z[:, 1:] + draw(200, 2)
-    level = X @ [0.5, -0.25] + draw(200)
+    level = X @ [0.5, -0.25] + (rng.normal(size=200) if name == "median" else draw(200))
     y = {"level": level, "label": level > 0, "count": rng.poisson(np.exp(level / 2))}[outcome]
 
     def fitted(X, y, Z):
         data = tuple(part.astype(dtype) for part in (X, y, Z)[: 2 + (name == "two stage")])
-        fit = solve(H, data, np.zeros(3, dtype), throw=False)
-        return sandwich(H, data, fit) if fit.ok else None
+        fit = sandwich(H, data, solve(H, data, np.zeros(3, dtype) if H is by_hand else None))
+        return np.array(ravel_pytree(fit.theta)[0][:3], float), np.array(fit.cov[:3, :3], float)
 
-    base = fitted(X, y, Z)
+    base, base_cov = fitted(X, y, Z)
+    stderr = np.sqrt(np.diagonal(base_cov))
     for part in ["X", *["y"] * follows, *["Z"] * (name == "two stage")]:
         for power in (reach / 3, 2 * reach / 3, reach):
             size = 2.0 ** np.floor(power * np.log2(10))
@@ -50,18 +59,16 @@ def test_other_units_give_the_same_fit(name, dtype, reach):
                 data = {"X": X.copy(), "y": 1.0 * y, "Z": Z.copy()}
                 column = data[part] if part == "y" else data[part][:, 0]
                 column[:] = scale * column + shift
-                if (found := fitted(**data)) is None:
-                    assert shift > 100, "only a column far from zero may be refused"
-                    continue
-                theta, back = np.array(found.theta, float), np.eye(3)
+                (theta, cov), back = fitted(**data), np.eye(3)
                 if part == "X":
                     back[:2, 1] = shift, scale
                 elif part == "y":
                     theta[0], back = theta[0] - shift, back / scale
                 # Undoing a shift cancels digits of the intercept, but not of the slopes.
                 kept, case = slice(1 if shift else 0, None), f"{part} × {scale} + {shift}"
-                errors = (back @ theta - base.theta) / base.stderr
+                errors = (back @ theta - base) / stderr
                 assert_allclose(errors[kept], 0, atol=1e-4 if reach == 9 else 1e-2, err_msg=case)
-                cov = (back @ np.array(found.cov, float) @ back.T - base.cov) / base.stderr
-                allowed = 0.03 if found.remarks else 2e-3
-                assert_allclose((cov.T / base.stderr)[kept, kept], 0, atol=allowed, err_msg=case)
+                cov = (back @ cov @ back.T - base_cov) / np.outer(stderr, stderr)
+                # The density at the median depends on which rows lie on it, to within rounding.
+                allowed = 0.03 if name == "median" else 2e-3
+                assert_allclose(cov[kept, kept], 0, atol=allowed, err_msg=case)

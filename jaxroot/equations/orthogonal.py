@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxroot.core.arrays import Array, put, solve_lower, xp
 from jaxroot.core.floats import epsilon, or_one
@@ -70,22 +71,23 @@ def in_basis(problem: Problem, basis: Array) -> Problem:
     if problem.structure.regression is not None:
         bound = jax.tree_util.Partial(_least_squares, problem.structure.regression, basis)
     else:
+        # θ = Wφ is rounded before H sees it.
+        magnified = np.abs(coordinates(basis, np.eye(len(basis)))) @ np.abs(basis)
+        problem = replace(problem, noise=float(np.nan_to_num(magnified.max(), nan=1)))
         bound = jax.tree_util.Partial(_any_equation, problem.equation.function, basis)
     rebased = problem.with_function(trace(bound, *problem.equation.arguments))
-    # Jumps are looked for before rebasing. Here, rounding in Wφ could pass for one.
-    return replace(rebased, structure=Structure(unique=problem.structure.unique, jumps=False))
+    # Hidden jumps are looked for before rebasing. Here, rounding in Wφ could pass for one.
+    unique, jumps = problem.structure.unique, bool(problem.structure.jumps)
+    return replace(rebased, structure=Structure(unique=unique, jumps=jumps))
 
 
 def _any_equation(
     function: Traced, basis: Array, row: list[Array], phi: Array
 ) -> tuple[Array, ...]:
-    """WᵀH(row, Wφ). The checkpoint keeps H from being factored, which would form XᵀDX first."""
-
-    def transformed(row: list[Array], phi: Array) -> tuple[Array, ...]:
-        value, *loss = function.inline(row, basis @ phi)
-        return value @ basis, *loss
-
-    return jax.checkpoint(transformed)(row, phi)
+    """WᵀH(row, Wφ). The barriers keep H from being factored, which would form XᵀDX first."""
+    row, phi = lax.optimization_barrier((row, phi))
+    value, *loss = function.inline(row, basis @ phi)
+    return lax.optimization_barrier(value @ basis), *loss
 
 
 def _least_squares(

@@ -50,6 +50,7 @@ class Problem:
     source: Source
     structure: Structure = field(default_factory=Structure)
     matrices: Matrices = static(Matrices.FULL)
+    noise: float = static(1.0)  # the rounding error of H, in multiples of the usual
 
     @property
     def size(self) -> int:
@@ -131,7 +132,7 @@ class Problem:
     @property
     def _eps(self) -> float:
         single = self.matrices is Matrices.SINGLE
-        return float(np.finfo(np.float32 if single else self.equation.dtype).eps)
+        return self.noise * float(np.finfo(np.float32 if single else self.equation.dtype).eps)
 
 
 @dataclass(frozen=True)

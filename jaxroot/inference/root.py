@@ -22,7 +22,7 @@ from jaxroot.core.jacobian import Jacobian
 from jaxroot.equations.equation import Means
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.jumps.slope import differentiable_with_support
-from jaxroot.equations.orthogonal import can_rebase, rebase
+from jaxroot.equations.orthogonal import can_rebase, in_basis, rebase
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup, set_up
@@ -209,10 +209,10 @@ def _measure(setup: Setup) -> Root:
     problem, theta = setup.problem, setup.theta
     root = plain = Root.at(problem, theta)
     refuse_nonfinite(setup, root.means)
-    if can_rebase(problem) and not root.jumps and surely(root.error > epsilon(theta) ** 0.55):
-        rebased, basis, full_rank = rebase(problem, theta)
+    if can_rebase(problem) and surely(root.error > epsilon(theta) ** 0.55):
+        _, basis, full_rank = rebase(replace(root.smooth, structure=problem.structure), theta)
         if full_rank:
-            basis = in_float64(basis)
+            rebased, basis = in_basis(problem, basis), in_float64(basis)
             phi = scipy.linalg.solve_triangular(basis, in_float64(theta)).astype(theta.dtype)
             root = Root.at(rebased, phi)._replace(reported=theta, basis=basis)
     insist(root.jacobian.full_rank, lambda: singular(setup, plain.means.jacobian))

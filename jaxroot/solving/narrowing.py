@@ -60,7 +60,7 @@ class Course:
 
     def survey(self, theta: Array, unit: Array) -> Survey:
         spread = survey(self.surveyed, theta, unit)
-        return spread._replace(n=spread.n * self.stride)
+        return spread._replace(n=spread.n * self.stride, size=spread.size * self.smooth.noise)
 
     def set_out(self, start: Array) -> Stage:
         outcome = run_method(self.method, self.smooth, start, self.limits._replace(tol=self.rough))

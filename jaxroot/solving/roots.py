@@ -42,7 +42,8 @@ def nearness(
     """
     (theta, value, _), jacobian = view.point, view.jacobian
     eps, d = epsilon(theta), theta.size
-    tally = in_blocks(_tally, view, start) if problem.diagonal else _tally(view, start)
+    given = view, start, problem.noise
+    tally = in_blocks(_tally, *given) if problem.diagonal else _tally(*given)
     near_rounding = tally.unknown + tally.far == 0
     if problem.deterministic:
         residual = xp.max(ratio(xp.abs(jacobian.newton(value)), _size(theta, start)))
@@ -77,12 +78,12 @@ class _Tally(NamedTuple):
     far: Array
 
 
-def _tally(view: View, start: Array) -> _Tally:
+def _tally(view: View, start: Array, noisier: float) -> _Tally:
     value, noise = view.point.value, rounding(view, start)
     error = xp.abs(value)
     rounded = error <= noise
     exact = rounded & (view.scatter.spread <= 4 * noise)
-    far = 0.25 / epsilon(view.point.theta) ** 0.5
+    far = max(0.25 / epsilon(view.point.theta) ** 0.5, 64 * noisier)
     states = exact, ~xp.isfinite(noise), ~rounded, ~(error <= 64 * noise), ~(error <= far * noise)
     square = view.scatter.length(value * ~exact) ** 2
     return _Tally(square, *(np.int32(0) + xp.count_nonzero(state) for state in states))

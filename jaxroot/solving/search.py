@@ -1,6 +1,7 @@
 """From any equation to smooth ones that a full-batch method can solve: stacks, starts and jumps."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from jaxroot.core.status import Status
 from jaxroot.equations import orthogonal
 from jaxroot.equations.base import Structure
 from jaxroot.equations.jumps.probing import jumping, switches_of
+from jaxroot.equations.jumps.slope import broadly_smoothed
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.lbfgs import LBFGS
@@ -56,7 +58,7 @@ def warm_up(problem: Problem, start: Array, limits: Limits) -> tuple[Array, Arra
         for function in problem.structure.starts:
             easier = replace(problem.with_function(function), structure=Structure())
             rough = limits._replace(tol=1e-3, max_steps=None)
-            outcome = run_method(_plainest(problem), easier, theta, rough)
+            outcome = _in_any_basis(_as_it_is, easier, theta, _plainest(problem), rough)
             theta, passes = outcome.theta, passes + outcome.passes
         return theta, passes
 
@@ -106,37 +108,45 @@ def _in_two_attempts(problem: Problem, start: Array, method: Method, limits: Lim
 
 
 def _attempt(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
-    search = _across_jumps if switches_of(problem.equation).steps else _smooth_root
-    return search(problem, start, method, limits)
+    search = _across_jumps if switches_of(problem.equation).steps else _as_it_is
+    return _in_any_basis(search, problem, start, method, limits)
 
 
-def _smooth_root(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
-    """A run; and if it fails for want of digits in A, another in an orthogonal basis.
+def _in_any_basis(
+    search: Callable[..., Outcome], problem: Problem, start: Array, method: Method, limits: Limits
+) -> Outcome:
+    """A search; and if it fails for want of digits in A, another in an orthogonal basis.
 
     Only the host tries again, since a second run would double the compiling of every traced solve.
     Least squares has its own way, in `run_method`.
     """
-    outcome = run_method(method, problem, start, limits)
+    outcome = search(problem, start, method, limits)
     suits = isinstance(method, Automatic | Newton) and problem.structure.regression is None
     lost = (outcome.status == Status.SINGULAR) | (outcome.status == Status.NO_ROOT)
     if not (suits and orthogonal.can_rebase(problem) and surely(lost)):
         return outcome
-    slope = problem.factor_jacobian(problem.measure(start, "jacobian").jacobian)
+    smooth = broadly_smoothed(problem, start)
+    slope = problem.factor_jacobian(smooth.measure(start, "jacobian").jacobian)
     if slope.condition < epsilon(start) ** -0.5:  # type: ignore[union-attr]
         return outcome
-    rebased, basis, usable = orthogonal.rebase(problem, start)
+    _, basis, usable = orthogonal.rebase(smooth, start)
     if not usable:
         return outcome
     # A watch would be shown φ for θ.
     unwatched = limits.spending(outcome.steps)._replace(watch=Watch())
-    found = run_method(Newton(), rebased, orthogonal.coordinates(basis, start), unwatched)
+    phi = orthogonal.coordinates(basis, start)
+    found = search(orthogonal.in_basis(problem, basis), phi, Newton(), unwatched)
     found = found._replace(theta=basis @ found.theta, choice=outcome.choice)
     return found.after(outcome.passes + 4, outcome.steps) if found.ok else outcome
 
 
+def _as_it_is(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
+    return run_method(method, problem, start, limits)
+
+
 def _across_jumps(problem: Problem, start: Array, method: Method, limits: Limits) -> Outcome:
     first = method if isinstance(method, FullBatch) else _plainest(problem)
-    plain = functools.partial(_smooth_root, problem, start, method, limits)
+    plain = functools.partial(run_method, method, problem, start, limits)
     jumps = jumping(problem, start)
     outcome = when(~jumps.any(), plain, Outcome.unmade(start))
     if surely(~jumps.any() & ~outcome.ok):  # a jump may have no size at the start

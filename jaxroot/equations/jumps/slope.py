@@ -1,6 +1,7 @@
 """The Jacobian of the mean of an H that jumps, which autodiff alone would miss."""
 
 import warnings
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -46,11 +47,16 @@ def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem
 
 def has_hidden_jump(problem: Problem, theta: Array) -> bool:
     """Whether H is found to jump, other than at the switches that can be smoothed."""
-    switches = switches_of(problem.equation)
-    if switches.hidden and switches.steps:
-        unit = survey(problem, theta, np.ones(sum(switches.sizes), theta.dtype)).mean
-        problem = smoothed(problem, unit, gaussian)
-    return switches.hidden and bool(jumps_anywhere(problem, theta))
+    is_suspect = switches_of(problem.equation).hidden
+    return is_suspect and bool(jumps_anywhere(broadly_smoothed(problem, theta), theta))
+
+
+def broadly_smoothed(problem: Problem, theta: Array) -> Problem:
+    """Each switch spread over its mean gap, so that most rows have a slope."""
+    if not (switches := switches_of(problem.equation)).steps:
+        return problem
+    unit = survey(problem, theta, np.ones(sum(switches.sizes), theta.dtype)).mean
+    return replace(smoothed(problem, unit, gaussian), structure=problem.structure)
 
 
 def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, Array]:
