@@ -148,3 +148,8 @@ def test_empty_columns_do_not_change_a_recursion():
     assert_allclose(
         fit.theta, iterate(model, data, start, SGD(0.1), 300, every=300).theta[0], atol=1e-12
     )
+
+
+def test_a_path_that_cannot_be_held_is_refused():
+    with pytest.raises(ValueError, match="Raise `every`"):
+        jaxroot.iterate(lambda t: -t, None, np.ones(10**6), jaxroot.FixedPoint(0.1), 10**9)

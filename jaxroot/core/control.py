@@ -236,4 +236,6 @@ def _as_numpy(leaf: object) -> object:
     is_number = isinstance(leaf, int | float) or (
         isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)  # a random key is none
     )
+    if isinstance(leaf, jax.Array):
+        leaf.block_until_ready()  # raises if memory ran out, where reading the buffer would abort
     return np.asarray(leaf)[()] if is_number else leaf

@@ -11,6 +11,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import Driver, known, loop, on_host
+from jaxroot.core.layout import Layout
 from jaxroot.core.programs import compiled, precisely
 from jaxroot.core.pytrees import static
 from jaxroot.equations.faults import find_bad_row
@@ -61,6 +62,7 @@ def iterate(
         raise ValueError(f"`every` is {every}, so none of the {steps} iterates would be kept.")
     setup = set_up(H, data, theta0)
     bound = check_method(method).bind(setup.layout)
+    _check_room(steps // every, setup.layout)
     with on_best_device(setup.given(bound), bound) as placed:
         problem, counts = placed.problem, {"kept": int(steps // every), "every": int(every)}
         path = enter(_path, problem, bound, setup.theta, **counts)
@@ -69,6 +71,13 @@ def iterate(
     if is_broken and (fault := find_bad_row(setup, setup.theta)) and fault.in_data:
         raise ValueError(fault.message)
     return Path(setup.layout.unflatten(path), np.arange(every, steps + 1, every), setup.names)
+
+
+def _check_room(kept: int, layout: Layout) -> None:
+    try:
+        np.empty((kept, layout.size), layout.dtype)
+    except MemoryError as error:
+        raise ValueError(f"{kept:,} iterates do not fit in memory. Raise `every`.") from error
 
 
 def _path(problem: Problem, method: Method, start: Array, *, kept: int, every: int) -> Array:

@@ -95,9 +95,9 @@ def narrow(
     def course(stride: int, limits: Limits) -> Course:
         surveyed = problem.thinned(stride) if stride > 1 else problem
         spread = survey(surveyed, start, np.ones(len(jumps), start.dtype))
-        widest, *tols = _first(spread._replace(n=spread.n * stride), jumps, limits.tol)
+        widest, rough, fine = _first(spread._replace(n=spread.n * stride), jumps, limits.tol)
         return Course(
-            with_bandwidths(smooth, widest), surveyed, method, limits, widest, *tols, stride
+            with_bandwidths(smooth, widest), surveyed, method, limits, widest, rough, fine, stride
         )
 
     if (stride := first_stride(problem)) > 1 and limits.max_steps is None:
