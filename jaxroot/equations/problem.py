@@ -26,7 +26,7 @@ EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "scatter"
 
 # A kernel is twice as fast as BLAS, which reads the rows again for each product. From so many
 # numbers on, that repays compiling one: for G alone, and for A and Σ.
-_KERNEL_REPAYS = 2**19, 2**23
+_KERNEL_REPAYS = 2**20, 2**23
 # From this many columns on BLAS gains more by forming only one triangle of A and Σ.
 _MANY_COLUMNS, _KERNEL_REPAYS_WIDER = 64, (2**23, math.inf)
 
