@@ -29,7 +29,7 @@ def peers(kind: str, X: np.ndarray, y: np.ndarray) -> dict[str, Callable]:
         from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
         def sklearn(solver: str, tol: float) -> np.ndarray:
-            options = {"solver": solver, "fit_intercept": False, "tol": tol, "max_iter": 300}
+            options = {"solver": solver, "fit_intercept": False, "tol": tol, "max_iter": 100}
             if kind == "poisson":
                 return PoissonRegressor(alpha=0, **options).fit(X, y).coef_
             weights = LogisticRegression(C=np.inf, **options).fit(X, y).coef_
