@@ -31,7 +31,7 @@ class Logistic(LinearModel):
 
     def recode(self, y: Array, whole: bool) -> PyTree:
         if self.classes:
-            y = _positions(y, self.classes)
+            y = positions(y, self.classes)
         if known(y) is None:
             # −1 beside 0 is a third class. It cannot be refused, so becomes a label that gives NaN.
             signed = whole and y.dtype.kind in "if"
@@ -62,7 +62,7 @@ class Logistic(LinearModel):
     def predict(self, theta: PyTree, X: Array, offset: Array = None) -> PyTree:
         """The likelier class for each row: 0 or 1, unless the model has `classes`."""
         positive = (self.linear_predictor(theta, X, offset) > 0).astype(int)
-        return _labels(positive, self.classes or (0, 1))
+        return labels_at(positive, self.classes or (0, 1))
 
 
 @settings
@@ -97,7 +97,7 @@ class Softmax(LinearModel):
         return value - pull, loss + len(self.classes) * drift**2 / 2
 
     def recode(self, y: Array, whole: bool) -> PyTree:
-        y = _positions(y, self.classes)
+        y = positions(y, self.classes)
         if whole and len(y) and known(y) is not None:
             counts = np.bincount(y, minlength=len(self.classes))
             if np.count_nonzero(counts) == 1:
@@ -118,7 +118,7 @@ class Softmax(LinearModel):
 
     def predict(self, theta: PyTree, X: Array, offset: Array = None) -> PyTree:
         """The likeliest class for each row of X."""
-        return _labels(jnp.argmax(self.predict_proba(theta, X, offset), axis=1), self.classes)
+        return labels_at(jnp.argmax(self.predict_proba(theta, X, offset), axis=1), self.classes)
 
     def _logits(self, eta: Array) -> Array:
         return jnp.pad(eta, [(0, 0)] * (eta.ndim - 1) + [(int(self.reference), 0)])
@@ -137,7 +137,7 @@ def logistic(
     >>> print(model.predict_proba(jaxroot.solve(model, (X, y)), X[:1]).round(6))
     [0.75]
     """
-    named = None if classes is None else _distinct(classes)
+    named = None if classes is None else distinct(classes)
     if named and len(named) != 2:
         raise ValueError(f"Logistic regression has two classes, not {len(named)}: use softmax.")
     return Logistic(named, l2=l2, intercept=bool(intercept))
@@ -156,7 +156,7 @@ def softmax(
     class as the reference. With `reference=False` it is (d, K), which needs a penalty `l2`. An
     offset has one value for each column of θ, or one for them all.
     """
-    named = _distinct(range(classes) if isinstance(classes, int | np.integer) else classes)
+    named = distinct(range(classes) if isinstance(classes, int | np.integer) else classes)
     model = Softmax(named, bool(reference), l2=l2, intercept=bool(intercept))
     if not reference and surely(l2 == 0):
         raise ValueError("With reference=False, θ is only determined if `l2` is positive.")
@@ -186,14 +186,14 @@ def _sign(y: Array, like: Array) -> Array:
     return jnp.where(y == 1, 1, jnp.where((y == 0) | (y == -1), -1, jnp.nan)).astype(like.dtype)
 
 
-def _distinct(classes: Any) -> tuple[Any, ...]:
+def distinct(classes: Any) -> tuple[Any, ...]:
     labels = tuple(label.item() if hasattr(label, "item") else label for label in classes)
     if isinstance(classes, str | set) or len(labels) < 2 or len(set(labels)) < len(labels):
         raise ValueError(f"`classes` must list two or more different labels, not {classes!r}.")
     return labels
 
 
-def _positions(y: Array, classes: tuple[Any, ...]) -> PyTree:
+def positions(y: Array, classes: tuple[Any, ...]) -> PyTree:
     """Each label's place among `classes`. Under jit an unknown one gets a place past the end."""
     if known(y) is None:
         matches = y[:, None] == jnp.asarray(classes)
@@ -223,7 +223,7 @@ def _refuse_missing(y: np.ndarray) -> None:
         raise RowError(f"y holds {y[missing.argmax()]}", missing.argmax(), ", not a label.")
 
 
-def _labels(places: Array, classes: tuple[Any, ...]) -> PyTree:
+def labels_at(places: Array, classes: tuple[Any, ...]) -> PyTree:
     if classes == tuple(range(len(classes))):
         return places
     return pick(np.asarray(classes), on_host(places))

@@ -1,6 +1,6 @@
 """Models that see a row only through a linear predictor η = offset + intercept + x·β."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -56,6 +56,9 @@ class LinearModel(Selectable):
         return self._penalised(row, theta, self.score(eta, row[1]), self.loss(eta, row[1]))
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
+        return self.checked_rows(rows, lambda y: self.recode(as_vector(y, "y"), whole))
+
+    def checked_rows(self, rows: PyTree, recode: Callable[[Array], Array]) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
             raise TypeError("A built-in model takes its data as (X, y) or (X, y, offset).")
         X, y, *offset = rows
@@ -63,8 +66,8 @@ class LinearModel(Selectable):
             raise ValueError(f"X must be a matrix, but has shape {X.shape}.")
         if isinstance(X, Coded):
             raise only_labels("X")
-        offset = [o if self.outputs and o.ndim == 2 else _vector(o, "The offset") for o in offset]
-        parts = [X, self.recode(_vector(y, "y"), whole), *offset]
+        offset = [o if self.outputs and o.ndim == 2 else as_vector(o, "The offset") for o in offset]
+        parts = [X, recode(y), *offset]
         return rows._make(parts) if hasattr(rows, "_make") else type(rows)(parts)
 
     def complete(self, row: PyTree, theta: PyTree) -> PyTree:
@@ -165,7 +168,7 @@ class LinearModel(Selectable):
             )
 
 
-def _vector(values: Array, what: str) -> PyTree:
+def as_vector(values: Array, what: str) -> PyTree:
     if scipy.sparse.issparse(values) or values.shape[1:] not in [(), (1,)]:
         raise ValueError(f"{what} must be one value for each row, but has shape {values.shape}.")
     return values if values.ndim == 1 else values.reshape(-1)

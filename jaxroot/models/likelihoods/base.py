@@ -1,0 +1,140 @@
+"""What the regressions with a log density share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.checks import RowError
+from jaxroot.core.control import as_numbers, known
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.equations.base import Structure
+from jaxroot.equations.density import Density
+from jaxroot.models.linear import LinearModel, as_vector
+
+
+@dataclass(frozen=True)
+class Parametric(Density):
+    """On data (X, y) or (X, y, offset). θ is a dict of "coef" and of the entries in `extras`.
+
+    A subclass gives `log_density`, and a `start`: an easier equation whose root is near its own.
+    """
+
+    linear: LinearModel  # for its predictor
+
+    # They sort after "coef", so follow it in a table.
+    extras: ClassVar[tuple[str, ...]] = ("scale",)
+
+    def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
+        raise NotImplementedError
+
+    def expected(self, eta: Array, theta: PyTree) -> Array:
+        """The mean of y."""
+        raise NotImplementedError
+
+    def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:
+        raise NotImplementedError
+
+    def recode(self, y: Array, whole: bool) -> Array:
+        """Check the responses, and return them as `log_density` wants them."""
+        return as_vector(y, "y")
+
+    def labels(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        """The names of the parameters that follow the coefficients."""
+        return self.extras
+
+    def shapes(self, row: PyTree) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(self.extras, ())
+
+    def logpdf(self, row: PyTree, theta: PyTree) -> Array:
+        return self.log_density(self.eta(row, theta), row[1], theta)
+
+    def eta(self, row: PyTree, theta: PyTree) -> Array:
+        return self.linear._eta(row, theta["coef"])
+
+    def mean(self, row: PyTree, theta: PyTree) -> Array:
+        """The mean of y in one row, whose own y is not read."""
+        return self.expected(self.eta(row, theta), theta)
+
+    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+        """η for each row of X. `theta` may be a `Solution`."""
+        if isinstance(theta, Estimate):
+            names = getattr(theta, "names", ())
+            self.linear._check_columns(names[: theta.theta["coef"].size], X)
+        return self.linear.linear_predictor(values_of(theta)["coef"], X, offset)
+
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+        """The mean of y for each row of X."""
+        return self.expected(self.linear_predictor(theta, X, offset), values_of(theta))
+
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
+        return self.linear.checked_rows(rows, lambda y: self.recode(y, whole))
+
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
+        coef, shapes = self.linear.complete(row, None), self.shapes(row)
+        if theta is None:
+            return {"coef": coef} | {name: np.zeros(shape) for name, shape in shapes.items()}
+        if isinstance(theta, Mapping) and set(theta) == {"coef", *shapes}:
+            extras = {name: as_numbers(theta[name]) for name in shapes}
+            if {name: value.shape for name, value in extras.items()} == shapes:
+                return {"coef": self.linear.complete(row, theta["coef"])} | extras
+        raise ValueError(f"θ must be a dict with the shapes { ({'coef': coef.shape} | shapes) }.")
+
+    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        return (*self.linear.names(row, columns), *self.labels(row, columns))
+
+    def structure(self, layout: Layout) -> Structure:
+        def flat(model: Parametric, row: PyTree, theta: PyTree) -> tuple[Array, ...]:
+            value, loss = model.start(row, theta)
+            value = layout.flatten_equations(value)
+            return (value,) if loss is None else (value, loss.astype(layout.dtype))
+
+        return Structure((Partial(flat, self),))
+
+    def least_squares(self, row: PyTree, theta: PyTree, target: Array) -> tuple[Array, Array]:
+        """For a `start`: the equation that regresses `target` on x, and its residual."""
+        residual = target - self.eta(row, theta)
+        return self.linear._penalised(row, theta["coef"], residual, None)[0], residual
+
+
+def values_of(theta: PyTree) -> PyTree:
+    return theta.theta if isinstance(theta, Estimate) else theta
+
+
+def checked(values: Array, allows: PyTree, rule: str, what: str = "y") -> Array:
+    """Refuse the first value that `allows` does not. A traced one can only spoil the sum."""
+    if known(values) is None:
+        return jnp.where(allows(values), values, jnp.nan)
+    if values.dtype.kind in "biuf":  # text and NaN are refused later, as they are for any H
+        numbers = np.asarray(values)
+        if (bad := np.flatnonzero(~allows(numbers) & np.isfinite(numbers))).size:
+            raise RowError(f"{rule}, but {what} is {numbers[bad[0]]}", bad[0], ".")
+    return values
+
+
+def is_all_seen(y: Array, whole: bool) -> bool:
+    """Whether these are all the responses, as numbers that can be looked at."""
+    return whole and known(y) is not None and y.dtype.kind in "biuf"
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log B(a, b), by Stirling's series at a + 8 and b + 8.
+
+    A sum of three log Γ loses every digit of its slope when a or b is large, as 1/α can be.
+    """
+
+    def remainder(z: Array) -> Array:
+        terms = [-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12]
+        return jax.tree.reduce(lambda total, term: total * (1 / z) ** 2 + term, terms) / z
+
+    A, B, j = a + 8, b + 8, jnp.arange(8, dtype=jnp.result_type(a, b))
+    shift = jnp.log((a + b + 2 * j) / (a + j) * ((a + b + 2 * j + 1) / (b + j))).sum()
+    leading = (0.5 - A) * jnp.log1p(B / A) + (0.5 - B) * jnp.log1p(A / B)
+    series = remainder(A) + remainder(B) - remainder(A + B)
+    # The shift's ratios hide two negative arguments, which are outside the model.
+    return leading - jnp.log((A + B) / (2 * np.pi)) / 2 + series + shift + 0 * jnp.log(b)
