@@ -24,6 +24,7 @@ from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.jumps.slope import differentiable_with_support
 from jaxroot.equations.orthogonal import can_rebase, rebase
 from jaxroot.equations.parameters import listed
+from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.solving.drivers import enter
@@ -31,7 +32,7 @@ from jaxroot.solving.messages import explain
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.roots import Check, centred_residual, is_reached, judge, margin, rounding
 from jaxroot.solving.search import default_method, find_root
-from jaxroot.solving.solution import Solution
+from jaxroot.solving.solution import Resting, Solution
 from jaxroot.solving.verdict import flat_directions
 
 # The largest residual accepted. Stochastic methods stop at 1, by a rougher Σ.
@@ -117,12 +118,34 @@ def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tu
         raise TypeError("`theta` must be the root: pass what `solve` returned.")
     if data is None:
         raise ValueError("With no data there is no sampling error to estimate.")
+    if reason := why_no_errors(H, theta):
+        raise ValueError(reason)
     solved = theta.ok if isinstance(theta, Solution) else True
     if known(solved) is not None and np.ndim(solved):
         raise ValueError("This is a batch of solutions. Make the call inside jax.vmap too.")
     if not possibly(solved):
         raise ValueError(f"The solve failed, so its θ is not a root. {theta.message}")
     return set_up(H, data, theta, mesh), solved
+
+
+def why_no_errors(H: Any, theta: PyTree) -> str | None:
+    """The reason, with what to do instead, if θ is not a root but rests at a corner."""
+    solution = getattr(theta, "solution", theta)
+    resting = solution._resting if isinstance(solution, Solution) else Resting()
+    if resting.penalised or split_l1(H)[1]:
+        return (
+            "An `l1` penalty chose and shrank these coefficients, so ordinary standard errors, "
+            "intervals and tests do not hold for them. Choose the columns on one part of the rows; "
+            "then fit those columns without `l1` on the other part, and take the errors from that."
+        )
+    if not resting.at_bounds:
+        return None
+    blame = np.bincount(resting.at_bounds, minlength=len(solution.names)).astype(float)
+    return (
+        f"The solution lies on a bound for {listed(solution.names, blame)}. An estimate is not "
+        "normal there, so ordinary standard errors do not hold, for it or for those that depend on "
+        "it. If that value is known, write it into H and solve for the rest; if not, widen `bounds`."
+    )
 
 
 def examine(setup: Setup) -> Root:

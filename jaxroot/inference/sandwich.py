@@ -48,7 +48,8 @@ def sandwich(
     """Standard errors for a root of the mean of `H(row, θ)`, from A⁻¹ΣA⁻ᵀ/n.
 
     A θ that is not near an isolated root of this data is refused with a `ValueError`. Under `jit`
-    or `vmap` its covariance is NaN instead.
+    or `vmap` its covariance is NaN instead. A `Solution` that lies on one of its `bounds`, or that
+    an `l1` penalty chose, is refused too.
 
     Args:
         H: The equation or model that was solved.

@@ -125,12 +125,12 @@ class Softmax(LinearModel):
 
 
 def logistic(
-    l2: float = 0.0, intercept: bool = False, *, classes: Sequence[Any] | None = None
+    l2: float = 0.0, intercept: bool = False, *, classes: Sequence[Any] | None = None, l1: float = 0.0
 ) -> Logistic:
     """Logistic regression on data (X, y) or (X, y, offset).
 
-    Labels are 0 and 1, or −1 and +1, or else the two `classes`, negative first. `l2` adds
-    (l2/2)·‖θ‖² to the mean loss. An `intercept` comes first in θ and is not penalised.
+    Labels are 0 and 1, or −1 and +1, or else the two `classes`, negative first. `l1`, `l2` and
+    `intercept` are as in `least_squares`.
 
     >>> X, y = np.ones((4, 1)), np.array([0, 1, 1, 1])
     >>> model = jaxroot.models.logistic()
@@ -140,7 +140,7 @@ def logistic(
     named = None if classes is None else distinct(classes)
     if named and len(named) != 2:
         raise ValueError(f"Logistic regression has two classes, not {len(named)}: use softmax.")
-    return Logistic(named, l2=l2, intercept=bool(intercept))
+    return Logistic(named, l1=l1, l2=l2, intercept=bool(intercept))
 
 
 def softmax(
@@ -149,6 +149,7 @@ def softmax(
     intercept: bool = False,
     *,
     reference: bool = True,
+    l1: float = 0.0,
 ) -> Softmax:
     """Multinomial logistic regression on data (X, y) or (X, y, offset).
 
@@ -157,9 +158,9 @@ def softmax(
     offset has one value for each column of θ, or one for them all.
     """
     named = distinct(range(classes) if isinstance(classes, int | np.integer) else classes)
-    model = Softmax(named, bool(reference), l2=l2, intercept=bool(intercept))
-    if not reference and surely(l2 == 0):
-        raise ValueError("With reference=False, θ is only determined if `l2` is positive.")
+    model = Softmax(named, bool(reference), l1=l1, l2=l2, intercept=bool(intercept))
+    if not reference and surely(l2 == 0) and not l1:
+        raise ValueError("With reference=False, θ is only determined if `l2` or `l1` is positive.")
     return model
 
 

@@ -101,7 +101,7 @@ class GLM(LinearModel):
         if self.family is families.Gaussian:
             return self.link == "identity"
         if self.family is families.Binomial:
-            return True
+            return self.link not in ("log", "identity")
         return self.link == "log" and self.family is not families.Steep
 
     def _flat(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
@@ -127,19 +127,21 @@ def glm(
     intercept: bool = False,
     alpha: float | None = None,
     power: float | None = None,
+    l1: float = 0.0,
 ) -> GLM:
     """A generalised linear model on data (X, y) or (X, y, offset).
 
     Args:
         family: "gaussian", "binomial", "poisson", "negative_binomial", "gamma",
             "inverse_gaussian" or "tweedie".
-        link: For the binomial "logit", "probit" or "cloglog"; otherwise "identity", "log", "sqrt",
-            "inverse" or "inverse_squared". By default the canonical link, or "log" for the
-            negative binomial and Tweedie.
+        link: For the binomial "logit", "probit", "cloglog", "log" or "identity"; otherwise
+            "identity", "log", "sqrt", "inverse" or "inverse_squared". By default the canonical
+            link, or "log" for the negative binomial and Tweedie.
         l2: Adds (l2/2)·‖θ‖² to the mean loss, which is half the mean deviance.
         intercept: Whether θ starts with an intercept, which is not penalised.
         alpha: The negative binomial's variance is μ + alpha·μ².
         power: The Tweedie variance is proportional to μ to this power: 0, or at least 1.
+        l1: Adds l1·‖θ‖₁ to the mean loss.
 
     >>> X, y = np.ones((3, 1)), np.array([1.0, 2.0, 9.0])
     >>> model = jaxroot.models.glm("gamma", link="log")
@@ -161,15 +163,15 @@ def glm(
         raise ValueError(
             f"The {family} family has the links {', '.join(kind.links)}: not {link!r}."
         )
-    return GLM(kind, link, shape, l2=l2, intercept=bool(intercept))
+    return GLM(kind, link, shape, l1=l1, l2=l2, intercept=bool(intercept))
 
 
-def poisson(l2: float = 0.0, intercept: bool = False) -> GLM:
+def poisson(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) -> GLM:
     """Poisson regression with a log link, on data (X, y) or (X, y, log of exposure).
 
-    `l2` adds (l2/2)·‖θ‖² to the mean loss. An `intercept` comes first in θ and is not penalised.
+    `l1`, `l2` and `intercept` are as in `least_squares`.
     """
-    return glm("poisson", l2=l2, intercept=intercept)
+    return glm("poisson", l1=l1, l2=l2, intercept=intercept)
 
 
 class _QuasiPoisson(families.Poisson):

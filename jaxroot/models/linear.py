@@ -1,7 +1,7 @@
 """Models that see a row only through a linear predictor η = offset + intercept + x·β."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import jax
@@ -16,14 +16,14 @@ from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.data.frames import Coded, check_same_index, column_names, only_labels
 from jaxroot.data.table import as_array, is_typed_out
-from jaxroot.equations.base import Structure
+from jaxroot.equations.base import Model, Structure
 from jaxroot.equations.parameters import Names
-from jaxroot.equations.parts import Selectable
+from jaxroot.equations.penalty import Shrinkable
 
 
 @dataclass(frozen=True)
-class LinearModel(Selectable):
-    """The mean of `loss(η, y)` plus (l2/2)·‖β‖², on data (X, y) or (X, y, offset).
+class LinearModel(Shrinkable):
+    """The mean of `loss(η, y)` plus (l2/2)·‖β‖² + l1·‖β‖₁, on data (X, y) or (X, y, offset).
 
     A subclass gives `score` = −∂loss/∂η and `loss`, and may check its responses in `recode`.
     """
@@ -31,8 +31,17 @@ class LinearModel(Selectable):
     _: KW_ONLY
     l2: Array = 0.0
     intercept: bool = static(False)
+    l1: float = static(0.0)
+
+    def __setstate__(self, state: dict[str, PyTree]) -> None:
+        vars(self).update({"l1": 0.0} | state)  # which version 0.1.0 did not have
 
     def __post_init__(self) -> None:
+        if known(self.l1) is None and self.l1 is not None:
+            raise TypeError("`l1` cannot be traced by jit, vmap or grad. For many, use lasso_path.")
+        if not (np.ndim(self.l1) == 0 and np.isreal(self.l1) and 0 <= self.l1 < np.inf):
+            raise ValueError(f"`l1` must be one finite number that is not negative, not {self.l1}.")
+        object.__setattr__(self, "l1", float(self.l1))
         if (l2 := known(self.l2)) is not None and not (np.ndim(l2) == 0 and 0 <= l2 < np.inf):
             raise ValueError(f"`l2` must be one finite number that is not negative, not {self.l2}.")
 
@@ -84,6 +93,12 @@ class LinearModel(Selectable):
         )
         return Names((("", (("intercept",), *outputs)),) * self.intercept + (slopes,))
 
+    def without_l1(self) -> Model:
+        return replace(self, l1=0.0)
+
+    def slopes(self, layout: Layout) -> slice:
+        return slice(self.intercept * len(self.outputs or [0]), None)
+
     def has_unique_root(self) -> bool:
         return surely(self.l2 > 0)
 
@@ -119,6 +134,11 @@ class LinearModel(Selectable):
     def _penalised(
         self, row: PyTree, theta: Array, score: Array, loss: Array | None
     ) -> tuple[Array, Array | None]:
+        if self.l1:
+            raise ValueError(
+                "A model with `l1` has no smooth equation, so works only when it is passed to "
+                "`solve` by itself. Choose columns with it there, and use them here without `l1`."
+            )
         x, beta = jnp.atleast_1d(row[0]).astype(theta.dtype), theta[int(self.intercept) :]
         value = (jnp.outer(x, score) if self.outputs else x * score) - self.l2 * beta
         value = jnp.concatenate([score[None], value]) if self.intercept else value

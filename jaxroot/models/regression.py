@@ -44,14 +44,15 @@ class LeastSquares(LinearModel):
         return jnp.pad(x, pad, constant_values=1), y - sum(offset), penalties
 
 
-def least_squares(l2: float = 0.0, intercept: bool = False) -> LeastSquares:
+def least_squares(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) -> LeastSquares:
     """Linear regression on data (X, y) or (X, y, offset), with the loss (y − x·θ)²/2.
 
-    `l2` adds (l2/2)·‖θ‖² to the mean loss. An `intercept` comes first in θ and is not penalised.
+    The penalties add (l2/2)·‖θ‖² + l1·‖θ‖₁ to the mean loss. An `intercept` comes first in θ and is
+    not penalised.
 
     >>> X, y = np.array([[0.0], [1.0], [2.0]]), np.array([1.0, 3.0, 5.0])
     >>> model = jaxroot.models.least_squares(intercept=True)
     >>> print(model.predict(jaxroot.solve(model, (X, y)), np.array([[3.0]])).round(6))
     [7.]
     """
-    return LeastSquares(l2=l2, intercept=bool(intercept))
+    return LeastSquares(l1=l1, l2=l2, intercept=bool(intercept))

@@ -14,7 +14,7 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Model, Structure
-from jaxroot.equations.parts import Selectable
+from jaxroot.equations.penalty import Shrinkable
 from jaxroot.models.linear import LinearModel
 
 _HUBER = 1.345
@@ -77,11 +77,21 @@ class Tukey(Huber):
 
 @settings
 @dataclass(frozen=True)
-class WithScale(Selectable):
+class WithScale(Shrinkable):
     """θ is {"coef": β, "scale": σ}, so the standard errors allow for σ being estimated."""
 
     model: Huber
     rule: str = static("mad")
+
+    @property
+    def l1(self) -> float:  # type: ignore[override]
+        return self.model.l1
+
+    def without_l1(self) -> Model:
+        return replace(self, model=replace(self.model, l1=0.0))
+
+    def slopes(self, layout: Layout) -> slice:
+        return slice(int(self.model.intercept), -1)
 
     def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
         beta, scale = theta["coef"], _positive(theta["scale"])
@@ -149,35 +159,35 @@ class WithScale(Selectable):
 
 
 def huber(
-    k: float = _HUBER, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False
+    k: float = _HUBER, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0
 ) -> PyTree:
     """Huber's regression on data (X, y) or (X, y, offset): residuals are clipped at ±k·scale.
 
     `scale` is a known number, and then θ is a vector. Or it is estimated, and θ is a dict of
     "coef" and "scale": by "mad", the median absolute residual over 0.6745, or by "huber", his
-    second proposal. `l2` and `intercept` are as in `least_squares`.
+    second proposal. `l1`, `l2` and `intercept` are as in `least_squares`.
     """
-    return _robust(Huber, k, scale, l2, intercept)
+    return _robust(Huber, k, scale, l1, l2, intercept)
 
 
 def tukey(
-    k: float = 4.685, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False
+    k: float = 4.685, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0
 ) -> PyTree:
     """Tukey's biweight regression, which ignores residuals beyond ±k·scale. See `huber`.
 
     It has many roots. With no theta0, the search starts from Huber's estimate.
     """
-    return _robust(Tukey, k, scale, l2, intercept)
+    return _robust(Tukey, k, scale, l1, l2, intercept)
 
 
-def _robust(kind: type[Huber], k: float, scale: Array, l2: float, intercept: bool) -> Model:
+def _robust(kind: type[Huber], k: float, scale: Array, l1: float, l2: float, intercept: bool) -> Model:
     check_positive(k, "k")
     if scale is None or isinstance(scale, str):
         if scale not in ("mad", "huber"):
             raise ValueError(f'`scale` must be a positive number, "mad" or "huber", not {scale!r}.')
-        return WithScale(kind(k, l2=l2, intercept=bool(intercept)), scale)
+        return WithScale(kind(k, l1=l1, l2=l2, intercept=bool(intercept)), scale)
     check_positive(scale, "scale")
-    return kind(k, scale, l2=l2, intercept=bool(intercept))
+    return kind(k, scale, l1=l1, l2=l2, intercept=bool(intercept))
 
 
 def _positive(scale: Array) -> Array:

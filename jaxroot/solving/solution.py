@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +19,13 @@ from jaxroot.solving.status import CHOICES, Intervals
 from jaxroot.solving.stochastic.intervals import offered, random_scaling_quantile
 
 _SHOWN = 12
+
+
+class Resting(NamedTuple):
+    """Why a θ may be optimal without being a root."""
+
+    at_bounds: tuple[int, ...] = ()  # flat places
+    penalised: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -45,6 +53,7 @@ class Solution(Estimate):
     names: Sequence[str] = static()
     _method: str = static()
     _detail: str = static("")
+    _resting: Resting = static(Resting())
 
     @property
     def status(self) -> PyTree:
@@ -53,8 +62,13 @@ class Solution(Estimate):
 
     @property
     def ok(self) -> PyTree:
-        """Whether `theta` is a checked root."""
+        """Whether `theta` is a checked root; under `bounds` or `l1`, a checked optimum."""
         return self.status == Status.CONVERGED
+
+    @property
+    def at_bounds(self) -> tuple[str, ...]:
+        """The names of the parameters that lie on one of their `bounds`."""
+        return tuple(self.names[place] for place in self._resting.at_bounds)
 
     @property
     def method(self) -> str:
@@ -112,7 +126,7 @@ class Solution(Estimate):
                 Intervals(*map(notes.get, Intervals._fields)) if "single_pass" in notes else None
             )
             state |= {"_intervals": offered, "_choice": notes.get("method", np.int32(-1))}
-        vars(self).update(state)
+        vars(self).update({"_resting": Resting()} | state)
 
     def _offered(self, name: str) -> Array:
         return offered(
@@ -146,6 +160,9 @@ class Solution(Estimate):
                 for name, value in zip(names, values, strict=False)
             ),
         ]
+        for place in self._resting.at_bounds[:_SHOWN]:
+            if place < _SHOWN:
+                lines[1 + place] += "  (at a bound)"
         if len(values) > _SHOWN:
             lines.append(f"  … and {len(values) - _SHOWN:,} more")
         return "\n".join([*lines, self._detail]).rstrip()

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxroot.core.control import Driver
 from jaxroot.core.programs import precisely
 from jaxroot.core.status import Status
 from jaxroot.data.sampler import Draws
+from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.equations.subspace import Subspace
@@ -22,6 +24,7 @@ from jaxroot.methods.base import Method
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import Stochastic
+from jaxroot.solving.constrained.method import ActiveSet, constrained, find_optimum, resting
 from jaxroot.solving.drivers import enter
 from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
@@ -34,6 +37,13 @@ from jaxroot.solving.stochastic.epochs import solve_in_epochs
 from jaxroot.solving.stochastic.single_pass import solve_in_one_pass
 
 _UNWATCHED = Watch()
+# The first kind that a method is of decides how it is run.
+_SEARCHES: dict[type, Callable[..., Outcome]] = {
+    OnePass: solve_in_one_pass,
+    Stochastic: solve_in_epochs,
+    ActiveSet: find_optimum,
+    Method: find_root,
+}
 
 
 @precisely
@@ -48,6 +58,7 @@ def solve(
     throw: bool = True,
     mesh: Mesh | None = None,
     progress: bool | None = None,
+    bounds: tuple[PyTree, PyTree] | None = None,
 ) -> Solution:
     """Find the θ at which the mean of `H(row, θ)` over the rows is zero, and check it.
 
@@ -66,6 +77,8 @@ def solve(
         throw: Whether a failure raises `SolveError`, rather than being returned.
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
         progress: Whether to show a progress bar; by default, only when interactive and slow.
+        bounds: (lower, upper), each like θ, a number or None. A parameter whose equation pulls it
+            beyond a bound stays at that bound, and the other equations are solved.
 
     >>> fit = jaxroot.solve(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 0.0)
     >>> print(fit.theta, fit.status)
@@ -73,7 +86,9 @@ def solve(
     """
     check_positive(tol, "tol")
     check_limit(max_steps, "max_steps", least=0)
+    H, l1 = split_l1(H)
     setup = set_up(H, data, theta0, mesh)
+    method = constrained(setup, method, bounds, l1)
     method = _default_method(setup.problem) if method is None else check_method(method)
     bound = method.bind(setup.layout)
     setup = setup.given(bound, tol, max_steps)
@@ -137,11 +152,8 @@ def _find(
     watch: Watch = _UNWATCHED,
 ) -> Outcome:
     limits = Limits(tol, max_steps, watch)
-    if isinstance(method, OnePass):
-        return solve_in_one_pass(problem, start, method, limits)
-    if isinstance(method, Stochastic):
-        return solve_in_epochs(problem, start, method, limits)
-    return find_root(problem, start, method, limits)
+    search = next(search for kind, search in _SEARCHES.items() if isinstance(method, kind))
+    return search(problem, start, method, limits)
 
 
 def _default_method(problem: Problem) -> Method:
@@ -163,6 +175,7 @@ def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
         outcome.choice,
         setup.names,
         method.name,
+        _resting=resting(method, outcome.theta),
     )
 
 

@@ -1,0 +1,157 @@
+"""Newton's method among corners. Each step stays in a box in which the penalty is linear."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxroot.core.floats import all_finite, or_one
+from jaxroot.core.jacobian import DiagonalJacobian
+from jaxroot.core.scatter import Scatter
+from jaxroot.core.status import Status
+from jaxroot.methods.base import Point, View
+from jaxroot.methods.search import Line
+from jaxroot.solving.constrained.curvature import Curvature, Formed, step_within
+from jaxroot.solving.constrained.objectives import Objective
+from jaxroot.solving.constrained.region import Region
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.roots import Nearness, nearness
+from jaxroot.solving.status import Outcome, no_history, recorded
+
+MAX_STEPS = 500
+_PATIENCE = 3  # steps without progress, near the level of rounding
+_SLOW = 0.5  # if a step leaves this share of the residual, an old A is formed again
+
+
+def descend(
+    objective: Objective, region: Region, point: Point, limits: Limits
+) -> tuple[Point, Outcome]:
+    """From `point` until nothing pulls. The outcome's passes are all of the objective's so far."""
+    start, history, dtype = point.theta, no_history(), objective.problem.equation.dtype
+    budget = MAX_STEPS if limits.max_steps is None else limits.max_steps
+    steps, stalls, damping, best, last = 0, 0, 0.0, np.inf, np.inf
+    if objective.formed_at is None:
+        objective.form(point)
+
+    def ending(status: Status, residual: float, blame: np.ndarray) -> tuple[Point, Outcome]:
+        counts = dtype.type(residual), np.int32(steps), np.float32(objective.passes)
+        return point, Outcome(point.theta.astype(dtype), np.int32(status), *counts, history, blame)
+
+    while True:
+        if not all_finite(point.value):
+            return ending(Status.NONFINITE, np.inf, 1.0 * ~np.isfinite(point.value))
+        free, pull = _free(region, point, objective.n)
+        if not len(free):
+            return ending(Status.CONVERGED, 0, np.zeros(len(start)))
+        B, scatter = objective.local(point, free)
+        near = _how_near(objective, B, scatter, point.theta[free], pull, start[free], limits.tol)
+        history = recorded(history, objective.passes, near.residual)
+        limits.watch.update(point.theta, steps, objective.passes, near.residual, objective.n)
+        stalls = stalls + 1 if near.near_rounding and near.residual >= best else 0
+        best, is_stuck = min(best, near.residual) if near.near_rounding else np.inf, damping > 1e6
+        is_settled = near.near_rounding and (is_stuck or stalls >= _PATIENCE)
+        if near.within_tol or near.at_rounding or is_settled:
+            return ending(Status.CONVERGED, near.residual, np.zeros(len(start)))
+
+        variances = scatter if scatter.ndim == 1 else scatter.diagonal()
+        if is_stuck or steps >= budget or not all_finite(B.diagonal):
+            blame, status = np.zeros(len(start)), Status.NO_ROOT if is_stuck else Status.MAX_STEPS
+            blame[free] = np.abs(pull) / or_one(np.sqrt(variances)) + 0 * B.diagonal
+            return ending(status if all_finite(B.diagonal) else Status.NONFINITE, near.residual, blame)
+        if objective.formed_at is not point and (damping or _SLOW * last < near.residual):
+            objective.form(point)
+            continue
+
+        # A trace of ridge gives a singular B a step, which runs along its flat ways to a wall.
+        sizes = or_one(np.where(B.diagonal == 0, variances, np.abs(B.diagonal)))
+        ridge = (damping + np.finfo(dtype).eps ** 0.8 + (0 if isinstance(B, Formed) else DAMP * min(1, near.residual))) * sizes
+        cell, theta = region.part(free).cell(point.theta[free], pull), point.theta[free]
+        step = step_within(B, pull, cell.lower - theta, cell.upper - theta, ridge)
+        # Where G is no gradient, or climbs, the search looks for the change that B promised.
+        is_downhill = (B.symmetric or damping > 0) and step @ pull > 0
+        promise = None if is_downhill or point.loss is not None else B.times(step) / sizes
+        if (found := _search(objective, point, free, cell, step, promise, sizes)) is None:
+            damping = max(100 * damping, 1e-2)
+            continue
+        objective.moved(point, found)
+        point, steps, last = found, steps + 1, near.residual
+        damping = damping / 100 * (damping > 1e-2)
+
+
+DAMP = 1e-2
+
+
+def _free(region: Region, point: Point, n: float) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the parameters that may move, and the pull on each."""
+    theta, value, _ = point
+    places = np.flatnonzero((theta != 0) | (np.abs(value) >= region.l1))
+    own = region.part(places)
+    pull, held = own.pull(theta[places], value[places]), own.at_corner(theta[places])
+    # A lasso keeps at most n columns, so far more than it has are not let in at once.
+    urges = np.where(held & (own.l1 > 0), np.abs(pull), 0)
+    if np.count_nonzero(urges) > (most := int(max(10, n / 20, np.count_nonzero(~held)))):
+        pull[(urges > 0) & (urges < np.partition(urges, -most)[-most])] = 0
+    return places[free := ~held | (pull != 0)], pull[free]
+
+
+class _Slope(NamedTuple):
+    """As much of a `Jacobian` as measuring a residual needs."""
+
+    B: Formed
+    full_rank: np.bool_ = np.False_
+
+    def bound(self, size: np.ndarray) -> np.ndarray:
+        return np.abs(self.B.matrix) @ size
+
+    def newton(self, value: np.ndarray) -> np.ndarray:
+        return self.B.solve(np.ones(len(value), bool), value, 1e-15 * np.abs(self.B.diagonal))
+
+
+def _how_near(
+    objective: Objective,
+    B: Curvature,
+    scatter: np.ndarray,
+    theta: np.ndarray,
+    pull: np.ndarray,
+    start: np.ndarray,
+    tol: float | None,
+) -> Nearness:
+    """The test of a root, with the pull in place of G."""
+    problem, dtype = objective.problem, objective.problem.equation.dtype
+    slope = _Slope(B) if scatter.ndim == 2 else DiagonalJacobian.of(-B.diagonal)  # type: ignore[arg-type]
+    ruler = Scatter.of(scatter, float(np.finfo(dtype).eps))
+    view = View(Point(theta.astype(dtype), pull, None), slope, ruler, np.int32(0))
+    return nearness(problem, view, objective.n, start, tol)
+
+
+def _search(
+    objective: Objective,
+    point: Point,
+    free: np.ndarray,
+    cell: Region,
+    step: np.ndarray,
+    promise: np.ndarray | None,
+    sizes: np.ndarray,
+) -> Point | None:
+    """A better point along `step`, no further than the first wall."""
+    if not step.any() or not all_finite(step):
+        return None
+    theta, dtype = point.theta[free], objective.problem.equation.dtype
+    wall = np.where(step > 0, cell.upper, cell.lower)
+    room = np.where(step == 0, np.inf, (wall - theta) / step)
+    level = cell.l1 if promise is None else point.value[free] - promise * sizes
+
+    def on_cell(point: Point) -> Point:
+        own = point.theta[free]
+        loss = None if point.loss is None else dtype.type(point.loss + cell.l1 @ own)
+        return Point(own, point.value[free] - level, loss)
+
+    origin, line = on_cell(point), Line.along(step, step if promise is None else promise)
+    while True:
+        length, whole = min(line.step, room.min()), point.theta.copy()
+        whole[free] = np.where(room <= length, wall, cell.clip(theta + length * step)).astype(dtype)
+        trial = objective.at(whole)
+        line, accept, failed = line._replace(step=length).judge(origin, on_cell(trial))
+        if accept or line.short == room.min():
+            return trial
+        if failed:
+            return None

@@ -1,0 +1,241 @@
+"""Fits for many l1 penalties, each from the one before, and cross-validation among them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import scipy
+from jax.sharding import Mesh
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.checks import check_count, check_positive
+from jaxroot.core.layout import Layout
+from jaxroot.core.programs import precisely
+from jaxroot.data.memory import Arrays, table_of
+from jaxroot.data.source import Rows
+from jaxroot.equations.jumps.probing import jumping, switches_of
+from jaxroot.equations.penalty import Shrinkable, split_l1
+from jaxroot.equations.problem import Problem
+from jaxroot.equations.setup import Setup, set_up
+from jaxroot.methods.base import Point
+from jaxroot.solving.constrained.descent import descend
+from jaxroot.solving.constrained.method import constrained
+from jaxroot.solving.constrained.objectives import Objective, objective_for
+from jaxroot.solving.constrained.region import Region
+from jaxroot.solving.drivers import enter
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.search import warm_up
+from jaxroot.solving.solution import SolveError
+from jaxroot.solving.solve import report
+from jaxroot.solving.status import Outcome
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LassoPath:
+    """Checked fits, from the largest penalty to the smallest. `path[k]` is the θ of one.
+
+    Attributes:
+        l1: The penalties.
+        thetas: A SciPy sparse array with a flat θ in each row.
+        kept: How many penalised parameters are not zero in each fit.
+        loss: With `folds`, the mean loss on held-out rows for each penalty.
+        stderr: The standard error of that loss, from its spread over the folds.
+        names: The parameters' names.
+    """
+
+    l1: np.ndarray
+    thetas: Any
+    kept: np.ndarray
+    names: Sequence[str]
+    _layout: Layout = field()
+    loss: Array = None
+    stderr: Array = None
+
+    def __len__(self) -> int:
+        return len(self.l1)
+
+    def __getitem__(self, index: int) -> PyTree:
+        return self._layout.unflatten(self.thetas[[range(len(self))[index]]].toarray()[0])
+
+    @property
+    def best(self) -> int:
+        """The place of the least held-out loss."""
+        if self.loss is None:
+            raise ValueError("To choose a penalty, cross-validate: pass `folds=5` to lasso_path.")
+        return int(np.argmin(self.loss))
+
+    @property
+    def simplest(self) -> int:
+        """The place of the largest penalty whose loss is within a standard error of the least."""
+        best = self.best
+        return int(np.argmax(self.loss <= self.loss[best] + self.stderr[best]))
+
+    def __repr__(self) -> str:
+        text = (
+            f"LassoPath of {len(self)} penalties from {self.l1[0]:.3g} to {self.l1[-1]:.3g}, which "
+            f"keep from {self.kept[0]:,} to {self.kept[-1]:,} slopes."
+        )
+        if self.loss is None:
+            return text
+        return f"{text} The best, {self.l1[self.best]:.3g}, keeps {self.kept[self.best]:,}."
+
+
+@precisely
+def lasso_path(
+    model: Any,
+    data: PyTree,
+    l1: int | Sequence[float] = 50,
+    *,
+    ratio: float | None = None,
+    folds: Array = None,
+    seed: int = 0,
+    bounds: PyTree = None,
+    tol: float = 1e-4,
+    mesh: Mesh | None = None,
+) -> LassoPath:
+    """Fit a built-in regression under each of many l1 penalties. Its `l2` is the same for all.
+
+    Args:
+        model: A regression with a smooth loss, and with no `l1` of its own.
+        data: As for `solve`.
+        l1: The penalties; or how many, evenly spaced in logs from the least that keeps no slope.
+        ratio: The last of those over the first. By default 0.001, or 0.01 with fewer rows than
+            parameters.
+        folds: To cross-validate, a number of random folds, or each row's fold.
+        seed: For the random folds.
+        bounds: As for `solve`.
+        tol: The largest residual to accept, in standard errors.
+        mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
+
+    >>> X, y = np.array([[1.0, 0.0], [0.0, 1.0]]), np.array([4.0, 1.0])
+    >>> print(lasso_path(jaxroot.models.least_squares(), (X, y), [1.0, 0.25]).thetas.toarray().round(6))
+    [[2.  0. ]
+     [3.5 0.5]]
+    """
+    check_positive(tol, "tol")
+    given = _checked_penalties(l1, ratio)
+    if not isinstance(model, Shrinkable):
+        raise TypeError("`lasso_path` needs a built-in regression, such as models.logistic().")
+    if split_l1(model)[1]:
+        raise ValueError("Give the penalties to `lasso_path`, and leave the model's `l1` out.")
+    setup = set_up(model, data, None, mesh)
+    method: Any = constrained(setup, None, bounds, 1.0)
+    problem, slopes = setup.problem, model.slopes(setup.layout)
+    jumps = switches_of(problem.equation).steps and jumping(problem, setup.theta).any()
+    if jumps or not problem.equation.has_loss:
+        raise ValueError(
+            "`lasso_path` needs a smooth loss. Give a robust model's `scale=` as a number; or call "
+            "`solve` for each `l1`, with the last solution as theta0."
+        )
+    held_out = None if folds is None else _folds(problem, folds, seed)
+
+    def run(problem: Problem) -> LassoPath:
+        fits = _Fits(setup, method, problem, tol)
+        l1s = fits.spaced(l1, ratio) if given is None else given  # type: ignore[arg-type]
+        thetas = scipy.sparse.vstack([_sparse(fit.theta) for fit in fits.along(l1s)], format="csr")
+        kept, thetas = np.diff(thetas[:, slopes].indptr), thetas.astype(setup.layout.dtype)
+        path = LassoPath(l1s, thetas, kept, setup.names, setup.layout)
+        return path if held_out is None else _validated(path, fits, held_out)
+
+    return enter(run, problem)
+
+
+class _Fits:
+    """One objective, whose A and last point serve the next penalty too."""
+
+    def __init__(self, setup: Setup, method: Any, problem: Problem, tol: float, where: str = "") -> None:
+        self.setup, self.method, self.tol, self.where = setup, method, tol, where
+        self.unit: Region = method.projection  # for l1 = 1
+        self.objective = objective_for(setup, problem)
+        start = warm_up(problem, setup.theta, Limits())[0].astype(float)
+        start = self.unit.clip(np.where(self.unit.l1 > 0, 0, start))
+        held = (np.where(self.unit.l1 > 0, start, side) for side in self.unit[:2])
+        self.empty = self._fit(Region(*held, self.unit.l1), self.objective.at(start), None, "no slopes")
+
+    def spaced(self, count: int, ratio: float | None) -> np.ndarray:
+        theta, value, _ = self.empty
+        largest = np.max(self.unit.l1 * np.abs(self.unit._replace(l1=0).pull(theta, value)))
+        if not largest > 0:
+            raise ValueError("No column is related to y, so every penalty gives the same fit.")
+        ratio = ratio or (0.01 if self.objective.n < len(theta) else 0.001)
+        return largest * np.geomspace(1, ratio, count)
+
+    def along(self, l1s: np.ndarray) -> Iterator[Point]:
+        point = self.empty
+        for l1 in l1s:
+            point = self._fit(self.unit._replace(l1=l1 * self.unit.l1), point, self.tol, f"l1={l1:.3g}")
+            yield point
+
+    def _fit(self, region: Region, point: Point, tol: float | None, what: str) -> Point:
+        point, outcome = descend(self.objective, region, point, Limits(tol))
+        if not outcome.ok:
+            self._fail(outcome, what)
+        return point
+
+    def _fail(self, outcome: Outcome, what: str) -> None:
+        try:
+            report(self.setup, self.method, self.method, outcome, throw=True)
+        except SolveError as error:
+            error.solution = replace(error.solution, _detail=f"{error} This is the fit with {what}{self.where}.")
+            raise
+
+
+def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -> LassoPath:
+    setup, problem = whole.setup, whole.setup.problem
+    table, model = table_of(problem.source), setup.model  # type: ignore[arg-type]
+    weight = np.prod([np.ones(len(table)), *(w for w in (table.count, table.sampling) if w is not None)], 0)
+    losses, slopes = [], model.slopes(setup.layout)  # type: ignore[attr-defined]
+    for fold, rows in held_out.items():
+        train, test = (
+            replace(problem, source=Arrays(table[np.flatnonzero(side)], setup.layout.dtype))
+            for side in (~rows, rows)
+        )
+        fits = _Fits(setup, whole.method, train, whole.tol, f", without the fold {fold!r}")
+        judge: Objective = objective_for(setup, test)
+        ridge = float(model.l2) / 2  # type: ignore[attr-defined]
+        losses.append([judge.at(theta).loss - ridge * np.sum(theta[slopes] ** 2) for theta, *_ in fits.along(path.l1)])
+    shares = np.array([weight[rows].sum() for rows in held_out.values()]) / weight.sum()
+    loss = shares @ np.nan_to_num(losses, nan=np.inf, posinf=np.inf)
+    return replace(path, loss=loss, stderr=np.sqrt(shares @ (losses - loss) ** 2 / (len(shares) - 1)))
+
+
+def _folds(problem: Problem, folds: Array, seed: int) -> dict[Any, np.ndarray]:
+    """The rows of each fold. Those of weight zero are in none."""
+    if not isinstance(source := problem.source, Rows):
+        raise ValueError("`folds` needs the data in memory on one device, not a Stream or a mesh.")
+    present = np.ones(source.rows, bool) if source.count is None else np.asarray(source.count) > 0
+    if np.ndim(folds) == 0:
+        check_count(folds, "folds", least=2)
+        if folds > present.sum():
+            raise ValueError(f"There are {folds:,} folds, but only {present.sum():,} rows.")
+        count, folds = folds, np.zeros(source.rows, int)
+        folds[present] = np.random.default_rng(seed).permutation(present.sum()) % count
+    if (folds := np.asarray(folds)).shape != (source.rows,):
+        raise ValueError(f"`folds` has shape {folds.shape}, but there are {source.rows:,} rows.")
+    if (missing := present & ((folds != folds) | np.equal(folds.astype(object), None))).any():
+        raise ValueError(f"`folds` is missing in row {missing.argmax()}. Give every row a fold.")
+    if len(labels := np.unique(folds[present]).tolist()) < 2:
+        raise ValueError("`folds` must name at least two folds.")
+    return {label: present & (folds == label) for label in labels}
+
+
+def _checked_penalties(l1: Array, ratio: float | None) -> np.ndarray | None:
+    """From the largest to the smallest, or None if only their number is given."""
+    check_positive(ratio, "ratio")
+    if np.ndim(l1) == 0:
+        check_count(l1, "l1")
+        if ratio and ratio >= 1:
+            raise ValueError(f"`ratio` must be below 1, not {ratio}.")
+        return None
+    values = np.asarray(l1, float)
+    if values.ndim > 1 or not values.size or not np.all((values > 0) & (values < np.inf)):
+        raise ValueError("`l1` must be a count, or a list of positive and finite penalties.")
+    if ratio:
+        raise ValueError("Give `ratio` or a list of penalties, not both.")
+    return np.sort(values)[::-1]
+
+
+def _sparse(theta: np.ndarray) -> Any:
+    used = np.flatnonzero(theta != 0)
+    return scipy.sparse.csr_array((theta[used], used, [0, len(used)]), (1, len(theta)))
