@@ -125,7 +125,11 @@ class Softmax(LinearModel):
 
 
 def logistic(
-    l2: float = 0.0, intercept: bool = False, *, classes: Sequence[Any] | None = None, l1: float = 0.0
+    l2: float = 0.0,
+    intercept: bool = False,
+    *,
+    classes: Sequence[Any] | None = None,
+    l1: float = 0.0,
 ) -> Logistic:
     """Logistic regression on data (X, y) or (X, y, offset).
 

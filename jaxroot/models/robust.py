@@ -159,7 +159,12 @@ class WithScale(Shrinkable):
 
 
 def huber(
-    k: float = _HUBER, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0
+    k: float = _HUBER,
+    scale: float | str = "mad",
+    l2: float = 0.0,
+    intercept: bool = False,
+    *,
+    l1: float = 0.0,
 ) -> PyTree:
     """Huber's regression on data (X, y) or (X, y, offset): residuals are clipped at ±k·scale.
 
@@ -171,7 +176,12 @@ def huber(
 
 
 def tukey(
-    k: float = 4.685, scale: float | str = "mad", l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0
+    k: float = 4.685,
+    scale: float | str = "mad",
+    l2: float = 0.0,
+    intercept: bool = False,
+    *,
+    l1: float = 0.0,
 ) -> PyTree:
     """Tukey's biweight regression, which ignores residuals beyond ±k·scale. See `huber`.
 
@@ -180,7 +190,9 @@ def tukey(
     return _robust(Tukey, k, scale, l1, l2, intercept)
 
 
-def _robust(kind: type[Huber], k: float, scale: Array, l1: float, l2: float, intercept: bool) -> Model:
+def _robust(
+    kind: type[Huber], k: float, scale: Array, l1: float, l2: float, intercept: bool
+) -> Model:
     check_positive(k, "k")
     if scale is None or isinstance(scale, str):
         if scale not in ("mad", "huber"):

@@ -64,7 +64,8 @@ class NegativeBinomial(Poisson):
         return (
             "The dispersion runs to 0: the counts vary no more than a Poisson's do. Fit the same "
             "model with the Poisson in place of the negative binomial."
-        ) + " Float32 cannot find one below 0.0004, which float64 can." * (alpha.dtype == np.float32
+        ) + " Float32 cannot find one below 0.0004, which float64 can." * (
+            alpha.dtype == np.float32
         )
 
 

@@ -8,6 +8,10 @@ import scipy
 
 from jaxroot.core.floats import or_one
 
+# An iterative solve stops at this share of its first error, or after so many products.
+_ROUGH, _PRODUCTS = 0.1, 300
+_ROUNDS = 10  # of such solves in one step
+
 
 class Curvature(Protocol):
     @property
@@ -62,20 +66,17 @@ class Implicit(NamedTuple):
         found, left = np.zeros(len(free)), target.copy()
         way = gains * left
         size = first = left @ way
-        for _ in range(STEPS):
+        for _ in range(_PRODUCTS):
             image = self.times(way) + ridge * way
             if not (curved := way @ image) > 0:
                 return found if found.any() else way
             found += size / curved * way
             left -= size / curved * image
             before, size = size, left @ (scaled := gains * left)
-            if size <= ROUGH**2 * first:
+            if size <= _ROUGH**2 * first:
                 break
             way = scaled + size / before * way
         return found
-
-
-STEPS, ROUGH, ROUNDS = 100, 0.1, 4
 
 
 def step_within(
@@ -88,7 +89,7 @@ def step_within(
         return move @ (left - (B.times(move) + ridge * move) / 2)
 
     # Every round gains, so stopping early costs only a later pass.
-    for _ in range(len(pull) if isinstance(B, Formed) else ROUNDS):
+    for _ in range(len(pull) if isinstance(B, Formed) else _ROUNDS):
         move = B.solve(free, left, ridge)
         wall = np.where(move > 0, upper, lower)
         room = np.where(move == 0, np.inf, (wall - step) / move)

@@ -17,9 +17,10 @@ from jaxroot.solving.progress import Limits
 from jaxroot.solving.roots import Nearness, nearness
 from jaxroot.solving.status import Outcome, no_history, recorded
 
-MAX_STEPS = 500
+_MAX_STEPS, _MAX_ROUGH_STEPS = 200, 1000
+_RIDGE = 1e-2  # which keeps conjugate gradients from running along the flat ways of B
 _PATIENCE = 3  # steps without progress, near the level of rounding
-_SLOW = 0.5  # if a step leaves this share of the residual, an old A is formed again
+_SLOW = 0.3  # if a step leaves this share of the residual, an old A is formed again
 
 
 def descend(
@@ -27,7 +28,8 @@ def descend(
 ) -> tuple[Point, Outcome]:
     """From `point` until nothing pulls. The outcome's passes are all of the objective's so far."""
     start, history, dtype = point.theta, no_history(), objective.problem.equation.dtype
-    budget = MAX_STEPS if limits.max_steps is None else limits.max_steps
+    budget = _MAX_ROUGH_STEPS if objective.problem.diagonal else _MAX_STEPS
+    budget = budget if limits.max_steps is None else limits.max_steps
     steps, stalls, damping, best, last = 0, 0, 0.0, np.inf, np.inf
     if objective.formed_at is None:
         objective.form(point)
@@ -56,14 +58,17 @@ def descend(
         if is_stuck or steps >= budget or not all_finite(B.diagonal):
             blame, status = np.zeros(len(start)), Status.NO_ROOT if is_stuck else Status.MAX_STEPS
             blame[free] = np.abs(pull) / or_one(np.sqrt(variances)) + 0 * B.diagonal
-            return ending(status if all_finite(B.diagonal) else Status.NONFINITE, near.residual, blame)
+            return ending(
+                status if all_finite(B.diagonal) else Status.NONFINITE, near.residual, blame
+            )
         if objective.formed_at is not point and (damping or _SLOW * last < near.residual):
             objective.form(point)
             continue
 
         # A trace of ridge gives a singular B a step, which runs along its flat ways to a wall.
         sizes = or_one(np.where(B.diagonal == 0, variances, np.abs(B.diagonal)))
-        ridge = (damping + np.finfo(dtype).eps ** 0.8 + (0 if isinstance(B, Formed) else DAMP * min(1, near.residual))) * sizes
+        ridge = 0 if isinstance(B, Formed) else _RIDGE * min(1, near.residual)
+        ridge = (ridge + damping + np.finfo(dtype).eps ** 0.8) * sizes
         cell, theta = region.part(free).cell(point.theta[free], pull), point.theta[free]
         step = step_within(B, pull, cell.lower - theta, cell.upper - theta, ridge)
         # Where G is no gradient, or climbs, the search looks for the change that B promised.
@@ -75,9 +80,6 @@ def descend(
         objective.moved(point, found)
         point, steps, last = found, steps + 1, near.residual
         damping = damping / 100 * (damping > 1e-2)
-
-
-DAMP = 1e-2
 
 
 def _free(region: Region, point: Point, n: float) -> tuple[np.ndarray, np.ndarray]:

@@ -45,7 +45,11 @@ def find_optimum(problem: Problem, start: Array, method: ActiveSet, limits: Limi
     region, setup = method.projection, method.setup
     start, passes = warm_up(problem, start, limits)
     start = region.clip(start)
-    jumps = jumping(problem, start.astype(setup.layout.dtype)) if switches_of(problem.equation).steps else np.False_
+    jumps = (
+        jumping(problem, start.astype(setup.layout.dtype))
+        if switches_of(problem.equation).steps
+        else np.False_
+    )
     if jumps.any():
         outcome = _across_jumps(problem, jumps, region, start, limits, setup.names)
     elif problem.equation.has_loss:
@@ -70,7 +74,9 @@ def constrained(setup: Setup, method: Method | None, bounds: PyTree, l1: float) 
     if setup.problem.driver is Driver.TRACED or (bounds is not None and known(bounds) is None):
         raise TypeError(f"{option} needs Python's loop, so cannot be used under jit, vmap or grad.")
     if isinstance(setup.problem.source, Draws):
-        raise TypeError(f"{option} needs the same rows on each pass, which a Sampler does not give.")
+        raise TypeError(
+            f"{option} needs the same rows on each pass, which a Sampler does not give."
+        )
     if method is not None and not isinstance(method, Newton):
         raise ValueError(
             f"{option} has a Newton method of its own: leave `method` out. For stochastic steps "
@@ -117,8 +123,9 @@ def _judged(objective: Objective, region: Region, start: Array, limits: Limits) 
     A penalty's minimum need not be isolated: of two equal columns, a lasso may keep either.
     """
     found = descend(objective, region, objective.at(start), limits)[1]
-    problem, free = objective.problem, np.flatnonzero(~region.at_bound(found.theta))
-    if region.l1.any() or not len(free) or found.status == Status.NONFINITE:
+    problem = objective.problem
+    free = np.flatnonzero(~region.at_bound(found.theta) & (region.l1 == 0))
+    if (found.ok and region.l1.any()) or not len(free) or found.status == Status.NONFINITE:
         return found
     face, method = _Face.of(problem, found.theta, free), LBFGS() if problem.diagonal else Newton()
     if found.ok:
@@ -126,7 +133,9 @@ def _judged(objective: Objective, region: Region, start: Array, limits: Limits) 
         found = found._replace(may_be_minimum=check.may_be_minimum).after(check.passes)
         if check.ok:
             return found
-        found = found._replace(status=np.int32(Status.SINGULAR), blame=face.widen(check.blame, found.blame))
+        found = found._replace(
+            status=np.int32(Status.SINGULAR), blame=face.widen(check.blame, found.blame)
+        )
     elif limits.max_steps is not None and found.status == Status.MAX_STEPS:
         return found
     # Separation shows only on the way from the start.
@@ -157,7 +166,11 @@ def _either_way(
         if found.ok and not held.any():
             return 1.0 - 2 * turned, found
         beyond = find_root(problem, found.theta, None, Limits(1e-3)) if found.ok else found
-        if beyond.ok and rising(beyond.theta)[held].all() and (region.clip(beyond.theta) != beyond.theta).any():
+        if (
+            beyond.ok
+            and rising(beyond.theta)[held].all()
+            and (region.clip(beyond.theta) != beyond.theta).any()
+        ):
             return 1.0 - 2 * turned, found.after(beyond.passes)
     found = _judged(Objective(problem), region, start, limits)
     held = region.at_bound(found.theta) & (region.lower < region.upper)

@@ -48,7 +48,12 @@ class Objective:
     def moved(self, old: Point, new: Point) -> None:
         """Where A costs many passes, BFGS's update keeps an old one useful."""
         problem = self.problem
-        if new.loss is None or problem.diagonal or problem.size < 32 or problem.costs_under(_SLIGHT):
+        if (
+            new.loss is None
+            or problem.diagonal
+            or problem.size < 32
+            or problem.costs_under(_SLIGHT)
+        ):
             return self.form(new)
         move, drop = new.theta - old.theta, old.value - new.value
         image = self.slope @ move
@@ -101,7 +106,8 @@ class Columns(Objective):
         value[: self.first] = weighted.sum()
         value[self.first :] = self._transposed_times(weighted)
         value[self.first + used] -= l2 * beta
-        self.formed_at = Point(theta, value, self.weight @ loss + l2 / 2 * beta @ beta)
+        value[0] += 0 * (loss := self.weight @ loss)  # a clipped score would hide an infinite y
+        self.formed_at = Point(theta, value, loss + l2 / 2 * beta @ beta)
         self.passes += 1
         return self.formed_at
 

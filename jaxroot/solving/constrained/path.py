@@ -144,14 +144,18 @@ def lasso_path(
 class _Fits:
     """One objective, whose A and last point serve the next penalty too."""
 
-    def __init__(self, setup: Setup, method: Any, problem: Problem, tol: float, where: str = "") -> None:
+    def __init__(
+        self, setup: Setup, method: Any, problem: Problem, tol: float, where: str = ""
+    ) -> None:
         self.setup, self.method, self.tol, self.where = setup, method, tol, where
         self.unit: Region = method.projection  # for l1 = 1
         self.objective = objective_for(setup, problem)
         start = warm_up(problem, setup.theta, Limits())[0].astype(float)
         start = self.unit.clip(np.where(self.unit.l1 > 0, 0, start))
         held = (np.where(self.unit.l1 > 0, start, side) for side in self.unit[:2])
-        self.empty = self._fit(Region(*held, self.unit.l1), self.objective.at(start), None, "no slopes")
+        self.empty = self._fit(
+            Region(*held, self.unit.l1), self.objective.at(start), None, "no slopes"
+        )
 
     def spaced(self, count: int, ratio: float | None) -> np.ndarray:
         theta, value, _ = self.empty
@@ -164,7 +168,9 @@ class _Fits:
     def along(self, l1s: np.ndarray) -> Iterator[Point]:
         point = self.empty
         for l1 in l1s:
-            point = self._fit(self.unit._replace(l1=l1 * self.unit.l1), point, self.tol, f"l1={l1:.3g}")
+            point = self._fit(
+                self.unit._replace(l1=l1 * self.unit.l1), point, self.tol, f"l1={l1:.3g}"
+            )
             yield point
 
     def _fit(self, region: Region, point: Point, tol: float | None, what: str) -> Point:
@@ -177,14 +183,18 @@ class _Fits:
         try:
             report(self.setup, self.method, self.method, outcome, throw=True)
         except SolveError as error:
-            error.solution = replace(error.solution, _detail=f"{error} This is the fit with {what}{self.where}.")
+            error.solution = replace(
+                error.solution, _detail=f"{error} This is the fit with {what}{self.where}."
+            )
             raise
 
 
 def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -> LassoPath:
     setup, problem = whole.setup, whole.setup.problem
     table, model = table_of(problem.source), setup.model  # type: ignore[arg-type]
-    weight = np.prod([np.ones(len(table)), *(w for w in (table.count, table.sampling) if w is not None)], 0)
+    weight = np.prod(
+        [np.ones(len(table)), *(w for w in (table.count, table.sampling) if w is not None)], 0
+    )
     losses, slopes = [], model.slopes(setup.layout)  # type: ignore[attr-defined]
     for fold, rows in held_out.items():
         train, test = (
@@ -194,10 +204,17 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
         fits = _Fits(setup, whole.method, train, whole.tol, f", without the fold {fold!r}")
         judge: Objective = objective_for(setup, test)
         ridge = float(model.l2) / 2  # type: ignore[attr-defined]
-        losses.append([judge.at(theta).loss - ridge * np.sum(theta[slopes] ** 2) for theta, *_ in fits.along(path.l1)])
+        losses.append(
+            [
+                judge.at(theta).loss - ridge * np.sum(theta[slopes] ** 2)
+                for theta, *_ in fits.along(path.l1)
+            ]
+        )
     shares = np.array([weight[rows].sum() for rows in held_out.values()]) / weight.sum()
     loss = shares @ np.nan_to_num(losses, nan=np.inf, posinf=np.inf)
-    return replace(path, loss=loss, stderr=np.sqrt(shares @ (losses - loss) ** 2 / (len(shares) - 1)))
+    return replace(
+        path, loss=loss, stderr=np.sqrt(shares @ (losses - loss) ** 2 / (len(shares) - 1))
+    )
 
 
 def _folds(problem: Problem, folds: Array, seed: int) -> dict[Any, np.ndarray]:

@@ -79,7 +79,9 @@ def _flat(bound: PyTree, layout: Layout, default: float, side: str) -> np.ndarra
             return [np.broadcast_to(values, x.shape).ravel() for x in jax.tree.leaves(like)]
         parts, tree = jax.tree.flatten(like, is_leaf=lambda part: part is not like)
         given = type(like)(bound) if {type(like), type(bound)} == {list, tuple} else bound
-        return [x for pair in zip(tree.flatten_up_to(given), parts, strict=True) for x in spread(*pair)]
+        return [
+            x for pair in zip(tree.flatten_up_to(given), parts, strict=True) for x in spread(*pair)
+        ]
 
     like = layout.tree.unflatten([jax.ShapeDtypeStruct(s, layout.dtype) for s in layout.shapes])
     try:
