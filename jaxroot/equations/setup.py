@@ -24,6 +24,7 @@ from jaxroot.equations.base import Model, RowFunction
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.model import as_model
 from jaxroot.equations.naming import name_by_columns
+from jaxroot.equations.nuisance import Nuisance, Reducible
 from jaxroot.equations.parameters import names_of
 from jaxroot.equations.problem import Matrices, Problem
 
@@ -37,6 +38,7 @@ class Setup:
     layout: Layout
     model: Model
     data: Opened
+    nuisance: Nuisance = Nuisance()
 
     def given(self, *settings: PyTree) -> "Setup":
         """For a call that has these arguments too: if one is traced, so is the driver."""
@@ -60,6 +62,8 @@ class Setup:
 def set_up(H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None) -> Setup:
     """Check the arguments, trace H, and choose the driver."""
     model = as_model(H)
+    if isinstance(data, Reducible):
+        return data.set_up(model, theta, mesh)
     return set_up_opened(model, open_data(data, model.prepare, mesh), theta)
 
 
