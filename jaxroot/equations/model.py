@@ -1,16 +1,18 @@
-"""Equations and losses that users write by hand, as models."""
+"""Equations and losses that users write by hand, as models; and models of groups."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model
-from jaxroot.equations.parts import Selectable
+from jaxroot.equations.parts import OnParts, Selectable
 
 
 @jax.tree_util.register_dataclass
@@ -65,3 +67,40 @@ def from_loss(loss: Callable[..., Array]) -> Model:
     if not callable(loss):
         raise TypeError(f"from_loss needs a function, not {type(loss).__name__}.")
     return _Loss(loss)
+
+
+class OfGroups(Selectable):
+    """A model that can take `Grouped` data."""
+
+    def arranged(self, rows: PyTree, groups: Groups) -> Model:
+        """The model for these groups, after checking their `rows`, which are not yet padded."""
+        return self
+
+    def anchored(self, theta: PyTree) -> Model:
+        """With any working weights held at `theta`, as its covariance takes them; or itself."""
+        return self
+
+
+def arranged(model: Model, rows: PyTree, groups: Groups) -> Model:
+    if isinstance(model, OfGroups):
+        return model.arranged(rows, groups)
+    if isinstance(model, OnParts) and model.parts:
+        if not isinstance(model.model, OfGroups):
+            return model
+        own, _ = model._pick((rows, np.ones(len(groups.codes), bool)))  # as if of one large group
+        return replace(model, model=model.model.arranged(own, groups))
+    if isinstance(model, OnParts):
+        return replace(model, model=arranged(model.model, rows, groups))
+    if not is_hand_written(model):
+        raise TypeError(
+            "This model takes one row at a time, so not `Grouped` data. Pass the rows as they are, "
+            "and give `sandwich` the ids as `clusters`; or use models.gee."
+        )
+    return model
+
+
+def anchored(model: Model, theta: PyTree) -> Model:
+    if isinstance(model, OnParts):
+        inner = anchored(model.model, theta)
+        return model if inner is model.model else replace(model, model=inner)
+    return model.anchored(theta) if isinstance(model, OfGroups) else model

@@ -15,18 +15,25 @@ from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver, known
 from jaxroot.core.graph import Traced, trace
 from jaxroot.core.layout import Estimate, Layout
+from jaxroot.data.groups import is_grouped, read_groups
 from jaxroot.data.opening import Opened, open_data
 from jaxroot.data.slab import Batch
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.data.table import Schema, is_typed_out
+from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model, RowFunction
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.model import as_model
+from jaxroot.equations.model import anchored, arranged, as_model
 from jaxroot.equations.naming import name_by_columns
 from jaxroot.equations.nuisance import Nuisance, Reducible
 from jaxroot.equations.parameters import names_of
 from jaxroot.equations.problem import Matrices, Problem
+from jaxroot.equations.risk.problem import AtRisk, Baseline, with_risk_sets
+from jaxroot.equations.uneven import OnlyRanks, Uneven
+
+# Groups are all padded to one length if that makes at most so many times the rows, or so many.
+_PADDING, _FEW_ROWS = 4, 2**15
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,15 @@ class Setup:
         if self.problem.driver is Driver.TRACED or Driver.for_inputs(settings) is Driver.HOST:
             return self
         source = self.data.place(self.layout.dtype, Driver.TRACED)
-        return replace(self, problem=replace(self.problem, source=source))
+        problem = with_risk_sets(replace(self.problem, source=source), self.theta)
+        return replace(self, problem=problem)
+
+    def at_root(self) -> Problem:
+        """The problem as a covariance takes it: risk sets and working weights are held at θ."""
+        problem, model = self.problem, anchored(self.model, self.layout.unflatten(self.theta))
+        if model is not self.model:
+            problem = problem.with_function(_trace_equation(model, self.data.schema, self.layout))
+        return problem.held_at(self.theta) if isinstance(problem, AtRisk) else problem
 
     @property
     def names(self) -> Sequence[str]:
@@ -64,7 +79,29 @@ def set_up(H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None) -> 
     model = as_model(H)
     if isinstance(data, Reducible):
         return data.set_up(model, theta, mesh)
+    if is_grouped(data):
+        return _set_up_groups(model, data, theta, mesh)
     return set_up_opened(model, open_data(data, model.prepare, mesh), theta)
+
+
+def _set_up_groups(model: Model, data: PyTree, theta: PyTree, mesh: Mesh | None) -> Setup:
+    """Each group becomes one row."""
+    if mesh is not None and jax.process_count() > 1:
+        raise ValueError("`Grouped` takes no `mesh` over several processes: a group may span them.")
+    table, groups, weights = read_groups(data)
+    tree, columns = table.schema.tree, (*table.schema.columns, None)
+    model = arranged(model, tree.unflatten(table.leaves), groups)
+
+    def open_units(units: PyTree) -> Opened:
+        return open_data(Weighted(units, **weights) if weights else units, lambda x, _: x, mesh)
+
+    if len(groups.labels) * groups.sizes.max() > max(_PADDING * len(groups.members), _FEW_ROWS):
+        model, ranks = Uneven.of(model, tree.unflatten(table.leaves), groups, columns)
+        return replace(set_up_opened(model, open_units(ranks), theta), nuisance=OnlyRanks())
+    leaves, mask = groups.padded(table.leaves)
+    opened = open_units((tree.unflatten(leaves), mask))
+    opened = replace(opened, schema=replace(opened.schema, columns=columns))
+    return set_up_opened(model, opened, theta)
 
 
 def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
@@ -91,7 +128,9 @@ def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
     structure = model.structure(layout).map(on_rows, functools.partial(on_rows, thaw=True))
     equation, matrices = Equation(function, schema.sparse), Matrices.for_size(layout.size)
     problem = Problem(equation, source_for(function), structure, matrices)
-    return Setup(problem, layout.flatten(theta), layout, model, opened)
+    problem = with_risk_sets(problem, start := layout.flatten(theta))
+    nuisance = Baseline() if isinstance(problem, AtRisk) else Nuisance()
+    return Setup(problem, start, layout, model, opened, nuisance)
 
 
 def trace_on_rows(

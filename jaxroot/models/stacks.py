@@ -14,16 +14,17 @@ from jaxroot.core.checks import WIDE
 from jaxroot.core.control import as_numbers
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import settings
+from jaxroot.data.groups import Groups
 from jaxroot.data.table import is_typed_out
 from jaxroot.equations.base import Block, Model, RowFunction, Structure
-from jaxroot.equations.model import as_model, is_hand_written
+from jaxroot.equations.model import OfGroups, anchored, arranged, as_model, is_hand_written
 from jaxroot.equations.parameters import names_of
-from jaxroot.equations.parts import OnParts, Selectable
+from jaxroot.equations.parts import OnParts
 
 
 @settings
 @dataclass(frozen=True)
-class Stack(Selectable):
+class Stack(OfGroups):
     blocks: dict[str, Model]  # sorted by name, as JAX orders θ
 
     def with_loss(self, *args: PyTree) -> tuple[PyTree, None]:  # type: ignore[override]
@@ -33,6 +34,15 @@ class Stack(Selectable):
         for name, model in self.blocks.items():
             _blaming(name, model.prepare, rows, whole)
         return rows
+
+    def arranged(self, rows: PyTree, groups: Groups) -> Model:
+        blocks = {k: _blaming(k, arranged, m, rows, groups) for k, m in self.blocks.items()}
+        return replace(self, blocks=blocks)
+
+    def anchored(self, theta: PyTree) -> Model:
+        blocks = {name: anchored(model, theta[name]) for name, model in self.blocks.items()}
+        is_same = all(blocks[name] is model for name, model in self.blocks.items())
+        return self if is_same else replace(self, blocks=blocks)
 
     def complete(self, row: PyTree, theta: PyTree) -> PyTree:
         theta = {} if theta is None else theta

@@ -1,0 +1,226 @@
+"""A problem whose H holds risk sets. Each pass first works them out from all the rows.
+
+The sum Σ w·∫(x − x̄)(dN − exp(η)dΛ) has no slope in x̄ or in Λ. So with those held fixed each row
+has an equation of its own, whose mean has the true value and the true Jacobian in every parameter,
+those of its weight included. That is an ordinary problem, to which every covariance applies.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy
+
+from jaxroot.core.arrays import Array
+from jaxroot.core.checks import RowError, refuse_wide
+from jaxroot.core.control import Driver
+from jaxroot.core.graph import Traced, trace
+from jaxroot.data.memory import Arrays, table_of
+from jaxroot.data.source import Rows
+from jaxroot.data.table import Table
+from jaxroot.equations import blas
+from jaxroot.equations.equation import Equation, Sums
+from jaxroot.equations.nuisance import Nuisance
+from jaxroot.equations.problem import Matrices, Problem
+from jaxroot.equations.risk import marker
+from jaxroot.equations.risk.hazards import Hazards
+from jaxroot.equations.risk.times import RiskSets, checked_ranks, refuse
+
+_ON_THE_HOST = (
+    "A Cox model sorts all its rows on the host, so they must be arrays in memory. It cannot take "
+    "a Stream, a Sampler or a `mesh`, nor run under jit, vmap or grad."
+)
+
+
+def with_risk_sets(problem: Problem, theta: Array) -> Problem:
+    """`problem` itself if its H has none. Otherwise its rows are checked."""
+    if not isinstance(found := _of_kind(problem, problem.equation.function), AtRisk):
+        return problem
+    if problem.driver is Driver.TRACED or not isinstance(problem.source, Rows):
+        raise TypeError(_ON_THE_HOST)
+    refuse_wide(problem.size, problem.equation.dtype, "A Cox model", "Use fewer columns.")
+    for given in found.inputs(theta):
+        checked_ranks(given.start, given.stop, given.event)
+        if given.strata is not None:
+            refuse(given.strata != given.strata, "The stratum is missing", "Drop that row.")
+    return found
+
+
+def _of_kind(problem: Problem, function: Traced) -> Problem:
+    opened = marker.exposed(function, *problem.equation.arguments)
+    kind, function = (AtRisk, opened) if marker.markers(opened.graph) else (Problem, function)
+    parts = {field.name: getattr(problem, field.name) for field in fields(Problem)}
+    return kind(**parts | {"equation": replace(problem.equation, function=function)})
+
+
+class Baseline(Nuisance):
+    """The baseline hazard, which every row moves."""
+
+    def check_leverage(self, option: str, ways: Sequence[Array]) -> None:
+        raise ValueError(
+            f"{option} is not available for a Cox model, since leaving a row out changes the risk "
+            'sets of others. Use correction="HC0" or "HC1", or `bootstrap` with refit=False.'
+        )
+
+    def check_moved(self, option: str) -> None:
+        raise ValueError(f"{option} is not available for a Cox model. Use refit=False.")
+
+
+class _Held(NamedTuple):
+    """One row's part in one marker, at the θ where risk sets are held. None if it is not needed."""
+
+    score: Array
+    exposure: Array
+    centred: Array
+    loss: Array
+    residual: Array
+    x: Array
+    offset: Array
+
+
+class AtRisk(Problem):
+    """Only for the host driver."""
+
+    def with_function(self, function: Traced) -> Problem:
+        return _of_kind(self, function)
+
+    def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:
+        if not self._is_bare or self.diagonal:
+            return self.held_at(theta).sums(theta, *parts, once=True)
+        ((_, X, weight, hazards),), table = self._hazards(theta), self._table
+        n = len(table) if table.count is None else table.count.sum(dtype=float)
+        sums = Sums(n, weight.sum(), (weight * hazards.residual) @ X, weight @ hazards.loss)
+        if "jacobian" in parts or "scatter" in parts:
+            scores, exposure = hazards.scores(X)
+            exposure *= weight[:, None]
+            slope, variance_weight = exposure.T @ X, blas.product(weight, table.sampling)
+            sums = sums._replace(
+                value=weight @ scores,
+                jacobian=-(slope + slope.T) / 2,
+                scatter=blas.gram([(scores, np.ones((len(X), 1)))], variance_weight, float),
+            )
+        sums = sums if self.equation.has_loss else sums._replace(loss=None)
+        return jax.tree.map(lambda total: np.asarray(total, self.equation.dtype)[()], sums)
+
+    def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
+        slope = replace(self, matrices=Matrices.FULL).measure(theta, "jacobian").jacobian
+        return (slope.T if transposed else slope) @ vector
+
+    def held_at(self, theta: Array) -> Problem:
+        """An ordinary problem with the same G, A and Σ at `theta`."""
+        function, dtype, held, betas = self.equation.function, self.equation.dtype, [], []
+        for (given, X, _, hazards), moves in zip(self._hazards(theta), self._moves, strict=True):
+            x = (hazards.residual, given.x) if moves.x else (None, None)
+            offset = given.offset if moves.offset else None
+            held.append(_Held(*hazards.scores(X), X, hazards.loss, *x, offset))
+            betas.append(given.beta)
+        more, tree = jax.tree.flatten(jax.tree.map(lambda x: np.asarray(x, dtype), held))
+        row, flat = self.equation.arguments
+        shapes = [jax.ShapeDtypeStruct(leaf.shape[1:], dtype) for leaf in more]
+        filled = jax.tree_util.Partial(_filled, function, betas)
+        traced = trace(filled, row, tree.unflatten(shapes), flat)
+        equation = Equation(traced, (False,) * (len(row) + len(more)))
+        source = Arrays(replace(self._table, leaves=[*self._table.leaves, *more]), dtype)
+        return _Tangent(equation, source, self.structure, self.matrices, whole=self)
+
+    def inputs(self, theta: Array) -> list[marker.Inputs]:
+        theta = np.asarray(theta, self.equation.dtype)
+        return marker.read_inputs(self.equation.function, self._table.leaves, theta)
+
+    def _hazards(self, theta: Array) -> list[tuple[marker.Inputs, Array, Array, Hazards]]:
+        """For each marker: what it is given, its centred X, each row's weight, and its terms."""
+        found, steps = [], marker.markers(self.equation.function.graph)
+        for i, (given, weight) in enumerate(zip(self.inputs(theta), self._weights(theta))):  # noqa: B905
+            moves = self._moves[i]
+            if i not in self._sets or any((moves.start, moves.stop, moves.event, moves.strata)):
+                sets = RiskSets(given.start, given.stop, given.event, given.strata)
+                self._sets[i] = sets, sets.centred(_finite(given.x, "X"))
+            sets, X = self._sets[i]
+            X = sets.centred(given.x) if moves.x else X
+            eta = X @ given.beta.astype(float)
+            eta += 0 if given.offset is None else _finite(given.offset, "The offset")
+            ties = steps[i].eqn.params["ties"]
+            found.append((given, X, weight, Hazards(sets, eta, weight, self._table.count, ties)))
+        return found
+
+    def _weights(self, theta: Array) -> list[np.ndarray]:
+        """Whatever multiplies a row's score must multiply its risk too."""
+        table, function, found = self._table, self.equation.function, []
+        given = blas.product(table.count, table.sampling)
+        given = np.ones(len(table)) if given is None else given.astype(float)
+        if self._is_bare:
+            return [given]
+        for slopes in marker.read_factors(function, table.leaves, np.asarray(theta)):
+            cure = "Weights must be finite and not negative."
+            refuse(~np.isfinite(slopes[0]), "The weight of the Cox model is {}", cure, slopes[0])
+            first, second = (x / np.mean(x, dtype=float) for x in slopes)
+            refuse(first < 0, "The weight of the Cox model is negative", cure)
+            if not np.allclose(first, second, 1e-2, 1e-6, equal_nan=True):
+                raise ValueError("H may multiply a Cox model by one weight a row, and no more.")
+            found.append(given * first)
+        return found
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        table = table_of(self.source)  # type: ignore[arg-type]
+        return table.map(lambda x: x.toarray() if scipy.sparse.issparse(x) else np.asarray(x))
+
+    @functools.cached_property
+    def _sets(self) -> dict[int, tuple[RiskSets, np.ndarray]]:
+        return {}
+
+    @functools.cached_property
+    def _moves(self) -> list[marker.Inputs]:
+        """Which inputs of each marker depend on θ."""
+        graph = self.equation.function.graph
+        moving, steps = graph.reached_from(graph.inputs[-1:]), marker.markers(graph)
+        return [jax.tree.map(moving.__contains__, marker.inputs_of(step)) for step in steps]
+
+    @functools.cached_property
+    def _is_bare(self) -> bool:
+        """Whether H is one marker with θ for its β, so that nothing need be compiled."""
+        graph = self.equation.function.graph
+        step = marker.markers(graph)[0]
+        is_all = all(a is b for a, b in zip(graph.outputs, step.outputs, strict=False))
+        is_theta = marker.inputs_of(step).beta is graph.inputs[-1]
+        return is_all and is_theta and sum(map(bool, self._moves[0])) == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tangent(Problem):
+    """Its rows hold only at one θ, so G anywhere else comes from the `whole` problem."""
+
+    whole: AtRisk
+
+    def with_function(self, function: Traced) -> Problem:
+        return _of_kind(self, function)
+
+    def value(self, theta: Array) -> Array:
+        return self.whole.value(theta)
+
+
+def _filled(
+    function: Traced, betas: list[Array], row: list[Array], held: list[_Held], theta: Array
+) -> tuple[Array, ...]:
+    """H, with each marker replaced by its tangent."""
+    graph, values = function.graph, marker.bound(function, row, theta)
+    for step, beta, own in zip(marker.markers(graph), betas, held, strict=True):
+        now = step.eqn.params["tree"].unflatten(graph.evaluate(step.inputs, values))
+        score, shift = own.score, own.centred @ (now.beta - beta)
+        if own.x is not None:
+            score, shift = score + own.residual * (now.x - own.x), shift + (now.x - own.x) @ beta
+        shift = shift if own.offset is None else shift + (now.offset - own.offset)
+        values.update(zip(step.outputs, (score - own.exposure * shift, own.loss), strict=True))
+    return tuple(graph.evaluate(graph.outputs, values))
+
+
+def _finite(values: np.ndarray, name: str) -> np.ndarray:
+    if not (fine := np.isfinite(values)).all():
+        row, *column = np.argwhere(~fine)[0]
+        where = f", column {column[0]}" if column else ""
+        cure = "Drop or fill in missing and infinite values first."
+        raise RowError(f"{name} holds {values[row, *column]}", row, f"{where}. {cure}")
+    return values

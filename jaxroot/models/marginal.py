@@ -1,0 +1,262 @@
+"""Generalised estimating equations: Σ DᵀV⁻¹(y − μ) = 0 over groups, with a working correlation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.checks import RowError, check_choice
+from jaxroot.core.control import as_numbers, known
+from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.data.groups import Groups
+from jaxroot.equations.base import Model, RowFunction, Structure
+from jaxroot.equations.model import OfGroups
+from jaxroot.models import families
+from jaxroot.models.correlations import CORRELATIONS, Correlation
+from jaxroot.models.generalised import GLM, glm
+
+_MOST_TIMES = 30  # for which an unstructured correlation has 435 parameters
+
+
+@settings
+@dataclass(frozen=True)
+class GEE(OfGroups):
+    """θ is β, then the correlations, and then the scale. Under independence it is β alone."""
+
+    regression: GLM
+    correlation: str = static("exchangeable")
+    times: Array = None  # all the different times, in order
+    labels: tuple[str, ...] = static(())  # of the times, where each pair has a parameter
+    anchor: Array = None  # the θ at which D and V are held, if `held`
+    held: Array = 0
+
+    def with_loss(self, group: PyTree, theta: Array) -> tuple[Array, None]:
+        (X, y, offset, time), mask = parts_of(group)
+        working = theta if self.anchor is None else jnp.where(self.held, self.anchor, theta)
+        size, working = X.shape[1] + self.regression.intercept, working.astype(theta.dtype)
+        errors, spread, _ = self._errors(X, y, offset, theta[:size])
+        _, held_spread, slope = self._errors(X, y, offset, working[:size])
+        R = self._among(time, mask)
+        score = mask * slope * R.solve(working[size:-1], mask * errors / held_spread)
+        value = [score.sum(keepdims=True)] * self.regression.intercept + [score @ X]
+        if len(theta) > size:
+            pearson, scale = mask * errors / spread, theta[-1:]
+            value += [R.moments(theta[size:-1], pearson, scale), _excess(pearson, mask, scale)]
+        return jnp.concatenate(value), None
+
+    def arranged(self, rows: PyTree, groups: Groups) -> Model:
+        X, y, _, time = parts_of((rows, groups.codes))[0]
+        self.regression.recode(present_only(y, groups), True)
+        if self.correlation != "independence" and groups.sizes.max() < 2:
+            raise ValueError('Every group has one row, so use correlation="independence".')
+        waves, labels = np.arange(len(groups.members)) - _firsts(groups), None
+        model = self
+        if time is not None and self.correlation in ("ar1", "unstructured"):
+            if known(time) is None:
+                raise TypeError("The times decide which rows are paired, so cannot be traced.")
+            labels, waves = np.unique(time[groups.members], return_inverse=True)
+            _refuse_repeats(time, waves, groups)
+            model = replace(self, times=labels)
+        if self.correlation == "unstructured":
+            labels = np.arange(waves.max() + 1) if labels is None else labels
+            model = replace(model, labels=_checked_pairs(labels, waves, groups))
+        dtype = np.result_type(X.dtype, np.float32)
+        return replace(model, anchor=np.zeros(X.shape[1] + len(model._extras()), dtype))
+
+    def anchored(self, theta: PyTree) -> Model:
+        return replace(self, anchor=as_numbers(theta), held=1)
+
+    def complete(self, group: PyTree, theta: PyTree) -> PyTree:
+        width = jax.eval_shape(parts_of, group)[0][0].shape[1]
+        size, beta = width + len(self._extras()), width + self.regression.intercept
+        theta = np.zeros(size) if theta is None else as_numbers(theta)
+        if theta.shape == (beta,) != (size,):
+            theta = jnp.concatenate([theta, jnp.zeros(size - beta - 1), jnp.ones(1)])
+        if theta.shape != (size,):
+            raise ValueError(f"θ must have shape {(size,)}, or β's {(beta,)}, not {theta.shape}.")
+        return theta
+
+    def calibrated(self, moments: Callable[..., Array]) -> Model:
+        def of_rows(function: Callable[..., PyTree]) -> Array:
+            def sums(group: PyTree) -> tuple[Array, Array]:
+                (X, y, *_), mask = parts_of(group)
+                return jnp.ones(1, int), jnp.stack([mask @ y, mask.sum(dtype=y.dtype)])
+
+            totals = moments(sums)
+            return totals[:, :1] / totals[:, 1:]  # a GLM asks only for the mean of y
+
+        return replace(self, regression=self.regression.calibrated(of_rows))
+
+    def names(self, group: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        width = jax.eval_shape(parts_of, group)[0][0].shape[1]
+        extras = self._extras()[self.regression.intercept :]
+        return (*self.regression.names([np.empty(width)], columns), *extras)
+
+    def structure(self, layout: Layout) -> Structure:
+        """Start from the GLM's own start, then its root, and then the scale at that root."""
+        starts = [Partial(GEE._by_rows, self, f) for f in self.regression.structure(layout).starts]
+        if self.correlation != "independence":
+            starts.append(Partial(GEE._independent, self))
+        return Structure(tuple(starts), jumps=False)
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        count = len(self._extras()) - self.regression.intercept
+        kind, alpha = CORRELATIONS[self.correlation], np.asarray(theta)[len(theta) - count : -1]
+        if not count or kind.least_eigenvalue(alpha) > 0.02:
+            return None
+        return (
+            f"The {self.correlation} correlation that the residuals give is not positive definite, "
+            "as happens when their variance changes with time or with the size of the group. Use a "
+            'simpler one: correlation="independence" always has valid standard errors.'
+        )
+
+    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+        """η for each row of X."""
+        return self.regression.linear_predictor(self._beta(theta, X), X, offset)
+
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+        """The mean response for each row of X."""
+        return self.regression.predict(self._beta(theta, X), X, offset)
+
+    def _beta(self, theta: PyTree, X: Array) -> Array:
+        names = getattr(theta, "names", ())
+        theta = as_numbers(theta.theta if isinstance(theta, Estimate) else theta)
+        size = (np.shape(X)[1:] or (1,))[0] + self.regression.intercept
+        if not CORRELATIONS[self.correlation].can_have(len(theta) - size):
+            raise ValueError(f"X has {size - self.regression.intercept} columns, unlike the fit's.")
+        self.regression._check_columns(names[:size], X)
+        return theta[:size]
+
+    def _extras(self) -> tuple[str, ...]:
+        """The parameters that are not slopes."""
+        own = CORRELATIONS[self.correlation].names(self.labels)
+        return ("intercept",) * self.regression.intercept + own + ("scale",) * bool(own)
+
+    def _among(self, time: Array, mask: Array) -> Correlation:
+        if self.correlation == "unstructured" and not self.labels:
+            raise TypeError("An unstructured correlation must see the whole of `Grouped` data.")
+        if time is not None and self.times is not None:
+            time = jnp.searchsorted(self.times, time)
+        return CORRELATIONS[self.correlation](time, mask, len(self.labels))
+
+    def _errors(self, X: Array, y: Array, offset: Array, beta: Array) -> tuple[Array, Array, Array]:
+        """y − μ, √V and μ′/√V, in forms that keep their digits where μ is near 0 or 1."""
+        model, family = self.regression, self.regression._family
+        eta = model._shift(X @ beta[int(model.intercept) :], beta, offset).astype(beta.dtype)
+        link, y = family.link, jnp.where(family.allows(y), y, jnp.nan).astype(eta.dtype)
+        if isinstance(family, families.Binomial):
+            logs = link.log_mean(eta), link.log_rest(eta)
+            errors = y * jnp.exp(logs[1]) - (1 - y) * jnp.exp(logs[0])
+            spread = jnp.exp(jnp.maximum(sum(logs) / 2, np.log(jnp.finfo(y.dtype).tiny) / 3))
+            return errors, spread, sum(link.slopes(eta)) * spread
+        mean, slope = families.slope(link.mean, eta)
+        spread = jnp.sqrt(family.variance(mean))
+        return y - mean, spread, slope / spread
+
+    def _by_rows(self, function: RowFunction, group: PyTree, theta: Array) -> tuple[Array, Array]:
+        """A GLM's equation and loss, summed over the rows. The rest of θ stays at zero."""
+        (X, y, offset, _), mask = parts_of(group)
+        beta, rest = jnp.split(theta, [X.shape[1] + self.regression.intercept])
+        values, losses = jax.vmap(function, (0, None))((X, y, offset), beta)
+        return jnp.concatenate([mask @ values, -rest]), mask @ losses + rest @ rest / 2
+
+    def _independent(self, group: PyTree, theta: Array) -> tuple[Array]:
+        (X, y, offset, _), mask = parts_of(group)
+        size = X.shape[1] + self.regression.intercept
+        errors, spread, _ = self._errors(X, y, offset, theta[:size])
+        value = self._by_rows(self.regression.with_loss, group, theta)[0][:-1]
+        return (jnp.concatenate([value, _excess(mask * errors / spread, mask, theta[-1:])]),)
+
+
+def gee(
+    family: str,
+    link: str | None = None,
+    *,
+    correlation: str = "exchangeable",
+    intercept: bool = False,
+    alpha: float | None = None,
+    power: float | None = None,
+) -> GEE:
+    """A GLM for correlated rows, on `Grouped((X, y), ids)` or `Grouped((X, y, offset), ids)`.
+
+    The rows may also be a dict with "X" and "y", and any of "offset" and "time". With no times,
+    a group's rows are taken to be in order. θ is the coefficients, then the correlations and the
+    scale, which are moment estimates from the Pearson residuals.
+
+    Args:
+        family: As for `glm`.
+        link: As for `glm`.
+        correlation: "independence", "exchangeable", "ar1" or "unstructured".
+        intercept: Whether θ starts with an intercept.
+        alpha: As for `glm`.
+        power: As for `glm`.
+    """
+    check_choice(correlation, "correlation", tuple(CORRELATIONS))
+    return GEE(glm(family, link, intercept=intercept, alpha=alpha, power=power), correlation)
+
+
+def parts_of(group: PyTree) -> tuple[tuple[Any, ...], Array]:
+    """A group's X, y, offset and time, of which the last two may be None; and its mask."""
+    rows, mask = group if isinstance(group, tuple | list) and len(group) == 2 else (None, None)
+    if isinstance(rows, tuple | list) and len(rows) in (2, 3):
+        rows = dict(zip(("X", "y", "offset"), rows, strict=False))
+    keys = "X", "y", "offset", "time"
+    if not isinstance(rows, Mapping) or not {"X", "y"} <= rows.keys() <= set(keys):
+        raise TypeError(
+            "This model takes its data as Grouped((X, y), ids) or Grouped((X, y, offset), ids); "
+            'or with the rows as a dict with "X" and "y", and any of "offset" and "time".'
+        )
+    X, *others = map(rows.get, keys)
+    for name, values in zip(keys[1:], others, strict=True):
+        if values is not None and values.size != len(mask):
+            raise ValueError(f"{name} must be one value for each row, not shape {values.shape}.")
+    others = [x if x is None else x.reshape(-1) for x in others]
+    return (rows["X"].reshape(len(mask), -1), *others), mask
+
+
+def present_only(values: Array, groups: Groups) -> Array:
+    """With a value that counts in each row of weight zero, so that no check blames those."""
+    if known(values) is None or len(groups.members) == len(values):
+        return values
+    found = np.full_like(values, values[groups.members[-1]])
+    found[groups.members] = values[groups.members]
+    return found
+
+
+def _excess(pearson: Array, mask: Array, scale: Array) -> Array:
+    return pearson @ pearson - mask.sum(dtype=scale.dtype) * scale
+
+
+def _firsts(groups: Groups) -> np.ndarray:
+    return np.repeat(np.cumsum(groups.sizes) - groups.sizes, groups.sizes)
+
+
+def _refuse_repeats(time: np.ndarray, waves: np.ndarray, groups: Groups) -> None:
+    keys = groups.codes[groups.members] * (waves.max() + 1) + waves
+    order = np.argsort(keys, kind="stable")
+    for row in groups.members[order[1:][np.diff(keys[order]) == 0]][:1]:
+        fault = f"Group {groups.name(row)} has the time {time[row]:g} a second time"
+        raise RowError(fault, row, '. Merge the two rows, or use correlation="exchangeable".')
+
+
+def _checked_pairs(times: np.ndarray, waves: np.ndarray, groups: Groups) -> tuple[str, ...]:
+    labels = tuple(f"{time:.10g}" for time in times)
+    if len(labels) > _MOST_TIMES:
+        raise ValueError(
+            f"An unstructured correlation has a parameter for each pair of times, and there are "
+            f'{len(labels):,} times. The limit is {_MOST_TIMES}: use "ar1" or "exchangeable".'
+        )
+    seen = np.zeros((len(groups.labels), len(labels)), np.float32)
+    seen[groups.codes[groups.members], waves] = 1
+    for first, second in np.argwhere(seen.T @ seen == 0)[:1]:
+        raise ValueError(
+            f"No group has both the times {labels[first]} and {labels[second]}, so their "
+            'correlation cannot be estimated. Merge some times, or use "ar1" or "exchangeable".'
+        )
+    return labels
