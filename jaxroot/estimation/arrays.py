@@ -90,9 +90,7 @@ def _with_named_columns(data: PyTree, roles: Mapping[str, PyTree]) -> tuple[PyTr
             return way
         if way not in names:
             has = f"has the columns {names}" if names else "is not a table or a dict"
-            raise TypeError(
-                f"`{role}` names {way!r}, but the data {has}. Pass the values themselves."
-            )
+            raise TypeError(f"`{role}` names {way!r}, but the data {has}. Pass the values themselves.")
         if (values := column_values(data[way])).dtype.kind not in "biuf":
             codes[way] = np.unique(values.astype(str), return_inverse=True)[1].astype(np.int32)
         return data[way]

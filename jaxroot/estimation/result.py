@@ -141,14 +141,10 @@ class Estimate(Inference):
 
         if predictor.curve:
             raise ValueError("`margins` needs a linear predictor. Compare `predict` at two values.")
-        averager = Averager(
-            formula, predictor, predictor.mean(kind), self._whole("`margins`").theta
-        )
+        averager = Averager(formula, predictor, predictor.mean(kind), self._whole("`margins`").theta)
         frames = self._fit.frames("margins", data, None, "weights")
         found = averager.effects(frames, variables, {} if at is None else at)
-        result = self._linearised(
-            on_device(found.values, self.cov.dtype), found.slopes, found.names
-        )
+        result = self._linearised(on_device(found.values, self.cov.dtype), found.slopes, found.names)
         return replace(result, remarks=result.remarks + found.remarks)
 
     def wald(
@@ -195,9 +191,7 @@ class Estimate(Inference):
 
     def _whole(self, what: str) -> "Estimate":
         if not self._fit.is_whole:
-            raise ValueError(
-                f"{what} needs the covariance of all of θ, and this fit has only part."
-            )
+            raise ValueError(f"{what} needs the covariance of all of θ, and this fit has only part.")
         return self._single("margins")
 
     def _means(self, mean: Mean, rows: Encoded) -> np.ndarray:
@@ -231,7 +225,9 @@ class GMMEstimate(Estimate, GMM):
     """An `Estimate` with the J test of `gmm`."""
 
 
-def load(path: str | PathLike[str], *, transforms: Mapping[str, PyTree] | None = None) -> Estimate:
+def load(
+    path: str | PathLike[str], *, transforms: Mapping[str, PyTree] | None = None
+) -> Estimate:
     """Read what `Estimate.save` wrote. The result prints, tests and predicts.
 
     No code in the file is run: its formula may do arithmetic and call the built-in transforms, and

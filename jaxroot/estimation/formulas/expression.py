@@ -55,9 +55,7 @@ class Expression:
         for node in ast.walk(tree):
             match node:
                 case ast.BinOp(op=ast.BitXor(), right=ast.Constant() | ast.UnaryOp()):
-                    raise ValueError(
-                        f"In `{text}`, ^ is Python's exclusive or. For a power, use **."
-                    )
+                    raise ValueError(f"In `{text}`, ^ is Python's exclusive or. For a power, use **.")
         for name in _free_names(tree):
             if name.startswith(_COLUMN):
                 columns.append(cls.of_column(name[1:], available).text)
@@ -193,9 +191,7 @@ def _look_up(name: str, scope: Mapping[str, PyTree], available: Sequence[str]) -
                 raise ValueError(f"The formula uses `{name}`, but {error}.") from error
     if name in _CURES:
         raise ValueError(f"The formula cannot use {name}(...). {_CURES[name]}")
-    raise ValueError(
-        f"`{name}` is neither a transform nor a variable. {no_column(name, available)}"
-    )
+    raise ValueError(f"`{name}` is neither a transform nor a variable. {no_column(name, available)}")
 
 
 def _widened(column: pd.Series, makes_labels: bool) -> pd.Series:

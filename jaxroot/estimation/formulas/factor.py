@@ -78,9 +78,7 @@ class Survey:
             self.first = values._replace(data=values.data[:1].copy())
             self.order = list(values.data.categories) if values.ordered else None
         if values.is_categorical != self.first.is_categorical:
-            raise TypeError(
-                f"`{text}` holds text in some batches of the Stream, and numbers in others."
-            )
+            raise TypeError(f"`{text}` holds text in some batches of the Stream, and numbers in others.")
         if values.is_categorical:
             labels = values.data.categories
             self.seen |= dict.fromkeys(labels[np.flatnonzero(np.bincount(values.data.codes))])

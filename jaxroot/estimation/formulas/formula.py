@@ -59,9 +59,7 @@ class Formula:
         texts = {factor.expression.text for factor in self.using(variable)}
         blocks = tuple(block for block in self.design.blocks if texts.intersection(block.term))
         terms = self.terms
-        return Design(blocks), [
-            i for term in terms if texts.intersection(term) for i in terms[term]
-        ]
+        return Design(blocks), [i for term in terms if texts.intersection(term) for i in terms[term]]
 
     def columns_of(self, terms: str | Sequence[str]) -> list[int]:
         """The places in `names` of some terms' columns. `g` will do for `C(g)`."""

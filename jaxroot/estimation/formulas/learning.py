@@ -39,9 +39,7 @@ def read_formula(
     available = names_in(table)
     roles, arrays = _roles(given, available, None if is_stream else count_rows(table))
     beside = [name for names in roles.values() for name in names if name not in arrays]
-    spare = [
-        name for name in available[: getattr(table, "shape", (0, None))[1]] if name not in beside
-    ]
+    spare = [name for name in available[: getattr(table, "shape", (0, None))[1]] if name not in beside]
     parsed = parse(text, available, spare, scope)
     H = _for_instruments(H, parsed, "offset" in roles)
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]

@@ -33,9 +33,7 @@ class Variable:
         frames = [formula.setting(frame, self.name, values + k * step) for k in range(3)]
         for factor in formula.using(self.name):
             first, second, third = (factor.encode(one) for one in frames)
-            if not np.all(
-                np.abs(first - 2 * second + third) <= _JUMP * np.abs(first).max() + 1e-12
-            ):
+            if not np.all(np.abs(first - 2 * second + third) <= _JUMP * np.abs(first).max() + 1e-12):
                 raise _jumps(self.name, factor)
         first, second, third = (design.matrix(formula.factors, one, np.float64) for one in frames)
         return (4 * (second - first) - (third - first)) * (0.5 / step)[:, None]
