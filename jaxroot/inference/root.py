@@ -144,7 +144,7 @@ def why_no_errors(H: Any, theta: PyTree) -> str | None:
     return (
         f"The solution lies on a bound for {listed(solution.names, blame)}. An estimate is not "
         "normal there, so ordinary standard errors do not hold, for it or for those that depend on "
-        "it. If that value is known, write it into H and solve for the rest; if not, widen `bounds`."
+        "it. If that value is known, write it into H and solve for the rest. Or widen `bounds`."
     )
 
 
@@ -229,7 +229,7 @@ def singular(setup: Setup, jacobian: np.ndarray) -> ValueError:
 
 
 def _measure(setup: Setup) -> Root:
-    problem, theta = setup.problem, setup.theta
+    problem, theta = setup.at_root(), setup.theta
     root = plain = Root.at(problem, theta)
     refuse_nonfinite(setup, root.means)
     if can_rebase(problem) and not root.jumps and surely(root.error > epsilon(theta) ** 0.55):

@@ -82,10 +82,13 @@ def sandwich(
     chosen, names = _chosen(setup, parameters, contrasts, correction)
     groupings = read_clusters(clusters, setup, data, mesh)
     likelihood = checked_likelihood(setup) if correction == "model" else None
+    nuisance, ways = setup.nuisance, [way.codes for way in groupings if len(way.ids) == 1]
+    if correction in POWERS:
+        nuisance.check_leverage(f'correction="{correction}"', ways)
 
     wide = setup.problem.diagonal
     root, bread = examine_wide(setup, chosen) if wide else (examine(setup), None)
-    n, spare = root.means.n, root.means.n - setup.layout.size
+    n, spare = root.means.n, root.means.n - setup.layout.size - nuisance.count(ways)
     timing = read_lags(lags, time, groups, setup, data, mesh, n)
     uses_spare = bool(likelihood.dispersion) if likelihood else correction != "HC0"
     if uses_spare and surely(spare <= 0):
@@ -98,7 +101,10 @@ def sandwich(
         variance = Variance(model_based(setup, root, likelihood))
     elif wide or groupings or timing or correction in POWERS:
         adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-        variance = by_rows(root, bread, chosen, correction, groupings, timing, adjust)
+        alike = adjust and len(ways) > 1 and nuisance.by_fewest_clusters
+        variance = by_rows(root, bread, chosen, correction, groupings, timing, adjust and not alike)
+        if alike:
+            variance = variance._replace(cov=variance.cov / (1 - 1 / min(variance.counts)))
     else:
         cov = transformed(root.jacobian.inverse, root.means.scatter / n, eps)
         variance = Variance(cov, blind_at(root, chosen=chosen))
@@ -129,7 +135,10 @@ def sandwich(
         df=df if df is None else 1.0 * df,
         n_clusters=counts,
         residual=root.distance,
-        remarks=_remarks(root) + (timing.remarks if timing else ()) + blind.remarks(names),
+        remarks=nuisance.remarks
+        + _remarks(root)
+        + (timing.remarks if timing else ())
+        + blind.remarks(names),
         names=names,
         correction=_described(correction, cluster_adjust, repair and len(counts) > 1),
         lags=timing.count if timing else None,

@@ -9,27 +9,24 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import Driver, known
 from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.core.pytrees import settings, static
-from jaxroot.core.status import Status
 from jaxroot.data.sampler import Draws
-from jaxroot.equations.base import Structure
-from jaxroot.equations.equation import Means
 from jaxroot.equations.jumps.probing import jumping, switches_of
 from jaxroot.equations.jumps.slope import HIDDEN_JUMP, has_hidden_jump
 from jaxroot.equations.jumps.smoothing import barrier, smoothed, survey, with_bandwidths
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import Problem
+from jaxroot.equations.risk.problem import AtRisk
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import Method
-from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.constrained.descent import descend
+from jaxroot.solving.constrained.face import judged
 from jaxroot.solving.constrained.objectives import Objective, objective_for
 from jaxroot.solving.constrained.region import Region
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.search import find_root, warm_up
 from jaxroot.solving.solution import Resting
 from jaxroot.solving.status import Outcome
-from jaxroot.solving.strategy import run_method
 
 
 @settings
@@ -53,7 +50,7 @@ def find_optimum(problem: Problem, start: Array, method: ActiveSet, limits: Limi
     if jumps.any():
         outcome = _across_jumps(problem, jumps, region, start, limits, setup.names)
     elif problem.equation.has_loss:
-        outcome = _judged(objective_for(setup, problem), region, start, limits)
+        outcome = judged(objective_for(setup, problem), region, start, limits)
     else:
         outcome = _either_way(problem, region, start, limits, setup.names)[1]
     return outcome.after(passes)
@@ -73,6 +70,8 @@ def constrained(setup: Setup, method: Method | None, bounds: PyTree, l1: float) 
     option = "`l1`" if l1 else "`bounds`"
     if setup.problem.driver is Driver.TRACED or (bounds is not None and known(bounds) is None):
         raise TypeError(f"{option} needs Python's loop, so cannot be used under jit, vmap or grad.")
+    if not isinstance(setup.problem, AtRisk):  # whose baseline is found afresh at every θ
+        setup.nuisance.check_moved(option)
     if isinstance(setup.problem.source, Draws):
         raise TypeError(
             f"{option} needs the same rows on each pass, which a Sampler does not give."
@@ -85,64 +84,6 @@ def constrained(setup: Setup, method: Method | None, bounds: PyTree, l1: float) 
     if has_hidden_jump(setup.problem, setup.theta):
         raise ValueError(f"{option} needs the Jacobian of the mean of H.{HIDDEN_JUMP}")
     return ActiveSet(Region.of(setup, bounds, l1), setup)
-
-
-@dataclass(frozen=True)
-class _Face(Problem):
-    """The equations of the parameters that are `free`, with the others held at `theta`."""
-
-    theta: Array = None
-    free: Array = None
-
-    @classmethod
-    def of(cls, problem: Problem, theta: Array, free: Array) -> "_Face":
-        structure = Structure(unique=problem.structure.unique)
-        return cls(problem.equation, problem.source, structure, problem.matrices, theta, free)
-
-    @property
-    def size(self) -> int:
-        return len(self.free)
-
-    def measure(self, theta: Array, *parts: str, once: bool = False) -> Means:
-        means = super().measure(self.widen(theta, self.theta), *parts, once=once)
-        return Means(*(x[np.ix_(*[self.free] * x.ndim)] if np.ndim(x) else x for x in means))
-
-    def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
-        wide = self.widen(theta, self.theta), self.widen(vector, 0 * self.theta)
-        return super().product(*wide, transposed)[self.free]
-
-    def widen(self, values: Array, others: Array) -> Array:
-        whole = others.copy()
-        whole[self.free] = values
-        return whole
-
-
-def _judged(objective: Objective, region: Region, start: Array, limits: Limits) -> Outcome:
-    """Descend. Then the parameters that no bound holds must pass as any other root does.
-
-    A penalty's minimum need not be isolated: of two equal columns, a lasso may keep either.
-    """
-    found = descend(objective, region, objective.at(start), limits)[1]
-    problem = objective.problem
-    free = np.flatnonzero(~region.at_bound(found.theta) & (region.l1 == 0))
-    if (found.ok and region.l1.any()) or not len(free) or found.status == Status.NONFINITE:
-        return found
-    face, method = _Face.of(problem, found.theta, free), LBFGS() if problem.diagonal else Newton()
-    if found.ok:
-        check = run_method(method, face, found.theta[free], Limits(limits.tol, 0))
-        found = found._replace(may_be_minimum=check.may_be_minimum).after(check.passes)
-        if check.ok:
-            return found
-        found = found._replace(
-            status=np.int32(Status.SINGULAR), blame=face.widen(check.blame, found.blame)
-        )
-    elif limits.max_steps is not None and found.status == Status.MAX_STEPS:
-        return found
-    # Separation shows only on the way from the start.
-    again = run_method(method, face, start[free].astype(found.theta.dtype), Limits(limits.tol))
-    if again.status not in (Status.SEPARATION, Status.SINGULAR):
-        return found
-    return found._replace(status=again.status, blame=face.widen(again.blame, 0 * found.blame))
 
 
 def _either_way(
@@ -161,7 +102,7 @@ def _either_way(
         return (slope if problem.diagonal else slope.diagonal()) > 0
 
     if (turned := rising(start) & (region.l1 == 0)).any():
-        found = _judged(Objective(problem, 1.0 - 2 * turned), region, start, limits)
+        found = judged(Objective(problem, 1.0 - 2 * turned), region, start, limits)
         held = turned & region.at_bound(found.theta)
         if found.ok and not held.any():
             return 1.0 - 2 * turned, found
@@ -172,7 +113,7 @@ def _either_way(
             and (region.clip(beyond.theta) != beyond.theta).any()
         ):
             return 1.0 - 2 * turned, found.after(beyond.passes)
-    found = _judged(Objective(problem), region, start, limits)
+    found = judged(Objective(problem), region, start, limits)
     held = region.at_bound(found.theta) & (region.lower < region.upper)
     if found.ok and held.any() and (doubtful := held & rising(found.theta)).any():
         raise ValueError(

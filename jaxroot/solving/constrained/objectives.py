@@ -147,7 +147,9 @@ class Columns(Objective):
 def objective_for(setup: Setup, problem: Problem) -> Objective:
     """`problem` is the setup's, perhaps on other rows."""
     model, source = setup.model, problem.source
-    is_regression = hasattr(model, "score") and not getattr(model, "outputs", True)
+    is_regression = (
+        type(problem) is Problem and hasattr(model, "score") and not getattr(model, "outputs", True)
+    )
     if is_regression and isinstance(source, Arrays) and problem.equation.has_loss:
         is_sparse = problem.equation.sparse[0] and problem.size > _FEW_COLUMNS
         if is_sparse or problem.size > min(max(source.rows, _FEW_COLUMNS), WIDE):

@@ -109,7 +109,8 @@ def lasso_path(
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
 
     >>> X, y = np.array([[1.0, 0.0], [0.0, 1.0]]), np.array([4.0, 1.0])
-    >>> print(lasso_path(jaxroot.models.least_squares(), (X, y), [1.0, 0.25]).thetas.toarray().round(6))
+    >>> path = lasso_path(jaxroot.models.least_squares(), (X, y), [1.0, 0.25])
+    >>> print(path.thetas.toarray().round(6))
     [[2.  0. ]
      [3.5 0.5]]
     """
