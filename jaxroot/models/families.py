@@ -75,6 +75,7 @@ class Family:
     """`score` is (y − μ)·μ′/V(μ), which is affine in y, and `loss` its negative integral."""
 
     links: tuple[str, ...] = ("log", "identity", "sqrt", "inverse", "inverse_squared")
+    canonical: str | None = None  # the link whose curvature does not depend on y
     responses = "not negative"
     free_dispersion = True
 
@@ -97,6 +98,7 @@ class Family:
 
 class Gaussian(Family):
     links = ("identity", "log", "inverse", "sqrt")
+    canonical = "identity"
     responses = "numbers"
 
     @staticmethod
@@ -112,6 +114,7 @@ class Gaussian(Family):
 
 class Binomial(Family):
     links = ("logit", "probit", "cloglog")
+    canonical = "logit"
     responses = "between 0 and 1"
     free_dispersion = False
 
@@ -131,6 +134,7 @@ class Binomial(Family):
 
 
 class Poisson(Family):
+    canonical = "log"
     free_dispersion = False
 
     def variance(self, mean: Array) -> Array:
@@ -174,6 +178,8 @@ class Steep(Tweedie):
 
 
 class Gamma(Steep):
+    canonical = "inverse"
+
     def loss(self, eta: Array, y: Array) -> Array:
         log_mean = self.link.log_mean(eta)
         return y * jnp.exp(-log_mean) + log_mean

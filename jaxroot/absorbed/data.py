@@ -1,0 +1,203 @@
+"""`Absorbed`: rows with fixed effects."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from jaxroot.absorbed import index
+from jaxroot.absorbed.counting import is_linear
+from jaxroot.absorbed.effects import Effects
+from jaxroot.absorbed.levels import read_effects
+from jaxroot.absorbed.projection import Unsettled
+from jaxroot.absorbed.reduction import Reduced, Reduction, Separated
+from jaxroot.core.arrays import PyTree
+from jaxroot.core.control import is_traced, known
+from jaxroot.core.graph import trace
+from jaxroot.core.layout import Estimate
+from jaxroot.core.programs import precisely
+from jaxroot.core.status import Status
+from jaxroot.data import cores
+from jaxroot.data.frames import check_same_index
+from jaxroot.data.memory import place
+from jaxroot.data.opening import Opened
+from jaxroot.data.table import Table, is_typed_out, read_table
+from jaxroot.data.weighted import Weighted
+from jaxroot.equations.base import Model
+from jaxroot.equations.model import as_model, is_hand_written
+from jaxroot.equations.nuisance import Reducible
+from jaxroot.equations.setup import Setup, set_up_opened
+from jaxroot.models.classifiers import Logistic
+from jaxroot.models.generalised import GLM
+from jaxroot.models.linear import LinearModel
+from jaxroot.solving.solution import DataError, Solution, SolveError
+from jaxroot.solving.status import no_history
+
+_UNSETTLED = (
+    "No root was found for the effects. Check that some η makes s(η, y) sum to zero in every "
+    "group, inside the range of the link: a log or logit link is the safest. A hand-written s "
+    "must be smooth, and fall or rise with η throughout."
+)
+
+
+class Absorbed(Reducible):
+    """Data whose linear predictor has an intercept for each level of some effects.
+
+    θ holds only the slopes. It works for least squares, instruments, logistic regression and the
+    GLMs, and for any H of the form x·s(x·θ + offset, y). Rows that are alone in a level, or whose
+    outcome the effects predict perfectly, are dropped. The data is copied, and the work of
+    absorbing is kept for the next call with the same model.
+
+    Args:
+        data: (X, y), (X, y, offset) or (X, y, Z), with no intercept; or a `Weighted` of those.
+        effects: An id for each row; or a tuple, dict or frame of such arrays.
+
+    >>> X, y = np.array([[0.0], [1.0], [0.0], [2.0], [1.0]]), np.array([1.0, 3.0, 10.0, 14.0, 12.0])
+    >>> data = Absorbed((X, y), ["a", "a", "b", "b", "b"])
+    >>> print(jaxroot.solve(jaxroot.models.least_squares(), data).theta.round(6))
+    [2.]
+    """
+
+    def __init__(self, data: PyTree, effects: Any) -> None:
+        rows = data.data if isinstance(data, Weighted) else data
+        if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
+            raise TypeError(
+                "Absorbed takes arrays in memory: (X, y), (X, y, offset) or (X, y, Z), or a "
+                f"Weighted of those. It cannot take this {type(rows).__name__}."
+            )
+        if is_traced((data, effects)):
+            raise _traced()
+        check_same_index(jax.tree.leaves((data, effects), is_leaf=is_typed_out))
+        self.ids, self.data = read_effects(effects), copy.deepcopy(data)
+        self._last: tuple[PyTree, Model, Reduced] | None = None
+
+    def dropped(self, H: Any) -> np.ndarray:
+        """The positions of the rows that a fit of H leaves out, other than those of weight zero."""
+        counted = self._reduced(as_model(H))[1].counted
+        return np.flatnonzero(counted.present & ~counted.kept)
+
+    def linear_predictor(self, H: Any, theta: PyTree) -> np.ndarray:
+        """Each row's x·θ + offset + effects. It is NaN for a row that was left out."""
+        model, reduced = self._reduced(as_model(H))
+        X, y, *rest = reduced.table.leaves
+        rest = self._read(model).leaves[1] - y if is_linear(model) else rest[0]
+        return np.where(reduced.counted.kept, X @ _slopes(theta, X) + rest, np.nan)
+
+    @precisely
+    def effects(self, H: Any, theta: PyTree) -> Effects:
+        """The effects that go with the slopes `theta`, which may be a `Solution`."""
+        model, reduced = self._reduced(as_model(H))
+        X, _, *offset = self._read(model).leaves
+        X = X.reshape(X.shape[0], -1)
+        sums = self.linear_predictor(H, theta) - X @ _slopes(theta, X).astype(float)
+        sums -= offset[0] if offset and isinstance(model, LinearModel | index.TwoDesigns) else 0
+        return Effects.of(reduced.counted.factors, reduced.counted.kept, sums)
+
+    def set_up(self, model: Model, theta: PyTree, mesh: Mesh | None) -> Setup:
+        if mesh is not None:
+            raise ValueError("Effects are absorbed in this process's memory, so take no `mesh`.")
+        if is_traced((model, theta)):
+            raise _traced()
+        model, reduced = self._reduced(model)
+        opened = Opened(reduced.table.schema, functools.partial(place, reduced.table))
+        setup = set_up_opened(model, opened, reduced.root if theta is None else theta)
+        return replace(setup, nuisance=reduced.counted)
+
+    @precisely
+    def _reduced(self, model: Model) -> tuple[Model, Reduced]:
+        """The model for the reduced rows, and those rows."""
+        _check_model(model)
+        if known(jax.numpy.zeros(())) is None:
+            raise _traced()
+        key = self._key(model)
+        if not (self._last and _same(key, self._last[0])):
+            self._last = None  # the old rows go before the new are made
+            self._last = key, *self._reduce(model)
+        _, own, reduced = self._last
+        return model if is_linear(model) else own, reduced
+
+    def _reduce(self, model: Model) -> tuple[Model, Reduced]:
+        table = self._read(model)
+        schema = table.schema
+        if not (len(table) and schema.shapes[0].size):
+            raise ValueError("X needs at least one row and one column.")
+        if is_hand_written(model):
+            model = index.HandWritten(model, schema.shapes[0].size, len(table.leaves) > 2)
+        model.complete(schema.row, None)
+        names: Sequence[str] = model.names(schema.row, schema.columns) or ()
+        try:
+            with cores.one_blas_thread():
+                rows = Reduction(table, self.ids, names)
+                reduced = rows.of_linear(model) if is_linear(model) else rows.of_index(model)  # type: ignore[arg-type]
+        except Separated as error:
+            raise DataError(_failure(names, Status.SEPARATION, str(error))) from None
+        except Unsettled:
+            raise SolveError(_failure(names, Status.NO_ROOT, _UNSETTLED)) from None
+        return index.TwoDesigns(model) if len(reduced.table.leaves) > 3 else model, reduced  # type: ignore[arg-type]
+
+    def _read(self, model: Model) -> Table:
+        model = model.model if isinstance(model, index.TwoDesigns) else model
+        own = not (is_hand_written(model) or isinstance(model, index.HandWritten))
+        return read_table(
+            self.data, lambda rows: model.prepare(rows, True) if own else rows
+        ).on_host()
+
+    def _key(self, model: Model) -> PyTree:
+        """All that the reduced rows depend on. What a function closes over shows in its graph."""
+        if is_linear(model):
+            return (
+                jax.tree.structure(model),
+                bool(getattr(model, "l2", 0)),
+                jax.config.jax_enable_x64,
+            )
+        if not is_hand_written(model):
+            return model, jax.config.jax_enable_x64
+        row = self._read(model).schema.row
+        theta = jax.ShapeDtypeStruct((row[0].size,), jax.numpy.result_type(float))
+        try:
+            return trace(Partial(type(model).__call__, model), row, theta)
+        except (TypeError, IndexError) as error:
+            raise index.not_an_index(f"fails on such a θ ({error})") from error
+
+
+def _check_model(model: Model) -> None:
+    if not (is_linear(model) or isinstance(model, GLM | Logistic) or is_hand_written(model)):
+        raise TypeError(
+            "Effects can be absorbed in least squares, instruments, logistic regression, the GLMs "
+            f"and a hand-written x·s(η, y), but not in {type(model).__name__}. Give the levels "
+            "dummies in a sparse X."
+        )
+    if getattr(getattr(model, "linear", model), "intercept", False):
+        raise ValueError("The effects include an intercept, so the model must have none.")
+    if not is_linear(model) and np.any(getattr(model, "l1", None)):
+        raise ValueError("With absorbed effects, `l1` works only for least squares. `l2` works.")
+
+
+def _same(first: PyTree, second: PyTree) -> bool:
+    (these, tree), (those, other) = map(jax.tree.flatten, (first, second))
+    return tree == other and all(map(np.array_equal, these, those))
+
+
+def _slopes(theta: PyTree, X: np.ndarray) -> np.ndarray:
+    if isinstance(theta, Solution) and not theta.ok:
+        raise ValueError(f"The solve failed, so its θ is not a root. {theta.message}")
+    theta = np.asarray(theta.theta if isinstance(theta, Estimate) else theta)
+    if theta.shape != X.shape[1:]:
+        raise ValueError(f"θ must have shape {X.shape[1:]}, as X's rows do, not {theta.shape}.")
+    return theta
+
+
+def _failure(names: Sequence[str], status: Status, message: str) -> Solution:
+    theta, counts = np.full(len(names), np.nan), (np.float32(np.inf), np.int32(0), np.float32(0))
+    details = None, np.int32(-1), names, "Newton", message
+    return Solution(theta, np.int32(status), *counts, no_history(), *details)
+
+
+def _traced() -> TypeError:
+    return TypeError("Effects are absorbed on the host, so not under jit, vmap or grad.")
