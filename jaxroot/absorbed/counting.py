@@ -71,7 +71,7 @@ class Counted(Nuisance):
             "whose outcome the effects predict perfectly": self.present & ~self.kept & ~self.alone,
         }
         for reason, rows in reasons.items():
-            if count := np.count_nonzero(rows):
+            if count := int(rows.sum()):
                 remarks.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}.")
         if self._is_biased and (each := self.kept.sum() / max(self.sizes)) < _FEW_ROWS:
             remarks.append(
