@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxroot.absorbed.projection import Projection, blocks, over_rows
+from jaxroot.absorbed.dummies import blocks, over_rows
+from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import DType
 from jaxroot.core.control import add_up
 from jaxroot.core.floats import or_one

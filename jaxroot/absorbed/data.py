@@ -137,8 +137,8 @@ class Absorbed(Reducible):
                 reduced = rows.of_linear(model) if is_linear(model) else rows.of_index(model)  # type: ignore[arg-type]
         except Separated as error:
             raise DataError(_failure(names, Status.SEPARATION, str(error))) from None
-        except Unsettled:
-            raise SolveError(_failure(names, Status.NO_ROOT, _UNSETTLED)) from None
+        except Unsettled as error:
+            raise SolveError(_failure(names, Status.NO_ROOT, _UNSETTLED)) from error
         return index.TwoDesigns(model) if len(reduced.table.leaves) > 3 else model, reduced  # type: ignore[arg-type]
 
     def _read(self, model: Model) -> Table:

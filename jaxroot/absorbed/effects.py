@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxroot.absorbed.dummies import Dummies
 from jaxroot.absorbed.levels import Factor, coded, read_effects
-from jaxroot.absorbed.projection import Dummies, Projection
+from jaxroot.absorbed.projection import Projection
 from jaxroot.core.checks import RowError
 
 
@@ -55,7 +56,7 @@ class Effects:
         return 1 + sum(len(levels) - 1 for levels in self.levels.values())
 
     def at(self, effects: Any) -> np.ndarray:
-        """Their sum in new rows, to add to the offset of `model.predict`. Ids go as in `Absorbed`."""
+        """Their sum in new rows, for the offset of `model.predict`. Ids go as in `Absorbed`."""
         given = read_effects(effects)
         if given.keys() != self.levels.keys():
             if len(given) != len(self.levels) or given.keys() & self.levels.keys():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroot.absorbed.projection import blocks, over_rows
+from jaxroot.absorbed.dummies import blocks, over_rows
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.control import on_host
 from jaxroot.core.floats import irregular, or_one

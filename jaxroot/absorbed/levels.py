@@ -70,7 +70,7 @@ def _as_ids(given: Any, name: str) -> np.ndarray:
     ids = np.array(np.ma.array(given, object).tolist(), object) if is_listed else given
     if (ids := np.array(column_values(ids))).ndim != 1:
         raise ValueError(
-            f"`{name}` must be an id for each row, such as frame['firm'], but has shape {ids.shape}."
+            f"`{name}` needs an id for each row, like frame['firm'], but has shape {ids.shape}."
         )
     return ids
 

@@ -7,13 +7,14 @@ import numpy as np
 import scipy
 
 from jaxroot.absorbed.columns import triangle
-from jaxroot.absorbed.projection import Dummies, Projection, Unsettled
+from jaxroot.absorbed.dummies import Dummies
+from jaxroot.absorbed.projection import Projection, Unsettled
 from jaxroot.core.arrays import Array
 
 _STEPS, _HALVINGS = 200, 60
 _ROUGH = 1e-4  # the accuracy of a projection, which the next step improves on
 _NEAR = 1e-10  # the squared length of the last step, in standard errors
-_RUNNING = 0.01  # a change of η that is not convergence, with a link that saturates
+_RUNNING, _STILL = 1e-2, 1e-5  # changes of η, under a link that saturates
 
 
 class Point(NamedTuple):
@@ -56,18 +57,24 @@ class Newton(NamedTuple):
         for _ in range(_STEPS):
             curvature = _positive(point)
             change, slope = self._step(point.score, curvature, point.beta)
-            outward = self.edges * change
-            if np.all((outward > 0) | (self.weight == 0)) and not self.l2:
-                return point, self.weight > 0
-            running = outward > _RUNNING
             is_near = self._descent(point, change, slope) <= self._enough(point, curvature)
+            running = self.edges * change > _RUNNING
             if is_near and not running.any():
                 return self.at(point.eta + change, point.beta + slope), running
+            if not self.l2 and np.all((self.edges * change > 0) | (self.weight == 0)):
+                return point, self.weight > 0
             if is_near and np.all(np.abs(point.score[running]) < 1e-8 * self.weight[running]):
+                return point, running
+            if running.any() and self._moves_only(running, change, slope):
                 return point, running
             if (point := self._search(point, change, slope)) is None:  # type: ignore[assignment]
                 break
         raise Unsettled
+
+    def _moves_only(self, rows: np.ndarray, change: Array, slope: Array) -> bool:
+        """Whether the effects alone move these rows and no others, as they then can for ever."""
+        still = np.all((np.abs(change) < _STILL) | rows)
+        return bool(still and np.all(np.abs(self.X[rows] @ slope) < _STILL))
 
     def _step(self, score: Array, curvature: Array, beta: Array) -> tuple[Array, Array]:
         """The changes of η and β. Once X is orthogonal to the dummies, each has its own system."""

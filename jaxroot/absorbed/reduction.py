@@ -11,10 +11,11 @@ from jax.tree_util import Partial
 
 from jaxroot.absorbed import index
 from jaxroot.absorbed.columns import Columns
+from jaxroot.absorbed.counting import Counted
+from jaxroot.absorbed.dummies import Dummies
 from jaxroot.absorbed.levels import Factor, informative
 from jaxroot.absorbed.newton import Newton
-from jaxroot.absorbed.projection import Dummies, Projection
-from jaxroot.absorbed.counting import Counted
+from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, DType
 from jaxroot.core.checks import RowError, refuse_wide
 from jaxroot.data.table import Table, row_dtype
@@ -111,6 +112,10 @@ class Reduction:
         table = self._table([X, y, offset, *second])
         return Reduced(table, self._counted(model), point.beta.astype(self.dtype))
 
+    @property
+    def _effects(self) -> str:
+        return " and ".join(factor.name for factor in self.factors)
+
     def _drop(self, separated: bool = False) -> Projection:
         """Drop the rows that tell nothing, and weight the others to a mean of 1."""
         count, sampling = self.table.count, self.table.sampling
@@ -124,7 +129,7 @@ class Reduction:
                 )
             raise ValueError(
                 "No rows are left: each is alone in a level of an effect, or in one whose outcome "
-                f"never varies. Absorb coarser groups than {', '.join(f.name for f in self.factors)}."
+                f"never varies. Absorb coarser groups than {self._effects}."
             )
         weight = self.kept.astype(float)
         for given in (count, sampling):
@@ -133,11 +138,10 @@ class Reduction:
 
     def _check(self, design: Columns, projection: Projection, model: Model) -> None:
         if lost := design.undetermined(projection, bool(getattr(model, "l2", 0))):
-            effects = " and ".join(factor.name for factor in self.factors)
             how = "a sum of terms that are each constant" if self.factors[1:] else "constant"
             raise ValueError(
                 f"No coefficient can be estimated for {lost}, which is {how} within every group "
-                f"of {effects}, so the effects absorb it. Leave it out of X, as you should an "
+                f"of {self._effects}, so the effects absorb it. Leave it out of X, as you should an "
                 "intercept; or absorb coarser groups."
             )
 
