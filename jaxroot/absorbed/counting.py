@@ -23,6 +23,10 @@ def is_linear(model: Model) -> bool:
     return isinstance(model, LeastSquares | TwoStage)
 
 
+def is_penalised(model: Model) -> bool:
+    return bool(getattr(model, "l1", 0) or getattr(model, "l2", 0))
+
+
 @dataclass(frozen=True, eq=False)
 class Counted(Nuisance):
     factors: list[Factor]

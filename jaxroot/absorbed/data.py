@@ -9,17 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.tree_util import Partial
 
 from jaxroot.absorbed import index
-from jaxroot.absorbed.counting import is_linear
+from jaxroot.absorbed.counting import is_linear, is_penalised
 from jaxroot.absorbed.effects import Effects
 from jaxroot.absorbed.levels import read_effects
 from jaxroot.absorbed.projection import Unsettled
 from jaxroot.absorbed.reduction import Reduced, Reduction, Separated
 from jaxroot.core.arrays import PyTree
-from jaxroot.core.control import is_traced, known
-from jaxroot.core.graph import trace
+from jaxroot.core.control import Driver, is_traced
 from jaxroot.core.layout import Estimate
 from jaxroot.core.programs import precisely
 from jaxroot.core.status import Status
@@ -46,6 +44,7 @@ _UNSETTLED = (
 )
 
 
+@jax.tree_util.register_pytree_node_class
 class Absorbed(Reducible):
     """Data whose linear predictor has an intercept for each level of some effects.
 
@@ -64,6 +63,8 @@ class Absorbed(Reducible):
     [2.]
     """
 
+    _last: tuple[PyTree, Reduced] | None = None
+
     def __init__(self, data: PyTree, effects: Any) -> None:
         rows = data.data if isinstance(data, Weighted) else data
         if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
@@ -75,7 +76,6 @@ class Absorbed(Reducible):
             raise _traced()
         check_same_index(jax.tree.leaves((data, effects), is_leaf=is_typed_out))
         self.ids, self.data = read_effects(effects), copy.deepcopy(data)
-        self._last: tuple[PyTree, Model, Reduced] | None = None
 
     def dropped(self, H: Any) -> np.ndarray:
         """The positions of the rows that a fit of H leaves out, other than those of weight zero."""
@@ -86,84 +86,75 @@ class Absorbed(Reducible):
         """Each row's x·θ + offset + effects. It is NaN for a row that was left out."""
         model, reduced = self._reduced(as_model(H))
         X, y, *rest = reduced.table.leaves
-        rest = self._read(model).leaves[1] - y if is_linear(model) else rest[0]
-        return np.where(reduced.counted.kept, X @ _slopes(theta, X) + rest, np.nan)
+        others = self._read(as_model(H)).leaves[1] - y if is_linear(model) else rest[0]
+        return np.where(reduced.counted.kept, X @ _slopes(theta, X) + others, np.nan)
 
     @precisely
     def effects(self, H: Any, theta: PyTree) -> Effects:
         """The effects that go with the slopes `theta`, which may be a `Solution`."""
         model, reduced = self._reduced(as_model(H))
-        X, _, *offset = self._read(model).leaves
+        X, _, *offset = self._read(as_model(H)).leaves
         X = X.reshape(X.shape[0], -1)
         sums = self.linear_predictor(H, theta) - X @ _slopes(theta, X).astype(float)
-        sums -= offset[0] if offset and isinstance(model, LinearModel | index.TwoDesigns) else 0
+        sums -= offset[0] if offset and isinstance(model, LinearModel) else 0
         return Effects.of(reduced.counted.factors, reduced.counted.kept, sums)
 
     def set_up(self, model: Model, theta: PyTree, mesh: Mesh | None) -> Setup:
         if mesh is not None:
             raise ValueError("Effects are absorbed in this process's memory, so take no `mesh`.")
-        if is_traced((model, theta)):
-            raise _traced()
         model, reduced = self._reduced(model)
+        model = index.TwoDesigns(model) if len(reduced.table.leaves) > 3 else model
         opened = Opened(reduced.table.schema, functools.partial(place, reduced.table))
         setup = set_up_opened(model, opened, reduced.root if theta is None else theta)
         return replace(setup, nuisance=reduced.counted)
 
-    @precisely
-    def _reduced(self, model: Model) -> tuple[Model, Reduced]:
-        """The model for the reduced rows, and those rows."""
-        _check_model(model)
-        if known(jax.numpy.zeros(())) is None:
-            raise _traced()
-        key = self._key(model)
-        if not (self._last and _same(key, self._last[0])):
-            self._last = None  # the old rows go before the new are made
-            self._last = key, *self._reduce(model)
-        _, own, reduced = self._last
-        return model if is_linear(model) else own, reduced
+    def tree_flatten(self) -> tuple[PyTree, tuple[str, ...]]:
+        """As a pytree it shows a frame's index to the checks of `clusters` and `lags`."""
+        return (self.data, list(self.ids.values())), tuple(self.ids)
 
-    def _reduce(self, model: Model) -> tuple[Model, Reduced]:
-        table = self._read(model)
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], parts: PyTree) -> "Absorbed":
+        self = object.__new__(cls)
+        self.data, self.ids = parts[0], dict(zip(names, parts[1], strict=True))
+        return self
+
+    @precisely
+    def _reduced(self, given: Model) -> tuple[Any, Reduced]:
+        """The model for the reduced rows, and those rows."""
+        if Driver.for_inputs(self, given) is Driver.TRACED:
+            raise _traced()
+        _check_model(given)
+        model: Model = given
+        key: PyTree = given  # it holds all that the reduced rows depend on
+        if is_linear(given):
+            key = type(given), is_penalised(given)
+        elif is_hand_written(given):
+            model, key = index.HandWritten.of(given, self._read(given).schema.row)
+        if is_traced(key):
+            raise _traced()
+        key, last = (key, jax.config.jax_enable_x64), self._last
+        if not (last and _same(key, last[0])):
+            last = self._last = None  # the old rows go before the new are made
+            last = self._last = jax.tree.map(copy.copy, key), self._reduce(model, self._read(given))
+        return model, last[1]
+
+    def _reduce(self, model: Any, table: Table) -> Reduced:
         schema = table.schema
         if not (len(table) and schema.shapes[0].size):
             raise ValueError("X needs at least one row and one column.")
-        if is_hand_written(model):
-            model = index.HandWritten(model, schema.shapes[0].size, len(table.leaves) > 2)
         model.complete(schema.row, None)
-        names: Sequence[str] = model.names(schema.row, schema.columns) or ()
+        names = model.names(schema.row, schema.columns)
         try:
             with cores.one_blas_thread():
                 rows = Reduction(table, self.ids, names)
-                reduced = rows.of_linear(model) if is_linear(model) else rows.of_index(model)  # type: ignore[arg-type]
+                return rows.of_linear(model) if is_linear(model) else rows.of_index(model)
         except Separated as error:
             raise DataError(_failure(names, Status.SEPARATION, str(error))) from None
-        except Unsettled as error:
-            raise SolveError(_failure(names, Status.NO_ROOT, _UNSETTLED)) from error
-        return index.TwoDesigns(model) if len(reduced.table.leaves) > 3 else model, reduced  # type: ignore[arg-type]
+        except Unsettled:
+            raise SolveError(_failure(names, Status.NO_ROOT, _UNSETTLED)) from None
 
     def _read(self, model: Model) -> Table:
-        model = model.model if isinstance(model, index.TwoDesigns) else model
-        own = not (is_hand_written(model) or isinstance(model, index.HandWritten))
-        return read_table(
-            self.data, lambda rows: model.prepare(rows, True) if own else rows
-        ).on_host()
-
-    def _key(self, model: Model) -> PyTree:
-        """All that the reduced rows depend on. What a function closes over shows in its graph."""
-        if is_linear(model):
-            return (
-                jax.tree.structure(model),
-                bool(getattr(model, "l2", 0)),
-                jax.config.jax_enable_x64,
-            )
-        if not is_hand_written(model):
-            return model, jax.config.jax_enable_x64
-        row = self._read(model).schema.row
-        theta = jax.ShapeDtypeStruct((row[0].size,), jax.numpy.result_type(float))
-        try:
-            return trace(Partial(type(model).__call__, model), row, theta)
-        except (TypeError, IndexError) as error:
-            raise index.not_an_index(f"fails on such a θ ({error})") from error
+        return read_table(self.data, lambda rows: model.prepare(rows, True)).on_host()
 
 
 def _check_model(model: Model) -> None:
@@ -175,7 +166,7 @@ def _check_model(model: Model) -> None:
         )
     if getattr(getattr(model, "linear", model), "intercept", False):
         raise ValueError("The effects include an intercept, so the model must have none.")
-    if not is_linear(model) and np.any(getattr(model, "l1", None)):
+    if not is_linear(model) and getattr(model, "l1", 0):
         raise ValueError("With absorbed effects, `l1` works only for least squares. `l2` works.")
 
 

@@ -22,7 +22,7 @@ from jaxroot.models.generalised import GLM
 from jaxroot.models.linear import LinearModel
 
 _WINDOW = 2**14  # rows in one call, so that a program does not depend on their number
-_FAR = 12345.678  # a predictor at which every link has saturated, and which no y is likely to equal
+_PROBES = np.pi ** np.arange(1, 6)  # from where a link bends to where it has saturated
 
 
 def on_rows(function: Callable[..., PyTree], *arrays: np.ndarray, dtype: DType) -> Callable:
@@ -56,7 +56,18 @@ def _each(function: Traced, arrays: list[Array]) -> list[Array]:
     return jax.tree.leaves(jax.vmap(function)(*arrays))
 
 
-def slopes(model: LinearModel, eta: Array, y: Array) -> tuple[Array, ...]:
+def slopes_of(model: LinearModel, leaves: list[np.ndarray], dtype: DType) -> Callable:
+    """A function that gives `_slopes` for all the rows, from their η."""
+    y, zeros = leaves[1], np.zeros(len(leaves[1]))
+    slopes = on_rows(Partial(_slopes, model), zeros, y, dtype=dtype)
+    if isinstance(model, HandWritten):
+        model.check(leaves, dtype)
+        if np.nansum(slopes(zeros, y)[1]) < 0:  # the sign of a user's H is arbitrary
+            return lambda eta: -slopes(eta, y)
+    return lambda eta: slopes(eta, y)
+
+
+def _slopes(model: LinearModel, eta: Array, y: Array) -> tuple[Array, ...]:
     """The score and the curvature −∂s/∂η; and the curvature's expectation, if that differs."""
     score, slope = families.slope(lambda eta: model.score(eta, y), eta)
     if not isinstance(model, GLM) or model.family.canonical == model.link:
@@ -65,12 +76,28 @@ def slopes(model: LinearModel, eta: Array, y: Array) -> tuple[Array, ...]:
     return score, -slope, per_response * families.slope(families.LINKS[model.link].mean, eta)[1]
 
 
-def edges_of(scores: Callable[[np.ndarray], np.ndarray], rows: int) -> np.ndarray:
+def edges_of(model: LinearModel, y: np.ndarray, slopes: Callable) -> np.ndarray:
     """−1 for a row that is best fitted by η = −∞, as a count of zero is; +1 for +∞; or else 0."""
-    low, middle, high = (scores(np.broadcast_to(eta, rows))[0] for eta in (-_FAR, 0.0, _FAR))
-    below, above = (np.abs(end) < 1e-9 * np.abs(middle) for end in (low, high))
-    # A score that fades on both sides, as Tukey's does, has its best η in between.
-    return (above & ~below & (middle > 0)).astype(np.int8) - (below & ~above & (middle < 0))
+    if isinstance(model, HandWritten):
+        return _probed(slopes, len(y))
+    link = getattr(model, "link", "logit")
+    above = (y == 1) & (link in families.UNBOUNDED)
+    return above.astype(np.int8) - ((y <= 0) & (link in ("log", *families.UNBOUNDED)))
+
+
+def _probed(slopes: Callable, rows: int) -> np.ndarray:
+    """Such a row's score never changes sign, and fades away on the side that it points to."""
+    middle = slopes(np.zeros(rows))[0]
+    crosses, fades = middle == 0, []
+    for side in (-1, 1):
+        last = np.ones(rows)
+        for eta in side * _PROBES:
+            share = slopes(np.full(rows, eta))[0] / middle
+            crosses, last = crosses | (share < 0), np.where(np.isnan(share), last, share)
+        fades.append(last < 1e-9)
+    # One that fades on both sides, as Tukey's does, changes sign somewhere between the probes.
+    edges = fades[1].astype(np.int8) - fades[0]
+    return edges * (~crosses & (edges == np.sign(middle)))
 
 
 def guessed(model: LinearModel, y: np.ndarray, weight: np.ndarray, dtype: DType) -> tuple:
@@ -93,6 +120,21 @@ class HandWritten(LinearModel):
     width: int = static()
     has_offset: bool = static()
 
+    @classmethod
+    def of(cls, H: Model, row: PyTree) -> tuple["HandWritten", Traced]:
+        """With H's graph, in which the values that it closes over show."""
+        x, _, *offset = row
+        if x.ndim != 1 or (offset and offset[0].ndim):
+            raise not_an_index("is not given a matrix X, or is given more than one offset a row")
+        theta = jax.ShapeDtypeStruct(x.shape, jnp.result_type(x.dtype, 1.0))
+        try:
+            traced = trace(Partial(type(H).__call__, H), row, theta)
+        except (TypeError, IndexError) as error:
+            raise not_an_index(f"fails on such a θ ({error})") from error
+        if getattr(jax.eval_shape(traced, row, theta), "shape", None) != x.shape:
+            raise not_an_index("does not return one number for each column of X")
+        return cls(H, x.size, bool(offset)), traced
+
     def score(self, eta: Array, y: Array) -> Array:
         x = jnp.eye(1, self.width, dtype=eta.dtype)[0]
         row = (x, y, jnp.zeros_like(eta))[: 2 + self.has_offset]
@@ -100,12 +142,11 @@ class HandWritten(LinearModel):
 
     def check(self, leaves: list[np.ndarray], dtype: DType) -> None:
         """Refuse an H that is not x·s(η, y) in every row, at some θ of no special kind."""
-        theta = irregular(np.ones(self.width)) / or_one(np.abs(leaves[0]).max(axis=0)) / self.width
+        sizes = or_one(np.abs(leaves[0], dtype=float).max(axis=0))
+        theta = irregular(sizes) / sizes / self.width
 
         def gap(theta: Array, *row: Array) -> Array:
             given = self.H(row, theta)
-            if jax.tree.structure(given).num_leaves != 1 or jnp.shape(given) != theta.shape:
-                raise not_an_index("does not return one number for each column of X")
             score = self.score(self._eta(row, theta), row[1])
             return jnp.max(jnp.abs(given - row[0] * score) / or_one(jnp.abs(row[0]))), score
 

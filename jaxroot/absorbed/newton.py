@@ -28,7 +28,7 @@ class Point(NamedTuple):
 class Newton(NamedTuple):
     """`X` is changed in place, but only by combinations of the dummies."""
 
-    slopes: Callable[[np.ndarray], np.ndarray]  # of η, as `index.slopes`
+    slopes: Callable[[np.ndarray], np.ndarray]  # of η, as `index.slopes_of` gives
     dummies: Dummies
     X: np.ndarray
     weight: np.ndarray  # with a mean of 1 over the rows where it is not zero

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax.tree_util import Partial
 
 from jaxroot.absorbed import index
 from jaxroot.absorbed.columns import Columns
-from jaxroot.absorbed.counting import Counted
+from jaxroot.absorbed.counting import Counted, is_penalised
 from jaxroot.absorbed.dummies import Dummies
 from jaxroot.absorbed.levels import Factor, informative
-from jaxroot.absorbed.newton import Newton
+from jaxroot.absorbed.newton import Newton, Point
 from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, DType
 from jaxroot.core.checks import RowError, refuse_wide
@@ -42,7 +41,7 @@ class Reduction:
         self.table, self.names, schema = table, names, table.schema
         floats = [x.dtype for x in schema.shapes if x.dtype.kind == "f"]
         self.dtype: DType = np.result_type(*floats) if floats else jnp.result_type(float)
-        refuse_wide(len(names), self.dtype, "Absorbing effects", "Absorb the largest factors too.")
+        refuse_wide(len(names), self.dtype, "Absorbing effects", "Absorb X's large factors too.")
         self.leaves = [
             x.toarray() if scipy.sparse.issparse(x) else np.asarray(x) for x in table.leaves
         ]
@@ -68,21 +67,9 @@ class Reduction:
 
     def of_index(self, model: LinearModel) -> Reduced:
         X, y, *offset = self.leaves
-        if isinstance(model, index.HandWritten):
-            model.check([X.reshape(len(X), -1).astype(self.dtype), y, *offset], self.dtype)
         eta = np.array(offset[0] if offset else np.zeros(len(y)), float)
-        compiled = index.on_rows(Partial(index.slopes, model), eta, y, dtype=self.dtype)
-        # The sign of a user's H is arbitrary.
-        sign = (
-            -1
-            if np.nansum(compiled(0 * eta[:4096], y[:4096])[1]) < 0 and not model.likelihood()
-            else 1
-        )
-
-        def slopes(eta: np.ndarray) -> np.ndarray:
-            return compiled(eta, y) if sign > 0 else -compiled(eta, y)
-
-        self.edges = index.edges_of(slopes, len(y))
+        slopes = index.slopes_of(model, [X.reshape(len(X), -1), y, *offset], self.dtype)
+        self.edges = index.edges_of(model, y, slopes)
         projection, design = self._drop(), self._columns(X, self.names)
         self._check(design, projection, model)
         if offset:  # the effects can take whatever part of it would overflow the link
@@ -90,11 +77,26 @@ class Reduction:
         level, guess = index.guessed(model, y, projection.weight, self.dtype)
         settings = self.edges, float(model.l2), float(np.finfo(self.dtype).eps)
         newton = Newton(slopes, self.dummies, design.values, projection.weight, *settings)
-        point, running = newton.run(newton.start(eta + level, guess))
+        del projection
+        root = self._root(newton, newton.start(eta + level, guess), design)
+
+        def linearised(X: np.ndarray, curvature: np.ndarray) -> list[np.ndarray]:
+            Projection(self.dummies, curvature).remove(X)
+            return [X, root.eta - X @ root.beta]
+
+        X, *rest = linearised(design.values, root.curvature)
+        rest += [] if root.expected is None else linearised(X.copy(), root.expected)
+        return Reduced(
+            self._table([X, y, *rest]), self._counted(model), root.beta.astype(self.dtype)
+        )
+
+    def _root(self, newton: Newton, start: Point, design: Columns) -> Point:
+        """The joint root of the rows that have a finite one."""
+        point, running = newton.run(start)
         while running.any():
             self.kept = self.kept & ~running
             projection = self._drop(separated=True)
-            if not model.l2 and (lost := design.undetermined(projection, False)):
+            if not newton.l2 and (lost := design.undetermined(projection, False)):
                 raise Separated(
                     f"There is no finite root: with the effects, {lost} predicts the outcome "
                     f"perfectly in {running.sum():,} rows, such as row {running.argmax()}, and "
@@ -102,15 +104,7 @@ class Reduction:
                 )
             newton = newton._replace(weight=projection.weight)
             point, running = newton.run(newton.at(point.eta, point.beta))
-
-        def linearised(X: np.ndarray, curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            Projection(self.dummies, curvature).remove(X)
-            return X, point.eta - X @ point.beta
-
-        X, offset = linearised(design.values, point.curvature)  # type: ignore[assignment]
-        second = () if point.expected is None else linearised(X.copy(), point.expected)
-        table = self._table([X, y, offset, *second])
-        return Reduced(table, self._counted(model), point.beta.astype(self.dtype))
+        return point
 
     @property
     def _effects(self) -> str:
@@ -137,7 +131,7 @@ class Reduction:
         return Projection(self.dummies, weight * (self.kept.sum() / weight.sum()))
 
     def _check(self, design: Columns, projection: Projection, model: Model) -> None:
-        if lost := design.undetermined(projection, bool(getattr(model, "l2", 0))):
+        if lost := design.undetermined(projection, is_penalised(model)):
             how = "a sum of terms that are each constant" if self.factors[1:] else "constant"
             raise ValueError(
                 f"No coefficient can be estimated for {lost}, which is {how} within every group "

@@ -36,9 +36,24 @@ def _cloglog_slopes(eta: Array) -> tuple[Array, Array]:
     return hazard * jnp.exp(-hazard) / -jnp.expm1(-hazard), jnp.exp(jnp.minimum(eta, 30))
 
 
+def _identity_slopes(eta: Array) -> tuple[Array, Array]:
+    # Beyond 0 and 1 the formulas have roots of their own, which are no probabilities.
+    valid = jnp.where((eta > 0) & (eta < 1), 1, jnp.nan)
+    return valid / eta, valid / (1 - eta)
+
+
+def _log_slopes(eta: Array) -> tuple[Array, Array]:
+    return jnp.ones_like(eta), jnp.where(eta < 0, 1, jnp.nan) * jnp.exp(eta) / -jnp.expm1(eta)
+
+
+UNBOUNDED = "logit", "probit", "cloglog"  # the links that make a probability of every η
 LINKS = {
-    "identity": Link(lambda eta: eta, lambda mean: mean, jnp.log),
-    "log": Link(jnp.exp, jnp.log, lambda eta: eta),
+    "identity": Link(
+        lambda eta: eta, lambda mean: mean, jnp.log, lambda eta: jnp.log1p(-eta), _identity_slopes
+    ),
+    "log": Link(
+        jnp.exp, jnp.log, lambda eta: eta, lambda eta: jnp.log(-jnp.expm1(eta)), _log_slopes
+    ),
     "sqrt": Link(jnp.square, jnp.sqrt, lambda eta: 2 * jnp.log(eta)),
     "inverse": Link(jnp.reciprocal, jnp.reciprocal, lambda eta: -jnp.log(eta)),
     "inverse_squared": Link(jax.lax.rsqrt, lambda mean: mean**-2, lambda eta: -jnp.log(eta) / 2),
@@ -113,7 +128,7 @@ class Gaussian(Family):
 
 
 class Binomial(Family):
-    links = ("logit", "probit", "cloglog")
+    links = (*UNBOUNDED, "log", "identity")
     canonical = "logit"
     responses = "between 0 and 1"
     free_dispersion = False
