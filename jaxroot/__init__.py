@@ -7,11 +7,14 @@ import importlib
 from types import ModuleType
 
 from jaxroot import models, plot, theory
+from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.status import Status
+from jaxroot.data.groups import Grouped
 from jaxroot.data.io.libsvm import read_libsvm
 from jaxroot.data.sampler import Sampler
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
+from jaxroot.equations.density import from_likelihood
 from jaxroot.equations.model import from_loss
 from jaxroot.estimation.entry import estimate
 from jaxroot.estimation.moments import gmm
@@ -29,6 +32,7 @@ from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
 from jaxroot.models.stacks import stack
+from jaxroot.solving.constrained.path import LassoPath, lasso_path
 from jaxroot.solving.iterate import Path, iterate
 from jaxroot.solving.solution import Solution, SolveError
 from jaxroot.solving.solve import solve
@@ -39,11 +43,14 @@ __version__ = "0.1.0"
 __all__ = [
     "LBFGS",
     "SGD",
+    "Absorbed",
     "Anderson",
     "EpochGD",
     "Estimate",
     "FixedPoint",
+    "Grouped",
     "Inference",
+    "LassoPath",
     "Newton",
     "NormalEquations",
     "OnePass",
@@ -57,10 +64,12 @@ __all__ = [
     "Weighted",
     "bootstrap",
     "estimate",
+    "from_likelihood",
     "from_loss",
     "gmm",
     "influence",
     "iterate",
+    "lasso_path",
     "load",
     "models",
     "plot",

@@ -76,6 +76,8 @@ def influence(
         raise ValueError(f'`correction` must be "HC0", "HC2" or "HC3", not {correction!r}.')
     setup, solved = set_up_at_root(H, data, theta, mesh)
     refuse_wide(setup.layout.size, setup.layout.dtype, "`influence`", _INSTEAD)
+    if correction != "HC0":
+        setup.nuisance.check_leverage(f'correction="{correction}"', ())
     root = examine(setup)
     plain = influence_at(root)
     blocks = checked_blocks(root.problem.source, leverage_at(root, plain, correction) or plain)
@@ -127,6 +129,11 @@ def bootstrap(
     groupings = read_clusters(clusters, setup, data, mesh)
     if len(groupings) > 1:
         raise ValueError("`bootstrap` draws clusters one way. For several, use `sandwich`.")
+    if refit:
+        setup.nuisance.check_moved("`refit=True`")
+    if refit or wild:
+        option = "`wild`" if wild else "`refit=True`"
+        setup.nuisance.check_leverage(option, [way.codes for way in groupings])
     root = examine(setup)
     if Driver.for_inputs(root, solved, key, [g.codes for g in groupings]) is Driver.TRACED:
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
@@ -140,7 +147,7 @@ def bootstrap(
         found = cluster_sums(source, plain, groupings, apart=True)
         counts, units = (found[0].count,), [found[0].sums]
     blind = blind_at(root, zip(groupings, found, strict=True))
-    law, remarks = None, blind.remarks(setup.names)
+    law, remarks = None, setup.nuisance.remarks + blind.remarks(setup.names)
     if wild:
         law = wild_law(root, plain, groupings[0], found[0].sums, WEIGHTS[wild], draws, generator)
         draws, remarks = len(law.weights), remarks + law.remarks()

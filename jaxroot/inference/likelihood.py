@@ -47,7 +47,8 @@ def model_based(setup: Setup, root: Root, likelihood: Likelihood) -> Array:
     if likelihood.dispersion:
         given = on_rows(likelihood.dispersion), root.reported
         squares = problem.source.total(_weighted_sum, *given, width=problem.equation.rows_width)
-        cov = cov * in_float64(squares) / (root.means.n - root.theta.size)
+        spare = root.means.n - root.theta.size - setup.nuisance.count(())
+        cov = cov * in_float64(squares) / spare
     insist(
         jacobian.full_rank, lambda: ValueError("The expected information is singular at this θ.")
     )

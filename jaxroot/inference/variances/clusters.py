@@ -114,6 +114,7 @@ def _as_ids(way: Any, option: str) -> PyTree:
 
 
 def _from_rows(function: Any, setup: Setup) -> list[Array]:
+    setup.nuisance.check_rows("A function as `clusters`")
     schema = setup.data.schema
     traced = trace(lambda leaves: function(schema.tree.unflatten(leaves)), list(schema.shapes))
     reader, width = jax.tree_util.Partial(_each_row, traced), setup.problem.equation.rows_width
