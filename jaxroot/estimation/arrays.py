@@ -1,22 +1,25 @@
 """Data with no formula: whatever `solve` takes, with its weights, ids and missing values."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 import scipy
 
+from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import known
 from jaxroot.data.frames import Named, check_same_index, column_names, column_values, side_by_side
+from jaxroot.data.groups import Grouped
 from jaxroot.data.sampler import Sampler
 from jaxroot.data.stream import Stream
 from jaxroot.data.table import as_array, check_length, is_typed_out, read_table
 from jaxroot.data.weighted import Weighted
-from jaxroot.estimation.regressions import linear_part
-from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, Prepared, ways_of
+from jaxroot.estimation.assembly import Assembly
+from jaxroot.estimation.forms import form_of
+from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, ways_of
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.instruments import TwoStage
 from jaxroot.models.nonlinear import NonlinearLeastSquares
@@ -30,15 +33,38 @@ class ArraySample:
     losses: Losses
     in_memory: bool
 
-    def prepared(self, lazily: bool = False) -> Prepared:
-        is_regression = linear_part(self.H) or isinstance(self.H, NonlinearLeastSquares)
+    def prepared(self, lazily: bool = False) -> PyTree:
+        return self.data
+
+    def batches(self) -> Iterator[Encoded] | None:
+        form = form_of(self.H)
+        if form.keyed:
+            return iter([self._keyed(form.keyed)]) if self.in_memory else None
+        is_regression = form.link or isinstance(self.H, NonlinearLeastSquares)
         readable = self.in_memory or isinstance(self.data, Stream)
-        return Prepared(self.data, self._batches if is_regression and readable else None)
+        return self._batches() if is_regression and readable and not self.is_absorbed else None
+
+    @property
+    def is_absorbed(self) -> bool:
+        return isinstance(self.data, Absorbed)
+
+    @property
+    def parts(self) -> PyTree:
+        """The rows, without their weights and groups."""
+        rows = self.data
+        while isinstance(rows, Weighted | Grouped | Absorbed):
+            rows = rows.data
+        return rows
 
     def owned(self) -> "ArraySample":
-        if not self.in_memory:
+        if not self.in_memory or self.is_absorbed:  # which has its own copy
             return self
         return replace(self, data=copy.deepcopy(self.data), ids=copy.deepcopy(self.ids))
+
+    def _keyed(self, keyed: Callable[[PyTree], Mapping[str, PyTree]]) -> Encoded:
+        parts = keyed(self.parts)
+        given = ((key, parts.get(key)) for key in ("X", "y", "offset"))
+        return Encoded(*(x if x is None else as_array(x, key) for key, x in given))
 
     def _batches(self) -> Iterator[Encoded]:
         for batch in self.data if isinstance(self.data, Stream) else [self.data]:
@@ -52,7 +78,12 @@ class ArraySample:
 
 
 def read_arrays(
-    H: PyTree, data: PyTree, roles: Mapping[str, PyTree], drop: bool, on_mesh: bool
+    H: PyTree,
+    data: PyTree,
+    roles: Mapping[str, PyTree],
+    assembly: Assembly,
+    drop: bool,
+    on_mesh: bool,
 ) -> ArraySample:
     """`roles` are the weights, offset and ids that were given, as names or arrays."""
     if "trials" in roles:
@@ -62,18 +93,17 @@ def read_arrays(
     for role, inner in ("weights", given.sampling), ("frequency", given.frequency):
         if inner is not None and roles.setdefault(role, inner) is not inner:
             raise ValueError(f"The data is Weighted already, so takes no `{role}`.")
-    if (offset := roles.pop("offset", None)) is not None:
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise TypeError("With no formula, `offset` needs the data to be a pair (X, y).")
-        data = (*data, offset)
+    is_pair = isinstance(data, tuple | list) and len(data) == 2
+    for role in {"offset", "treatment"} & roles.keys():
+        if not (is_pair or form_of(H).keyed):
+            raise TypeError(f"With no formula, `{role}` needs the data to be a pair (X, y).")
 
     losses = Losses(drop)
     has_rows = not (data is None or isinstance(data, Stream | Sampler))
-    if in_memory := has_rows and not on_mesh and _is_on_host((H, data, roles)):
+    in_memory = has_rows and not on_mesh and _is_on_host((H, data, roles))
+    if in_memory and not isinstance(data, Grouped | Absorbed):
         data, roles = _complete_rows(data, roles, losses)
-    if "weights" in roles or "frequency" in roles:
-        data = Weighted(data, sampling=roles.get("weights"), frequency=roles.get("frequency"))
-    ids = {role: roles[role] for role in ID_ROLES if role in roles}
+    data, ids = assembly.data(H, data, roles), assembly.for_covariance(roles)
     return ArraySample(H, data, ids, losses, in_memory)
 
 
@@ -131,8 +161,7 @@ def _complete_rows(data: PyTree, roles: dict[str, PyTree], losses: Losses) -> tu
         for place, missing in _missing_by_column(array):
             losses.count(names[place] if names else label, missing, row_labels.item)
             lost |= missing
-    losses.labels.append(row_labels[lost])
-    losses.positions.append(np.flatnonzero(lost))
+    losses.add(row_labels[lost], np.flatnonzero(lost))
     if lost.all():
         raise losses.nothing_left()
 

@@ -6,15 +6,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known
 from jaxroot.data.slab import on_cpu
 from jaxroot.data.stream import Stream
+from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import as_model
+from jaxroot.estimation import corners
+from jaxroot.estimation.deferred import Deferred, baseline_of, effects_of
+from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.likelihood import likelihood_of
+from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.result import Estimate
+from jaxroot.estimation.sample import Sample
 from jaxroot.inference.hypotheses.naming import positions
+from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import check_options, sandwich
 from jaxroot.methods.base import Method
 from jaxroot.solving.solution import Solution
@@ -37,12 +46,14 @@ def estimate(
     method: Method | None = None,
     tol: float | None = None,
     trials: Array = None,
+    treatment: Array = None,
+    bounds: tuple[PyTree, PyTree] | None = None,
     **covariance: PyTree,
 ) -> Estimate:
     """Solve, check the root and find its covariance, for a result that prints as a table.
 
-    `weights`, `frequency`, `offset`, `groups`, `time`, `trials` and `clusters` each take a column's
-    name or an array. `clusters` also takes a list of them.
+    `clusters`, and the arguments from `weights` to `time`, `trials` and `treatment`, each take a
+    column's name or an array. `clusters` also takes a list of them.
 
     Args:
         H: One row's equation, or a built-in model. With a formula, a row is (x, y), followed by
@@ -51,17 +62,21 @@ def estimate(
             whatever `solve` takes.
         theta0: Where to start. With a formula, by default a zero for each column of the design.
         formula: Such as "y ~ age + I(age**2) + C(region)", or "y ~ w + [x ~ z]" for instruments.
-            It decides whether there is an intercept.
+            "y ~ x | firm + year" absorbs effects, and "Surv(time, event) ~ x" is for survival
+            times. It decides whether there is an intercept.
         weights: Sampling weights.
         frequency: How many observations each row stands for.
         offset: A term of the linear predictor whose coefficient is 1.
-        groups: Each row's unit in a panel, for `lags`.
-        strata: For survival models, of which there are none, so it is refused.
-        time: Each row's period, for `lags`.
+        groups: Each row's unit, for `lags`. Without `lags`, H sees a group at a time, as `Grouped`
+            describes and as `models.gee` and `models.conditional_logistic` need.
+        strata: For a Cox model, which then has a baseline hazard for each.
+        time: Each row's period, for `lags` or `models.gee`.
         missing: "drop" to leave out the rows that lack a value, or "raise" to refuse them.
         method: As for `solve`.
         tol: As for `solve`.
         trials: For a logistic or binomial model, the trials whose successes the outcome counts.
+        treatment: For a treatment effect, 1 in the treated rows and 0 in the others.
+        bounds: As for `solve`. With a formula, each side may also be a dict by parameters' names.
         **covariance: For `sandwich`: `correction`, `clusters`, `lags` and so on.
 
     >>> table = {"dose": [1, 2, 3, 4, 5], "response": [3.1, 4.9, None, 9.1, 10.9]}
@@ -69,39 +84,63 @@ def estimate(
     >>> print(fit.theta.round(2), fit.dropped, fit.predict({"dose": [6]}).round(2))
     [1.06 1.98] [2] [12.94]
     """
-    if strata is not None:
-        raise ValueError("`strata` is not supported. For an intercept in each, add + C(name).")
     if isinstance(H, str) or isinstance(theta0, str):
         raise TypeError('A formula is given by keyword: estimate(model, data, formula="y ~ x").')
     as_model(H)
     _check_covariance(covariance)
     roles = {"weights": weights, "frequency": frequency, "offset": offset, "trials": trials}
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}
+    roles |= {"strata": strata, "treatment": treatment}
     mesh, scope = covariance.get("mesh"), callers_scope()
     reading = Reading.of(H, data, formula, roles, missing, covariance.get("lags"), mesh, scope)
     in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
-    sample, rows = reading.sample, reading.sample.prepared(lazily=in_blocks).data
 
     with reading.counting_rows():
-        found = solve(sample.H, rows, reading.start(theta0), method, tol=tol, mesh=mesh)
+        H, start, ids = reading.sample.H, reading.start(theta0), reading.sample.ids
+        rows = reading.sample.prepared(lazily=in_blocks)
+        bounds = corners.bounds_by_name(bounds, reading, rows, theta0, mesh)
+        found = solve(H, rows, start, method, tol=tol, mesh=mesh, bounds=bounds)
         solution = replace(found, names=reading.names(found.names, theta0))
-        chosen, notes = _parameters(reading, solution, covariance)
-        inference = sandwich(sample.H, rows, found, **sample.ids, **covariance | chosen)
+        predictor = reading.predictor(solution.theta, solution.names)
+        chosen, notes = _parameters(reading, predictor, solution, covariance)
+        if reason := why_no_errors(H, solution):
+            inference = corners.without_errors(H, rows, solution, reason, chosen, mesh)
+        else:
+            inference = sandwich(H, rows, found, **ids, **covariance | chosen)
     names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
     if not is_whole:
         names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
 
+    left_out = _left_out(H, rows) if formula and isinstance(rows, Absorbed) else None
     del rows  # the design goes before the table's columns are copied
-    fitted = reading.fitted(reading.predictor(solution.names), inference.remarks)
+    fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
     if fitted.sample and known(solution) is not None and solution.ok:
-        fitted.likelihood.pending = fitted.sample, solution.theta, fitted.predictor
+        fitted = _with_deferred(fitted, fitted.sample, solution.theta, left_out and left_out[1])
     if isinstance(data, Stream):
-        fitted.likelihood.found()  # now, since its files may be gone later
+        fitted.likelihood()  # now, since its files may be gone later
     return Estimate(
         **vars(replace(inference, names=names)),
         solution=solution,
         _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
     )
+
+
+def _left_out(H: PyTree, rows: Absorbed) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The rows that have no fitted effects, and their ids."""
+    places = rows.dropped(H)
+    if isinstance(rows.data, Weighted):
+        weights = (w for w in (rows.data.sampling, rows.data.frequency) if w is not None)
+        places = np.concatenate([places, *(np.flatnonzero(w == 0) for w in weights)])
+    return places, {name: ids[places] for name, ids in rows.ids.items()}
+
+
+def _with_deferred(fitted: Fitted, sample: Sample, theta: PyTree, dropped_ids: PyTree) -> Fitted:
+    if dropped_ids:
+        fitted = replace(fitted, effects=Deferred.of(effects_of, sample, theta, dropped_ids))
+    if hasattr(sample.H, "baseline_hazard"):
+        fitted = replace(fitted, baseline=Deferred.of(baseline_of, sample, theta))
+    given = sample, theta, fitted.predictor, fitted.effects
+    return replace(fitted, likelihood=Deferred.of(likelihood_of, *given))
 
 
 def _check_covariance(options: Mapping[str, PyTree]) -> None:
@@ -116,14 +155,18 @@ def _check_covariance(options: Mapping[str, PyTree]) -> None:
 
 
 def _parameters(
-    reading: Reading, solution: Solution, covariance: Mapping[str, PyTree]
+    reading: Reading, predictor: Predictor, solution: Solution, covariance: Mapping[str, PyTree]
 ) -> tuple[dict[str, PyTree], tuple[str, ...]]:
     """The parameters to find errors for, unless that is all of them; and a note if we chose."""
     if covariance.get("parameters") is not None:
         return {"parameters": positions(covariance["parameters"], solution.names)}, ()
-    places = reading.predictor(solution.names).places
+    places = predictor.places
     if len(solution.names) <= WIDE or covariance.get("contrasts") is not None:
         return {}, ()
+    if why_no_errors(reading.sample.H, solution):
+        kept = np.flatnonzero(flat(solution.theta))[:WIDE].tolist() or [0]
+        note = f"These are {len(kept):,} parameters that are not zero. All are in `.solution`."
+        return {"parameters": kept}, (note,)
     if reading.formula is None or places is None:
         return {}, ()
     widest = max(reading.formula.terms.items(), key=lambda item: len(item[1]))

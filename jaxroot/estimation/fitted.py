@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.checks import RowError
 from jaxroot.data.frames import check_same_index, column_names
 from jaxroot.data.table import as_array, check_length
-from jaxroot.estimation.likelihood import Deferred
+from jaxroot.estimation.deferred import Deferred
+from jaxroot.estimation.likelihood import Likelihood
 from jaxroot.estimation.prediction import Predictor
 from jaxroot.estimation.sample import Encoded, Sample
+from jaxroot.models.survival import BaselineHazard
 
 if TYPE_CHECKING:
     from jaxroot.estimation.formulas.formula import Formula
@@ -25,6 +29,7 @@ class Span(NamedTuple):
     size: int
     places: np.ndarray | slice = slice(None)
     labels: PyTree = None
+    strata: Array = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +42,13 @@ class Fitted:
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     notes: tuple[str, ...] = ()
     is_whole: bool = True  # false if the result is for some parameters or contrasts only
-    likelihood: Deferred = field(default_factory=Deferred)
+    likelihood: Deferred[Likelihood] = field(default_factory=Deferred)
+    effects: Deferred[Effects] = field(default_factory=Deferred)
+    baseline: Deferred[BaselineHazard] = field(default_factory=Deferred)
+
+    @property
+    def is_absorbed(self) -> bool:
+        return bool(self.formula and self.formula.effects)
 
     def training(self, method: str, cure: str) -> Sample:
         if self.sample is None:
@@ -56,28 +67,38 @@ class Fitted:
             return formula.read(new, offset, *also)
         return self.training(method, "Pass it the table.").frames  # type: ignore[attr-defined]
 
-    def spans(self, method: str, new: PyTree, offset: Array, with_y: bool) -> Iterator[Span]:
-        """The rows of `new`, or else those that were fitted."""
+    def spans(self, method: str, new: PyTree, offset: Array, *also: str) -> Iterator[Span]:
+        """The rows of `new`, or else those that were fitted. `also` is as for `Formula.read`."""
         if new is None and offset is not None:
             raise ValueError("`offset` goes with new rows. The fitted rows have their own.")
-        if self.formula:
-            for frame in self.frames(method, new, offset, *["outcome"] * with_y):
-                rows = self.formula.encode(frame) if len(frame) else None
-                if rows and with_y:
-                    rows = rows._replace(y=self.formula.responses(frame))
+        with_y = "outcome" in also
+        if formula := self.formula:
+            for frame in self.frames(method, new, offset, "effects", *also):
+                rows = self._encoded(formula, frame, with_y) if len(frame) else None
+                strata = frame[formula.strata] if formula.strata and "strata" in also else None
                 if new is None:
-                    yield Span(rows, len(frame), labels=frame.labels)
+                    yield Span(rows, len(frame), labels=frame.labels, strata=strata)
                 else:
-                    yield Span(rows, len(frame.index), frame.rows, frame.index)
+                    yield Span(rows, len(frame.index), frame.rows, frame.index, strata)
         elif new is None:
-            batches = self.training(method, "Pass it the rows.").prepared().batches
+            batches = self.training(method, "Pass it the rows.").batches()
             if batches is None:
                 raise ValueError(f"`{method}` needs the data in memory on one device, or a Stream.")
-            yield from (Span(rows, rows.X.shape[0]) for rows in batches())
+            yield from (Span(rows, rows.X.shape[0]) for rows in batches)
         elif with_y:
             raise ValueError("With no formula, the residuals of new rows are y - fit.predict(X).")
         else:
             yield self._matrix(new, offset)
+
+    def _encoded(self, formula: "Formula", frame: "Frame", with_y: bool) -> Encoded:
+        rows = formula.encode(frame)._replace(y=formula.responses(frame) if with_y else None)
+        if not (effects := self.effects()):
+            return rows
+        try:
+            return rows.shifted(effects.at(formula.effect_ids(frame)))
+        except RowError as error:
+            before, row, after = error.args
+            raise RowError(before, repr(frame.label(row)), after) from None
 
     def _matrix(self, X: PyTree, offset: Array) -> Span:
         if offset is None and self.has_offset:

@@ -1,16 +1,20 @@
 """The log-likelihood of a built-in model with all its constants, as R's `logLik` gives it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
+from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.programs import precisely
+from jaxroot.data.groups import Grouped
+from jaxroot.data.table import as_array
+from jaxroot.data.weighted import Weighted
+from jaxroot.estimation.deferred import Deferred
+from jaxroot.estimation.forms import as_glm, form_of
 from jaxroot.estimation.prediction import Predictor, by_rows, flat
-from jaxroot.estimation.regressions import as_glm
 from jaxroot.estimation.sample import Encoded, Sample
 from jaxroot.models import families
 from jaxroot.models.classifiers import Softmax
@@ -30,39 +34,49 @@ class _Sums(NamedTuple):
     log_y: float
 
 
-@dataclass(eq=False)
-class Deferred:
-    """The log-likelihood and the number of free parameters. They take a pass, so wait for a use."""
-
-    value: tuple[float | None, int] = None, 0
-    pending: tuple[Sample, PyTree, Predictor] | None = None
-
-    def found(self) -> tuple[float | None, int]:
-        if self.pending:
-            self.value, self.pending = _log_likelihood(*self.pending) or self.value, None
-        return self.value
-
-    def criterion(self, price: float) -> float | None:
-        loglik, free = self.found()
-        return None if loglik is None else float(price * free - 2 * loglik)
+class Likelihood(NamedTuple):
+    loglik: float
+    free: int  # the parameters that AIC counts
+    events: float | None = None  # which BIC takes for n, after a partial likelihood
 
 
 @precisely
-def _log_likelihood(sample: Sample, theta: PyTree, predictor: Predictor) -> PyTree:
-    H = sample.H
-    is_gaussian = isinstance(H, LeastSquares | NonlinearLeastSquares)
-    model = GLM(l2=getattr(H, "l2", 0)) if is_gaussian else as_glm(H)
-    if not isinstance(model, GLM | Softmax) or model.l2:
+def likelihood_of(
+    sample: Sample, theta: PyTree, predictor: Predictor, effects: Deferred[Effects]
+) -> Likelihood | None:
+    H, free = sample.H, flat(theta).size
+    if getattr(H, "l2", 0) or getattr(H, "l1", 0):
+        return None
+    if hasattr(H, "loglik"):
+        data = sample.prepared()
+        events = _events(H, data) if predictor.link == "relative" else None
+        return Likelihood(float(H.loglik(theta, data)), free, events)
+    model = GLM() if isinstance(H, LeastSquares | NonlinearLeastSquares) else as_glm(H)
+    if not isinstance(model, GLM | Softmax):
         return None
     family = getattr(model, "family", Softmax)
     if (family is families.Steep and model.shape != 3) or family not in _CONSTANTS:  # type: ignore[union-attr]
         return None
-    if not (batches := sample.prepared(lazily=True).batches):
+    if (batches := sample.batches()) is None:
         return None
-    blocks = (block for rows in batches() for block in rows.blocks())
+    if absorbed := effects():
+        (rows,), (frame,) = batches, sample.frames  # type: ignore[attr-defined]
+        batches = [rows.shifted(absorbed.at(sample.formula.effect_ids(frame)))]  # type: ignore[attr-defined]
+        free += 1 + sum(int(np.isfinite(values).sum()) - 1 for values in absorbed.values.values())
+    blocks = (block for rows in batches for block in rows.blocks())
     sums = _Sums(*np.sum([_sums(model, predictor.eta(theta, rows), rows) for rows in blocks], 0))
     value = _PROFILED[family](sums) if family in _PROFILED else sums.constant - sums.loss
-    return None if np.isnan(value) else (float(value), flat(theta).size + (family in _PROFILED))
+    return None if np.isnan(value) else Likelihood(float(value), free + (family in _PROFILED))
+
+
+def _events(H: PyTree, data: PyTree) -> float | None:
+    given = data if isinstance(data, Weighted) else Weighted(data)
+    rows = given.data.data if isinstance(given.data, Grouped) else given.data
+    parts = form_of(H).keyed(rows)  # type: ignore[misc]
+    events = np.ravel(as_array(parts.get("event", parts.get("y")), "events")).astype(float)
+    count = 1 if given.frequency is None else np.asarray(given.frequency)
+    count = count if given.sampling is None else count * (np.asarray(given.sampling) > 0)
+    return float(np.nansum(events * count)) if np.size(count) in (1, len(events)) else None
 
 
 def _sums(model: PyTree, eta: np.ndarray, rows: Encoded) -> np.ndarray:

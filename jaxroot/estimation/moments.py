@@ -75,11 +75,13 @@ def gmm(
 
     missing = missing or ("raise" if formula is None else "drop")
     reading = Reading.of(moments, data, formula, roles | ids, missing, lags, mesh, callers_scope())
+    if reading.formula and reading.formula.effects:
+        raise ValueError("`gmm` cannot absorb effects. Give each level a coefficient: + C(name).")
     sample, start = reading.sample, reading.start(theta0)
     with reading.counting_rows():
-        found = minimise(sample.H, sample.prepared().data, start, **sample.ids, **options)
+        found = minimise(sample.H, sample.prepared(), start, **sample.ids, **options)
     found = replace(found, names=reading.names(found.names, theta0))
-    fitted = reading.fitted(reading.predictor(found.names), found.remarks)
+    fitted = reading.fitted(reading.predictor(found.theta, found.names), found.remarks)
     return GMMEstimate(**vars(found), _fitted=fitted)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,14 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64, on_host
 from jaxroot.core.programs import compiled
 from jaxroot.data.slab import power_of_two
-from jaxroot.estimation.regressions import linear_part, link_of
+from jaxroot.estimation.forms import form_of, linear_part
+from jaxroot.estimation.means import MEANS, Function, Mean, censored, of_first
 from jaxroot.estimation.sample import Encoded
-from jaxroot.models.families import LINKS
+from jaxroot.models.marginal import GEE
 from jaxroot.models.nonlinear import NonlinearLeastSquares
-
-Mean: TypeAlias = Callable[[Array], Array]  # of one row's vector η
 
 _WINDOW = 2**14  # rows in one call of a compiled function, so that it serves any number
 _HELD = 2**22  # numbers in a product of a design and a covariance
-
-
-def _softmax(eta: Array) -> Array:
-    return jax.nn.softmax(jnp.pad(eta, (1, 0)))
-
-
-MEANS: dict[str, Mean] = {name: link.mean for name, link in LINKS.items()}
-MEANS |= {"softmax": _softmax, "full_softmax": jax.nn.softmax}
 
 
 class Linear(NamedTuple):
@@ -41,24 +32,35 @@ class Linear(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """η = x·β + offset, where β is the entries `places` of θ, with a column for each output."""
+    """η = x·β + offset, where β is the entries `places` of θ, with a column for each output.
+
+    If the mean has parameters of its own, they are further outputs, whose constant terms are in a
+    last row of `places`. A place of −1 stands for zero.
+    """
 
     places: np.ndarray | None  # None if no one knows how H uses x
     link: str | None = None
     intercept: bool = False  # whether β starts with one, that X has no column for
     classes: tuple[str | float, ...] = ()
+    limits: tuple[float, ...] = ()  # at which y is censored
     curve: Callable[[PyTree, PyTree], Array] | None = None  # f(x, θ), which stands in for x·β
 
     @classmethod
-    def of(cls, H: PyTree, names: Sequence[str], columns: Sequence[str] | None) -> Self:
+    def of(
+        cls, H: PyTree, theta: PyTree, names: Sequence[str], columns: Sequence[str] | None
+    ) -> Self:
         """`names` are θ's, and `columns` a formula's."""
         if isinstance(H, NonlinearLeastSquares):
             return cls(np.arange(len(names))[:, None], "identity", curve=H.f)
-        if model := linear_part(H):
-            size = len(names) - (model is not H and hasattr(H, "rule"))  # less a scale
-            places = np.arange(size).reshape(-1, len(model.outputs or [None]))
-            classes = getattr(model, "classes", ()) if model.outputs else ()
-            return cls(places, link_of(model), model.intercept, classes)
+        if named := form_of(H).link:
+            link, intercept = named(H), getattr(linear_part(H), "intercept", False)
+            outputs = len(getattr(H, "outputs", None) or [None])
+            places = np.arange(_coefficients(H, theta, names)).reshape(-1, outputs)
+            if MEANS[link].has_extras:
+                places = _with_extras(H, places, len(names), intercept)
+            classes = (H.classes or range(places.shape[1])) if MEANS[link].scale == "logit" else ()
+            limits = (H.lower, H.upper) if link == "tobit" else ()
+            return cls(places, link, intercept, tuple(classes), limits)
         # A hand-written H's coefficients are named "age", or "beta[age]" in a pytree.
         found = {name.partition("[")[2][:-1]: place for place, name in enumerate(names)}
         found |= {name: place for place, name in enumerate(names)}
@@ -66,50 +68,61 @@ class Predictor:
             return cls(None)
         return cls(np.array([[found[column]] for column in columns]))
 
-    def mean(self, kind: str | Mean) -> Mean:
+    @property
+    def has_extras(self) -> bool:
+        return self.link is not None and MEANS[self.link].has_extras
+
+    def mean(self, kind: str | Function) -> Mean:
         if self.places is None:
             raise ValueError(
                 "This fit does not know how its H depends on a row, so cannot predict. Work from "
                 "`.theta`, with `.delta` for standard errors."
             )
-        if callable(kind):
-            return kind
-        if kind not in ("mean", "linear"):
+        if kind == "linear" or callable(kind):
+            function = kind if callable(kind) else MEANS["identity"].function
+            return Mean(of_first(function) if self.has_extras else function)
+        if kind != "mean":
             raise ValueError(f'`kind` must be "mean", "linear" or a function, not {kind!r}.')
-        if kind == "mean" and self.link is None:
+        if self.link is None:
             raise ValueError(
                 "A hand-written H does not say what its mean is. Give the mean as a function of "
                 'x·θ, such as kind=jax.nn.sigmoid, or ask for x·θ itself with kind="linear".'
             )
-        return MEANS[self.link if kind == "mean" and self.link else "identity"]
+        return censored(*self.limits) if self.limits else MEANS[self.link]
 
     def outputs(self, count: int) -> tuple[str | float, ...]:
         """The classes that `count` columns of means stand for; none for a single mean."""
-        return self.classes[-count:]
+        return () if self.has_extras and count == 1 else self.classes[-count:]
+
+    def beta(self, theta: PyTree) -> np.ndarray:
+        return np.append(flat(theta), 0)[self.places]
 
     def eta(self, theta: PyTree, rows: Encoded) -> np.ndarray:
         if self.curve:
             curve = jax.tree_util.Partial(self.curve)
             return by_rows(_on_curve, (curve, theta), rows.X)[0].reshape(len(rows.X), 1)
-        beta = flat(theta)[self.places]
-        X = rows.X[:, None] if rows.X.ndim == 1 else rows.X
-        if X.shape[1] != (width := len(beta) - self.intercept):
-            raise ValueError(f"The fit has {width} columns, but the new rows have {X.shape[1]}.")
-        eta = X @ beta[int(self.intercept) :] + beta[0] * self.intercept
-        return eta if rows.offset is None else eta + np.reshape(rows.offset, (len(eta), -1))
+        beta, X = self.beta(theta), rows.X[:, None] if rows.X.ndim == 1 else rows.X
+        slopes = beta[int(self.intercept) : len(beta) - self.has_extras]
+        if X.shape[1] != len(slopes):
+            raise ValueError(f"The fit has {len(slopes)} columns, but the rows have {X.shape[1]}.")
+        eta = X @ slopes + beta[0] * self.intercept + beta[-1] * self.has_extras
+        if rows.offset is not None:
+            eta[:, : 1 if self.has_extras else None] += np.reshape(rows.offset, (len(eta), -1))
+        return eta
 
     def linear(self, theta: PyTree, rows: Encoded) -> Linear:
         eta, X = self.eta(theta, rows), rows.X
         if self.curve:
             return Linear(eta, by_rows(_on_curve, (jax.tree_util.Partial(self.curve), theta), X)[1])
-        ones = np.ones((len(eta), int(self.intercept)))
+        first, last = (np.ones((len(eta), int(has))) for has in (self.intercept, self.has_extras))
         if scipy.sparse.issparse(X):
-            return Linear(eta, scipy.sparse.hstack([ones, X], format="csr"))
-        return Linear(eta, np.column_stack([ones, X]))
+            return Linear(eta, scipy.sparse.hstack([first, X, last], format="csr"))
+        return Linear(eta, np.column_stack([first, X, last]))
 
     def covariances(self, design: Array, cov: np.ndarray) -> np.ndarray:
         """Each row's covariance of η. It is NaN if it needs a variance that is unknown."""
         assert self.places is not None
+        cov = np.pad(cov, (0, 1))
         unknown = np.isnan(cov.diagonal())[self.places].any(axis=1)
         cov, outputs = np.nan_to_num(cov), list(self.places.T)
         blocks = [[cov[np.ix_(left, right)] for left in outputs] for right in outputs]
@@ -118,6 +131,26 @@ class Predictor:
             X = design[start : start + step]
             parts.append(np.array([[(X * (X @ C)).sum(axis=1) for C in row] for row in blocks]).T)
         return np.where((abs(design) @ unknown > 0)[:, None, None], np.nan, np.concatenate(parts))
+
+
+def _coefficients(H: PyTree, theta: PyTree, names: Sequence[str]) -> int:
+    """How many entries of θ come before the model's own."""
+    if isinstance(theta, dict):
+        return theta["coef"].size
+    if not isinstance(H, GEE) or H.correlation == "independence":
+        return len(names)
+    return len(names) - 1 - max(sum(name.startswith("correlation[") for name in names), 1)
+
+
+def _with_extras(H: PyTree, places: np.ndarray, size: int, intercept: bool) -> np.ndarray:
+    columns = getattr(H, "inflating", ())  # those that the last extra has a slope on
+    columns = range(len(places) - intercept) if columns is None else columns
+    last = size - len(columns)
+    extras = np.arange(last - 1 if hasattr(H, "inflating") else len(places), last)
+    whole = np.full((len(places) + 1, 1 + len(extras)), -1)
+    whole[:-1, :1], whole[-1, 1:] = places, extras
+    whole[np.array(columns, int) + intercept, -1] = np.arange(last, size)
+    return whole
 
 
 def flat(theta: PyTree) -> np.ndarray:
@@ -131,7 +164,7 @@ def means(mean: Mean, eta: np.ndarray) -> tuple[np.ndarray, ...]:
 
 def along(mean: Mean, eta: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, ...]:
     """The same, and the derivative of that Jacobian as η moves by `change`."""
-    return by_rows(_along, jax.tree_util.Partial(mean), eta, change)
+    return by_rows(_along, jax.tree_util.Partial(mean.function), eta, change)
 
 
 def intervals(
@@ -139,18 +172,20 @@ def intervals(
 ) -> np.ndarray:
     """Estimates, standard errors and limits, on a last axis.
 
-    Limits are taken on the scale of η, or of the log odds, so that they stay in the mean's range.
+    Limits are taken on the scale of η, of logs or of log odds, so as to stay in the mean's range.
     """
     value, slopes = means(mean, linear.eta)
     spread = predictor.covariances(linear.design, cov)
     stderr = np.sqrt(np.maximum(np.einsum("nkj,njl,nkl->nk", slopes, spread, slopes), 0))
     ends = np.array([value - critical * stderr, value + critical * stderr])
     bent = ends
-    if mean in (_softmax, jax.nn.softmax):
+    if mean.scale == "log":
+        bent = value * np.exp(np.array([-stderr, stderr]) * critical / value)
+    elif mean.scale == "logit":
         half = critical * stderr / (value * (1 - value))
         bent = scipy.special.expit(scipy.special.logit(value) + np.array([-half, half]))
-    elif value.shape[1] == linear.eta.shape[1] == 1:
-        half = critical * np.sqrt(np.maximum(spread[:, 0], 0))
+    elif value.shape[1] == 1 and not slopes[:, :, 1:].any():
+        half = critical * np.sqrt(np.maximum(spread[:, 0], 0)) * (np.arange(len(spread.T)) == 0)
         bent = np.sort([means(mean, linear.eta + side * half)[0] for side in (-1, 1)], axis=0)
     # A mean that turns, or has a pole, within the interval keeps the symmetric one.
     ends = np.where((bent[0] <= value) & (value <= bent[1]), bent, ends)
@@ -177,7 +212,7 @@ def _each_row(shared: PyTree, *arrays: Array, function: Callable[..., PyTree]) -
     return jax.vmap(lambda *row: function(shared, *row))(*arrays)
 
 
-def _along(mean: Mean, eta: Array, change: Array) -> tuple[Array, Array, Array]:
+def _along(mean: Function, eta: Array, change: Array) -> tuple[Array, Array, Array]:
     def vector(eta: Array) -> Array:
         return jnp.ravel(mean(eta))
 

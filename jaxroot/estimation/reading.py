@@ -12,30 +12,34 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import PyTree
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import known
 from jaxroot.data.frames import column_names
-from jaxroot.data.weighted import Weighted
 from jaxroot.estimation.arrays import read_arrays
+from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.prediction import Predictor
-from jaxroot.estimation.regressions import linear_part
 from jaxroot.estimation.sample import Sample
 from jaxroot.inference.variances.lags import check_lags
 from jaxroot.models.instruments import TwoStage
-from jaxroot.models.nonlinear import NonlinearLeastSquares
 from jaxroot.solving.solution import SolveError
 
 if TYPE_CHECKING:
     from jaxroot.estimation.formulas.formula import Formula
 
 _RENUMBERED = "Rows are numbered here as they are after those with missing values are dropped."
+_ONE_GROUP = (
+    "With `groups=`, H sees a group as ((X, y), mask). If it takes one row, give the ids as "
+    "`clusters=` instead."
+)
 
 
 @dataclass(frozen=True)
 class Reading:
     sample: Sample
+    assembly: Assembly
     formula: "Formula | None" = None
     notes: tuple[str, ...] = ()
 
@@ -54,23 +58,25 @@ class Reading:
         """`roles` are the weights, offset and ids: each a name, an array or None."""
         check_choice(missing, "missing", ("drop", "raise"))
         roles = {role: value for role, value in roles.items() if value is not None}
-        groups = roles.get("groups")
+        assembly = Assembly.of(H, roles, lags is not None, formula is not None)
+        ids = {role: value for role, value in roles.items() if role not in assembly.taken}
+        groups = ids.get("groups")
         if isinstance(groups, str) and groups in (column_names(data) or ()):
             groups = data[groups]
-        check_lags(lags, roles.get("clusters"), roles.get("time"), groups, data)
+        check_lags(lags, ids.get("clusters"), ids.get("time"), groups, data)
         if formula is None:
-            return cls(read_arrays(H, data, roles, missing == "drop", mesh is not None))
+            sample = read_arrays(H, data, roles, assembly, missing == "drop", mesh is not None)
+            return cls(sample, assembly)
         if mesh is not None and jax.process_count() > 1:
             raise ValueError("A formula is read by one process. Pass each process its own arrays.")
         from jaxroot.estimation.formulas.learning import read_formula
 
-        sample, notes = read_formula(H, data, formula, roles, missing == "drop", scope)
-        return cls(sample, sample.formula, notes)
+        found, notes = read_formula(H, data, formula, roles, assembly, missing == "drop", scope)
+        return cls(found, assembly, found.formula, notes)
 
     def start(self, theta0: PyTree) -> PyTree:
-        if not self._has_plain_coefficients(theta0):
+        if not (self.formula and self._has_plain_coefficients(theta0)) or self.formula.effects:
             return theta0
-        assert self.formula is not None
         return np.zeros(len(self.formula.names), jax.numpy.result_type(float))
 
     def names(self, found: Sequence[str], theta0: PyTree) -> Sequence[str]:
@@ -81,26 +87,42 @@ class Reading:
             return self.formula.names
         outputs = len(getattr(self.sample.H, "outputs", None) or [None])
         first = outputs * self.formula.adds_intercept
-        return (*("I" + name[1:] for name in found[:first]), *found[first:])
+        names = [*("I" + name[1:] for name in found[:first]), *found[first:]]
+        if not form_of(self.sample.H).link:
+            return tuple(found)
+        # A column may be called "scale" too.
+        size, columns = outputs * len(self.formula.names), set(self.formula.names)
+        return (*names[:size], *(f"({name})" if name in columns else name for name in names[size:]))
 
-    def predictor(self, names: Sequence[str]) -> Predictor:
-        return Predictor.of(self.sample.H, names, self.formula.names if self.formula else None)
+    def predictor(self, theta: PyTree, names: Sequence[str]) -> Predictor:
+        if getattr(self.sample, "is_absorbed", False):  # new rows would have no ids
+            return Predictor(None)
+        return Predictor.of(self.sample.H, theta, names, self.formula and self.formula.names)
 
-    def fitted(self, predictor: Predictor, remarks: Sequence[str]) -> Fitted:
+    def fitted(
+        self, predictor: Predictor, remarks: Sequence[str], left_out: Array = None
+    ) -> Fitted:
+        """`left_out` are rows that the fit itself dropped."""
         sample, losses = self.sample, self.sample.losses
         notes = self.notes + losses.notes
+        if self.assembly.is_grouped:
+            notes += ("Each observation is a group of rows.",)
         if losses.notes and re.search(r"\brows? \d", " ".join(remarks)):
             notes += (_RENUMBERED,)
+        if left_out is not None and len(left_out):
+            sample = sample.without(left_out)  # type: ignore[attr-defined]
         columns, has_offset = None, False
-        parts = getattr(sample, "data", None)
-        if predictor.places is not None and isinstance(
-            parts := parts.data if isinstance(parts, Weighted) else parts, tuple | list
-        ):
+        parts, keyed = getattr(sample, "parts", None), form_of(sample.H).keyed
+        if keyed and parts is not None:
+            parts = keyed(parts)
+            columns, has_offset = column_names(parts["X"]), parts.get("offset") is not None
+        elif predictor.places is not None and isinstance(parts, tuple | list):
             columns = column_names(parts[0])
             has_offset = len(parts) == 3 and not isinstance(sample.H, TwoStage)
         is_traced = known((sample.H, parts)) is None
         kept = None if is_traced else sample.owned()
-        return Fitted(predictor, self.formula, columns, has_offset, kept, losses.dropped, notes)
+        dropped = sample.losses.dropped
+        return Fitted(predictor, self.formula, columns, has_offset, kept, dropped, notes)
 
     @contextlib.contextmanager
     def counting_rows(self) -> Iterator[None]:
@@ -124,10 +146,13 @@ class Reading:
             if losses.notes and re.search(r"\brows? \d", str(error)):
                 error.add_note(_RENUMBERED)
             raise
+        except (TypeError, AttributeError) as error:
+            if self.assembly.is_grouped and not form_of(self.sample.H).is_built_in:
+                error.add_note(_ONE_GROUP)
+            raise
 
     def _has_plain_coefficients(self, theta0: PyTree) -> bool:
-        H = self.sample.H
-        has_own = linear_part(H) or isinstance(H, NonlinearLeastSquares)
+        has_own = form_of(self.sample.H).has_start
         return self.formula is not None and theta0 is None and not has_own
 
 

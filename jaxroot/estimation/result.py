@@ -11,15 +11,17 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.programs import precisely
 from jaxroot.core.pytrees import static
-from jaxroot.estimation import storage
+from jaxroot.estimation import curves, storage
 from jaxroot.estimation.fitted import Fitted, Span
-from jaxroot.estimation.prediction import Mean, intervals, means
+from jaxroot.estimation.means import MEANS, Function, Mean
+from jaxroot.estimation.prediction import intervals, means
 from jaxroot.estimation.sample import Encoded
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.gmm.estimate import GMM
 from jaxroot.inference.hypotheses.contrasts import WaldTest
 from jaxroot.inference.hypotheses.distributions import critical_value
 from jaxroot.inference.result import Inference
+from jaxroot.models.likelihoods.censored import NOISES
 from jaxroot.solving.solution import Solution
 
 _NOTHING = Fitted()
@@ -39,7 +41,7 @@ class Estimate(Inference):
 
     @property
     def dropped(self) -> np.ndarray:
-        """The rows that were left out for a missing value: pandas' labels, or else positions."""
+        """The rows that were left out: pandas' labels, or else positions."""
         return self._fit.dropped.copy()
 
     @property
@@ -48,28 +50,44 @@ class Estimate(Inference):
 
         None if there is no likelihood, as with a bare H, a penalty, or counts that are not whole.
         """
-        return self._fit.likelihood.found()[0]
+        found = self._fit.likelihood()
+        return found.loglik if found else None
 
     @property
     def aic(self) -> float | None:
         """−2·loglik + 2k. The k parameters include a dispersion, if there is one."""
-        return self._fit.likelihood.criterion(2)
+        found = self._fit.likelihood()
+        return 2 * found.free - 2 * found.loglik if found else None
 
     @property
     def bic(self) -> float | None:
-        """−2·loglik + k·log n."""
-        return None if self.loglik is None else self._fit.likelihood.criterion(np.log(self.n))
+        """−2·loglik + k·log n. After a partial likelihood, n is the number of events."""
+        if not (found := self._fit.likelihood()):
+            return None
+        return float(np.log(found.events or self.n) * found.free - 2 * found.loglik)
+
+    @property
+    def effects(self) -> dict[str, PyTree]:
+        """For each absorbed effect, a pandas Series of its levels' values."""
+        import pandas
+
+        found = self._fit.effects()
+        levels = found.levels.items() if found else ()
+        return {k: pandas.Series(found.values[k], ids, name=k, copy=True) for k, ids in levels}  # type: ignore[union-attr]
 
     @precisely
     def predict(
         self,
         new: PyTree = None,
         *,
-        kind: str | Mean = "mean",
+        kind: str | Function = "mean",
         level: float | None = None,
         offset: Array = None,
     ) -> PyTree:
-        """The mean of each row: an array, with a column for each class of a softmax.
+        """The mean of each row: an array, with a column for each class if there are classes.
+
+        A Cox or conditional logistic model has no mean, so gives exp(η): the hazard or the odds,
+        relative to those of a row of zeros.
 
         Args:
             new: A table, or with no formula a matrix X. A row with a missing value gives NaN. By
@@ -81,10 +99,15 @@ class Estimate(Inference):
             offset: The new rows' offset, unless it is a column of theirs.
         """
         predictor = self._single("predict")._fit.predictor
-        mean, spans = predictor.mean(kind), self._fit.spans("predict", new, offset, with_y=False)
+        mean, spans = predictor.mean(kind), self._fit.spans("predict", new, offset)
         if level is None:
             values, _ = self._gather(spans, lambda rows: self._means(mean, rows), mean)
-            return values if predictor.classes else values[:, 0]
+            return values if predictor.outputs(values.shape[1]) else values[:, 0]
+        if self._fit.is_absorbed:
+            raise ValueError(
+                "Absorbed effects have no standard errors, so a prediction has no interval. For "
+                "one, give each level a coefficient with + C(name)."
+            )
         cov = in_float64(self._whole("An interval").cov)
         critical = float(critical_value(level, self._law.least_df()))
 
@@ -96,29 +119,52 @@ class Estimate(Inference):
 
         index = labels[0].append(labels[1:]) if labels else None
         columns = ["estimate", "stderr", "lower", "upper"]
-        if predictor.classes:
-            columns = pandas.MultiIndex.from_product([columns, predictor.outputs(values.shape[1])])
+        if outputs := predictor.outputs(values.shape[1]):
+            columns = pandas.MultiIndex.from_product([columns, outputs])
         return pandas.DataFrame(values.mT.reshape(len(values), len(columns)), index, columns)
 
     @precisely
     def residuals(
-        self, new: PyTree = None, *, kind: str | Mean = "mean", offset: Array = None
+        self, new: PyTree = None, *, kind: str | Function = "mean", offset: Array = None
     ) -> np.ndarray:
-        """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`."""
+        """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`.
+
+        For a Cox model they are the martingale residuals of the fitted rows.
+        """
         predictor = self._single("residuals")._fit.predictor
+        if predictor.link == "relative" or predictor.link in NOISES:
+            sample = self._fit.sample if new is None and offset is None and kind == "mean" else None
+            if not (sample and hasattr(sample.H, "residuals")):
+                raise ValueError(
+                    "This outcome has no mean to take from it. Only the fitted rows of a Cox model "
+                    "have residuals of another kind."
+                )
+            return sample.H.residuals(self._root, sample.prepared())
         mean = predictor.mean(kind)
 
         def residuals(rows: Encoded) -> np.ndarray:
             y, fitted = np.reshape(rows.y, (len(rows.y), -1)), self._means(mean, rows)
-            if predictor.classes:
+            if predictor.classes and y.shape[1] == 1:
                 y = y == np.arange(len(predictor.classes))
             if y.shape != fitted.shape:
                 raise ValueError("The outcome and its mean differ in shape, so have no residuals.")
             return y - fitted
 
-        spans = self._fit.spans("residuals", new, offset, with_y=True)
+        spans = self._fit.spans("residuals", new, offset, "outcome")
         values, _ = self._gather(spans, residuals, mean)
-        return values if predictor.classes else values[:, 0]
+        return values if predictor.outputs(values.shape[1]) else values[:, 0]
+
+    @precisely
+    def survival(self, new: PyTree = None, times: Array = None, *, offset: Array = None) -> PyTree:
+        """After a survival model, each row's chance of outliving each of `times`, as a DataFrame.
+
+        `new` and `offset` are as for `predict`. A Cox model's default `times` are its events'.
+        """
+        return curves.survival(self._single("survival")._fit, self._root, new, times, offset)
+
+    def baseline_hazard(self) -> PyTree:
+        """A Cox model's cumulative hazard for a row of zeros at each event, as a DataFrame."""
+        return curves.baseline_hazard(self._fit)
 
     @precisely
     def margins(
@@ -126,7 +172,7 @@ class Estimate(Inference):
         variables: str | Sequence[str] | None = None,
         *,
         at: Mapping[str, PyTree] | None = None,
-        kind: str | Mean = "mean",
+        kind: str | Function = "mean",
         data: PyTree = None,
     ) -> Inference:
         """Average effects on the mean, through every term that uses a variable.
@@ -145,6 +191,15 @@ class Estimate(Inference):
 
         if predictor.curve:
             raise ValueError("`margins` needs a linear predictor. Compare `predict` at two values.")
+        if predictor.link == "relative" and kind == "mean":
+            raise ValueError(
+                "This model has no mean. `summary(exponentiate=True)` gives its ratios."
+            )
+        if formula.effects and predictor.mean(kind) != MEANS["identity"]:
+            raise ValueError(
+                "These margins depend on the absorbed effects, which have no standard errors. Use "
+                'kind="linear", or give each level a coefficient with + C(name).'
+            )
         averager = Averager(
             formula, predictor, predictor.mean(kind), self._whole("`margins`").theta
         )
@@ -167,7 +222,7 @@ class Estimate(Inference):
         if (places := self._fit.predictor.places) is None or self._fit.predictor.curve:
             raise ValueError("This fit cannot tell which parameters a term has. List their names.")
         names = (self.solution or self).names
-        return super().wald([names[place] for place in places[columns].ravel()], value)
+        return super().wald([names[i] for i in places[columns].ravel() if i >= 0], value)
 
     def bootstrap(self, **options: PyTree) -> Bootstrap:
         """`jaxroot.bootstrap` on this fit's rows and clusters, such as with `wild="webb"`."""
@@ -176,7 +231,7 @@ class Estimate(Inference):
             raise ValueError("`bootstrap` draws rows or clusters, so is not for `lags` or `gmm`.")
         if "clusters" in options:
             raise TypeError("`bootstrap` draws the fit's own clusters. Give them to `estimate`.")
-        data, clusters = sample.prepared().data, sample.ids.get("clusters")
+        data, clusters = sample.prepared(), sample.ids.get("clusters")
         found = bootstrap(sample.H, data, self.solution, clusters=clusters, **options)
         return replace(found, names=self.solution.names)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 
-ID_ROLES = "clusters", "groups", "time"
+ID_ROLES = "clusters", "groups", "time", "strata"
 _BLOCK = 2**15
 
 
@@ -24,15 +24,13 @@ class Encoded(NamedTuple):
     trials: Array = None
     Z: Array = None
 
+    def shifted(self, more: np.ndarray) -> "Encoded":
+        return self._replace(offset=more if self.offset is None else self.offset + more)
+
     def blocks(self) -> Iterator["Encoded"]:
         """The rows in runs that stay in cache, less the instruments."""
         for start in range(0, self.X.shape[0], _BLOCK):
             yield Encoded(*(x if x is None else x[start : start + _BLOCK] for x in self[:-1]))
-
-
-class Prepared(NamedTuple):
-    data: PyTree  # as `solve` takes it
-    batches: Callable[[], Iterable[Encoded]] | None  # the same rows, if they are a regression's
 
 
 @dataclass(eq=False)
@@ -54,9 +52,15 @@ class Losses:
             )
         self.by_column[name] += int(missing.sum())
 
+    def add(self, labels: np.ndarray, positions: np.ndarray) -> None:
+        self.labels.append(labels)
+        self.positions.append(positions)
+
     @property
     def dropped(self) -> np.ndarray:
-        return np.concatenate(self.labels) if self.labels else np.zeros(0, int)
+        if not self.labels:
+            return np.zeros(0, int)
+        return np.concatenate(self.labels)[np.argsort(np.concatenate(self.positions))]
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -94,8 +98,11 @@ class Sample(Protocol):
     @property
     def losses(self) -> Losses: ...
 
-    def prepared(self, lazily: bool = False) -> Prepared:
-        """`lazily`, a large design is encoded a block at a time, for sums that NumPy drives."""
+    def prepared(self, lazily: bool = False) -> PyTree:
+        """As `solve` takes it. `lazily`, a large design is encoded a block at a time."""
+
+    def batches(self) -> Iterable[Encoded] | None:
+        """The same rows, if they are a regression's."""
 
     def owned(self) -> "Sample":
         """The same rows, safe from later changes to the user's arrays."""

@@ -14,14 +14,18 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import PyTree
+from jaxroot.estimation.deferred import Deferred
 from jaxroot.estimation.fitted import Fitted
-from jaxroot.estimation.likelihood import Deferred
+from jaxroot.estimation.likelihood import Likelihood
+from jaxroot.estimation.means import MEANS
 from jaxroot.estimation.packing import Refusal, packed, unpacked
-from jaxroot.estimation.prediction import MEANS, Predictor, flat
-from jaxroot.solving.solution import Solution
+from jaxroot.estimation.prediction import Predictor, flat
+from jaxroot.models.survival import BaselineHazard
+from jaxroot.solving.solution import Resting, Solution
 
-FORMAT, VERSION = "jaxroot.Estimate", 1
+FORMAT, VERSION = "jaxroot.Estimate", 2
 
 _INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks"
 _GMM = "j_statistic", "j_df", "j_pvalue", "weight", "steps"
@@ -34,13 +38,16 @@ _NONSENSE = LookupError, TypeError, ValueError, AttributeError, SyntaxError, Rec
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
     """`members` are the fields of an `Estimate`."""
     fitted, solution, law = members["_fitted"], members["solution"], members.get("_own_law")
+    effects, baseline = fitted.effects(), fitted.baseline()
     document = {name: members[name] for name in _INFERENCE + _GMM if name in members}
     document |= {name: getattr(fitted, name) for name in _FITTED}
     document |= {
         "theta": _plain_theta(members["theta"]),
         "cov": members["cov"],
         "names": tuple(members["names"]),
-        **dict(zip(("loglik", "free"), fitted.likelihood.found(), strict=True)),
+        **dict(zip(Likelihood._fields, fitted.likelihood() or (None, 0, None), strict=True)),
+        "effects": effects and _describe_effects(effects),
+        "baseline": baseline and jax.tree.map(_plain_labels, baseline._asdict()),
         "satterthwaite": law and (law.own, law.U, law.S),
         "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
         "predictor": _describe_predictor(fitted.predictor),
@@ -90,10 +97,24 @@ def _plain_theta(theta: PyTree) -> PyTree:
     return flat(theta).astype(jax.tree.leaves(theta)[0].dtype)
 
 
+def _plain_labels(labels: np.ndarray) -> np.ndarray:
+    """Python's own text and numbers as NumPy's. Other objects could not be matched again."""
+    if labels.dtype != object:
+        return labels
+    if (plain := np.array(labels.tolist())).dtype == object or plain.tolist() != labels.tolist():
+        raise TypeError(f"Labels such as {labels[0]!r} cannot be saved. Make them all text.")
+    return plain
+
+
+def _describe_effects(effects: Effects) -> dict[str, PyTree]:
+    levels = {name: _plain_labels(labels) for name, labels in effects.levels.items()}
+    return {"levels": levels, "values": effects.values, "free": effects.free}
+
+
 def _describe_predictor(predictor: Predictor) -> dict[str, PyTree]:
     if predictor.curve:  # which is code
         predictor = Predictor(None)
-    return {name: getattr(predictor, name) for name in ("places", "link", "intercept", "classes")}
+    return {name: value for name, value in vars(predictor).items() if name != "curve"}
 
 
 def _describe_solution(solution: Solution) -> dict[str, PyTree]:
@@ -102,6 +123,7 @@ def _describe_solution(solution: Solution) -> dict[str, PyTree]:
         "names": tuple(solution.names),
         "status": int(solution.status),
         "method": solution.method,
+        "resting": tuple(solution._resting),
     }
 
 
@@ -123,7 +145,10 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
 
         formula = restore(formula, transforms)
     kept = {name: document[name] for name in _FITTED}
-    kept["likelihood"] = Deferred((document["loglik"], document["free"]))
+    if document["loglik"] is not None:
+        kept["likelihood"] = Deferred(Likelihood(*map(document.get, Likelihood._fields)))  # type: ignore[arg-type]
+    for name, kind in ("effects", Effects), ("baseline", BaselineHazard):
+        kept[name] = Deferred(document.get(name) and kind(**document[name]))
     return members | {
         "names": document["names"],
         "solution": document["solution"] and _solution(document["solution"]),
@@ -139,4 +164,5 @@ def _solution(saved: Mapping[str, PyTree]) -> Solution:
         _intervals=None,
         _choice=np.int32(-1),
         _method=saved["method"],
+        _resting=Resting(*saved.get("resting", ())),
     )

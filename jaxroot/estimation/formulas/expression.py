@@ -25,7 +25,8 @@ from jaxroot.estimation.formulas.transforms import KNOWN, Labels
 _QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
 _COLUMN = "`"  # before a column's name in a syntax tree, where it sets it apart from a function's
 _CURES = {
-    "Surv": "Survival times are not supported.",
+    "strata": "Give strata as `strata=`, with the name of their column.",
+    "cluster": "Give clusters as `clusters=`, with the name of their column.",
     "offset": "Give an offset as `offset=`, with the name of its column.",
     "factor": "Write C(...) for a factor.",
     "c": "Write a list as [...].",

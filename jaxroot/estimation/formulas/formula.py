@@ -13,7 +13,13 @@ from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.factor import Factor, depends_on_other_rows, refuse_infinite
 from jaxroot.estimation.formulas.frame import Frame, count_rows
 from jaxroot.estimation.formulas.outcome import Outcome
-from jaxroot.estimation.formulas.rows import complete_rows, numbers, weights_in, with_arrays
+from jaxroot.estimation.formulas.rows import (
+    complete_rows,
+    joint_ids,
+    numbers,
+    weights_in,
+    with_arrays,
+)
 from jaxroot.estimation.formulas.syntax import Term, term_named
 from jaxroot.estimation.sample import Encoded, Losses
 
@@ -29,6 +35,8 @@ class Formula:
     adds_intercept: bool
     offset: str | None
     weights: tuple[str, ...]  # the columns whose product a row counts for
+    effects: tuple[Term, ...] = ()  # the columns of each that is absorbed
+    strata: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -83,6 +91,9 @@ class Formula:
         offset = numbers(frame, self.offset, float) if self.offset else None
         return Encoded(self.design.matrix(self.factors, frame, float), offset=offset)
 
+    def effect_ids(self, frame: Frame) -> dict[str, np.ndarray]:
+        return {":".join(term): joint_ids([frame[name] for name in term]) for term in self.effects}
+
     def responses(self, frame: Frame) -> Array:
         y = self.outcome.encode(frame)[0]
         return y == 1 if self.outcome.kind == "events" else y
@@ -97,7 +108,10 @@ class Formula:
         return frame.setting(variable, values, [f.expression.text for f in self.using(variable)])
 
     def read(self, new: PyTree, offset: Array, *also: str) -> Stream:
-        """The complete rows of a table, or of a Stream's. `also` may be "outcome" or "weights"."""
+        """The complete rows of a table, or of a Stream's.
+
+        They have the design's columns, and `also` the "outcome", "weights", "effects" or "strata".
+        """
         if offset is not None and not self.offset:
             raise ValueError("The fit has no offset, so takes none for new rows.")
         new = new.to_dict() if isinstance(new, pd.Series) else new  # one row
@@ -110,6 +124,8 @@ class Formula:
         arrays = {self.offset: offset} if self.offset and offset is not None else {}
         names = [*self.variables, *self.outcome.columns * with_outcome, *self.weights * weighs]
         names += [self.offset] if self.offset and not arrays else []
+        names += [name for term in self.effects for name in term] * ("effects" in also)
+        names += [self.strata] if self.strata and "strata" in also else []
         if lacking := [name for name in names if name.startswith("`")]:
             raise ValueError(
                 f"The fit took {lacking[0]} as an array, which new rows lack. Fit with the name of "

@@ -63,7 +63,7 @@ class Frame:
         return cls(columns, table.index if is_pandas else pd.RangeIndex(rows) + first_row)
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self.positions)
 
     def __getitem__(self, name: str) -> pd.Series:
         whole = self.columns[name]
@@ -78,7 +78,7 @@ class Frame:
         return self.index[self.rows]
 
     @property
-    def _positions(self) -> np.ndarray | range:
+    def positions(self) -> np.ndarray | range:
         return range(len(self.index))[self.rows] if isinstance(self.rows, slice) else self.rows
 
     def label(self, row: int) -> PyTree:
@@ -95,7 +95,7 @@ class Frame:
 
     def places(self, rows: np.ndarray | slice) -> np.ndarray | slice:
         """Where some of these rows are in `columns`."""
-        if isinstance(own := self._positions, np.ndarray):
+        if isinstance(own := self.positions, np.ndarray):
             return own[rows]
         if isinstance(rows, slice):
             return slice(own[rows].start, own[rows].stop, own[rows].step)

@@ -9,6 +9,8 @@ import pandas as pd
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.stream import Stream
+from jaxroot.estimation.assembly import Assembly
+from jaxroot.estimation.forms import form_of, with_intercept
 from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.factor import Factor, Survey, depends_on_other_rows, is_by_row
@@ -18,7 +20,6 @@ from jaxroot.estimation.formulas.outcome import as_labels, read_outcome
 from jaxroot.estimation.formulas.rows import with_arrays, with_columns, with_values
 from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
-from jaxroot.estimation.regressions import linear_part, with_intercept
 from jaxroot.estimation.sample import ID_ROLES, Losses, ways_of
 from jaxroot.models.instruments import TwoStage
 from jaxroot.models.regression import LeastSquares
@@ -29,6 +30,7 @@ def read_formula(
     data: PyTree,
     text: str,
     given: Mapping[str, PyTree],
+    assembly: Assembly,
     drop: bool,
     scope: Mapping[str, PyTree],
 ) -> tuple[FormulaSample, tuple[str, ...]]:
@@ -43,6 +45,8 @@ def read_formula(
         name for name in available[: getattr(table, "shape", (0, None))[1]] if name not in beside
     ]
     parsed = parse(text, available, spare, scope)
+    beside += [name for term in parsed.effects for name in term]
+    _check_combination(H, parsed, assembly, is_stream)
     H = _for_instruments(H, parsed, "offset" in roles)
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]
     used = dict.fromkeys(one for term in parsed.terms + (parsed.instruments or ()) for one in term)
@@ -63,22 +67,34 @@ def read_formula(
         raise losses.nothing_left()
     id_columns = {name: pd.concat(parts, ignore_index=True) for name, parts in ids.items()}
 
-    _refuse_constants(surveys, [one.text for one in outcomes], parsed.terms)
-    (trials,), (offset,) = (roles.get(role, [None]) for role in ("trials", "offset"))
+    # Where effects or a baseline stand for the intercept, factors lose a level all the same.
+    kind = "none" if parsed.effects else form_of(H).intercept
+    terms, instruments = (
+        ((), *some) if some and kind == "none" and () not in some else some
+        for some in (parsed.terms, parsed.instruments or ())
+    )
+    if terms == ((),) and kind == "none":
+        raise ValueError("This fit has no intercept, so the formula needs at least one term.")
+    _refuse_constants(surveys, [one.text for one in outcomes], terms)
+    trials, offset, strata = (roles.get(r, [None])[0] for r in ("trials", "offset", "strata"))
     weights = (*roles.get("weights", ()), *roles.get("frequency", ()))
     outcome, H, notes = read_outcome(H, [one.text for one in outcomes], surveys, trials)
-    adds_intercept = () in parsed.terms and linear_part(H) is not None
-    design, factors = _design(parsed.terms, surveys, adds_intercept)
+    has_no_column = () in terms and kind != "column"
+    adds_intercept = has_no_column and kind == "own"
+    design, factors = _design(terms, surveys, has_no_column)
+    labels = {*ids, *(name for term in parsed.effects for name in term)}
+    beside_design = offset, weights, parsed.effects, strata
     sample = FormulaSample(
         with_intercept(H, adds_intercept),
-        Formula(text, outcome, factors, design, adds_intercept, offset, weights),
-        _design(parsed.instruments, surveys, adds_intercept) if parsed.instruments else None,
+        Formula(text, outcome, factors, design, adds_intercept, *beside_design),
+        _design(instruments, surveys, has_no_column) if instruments else None,
         StreamedFrames(data, names, expressions, id_columns) if is_stream else kept,
         roles,
         id_columns,
         losses,
         is_stream or is_safe_to_keep(data),
-        _precision(kept[0], [name for name in names if name not in ids]),
+        _precision(kept[0], [name for name in names if name not in labels]),
+        assembly,
     )
     if sample.instruments and len(sample.instruments[0].names) < len(design.names):
         raise ValueError("The formula has fewer instruments than endogenous columns. Add some.")
@@ -104,14 +120,24 @@ def _roles(
     return roles, arrays
 
 
+def _check_combination(H: PyTree, parsed: Parsed, assembly: Assembly, is_stream: bool) -> None:
+    if parsed.effects and (assembly.taken or form_of(H).keyed):
+        raise ValueError(
+            "Effects cannot be absorbed in a fit with groups, survival times or a treatment. Give "
+            "each level a coefficient with + C(name); or in a Cox model, use `strata=`."
+        )
+    if is_stream and (parsed.effects or set(assembly.taken) & set(ID_ROLES)):
+        raise TypeError("Groups, strata and absorbed effects need a table in memory, not a Stream.")
+
+
 def _for_instruments(H: PyTree, parsed: Parsed, has_offset: bool) -> PyTree:
     """A built-in model would take Z for an offset."""
     if parsed.instruments is None:
         if isinstance(H, TwoStage):
             raise ValueError('Two-stage least squares needs instruments: "y ~ w + [x ~ z]".')
         return H
-    H = TwoStage(H) if type(H) is LeastSquares and not H.l2 else H
-    if linear_part(H) and (has_offset or not isinstance(H, TwoStage)):
+    H = TwoStage(H) if type(H) is LeastSquares and not (H.l2 or H.l1) else H
+    if form_of(H).is_built_in and (has_offset or not isinstance(H, TwoStage)):
         raise ValueError(
             "Of the built-in models only least squares, with no penalty or offset, takes "
             "instruments. A hand-written H or `gmm` sees them in a row (x, y, z)."
@@ -153,8 +179,7 @@ def _surveyed(
         frame = with_values(frame, [survey.expression for survey in surveys.values()], losses)
         lost = np.ones(len(whole), bool)
         lost[frame.rows] = False
-        losses.labels.append(whole.index[lost].to_numpy())
-        losses.positions.append(first_row + np.flatnonzero(lost))
+        losses.add(whole.index[lost].to_numpy(), first_row + np.flatnonzero(lost))
         first_row += len(whole)
         if len(frame):
             for survey in surveys.values():

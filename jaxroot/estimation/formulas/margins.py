@@ -12,7 +12,8 @@ from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.variables import Variable, describe
-from jaxroot.estimation.prediction import Linear, Mean, Predictor, along, flat, means
+from jaxroot.estimation.means import Mean
+from jaxroot.estimation.prediction import Linear, Predictor, along, flat, means
 
 
 class Effects(NamedTuple):
@@ -106,15 +107,15 @@ class Averager:
         return self._total(value, weight, (linear.design, bends), (change, slopes), columns)
 
     def _moved(self, change: Array, columns: Array) -> np.ndarray:
-        return change @ flat(self.theta)[self.predictor.places][columns]
+        return change @ self.predictor.beta(self.theta)[columns]
 
     def _total(
         self, value: Array, weight: Array, whole: PyTree, part: PyTree, columns: Array
     ) -> np.ndarray:
         """`whole` and `part` each pair a design with the value's slopes along it."""
         assert self.predictor.places is not None
-        gradient = np.zeros((flat(self.theta).size, value.shape[1]))
+        gradient = np.zeros((flat(self.theta).size + 1, value.shape[1]))
         for (design, slopes), chosen in (whole, slice(None)), (part, columns):
             for output, places in enumerate(self.predictor.places[chosen].T):
                 gradient[places] += design.T @ (weight[:, None] * slopes[:, :, output])
-        return np.column_stack([weight @ value, gradient.T])
+        return np.column_stack([weight @ value, gradient[:-1].T])

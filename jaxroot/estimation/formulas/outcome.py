@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.estimation.forms import as_glm, form_of, is_binomial
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.factor import Factor, Survey, listing
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.estimation.regressions import as_glm, is_binomial, linear_part
 from jaxroot.models.classifiers import Logistic, Softmax
+
+_MOST_RANKS = 100
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """`kind` is "numbers", "labels", "events" (1 is one, all else none) or "successes"."""
+    """`kind` is "numbers", "labels", "events" (1, against all else), "successes" or "times"."""
 
     factors: tuple[Factor, ...]
     kind: str
@@ -43,7 +45,8 @@ class Outcome:
 
 def as_labels(expression: Expression, H: PyTree) -> Expression:
     """For a model with classes, numbers are labels too."""
-    if not getattr(H, "classes", None) or expression.text.startswith("C("):
+    has_classes = getattr(H, "classes", None) or form_of(H).outcome == "ranks"
+    if not has_classes or expression.text.startswith(("C(", "Surv(")):
         return expression
     quoted = expression.is_column and not expression.text.isidentifier()
     text = f"C(`{expression.text}`)" if quoted else f"C({expression.text})"
@@ -56,20 +59,29 @@ def read_outcome(
     """The outcome, the model that takes it, and what the table should say of it."""
     factors = tuple(surveys[text].factor() for text in texts)
     first, name = factors[0], factors[0].expression.labelled_column or texts[0]
+    form, is_timed = form_of(H), len(texts) == 1 and name.startswith("Surv(")
+    if form.outcome == "times" and (trials or not is_timed):
+        raise ValueError('The outcome of a survival model is written "Surv(time, event) ~ x".')
+    if is_timed:
+        if form.outcome not in ("times", "any"):
+            raise ValueError("Surv(...) needs a survival model: models.cox or models.aft.")
+        return Outcome(factors, "times"), H, ()
     if any(factor.levels for factor in factors):
         if len(factors) > 1 or trials:
             raise ValueError(f"`{name}` must be numbers, to count successes or be one of several.")
+        if form.outcome == "ranks":
+            _check_ranks(H, surveys[texts[0]], name)
         return _of_labels(H, first, name)
     width = sum(len(surveys[text].coding(False).labels) for text in texts)
     if trials or (width == 2 and is_binomial(H)):
-        if width + bool(trials) != 2 or (linear_part(H) and not is_binomial(H)):
+        if width + bool(trials) != 2 or (form.is_built_in and not is_binomial(H)):
             raise ValueError(
                 "Successes out of trials need a logistic or binomial model, and either `trials=` "
                 'or a formula like "cbind(successes, failures) ~ x".'
             )
         note = "The outcome is the share of successes, and each row is weighted by its trials."
         return Outcome(factors, "successes", trials), as_glm(H), (note,)
-    if width > 1 and linear_part(H):
+    if width > 1 and form.is_built_in:
         raise ValueError(
             f"This model has one outcome, but the left of the formula has {width} columns. To add "
             "them up, write I(a + b)."
@@ -89,6 +101,9 @@ def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Outcome, PyTree, t
     if isinstance(H, Softmax):
         notes = (f"The reference class is {name} = {levels[0]!r}.",) * H.reference
         return outcome, replace(H, classes=levels), notes
+    if form_of(H).outcome == "ranks":
+        note = f"The classes of {name} are in the order {' < '.join(map(str, levels))}."
+        return outcome, replace(H, classes=levels), (note,)
     if len(levels) > 2:
         raise ValueError(
             f"{found} This model takes numbers or two levels. Use models.softmax({len(levels)}), "
@@ -96,3 +111,14 @@ def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Outcome, PyTree, t
         )
     note = f"The event is {name} = {levels[1]!r}, against {levels[0]!r}."
     return outcome, replace(H, classes=None) if isinstance(H, Logistic) else H, (note,)
+
+
+def _check_ranks(H: PyTree, survey: Survey, name: str) -> None:
+    levels = survey.factor().levels or ()
+    if len(levels) > _MOST_RANKS and not H.classes:
+        raise ValueError(f"`{name}` has {len(levels):,} values, too many for classes. Group them.")
+    if not (H.classes or survey.order) and any(isinstance(level, str) for level in levels):
+        raise ValueError(
+            f"`{name}` holds text, whose order is unknown: {listing(levels)}. List them from the "
+            "lowest, as in ordered(classes=[...]), or make the column an ordered Categorical."
+        )

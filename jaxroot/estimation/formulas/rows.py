@@ -1,8 +1,9 @@
 """The one mask of complete rows, and the columns that go beside a formula's own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.frames import check_same_index
@@ -49,6 +50,20 @@ def numbers(frame: Frame, name: str, dtype: DType) -> np.ndarray:
         raise TypeError(f"`{name.strip('`')}` must hold numbers, not {column.iloc[0]!r}.")
     refuse_infinite(name.strip("`"), values := column.to_numpy(dtype), frame)
     return values
+
+
+def joint_ids(columns: Sequence[pd.Series]) -> np.ndarray:
+    """A label for each row: a column's own, or text such as "FR:2020" for several."""
+    if len(columns) == 1:
+        return np.asarray(columns[0])
+    codes, combinations = pd.MultiIndex.from_arrays(columns).factorize()
+
+    def text(value: PyTree) -> str:
+        # A column of whole numbers turns to floats when one is missing.
+        whole = isinstance(value, float) and value.is_integer()
+        return str(int(value) if whole else value).replace("\\", "\\\\").replace(":", "\\:")
+
+    return np.array([":".join(map(text, some)) for some in combinations], object)[codes]
 
 
 def weights_in(frame: Frame, name: str, dtype: DType) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The training rows behind a formula: a table in memory, or a Stream that is encoded each pass."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,16 +10,16 @@ import pandas as pd
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.computed import Computed
 from jaxroot.data.stream import Stream
-from jaxroot.data.weighted import Weighted
 from jaxroot.estimation.arrays import named
+from jaxroot.estimation.assembly import Assembly
+from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.factor import Factor
 from jaxroot.estimation.formulas.formula import Formula, frames_of
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.rows import complete_rows, numbers, weights_in
-from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, Prepared
-from jaxroot.models.classifiers import Softmax
+from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
 
@@ -58,25 +59,27 @@ class FormulaSample:
     losses: Losses
     is_owned: bool
     dtype: DType
+    assembly: Assembly
 
     @property
     def ids(self) -> dict[str, PyTree]:
-        ways = {
-            role: tuple(self.id_columns[name] for name in self.roles[role])
-            for role in ID_ROLES
-            if role in self.roles
-        }
-        return {role: some if some[1:] else some[0] for role, some in ways.items()}
+        return self.assembly.for_covariance(self._ids)
 
-    def prepared(self, lazily: bool = False) -> Prepared:
+    def prepared(self, lazily: bool = False) -> PyTree:
         if isinstance(self.frames, list):
-            whole = self._encoded(self.frames[0], lazily)
-            return Prepared(self._as_data(whole), lambda: [whole])
+            return self._as_data(self.frames[0], lazily and not form_of(self.H).keyed)
+        return Stream(lambda: map(self._as_data, self.frames))
 
-        def batches() -> Iterator[Encoded]:
-            return map(self._encoded, self.frames)
+    def batches(self) -> Iterator[Encoded]:
+        return (self._encoded(frame, lazily=True) for frame in self.frames)
 
-        return Prepared(Stream(lambda: map(self._as_data, batches())), batches)
+    def without(self, rows: np.ndarray) -> "FormulaSample":
+        """Less some rows, by their positions among those that are left."""
+        (frame,), losses = self.frames, copy.deepcopy(self.losses)
+        lost = np.bincount(rows, minlength=len(frame)) > 0
+        losses.add(frame.labels[lost].to_numpy(), np.asarray(frame.positions)[lost])
+        ids = {name: ids[~lost].reset_index(drop=True) for name, ids in self.id_columns.items()}
+        return replace(self, frames=[frame.without(lost)], id_columns=ids, losses=losses)
 
     def owned(self) -> "FormulaSample":
         if self.is_owned:
@@ -90,6 +93,15 @@ class FormulaSample:
         used = sum(np.ravel(matrix.sum(axis=0)) for matrix in matrices)
         return [design.names[place] for place in np.flatnonzero(used == 0)]
 
+    @property
+    def _ids(self) -> dict[str, PyTree]:
+        ways = {
+            role: tuple(self.id_columns[name] for name in self.roles[role])
+            for role in ID_ROLES
+            if role in self.roles
+        }
+        return {role: some if some[1:] else some[0] for role, some in ways.items()}
+
     def _encoded(self, frame: Frame, lazily: bool = False) -> Encoded:
         y, trials = self.formula.outcome.encode(frame)
         weights = {
@@ -101,25 +113,31 @@ class FormulaSample:
         offset = numbers(frame, formula.offset, self.dtype) if formula.offset else None
         X = self._matrix(formula.design, formula.factors, frame, lazily)
         Z = self._matrix(*self.instruments, frame, lazily) if self.instruments else None
-        return Encoded(X, y.astype(self.dtype, copy=False), offset, trials=trials, Z=Z, **weights)
+        # Times that are only ranked keep their digits.
+        y = y if formula.outcome.kind == "times" and form_of(self.H).keyed else y.astype(self.dtype)
+        return Encoded(X, y, offset, trials=trials, Z=Z, **weights)
 
     def _matrix(
         self, design: Design, factors: Mapping[str, Factor], frame: Frame, lazily: bool
     ) -> Array:
+        if self.assembly.is_grouped:  # which pads its rows, so needs them dense
+            return design.row_maker(factors, frame, self.dtype)(slice(None))
         if not lazily or len(frame) * len(design.names) <= _HELD or design.is_sparse(factors):
             return design.matrix(factors, frame, self.dtype)
         make = design.row_maker(factors, frame, self.dtype)
         return Computed(make, len(frame), design.names, self.dtype)
 
-    def _as_data(self, rows: Encoded) -> PyTree:
+    def _as_data(self, frame: Frame, lazily: bool = False) -> PyTree:
+        rows = self._encoded(frame, lazily)
         y, sampling = rows.y, rows.weights
-        if isinstance(self.H, Softmax):
+        if form_of(self.H).outcome in ("classes", "ranks"):
             y = np.array(self.H.classes)[y.astype(int)]
         if rows.trials is not None:
             sampling = rows.trials if sampling is None else sampling * rows.trials
-        Z = named(rows.Z, self.instruments[0].names) if self.instruments else None
-        parts = named(rows.X, self.formula.design.names), y, Z, rows.offset
-        data = tuple(part for part in parts if part is not None)
-        if sampling is None and rows.frequency is None:
-            return data
-        return Weighted(data, sampling=sampling, frequency=rows.frequency)
+        Z = (named(rows.Z, self.instruments[0].names),) if self.instruments else ()
+        roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
+        roles = {role: value for role, value in roles.items() if value is not None} | self._ids
+        for name in self.roles.get("treatment", ()):
+            roles["treatment"] = numbers(frame, name, self.dtype)
+        parts = named(rows.X, self.formula.design.names), y, *Z
+        return self.assembly.data(self.H, parts, roles, self.formula.effect_ids(frame))

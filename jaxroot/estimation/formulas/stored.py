@@ -15,7 +15,7 @@ from jaxroot.estimation.formulas.outcome import Outcome
 from jaxroot.estimation.formulas.transforms import first_unknown
 from jaxroot.estimation.packing import Refusal, packed
 
-_PLAIN = "text", "adds_intercept", "offset", "weights"
+_PLAIN = "text", "adds_intercept", "offset", "weights", "effects", "strata"
 
 
 def describe(formula: Formula) -> dict[str, PyTree]:
@@ -39,7 +39,7 @@ def restore(saved: Mapping[str, PyTree], transforms: Mapping[str, PyTree]) -> Fo
         outcome=Outcome(outcomes, saved["outcome_kind"], saved["trials"]),
         factors={one["text"]: _factor(one, transforms) for one in saved["factors"]},
         design=Design(tuple(blocks)),
-        **{name: saved[name] for name in _PLAIN},
+        **{name: saved[name] for name in _PLAIN if name in saved},
     )
 
 

@@ -13,6 +13,8 @@ from jaxroot.estimation.formulas.expression import Expression
 
 Term: TypeAlias = tuple[str, ...]  # the intercept is the empty product
 
+_ONE_BAR = 'Absorbed effects follow one `|`, and instruments go before it: "y ~ [x ~ z] | a + b:c".'
+
 
 @dataclass(frozen=True)
 class Parsed:
@@ -20,6 +22,7 @@ class Parsed:
     terms: tuple[Term, ...]
     instruments: tuple[Term, ...] | None  # with the exogenous terms
     expressions: Mapping[str, Expression]
+    effects: tuple[Term, ...]  # as names of columns
 
 
 def parse(
@@ -29,11 +32,14 @@ def parse(
     formula = _formula(text, spare)
     if not hasattr(formula, "lhs"):
         raise ValueError(f'The formula needs an outcome, as in "y ~ {text.strip(" ~")}".')
-    if isinstance(formula.lhs, tuple) or isinstance(formula.rhs, tuple):
-        raise ValueError(
-            "Absorbed effects, after `|`, are not supported. Give each level a coefficient with "
-            '`+ C(name)`. Instruments are written "y ~ w + [x ~ z]".'
-        )
+    right = formula.rhs
+    effects: tuple[Term, ...] = ()
+    if isinstance(formula.lhs, tuple) or (isinstance(right, tuple) and len(right) > 2):
+        raise ValueError(_ONE_BAR)
+    if isinstance(right, tuple):
+        effects = _effects(right[1], available, scope)
+        others = [name for name in spare if not any(name in term for term in effects)]
+        right = _formula(text, others).rhs[0]
     expressions: dict[str, Expression] = {}
 
     def read(terms: Iterable[PyTree]) -> tuple[Term, ...]:
@@ -44,21 +50,34 @@ def parse(
     if {len(term) for term in outcomes} != {1}:
         raise ValueError("The left of `~` must be the outcome: a column, or an expression in I().")
     instruments = None
-    if stages := getattr(formula.rhs, "deps", ()):
-        terms = read(_unstaged(formula.rhs.root, stages))
+    if stages := getattr(right, "deps", ()):
+        terms = read(_unstaged(right.root, stages))
         excluded = [term for stage in stages for term in stage.rhs if term.degree]
-        instruments = read([*(term for term in formula.rhs.root if not term.origin), *excluded])
-    elif not (terms := read(formula.rhs)):
+        instruments = read([*(term for term in right.root if not term.origin), *excluded])
+    elif not (terms := read(right)):
         raise ValueError('The formula has no terms. For an intercept alone, write "y ~ 1".')
     if both := set(outcomes) & set(terms):
         raise ValueError(f"`{both.pop()[0]}` is on both sides of the formula.")
-    return Parsed(tuple(text for (text,) in outcomes), terms, instruments, expressions)
+    return Parsed(tuple(text for (text,) in outcomes), terms, instruments, expressions, effects)
 
 
 def term_named(text: str) -> set[frozenset[str]]:
     """The terms in some text, in formulaic's spelling and whatever the order of their factors."""
     terms = _formula(f"0 + {text}", ())
     return {frozenset(factor.expr for factor in term.factors) - {"1"} for term in terms}
+
+
+def _effects(
+    terms: PyTree, available: Sequence[str], scope: Mapping[str, PyTree]
+) -> tuple[Term, ...]:
+    if getattr(terms, "deps", ()):
+        raise ValueError(_ONE_BAR)
+    expressions: dict[str, Expression] = {}
+    found = [_read(term, expressions, available, scope) for term in terms]
+    columns = {text: one.labelled_column for text, one in expressions.items()}
+    for text in (text for text, column in columns.items() if column is None):
+        raise ValueError(f"An absorbed effect is a column, or a:b. Add `{text}` as a column.")
+    return tuple(dict.fromkeys(tuple(str(columns[text]) for text in t) for t in found if t))
 
 
 def _formula(text: str, spare: Sequence[str]) -> PyTree:
@@ -70,10 +89,9 @@ def _formula(text: str, spare: Sequence[str]) -> PyTree:
         return formulaic.Formula.from_spec(text, parser=parser, context=context)
     except (FormulaicError, SyntaxError, NotImplementedError) as error:
         cause = str(error).partition("\n")[0]
-        raise ValueError(
-            f"The formula {text!r} cannot be read: {cause} Put `backticks` round a name with "
-            "spaces or signs, and I(...) round arithmetic."
-        ) from error
+        cure = "Put `backticks` round a name with spaces or signs, and I(...) round arithmetic."
+        cure += f" {_ONE_BAR}" * ("|" in text)
+        raise ValueError(f"The formula {text!r} cannot be read: {cause} {cure}") from error
 
 
 def _read(

@@ -24,6 +24,14 @@ def cbind(*columns: Array) -> np.ndarray:
     return np.column_stack(columns)
 
 
+def Surv(*columns: Array) -> np.ndarray:
+    if len(columns) not in (2, 3):
+        raise ValueError("write Surv(time, event) or Surv(start, stop, event).")
+    if any(np.asarray(column).dtype.kind not in "biuf" for column in columns):
+        raise ValueError('times are numbers, and an event is 0 or 1, or like status == "dead".')
+    return np.column_stack(columns)
+
+
 _FORMULAIC = """bs cc cr cs center scale standardize poly lag hashed I log log2 log10 exp exp2
     Treatment Poly Sum Helmert Diff"""
 _CONTRASTS = "treatment SAS sum helmert diff poly custom"
@@ -35,6 +43,7 @@ _NUMPY = """abs absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh ar
 KNOWN: dict[str, PyTree] = {
     "C": Labels,
     "cbind": cbind,
+    "Surv": Surv,
     "sqrt": np.sqrt,
     **{name: TRANSFORMS[name] for name in _FORMULAIC.split()},
     **{f"contr.{name}": getattr(TRANSFORMS["contr"], name) for name in _CONTRASTS.split()},

@@ -62,7 +62,12 @@ def describe(
     formula: Formula, frames: Iterable[Frame], names: str | Sequence[str] | None
 ) -> tuple[list[Variable], tuple[str, ...]]:
     """With no `names`, all the variables that have an effect, and remarks on the others."""
-    chosen = formula.variables if names is None else [names] if isinstance(names, str) else names
+    absorbed = {name for term in formula.effects for name in term}
+    chosen = [names] if isinstance(names, str) else names
+    if chosen is None:
+        chosen = [name for name in formula.variables if name not in absorbed]
+    for name in absorbed.intersection(chosen):
+        raise ValueError(f"`{name}` is absorbed, so the fit has no error for its effect.")
     using = {name: formula.using(name) for name in chosen}
     seen, steps = {name: _Seen() for name in chosen}, set()
     for frame in filter(len, frames):

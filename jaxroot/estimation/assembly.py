@@ -1,0 +1,88 @@
+"""From rows and the columns beside them to the data that `solve` takes."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from jaxroot.absorbed.data import Absorbed
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.data.groups import Grouped
+from jaxroot.data.weighted import Weighted
+from jaxroot.estimation.forms import form_of
+
+_COVARIANCE_ROLES = "clusters", "groups", "time"
+_ONLY_FOR = {
+    "strata": "`strata` is for models.cox. For an intercept in each, add + C(name) or | name.",
+    "treatment": "`treatment` is for models.ipw, g_formula and aipw. Put it in the formula.",
+}
+
+
+@dataclass(frozen=True)
+class Assembly:
+    taken: tuple[str, ...]  # the roles whose columns go into the data, and not to `sandwich`
+
+    @classmethod
+    def of(cls, H: PyTree, roles: Collection[str], has_lags: bool, is_raw: bool) -> Self:
+        """Data that `is_raw` has not been put together by the user."""
+        form = form_of(H)
+        if has_lags and "groups" in form.needs:
+            raise ValueError("This model allows any dependence within groups, so takes no `lags`.")
+        taken = [r for r in form.takes if r in roles and not (has_lags and r in _COVARIANCE_ROLES)]
+        for role in form.needs if is_raw else ():
+            if role not in roles:
+                raise ValueError(f"This model needs `{role}=`, the name of a column or an array.")
+        for role, message in _ONLY_FOR.items():
+            if role in roles and role not in taken:
+                raise ValueError(message)
+        return cls(tuple(taken))
+
+    @property
+    def is_grouped(self) -> bool:
+        return "groups" in self.taken
+
+    def data(
+        self, H: PyTree, rows: PyTree, roles: Mapping[str, Array], effects: PyTree = None
+    ) -> PyTree:
+        """`rows` are a tuple such as (X, y), unless none of `roles` goes into a row."""
+        own = {role: roles[role] for role in ("offset", *self.taken) if role in roles}
+        groups = own.pop("groups", None)
+        if "time" in own:
+            own["time"] = _in_order(own["time"])
+        if keyed := form_of(H).keyed:
+            rows = {**keyed(rows), **own} if own or len(rows) == 2 else rows
+        elif own:
+            if not isinstance(rows, tuple | list) or len(own) > 1:
+                raise TypeError(f"`{next(iter(own))}` needs the data to be a pair (X, y) alone.")
+            X, *rest = rows
+            rows = (X, own["treatment"], *rest) if "treatment" in own else (*rows, own["offset"])
+        data = Grouped(rows, groups) if self.is_grouped else rows
+        if "weights" in roles or "frequency" in roles:
+            data = Weighted(data, sampling=roles.get("weights"), frequency=roles.get("frequency"))
+        return Absorbed(data, effects) if effects else data
+
+    def for_covariance(self, roles: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        """The ids that `sandwich` takes. Where groups are the observations, it has one for each."""
+        ids = {r: roles[r] for r in _COVARIANCE_ROLES if r in roles and r not in self.taken}
+        if self.is_grouped and "clusters" in ids:
+            if callable(ways := ids["clusters"]):
+                return ids
+            each = Grouped(None, np.asarray(roles["groups"])).per_group
+            ways = ways if isinstance(ways, tuple) else (ways,)
+            ids["clusters"] = tuple(each(np.asarray(way)) for way in ways)
+        return ids
+
+
+def _in_order(time: Array) -> np.ndarray:
+    """Times as numbers. Text has no order to go by: "week 10" sorts before "week 2"."""
+    if hasattr(time, "cat"):
+        return time.cat.codes.to_numpy()
+    if (values := np.asarray(time)).dtype.kind in "biuf":
+        return values
+    if isinstance(values[0], str):
+        raise TypeError(
+            f"`time` holds text, such as {values[0]!r}, whose order is unknown. Make it numbers, "
+            "dates or an ordered Categorical."
+        )
+    return np.unique(values, return_inverse=True)[1]
