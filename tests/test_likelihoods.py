@@ -16,7 +16,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import jaxroot
 from jaxroot import models, sandwich, solve
-from jaxroot.models.likelihoods.base import log_beta
+from jaxroot.models.likelihoods.gamma import log_beta
 
 RNG, N = np.random.default_rng(0), 400
 X = RNG.normal(size=(N, 2))
@@ -62,7 +62,7 @@ def test_from_likelihood_has_the_closed_forms_and_counts_weights():
 
 def test_negative_binomial():
     offset = X[:, 0] ** 2 / 5
-    peer = sm.NegativeBinomial(COUNTS, X1, offset=offset)
+    peer = sm.NegativeBinomialP(COUNTS, X1, offset=offset)
     fit = assert_maximum(NEGATIVE_BINOMIAL, (X, COUNTS, offset), peer.loglikeobs)
     assert fit.names == ("intercept", "x[0]", "x[1]", "dispersion")
     np.testing.assert_allclose(

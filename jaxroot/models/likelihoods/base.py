@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
@@ -120,21 +119,3 @@ def checked(values: Array, allows: PyTree, rule: str, what: str = "y") -> Array:
 def is_all_seen(y: Array, whole: bool) -> bool:
     """Whether these are all the responses, as numbers that can be looked at."""
     return whole and known(y) is not None and y.dtype.kind in "biuf"
-
-
-def log_beta(a: Array, b: Array) -> Array:
-    """log B(a, b), by Stirling's series at a + 8 and b + 8.
-
-    A sum of three log Γ loses every digit of its slope when a or b is large, as 1/α can be.
-    """
-
-    def remainder(z: Array) -> Array:
-        terms = [-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12]
-        return jax.tree.reduce(lambda total, term: total * (1 / z) ** 2 + term, terms) / z
-
-    A, B, j = a + 8, b + 8, jnp.arange(8, dtype=jnp.result_type(a, b))
-    shift = jnp.log((a + b + 2 * j) / (a + j) * ((a + b + 2 * j + 1) / (b + j))).sum()
-    leading = (0.5 - A) * jnp.log1p(B / A) + (0.5 - B) * jnp.log1p(A / B)
-    series = remainder(A) + remainder(B) - remainder(A + B)
-    # The shift's ratios hide two negative arguments, which are outside the model.
-    return leading - jnp.log((A + B) / (2 * np.pi)) / 2 + series + shift + 0 * jnp.log(b)

@@ -12,11 +12,11 @@ from jax.scipy.special import gammaln
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice, check_count
-from jaxroot.core.floats import epsilon
 from jaxroot.core.pytrees import settings, static
 from jaxroot.data.table import as_array
 from jaxroot.models.generalised import poisson
-from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen, log_beta, values_of
+from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen, values_of
+from jaxroot.models.likelihoods.gamma import log_negative_binomial
 
 
 @settings
@@ -50,22 +50,18 @@ class NegativeBinomial(Poisson):
     extras: ClassVar[tuple[str, ...]] = ("dispersion",)
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
-        y, size, odds = y.astype(eta.dtype), 1 / theta["dispersion"], jnp.log(theta["dispersion"])
-        # Below this floor the slope in the dispersion is mostly rounding, which has false roots.
-        floor = 0 * jnp.log(theta["dispersion"] - epsilon(eta) ** 0.5)
-        ways = floor - log_beta(y + 1, size) - jnp.log(y + size)
-        return ways - y * jax.nn.softplus(-eta - odds) - size * jax.nn.softplus(eta + odds)
+        return log_negative_binomial(y.astype(eta.dtype), eta, theta["dispersion"])
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
-        mean = moments(lambda row: (row[1][None], jnp.ones(1, int))).item()
-        alpha = theta["dispersion"]
-        if not 0 < alpha < max(1e-3 / mean, 2 * epsilon(alpha) ** 0.5):
+        def spread(row: PyTree) -> tuple[Array, Array]:
+            return jnp.stack([row[1], (row[1] - self.mean(row, theta)) ** 2]), jnp.ones(1, int)
+
+        mean, variance = moments(spread).ravel()
+        if not 0 < theta["dispersion"] * mean < (0.1 if variance < mean else 1e-3):
             return None
         return (
             "The dispersion runs to 0: the counts vary no more than a Poisson's do. Fit the same "
             "model with the Poisson in place of the negative binomial."
-        ) + " Float32 cannot find one below 0.0004, which float64 can." * (
-            alpha.dtype == np.float32
         )
 
 

@@ -9,7 +9,8 @@ from jax.scipy.special import logit
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.pytrees import settings
-from jaxroot.models.likelihoods.base import Parametric, checked, log_beta
+from jaxroot.models.likelihoods.base import Parametric, checked
+from jaxroot.models.likelihoods.gamma import log_beta
 from jaxroot.models.regression import least_squares
 
 

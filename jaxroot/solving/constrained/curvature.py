@@ -29,7 +29,7 @@ class Curvature(Protocol):
 class Formed(NamedTuple):
     matrix: np.ndarray
     symmetric: bool = True
-    downhill: bool = True  # there is a loss, so a direction of negative curvature is turned round
+    downhill: bool = True  # whether a direction of negative curvature is turned round
 
     @property
     def diagonal(self) -> np.ndarray:

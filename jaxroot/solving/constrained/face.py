@@ -76,6 +76,9 @@ def judged(objective: Objective, region: Region, start: Array, limits: Limits) -
         return found
     # Separation shows only on the way from the start.
     again = run_method(method, face, start[free].astype(found.theta.dtype), Limits(limits.tol))
-    if again.status not in (Status.SEPARATION, Status.SINGULAR):
+    escapes = again.status == Status.SEPARATION and np.all(
+        region.part(free).clip(again.theta) == again.theta
+    )
+    if not escapes and again.status != Status.SINGULAR:
         return found
     return found._replace(status=again.status, blame=face.widen(again.blame, 0 * found.blame))

@@ -75,7 +75,8 @@ class Objective:
         sizes = np.sqrt(np.abs(matrix.diagonal()))
         slack = np.finfo(self.problem.equation.dtype).eps ** 0.5 * np.outer(sizes, sizes)
         symmetric = has_loss or bool(np.all(np.abs(matrix - matrix.T) <= slack))
-        return Formed(matrix, symmetric, has_loss), self.scatter[np.ix_(free, free)]
+        downhill = has_loss or (symmetric and matrix.diagonal().min() < 0)
+        return Formed(matrix, symmetric, downhill), self.scatter[np.ix_(free, free)]
 
 
 class Columns(Objective):

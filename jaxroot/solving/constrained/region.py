@@ -71,7 +71,7 @@ def _flat(bound: PyTree, layout: Layout, default: float, side: str) -> np.ndarra
         if isinstance(bound, dict) and isinstance(like, dict) and bound.keys() <= like.keys():
             return [x for key in sorted(like) for x in spread(bound.get(key), like[key])]
         is_leaf = isinstance(like, jax.ShapeDtypeStruct)
-        if bound is None or _is_number(bound) or (is_leaf and not isinstance(bound, dict)):
+        if bound is None or _is_number(bound) or is_leaf:
             if bound is None or is_typed_out(bound) or isinstance(bound, list):
                 given = np.array(bound, object)
                 bound = np.where(np.equal(given, None), default, given)

@@ -1,0 +1,54 @@
+"""Ratios of gamma functions whose slopes keep their digits, in float32 too.
+
+A sum of log Γ loses them when an argument is large. These use Stirling's series eight steps up,
+and have no branch, which the solver would have to search for a jump.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+
+from jaxroot.core.arrays import Array
+
+_STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log B(a, b), which is NaN unless both are positive."""
+    A, B, j = a + 8, b + 8, jnp.arange(8, dtype=jnp.result_type(a, b))
+    shift = jnp.log((a + b + 2 * j) / (a + j) * ((a + b + 2 * j + 1) / (b + j))).sum()
+    leading = (0.5 - A) * jnp.log1p(B / A) + (0.5 - B) * jnp.log1p(A / B)
+    series = _remainder(1 / jnp.stack([A, B, A + B]))
+    value = leading - jnp.log((A + B) / (2 * np.pi)) / 2 + series[0] + series[1] - series[2]
+    return value + shift + 0 * jnp.log(b)
+
+
+def log_negative_binomial(y: Array, eta: Array, alpha: Array) -> Array:
+    """For the mean exp(η). Nothing is divided by α, so it tends smoothly to the Poisson's."""
+    small, mean = alpha / (1 + 8 * alpha), jnp.exp(eta)
+    odds = (1 + (y + 8) * alpha) / ((1 / mean + alpha) * (y + 1))
+    shares = _log1p_over(jnp.stack([y * small, alpha * mean]))
+    series = _remainder(jnp.stack([small / (1 + y * small), small]))
+    shift = jnp.log1p(y * alpha / (1 + jnp.arange(8, dtype=y.dtype) * alpha)).sum()
+    value = y * (jnp.log(odds) + shares[0] * (1 - small / 2)) - mean * shares[1]
+    constant = y * jnp.log1p(y) - y - gammaln(y + 1)
+    return value + series[0] - series[1] - shift + constant + 0 * jnp.log(alpha)
+
+
+def _remainder(inverse: Array) -> Array:
+    """log Γ(z) less Stirling's formula, from 1/z."""
+    return inverse * _polynomial(_STIRLING, inverse**2)
+
+
+def _log1p_over(x: Array) -> Array:
+    """log(1 + x)/x. Square roots bring 1 + x near to 1, where the series of artanh is short."""
+    z, value = 1 + x, 1
+    for _ in range(6):
+        z = jnp.sqrt(z)
+        value *= 2 / (1 + z)
+    odd = tuple(1 / k for k in range(1, 17, 2))
+    return value * 2 / (1 + z) * _polynomial(odd, ((z - 1) / (z + 1)) ** 2)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+    return coefficients[0] + (x * _polynomial(coefficients[1:], x) if coefficients[1:] else 0)
