@@ -76,7 +76,9 @@ def test_the_users_functions_must_be_given_again(tmp_path):
     fit.save(path := tmp_path / "fit.npz")
     with pytest.raises(ValueError, match=r"uses `log`.*transforms="):
         load(path)
-    np.testing.assert_array_equal(load(path, transforms={"log": log}).predict(FRAME), fit.predict(FRAME))
+    np.testing.assert_array_equal(
+        load(path, transforms={"log": log}).predict(FRAME), fit.predict(FRAME)
+    )
 
 
 def edited(path, change):
@@ -116,11 +118,14 @@ def test_a_file_cannot_call_anything_else(tmp_path, monkeypatch, code):
 
 
 def test_damaged_and_newer_files_are_named(tmp_path):
-    with pytest.raises(ValueError, match=r"version 2 of the format.*--upgrade"):
-        load(edited(tmp_path / "newer.npz", lambda document: document.update(version=2)))
+    with pytest.raises(ValueError, match=r"version 99 of the format.*--upgrade"):
+        load(edited(tmp_path / "newer.npz", lambda document: document.update(version=99)))
     np.savez(tmp_path / "pickled.npz", document=np.array([{}], object))
     whole = STORED.read_bytes()
-    paths = [tmp_path / "pickled.npz", edited(tmp_path / "part.npz", lambda d: d["fit"]["dict"].clear())]
+    paths = [
+        tmp_path / "pickled.npz",
+        edited(tmp_path / "part.npz", lambda d: d["fit"]["dict"].clear()),
+    ]
     for number, contents in enumerate([b"", whole[:-30], whole[:300] + b"\0" * 9 + whole[309:]]):
         paths.append(tmp_path / f"{number}.npz")
         paths[-1].write_bytes(contents)

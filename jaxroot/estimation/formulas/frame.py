@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -12,6 +12,7 @@ import pandas as pd
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.frames import Named, column_names
 
+_CHUNK = 2**16
 _NUMBERS = "floating", "integer", "mixed-integer-float", "decimal"
 _GAPS = "", ".", "?", "-", "na", "n/a", "nan", "null"
 _NUMERAL = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
@@ -62,7 +63,7 @@ class Frame:
         return cls(columns, table.index if is_pandas else pd.RangeIndex(rows) + first_row)
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self.positions)
 
     def __getitem__(self, name: str) -> pd.Series:
         whole = self.columns[name]
@@ -77,7 +78,7 @@ class Frame:
         return self.index[self.rows]
 
     @property
-    def _positions(self) -> np.ndarray | range:
+    def positions(self) -> np.ndarray | range:
         return range(len(self.index))[self.rows] if isinstance(self.rows, slice) else self.rows
 
     def label(self, row: int) -> PyTree:
@@ -88,9 +89,13 @@ class Frame:
         computed = {text: v._replace(data=v.data[rows]) for text, v in self.computed.items()}
         return Frame(self.columns, self.index, self.places(rows), computed)
 
+    def chunks(self) -> Iterator["Frame"]:
+        for start in range(0, len(self), _CHUNK):
+            yield self.take(slice(start, start + _CHUNK)).copy()
+
     def places(self, rows: np.ndarray | slice) -> np.ndarray | slice:
         """Where some of these rows are in `columns`."""
-        if isinstance(own := self._positions, np.ndarray):
+        if isinstance(own := self.positions, np.ndarray):
             return own[rows]
         if isinstance(rows, slice):
             return slice(own[rows].start, own[rows].stop, own[rows].step)

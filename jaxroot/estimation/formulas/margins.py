@@ -12,9 +12,8 @@ from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.variables import Variable, describe
-from jaxroot.estimation.prediction import Linear, Mean, Predictor, along, flat, means
-
-_CHUNK = 2**16
+from jaxroot.estimation.means import Mean
+from jaxroot.estimation.prediction import Linear, Predictor, along, flat, means
 
 
 class Effects(NamedTuple):
@@ -42,8 +41,9 @@ class Averager:
         """`frames` is read twice."""
         variables, remarks = describe(self.formula, frames, names)
         settings = self._settings(at)
-        totals, mass = np.zeros(()), 0.0
-        for frame in _chunks(frames):
+        totals: Array = 0.0
+        mass = 0.0
+        for frame in (part for whole in frames for part in whole.chunks()):
             weight = self.formula.weight(frame)
             sums = [list(self._sums(self._set(frame, one), variables, weight)) for one in settings]
             totals, mass = totals + np.array(sums), mass + weight.sum()
@@ -107,21 +107,15 @@ class Averager:
         return self._total(value, weight, (linear.design, bends), (change, slopes), columns)
 
     def _moved(self, change: Array, columns: Array) -> np.ndarray:
-        return change @ flat(self.theta)[self.predictor.places][columns]
+        return change @ self.predictor.beta(self.theta)[columns]
 
     def _total(
         self, value: Array, weight: Array, whole: PyTree, part: PyTree, columns: Array
     ) -> np.ndarray:
         """`whole` and `part` each pair a design with the value's slopes along it."""
         assert self.predictor.places is not None
-        gradient = np.zeros((flat(self.theta).size, value.shape[1]))
+        gradient = np.zeros((flat(self.theta).size + 1, value.shape[1]))
         for (design, slopes), chosen in (whole, slice(None)), (part, columns):
             for output, places in enumerate(self.predictor.places[chosen].T):
                 gradient[places] += design.T @ (weight[:, None] * slopes[:, :, output])
-        return np.column_stack([weight @ value, gradient.T])
-
-
-def _chunks(frames: Iterable[Frame]) -> Iterator[Frame]:
-    for frame in frames:
-        for start in range(0, len(frame), _CHUNK):
-            yield frame.take(slice(start, start + _CHUNK)).copy()
+        return np.column_stack([weight @ value, gradient[:-1].T])
