@@ -40,8 +40,7 @@ def draw(kind: str, shrink: int):
 def with_jaxroot():
     import jax
 
-    from jaxroot import models
-    from jaxroot.solving.constrained.path import lasso_path
+    from jaxroot import lasso_path, models
 
     jax.config.update("jax_enable_x64", True)
     return lambda X, y, l1s: lasso_path(models.logistic(intercept=True), (X, y), l1s).thetas
