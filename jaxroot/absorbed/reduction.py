@@ -135,8 +135,8 @@ class Reduction:
             how = "a sum of terms that are each constant" if self.factors[1:] else "constant"
             raise ValueError(
                 f"No coefficient can be estimated for {lost}, which is {how} within every group "
-                f"of {self._effects}, so the effects absorb it. Leave it out of X, as you should an "
-                "intercept; or absorb coarser groups."
+                f"of {self._effects}, so the effects absorb it. Leave it out of X, as you should "
+                "an intercept; or absorb coarser groups."
             )
 
     def _instruments(self, Z: np.ndarray, projection: Projection) -> np.ndarray:

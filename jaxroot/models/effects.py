@@ -1,44 +1,98 @@
 """Average treatment effects, as stacks on data (W, a, y): covariates, treatment and outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import RowError
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings, static
+from jaxroot.models import arms, families
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM, glm
 from jaxroot.models.regression import LeastSquares
 from jaxroot.models.stacks import Stack, as_blocks
 
+_ARMS = "treated", "untreated"
+# Each contrast's entry in θ, and the link of the means whose difference it is.
+_CONTRASTS = {
+    "difference": ("ate", "identity"),
+    "ratio": ("log_ratio", "log"),
+    "odds_ratio": ("log_odds_ratio", "logit"),
+}
+
 
 @settings
 @dataclass(frozen=True)
 class Effect(Stack):
+    link: str = static("identity")
+
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
-        if not isinstance(rows, tuple | list) or len(rows) != 3:
-            raise TypeError(
-                "A treatment effect takes its data as (covariates, treatment, outcome)."
-            )
-        if known(rows[1]) is not None:
-            treated = np.asarray(rows[1]).reshape(-1)
-            if (bad := np.flatnonzero((treated != 0) & (treated != 1))).size:
-                raise RowError(
-                    f"The treatment must be 0 or 1, but is {treated[bad[0]]}", bad[0], "."
-                )
-            if whole and len(treated) and treated.min() == treated.max():
-                raise ValueError(
-                    "Every row has the same treatment, so there is nothing to compare."
-                )
+        self._check_parts(len(rows) if isinstance(rows, tuple | list) else 0)
+        treated = _flags(rows[1], "The treatment")
+        if whole and treated is not None and treated.min() == treated.max():
+            raise ValueError("Every row has the same treatment, so there is nothing to compare.")
+        if len(rows) == 4:
+            observed = _flags(rows[3], "The flag `observed`")
+            if whole and treated is not None and observed is not None:
+                self._check_observed(treated, observed)
+            # A censored outcome may be NaN, and 1 is a response that every family allows.
+            y = xp.where(rows[3].reshape(rows[2].shape) == 0, rows[2].dtype.type(1), rows[2])
+            kind: Any = type(rows)
+            rows = getattr(kind, "_make", kind)([*rows[:2], y, rows[3]])
         return super().prepare(rows, whole)
 
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
+        if self.link != "identity" and isinstance(theta, Mapping | None):
+            theta = dict.fromkeys(_ARMS, 0.5) | dict(theta or {})  # zero has no logarithm
+        return super().complete(row, theta)
 
-def ipw(propensity: Any = None, *, normalise: bool = True) -> Effect:
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        for arm in _ARMS:
+            mean, most = float(theta[arm]), 1 if self.link == "logit" else np.inf
+            if self.link != "identity" and (mean <= 0 or mean >= most):
+                rule = "between 0 and 1" if most == 1 else "positive"
+                return (
+                    f"This contrast needs mean outcomes that are {rule}, but that of the {arm} is "
+                    f'{mean:.3g}. Use contrast="difference".'
+                )
+        return super().cause(theta, blame, moments)
+
+    def _check_parts(self, parts: int) -> None:
+        if parts not in (3, 4) or (parts == 3 and "censoring" in self.blocks):
+            raise TypeError(
+                "A treatment effect takes its data as (covariates, treatment, outcome), or with "
+                "censoring as (covariates, treatment, outcome, observed)."
+            )
+        if parts == 4 and "propensity" in self.blocks and "censoring" not in self.blocks:
+            raise TypeError("To weight by the chance of being observed, pass `censoring=True`.")
+
+    def _check_observed(self, treated: np.ndarray, observed: np.ndarray) -> None:
+        for arm, members in zip(_ARMS, (treated == 1, treated == 0), strict=True):
+            if not observed[members].any():
+                raise ValueError(f"Every outcome of the {arm} is censored.")
+            if observed[members].all() and "censoring" in self.blocks and not self._penalised:
+                raise ValueError(
+                    f"No outcome of the {arm} is censored, so the model of censoring has no finite "
+                    "root. Do without `censoring`, or give its model a slight penalty `l2`."
+                )
+
+    @property
+    def _penalised(self) -> bool:
+        return self.blocks["censoring"].model.has_unique_root()  # type: ignore[attr-defined]
+
+
+def ipw(
+    propensity: Any = None,
+    *,
+    normalise: bool = True,
+    among: str = "all",
+    contrast: str = "difference",
+    censoring: Any = None,
+) -> Effect:
     """The average treatment effect by inverse probability weighting, on data (W, a, y).
 
     θ has the entries "ate", "treated" and "untreated" (the mean outcomes), and "propensity".
@@ -47,96 +101,77 @@ def ipw(propensity: Any = None, *, normalise: bool = True) -> Effect:
         propensity: A binomial model of a given W; by default logistic, with an intercept.
         normalise: Whether each arm's weights are scaled to sum to one (Hájek's estimator) or
             not (Horvitz and Thompson's).
+        among: "all", or "treated" for the effect on the treated, whose entry is "att".
+        contrast: "difference" of the means; or "ratio" or "odds_ratio", whose entries are their
+            logarithms, "log_ratio" and "log_odds_ratio".
+        censoring: A binomial model of being observed given W and a, or True for a logistic one.
+            The data is then (W, a, y, observed), and y is ignored where `observed` is 0.
     """
-    return _effect(_weighted if normalise else _unnormalised, _propensity(propensity), None)
+    equation = arms.weighted if normalise else arms.unnormalised
+    return _effect(equation, _chance(propensity, "propensity"), None, among, contrast, censoring)
 
 
-def g_formula(outcome: Any = None) -> Effect:
-    """The average treatment effect by standardisation, on data (W, a, y).
+def g_formula(outcome: Any = None, *, among: str = "all", contrast: str = "difference") -> Effect:
+    """The average treatment effect by standardisation, on data (W, a, y) or (W, a, y, observed).
 
-    `outcome` is a GLM of y given W, by default linear with an intercept. It is fitted to each arm.
-    θ has the entries "ate", "treated", "untreated", "treated_outcome" and "untreated_outcome".
+    `outcome` is a GLM of y given W, by default linear with an intercept. It is fitted to the
+    observed rows of each arm. θ has the entries "ate", "treated", "untreated", "treated_outcome"
+    and "untreated_outcome". `among` and `contrast` are as in `ipw`.
     """
-    return _effect(_predicted, None, _as_glm(outcome, "gaussian"))
+    return _effect(arms.predicted, None, _as_glm(outcome, "gaussian"), among, contrast, None)
 
 
-def aipw(propensity: Any = None, outcome: Any = None) -> Effect:
+def aipw(
+    propensity: Any = None,
+    outcome: Any = None,
+    *,
+    among: str = "all",
+    contrast: str = "difference",
+    censoring: Any = None,
+) -> Effect:
     """The doubly robust combination of `ipw` and `g_formula`, with the entries of both."""
-    return _effect(_augmented, _propensity(propensity), _as_glm(outcome, "gaussian"))
+    models = _chance(propensity, "propensity"), _as_glm(outcome, "gaussian")
+    return _effect(arms.augmented, *models, among, contrast, censoring)
 
 
-def _effect(equation: Array, propensity: GLM | None, outcome: GLM | None) -> Effect:
-    blocks: dict[str, Any] = {"ate": _Difference()}
+def _effect(
+    equation: Callable[..., Array],
+    propensity: GLM | None,
+    outcome: GLM | None,
+    among: str,
+    contrast: str,
+    censoring: Any,
+) -> Effect:
+    check_choice(among, "among", ("all", "treated"))
+    check_choice(contrast, "contrast", tuple(_CONTRASTS))
+    name, link = _CONTRASTS[contrast]
+    name = "att" if (name, among) == ("ate", "treated") else name
+    blocks: dict[str, Any] = {name: arms.Contrast(name, link)}
     if propensity:
         blocks["propensity"] = propensity.on(0, 1)
-    for arm in ("treated", "untreated"):
-        blocks[arm] = _Mean(propensity, outcome, _Member(arm), equation)
+    if censoring := censoring and _chance(None if censoring is True else censoring, "censoring"):
+        blocks["censoring"] = arms.Censoring.of(censoring, (arms.with_treatment, 3))
+    for arm in _ARMS:
+        member = arms.Member(arm)
+        blocks[arm] = arms.Mean(propensity, outcome, censoring or None, member, equation, among)
         if outcome:
-            blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=_Member(arm))
-    return Effect(as_blocks(blocks))
+            blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
+    return Effect(as_blocks(blocks), link)
 
 
-@settings
-@dataclass(frozen=True)
-class _Member:
-    """1 for a row of this arm, and 0 for a row of the other."""
-
-    arm: str = static()
-
-    def __call__(self, row: PyTree) -> Array:
-        a = jnp.reshape(row[1], ())
-        return jnp.where((a == 0) | (a == 1), a == (self.arm == "treated"), jnp.nan)
+def _flags(values: Array, what: str) -> np.ndarray | None:
+    """Zeros and ones, or None if they cannot be looked at."""
+    if known(values) is None or not (flags := np.asarray(values).reshape(-1)).size:
+        return None
+    if (bad := np.flatnonzero((flags != 0) & (flags != 1))).size:
+        raise RowError(f"{what} must be 0 or 1, but is {flags[bad[0]]}", bad[0], ".")
+    return flags
 
 
-@settings
-@dataclass(frozen=True)
-class _Mean:
-    """The equation for one arm's mean outcome."""
-
-    propensity: GLM | None
-    outcome: GLM | None
-    member: _Member
-    equation: Callable[..., Array] = static()
-
-    def __call__(self, row: PyTree, theta: PyTree) -> Array:
-        arm, weight, fitted = self.member.arm, None, None
-        if self.propensity:
-            chance = self.propensity.mean((row[0], None), theta["propensity"])
-            chance = chance if arm == "treated" else 1 - chance
-            # A row of the other arm may have no chance at all of being in this one.
-            weight = self.member(row) / (chance + (1 - self.member(row)))
-        if self.outcome:
-            fitted = self.outcome.mean((row[0], None), theta[f"{arm}_outcome"])
-        return self.equation(jnp.reshape(row[2], ()), theta[arm], weight, fitted)
-
-
-@settings
-@dataclass(frozen=True)
-class _Difference:
-    def __call__(self, _: PyTree, theta: PyTree) -> Array:
-        return theta["treated"] - theta["untreated"] - theta["ate"]
-
-
-def _weighted(y: Array, mean: Array, weight: Array, _: None) -> Array:
-    return weight * (y - mean)
-
-
-def _unnormalised(y: Array, mean: Array, weight: Array, _: None) -> Array:
-    return weight * y - mean
-
-
-def _predicted(y: Array, mean: Array, _: None, fitted: Array) -> Array:
-    return fitted - mean
-
-
-def _augmented(y: Array, mean: Array, weight: Array, fitted: Array) -> Array:
-    return fitted + weight * (y - fitted) - mean
-
-
-def _propensity(model: Any) -> GLM:
+def _chance(model: Any, name: str) -> GLM:
     model = _as_glm(model, "binomial")
-    if model.link not in ("logit", "probit", "cloglog"):
-        raise ValueError("`propensity` must be logistic or another binomial model.")
+    if model.family is not families.Binomial:
+        raise ValueError(f"`{name}` must be logistic or another binomial model.")
     return model
 
 
@@ -145,7 +180,7 @@ def _as_glm(model: Any, default: str) -> GLM:
         return glm(default, intercept=True)
     if isinstance(model, LeastSquares) or (isinstance(model, Logistic) and not model.classes):
         family = "gaussian" if isinstance(model, LeastSquares) else "binomial"
-        return glm(family, l2=model.l2, intercept=model.intercept)
+        return glm(family, l1=model.l1, l2=model.l2, intercept=model.intercept)
     if not isinstance(model, GLM):
         raise TypeError(
             "The models of a treatment effect come from least_squares(), logistic() without "
