@@ -90,7 +90,7 @@ def _with_named_columns(data: PyTree, roles: Mapping[str, PyTree]) -> tuple[PyTr
             return way
         if way not in names:
             has = f"has the columns {names}" if names else "is not a table or a dict"
-            raise TypeError(f"`{role}` names {way!r}, but the data {has}. Pass the values themselves.")
+            raise TypeError(f"`{role}` names {way!r}, but the data {has}. Pass the values.")
         if (values := column_values(data[way])).dtype.kind not in "biuf":
             codes[way] = np.unique(values.astype(str), return_inverse=True)[1].astype(np.int32)
         return data[way]
@@ -148,7 +148,7 @@ def _complete_rows(data: PyTree, roles: dict[str, PyTree], losses: Losses) -> tu
 def named(matrix: Array, names: tuple[str, ...]) -> PyTree:
     """The matrix, with the names that the solver's messages will use."""
     if isinstance(matrix, np.ndarray | jax.Array):
-        return Named(matrix, names)
+        return Named(matrix, names)  # type: ignore[arg-type]
     matrix.column_names = names
     return matrix
 
