@@ -88,7 +88,9 @@ def test_glms_match_dummies(model, y, family):
     design = with_dummies(X[kept], FIRM[kept], YEAR[kept])
     peer = sm.GLM(y[kept], design, family, offset=OFFSET[kept], var_weights=WEIGHTS[kept])
     expected = peer.fit(tol=1e-12, tol_criterion="params")
-    influences = peer.score_obs(expected.params, 1) @ np.linalg.inv(peer.hessian(expected.params, 1))
+    influences = peer.score_obs(expected.params, 1) @ np.linalg.inv(
+        peer.hessian(expected.params, 1)
+    )
     sums = pd.DataFrame(influences).groupby(YEAR[kept]).sum().to_numpy()
     assert_same(fitted(model, data, clusters=YEAR), expected.params, sums.T @ sums, 1e-6)
     found = fitted(model, data, correction="model")
@@ -235,7 +237,9 @@ def test_the_data_is_copied():
     x = X.copy()
     data = Absorbed((x, Y), FIRM)
     x *= 2
-    assert_allclose(jaxroot.solve(OLS, data).theta, sm.OLS(Y, with_dummies(X, FIRM)).fit().params[:2])
+    assert_allclose(
+        jaxroot.solve(OLS, data).theta, sm.OLS(Y, with_dummies(X, FIRM)).fit().params[:2]
+    )
 
 
 def test_a_separating_regressor_is_named():
@@ -267,7 +271,7 @@ REFUSED = {
     "another form in row": lambda: solved(lambda r, t: r[0] * (r[1] - r[0] @ t) - t),
     "one number for each column": lambda: solved(lambda r, t: r[1] - r[0] @ t),
     "nan in row 5, column cost": lambda: solved(OLS, beside(cost=np.insert(Y[1:], 5, np.nan))),
-    "None in row 1": lambda: solved(OLS, effects=["a", None] * (N // 2)),
+    "holds nan in row 1": lambda: solved(OLS, effects=["a", None] * (N // 2)),
     "359 ids, but the data has 360 rows": lambda: solved(OLS, effects=FIRM[1:]),
     "an id for each row": lambda: solved(OLS, effects="firm"),
     "No rows are left": lambda: solved(OLS, effects=np.arange(N)),

@@ -94,7 +94,7 @@ def test_the_censoring_model_is_named_after_the_columns():
         ({"censoring": True}, (W, A, Y, 2 * SEEN), "`observed` must be 0 or 1, but is 2.0 in row"),
         ({"censoring": True}, (W, A, Y, A), "outcome of the .*treated is censored"),
         ({"contrast": "ratio"}, (W, A, Y - 1), "positive, but that of the treated is -0"),
-        ({"contrast": "ratio"}, (W, A, Y * A), "positive, but that of the untreated is"),
+        ({"contrast": "ratio"}, (W, A, Y * A), "Every outcome of the untreated is 0"),
     ],
 )
 def test_refusals(options, data, message):

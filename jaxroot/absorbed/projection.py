@@ -13,11 +13,11 @@ import scipy
 from jaxroot.absorbed.dummies import Dummies, blocks, over_rows
 from jaxroot.core.control import add_up
 from jaxroot.core.floats import or_one
-from jaxroot.data import cores
-from jaxroot.data.table import sparse_view
+from jaxroot.data.table import Table, sparse_view
 
 TIGHT = 1e-10
 _PATIENCE, _MOST_STEPS = 25, 100_000  # before S is factored, and in all
+_RIDGE, _ROUNDS = 1e-13, 20
 _PRODUCTS, _FACTORING = 5e8, 3e10  # the most multiplications spent to form S, and to factor it
 
 
@@ -35,7 +35,7 @@ class Projection:
         self._inverse = _inverted(first, first > 0)[:, None]
         if not rest.size:
             return
-        self._mass = np.abs(rest)[:, None]
+        self._mass = or_one(np.abs(rest))[:, None]
         self._C = C = dummies.links(weight)
         is_single = len(dummies.spans) == 2
         self._B = scipy.sparse.diags_array(rest) if is_single else dummies.others(weight)
@@ -74,32 +74,41 @@ class Projection:
         return add_up(over_rows(part, len(X), X.shape[1]))
 
     def _times(self, V: np.ndarray) -> np.ndarray:
-        return self._B @ V - self._C.T @ (self._inverse * (self._C @ V))
+        def part(levels: slice) -> np.ndarray:
+            C = Table([self._C], None, None)[levels].leaves[0]  # a view, unlike SciPy's slice
+            turned = sparse_view(
+                scipy.sparse.csc_array, (C.data, C.indices, C.indptr), C.shape[::-1]
+            )
+            return turned @ (self._inverse[levels] * (C @ V))
+
+        width = V.shape[1] * self._C.nnz // self.dummies.first
+        return self._B @ V - add_up(over_rows(part, self.dummies.first, width))
 
     def _solve(self, target: np.ndarray, squares: np.ndarray, tol: float) -> np.ndarray:
-        """S⁻¹·target, with a share of its columns for each core."""
-        goal, found = tol**2 * np.sum(self._scales * target**2, axis=0), np.zeros_like(target)
-        per_mass = (self._scales > 0) / or_one(self._mass)
+        """S⁻¹·target. S is singular, so each round solves with a ridge for what is still left."""
+        goal, per_mass = tol**2 * self._scales.T @ target**2, (self._scales > 0) / self._mass
+        found, residual = np.zeros_like(target), target
+        for _ in range(_ROUNDS):
+            rounding = 1e-28 * (squares + self._mass.T @ found**2)
 
-        def run(times: Callable, inverse: Callable, steps: int) -> bool:
-            def part(own: range) -> bool:
-                def is_met(residual: np.ndarray, found: np.ndarray) -> np.ndarray:
-                    # S is singular, so going on to fit the rounding of its products would diverge.
-                    rounding = 1e-28 * (squares[own] + self._mass.T @ found**2)
-                    sizes = residual**2
-                    return (self._scales.T @ sizes <= goal[own]) | (per_mass.T @ sizes <= rounding)
+            def is_met(residual: np.ndarray, floor: np.ndarray = rounding) -> np.ndarray:
+                sizes = residual**2
+                return ((self._scales.T @ sizes <= goal) | (per_mass.T @ sizes <= floor))[0]
 
-                given = target[:, own], found[:, own]
-                found[:, own], done = _conjugate_gradients(times, inverse, is_met, *given, steps)
-                return done
-
-            return all(cores.in_parallel(part, cores.shares(len(goal), self._C.nnz)))
-
-        if self.dummies.is_loose or not run(self._times, self._scales.__mul__, _PATIENCE):
-            self.dummies.is_loose = True
-            if not run(*self._explicit, _MOST_STEPS):
-                raise Unsettled
-        return found
+            if is_met(residual).all():
+                return found
+            if self.dummies.is_loose:
+                times, inverse, steps = *self._explicit, _MOST_STEPS
+            else:
+                times, inverse, steps = self._times, self._scales.__mul__, _PATIENCE
+            change, done = _conjugate_gradients(
+                times, _RIDGE * self._mass, inverse, is_met, residual, steps
+            )
+            if not done and self.dummies.is_loose:
+                break
+            self.dummies.is_loose |= not done
+            residual = target - self._times(found := found + change)
+        raise Unsettled
 
     @functools.cached_property
     def _explicit(self) -> tuple[Callable, Callable]:
@@ -112,8 +121,7 @@ class Projection:
         if np.sum(np.diff(C.indptr) ** 2.0) > _PRODUCTS:
             return self._times, self._scales.__mul__
         S = (live @ (self._B - C.T @ (C * self._inverse).tocsr()) @ live).tocsr()
-        # The ridge stands in for the levels that would otherwise have to be left out.
-        ridged = S + scipy.sparse.diags_array(1e-13 * or_one(self._mass[:, 0]))
+        ridged = S + scipy.sparse.diags_array(_RIDGE * self._mass[:, 0])
         order = scipy.sparse.csgraph.reverse_cuthill_mckee(ridged, symmetric_mode=True)
         places = np.argsort(order)
         reach = places - np.minimum.reduceat(places[ridged.indices], ridged.indptr[:-1])
@@ -127,22 +135,22 @@ class Projection:
 
 def _conjugate_gradients(
     times: Callable,
+    ridge: np.ndarray,
     inverse: Callable,
     is_met: Callable,
-    target: np.ndarray,
-    found: np.ndarray,
+    residual: np.ndarray,
     steps: int,
 ) -> tuple[np.ndarray, bool]:
-    """For each column by itself, until `is_met(residual, found)`."""
-    residual = target - times(found) if found.any() else target
-    direction, last = np.zeros_like(target), np.ones(target.shape[1])
+    """For each column by itself, until its residual `is_met`; and whether they all were."""
+    found = direction = np.zeros_like(residual)
+    last = np.ones(residual.shape[1])
     for _ in range(steps):
-        if not (going := ~is_met(residual, found)[0]).any():
+        if not (going := ~is_met(residual)).any():
             return found, True
         guess = inverse(residual)
         size = np.sum(guess * residual, axis=0)
         direction, last = going * (guess + size / or_one(last) * direction), size
-        change = times(direction)
+        change = times(direction) + ridge * direction
         if not np.all((curvature := np.sum(direction * change, axis=0))[going] > 0):
             break
         length = size / or_one(curvature)

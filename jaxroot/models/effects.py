@@ -43,6 +43,8 @@ class Effect(Stack):
             y = xp.where(rows[3].reshape(rows[2].shape) == 0, rows[2].dtype.type(1), rows[2])
             kind: Any = type(rows)
             rows = getattr(kind, "_make", kind)([*rows[:2], y, rows[3]])
+        if whole and self.link != "identity" and known(rows) is not None:
+            self._check_events(*(np.asarray(part).reshape(-1) for part in rows[1:]))
         return super().prepare(rows, whole)
 
     def complete(self, row: PyTree, theta: PyTree) -> PyTree:
@@ -79,6 +81,16 @@ class Effect(Stack):
                     f"No outcome of the {arm} is censored, so the model of censoring has no finite "
                     "root. Do without `censoring`, or give its model a slight penalty `l2`."
                 )
+
+    def _check_events(self, treated: np.ndarray, y: np.ndarray, observed: Array = 1) -> None:
+        """Such a mean would be solved for only to within rounding, whose logarithm is finite."""
+        for arm, members in zip(_ARMS, (treated == 1, treated == 0), strict=True):
+            for end in (0, 1) if self.link == "logit" else (0,):
+                if np.all(y[members & (observed == 1)] == end):
+                    raise ValueError(
+                        f"Every outcome of the {arm} is {end}, so this contrast has no finite "
+                        'logarithm. Use contrast="difference".'
+                    )
 
     @property
     def _penalised(self) -> bool:

@@ -148,6 +148,26 @@ class Binomial(Family):
         return y * up - (1 - y) * down
 
 
+def at_boundary(model: Any, theta: Array, moments: Callable[..., Array]) -> str | None:
+    """Why a binomial GLM failed, if its link lets a probability reach 0 or 1 and one has."""
+    if model.family is not Binomial or model.link in UNBOUNDED:
+        return None
+
+    def reached(row: PyTree) -> tuple[Array, Array]:
+        mean = model.mean(row, theta)
+        is_inside = (mean < 1 - 1e-4) & ((mean > 1e-4) | (model.link == "log"))
+        return jnp.ones(1, int), 1 - is_inside[None].astype(int)
+
+    if not moments(reached)[0, 0] > 0:
+        return None
+    instead = "poisson()" if model.link == "log" else "least_squares()"
+    return (
+        f"No root was found: with the {model.link} link the search reaches a probability of 0 or 1 "
+        f"in some row, and the best fit may lie there. models.{instead} estimates the same "
+        "coefficients with no such bound, and its robust standard errors hold."
+    )
+
+
 class Poisson(Family):
     canonical = "log"
     free_dispersion = False
