@@ -39,14 +39,13 @@ def ours(kind: str):
     import jax
 
     import jaxroot
-    from jaxroot.absorbed.data import Absorbed
 
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_enable_compilation_cache", False)
     model = getattr(jaxroot.models, kind)()
 
     def fit(frame):
-        data = Absorbed((frame[COLUMNS], frame["y"]), frame[["worker", "firm"]])
+        data = jaxroot.Absorbed((frame[COLUMNS], frame["y"]), frame[["worker", "firm"]])
         root = jaxroot.solve(model, data)
         found = jaxroot.sandwich(model, data, root, clusters=frame["worker"], correction="HC1")
         return np.array([found.theta, found.stderr])

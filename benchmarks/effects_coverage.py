@@ -5,8 +5,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 import jaxroot
-from jaxroot import models
-from jaxroot.absorbed.data import Absorbed
+from jaxroot import Absorbed, models
 
 SLOPES = np.array([0.3, -0.2])
 FIRM, YEAR = np.divmod(np.arange(1800), 6)
@@ -29,7 +28,9 @@ def absorbed(kind: str, replications: int) -> dict:
     for _ in range(replications):
         data = Absorbed(panel(rng, kind), (FIRM, YEAR))
         fit = jaxroot.solve(model, data)
-        lower, upper = jaxroot.sandwich(model, data, fit, clusters=FIRM, correction="HC1").interval()
+        lower, upper = jaxroot.sandwich(
+            model, data, fit, clusters=FIRM, correction="HC1"
+        ).interval()
         covered.append((np.asarray(lower) < SLOPES) & (np.asarray(upper) > SLOPES))
     return summary(f"absorbed {kind}", covered)
 

@@ -12,8 +12,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import jaxroot
-from jaxroot import Weighted, models
-from jaxroot.absorbed.data import Absorbed
+from jaxroot import Absorbed, Weighted, models
 
 N = 360
 rng = np.random.default_rng(0)

@@ -58,7 +58,7 @@ class Absorbed(Reducible):
         effects: An id for each row; or a tuple, dict or frame of such arrays.
 
     >>> X, y = np.array([[0.0], [1.0], [0.0], [2.0], [1.0]]), np.array([1.0, 3.0, 10.0, 14.0, 12.0])
-    >>> data = Absorbed((X, y), ["a", "a", "b", "b", "b"])
+    >>> data = jaxroot.Absorbed((X, y), ["a", "a", "b", "b", "b"])
     >>> print(jaxroot.solve(jaxroot.models.least_squares(), data).theta.round(6))
     [2.]
     """
