@@ -74,6 +74,9 @@ class GLM(LinearModel):
             return self
         return replace(self, level=moments(lambda row: (jnp.ones(1, int), row[1][None])))
 
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        return families.at_boundary(self, theta, moments)
+
     def structure(self, layout: Layout) -> Structure:
         if self.level is None:
             return super().structure(layout)
