@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, pick
@@ -146,14 +147,36 @@ def _switch(functions: list[Callable[..., PyTree]], lengths: tuple[int, ...]) ->
     @call.def_vmap
     def batched(count: int, varies: PyTree, ends: Array, rank: Array, given: PyTree) -> PyTree:
         axes = tuple(jax.tree.map(lambda flag: 0 if flag else None, varies[1:]))
-        mapped = [jax.vmap(function, axes) for function in functions]
         if varies[1]:
+            mapped = [jax.vmap(function, axes) for function in functions]
             found = _in_blocks(mapped, lengths, ends, rank, given, varies[2])
-        else:
+        else:  # over directions in θ, say, and perhaps later over groups
+            mapped = [jax.vmap(function, axes, axis_size=count) for function in functions]
             found = _switch(mapped, lengths)(ends, rank, given)
         return found, jax.tree.map(lambda _: True, found)
 
-    return call
+    # JAX's derivative of a rule for vmap does not outlast a vmap over the directions alone.
+    differentiable = jax.custom_jvp(lambda *args: call(*args))
+
+    @functools.partial(differentiable.defjvp, symbolic_zeros=True)
+    def slopes(primals: PyTree, tangents: PyTree) -> PyTree:
+        ends, rank, given = primals
+        moves = enumerate(jax.tree.leaves(tangents[2]))
+        moving = {i: move for i, move in moves if not isinstance(move, SymbolicZero)}
+        along = [functools.partial(_along, function) for function in functions]
+        return _switch(along, lengths)(ends, rank, (given, moving))
+
+    return differentiable
+
+
+def _along(function: Callable[..., PyTree], rank: Array, given: PyTree) -> PyTree:
+    """The value and derivative, where some of the leaves that are given move."""
+    (leaves, tree), moves = jax.tree.flatten(given[0]), given[1]
+
+    def moved(new: dict[int, Array]) -> PyTree:
+        return function(rank, jax.tree.unflatten(tree, [new.get(*x) for x in enumerate(leaves)]))
+
+    return jax.jvp(moved, ({i: leaves[i] for i in moves},), (moves,))
 
 
 def _in_blocks(

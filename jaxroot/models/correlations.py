@@ -59,7 +59,7 @@ class Exchangeable(Correlation):
 
     def moments(self, alpha: Array, residuals: Array, scale: Array) -> Array:
         size = self.mask.sum(dtype=alpha.dtype)
-        products = residuals.sum() ** 2 - residuals @ residuals
+        products = residuals.sum() ** 2 - jnp.sum(residuals**2)
         return (products - size * (size - 1) * scale * alpha) / 2
 
 

@@ -35,6 +35,7 @@ class GEE(OfGroups):
     labels: tuple[str, ...] = static(())  # of the times, where each pair has a parameter
     anchor: Array = None  # the θ at which D and V are held, if `held`
     held: Array = 0
+    starting: Array = 0  # whether R is taken to be I. As numbers, these flags compile nothing anew.
 
     def with_loss(self, group: PyTree, theta: Array) -> tuple[Array, None]:
         (X, y, offset, time), mask = parts_of(group)
@@ -42,12 +43,15 @@ class GEE(OfGroups):
         size, working = X.shape[1] + self.regression.intercept, working.astype(theta.dtype)
         errors, spread, _ = self._errors(X, y, offset, theta[:size])
         _, held_spread, slope = self._errors(X, y, offset, working[:size])
-        R = self._among(time, mask)
-        score = mask * slope * R.solve(working[size:-1], mask * errors / held_spread)
+        R, alpha = self._among(time, mask), jnp.where(self.starting, 0, working[size:-1])
+        score = mask * slope * R.solve(alpha, mask * errors / held_spread)
         value = [score.sum(keepdims=True)] * self.regression.intercept + [score @ X]
         if len(theta) > size:
-            pearson, scale = mask * errors / spread, theta[-1:]
-            value += [R.moments(theta[size:-1], pearson, scale), _excess(pearson, mask, scale)]
+            pearson, count, scale = mask * errors / spread, mask.sum(dtype=theta.dtype), theta[-1:]
+            squares = jnp.sum(pearson**2)
+            # A start of zeros has no scale, without which α would have no slope.
+            own = jnp.where(self.starting, squares / count, scale)
+            value += [R.moments(theta[size:-1], pearson, own), squares - count * scale]
         return jnp.concatenate(value), None
 
     def arranged(self, rows: PyTree, groups: Groups) -> Model:
@@ -99,10 +103,10 @@ class GEE(OfGroups):
         return (*self.regression.names([np.empty(width)], columns), *extras)
 
     def structure(self, layout: Layout) -> Structure:
-        """Start from the GLM's own start, then its root, and then the scale at that root."""
+        """Start from the GLM's own start, if it has one, and then from independence."""
         starts = [Partial(GEE._by_rows, self, f) for f in self.regression.structure(layout).starts]
         if self.correlation != "independence":
-            starts.append(Partial(GEE._independent, self))
+            starts.append(Partial(lambda f, *args: (f(*args),), replace(self, starting=1)))
         return Structure(tuple(starts), jumps=False)
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
@@ -149,13 +153,12 @@ class GEE(OfGroups):
         """y − μ, √V and μ′/√V, in forms that keep their digits where μ is near 0 or 1."""
         model, family = self.regression, self.regression._family
         eta = model._shift(X @ beta[int(model.intercept) :], beta, offset).astype(beta.dtype)
-        link, y = family.link, jnp.where(family.allows(y), y, jnp.nan).astype(eta.dtype)
+        y = jnp.where(family.allows(y), y, jnp.nan).astype(eta.dtype)
         if isinstance(family, families.Binomial):
-            logs = link.log_mean(eta), link.log_rest(eta)
-            errors = y * jnp.exp(logs[1]) - (1 - y) * jnp.exp(logs[0])
-            spread = jnp.exp(jnp.maximum(sum(logs) / 2, np.log(jnp.finfo(y.dtype).tiny) / 3))
-            return errors, spread, sum(link.slopes(eta)) * spread
-        mean, slope = families.slope(link.mean, eta)
+            up, down = family.link.slopes(eta)  # μ′/μ and μ′/(1 − μ)
+            slope = jnp.sqrt(jnp.maximum(up * down, float(jnp.finfo(y.dtype).tiny) ** 0.5))
+            return (y * up - (1 - y) * down) / (up + down), slope / (up + down), slope
+        mean, slope = families.slope(family.link.mean, eta)
         spread = jnp.sqrt(family.variance(mean))
         return y - mean, spread, slope / spread
 
@@ -165,13 +168,6 @@ class GEE(OfGroups):
         beta, rest = jnp.split(theta, [X.shape[1] + self.regression.intercept])
         values, losses = jax.vmap(function, (0, None))((X, y, offset), beta)
         return jnp.concatenate([mask @ values, -rest]), mask @ losses + rest @ rest / 2
-
-    def _independent(self, group: PyTree, theta: Array) -> tuple[Array]:
-        (X, y, offset, _), mask = parts_of(group)
-        size = X.shape[1] + self.regression.intercept
-        errors, spread, _ = self._errors(X, y, offset, theta[:size])
-        value = self._by_rows(self.regression.with_loss, group, theta)[0][:-1]
-        return (jnp.concatenate([value, _excess(mask * errors / spread, mask, theta[-1:])]),)
 
 
 def gee(
@@ -227,10 +223,6 @@ def present_only(values: Array, groups: Groups) -> Array:
     found = np.full_like(values, values[groups.members[-1]])
     found[groups.members] = values[groups.members]
     return found
-
-
-def _excess(pearson: Array, mask: Array, scale: Array) -> Array:
-    return pearson @ pearson - mask.sum(dtype=scale.dtype) * scale
 
 
 def _firsts(groups: Groups) -> np.ndarray:

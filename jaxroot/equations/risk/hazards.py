@@ -16,6 +16,7 @@ from jaxroot.equations.risk.times import RiskSets, refuse
 _BAND, _MOST_BANDS = 200.0, 64
 _MOST_EVENTS = 2**26
 _ROUNDING = 1e-13
+_CACHED = 2**15  # numbers of X that are worked on at a time
 
 
 class Hazards:
@@ -39,11 +40,14 @@ class Hazards:
         self._R = sum(scale * sets.survived.over_rows(weight * r) for r, scale in self._bands)
         self._own = sum(risk[events] * scale[slots] for risk, scale in self._bands)
         self._D = np.bincount(slots, weight[events] * self._own, len(self._R))
-        self._tied, self._g, self._share = self._terms(count, ties)
-        self._inverse = 1 / (self._R[self._tied] + self._g * self._D[self._tied])
+        used = self._used = np.flatnonzero(self._deaths)
+        d = self._d = self._sizes_of_ties(count) if ties == "efron" else np.ones_like(used)
+        self._g = (np.repeat(np.cumsum(d), d) - np.arange(d.sum())) / np.repeat(d, d)
+        self._inverse = 1 / (np.repeat(self._R[used], d) + self._g * np.repeat(self._D[used], d))
 
         self._step, self._own_step = self._over_ties(self._inverse, 2)
-        self.expected = self._accrued(self._step, self._own_step)
+        self.expected = self._accrued(self._step)
+        self.expected[events] += self._own_step[slots] * self._own
         self.residual = -self.expected
         self.residual[events] += 1
         mean_log = self._over_ties(np.log(self._inverse), 1)[0] / or_one(self._deaths)
@@ -57,51 +61,61 @@ class Hazards:
         R = sum(s[:, None] * sets.survived.over_rows(weight * r, X) for r, s in self._bands)
         D = binned(sets.slots, len(R), weight[events] * self._own, events, X)
         plain, once, twice = (c[:, None] for c in self._over_ties(self._inverse**2, 3))
-        accrued = self._accrued(plain * R + once * D, once * R + twice * D)
-        exposed = X * self.expected[:, None]
-        size = np.einsum("n,nd,nd->d", weight, exposed, X)
-        exposed -= accrued
-
+        steps, own = plain * R + once * D, once * R + twice * D
         means = self._step[:, None] * R + self._own_step[:, None] * D
-        scores = np.negative(exposed, out=accrued)
-        scores[events] += X[events] - (means / or_one(self._deaths)[:, None])[sets.slots]
+        means /= or_one(self._deaths)[:, None]
+        scores, exposed = self._accrued(steps), np.empty(X.shape)
+
+        def fill(start: int) -> np.ndarray:
+            rows = slice(start, start + step)
+            ended = slice(*np.searchsorted(events, [rows.start, rows.stop]))
+            dead, slots = events[ended] - start, sets.slots[ended]
+            x, score, own_exposed = X[rows], scores[rows], exposed[rows]
+            score[dead] += own[slots] * self._own[ended, None]
+            np.multiply(x, self.expected[rows, None], out=own_exposed)
+            size = weight[rows] @ (own_exposed * x)
+            score -= own_exposed
+            np.negative(score, out=own_exposed)
+            score[dead] += x[dead] - means[slots]
+            return np.array([size, weight[rows] @ (own_exposed * x)])
+
+        step = max(_CACHED // X.shape[1], 1)
+        size, information = sum(map(fill, range(0, len(X), step)))
         # A column that is the same throughout each risk set must not be fitted to its rounding.
-        is_flat = np.einsum("n,nd,nd->d", weight, exposed, X) <= _ROUNDING * size
+        is_flat = information <= _ROUNDING * size
         scores[:, is_flat] = exposed[:, is_flat] = 0
         return scores, exposed
 
-    def _terms(self, count: Array, ties: str) -> tuple[np.ndarray, Array, np.ndarray]:
-        """The slot, g and W/d of each comparison."""
-        used = np.flatnonzero(self._deaths)
-        if ties == "breslow":
-            return used, 1.0, self._deaths[used]
-        count = (self._weight > 0) * (1.0 if count is None else count)
-        cure = 'Efron\'s rule counts tied events. Use ties="breslow", or sampling weights.'
-        refuse(count % 1 != 0, "The frequency is {}, which is not whole,", cure, count)
-        d = self._at_slots(count)[used].astype(int)
+    def _sizes_of_ties(self, count: Array) -> np.ndarray:
+        count = (self._weight > 0) * (1 if count is None else count)
+        if count.dtype.kind == "f":
+            cure = 'Efron\'s rule counts tied events. Use ties="breslow", or sampling weights.'
+            refuse(count % 1 != 0, "The frequency is {}, which is not whole,", cure, count)
+        d = self._at_slots(count)[self._used].astype(int)
         if d.sum() > _MOST_EVENTS:
             raise ValueError(f'{d.sum():,} events are too many for Efron\'s rule. Use "breslow".')
-        left = np.repeat(np.cumsum(d), d) - np.arange(d.sum())
-        return np.repeat(used, d), left / np.repeat(d, d), np.repeat(self._deaths[used] / d, d)
+        return d
 
-    def _over_ties(self, values: np.ndarray, powers: int) -> list[np.ndarray]:
+    def _over_ties(self, values: np.ndarray, powers: int) -> np.ndarray:
         """Σ (W/d)·gᵖ·values at each slot, for each p below `powers`."""
-        terms = (self._share * values * self._g**power for power in range(powers))
-        return [np.bincount(self._tied, term, len(self._R)) for term in terms]
+        sums, d = np.zeros((powers, len(self._R))), self._d
+        for power in range(powers):
+            values = values * self._g if power else values
+            sums[power, self._used] = np.add.reduceat(values, np.cumsum(d) - d) / d
+        return sums * self._deaths
 
     def _at_slots(self, values: np.ndarray) -> np.ndarray:
         sets = self._sets
         return np.bincount(sets.slots, values[sets.events], sets.survived.slots)
 
-    def _accrued(self, steps: np.ndarray, own: np.ndarray) -> np.ndarray:
-        """exp(η) times the `steps` that a row survives, and its `own` at its event."""
+    def _accrued(self, steps: np.ndarray) -> np.ndarray:
+        """exp(η) times the sum of the `steps` that a row survives."""
         sets, totals = self._sets, None
         for risk, scale in self._bands:
             part = sets.survived.over_slots((steps.T * scale).T)
             np.multiply(part.T, risk, out=part.T)
             totals = part if totals is None else totals + part
         assert totals is not None
-        totals[sets.events] += (own[sets.slots].T * self._own).T
         return totals
 
 

@@ -41,9 +41,9 @@ def partial_score(inputs: Inputs, ties: str) -> tuple[Array, Array]:
 def _refuse(*_: object, **__: object) -> NoReturn:
     raise TypeError(
         "A Cox model compares each row with all the rows at risk, so it cannot be worked out from "
-        "some rows alone. Use `solve` with a full-batch method, and `sandwich`: not SGD, OnePass, "
-        "`gmm` or `stability`. In its block of a stack, keep it out of loops and branches, and "
-        "bound weights with `jnp.clip` rather than by a comparison that depends on θ."
+        "some rows alone. Use `solve` with a full-batch method, and `sandwich`: not SGD or `gmm`. "
+        "In its block of a stack, keep it out of loops and branches, and bound weights with "
+        "`jnp.clip` rather than by a comparison that depends on θ."
     )
 
 

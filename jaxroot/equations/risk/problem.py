@@ -29,18 +29,11 @@ from jaxroot.equations.risk import marker
 from jaxroot.equations.risk.hazards import Hazards
 from jaxroot.equations.risk.times import RiskSets, checked_ranks, refuse
 
-_ON_THE_HOST = (
-    "A Cox model sorts all its rows on the host, so they must be arrays in memory. It cannot take "
-    "a Stream, a Sampler or a `mesh`, nor run under jit, vmap or grad."
-)
-
 
 def with_risk_sets(problem: Problem, theta: Array) -> Problem:
     """`problem` itself if its H has none. Otherwise its rows are checked."""
     if not isinstance(found := _of_kind(problem, problem.equation.function), AtRisk):
         return problem
-    if problem.driver is Driver.TRACED or not isinstance(problem.source, Rows):
-        raise TypeError(_ON_THE_HOST)
     refuse_wide(problem.size, problem.equation.dtype, "A Cox model", "Use fewer columns.")
     for given in found.inputs(theta):
         checked_ranks(given.start, given.stop, given.event)
@@ -81,8 +74,15 @@ class _Held(NamedTuple):
     offset: Array
 
 
+@dataclass(frozen=True)
 class AtRisk(Problem):
-    """Only for the host driver."""
+    def __post_init__(self) -> None:
+        if self.driver is Driver.TRACED or not isinstance(self.source, Rows):
+            raise TypeError(
+                "A Cox model sorts all its rows on the host, so they must be arrays in memory. It "
+                "takes no Stream, Sampler, `mesh` or OnePass, and cannot be compiled: by jit, vmap "
+                "or grad, or for a long FixedPoint run."
+            )
 
     def with_function(self, function: Traced) -> Problem:
         return _of_kind(self, function)
@@ -91,19 +91,10 @@ class AtRisk(Problem):
         if not self._is_bare or self.diagonal:
             return self.held_at(theta).sums(theta, *parts, once=True)
         ((_, X, weight, hazards),), table = self._hazards(theta), self._table
-        n = len(table) if table.count is None else table.count.sum(dtype=float)
-        sums = Sums(n, weight.sum(), (weight * hazards.residual) @ X, weight @ hazards.loss)
         if "jacobian" in parts or "scatter" in parts:
-            scores, exposure = hazards.scores(X)
-            exposure *= weight[:, None]
-            slope, variance_weight = exposure.T @ X, blas.product(weight, table.sampling)
-            sums = sums._replace(
-                value=weight @ scores,
-                jacobian=-(slope + slope.T) / 2,
-                scatter=blas.gram([(scores, np.ones((len(X), 1)))], variance_weight, float),
-            )
-        sums = sums if self.equation.has_loss else sums._replace(loss=None)
-        return jax.tree.map(lambda total: np.asarray(total, self.equation.dtype)[()], sums)
+            return _bare_sums(self.equation, table, *hazards.scores(X), X, hazards.loss)
+        value = (weight * hazards.residual) @ X
+        return _totals(self.equation, table, hazards.loss, value)
 
     def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
         slope = replace(self, matrices=Matrices.FULL).measure(theta, "jacobian").jacobian
@@ -124,7 +115,7 @@ class AtRisk(Problem):
         traced = trace(filled, row, tree.unflatten(shapes), flat)
         equation = Equation(traced, (False,) * (len(row) + len(more)))
         source = Arrays(replace(self._table, leaves=[*self._table.leaves, *more]), dtype)
-        return _Tangent(equation, source, self.structure, self.matrices, whole=self)
+        return _Tangent(equation, source, self.structure, self.matrices, whole=self, at=theta)
 
     def inputs(self, theta: Array) -> list[marker.Inputs]:
         theta = np.asarray(theta, self.equation.dtype)
@@ -157,9 +148,9 @@ class AtRisk(Problem):
             cure = "Weights must be finite and not negative."
             refuse(~np.isfinite(slopes[0]), "The weight of the Cox model is {}", cure, slopes[0])
             first, second = (x / np.mean(x, dtype=float) for x in slopes)
-            refuse(first < 0, "The weight of the Cox model is negative", cure)
             if not np.allclose(first, second, 1e-2, 1e-6, equal_nan=True):
                 raise ValueError("H may multiply a Cox model by one weight a row, and no more.")
+            refuse(first < 0, "The weight of the Cox model is negative", cure)
             found.append(given * first)
         return found
 
@@ -194,12 +185,37 @@ class _Tangent(Problem):
     """Its rows hold only at one θ, so G anywhere else comes from the `whole` problem."""
 
     whole: AtRisk
+    at: Array
+
+    def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:
+        if not (self.whole._is_bare and np.array_equal(theta, self.at)):
+            return super().sums(theta, *parts, once=once)
+        table = table_of(self.source)  # type: ignore[arg-type]
+        return _bare_sums(self.equation, table, *table.leaves[-4:])
 
     def with_function(self, function: Traced) -> Problem:
         return _of_kind(self, function)
 
     def value(self, theta: Array) -> Array:
         return self.whole.value(theta)
+
+
+def _bare_sums(equation: Equation, table: Table, *held: Array) -> Sums:
+    scores, exposure, X, loss = held
+    weight, ones = blas.product(table.count, table.sampling), np.ones((len(X), 1), X.dtype)
+    slope = blas.block(exposure, weight, ones[:, None], X, X.dtype)[..., 0]
+    slope *= slope.diagonal() != 0
+    scatter = blas.gram([(scores, ones)], blas.product(weight, table.sampling), X.dtype)
+    value = blas.total(scores, weight, ones)[:, 0]
+    return _totals(equation, table, loss, value, -(slope + slope.T) / 2, scatter)
+
+
+def _totals(equation: Equation, table: Table, loss: Array, value: Array, *rest: Array) -> Sums:
+    weight = blas.product(table.count, table.sampling)
+    n, mass = (len(table) if w is None else w.sum(dtype=float) for w in (table.count, weight))
+    loss = blas.product(weight, loss).sum(dtype=float) if equation.has_loss else None
+    sums = Sums(n, mass, value, loss, *rest)
+    return jax.tree.map(lambda total: np.asarray(total, equation.dtype)[()], sums)
 
 
 def _filled(

@@ -92,4 +92,5 @@ class RiskSets:
     def centred(self, X: np.ndarray) -> np.ndarray:
         """X less one row of each stratum, which changes no comparison within a risk set."""
         leaders = X[self.leaders]
-        return np.subtract(X, leaders[self.strata] if leaders[1:].size else leaders, dtype=float)
+        leaders = leaders[self.strata] if len(leaders) > 1 else leaders
+        return np.subtract(X, leaders, dtype=float, order="C")
