@@ -33,7 +33,9 @@ class Variable:
         frames = [formula.setting(frame, self.name, values + k * step) for k in range(3)]
         for factor in formula.using(self.name):
             first, second, third = (factor.encode(one) for one in frames)
-            if not np.all(np.abs(first - 2 * second + third) <= _JUMP * np.abs(first).max() + 1e-12):
+            if not np.all(
+                np.abs(first - 2 * second + third) <= _JUMP * np.abs(first).max() + 1e-12
+            ):
                 raise _jumps(self.name, factor)
         first, second, third = (design.matrix(formula.factors, one, np.float64) for one in frames)
         return (4 * (second - first) - (third - first)) * (0.5 / step)[:, None]
@@ -59,8 +61,13 @@ class _Seen:
 def describe(
     formula: Formula, frames: Iterable[Frame], names: str | Sequence[str] | None
 ) -> tuple[list[Variable], tuple[str, ...]]:
-    """With no `names`, all the variables that have an effect, and remarks on those that lack one."""
-    chosen = formula.variables if names is None else [names] if isinstance(names, str) else names
+    """With no `names`, all the variables that have an effect, and remarks on the others."""
+    absorbed = {name for term in formula.effects for name in term}
+    chosen = [names] if isinstance(names, str) else names
+    if chosen is None:
+        chosen = [name for name in formula.variables if name not in absorbed]
+    for name in absorbed.intersection(chosen):
+        raise ValueError(f"`{name}` is absorbed, so the fit has no error for its effect.")
     using = {name: formula.using(name) for name in chosen}
     seen, steps = {name: _Seen() for name in chosen}, set()
     for frame in filter(len, frames):

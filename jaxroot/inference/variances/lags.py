@@ -121,7 +121,7 @@ def read_lags(
 
 def _panel(asked: int | str, ids: dict[str, np.ndarray]) -> PanelLags:
     timed, remarks = "time" in ids, []
-    units = numbered(ids["groups"], "groups") if "groups" in ids else 0
+    units: Array = numbered(ids["groups"], "groups") if "groups" in ids else 0
     if timed:
         _, first, codes = np.unique(numbered(ids["time"], "time"), True, True)
         periods, remark = number_periods(ids["time"][first])
