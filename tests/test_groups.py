@@ -118,7 +118,9 @@ def test_gee_against_r(shared, correlation):
     found = sandwich(model, data, fit := solve(model, data))
     assert list(found.names) == ["intercept", "age", "smoke", "correlation", "scale"]
     if correlation == "ar1":  # geepack fits α to the pairs at every distance
-        assert np.all(np.abs(found.theta[:3] - np.array(expected["estimates"])) < 0.1 * found.stderr[:3])
+        assert np.all(
+            np.abs(found.theta[:3] - np.array(expected["estimates"])) < 0.1 * found.stderr[:3]
+        )
         return
     assert_allclose(found.theta[:4], [*expected["estimates"], expected["alpha"]], 1e-7)
     assert_allclose(found.stderr[:3], expected["stderr"], 1e-7)
@@ -216,4 +218,6 @@ def test_a_stack_on_groups():
     H = jaxroot.stack(fit=model, odds=lambda _, theta: jnp.exp(theta["fit"][1]) - theta["odds"])
     found = sandwich(H, data, solve(H, data))
     (_, slope), (_, stderr) = fitted(models.least_squares(), (X, y), clusters=ids)
-    assert_allclose([found.theta["odds"], found.stderr["odds"]], np.exp(slope) * np.array([1, stderr]))
+    assert_allclose(
+        [found.theta["odds"], found.stderr["odds"]], np.exp(slope) * np.array([1, stderr])
+    )

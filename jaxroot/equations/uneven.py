@@ -28,7 +28,7 @@ from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.model import OfGroups, anchored
 from jaxroot.equations.nuisance import Nuisance
 
-_GROWTH = 6  # from one length to the next: each costs a trace, and padding costs rows
+_GROWTH = 10  # from one length to the next: each costs a trace, and padding costs rows
 _BLOCK = 256  # rows that are worked on at a time
 
 
@@ -47,9 +47,10 @@ class Uneven(OfGroups):
     def of(cls, model: Model, rows: PyTree, groups: Groups, columns: Any) -> tuple[Model, Array]:
         """The model, and its data."""
         order = np.argsort(sizes := groups.sizes, kind="stable").astype(np.int32)
-        starts, sizes, lengths = (np.cumsum(sizes) - sizes)[order], sizes[order], []
-        while (left := sizes[sizes * _GROWTH <= lengths[0]] if lengths else sizes).any():
-            lengths.insert(0, int(left[-1]))
+        starts, sizes = (np.cumsum(sizes) - sizes)[order], sizes[order]
+        lengths = [int(sizes[-1])]
+        while (shorter := sizes[sizes * _GROWTH <= lengths[0]]).any() and lengths[0] > 2 * _GROWTH:
+            lengths.insert(0, int(shorter[-1]))
         rows = jax.tree.map(lambda x: pick(x, groups.members).astype(row_dtype(x.dtype)), rows)
         ends = np.searchsorted(sizes, lengths, side="right")
         arrays = jax.device_put((rows, *(x.astype(np.int32) for x in (starts, sizes, ends))))

@@ -1,8 +1,7 @@
 """Generalised estimating equations: Σ DᵀV⁻¹(y − μ) = 0 over groups, with a working correlation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import RowError, check_choice
+from jaxroot.core.checks import check_choice
 from jaxroot.core.control import as_numbers, known
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import settings, static
@@ -20,8 +19,13 @@ from jaxroot.equations.model import OfGroups
 from jaxroot.models import families
 from jaxroot.models.correlations import CORRELATIONS, Correlation
 from jaxroot.models.generalised import GLM, glm
-
-_MOST_TIMES = 30  # for which an unstructured correlation has 435 parameters
+from jaxroot.models.visits import (
+    checked_pairs,
+    parts_of,
+    places_in_groups,
+    present_only,
+    refuse_repeats,
+)
 
 
 @settings
@@ -59,17 +63,17 @@ class GEE(OfGroups):
         self.regression.recode(present_only(y, groups), True)
         if self.correlation != "independence" and groups.sizes.max() < 2:
             raise ValueError('Every group has one row, so use correlation="independence".')
-        waves, labels = np.arange(len(groups.members)) - _firsts(groups), None
+        waves, labels = places_in_groups(groups), None
         model = self
         if time is not None and self.correlation in ("ar1", "unstructured"):
             if known(time) is None:
                 raise TypeError("The times decide which rows are paired, so cannot be traced.")
             labels, waves = np.unique(time[groups.members], return_inverse=True)
-            _refuse_repeats(time, waves, groups)
+            refuse_repeats(time, waves, groups)
             model = replace(self, times=labels)
         if self.correlation == "unstructured":
             labels = np.arange(waves.max() + 1) if labels is None else labels
-            model = replace(model, labels=_checked_pairs(labels, waves, groups))
+            model = replace(model, labels=checked_pairs(labels, waves, groups))
         dtype = np.result_type(X.dtype, np.float32)
         return replace(model, anchor=np.zeros(X.shape[1] + len(model._extras()), dtype))
 
@@ -89,7 +93,7 @@ class GEE(OfGroups):
     def calibrated(self, moments: Callable[..., Array]) -> Model:
         def of_rows(function: Callable[..., PyTree]) -> Array:
             def sums(group: PyTree) -> tuple[Array, Array]:
-                (X, y, *_), mask = parts_of(group)
+                (_, y, *_), mask = parts_of(group)
                 return jnp.ones(1, int), jnp.stack([mask @ y, mask.sum(dtype=y.dtype)])
 
             totals = moments(sums)
@@ -195,60 +199,3 @@ def gee(
     """
     check_choice(correlation, "correlation", tuple(CORRELATIONS))
     return GEE(glm(family, link, intercept=intercept, alpha=alpha, power=power), correlation)
-
-
-def parts_of(group: PyTree) -> tuple[tuple[Any, ...], Array]:
-    """A group's X, y, offset and time, of which the last two may be None; and its mask."""
-    rows, mask = group if isinstance(group, tuple | list) and len(group) == 2 else (None, None)
-    if isinstance(rows, tuple | list) and len(rows) in (2, 3):
-        rows = dict(zip(("X", "y", "offset"), rows, strict=False))
-    keys = "X", "y", "offset", "time"
-    if not isinstance(rows, Mapping) or not {"X", "y"} <= rows.keys() <= set(keys):
-        raise TypeError(
-            "This model takes its data as Grouped((X, y), ids) or Grouped((X, y, offset), ids); "
-            'or with the rows as a dict with "X" and "y", and any of "offset" and "time".'
-        )
-    X, *others = map(rows.get, keys)
-    for name, values in zip(keys[1:], others, strict=True):
-        if values is not None and values.size != len(mask):
-            raise ValueError(f"{name} must be one value for each row, not shape {values.shape}.")
-    others = [x if x is None else x.reshape(-1) for x in others]
-    return (rows["X"].reshape(len(mask), -1), *others), mask
-
-
-def present_only(values: Array, groups: Groups) -> Array:
-    """With a value that counts in each row of weight zero, so that no check blames those."""
-    if known(values) is None or len(groups.members) == len(values):
-        return values
-    found = np.full_like(values, values[groups.members[-1]])
-    found[groups.members] = values[groups.members]
-    return found
-
-
-def _firsts(groups: Groups) -> np.ndarray:
-    return np.repeat(np.cumsum(groups.sizes) - groups.sizes, groups.sizes)
-
-
-def _refuse_repeats(time: np.ndarray, waves: np.ndarray, groups: Groups) -> None:
-    keys = groups.codes[groups.members] * (waves.max() + 1) + waves
-    order = np.argsort(keys, kind="stable")
-    for row in groups.members[order[1:][np.diff(keys[order]) == 0]][:1]:
-        fault = f"Group {groups.name(row)} has the time {time[row]:g} a second time"
-        raise RowError(fault, row, '. Merge the two rows, or use correlation="exchangeable".')
-
-
-def _checked_pairs(times: np.ndarray, waves: np.ndarray, groups: Groups) -> tuple[str, ...]:
-    labels = tuple(f"{time:.10g}" for time in times)
-    if len(labels) > _MOST_TIMES:
-        raise ValueError(
-            f"An unstructured correlation has a parameter for each pair of times, and there are "
-            f'{len(labels):,} times. The limit is {_MOST_TIMES}: use "ar1" or "exchangeable".'
-        )
-    seen = np.zeros((len(groups.labels), len(labels)), np.float32)
-    seen[groups.codes[groups.members], waves] = 1
-    for first, second in np.argwhere(seen.T @ seen == 0)[:1]:
-        raise ValueError(
-            f"No group has both the times {labels[first]} and {labels[second]}, so their "
-            'correlation cannot be estimated. Merge some times, or use "ar1" or "exchangeable".'
-        )
-    return labels

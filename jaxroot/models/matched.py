@@ -18,8 +18,8 @@ from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.model import OfGroups
 from jaxroot.equations.setup import set_up
-from jaxroot.models.marginal import parts_of, present_only
 from jaxroot.models.linear import LinearModel
+from jaxroot.models.visits import parts_of, present_only
 
 _NEVER = -1e30  # the log of a chance of zero, whose derivatives stay finite
 

@@ -27,7 +27,7 @@ from jaxroot.models.linear import LinearModel
 
 _TUPLES = {3: ("X", "time", "event"), 4: ("X", "start", "time", "event")}
 _KEYS = {"X", "time", "event", "start", "strata", "offset"}
-_SEPARATED = 20.0  # standard deviations of η, which no finite estimate comes near
+_SEPARATED = 200.0  # standard deviations of η, at which the solver can no longer see G fade
 
 
 class BaselineHazard(NamedTuple):

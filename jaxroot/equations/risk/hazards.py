@@ -1,8 +1,8 @@
 """The terms of Cox's partial likelihood at one linear predictor, in float64.
 
-Take a slot with d tied events, of total weight W. The rows that survive it have risk R = Σ w·exp(η),
-and those that do not have D. Its k-th event is compared with R + gD, where g = 1 − k/d by Efron's
-rule and g = 1 by Breslow's, and counts for W/d.
+Take a slot with d tied events, of total weight W. The rows that survive it have the risk
+R = Σ w·exp(η), and those that do not have D. Its k-th event is compared with R + gD, where
+g = 1 − k/d by Efron's rule and g = 1 by Breslow's, and counts for W/d.
 """
 
 import numpy as np
