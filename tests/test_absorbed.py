@@ -162,7 +162,7 @@ def test_degrees_of_freedom_follow_the_stated_rule(effects, clusters, count):
 
 def test_cr3_with_nested_effects_is_the_jackknife():
     found = fitted(OLS, Absorbed((X, Y), FIRM), clusters=FIRM // 2, correction="CR3")
-    rests = [FIRM // 2 != cluster for cluster in range(12)]
+    rests = [cluster != FIRM // 2 for cluster in range(12)]
     moves = [np.linalg.lstsq(with_dummies(X[k], FIRM[k]), Y[k])[0][:2] - found.theta for k in rests]
     assert_allclose(found.cov, np.transpose(moves) @ np.array(moves))
 

@@ -166,13 +166,14 @@ def _check_model(model: Model) -> None:
         )
     if getattr(getattr(model, "linear", model), "intercept", False):
         raise ValueError("The effects include an intercept, so the model must have none.")
-    if not is_linear(model) and getattr(model, "l1", 0):
+    if isinstance(model, GLM | Logistic) and model.l1:
         raise ValueError("With absorbed effects, `l1` works only for least squares. `l2` works.")
 
 
 def _same(first: PyTree, second: PyTree) -> bool:
-    (these, tree), (those, other) = map(jax.tree.flatten, (first, second))
-    return tree == other and all(map(np.array_equal, these, those))
+    trees: list[PyTree] = [jax.tree.structure(first), jax.tree.structure(second)]
+    leaves = jax.tree.leaves(first), jax.tree.leaves(second)
+    return trees[0] == trees[1] and all(map(np.array_equal, *leaves))
 
 
 def _slopes(theta: PyTree, X: np.ndarray) -> np.ndarray:
@@ -186,8 +187,9 @@ def _slopes(theta: PyTree, X: np.ndarray) -> np.ndarray:
 
 def _failure(names: Sequence[str], status: Status, message: str) -> Solution:
     theta, counts = np.full(len(names), np.nan), (np.float32(np.inf), np.int32(0), np.float32(0))
-    details = None, np.int32(-1), names, "Newton", message
-    return Solution(theta, np.int32(status), *counts, no_history(), *details)
+    return Solution(
+        theta, np.int32(status), *counts, no_history(), None, -1, names, "Newton", message
+    )
 
 
 def _traced() -> TypeError:

@@ -72,7 +72,7 @@ class Effects:
                 loose.argmax(),
                 ", since no chain of its rows links those levels.",
             )
-        return total
+        return np.asarray(total)
 
     def _places(self, name: str, ids: np.ndarray) -> np.ndarray:
         levels = self.levels[name]
