@@ -263,11 +263,15 @@ def test_penalties_and_bounds_give_no_errors_at_a_corner(tmp_path):
     close(estimate(**given, bounds=({"x": 0}, None)).cov, estimate(**given).cov, 1e-6)
 
 
-def test_a_treatment_effect():
-    fit = estimate(models.g_formula(), GAPPY, formula="y ~ x", treatment="event")
-    rows = GAPPY.dropna()
+def test_a_treatment_effect_keeps_the_rows_whose_outcome_is_censored():
+    frame = GAPPY.assign(seen=GAPPY.k < 4, y=GAPPY.y.where(GAPPY.k < 4))
+    fit = estimate(models.g_formula(), frame, formula="y ~ x", treatment="event", observed="seen")
+    rows = frame.drop(1007)
     arms = [smf.ols("y ~ x", rows[rows.event == arm]).fit().predict(rows) for arm in (True, False)]
     close(fit["ate"].estimate, np.mean(arms[0] - arms[1]))
+    arrays = estimate(models.g_formula(), (frame[["x"]], frame.event, frame.y, frame.seen))
+    close(arrays.cov, fit.cov, 1e-6, 1e-12)
+    assert list(fit.dropped) == list(arrays.dropped) == [1007]
 
 
 @pytest.mark.parametrize(

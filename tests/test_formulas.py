@@ -11,6 +11,7 @@ import scipy.sparse
 import jaxroot
 from jaxroot import Stream, estimate, models
 from jaxroot.data.computed import Computed
+from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.formulas.learning import read_formula
 
 OLS, LOGIT = models.least_squares(), models.logistic()
@@ -37,8 +38,8 @@ SAME_WIDTH = "y ~ x + g"  # most fits here use it, so that they share one progra
 
 
 def design(text, table, **scope):
-    sample, _ = read_formula(lambda row, theta: 0, table, text, {}, True, scope)
-    X = sample.prepared().data[0]
+    sample, _ = read_formula(lambda row, theta: 0, table, text, {}, Assembly(()), True, scope)
+    X = sample.prepared()[0]
     return sample.formula, X if scipy.sparse.issparse(X) else np.asarray(X)
 
 

@@ -64,11 +64,12 @@ class ArraySample:
     def _keyed(self, keyed: Callable[[PyTree], Mapping[str, PyTree]]) -> Encoded:
         parts = keyed(self.parts)
         given = ((key, parts.get(key)) for key in ("X", "y", "offset"))
-        return Encoded(*(x if x is None else as_array(x, key) for key, x in given))
+        X, *rest = (x if x is None else as_array(x, key) for key, x in given)
+        return Encoded(X, *(x if x is None else np.ravel(x) for x in rest))
 
     def _batches(self) -> Iterator[Encoded]:
         for batch in self.data if isinstance(self.data, Stream) else [self.data]:
-            table = read_table(batch, lambda rows: self.H.prepare(rows, False), warn=False)
+            table = read_table(batch, lambda rows: self.H.prepare(rows, self.in_memory), warn=False)
             table = table.on_host()
             X, y, *rest = table.schema.tree.unflatten(table.leaves)
             offset = rest[0] if rest and not isinstance(self.H, TwoStage) else None
@@ -94,7 +95,7 @@ def read_arrays(
         if inner is not None and roles.setdefault(role, inner) is not inner:
             raise ValueError(f"The data is Weighted already, so takes no `{role}`.")
     is_pair = isinstance(data, tuple | list) and len(data) == 2
-    for role in {"offset", "treatment"} & roles.keys():
+    for role in {"offset", "treatment", "observed"} & roles.keys():
         if not (is_pair or form_of(H).keyed):
             raise TypeError(f"With no formula, `{role}` needs the data to be a pair (X, y).")
 
@@ -102,6 +103,8 @@ def read_arrays(
     has_rows = not (data is None or isinstance(data, Stream | Sampler))
     in_memory = has_rows and not on_mesh and _is_on_host((H, data, roles))
     if in_memory and not isinstance(data, Grouped | Absorbed):
+        if "observed" in form_of(H).takes:
+            data = _with_censored_filled(data, roles.get("observed"))
         data, roles = _complete_rows(data, roles, losses)
     data, ids = assembly.data(H, data, roles), assembly.for_covariance(roles)
     return ArraySample(H, data, ids, losses, in_memory)
@@ -133,6 +136,19 @@ def _with_named_columns(data: PyTree, roles: Mapping[str, PyTree]) -> tuple[PyTr
         columns = [codes[name] if name in codes else column_values(data[name]) for name in names]
         return Named(side_by_side(columns, names, "the data"), tuple(names)), found
     return data | codes if codes else data, found
+
+
+def _with_censored_filled(data: PyTree, observed: Array) -> PyTree:
+    """An outcome that is flagged as censored is not missing, so its row stays."""
+    if isinstance(data, tuple | list) and len(data) == 4:
+        W, treated, y, observed = data
+        return W, treated, _with_censored_filled((W, y), observed)[1], observed
+    if observed is None:
+        return data
+    check_same_index([*data, observed])
+    y, observed = (np.ravel(as_array(x, "y or `observed`")) for x in (data[1], observed))
+    check_length(observed, "`observed`", len(y), "y")
+    return data[0], np.where(observed == 0, 0, y)
 
 
 def _is_on_host(tree: PyTree) -> bool:

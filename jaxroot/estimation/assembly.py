@@ -16,6 +16,7 @@ _COVARIANCE_ROLES = "clusters", "groups", "time"
 _ONLY_FOR = {
     "strata": "`strata` is for models.cox. For an intercept in each, add + C(name) or | name.",
     "treatment": "`treatment` is for models.ipw, g_formula and aipw. Put it in the formula.",
+    "observed": "`observed` is for models.ipw, g_formula and aipw.",
 }
 
 
@@ -33,6 +34,8 @@ class Assembly:
         for role in form.needs if is_raw else ():
             if role not in roles:
                 raise ValueError(f"This model needs `{role}=`, the name of a column or an array.")
+        if "offset" in roles and "treatment" in form.takes:
+            raise ValueError("A treatment effect takes no `offset`.")
         for role, message in _ONLY_FOR.items():
             if role in roles and role not in taken:
                 raise ValueError(message)
@@ -51,12 +54,11 @@ class Assembly:
         if "time" in own:
             own["time"] = _in_order(own["time"])
         if keyed := form_of(H).keyed:
-            rows = {**keyed(rows), **own} if own or len(rows) == 2 else rows
+            rows = rows if isinstance(rows, Grouped) and not own else {**keyed(rows), **own}
         elif own:
-            if not isinstance(rows, tuple | list) or len(own) > 1:
-                raise TypeError(f"`{next(iter(own))}` needs the data to be a pair (X, y) alone.")
             X, *rest = rows
-            rows = (X, own["treatment"], *rest) if "treatment" in own else (*rows, own["offset"])
+            after = (own[role] for role in ("observed", "offset") if role in own)
+            rows = X, *[own.get("treatment")] * ("treatment" in own), *rest, *after
         data = Grouped(rows, groups) if self.is_grouped else rows
         if "weights" in roles or "frequency" in roles:
             data = Weighted(data, sampling=roles.get("weights"), frequency=roles.get("frequency"))

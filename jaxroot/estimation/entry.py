@@ -47,13 +47,14 @@ def estimate(
     tol: float | None = None,
     trials: Array = None,
     treatment: Array = None,
+    observed: Array = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     **covariance: PyTree,
 ) -> Estimate:
     """Solve, check the root and find its covariance, for a result that prints as a table.
 
-    `clusters`, and the arguments from `weights` to `time`, `trials` and `treatment`, each take a
-    column's name or an array. `clusters` also takes a list of them.
+    An argument with a value for each row, such as `weights` or `clusters`, takes a column's name
+    or an array. `clusters` also takes a list of them.
 
     Args:
         H: One row's equation, or a built-in model. With a formula, a row is (x, y), followed by
@@ -76,6 +77,7 @@ def estimate(
         tol: As for `solve`.
         trials: For a logistic or binomial model, the trials whose successes the outcome counts.
         treatment: For a treatment effect, 1 in the treated rows and 0 in the others.
+        observed: For a treatment effect, 0 in the rows whose outcome is censored.
         bounds: As for `solve`. With a formula, each side may also be a dict by parameters' names.
         **covariance: For `sandwich`: `correction`, `clusters`, `lags` and so on.
 
@@ -90,7 +92,7 @@ def estimate(
     _check_covariance(covariance)
     roles = {"weights": weights, "frequency": frequency, "offset": offset, "trials": trials}
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}
-    roles |= {"strata": strata, "treatment": treatment}
+    roles |= {"strata": strata, "treatment": treatment, "observed": observed}
     mesh, scope = covariance.get("mesh"), callers_scope()
     reading = Reading.of(H, data, formula, roles, missing, covariance.get("lags"), mesh, scope)
     in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
@@ -165,7 +167,9 @@ def _parameters(
         return {}, ()
     if why_no_errors(reading.sample.H, solution):
         kept = np.flatnonzero(flat(solution.theta))[:WIDE].tolist() or [0]
-        note = f"These are {len(kept):,} parameters that are not zero. All are in `.solution`."
+        note = (
+            f"This shows {len(kept):,} of the parameters, and none that is zero. See `.solution`."
+        )
         return {"parameters": kept}, (note,)
     if reading.formula is None or places is None:
         return {}, ()

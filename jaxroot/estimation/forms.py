@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import jax
+import numpy as np
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.models import families, survival
@@ -66,7 +67,10 @@ def _regression_rows(rows: PyTree) -> Mapping[str, PyTree]:
 
 def _survival_rows(rows: PyTree) -> Mapping[str, PyTree]:
     is_joined = isinstance(rows, tuple) and len(rows) == 2 and getattr(rows[1], "ndim", 1) == 2
-    return survival._named((rows[0], *rows[1].T) if is_joined else rows)
+    if is_joined:  # as Surv(...) gives it. Its flags need no float64, which would draw a warning.
+        *times, event = rows[1].T
+        rows = rows[0], *times, event.astype(np.float32)
+    return survival._named(rows)
 
 
 HAND_WRITTEN = Form("column", "any", ("groups",), link=None, has_start=False)
@@ -84,7 +88,7 @@ _FORMS: dict[type, Form] = {
     ConditionalLogistic: replace(
         _IN_GROUPS, intercept="none", takes=("groups",), link=lambda H: "relative"
     ),
-    Effect: Form(takes=("treatment",), needs=("treatment",), link=None),
+    Effect: Form(takes=("treatment", "observed"), needs=("treatment",), link=None),
     Stack: replace(HAND_WRITTEN, has_start=True),
     NonlinearLeastSquares: replace(HAND_WRITTEN, takes=(), has_start=True),
 }

@@ -74,7 +74,8 @@ def gmm(
         return GMMEstimate(**vars(minimise(moments, data, theta0, **ids, **options)))
 
     missing = missing or ("raise" if formula is None else "drop")
-    reading = Reading.of(moments, data, formula, roles | ids, missing, lags, mesh, callers_scope())
+    given = moments, data, formula, roles | ids, missing, lags, mesh, callers_scope()
+    reading = Reading.of(*given, may_group=False)
     if reading.formula and reading.formula.effects:
         raise ValueError("`gmm` cannot absorb effects. Give each level a coefficient: + C(name).")
     sample, start = reading.sample, reading.start(theta0)

@@ -54,11 +54,13 @@ class Reading:
         lags: int | str | None,
         mesh: Mesh | None,
         scope: Mapping[str, PyTree],
+        may_group: bool = True,
     ) -> Self:
         """`roles` are the weights, offset and ids: each a name, an array or None."""
         check_choice(missing, "missing", ("drop", "raise"))
         roles = {role: value for role, value in roles.items() if value is not None}
         assembly = Assembly.of(H, roles, lags is not None, formula is not None)
+        assembly = assembly if may_group else Assembly(())
         ids = {role: value for role, value in roles.items() if role not in assembly.taken}
         groups = ids.get("groups")
         if isinstance(groups, str) and groups in (column_names(data) or ()):

@@ -8,6 +8,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE, check_choice
 from jaxroot.data.weighted import Weighted
 from jaxroot.inference.result import Inference
+from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import sandwich
 from jaxroot.methods.base import Method
 
@@ -54,6 +55,8 @@ class Solved(base.BaseEstimator):
             return "`correction` is None."
         if len(self.solution_.names) > WIDE:
             return f"Above {WIDE:,} parameters, call jaxroot.sandwich with `parameters=`."
+        if reason := why_no_errors(H, self.solution_):
+            return reason
         return sandwich(H, data, self.solution_, correction=self.correction, clusters=clusters)
 
 

@@ -17,7 +17,12 @@ from jaxroot.estimation.formulas.factor import Factor, Survey, depends_on_other_
 from jaxroot.estimation.formulas.formula import Formula, frames_of
 from jaxroot.estimation.formulas.frame import Frame, count_rows, is_safe_to_keep, names_in
 from jaxroot.estimation.formulas.outcome import as_labels, read_outcome
-from jaxroot.estimation.formulas.rows import with_arrays, with_columns, with_values
+from jaxroot.estimation.formulas.rows import (
+    with_arrays,
+    with_censored_filled,
+    with_columns,
+    with_values,
+)
 from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
 from jaxroot.estimation.sample import ID_ROLES, Losses, ways_of
@@ -59,6 +64,9 @@ def read_formula(
     losses, kept = Losses(drop), []
     ids: dict[str, list[pd.Series]] = {n: [] for r in ID_ROLES for n in roles.get(r, ())}
     frames = (with_arrays(frame, data, arrays) for frame in frames_of(data, names))
+    if "observed" in roles:
+        unseen = [name for outcome in outcomes for name in outcome.columns]
+        frames = (with_censored_filled(frame, unseen, roles["observed"][0]) for frame in frames)
     for frame in _surveyed(frames, surveys, losses, is_stream):
         kept = [frame]
         for name, parts in ids.items():
@@ -126,8 +134,9 @@ def _check_combination(H: PyTree, parsed: Parsed, assembly: Assembly, is_stream:
             "Effects cannot be absorbed in a fit with groups, survival times or a treatment. Give "
             "each level a coefficient with + C(name); or in a Cox model, use `strata=`."
         )
-    if is_stream and (parsed.effects or set(assembly.taken) & set(ID_ROLES)):
-        raise TypeError("Groups, strata and absorbed effects need a table in memory, not a Stream.")
+    if is_stream and (parsed.effects or set(assembly.taken) - {"treatment"}):
+        what = "Absorbing effects" if parsed.effects else f"`{assembly.taken[-1]}`"
+        raise TypeError(f"{what} needs a table in memory, not a Stream.")
 
 
 def _for_instruments(H: PyTree, parsed: Parsed, has_offset: bool) -> PyTree:

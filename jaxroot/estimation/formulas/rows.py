@@ -27,6 +27,15 @@ def with_arrays(frame: Frame, data: PyTree, arrays: Mapping[str, PyTree]) -> Fra
     return frame.joined(columns)
 
 
+def with_censored_filled(frame: Frame, outcomes: Sequence[str], observed: str) -> Frame:
+    """An outcome that is flagged as censored is not missing. It gets a value that no one reads."""
+    is_censored = frame[observed] == 0
+    seen = {name: frame[name][~is_censored].dropna() for name in outcomes}
+    return frame.joined(
+        {name: frame[name].mask(is_censored, x.iloc[0]) for name, x in seen.items() if len(x)}
+    )
+
+
 def complete_rows(frame: Frame, expressions: Iterable[Expression], losses: Losses) -> Frame:
     return with_values(with_columns(frame, losses), expressions, losses)
 

@@ -137,7 +137,7 @@ class FormulaSample:
         Z = (named(rows.Z, self.instruments[0].names),) if self.instruments else ()
         roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
         roles = {role: value for role, value in roles.items() if value is not None} | self._ids
-        for name in self.roles.get("treatment", ()):
-            roles["treatment"] = numbers(frame, name, self.dtype)
+        for role in {"treatment", "observed"} & self.roles.keys():
+            roles[role] = numbers(frame, self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
         return self.assembly.data(self.H, parts, roles, self.formula.effect_ids(frame))

@@ -22,8 +22,10 @@ from jaxroot.core.control import (
 from jaxroot.core.floats import epsilon
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.core.programs import precisely
+from jaxroot.data.groups import is_grouped
 from jaxroot.equations.base import Model
 from jaxroot.equations.equation import Equation
+from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
 from jaxroot.inference.algebra import transformed
 from jaxroot.inference.gmm import checks
@@ -169,6 +171,11 @@ def gmm(
 def _check_options(data: PyTree, steps: Any, covariance: Any) -> None:
     if data is None:
         raise ValueError("`gmm` needs data.")
+    if is_grouped(data) or isinstance(data, Reducible):
+        raise TypeError(
+            "`gmm` takes rows, not Grouped or Absorbed data. For dependence within groups, give "
+            "`clusters=`; for effects, give each level a dummy."
+        )
     if not isinstance(steps, str):
         check_count(steps, "steps")
     elif steps != "iterate":
