@@ -241,9 +241,11 @@ def test_a_mean_with_parameters_of_its_own(model, y, extras, mean, tmp_path):
 
 def test_a_users_likelihood_and_a_column_called_scale():
     def logpdf(row, theta):
-        return jax.scipy.stats.poisson.logpmf(row[1], jnp.exp(row[0] @ theta))
+        return jax.scipy.stats.poisson.logpmf(row[1], rate * jnp.exp(row[0] @ theta))
 
+    rate = 1
     fit = estimate(jaxroot.from_likelihood(logpdf), FRAME, formula="k ~ x", correction="model")
+    rate = 2  # which the result must not see
     theirs = smf.poisson("k ~ x", FRAME).fit(disp=0)
     close([*fit.stderr, fit.aic], [*theirs.bse, theirs.aic], 1e-6)
     named = estimate(models.tobit(0), FRAME.assign(scale=FRAME.x), formula="y ~ scale + g")

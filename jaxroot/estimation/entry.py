@@ -17,6 +17,7 @@ from jaxroot.equations.model import as_model
 from jaxroot.estimation import corners
 from jaxroot.estimation.deferred import Deferred, baseline_of, effects_of
 from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.likelihood import likelihood_of
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading, callers_scope
@@ -118,8 +119,10 @@ def estimate(
     fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
     if fitted.sample and known(solution) is not None and solution.ok:
         fitted = _with_deferred(fitted, fitted.sample, solution.theta, left_out and left_out[1])
-    if isinstance(data, Stream):
-        fitted.likelihood()  # now, since its files may be gone later
+    if isinstance(data, Stream) or not form_of(H).is_built_in:
+        # Now, since the files, or what the user's function closes over, may change.
+        fitted.likelihood()
+        fitted.effects()
     return Estimate(
         **vars(replace(inference, names=names)),
         solution=solution,

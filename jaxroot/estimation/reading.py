@@ -99,7 +99,9 @@ class Reading:
     def predictor(self, theta: PyTree, names: Sequence[str]) -> Predictor:
         if getattr(self.sample, "is_absorbed", False):  # new rows would have no ids
             return Predictor(None)
-        return Predictor.of(self.sample.H, theta, names, self.formula and self.formula.names)
+        return Predictor.of(
+            self.sample.H, theta, names, self.formula.names if self.formula else None
+        )
 
     def fitted(
         self, predictor: Predictor, remarks: Sequence[str], left_out: Array = None

@@ -1,6 +1,6 @@
 """What `estimate` returns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 
@@ -11,17 +11,14 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.programs import precisely
 from jaxroot.core.pytrees import static
-from jaxroot.estimation import curves, storage
-from jaxroot.estimation.fitted import Fitted, Span
-from jaxroot.estimation.means import MEANS, Function, Mean
-from jaxroot.estimation.prediction import intervals, means
-from jaxroot.estimation.sample import Encoded
+from jaxroot.estimation import outputs, storage
+from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.means import MEANS, Function
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.gmm.estimate import GMM
 from jaxroot.inference.hypotheses.contrasts import WaldTest
 from jaxroot.inference.hypotheses.distributions import critical_value
 from jaxroot.inference.result import Inference
-from jaxroot.models.likelihoods.censored import NOISES
 from jaxroot.solving.solution import Solution
 
 _NOTHING = Fitted()
@@ -69,11 +66,7 @@ class Estimate(Inference):
     @property
     def effects(self) -> dict[str, PyTree]:
         """For each absorbed effect, a pandas Series of its levels' values."""
-        import pandas
-
-        found = self._fit.effects()
-        levels = found.levels.items() if found else ()
-        return {k: pandas.Series(found.values[k], ids, name=k, copy=True) for k, ids in levels}  # type: ignore[union-attr]
+        return outputs.effects(self._fit)
 
     @precisely
     def predict(
@@ -98,30 +91,12 @@ class Estimate(Inference):
                 interval is for the mean, not for a new observation.
             offset: The new rows' offset, unless it is a column of theirs.
         """
-        predictor = self._single("predict")._fit.predictor
-        mean, spans = predictor.mean(kind), self._fit.spans("predict", new, offset)
+        fitted = self._single("predict")._fit
         if level is None:
-            values, _ = self._gather(spans, lambda rows: self._means(mean, rows), mean)
-            return values if predictor.outputs(values.shape[1]) else values[:, 0]
-        if self._fit.is_absorbed:
-            raise ValueError(
-                "Absorbed effects have no standard errors, so a prediction has no interval. For "
-                "one, give each level a coefficient with + C(name)."
-            )
+            return outputs.predictions(fitted, self._root, new, kind, offset)
         cov = in_float64(self._whole("An interval").cov)
         critical = float(critical_value(level, self._law.least_df()))
-
-        def with_intervals(rows: Encoded) -> np.ndarray:
-            return intervals(predictor, mean, predictor.linear(self._root, rows), cov, critical)
-
-        values, labels = self._gather(spans, with_intervals, mean, 4)
-        import pandas
-
-        index = labels[0].append(labels[1:]) if labels else None
-        columns = ["estimate", "stderr", "lower", "upper"]
-        if outputs := predictor.outputs(values.shape[1]):
-            columns = pandas.MultiIndex.from_product([columns, outputs])
-        return pandas.DataFrame(values.mT.reshape(len(values), len(columns)), index, columns)
+        return outputs.with_intervals(fitted, self._root, new, kind, offset, cov, critical)
 
     @precisely
     def residuals(
@@ -131,28 +106,7 @@ class Estimate(Inference):
 
         For a Cox model they are the martingale residuals of the fitted rows.
         """
-        predictor = self._single("residuals")._fit.predictor
-        if predictor.link == "relative" or predictor.link in NOISES:
-            sample = self._fit.sample if new is None and offset is None and kind == "mean" else None
-            if not (sample and hasattr(sample.H, "residuals")):
-                raise ValueError(
-                    "This outcome has no mean to take from it. Only the fitted rows of a Cox model "
-                    "have residuals of another kind."
-                )
-            return sample.H.residuals(self._root, sample.prepared())
-        mean = predictor.mean(kind)
-
-        def residuals(rows: Encoded) -> np.ndarray:
-            y, fitted = np.reshape(rows.y, (len(rows.y), -1)), self._means(mean, rows)
-            if predictor.classes and y.shape[1] == 1:
-                y = y == np.arange(len(predictor.classes))
-            if y.shape != fitted.shape:
-                raise ValueError("The outcome and its mean differ in shape, so have no residuals.")
-            return y - fitted
-
-        spans = self._fit.spans("residuals", new, offset, "outcome")
-        values, _ = self._gather(spans, residuals, mean)
-        return values if predictor.outputs(values.shape[1]) else values[:, 0]
+        return outputs.residuals(self._single("residuals")._fit, self._root, new, kind, offset)
 
     @precisely
     def survival(self, new: PyTree = None, times: Array = None, *, offset: Array = None) -> PyTree:
@@ -160,11 +114,11 @@ class Estimate(Inference):
 
         `new` and `offset` are as for `predict`. A Cox model's default `times` are its events'.
         """
-        return curves.survival(self._single("survival")._fit, self._root, new, times, offset)
+        return outputs.survival(self._single("survival")._fit, self._root, new, times, offset)
 
     def baseline_hazard(self) -> PyTree:
         """A Cox model's cumulative hazard for a row of zeros at each event, as a DataFrame."""
-        return curves.baseline_hazard(self._fit)
+        return outputs.baseline_hazard(self._fit)
 
     @precisely
     def margins(
@@ -256,23 +210,6 @@ class Estimate(Inference):
         if not self._fit.is_whole:
             raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
         return self._single("margins")
-
-    def _means(self, mean: Mean, rows: Encoded) -> np.ndarray:
-        return means(mean, self._fit.predictor.eta(self._root, rows))[0]
-
-    def _gather(
-        self, spans: Iterable[Span], compute: Callable[[Encoded], Array], mean: Mean, *last: int
-    ) -> tuple[np.ndarray, list[PyTree]]:
-        """The values of all the rows, with NaN for incomplete ones; and the spans' labels."""
-        assert self._fit.predictor.places is not None
-        outputs = means(mean, np.ones_like(self._fit.predictor.places[:1], float))[0].shape[1]
-        parts, labels = [np.empty((0, outputs, *last))], []
-        for span in spans:
-            parts.append(np.full((span.size, outputs, *last), np.nan))
-            labels += [] if span.labels is None else [span.labels]
-            if span.rows:
-                parts[-1][span.places] = compute(span.rows)
-        return np.concatenate(parts), labels
 
     def _title(self) -> str:
         formula = self._fit.formula

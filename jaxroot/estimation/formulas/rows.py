@@ -65,7 +65,12 @@ def joint_ids(columns: Sequence[pd.Series]) -> np.ndarray:
     """A label for each row: a column's own, or text such as "FR:2020" for several."""
     if len(columns) == 1:
         return np.asarray(columns[0])
-    codes, combinations = pd.MultiIndex.from_arrays(columns).factorize()
+    codes = np.zeros(len(columns[0]), np.int64)
+    for own, labels in map(pd.factorize, columns):
+        codes = pd.factorize(codes * len(labels) + own)[0]
+    examples = np.empty(codes.max() + 1, int)
+    examples[codes] = np.arange(len(codes))
+    combinations = zip(*(column.iloc[examples].tolist() for column in columns), strict=True)
 
     def text(value: PyTree) -> str:
         # A column of whole numbers turns to floats when one is missing.

@@ -130,6 +130,9 @@ def numbered(ids: Array, option: str) -> Array:
     """A code from zero for each different id."""
     if known(ids) is None:
         return jnp.unique(ids, return_inverse=True, size=len(ids))[1]
+    if ids.dtype.kind == "i" and len(ids) and int(ids.max()) - int(ids.min()) <= 4 * len(ids):
+        shifted = np.subtract(ids, ids.min(), dtype=np.intp)  # small integers need no sorting
+        return (np.cumsum(np.bincount(shifted) > 0) - 1)[shifted]
     if ids.dtype.kind in "OT":
         found: dict[Any, int] = {}
         codes = np.array([found.setdefault(one, len(found)) for one in ids.tolist()], int)

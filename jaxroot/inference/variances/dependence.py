@@ -72,7 +72,7 @@ def cluster_sums(
         return found
     width, ids, rows = len(influence.bread), len(groupings[0].codes), 0
     sums = [np.zeros((g.size if apart else g.shared, width)) for g in groupings]
-    weights = [np.zeros((g.size, 1)) for g in groupings]
+    weights = [np.zeros(g.size) for g in groupings]
     rests: list[Array] = [0] * len(groupings)
     for span, block in influence_blocks(source, influence):
         if (rows := span.stop) > ids:
@@ -80,7 +80,7 @@ def cluster_sums(
         values = block.values * block.count[:, None]
         for i, grouping in enumerate(groupings):
             codes, kept = grouping.codes[span], len(sums[i])
-            weights[i] = add_at(weights[i], codes, block.weight[:, None])
+            weights[i] = _tallied(weights[i], codes, block.weight)
             if known(codes) is None:
                 sums[i] = add_at(sums[i], codes, values + _nan_if_missing(grouping, span))
                 continue
@@ -111,6 +111,13 @@ def _by_products(
         ClusterSums((sums @ bread.T - weight[:, None] * centre) / mass, 0, (weight > 0).sum())
         for weight, sums in found
     ]
+
+
+def _tallied(totals: Array, codes: Array, weight: Array) -> Array:
+    if known((totals, codes, weight)) is None:
+        return add_at(totals, codes, weight)
+    np.add.at(totals, codes, weight)  # which is quick for a vector, and sorts nothing
+    return totals
 
 
 def _nan_if_missing(grouping: Grouping, span: slice) -> PyTree:

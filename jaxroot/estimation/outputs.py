@@ -1,0 +1,148 @@
+"""What a result gives for each row: predictions, residuals and survival curves."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.estimation.fitted import Fitted, Span
+from jaxroot.estimation.means import Function, Mean
+from jaxroot.estimation.prediction import Predictor, intervals, means
+from jaxroot.estimation.sample import Encoded
+from jaxroot.models.likelihoods.censored import NOISES
+
+
+def predictions(
+    fitted: Fitted, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
+) -> np.ndarray:
+    predictor, mean = fitted.predictor, fitted.predictor.mean(kind)
+    spans = fitted.spans("predict", new, offset)
+    values, _ = _gather(predictor, spans, lambda rows: _means(predictor, theta, mean, rows), mean)
+    return values if predictor.outputs(values.shape[1]) else values[:, 0]
+
+
+def with_intervals(
+    fitted: Fitted,
+    theta: PyTree,
+    new: PyTree,
+    kind: str | Function,
+    offset: Array,
+    cov: np.ndarray,
+    critical: float,
+) -> PyTree:
+    import pandas
+
+    if fitted.is_absorbed:
+        raise ValueError(
+            "Absorbed effects have no standard errors, so a prediction has no interval. For one, "
+            "give each level a coefficient with + C(name)."
+        )
+    predictor, mean = fitted.predictor, fitted.predictor.mean(kind)
+
+    def compute(rows: Encoded) -> np.ndarray:
+        return intervals(predictor, mean, predictor.linear(theta, rows), cov, critical)
+
+    values, labels = _gather(predictor, fitted.spans("predict", new, offset), compute, mean, 4)
+    index = labels[0].append(labels[1:]) if labels else None
+    columns = ["estimate", "stderr", "lower", "upper"]
+    if classes := predictor.outputs(values.shape[1]):
+        columns = pandas.MultiIndex.from_product([columns, classes])
+    return pandas.DataFrame(values.mT.reshape(len(values), len(columns)), index, columns)
+
+
+def residuals(
+    fitted: Fitted, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
+) -> np.ndarray:
+    predictor = fitted.predictor
+    if predictor.link == "relative" or predictor.link in NOISES:
+        sample = fitted.sample if new is None and offset is None and kind == "mean" else None
+        if not (sample and hasattr(sample.H, "residuals")):
+            raise ValueError(
+                "This outcome has no mean to take from it. Only the fitted rows of a Cox model "
+                "have residuals of another kind."
+            )
+        return sample.H.residuals(theta, sample.prepared())
+    mean = predictor.mean(kind)
+
+    def compute(rows: Encoded) -> np.ndarray:
+        y, expected = np.reshape(rows.y, (len(rows.y), -1)), _means(predictor, theta, mean, rows)
+        if predictor.classes and y.shape[1] == 1:
+            y = y == np.arange(len(predictor.classes))
+        if y.shape != expected.shape:
+            raise ValueError("The outcome and its mean differ in shape, so have no residuals.")
+        return y - expected
+
+    values, _ = _gather(predictor, fitted.spans("residuals", new, offset, "outcome"), compute, mean)
+    return values if predictor.outputs(values.shape[1]) else values[:, 0]
+
+
+def survival(fitted: Fitted, theta: PyTree, new: PyTree, times: Array, offset: Array) -> PyTree:
+    import pandas
+
+    baseline, noise = fitted.baseline(), NOISES.get(fitted.predictor.link or "")
+    if not (baseline or noise):
+        raise ValueError("`survival` needs a fit of models.cox or models.aft.")
+    if times is None and not baseline:
+        raise ValueError("Give the `times` at which to read each row's curve.")
+    if baseline and baseline.strata is not None:
+        fitted.needs_formula("With strata, `survival`")
+    times = (
+        np.unique(baseline.time) if baseline and times is None else np.ravel(times).astype(float)
+    )
+    if noise and (times < 0).any():
+        raise ValueError(f"A time cannot be negative, but `times` holds {times.min():g}.")
+
+    def curves(span: Span) -> PyTree:
+        values = np.full((span.size, len(times)), np.nan)
+        if span.rows:
+            eta = fitted.predictor.eta(theta, span.rows)
+            if baseline:
+                values[span.places] = baseline.survival(eta, times, span.strata)
+            elif noise:
+                z = (np.log(times) - eta[:, :1]) / eta[:, 1:]
+                values[span.places] = np.exp(noise.log_survival(z))
+        return pandas.DataFrame(values, span.labels, pandas.Index(times, name="time"))
+
+    parts = [curves(span) for span in fitted.spans("survival", new, offset, "strata")]
+    return pandas.concat(parts, ignore_index=len(parts) > 1 and not fitted.formula)
+
+
+def baseline_hazard(fitted: Fitted) -> PyTree:
+    import pandas
+
+    if not (baseline := fitted.baseline()):
+        raise ValueError("`baseline_hazard` needs a fit of models.cox.")
+    strata = {} if baseline.strata is None else {"stratum": baseline.strata}
+    return pandas.DataFrame({**strata, "time": baseline.time, "cumulative": baseline.cumulative})
+
+
+def effects(fitted: Fitted) -> dict[str, PyTree]:
+    import pandas
+
+    if not (found := fitted.effects()):
+        return {}
+    pairs = found.levels.items()
+    return {k: pandas.Series(found.values[k], ids, name=k, copy=True) for k, ids in pairs}
+
+
+def _means(predictor: Predictor, theta: PyTree, mean: Mean, rows: Encoded) -> np.ndarray:
+    return means(mean, predictor.eta(theta, rows))[0]
+
+
+def _gather(
+    predictor: Predictor,
+    spans: Iterable[Span],
+    compute: Callable[[Encoded], Array],
+    mean: Mean,
+    *last: int,
+) -> tuple[np.ndarray, list[PyTree]]:
+    """The values of all the rows, with NaN for incomplete ones; and the spans' labels."""
+    assert predictor.places is not None
+    width = means(mean, np.ones_like(predictor.places[:1], float))[0].shape[1]
+    parts, labels = [np.empty((0, width, *last))], []
+    for span in spans:
+        parts.append(np.full((span.size, width, *last), np.nan))
+        labels += [] if span.labels is None else [span.labels]
+        if span.rows:
+            parts[-1][span.places] = compute(span.rows)
+    return np.concatenate(parts), labels
