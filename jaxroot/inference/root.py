@@ -130,7 +130,7 @@ def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tu
 
 def why_no_errors(H: Any, theta: PyTree) -> str | None:
     """The reason, with what to do instead, if θ is not a root but rests at a corner."""
-    solution = getattr(theta, "solution", theta)
+    solution: Any = getattr(theta, "solution", theta)
     resting = solution._resting if isinstance(solution, Solution) else Resting()
     if resting.penalised or split_l1(H)[1]:
         return (

@@ -12,9 +12,9 @@ from jax.scipy.stats import norm
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice
-from jaxroot.core.control import known
+from jaxroot.core.control import is_traced, known
 from jaxroot.core.pytrees import settings, static
-from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen
+from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen, values_of
 from jaxroot.models.regression import least_squares
 
 
@@ -94,7 +94,7 @@ class AFT(Parametric):
         """The chance of outliving each of `times`, as a (rows, times) array."""
         times = checked(xp.atleast_1d(times), lambda t: t >= 0, "No time is negative", "one")
         gaps = jnp.log(times) - self.linear_predictor(theta, X, offset)[:, None]
-        scale = getattr(theta, "theta", theta)["scale"]
+        scale = values_of(theta)["scale"]
         return jnp.exp(NOISES[self.distribution].log_survival(gaps / scale))
 
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
@@ -111,7 +111,7 @@ class AFT(Parametric):
         event = checked(y[:, 1], lambda e: (e == 0) | (e == 1), rule, "the event")
         if is_all_seen(y, whole) and not event.any():
             raise ValueError("There are no events: every time is censored. An event is marked 1.")
-        return jnp.column_stack([time, event]) if known(y) is None else y
+        return jnp.column_stack([time, event]) if is_traced(y) else y
 
 
 def tobit(

@@ -33,6 +33,7 @@ class Poisson(Parametric):
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array]:
         """Poisson regression, with a dispersion of 1 and even odds of inflation."""
         value, loss = self.linear.with_loss(row, theta["coef"])
+        assert loss is not None
         gaps = {name: (name == "dispersion") - theta[name] for name in theta if name != "coef"}
         return {"coef": value} | gaps, loss + sum(jnp.sum(gap**2) / 2 for gap in gaps.values())
 

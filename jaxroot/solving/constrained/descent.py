@@ -90,7 +90,7 @@ def _free(region: Region, point: Point, n: float) -> tuple[np.ndarray, np.ndarra
     pull, held = own.pull(theta[places], value[places]), own.at_corner(theta[places])
     # A lasso keeps at most n columns, so far more than it has are not let in at once.
     urges = np.where(held & (own.l1 > 0), np.abs(pull), 0)
-    if np.count_nonzero(urges) > (most := int(max(10, n / 20, np.count_nonzero(~held)))):
+    if np.count_nonzero(urges) > (most := max(10, int(n / 20), int(np.sum(~held)))):
         pull[(urges > 0) & (urges < np.partition(urges, -most)[-most])] = 0
     return places[free := ~held | (pull != 0)], pull[free]
 

@@ -1,7 +1,7 @@
 """Fits for many l1 penalties, each from the one before, and cross-validation among them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ from jaxroot.core.checks import check_count, check_positive
 from jaxroot.core.layout import Layout
 from jaxroot.core.programs import precisely
 from jaxroot.data.memory import Arrays, table_of
-from jaxroot.data.source import Rows
 from jaxroot.equations.jumps.probing import jumping, switches_of
 from jaxroot.equations.penalty import Shrinkable, split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import Point
 from jaxroot.solving.constrained.descent import descend
+from jaxroot.solving.constrained.folds import read_folds
 from jaxroot.solving.constrained.method import constrained
 from jaxroot.solving.constrained.objectives import Objective, objective_for
 from jaxroot.solving.constrained.region import Region
@@ -48,7 +48,7 @@ class LassoPath:
     thetas: Any
     kept: np.ndarray
     names: Sequence[str]
-    _layout: Layout = field()
+    _layout: Layout
     loss: Array = None
     stderr: Array = None
 
@@ -129,7 +129,7 @@ def lasso_path(
             "`lasso_path` needs a smooth loss. Give a robust model's `scale=` as a number; or call "
             "`solve` for each `l1`, with the last solution as theta0."
         )
-    held_out = None if folds is None else _folds(problem, folds, seed)
+    held_out = None if folds is None else read_folds(setup, folds, seed)
 
     def run(problem: Problem) -> LassoPath:
         fits = _Fits(setup, method, problem, tol)
@@ -153,14 +153,14 @@ class _Fits:
         self.objective = objective_for(setup, problem)
         start = warm_up(problem, setup.theta, Limits())[0].astype(float)
         start = self.unit.clip(np.where(self.unit.l1 > 0, 0, start))
-        held = (np.where(self.unit.l1 > 0, start, side) for side in self.unit[:2])
+        lower, upper = (np.where(self.unit.l1 > 0, start, side) for side in self.unit[:2])
         self.empty = self._fit(
-            Region(*held, self.unit.l1), self.objective.at(start), None, "no slopes"
+            Region(lower, upper, self.unit.l1), self.objective.at(start), None, "no slopes"
         )
 
     def spaced(self, count: int, ratio: float | None) -> np.ndarray:
         theta, value, _ = self.empty
-        largest = np.max(self.unit.l1 * np.abs(self.unit._replace(l1=0).pull(theta, value)))
+        largest = np.max(self.unit.l1 * np.abs(self.unit._replace(l1=0 * theta).pull(theta, value)))
         if not largest > 0:
             raise ValueError("No column is related to y, so every penalty gives the same fit.")
         ratio = ratio or (0.01 if self.objective.n < len(theta) else 0.001)
@@ -216,26 +216,6 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
     return replace(
         path, loss=loss, stderr=np.sqrt(shares @ (losses - loss) ** 2 / (len(shares) - 1))
     )
-
-
-def _folds(problem: Problem, folds: Array, seed: int) -> dict[Any, np.ndarray]:
-    """The rows of each fold. Those of weight zero are in none."""
-    if not isinstance(source := problem.source, Rows):
-        raise ValueError("`folds` needs the data in memory on one device, not a Stream or a mesh.")
-    present = np.ones(source.rows, bool) if source.count is None else np.asarray(source.count) > 0
-    if np.ndim(folds) == 0:
-        check_count(folds, "folds", least=2)
-        if folds > present.sum():
-            raise ValueError(f"There are {folds:,} folds, but only {present.sum():,} rows.")
-        count, folds = folds, np.zeros(source.rows, int)
-        folds[present] = np.random.default_rng(seed).permutation(present.sum()) % count
-    if (folds := np.asarray(folds)).shape != (source.rows,):
-        raise ValueError(f"`folds` has shape {folds.shape}, but there are {source.rows:,} rows.")
-    if (missing := present & ((folds != folds) | np.equal(folds.astype(object), None))).any():
-        raise ValueError(f"`folds` is missing in row {missing.argmax()}. Give every row a fold.")
-    if len(labels := np.unique(folds[present]).tolist()) < 2:
-        raise ValueError("`folds` must name at least two folds.")
-    return {label: present & (folds == label) for label in labels}
 
 
 def _checked_penalties(l1: Array, ratio: float | None) -> np.ndarray | None:

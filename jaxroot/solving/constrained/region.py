@@ -73,10 +73,11 @@ def _flat(bound: PyTree, layout: Layout, default: float, side: str) -> np.ndarra
         is_leaf = isinstance(like, jax.ShapeDtypeStruct)
         if bound is None or _is_number(bound) or is_leaf:
             if bound is None or is_typed_out(bound) or isinstance(bound, list):
-                given = np.array(bound, object)
-                bound = np.where(np.equal(given, None), default, given)
+                filled = np.frompyfunc(lambda one: default if one is None else one, 1, 1)
+                bound = filled(np.array(bound, object))
             values = np.asarray(bound, float)
             return [np.broadcast_to(values, x.shape).ravel() for x in jax.tree.leaves(like)]
+        tree: PyTree
         parts, tree = jax.tree.flatten(like, is_leaf=lambda part: part is not like)
         given = type(like)(bound) if {type(like), type(bound)} == {list, tuple} else bound
         return [
