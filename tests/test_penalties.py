@@ -160,6 +160,7 @@ LASSO = models.least_squares(l1=0.1)
         (lambda: solve(LASSO, (X, Y), method=jaxroot.SGD()), "`l1` .* leave `method` out"),
         (lambda: solve(jaxroot.stack(fit=LASSO), (X, Y)), "`solve` by itself"),
         (lambda: solve(LASSO, (SPARSE, np.where(np.arange(N) == 7, np.nan, Y))), "nan in row 7"),
+        (lambda: lasso_path(PLAIN, (X, Y * np.nan)), "nan in row 0.* fit with no slopes"),
         (lambda: lasso_path(LASSO, (X, Y)), "leave the model's `l1` out"),
         (lambda: lasso_path(PLAIN, (X, Y), [0.1, 0]), "positive and finite"),
         (lambda: lasso_path(PLAIN, (X, Y), folds=[0, 1]), "there are 200 rows"),

@@ -15,7 +15,8 @@ from jaxroot.core.control import known, on_host
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.status import Status
-from jaxroot.solving.status import CHOICES, Intervals
+from jaxroot.equations.setup import Setup
+from jaxroot.solving.status import CHOICES, Intervals, Outcome
 from jaxroot.solving.stochastic.intervals import offered, random_scaling_quantile
 
 _SHOWN = 12
@@ -166,6 +167,25 @@ class Solution(Estimate):
         if len(values) > _SHOWN:
             lines.append(f"  … and {len(values) - _SHOWN:,} more")
         return "\n".join([*lines, self._detail]).rstrip()
+
+
+def solution_of(setup: Setup, method: str, outcome: Outcome, resting: Resting) -> Solution:
+    residual, steps, passes, history, intervals = jax.device_put(
+        (outcome.residual, outcome.steps, outcome.passes, outcome.history, outcome.intervals)
+    )
+    return Solution(
+        setup.layout.unflatten(outcome.theta.astype(setup.layout.dtype)),
+        outcome.status,
+        residual,
+        steps,
+        passes,
+        history,
+        intervals,
+        outcome.choice,
+        setup.names,
+        method,
+        _resting=resting,
+    )
 
 
 class SolveError(RuntimeError):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -31,7 +30,7 @@ from jaxroot.solving.messages import explain
 from jaxroot.solving.placing import ON_THE_HOST, narrowest, on_best_device, widened
 from jaxroot.solving.progress import Limits, Progress, Watch, is_repeated_ctrl_c
 from jaxroot.solving.search import default_method, find_root
-from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError
+from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError, solution_of
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic.epochs import solve_in_epochs
 from jaxroot.solving.stochastic.single_pass import solve_in_one_pass
@@ -161,22 +160,7 @@ def _default_method(problem: Problem) -> Method:
 
 
 def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
-    residual, steps, passes, history, intervals = jax.device_put(
-        (outcome.residual, outcome.steps, outcome.passes, outcome.history, outcome.intervals)
-    )
-    return Solution(
-        setup.layout.unflatten(outcome.theta.astype(setup.layout.dtype)),
-        outcome.status,
-        residual,
-        steps,
-        passes,
-        history,
-        intervals,
-        outcome.choice,
-        setup.names,
-        method.name,
-        _resting=resting(method, outcome.theta),
-    )
+    return solution_of(setup, method.name, outcome, resting(method, outcome.theta))
 
 
 def _cut_off(

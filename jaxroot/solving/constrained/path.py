@@ -24,11 +24,10 @@ from jaxroot.solving.constrained.method import constrained
 from jaxroot.solving.constrained.objectives import Objective, objective_for
 from jaxroot.solving.constrained.region import Region
 from jaxroot.solving.drivers import enter
+from jaxroot.solving.messages import explain
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.search import warm_up
-from jaxroot.solving.solution import SolveError
-from jaxroot.solving.solve import report
-from jaxroot.solving.status import Outcome
+from jaxroot.solving.solution import DataError, Resting, SolveError, solution_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,7 +108,7 @@ def lasso_path(
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
 
     >>> X, y = np.array([[1.0, 0.0], [0.0, 1.0]]), np.array([4.0, 1.0])
-    >>> path = lasso_path(jaxroot.models.least_squares(), (X, y), [1.0, 0.25])
+    >>> path = jaxroot.lasso_path(jaxroot.models.least_squares(), (X, y), [1.0, 0.25])
     >>> print(path.thetas.toarray().round(6))
     [[2.  0. ]
      [3.5 0.5]]
@@ -176,18 +175,12 @@ class _Fits:
 
     def _fit(self, region: Region, point: Point, tol: float | None, what: str) -> Point:
         point, outcome = descend(self.objective, region, point, Limits(tol))
-        if not outcome.ok:
-            self._fail(outcome, what)
-        return point
-
-    def _fail(self, outcome: Outcome, what: str) -> None:
-        try:
-            report(self.setup, self.method, self.method, outcome, throw=True)
-        except SolveError as error:
-            error.solution = replace(
-                error.solution, _detail=f"{error} This is the fit with {what}{self.where}."
-            )
-            raise
+        if outcome.ok:
+            return point
+        message, bad_data = explain(self.setup, self.method, outcome)
+        solution = solution_of(self.setup, self.method.name, outcome, Resting(penalised=True))
+        detail = f"{message} This is the fit with {what}{self.where}."
+        raise (DataError if bad_data else SolveError)(replace(solution, _detail=detail))
 
 
 def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -> LassoPath:
