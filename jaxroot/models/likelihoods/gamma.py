@@ -42,7 +42,7 @@ def _remainder(inverse: Array) -> Array:
 
 def _log1p_over(x: Array) -> Array:
     """log(1 + x)/x. Square roots bring 1 + x near to 1, where the series of artanh is short."""
-    z, value = 1 + x, 1
+    z, value = 1 + x, jnp.ones_like(x)
     for _ in range(6):
         z = jnp.sqrt(z)
         value *= 2 / (1 + z)
