@@ -227,7 +227,7 @@ def test_data_with_no_answer():
         solve(COX, (X, time, 0 * event))
     for column in (1.0 * (time < 3), -time, 1 - event):
         frame = pd.DataFrame({"age": X[:, 0], "culprit": column})
-        with pytest.raises(jaxroot.SolveError, match=r"no finite root.*(culprit|column 1)"):
+        with pytest.raises(jaxroot.SolveError, match=r"no finite root.*culprit"):
             solve(COX, (frame, time, event))
         assert solve(models.cox(l2=0.1), (frame, time, event)).ok
     with pytest.raises(ValueError, match=r"not near a root|singular"):

@@ -1,6 +1,6 @@
 """Cox's proportional hazards model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,7 +27,6 @@ from jaxroot.models.linear import LinearModel
 
 _TUPLES = {3: ("X", "time", "event"), 4: ("X", "start", "time", "event")}
 _KEYS = {"X", "time", "event", "start", "strata", "offset"}
-_SEPARATED = 200.0  # standard deviations of η, at which the solver can no longer see G fade
 
 
 class BaselineHazard(NamedTuple):
@@ -104,20 +103,6 @@ class Cox(Selectable):
 
     def likelihood(self) -> Likelihood:
         return Likelihood(self.l2)
-
-    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
-        def powers(row: PyTree) -> tuple[Array, Array]:
-            eta = jnp.ravel(_named(row)["X"]).astype(theta.dtype) @ theta
-            return eta[None], jnp.stack([jnp.ones_like(eta), eta])
-
-        mean, square = np.asarray(moments(powers), float)[0]
-        if not square - mean**2 > _SEPARATED**2 + 1e-4 * square:
-            return None
-        return (
-            f"There is no finite root: the covariates separate the outcome, most of all column "
-            f"{np.argmax(blame)} of X. Each event befalls the row that they rank highest among "
-            "those at risk. Drop that column, or add a penalty (l2=)."
-        )
 
     def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """η = x·θ + offset for each row of X, which is not centred."""
