@@ -53,8 +53,9 @@ class Uneven(OfGroups):
             lengths.insert(0, int(shorter[-1]))
         rows = jax.tree.map(lambda x: pick(x, groups.members).astype(row_dtype(x.dtype)), rows)
         ends = np.searchsorted(sizes, lengths, side="right")
-        arrays = jax.device_put((rows, *(x.astype(np.int32) for x in (starts, sizes, ends))))
-        return cls(model, *arrays, tuple(lengths), columns), np.argsort(order).astype(np.int32)
+        starts, sizes, ends = (jax.device_put(x.astype(np.int32)) for x in (starts, sizes, ends))
+        uneven = cls(model, jax.device_put(rows), starts, sizes, ends, tuple(lengths), columns)
+        return uneven, np.argsort(order).astype(np.int32)
 
     def with_loss(self, rank: Array, theta: PyTree) -> tuple[PyTree, Array | None]:
         return self._through(self.model.with_loss, rank, theta)
@@ -138,7 +139,7 @@ def _on_group(
     return _switch(functions, lengths)(ends, rank, (traces, arrays))
 
 
-def _switch(functions: list[Callable[..., PyTree]], lengths: tuple[int, ...]) -> Any:
+def _switch(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, ...]) -> Any:
     """`lax.switch` on a rank. Under vmap that would run every function on every group."""
 
     @jax.custom_batching.custom_vmap
@@ -165,19 +166,19 @@ def _switch(functions: list[Callable[..., PyTree]], lengths: tuple[int, ...]) ->
         moves = enumerate(jax.tree.leaves(tangents[2]))
         moving = {i: move for i, move in moves if not isinstance(move, SymbolicZero)}
         along = [functools.partial(_along, function) for function in functions]
-        return _switch(along, lengths)(ends, rank, (given, moving))
+        return differentiable(*primals), _switch(along, lengths)(ends, rank, (given, moving))
 
     return differentiable
 
 
 def _along(function: Callable[..., PyTree], rank: Array, given: PyTree) -> PyTree:
-    """The value and derivative, where some of the leaves that are given move."""
+    """The derivative, where some of the leaves that are given move."""
     (leaves, tree), moves = jax.tree.flatten(given[0]), given[1]
 
     def moved(new: dict[int, Array]) -> PyTree:
         return function(rank, jax.tree.unflatten(tree, [new.get(*x) for x in enumerate(leaves)]))
 
-    return jax.jvp(moved, ({i: leaves[i] for i in moves},), (moves,))
+    return jax.jvp(moved, ({i: leaves[i] for i in moves},), (moves,))[1]
 
 
 def _in_blocks(

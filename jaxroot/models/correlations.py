@@ -1,5 +1,6 @@
 """Working correlations R(α) among the rows of one group. Residuals are zero in its padding."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -91,8 +92,7 @@ class Autoregressive(Exchangeable):
 class Unstructured(Correlation):
     @staticmethod
     def names(times: Sequence[str]) -> tuple[str, ...]:
-        pairs = zip(*np.triu_indices(len(times), 1), strict=True)
-        return tuple(f"correlation[{times[j]}, {times[k]}]" for j, k in pairs)
+        return tuple(f"correlation[{j}, {k}]" for j, k in itertools.combinations(times, 2))
 
     @staticmethod
     def can_have(extras: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +100,8 @@ class GEE(OfGroups):
             totals = moments(sums)
             return totals[:, :1] / totals[:, 1:]  # a GLM asks only for the mean of y
 
-        return replace(self, regression=self.regression.calibrated(of_rows))
+        regression: Any = self.regression.calibrated(of_rows)
+        return replace(self, regression=regression)
 
     def names(self, group: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
         width = jax.eval_shape(parts_of, group)[0][0].shape[1]

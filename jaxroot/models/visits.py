@@ -15,7 +15,7 @@ _MOST_TIMES = 30  # for which an unstructured correlation has 435 parameters
 
 def parts_of(group: PyTree) -> tuple[tuple[Any, ...], Array]:
     """A group's X, y, offset and time, of which the last two may be None; and its mask."""
-    rows, mask = group if isinstance(group, tuple | list) and len(group) == 2 else (None, None)
+    rows, mask = group if isinstance(group, tuple | list) and len(group) == 2 else (None, ())
     if isinstance(rows, tuple | list) and len(rows) in (2, 3):
         rows = dict(zip(("X", "y", "offset"), rows, strict=False))
     keys = "X", "y", "offset", "time"

@@ -37,8 +37,8 @@ class Hazards:
         self._bands, lead, level = _in_bands(sets, np.where(weight > 0, top - eta, 0), weight)
         self._deaths = self._at_slots(weight)
 
-        self._R = sum(scale * sets.survived.over_rows(weight * r) for r, scale in self._bands)
-        self._own = sum(risk[events] * scale[slots] for risk, scale in self._bands)
+        self._R: Array = sum(s * sets.survived.over_rows(weight * r) for r, s in self._bands)
+        self._own: Array = sum(risk[events] * scale[slots] for risk, scale in self._bands)
         self._D = np.bincount(slots, weight[events] * self._own, len(self._R))
         used = self._used = np.flatnonzero(self._deaths)
         d = self._d = self._sizes_of_ties(count) if ties == "efron" else np.ones_like(used)
@@ -58,7 +58,7 @@ class Hazards:
     def scores(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's ∫(x − x̄)(dN − exp(η)dΛ), and the ∫(x − x̄)exp(η)dΛ within it."""
         sets, weight, events = self._sets, self._weight, self._sets.events
-        R = sum(s[:, None] * sets.survived.over_rows(weight * r, X) for r, s in self._bands)
+        R: Array = sum(s[:, None] * sets.survived.over_rows(weight * r, X) for r, s in self._bands)
         D = binned(sets.slots, len(R), weight[events] * self._own, events, X)
         plain, once, twice = (c[:, None] for c in self._over_ties(self._inverse**2, 3))
         steps, own = plain * R + once * D, once * R + twice * D
@@ -80,7 +80,7 @@ class Hazards:
             return np.array([size, weight[rows] @ (own_exposed * x)])
 
         step = max(_CACHED // X.shape[1], 1)
-        size, information = sum(map(fill, range(0, len(X), step)))
+        size, information = np.sum([fill(start) for start in range(0, len(X), step)], axis=0)
         # A column that is the same throughout each risk set must not be fitted to its rounding.
         is_flat = information <= _ROUNDING * size
         scores[:, is_flat] = exposed[:, is_flat] = 0

@@ -46,7 +46,8 @@ def _of_kind(problem: Problem, function: Traced) -> Problem:
     opened = marker.exposed(function, *problem.equation.arguments)
     kind, function = (AtRisk, opened) if marker.markers(opened.graph) else (Problem, function)
     parts = {field.name: getattr(problem, field.name) for field in fields(Problem)}
-    return kind(**parts | {"equation": replace(problem.equation, function=function)})
+    parts["equation"] = replace(problem.equation, function=function)
+    return kind(**parts)
 
 
 class Baseline(Nuisance):
@@ -106,13 +107,14 @@ class AtRisk(Problem):
         for (given, X, _, hazards), moves in zip(self._hazards(theta), self._moves, strict=True):
             x = (hazards.residual, given.x) if moves.x else (None, None)
             offset = given.offset if moves.offset else None
-            held.append(_Held(*hazards.scores(X), X, hazards.loss, *x, offset))
+            score, exposure = hazards.scores(X)
+            held.append(_Held(score, exposure, X, hazards.loss, *x, offset))
             betas.append(given.beta)
         more, tree = jax.tree.flatten(jax.tree.map(lambda x: np.asarray(x, dtype), held))
         row, flat = self.equation.arguments
         shapes = [jax.ShapeDtypeStruct(leaf.shape[1:], dtype) for leaf in more]
         filled = jax.tree_util.Partial(_filled, function, betas)
-        traced = trace(filled, row, tree.unflatten(shapes), flat)
+        traced = trace(filled, row, jax.tree.unflatten(tree, shapes), flat)
         equation = Equation(traced, (False,) * (len(row) + len(more)))
         source = Arrays(replace(self._table, leaves=[*self._table.leaves, *more]), dtype)
         return _Tangent(equation, source, self.structure, self.matrices, whole=self, at=theta)
@@ -124,8 +126,8 @@ class AtRisk(Problem):
     def _hazards(self, theta: Array) -> list[tuple[marker.Inputs, Array, Array, Hazards]]:
         """For each marker: what it is given, its centred X, each row's weight, and its terms."""
         found, steps = [], marker.markers(self.equation.function.graph)
-        for i, (given, weight) in enumerate(zip(self.inputs(theta), self._weights(theta))):  # noqa: B905
-            moves = self._moves[i]
+        each = zip(self.inputs(theta), self._weights(theta), self._moves, strict=True)
+        for i, (given, weight, moves) in enumerate(each):
             if i not in self._sets or any((moves.start, moves.stop, moves.event, moves.strata)):
                 sets = RiskSets(given.start, given.stop, given.event, given.strata)
                 self._sets[i] = sets, sets.centred(_finite(given.x, "X"))
