@@ -43,7 +43,7 @@ def test_losses_and_meta_analysis(p):
     X, y = p.X, p.y
     expected = least(lambda b: np.abs(0.8 - (y < X @ b)) @ (y - X @ b) ** 2, [0, 0])
     assert_allclose(p.expectile.theta, expected, 1e-6)
-    expected = least(lambda b: np.sum((y - X @ b) ** 2) / 2 + 20 * abs(b[1] - 0.5) ** 3, [0, 0])
+    expected = least(lambda b: np.sum((y - X @ b) ** 2) / 2 + 20 / 3 * abs(b[1] - 0.5) ** 3, [0, 0])
     assert_allclose(p.bridge.theta, expected, 1e-6)
     weighted = sm.WLS(y, X, 1 / (p.variances + np.exp(float(p.meta.theta["log_tau2"])))).fit()
     assert_allclose([*p.meta.theta["beta"], 1], [*weighted.params, weighted.scale], 1e-7)
