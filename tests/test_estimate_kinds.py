@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import jaxroot
 from jaxroot import estimate, load, models
 
 close = np.testing.assert_allclose
+STORED = Path(__file__).with_name("stored")
 RNG = np.random.default_rng(14)
 N = 240
 FRAME = pd.DataFrame(
@@ -87,7 +89,8 @@ def test_cox_curves_against_statsmodels(tmp_path):
     assert curves.loc[1].isna().all() and list(fit.dropped) == [1007]
     expected = -np.log(np.diagonal(fit.survival(times=rows.t)))
     close(fit.residuals(), rows.event - expected, atol=1e-9)
-    for again in reloaded(fit, tmp_path), pickle.loads(pickle.dumps(fit)):
+    stored = load(STORED / "estimate-version-2-cox.npz")
+    for again in stored, reloaded(fit, tmp_path), pickle.loads(pickle.dumps(fit)):
         pd.testing.assert_frame_equal(again.survival(new, times[:-1]), curves)
     with pytest.raises(ValueError, match="stratum 'c'"):
         fit.survival({"x": [0], "g": ["c"]})
@@ -166,6 +169,7 @@ def test_absorbed_instruments_and_a_hand_written_equation():
     dummies = estimate(models.least_squares(), frame, formula="y ~ g + [x ~ z] + firm")
     close(fit.to_frame().iloc[:, :2], dummies[list(fit.names)].iloc[:, :2], 1e-6)
     close(fit.predict(), dummies.predict(), atol=1e-6)
+    close(load(STORED / "estimate-version-2-absorbed.npz").predict(frame), fit.predict(), atol=1e-6)
 
     def H(row, theta):
         return (row[1] - row[0] @ theta) * row[0]
@@ -232,6 +236,9 @@ def test_a_mean_with_parameters_of_its_own(model, y, extras, mean, tmp_path):
 
     check(slope, effect.theta, effect.stderr)
     close(fit.predict({"x": [1], "g": "a"}, kind="linear"), [theta[: 2 - (y == "grade")].sum()])
+    if y == "grade":
+        arrays = estimate(model, (X[:, 1:], 1 + FRAME.grade.cat.codes.to_numpy()))
+        close(arrays.predict(X[:5, 1:], level=0.9)["estimate"][1], found["estimate"]["low"], 1e-6)
     if y.startswith("Surv"):
         expected = scipy.stats.lognorm.sf(
             [3, 30], theta[3], scale=np.exp(X[:2] @ theta[:3])[:, None]

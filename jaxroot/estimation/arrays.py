@@ -22,6 +22,7 @@ from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, ways_of
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.instruments import TwoStage
+from jaxroot.models.likelihoods.ordinal import _classes_in as classes_in
 from jaxroot.models.nonlinear import NonlinearLeastSquares
 
 
@@ -106,6 +107,8 @@ def read_arrays(
         if "observed" in form_of(H).takes:
             data = _with_censored_filled(data, roles.get("observed"))
         data, roles = _complete_rows(data, roles, losses)
+        if form_of(H).outcome == "ranks" and not H.classes and isinstance(data, tuple | list):
+            H = replace(H, classes=classes_in(np.ravel(data[1]), True))  # to label predictions
     data, ids = assembly.data(H, data, roles), assembly.for_covariance(roles)
     return ArraySample(H, data, ids, losses, in_memory)
 

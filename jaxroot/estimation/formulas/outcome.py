@@ -76,7 +76,7 @@ def read_outcome(
     if trials or (width == 2 and is_binomial(H)):
         if width + bool(trials) != 2 or (form.is_built_in and not is_binomial(H)):
             raise ValueError(
-                "Successes out of trials need a logistic or binomial model, and either `trials=` "
+                "Successes out of trials need models.logistic or a binomial glm, and `trials=` "
                 'or a formula like "cbind(successes, failures) ~ x".'
             )
         note = "The outcome is the share of successes, and each row is weighted by its trials."
