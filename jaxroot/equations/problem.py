@@ -26,7 +26,7 @@ EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "scatter"
 
 # A kernel is twice as fast as BLAS, which reads the rows again for each product. From so many
 # numbers on, that repays compiling one: for G alone, and for A and Σ.
-_KERNEL_REPAYS = 2**19, 2**23
+_KERNEL_REPAYS = 2**20, 2**23
 # From this many columns on BLAS gains more by forming only one triangle of A and Σ.
 _MANY_COLUMNS, _KERNEL_REPAYS_WIDER = 64, (2**23, math.inf)
 
@@ -50,6 +50,7 @@ class Problem:
     source: Source
     structure: Structure = field(default_factory=Structure)
     matrices: Matrices = static(Matrices.FULL)
+    noise: float = static(1.0)  # the rounding error of H, in multiples of the usual
 
     @property
     def size(self) -> int:
@@ -131,7 +132,7 @@ class Problem:
     @property
     def _eps(self) -> float:
         single = self.matrices is Matrices.SINGLE
-        return float(np.finfo(np.float32 if single else self.equation.dtype).eps)
+        return self.noise * float(np.finfo(np.float32 if single else self.equation.dtype).eps)
 
 
 @dataclass(frozen=True)
