@@ -37,9 +37,9 @@ class Hazards:
         self._bands, lead, level = _in_bands(sets, np.where(weight > 0, top - eta, 0), weight)
         self._deaths = self._at_slots(weight)
 
-        self._R: Array = sum(s * sets.survived.over_rows(weight * r) for r, s in self._bands)
+        self._R = np.sum([s * sets.survived.over_rows(weight * r) for r, s in self._bands], axis=0)
         self._own: Array = sum(risk[events] * scale[slots] for risk, scale in self._bands)
-        self._D = np.bincount(slots, weight[events] * self._own, len(self._R))
+        self._D = np.bincount(slots, weight[events] * self._own, sets.survived.slots)
         used = self._used = np.flatnonzero(self._deaths)
         d = self._d = self._sizes_of_ties(count) if ties == "efron" else np.ones_like(used)
         self._g = (np.repeat(np.cumsum(d), d) - np.arange(d.sum())) / np.repeat(d, d)

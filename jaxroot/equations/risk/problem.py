@@ -105,10 +105,10 @@ class AtRisk(Problem):
         """An ordinary problem with the same G, A and Σ at `theta`."""
         function, dtype, held, betas = self.equation.function, self.equation.dtype, [], []
         for (given, X, _, hazards), moves in zip(self._hazards(theta), self._moves, strict=True):
-            x = (hazards.residual, given.x) if moves.x else (None, None)
+            residual, x = (hazards.residual, given.x) if moves.x else (None, None)
             offset = given.offset if moves.offset else None
             score, exposure = hazards.scores(X)
-            held.append(_Held(score, exposure, X, hazards.loss, *x, offset))
+            held.append(_Held(score, exposure, X, hazards.loss, residual, x, offset))
             betas.append(given.beta)
         more, tree = jax.tree.flatten(jax.tree.map(lambda x: np.asarray(x, dtype), held))
         row, flat = self.equation.arguments
