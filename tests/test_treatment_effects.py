@@ -91,6 +91,7 @@ def test_the_censoring_model_is_named_after_the_columns():
         ({"censoring": models.poisson()}, None, "`censoring` must be logistic"),
         ({"censoring": True}, (W, A, Y), "observed"),
         ({}, CENSORED, "censoring=True"),
+        ({"censoring": True}, (W, A, Y, np.ones(N)), "No outcome is censored"),
         ({"censoring": True}, (W, A, Y, 2 * SEEN), "`observed` must be 0 or 1, but is 2.0 in row"),
         ({"censoring": True}, (W, A, Y, A), "outcome of the .*treated is censored"),
         ({"contrast": "ratio"}, (W, A, Y - 1), "positive, but that of the treated is -0"),

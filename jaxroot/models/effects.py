@@ -73,6 +73,11 @@ class Effect(Stack):
             raise TypeError("To weight by the chance of being observed, pass `censoring=True`.")
 
     def _check_observed(self, treated: np.ndarray, observed: np.ndarray) -> None:
+        if observed.all():
+            raise ValueError(
+                "No outcome is censored, so pass only (covariates, treatment, outcome). If the "
+                "censored rows were dropped for holding NaN, give their outcomes any number."
+            )
         for arm, members in zip(_ARMS, (treated == 1, treated == 0), strict=True):
             if not observed[members].any():
                 raise ValueError(f"Every outcome of the {arm} is censored.")
