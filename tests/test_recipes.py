@@ -77,7 +77,7 @@ def test_missing_and_mismeasured_values(p):
 def test_survival_times(p):
     def loss(t):
         law = stats.gompertz(np.exp(t[0]) / t[1], scale=1 / t[1])
-        return -np.where(p.event, law.logpdf(p.time), law.logsf(p.time)).sum()
+        return -np.where(p.event, law.logpdf(p.time), law.logsf(p.time)).mean()
 
     assert_allclose([p.ageing.theta[k] for k in ("log_rate", "ageing")], least(loss, [-3, 1]), 1e-6)
     subject, period = np.nonzero(p.periods <= p.last[:, None])
