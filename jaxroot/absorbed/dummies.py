@@ -70,7 +70,7 @@ class Dummies:
 
     def others(self, weight: np.ndarray) -> Array:
         """D₂ᵀWD₂, as a sparse matrix."""
-        turned = sum(self._turned(self._ones, column) for column in self._columns[1:])
+        turned: Array = sum(self._turned(self._ones, column) for column in self._columns[1:])
         return (turned[self.first :] * weight).tocsr() @ turned[self.first :].T
 
     @functools.cached_property
