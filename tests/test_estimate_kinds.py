@@ -117,6 +117,13 @@ def test_groups_against_statsmodels(tmp_path):
     close(own.cov, by_rows.cov)
     assert own.names == fit.names and own.n == 40
 
+    def logpdf(group, theta):
+        (X, y), mask = group
+        return mask @ jax.scipy.stats.norm.logpdf(y - X @ theta)
+
+    joint = estimate(jaxroot.from_likelihood(logpdf), GAPPY, **given)
+    close(joint.loglik, scipy.stats.norm.logpdf(theirs.resid).sum())
+
     # The rows are shuffled, so only their times can say which are neighbours.
     model = models.gee("gaussian", correlation="ar1")
     dated = estimate(model, GAPPY, **given, time=pd.to_datetime(GAPPY.year.astype(str)))

@@ -16,7 +16,16 @@ from jaxroot.extras import require
 
 LISTING = Path(__file__).with_name("public_api.txt")
 # Classes that users receive. The others are built by users, and only that is public.
-RESULTS = {"Solution", "Path", "Inference", "Estimate", "LassoPath", "Stability", "Status", "SolverCosts"}
+RESULTS = {
+    "Solution",
+    "Path",
+    "Inference",
+    "Estimate",
+    "LassoPath",
+    "Stability",
+    "Status",
+    "SolverCosts",
+}
 
 
 def signature(function):

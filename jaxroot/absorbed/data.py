@@ -28,6 +28,7 @@ from jaxroot.data.opening import Opened
 from jaxroot.data.table import Table, is_typed_out, read_table
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
+from jaxroot.equations.density import Density
 from jaxroot.equations.model import as_model, is_hand_written
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.setup import Setup, set_up_opened
@@ -158,6 +159,11 @@ class Absorbed(Reducible):
 
 
 def _check_model(model: Model) -> None:
+    if isinstance(model, Density):
+        raise TypeError(
+            "Effects cannot be absorbed in a model of a log density. Give the levels dummies in a "
+            "sparse X; or, if it depends only on x·θ and y, pass its negative to `from_loss`."
+        )
     if not (is_linear(model) or isinstance(model, GLM | Logistic) or is_hand_written(model)):
         raise TypeError(
             "Effects can be absorbed in least squares, instruments, logistic regression, the GLMs "

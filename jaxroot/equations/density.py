@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.programs import precisely
 from jaxroot.equations.base import Likelihood
-from jaxroot.equations.model import from_loss
+from jaxroot.equations.model import OfGroups, from_loss
 from jaxroot.equations.parts import Selectable
 from jaxroot.equations.setup import set_up
 
@@ -39,7 +39,7 @@ class Density(Selectable):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Given(Density):
+class _Given(Density, OfGroups):
     function: Callable[..., Array]
 
     def logpdf(self, *args: PyTree) -> Array:  # type: ignore[override]

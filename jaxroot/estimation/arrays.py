@@ -22,7 +22,7 @@ from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, ways_of
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.instruments import TwoStage
-from jaxroot.models.likelihoods.ordinal import _classes_in as classes_in
+from jaxroot.models.likelihoods.ordinal import classes_in
 from jaxroot.models.nonlinear import NonlinearLeastSquares
 
 

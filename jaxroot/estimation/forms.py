@@ -70,7 +70,7 @@ def _survival_rows(rows: PyTree) -> Mapping[str, PyTree]:
     if is_joined:  # as Surv(...) gives it. Its flags need no float64, which would draw a warning.
         *times, event = rows[1].T
         rows = rows[0], *times, event.astype(np.float32)
-    return survival._named(rows)
+    return survival.by_key(rows)
 
 
 HAND_WRITTEN = Form("column", "any", ("groups",), link=None, has_start=False)

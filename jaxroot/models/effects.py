@@ -67,7 +67,8 @@ class Effect(Stack):
         if parts not in (3, 4) or (parts == 3 and "censoring" in self.blocks):
             raise TypeError(
                 "A treatment effect takes its data as (covariates, treatment, outcome), or with "
-                "censoring as (covariates, treatment, outcome, observed)."
+                "censoring as (covariates, treatment, outcome, observed). With a formula, give "
+                "`observed=`."
             )
         if parts == 4 and "propensity" in self.blocks and "censoring" not in self.blocks:
             raise TypeError("To weight by the chance of being observed, pass `censoring=True`.")

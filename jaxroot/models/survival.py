@@ -64,7 +64,7 @@ class Cox(Selectable):
     l2: float = static(0.0)
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
-        parts, theta = _named(row), jnp.atleast_1d(theta)
+        parts, theta = by_key(row), jnp.atleast_1d(theta)
         x = jnp.ravel(parts.pop("X")).astype(theta.dtype)
         if x.shape != theta.shape:
             raise ValueError(f"X has {x.size} columns, so θ must have shape {x.shape}.")
@@ -77,7 +77,7 @@ class Cox(Selectable):
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         """Times become ranks, so that ties are decided before any digits are cut."""
-        parts = _named(rows)
+        parts = by_key(rows)
         if isinstance(parts["X"], Coded):
             raise only_labels("X")
         rest = {key: value for key, value in parts.items() if key != "X"}
@@ -93,10 +93,10 @@ class Cox(Selectable):
         return getattr(rows, "_make", type(rows))(parts.values())
 
     def complete(self, row: PyTree, theta: PyTree) -> PyTree:
-        return LinearModel().complete((_named(row)["X"],), theta)
+        return LinearModel().complete((by_key(row)["X"],), theta)
 
     def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        return LinearModel().names((_named(row)["X"],), columns)
+        return LinearModel().names((by_key(row)["X"],), columns)
 
     def structure(self, layout: Layout) -> Structure:
         return Structure(unique=surely(self.l2 > 0), jumps=False)
@@ -155,11 +155,11 @@ class Cox(Selectable):
         given: dict[str, Array] = {}
 
         def prepare(rows: PyTree) -> PyTree:
-            given.update((k, _column(x, k)) for k, x in _named(rows).items() if k != "X")
+            given.update((k, _column(x, k)) for k, x in by_key(rows).items() if k != "X")
             return self.prepare(rows, True)
 
         table = read_table(data, prepare, warn=False).on_host()
-        parts = _named(table.schema.tree.unflatten(table.leaves))
+        parts = by_key(table.schema.tree.unflatten(table.leaves))
         X = parts["X"] if scipy.sparse.issparse(parts["X"]) else np.asarray(parts["X"])
         theta = theta.theta if isinstance(theta, Estimate) else theta
         theta = np.asarray(self.complete(table.schema.row, theta), float)
@@ -188,7 +188,7 @@ def cox(ties: str = "efron", *, l2: float = 0.0) -> Cox:
     return Cox(ties, float(LinearModel(l2=l2).l2))
 
 
-def _named(row: PyTree) -> dict[str, Any]:
+def by_key(row: PyTree) -> dict[str, Any]:
     if isinstance(row, tuple | list) and len(row) in _TUPLES:
         return dict(zip(_TUPLES[len(row)], row, strict=True))
     if isinstance(row, Mapping) and set(_TUPLES[3]) <= row.keys() <= _KEYS:

@@ -63,7 +63,7 @@ class Ordered(Parametric):
 
     def recode(self, y: Array, whole: bool) -> Array:
         y = super().recode(y, whole)
-        classes = self.classes or _classes_in(y, whole)
+        classes = self.classes or classes_in(y, whole)
         flags = classifiers.positions(y, classes)[:, None] == np.arange(len(classes))
         if is_all_seen(flags, whole) and not (seen := flags.any(axis=0)).all():
             raise ValueError(f"No row of y has the class {classes[seen.argmin()]!r}: leave it out.")
@@ -96,7 +96,7 @@ def ordered(link: str = "logit", *, classes: Sequence[Any] | None = None) -> Ord
     return Ordered(least_squares(), link, named)
 
 
-def _classes_in(y: Array, whole: bool) -> tuple[Any, ...]:
+def classes_in(y: Array, whole: bool) -> tuple[Any, ...]:
     cure = "List the labels from lowest to highest, as in ordered(classes=[1, 2, 3])."
     if known(y) is None or not whole:
         raise TypeError(f"In a Stream, in a stack or under jit, y cannot show its classes. {cure}")

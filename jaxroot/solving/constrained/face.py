@@ -31,9 +31,8 @@ class Face(Problem):
     @classmethod
     def of(cls, problem: Problem, theta: Array, free: Array) -> "Face":
         structure = Structure(unique=problem.structure.unique)
-        return cls(
-            problem.equation, problem.source, structure, problem.matrices, problem, theta, free
-        )
+        shared = problem.equation, problem.source, structure, problem.matrices, problem.noise
+        return cls(*shared, whole=problem, theta=theta, free=free)
 
     @property
     def size(self) -> int:
