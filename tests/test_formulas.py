@@ -11,6 +11,7 @@ import scipy.sparse
 import jaxroot
 from jaxroot import Stream, estimate, models
 from jaxroot.data.computed import Computed
+from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.formulas.learning import read_formula
 
 OLS, LOGIT = models.least_squares(), models.logistic()
@@ -37,8 +38,8 @@ SAME_WIDTH = "y ~ x + g"  # most fits here use it, so that they share one progra
 
 
 def design(text, table, **scope):
-    sample, _ = read_formula(lambda row, theta: 0, table, text, {}, True, scope)
-    X = sample.prepared().data[0]
+    sample, _ = read_formula(lambda row, theta: 0, table, text, {}, Assembly(()), True, scope)
+    X = sample.prepared()[0]
     return sample.formula, X if scipy.sparse.issparse(X) else np.asarray(X)
 
 
@@ -288,9 +289,6 @@ BAD = FRAME.assign(
         (OLS, "y ~ I(k^2)", {}, r"For a power, use \*\*"),
         (OLS, "y ~ day", {}, "`day` holds datetime"),
         (OLS, "y ~ np.log(k - 1)", {}, r"`np.log\(k - 1\)` is infinite in row \d"),
-        (OLS, "y ~ x | firm", {}, "Absorbed effects"),
-        (OLS, "Surv(u, flag) ~ x", {}, "Survival times are not supported"),
-        (OLS, "y ~ x", {"strata": "g"}, "`strata` is not supported"),
         (OLS, "x + g", {}, "needs an outcome"),
         (OLS, "y ~ x +", {}, "cannot be read"),
         (OLS, "y + u ~ x", {}, "one outcome"),

@@ -1,6 +1,6 @@
 """What `estimate` returns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 
@@ -11,10 +11,9 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.programs import precisely
 from jaxroot.core.pytrees import static
-from jaxroot.estimation import storage
-from jaxroot.estimation.fitted import Fitted, Span
-from jaxroot.estimation.prediction import Mean, intervals, means
-from jaxroot.estimation.sample import Encoded
+from jaxroot.estimation import outputs, storage
+from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.means import MEANS, Function
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.gmm.estimate import GMM
 from jaxroot.inference.hypotheses.contrasts import WaldTest
@@ -39,7 +38,7 @@ class Estimate(Inference):
 
     @property
     def dropped(self) -> np.ndarray:
-        """The rows that were left out for a missing value: pandas' labels, or else positions."""
+        """The rows that were left out: pandas' labels, or else positions."""
         return self._fit.dropped.copy()
 
     @property
@@ -48,28 +47,40 @@ class Estimate(Inference):
 
         None if there is no likelihood, as with a bare H, a penalty, or counts that are not whole.
         """
-        return self._fit.likelihood.found()[0]
+        found = self._fit.likelihood()
+        return found.loglik if found else None
 
     @property
     def aic(self) -> float | None:
         """−2·loglik + 2k. The k parameters include a dispersion, if there is one."""
-        return self._fit.likelihood.criterion(2)
+        found = self._fit.likelihood()
+        return 2 * found.free - 2 * found.loglik if found else None
 
     @property
     def bic(self) -> float | None:
-        """−2·loglik + k·log n."""
-        return None if self.loglik is None else self._fit.likelihood.criterion(np.log(self.n))
+        """−2·loglik + k·log n. After a partial likelihood, n is the number of events."""
+        if not (found := self._fit.likelihood()):
+            return None
+        return float(np.log(found.events or self.n) * found.free - 2 * found.loglik)
+
+    @property
+    def effects(self) -> dict[str, PyTree]:
+        """For each absorbed effect, a pandas Series of its levels' values."""
+        return outputs.effects(self._fit)
 
     @precisely
     def predict(
         self,
         new: PyTree = None,
         *,
-        kind: str | Mean = "mean",
+        kind: str | Function = "mean",
         level: float | None = None,
         offset: Array = None,
     ) -> PyTree:
-        """The mean of each row: an array, with a column for each class of a softmax.
+        """The mean of each row: an array, with a column for each class if there are classes.
+
+        A Cox or conditional logistic model has no mean, so gives exp(η): the hazard or the odds,
+        relative to those of a row of zeros.
 
         Args:
             new: A table, or with no formula a matrix X. A row with a missing value gives NaN. By
@@ -80,45 +91,34 @@ class Estimate(Inference):
                 interval is for the mean, not for a new observation.
             offset: The new rows' offset, unless it is a column of theirs.
         """
-        predictor = self._single("predict")._fit.predictor
-        mean, spans = predictor.mean(kind), self._fit.spans("predict", new, offset, with_y=False)
+        fitted = self._single("predict")._fit
         if level is None:
-            values, _ = self._gather(spans, lambda rows: self._means(mean, rows), mean)
-            return values if predictor.classes else values[:, 0]
+            return outputs.predictions(fitted, self._root, new, kind, offset)
         cov = in_float64(self._whole("An interval").cov)
         critical = float(critical_value(level, self._law.least_df()))
-
-        def with_intervals(rows: Encoded) -> np.ndarray:
-            return intervals(predictor, mean, predictor.linear(self._root, rows), cov, critical)
-
-        values, labels = self._gather(spans, with_intervals, mean, 4)
-        import pandas
-
-        index = labels[0].append(labels[1:]) if labels else None
-        columns = ["estimate", "stderr", "lower", "upper"]
-        if predictor.classes:
-            columns = pandas.MultiIndex.from_product([columns, predictor.outputs(values.shape[1])])
-        return pandas.DataFrame(values.mT.reshape(len(values), len(columns)), index, columns)
+        return outputs.with_intervals(fitted, self._root, new, kind, offset, cov, critical)
 
     @precisely
     def residuals(
-        self, new: PyTree = None, *, kind: str | Mean = "mean", offset: Array = None
+        self, new: PyTree = None, *, kind: str | Function = "mean", offset: Array = None
     ) -> np.ndarray:
-        """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`."""
-        predictor = self._single("residuals")._fit.predictor
-        mean = predictor.mean(kind)
+        """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`.
 
-        def residuals(rows: Encoded) -> np.ndarray:
-            y, fitted = np.reshape(rows.y, (len(rows.y), -1)), self._means(mean, rows)
-            if predictor.classes:
-                y = y == np.arange(len(predictor.classes))
-            if y.shape != fitted.shape:
-                raise ValueError("The outcome and its mean differ in shape, so have no residuals.")
-            return y - fitted
+        For a Cox model they are the martingale residuals of the fitted rows.
+        """
+        return outputs.residuals(self._single("residuals")._fit, self._root, new, kind, offset)
 
-        spans = self._fit.spans("residuals", new, offset, with_y=True)
-        values, _ = self._gather(spans, residuals, mean)
-        return values if predictor.classes else values[:, 0]
+    @precisely
+    def survival(self, new: PyTree = None, times: Array = None, *, offset: Array = None) -> PyTree:
+        """After a survival model, each row's chance of outliving each of `times`, as a DataFrame.
+
+        `new` and `offset` are as for `predict`. A Cox model's default `times` are its events'.
+        """
+        return outputs.survival(self._single("survival")._fit, self._root, new, times, offset)
+
+    def baseline_hazard(self) -> PyTree:
+        """A Cox model's cumulative hazard for a row of zeros at each event, as a DataFrame."""
+        return outputs.baseline_hazard(self._fit)
 
     @precisely
     def margins(
@@ -126,7 +126,7 @@ class Estimate(Inference):
         variables: str | Sequence[str] | None = None,
         *,
         at: Mapping[str, PyTree] | None = None,
-        kind: str | Mean = "mean",
+        kind: str | Function = "mean",
         data: PyTree = None,
     ) -> Inference:
         """Average effects on the mean, through every term that uses a variable.
@@ -145,6 +145,15 @@ class Estimate(Inference):
 
         if predictor.curve:
             raise ValueError("`margins` needs a linear predictor. Compare `predict` at two values.")
+        if predictor.link == "relative" and kind == "mean":
+            raise ValueError(
+                "This model has no mean. `summary(exponentiate=True)` gives its ratios."
+            )
+        if formula.effects and predictor.mean(kind) != MEANS["identity"]:
+            raise ValueError(
+                "These margins depend on the absorbed effects, which have no standard errors. Use "
+                'kind="linear", or give each level a coefficient with + C(name).'
+            )
         averager = Averager(
             formula, predictor, predictor.mean(kind), self._whole("`margins`").theta
         )
@@ -167,7 +176,7 @@ class Estimate(Inference):
         if (places := self._fit.predictor.places) is None or self._fit.predictor.curve:
             raise ValueError("This fit cannot tell which parameters a term has. List their names.")
         names = (self.solution or self).names
-        return super().wald([names[place] for place in places[columns].ravel()], value)
+        return super().wald([names[i] for i in places[columns].ravel() if i >= 0], value)
 
     def bootstrap(self, **options: PyTree) -> Bootstrap:
         """`jaxroot.bootstrap` on this fit's rows and clusters, such as with `wild="webb"`."""
@@ -176,7 +185,7 @@ class Estimate(Inference):
             raise ValueError("`bootstrap` draws rows or clusters, so is not for `lags` or `gmm`.")
         if "clusters" in options:
             raise TypeError("`bootstrap` draws the fit's own clusters. Give them to `estimate`.")
-        data, clusters = sample.prepared().data, sample.ids.get("clusters")
+        data, clusters = sample.prepared(), sample.ids.get("clusters")
         found = bootstrap(sample.H, data, self.solution, clusters=clusters, **options)
         return replace(found, names=self.solution.names)
 
@@ -201,23 +210,6 @@ class Estimate(Inference):
         if not self._fit.is_whole:
             raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
         return self._single("margins")
-
-    def _means(self, mean: Mean, rows: Encoded) -> np.ndarray:
-        return means(mean, self._fit.predictor.eta(self._root, rows))[0]
-
-    def _gather(
-        self, spans: Iterable[Span], compute: Callable[[Encoded], Array], mean: Mean, *last: int
-    ) -> tuple[np.ndarray, list[PyTree]]:
-        """The values of all the rows, with NaN for incomplete ones; and the spans' labels."""
-        assert self._fit.predictor.places is not None
-        outputs = means(mean, np.ones_like(self._fit.predictor.places[:1], float))[0].shape[1]
-        parts, labels = [np.empty((0, outputs, *last))], []
-        for span in spans:
-            parts.append(np.full((span.size, outputs, *last), np.nan))
-            labels += [] if span.labels is None else [span.labels]
-            if span.rows:
-                parts[-1][span.places] = compute(span.rows)
-        return np.concatenate(parts), labels
 
     def _title(self) -> str:
         formula = self._fit.formula

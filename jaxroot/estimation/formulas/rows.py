@@ -1,8 +1,9 @@
 """The one mask of complete rows, and the columns that go beside a formula's own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.frames import check_same_index
@@ -24,6 +25,15 @@ def with_arrays(frame: Frame, data: PyTree, arrays: Mapping[str, PyTree]) -> Fra
             raise ValueError(f"{name} has {rows:,} values, but the data has {len(frame):,} rows.")
     check_same_index([data, *arrays.values()])
     return frame.joined(columns)
+
+
+def with_censored_filled(frame: Frame, outcomes: Sequence[str], observed: str) -> Frame:
+    """An outcome that is flagged as censored is not missing. It gets a value that no one reads."""
+    is_censored = frame[observed] == 0
+    seen = {name: frame[name][~is_censored].dropna() for name in outcomes}
+    return frame.joined(
+        {name: frame[name].mask(is_censored, x.iloc[0]) for name, x in seen.items() if len(x)}
+    )
 
 
 def complete_rows(frame: Frame, expressions: Iterable[Expression], losses: Losses) -> Frame:
@@ -49,6 +59,25 @@ def numbers(frame: Frame, name: str, dtype: DType) -> np.ndarray:
         raise TypeError(f"`{name.strip('`')}` must hold numbers, not {column.iloc[0]!r}.")
     refuse_infinite(name.strip("`"), values := column.to_numpy(dtype), frame)
     return values
+
+
+def joint_ids(columns: Sequence[pd.Series]) -> np.ndarray:
+    """A label for each row: a column's own, or text such as "FR:2020" for several."""
+    if len(columns) == 1:
+        return np.asarray(columns[0])
+    codes = np.zeros(len(columns[0]), np.int64)
+    for own, labels in map(pd.factorize, columns):
+        codes = pd.factorize(codes * len(labels) + own)[0]
+    examples = np.empty(codes.max() + 1, int)
+    examples[codes] = np.arange(len(codes))
+    combinations = zip(*(column.iloc[examples].tolist() for column in columns), strict=True)
+
+    def text(value: PyTree) -> str:
+        # A column of whole numbers turns to floats when one is missing.
+        whole = isinstance(value, float) and value.is_integer()
+        return str(int(value) if whole else value).replace("\\", "\\\\").replace(":", "\\:")
+
+    return np.array([":".join(map(text, some)) for some in combinations], object)[codes]
 
 
 def weights_in(frame: Frame, name: str, dtype: DType) -> np.ndarray:
