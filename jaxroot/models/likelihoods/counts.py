@@ -132,7 +132,10 @@ class ZeroInflated(Parametric):
         x, gamma = jnp.atleast_1d(x).astype(theta["coef"].dtype), theta["inflation"]
         if self.inflating == ():
             return gamma[0]
-        return gamma[0] + (x if self.inflating is None else x[self._columns(len(x))]) @ gamma[1:]
+        if self.inflating is None:
+            return gamma[0] + x @ gamma[1:]
+        # Picking a single column of x crashes the compiler of jaxlib 0.7.2.
+        return gamma[0] + x @ jnp.zeros_like(x).at[self._columns(len(x))].add(gamma[1:])
 
 
 def negative_binomial(*, intercept: bool = False) -> NegativeBinomial:
