@@ -4,10 +4,9 @@ Only the names exported here, and in `models`, `theory`, `plot` and `sklearn`, a
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from jaxroot import models, plot, theory
-from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.status import Status
 from jaxroot.data.groups import Grouped
 from jaxroot.data.io.libsvm import read_libsvm
@@ -16,9 +15,6 @@ from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.density import from_likelihood
 from jaxroot.equations.model import from_loss
-from jaxroot.estimation.entry import estimate
-from jaxroot.estimation.moments import gmm
-from jaxroot.estimation.result import Estimate, load
 from jaxroot.inference.bootstrap import bootstrap, influence
 from jaxroot.inference.comparison import table
 from jaxroot.inference.result import Inference
@@ -37,6 +33,21 @@ from jaxroot.solving.iterate import Path, iterate
 from jaxroot.solving.solution import Solution, SolveError
 from jaxroot.solving.solve import solve
 from jaxroot.theory.stability import Stability, stability
+
+if TYPE_CHECKING:
+    from jaxroot.absorbed.data import Absorbed
+    from jaxroot.estimation.entry import estimate
+    from jaxroot.estimation.moments import gmm
+    from jaxroot.estimation.result import Estimate, load
+
+# These load on first use, to keep `import jaxroot` quick.
+_LATER = {
+    "Absorbed": "jaxroot.absorbed.data",
+    "estimate": "jaxroot.estimation.entry",
+    "gmm": "jaxroot.estimation.moments",
+    "Estimate": "jaxroot.estimation.result",
+    "load": "jaxroot.estimation.result",
+}
 
 __version__ = "0.1.0"
 
@@ -83,8 +94,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`jaxroot.sklearn` loads when it is first used, since scikit-learn is optional."""
-    if name != "sklearn":
+def __getattr__(name: str) -> Any:
+    if name == "sklearn":  # scikit-learn is optional
+        return importlib.import_module("jaxroot.sklearn")
+    if name not in _LATER:
         raise AttributeError(f"module 'jaxroot' has no attribute {name!r}")
-    return importlib.import_module("jaxroot.sklearn")
+    return getattr(importlib.import_module(_LATER[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATER})
