@@ -152,4 +152,4 @@ def test_empty_columns_do_not_change_a_recursion():
 
 def test_a_path_that_cannot_be_held_is_refused():
     with pytest.raises(ValueError, match="Raise `every`"):
-        jaxroot.iterate(lambda t: -t, None, np.ones(10**6), jaxroot.FixedPoint(0.1), 10**9)
+        iterate(lambda t: -t, None, np.ones(10**6), SGD(0.1), 10**9)

@@ -17,7 +17,7 @@ from jaxroot.absorbed.levels import read_effects
 from jaxroot.absorbed.projection import Unsettled
 from jaxroot.absorbed.reduction import Reduced, Reduction, Separated
 from jaxroot.core.arrays import PyTree
-from jaxroot.core.control import Driver, is_traced
+from jaxroot.core.control import Driver, known
 from jaxroot.core.layout import Estimate
 from jaxroot.core.programs import precisely
 from jaxroot.core.status import Status
@@ -73,7 +73,7 @@ class Absorbed(Reducible):
                 "Absorbed takes arrays in memory: (X, y), (X, y, offset) or (X, y, Z), or a "
                 f"Weighted of those. It cannot take this {type(rows).__name__}."
             )
-        if is_traced((data, effects)):
+        if known((data, effects)) is None:
             raise _traced()
         check_same_index(jax.tree.leaves((data, effects), is_leaf=is_typed_out))
         self.ids, self.data = read_effects(effects), copy.deepcopy(data)
@@ -131,7 +131,7 @@ class Absorbed(Reducible):
             key = type(given), is_penalised(given)
         elif is_hand_written(given):
             model, key = index.HandWritten.of(given, self._read(given).schema.row)
-        if is_traced(key):
+        if known((key,)) is None:
             raise _traced()
         key, last = (key, jax.config.jax_enable_x64), self._last
         if not (last and _same(key, last[0])):

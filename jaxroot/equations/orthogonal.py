@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxroot.core.arrays import Array, put, solve_lower, xp
-from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.control import surely
+from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.graph import Traced, trace
 from jaxroot.equations.base import Structure
 from jaxroot.equations.problem import Problem
@@ -36,6 +37,8 @@ def rebase(problem: Problem, theta: Array) -> tuple[Problem, Array, Array]:
         slope = rebased.measure(coordinates(basis, theta), "jacobian").jacobian
         basis, size = orthogonalise(basis, _gram(slope, problem.structure))
         sizes.append(size)
+        if surely(~all_finite(basis)):
+            return problem, basis, np.False_
     # Dependent columns would be "separated" by magnifying their rounding errors.
     condition = xp.linalg.norm(sizes[0][:, None] * basis, axis=0).max()
     return in_basis(problem, basis), basis, condition * epsilon(theta) < 1e-3

@@ -123,8 +123,7 @@ class Reading:
         elif predictor.places is not None and isinstance(parts, tuple | list):
             columns = column_names(parts[0])
             has_offset = len(parts) == 3 and not isinstance(sample.H, TwoStage)
-        is_traced = known((sample.H, parts)) is None
-        kept = None if is_traced else sample.owned()
+        kept = None if known((sample.H, parts)) is None else sample.owned()
         dropped = sample.losses.dropped
         return Fitted(predictor, self.formula, columns, has_offset, kept, dropped, notes)
 

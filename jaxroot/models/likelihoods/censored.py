@@ -12,7 +12,7 @@ from jax.scipy.stats import norm
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice
-from jaxroot.core.control import is_traced, known
+from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings, static
 from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen, values_of
 from jaxroot.models.regression import least_squares
@@ -111,7 +111,7 @@ class AFT(Parametric):
         event = checked(y[:, 1], lambda e: (e == 0) | (e == 1), rule, "the event")
         if is_all_seen(y, whole) and not event.any():
             raise ValueError("There are no events: every time is censored. An event is marked 1.")
-        return jnp.column_stack([time, event]) if is_traced(y) else y
+        return jnp.column_stack([time, event]) if known(y) is None else y
 
 
 def tobit(
