@@ -93,4 +93,4 @@ JOBS = [
 
 
 def run(quick: bool) -> list[dict]:
-    return [job(*given, 10 if quick else 1000) for job, *given in JOBS]
+    return [job(*given, 10 if quick else 1000) for job, *given in JOBS[: 1 if quick else None]]
