@@ -133,10 +133,11 @@ class Reduction:
     def _check(self, design: Columns, projection: Projection, model: Model) -> None:
         if lost := design.undetermined(projection, is_penalised(model)):
             how = "a sum of terms that are each constant" if self.factors[1:] else "constant"
+            hint = " If the columns are only nearly collinear, centre them or use float64."
             raise ValueError(
                 f"No coefficient can be estimated for {lost}, which is {how} within every group "
                 f"of {self._effects}, so the effects absorb it. Leave it out of X, as you should "
-                "an intercept; or absorb coarser groups."
+                "an intercept; or absorb coarser groups." + hint * (self.dtype == np.float32)
             )
 
     def _instruments(self, Z: np.ndarray, projection: Projection) -> np.ndarray:

@@ -80,7 +80,8 @@ def _in_order(time: Array) -> np.ndarray:
     """Times as numbers. Text has no order to go by: "week 10" sorts before "week 2"."""
     if hasattr(time, "cat"):
         return time.cat.codes.to_numpy()
-    if (values := np.asarray(time)).dtype.kind in "biuf":
+    # Larger numbers, such as Unix times, are ranked before float32 can merge them.
+    if (values := np.asarray(time)).dtype.kind in "biuf" and not (abs(values) > 2**24).any():
         return values
     if isinstance(values[0], str):
         raise TypeError(

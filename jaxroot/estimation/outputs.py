@@ -1,5 +1,6 @@
 """What a result gives for each row: predictions, residuals and survival curves."""
 
+import warnings
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -11,6 +12,11 @@ from jaxroot.estimation.prediction import Predictor, intervals, means
 from jaxroot.estimation.sample import Encoded
 from jaxroot.models.likelihoods.censored import NOISES
 
+_OUT_OF_RANGE = (
+    "Some predictions are 0 or infinite, since they are relative to a row of zeros, which is far "
+    'from these rows. Centre columns such as a year, or ask for their logs with kind="linear".'
+)
+
 
 def predictions(
     fitted: Fitted, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
@@ -18,6 +24,8 @@ def predictions(
     predictor, mean = fitted.predictor, fitted.predictor.mean(kind)
     spans = fitted.spans("predict", new, offset)
     values, _ = _gather(predictor, spans, lambda rows: _means(predictor, theta, mean, rows), mean)
+    if predictor.link == "relative" and kind == "mean" and np.isin(values, (0, np.inf)).any():
+        warnings.warn(_OUT_OF_RANGE, stacklevel=3)
     return values if predictor.outputs(values.shape[1]) else values[:, 0]
 
 

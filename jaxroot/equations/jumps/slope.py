@@ -47,7 +47,7 @@ def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem
 
 def has_hidden_jump(problem: Problem, theta: Array) -> bool:
     """Whether H is found to jump, other than at the switches that can be smoothed."""
-    is_suspect = switches_of(problem.equation).hidden
+    is_suspect = switches_of(problem.equation).hidden and problem.structure.jumps is not False
     return is_suspect and bool(jumps_anywhere(broadly_smoothed(problem, theta), theta))
 
 

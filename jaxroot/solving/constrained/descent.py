@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxroot.core.arrays import DType
 from jaxroot.core.floats import all_finite, or_one
 from jaxroot.core.jacobian import DiagonalJacobian
 from jaxroot.core.scatter import Scatter
@@ -21,6 +22,7 @@ _MAX_STEPS, _MAX_ROUGH_STEPS = 200, 1000
 _RIDGE = 1e-2  # which keeps conjugate gradients from running along the flat ways of B
 _PATIENCE = 3  # steps without progress, near the level of rounding
 _SLOW = 0.3  # if a step leaves this share of the residual, an old A is formed again
+_OFF = 0.01  # a residual that rounding alone seldom leaves
 
 
 def descend(
@@ -52,6 +54,10 @@ def descend(
         best, is_stuck = min(best, near.residual) if near.near_rounding else np.inf, damping > 1e6
         is_settled = near.near_rounding and (is_stuck or stalls >= _PATIENCE)
         if near.within_tol or near.at_rounding or is_settled:
+            # Along a way that is flat to rounding, G is small however far off the optimum is.
+            is_doubtful = region.l1.any() and not (near.within_tol or near.exact)
+            if is_doubtful and near.residual > _OFF and (flat := _flat_way(B, dtype)) is not None:
+                return ending(Status.SINGULAR, near.residual, np.bincount(free, flat, len(start)))
             return ending(Status.CONVERGED, near.residual, np.zeros(len(start)))
 
         variances = scatter if scatter.ndim == 1 else scatter.diagonal()
@@ -93,6 +99,15 @@ def _free(region: Region, point: Point, n: float) -> tuple[np.ndarray, np.ndarra
     if np.count_nonzero(urges) > (most := max(10, int(n / 20), int(np.sum(~held)))):
         pull[(urges > 0) & (urges < np.partition(urges, -most)[-most])] = 0
     return places[free := ~held | (pull != 0)], pull[free]
+
+
+def _flat_way(B: Curvature, dtype: DType) -> np.ndarray | None:
+    """Each parameter's share of a direction in which B is no larger than the steps' ridge."""
+    if not isinstance(B, Formed):
+        return None
+    units = or_one(np.abs(B.diagonal)) ** -0.5
+    _, sizes, axes = np.linalg.svd(units[:, None] * B.matrix * units)
+    return axes[-1] ** 2 if sizes[-1] < np.finfo(dtype).eps ** 0.8 else None
 
 
 class _Slope(NamedTuple):

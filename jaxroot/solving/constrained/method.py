@@ -19,11 +19,12 @@ from jaxroot.equations.risk.problem import AtRisk
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import Method
 from jaxroot.methods.newton import Newton
+from jaxroot.solving.constrained.centring import Centred
 from jaxroot.solving.constrained.descent import descend
 from jaxroot.solving.constrained.face import judged
 from jaxroot.solving.constrained.objectives import Objective, objective_for
 from jaxroot.solving.constrained.region import Region
-from jaxroot.solving.progress import Limits
+from jaxroot.solving.progress import Limits, Watch
 from jaxroot.solving.search import find_root, warm_up
 from jaxroot.solving.solution import Resting
 from jaxroot.solving.status import Outcome
@@ -39,6 +40,14 @@ class ActiveSet(Method):
 
 
 def find_optimum(problem: Problem, start: Array, method: ActiveSet, limits: Limits) -> Outcome:
+    centred = Centred.of(method.setup, problem, method.projection)
+    if centred.problem is not problem:  # a watch would be shown another intercept
+        limits = limits._replace(watch=Watch())
+    found = _optimum(centred.problem, centred.inward(start), method, limits)
+    return found._replace(theta=centred.outward(found.theta))
+
+
+def _optimum(problem: Problem, start: Array, method: ActiveSet, limits: Limits) -> Outcome:
     region, setup = method.projection, method.setup
     start, passes = warm_up(problem, start, limits)
     start = region.clip(start)

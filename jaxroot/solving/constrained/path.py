@@ -18,6 +18,7 @@ from jaxroot.equations.penalty import Shrinkable, split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import Point
+from jaxroot.solving.constrained.centring import Centred
 from jaxroot.solving.constrained.descent import descend
 from jaxroot.solving.constrained.folds import read_folds
 from jaxroot.solving.constrained.method import constrained
@@ -131,9 +132,11 @@ def lasso_path(
     held_out = None if folds is None else read_folds(setup, folds, seed)
 
     def run(problem: Problem) -> LassoPath:
-        fits = _Fits(setup, method, problem, tol)
+        centred = Centred.of(setup, problem, method.projection)
+        fits = _Fits(replace(setup, problem=centred.problem), method, centred.problem, tol)
         l1s = fits.spaced(l1, ratio) if given is None else given  # type: ignore[arg-type]
-        thetas = scipy.sparse.vstack([_sparse(fit.theta) for fit in fits.along(l1s)], format="csr")
+        found = [_sparse(centred.outward(fit.theta)) for fit in fits.along(l1s)]
+        thetas = scipy.sparse.vstack(found, format="csr")
         kept, thetas = np.diff(thetas[:, slopes].indptr), thetas.astype(setup.layout.dtype)
         path = LassoPath(l1s, thetas, kept, setup.names, setup.layout)
         return path if held_out is None else _validated(path, fits, held_out)
