@@ -39,11 +39,13 @@ def test_path_on_a_year():
     np.testing.assert_allclose(path.loss, near.loss, rtol=1e-5)
 
 
-def test_streamed_lasso_on_a_year_is_refused():
+def test_streamed_lasso_on_a_year_is_near_or_refused():
+    model = models.least_squares(intercept=True, l1=0.01)
+    fit = jaxroot.solve(model, jaxroot.Stream(lambda: [(X, y)]))
+    errors = 1 / (X.std(axis=0) * N**0.5)
+    assert np.all(np.abs(fit.theta[1:] - lasso()[1:]) < 0.2 * errors)
     with pytest.raises(jaxroot.SolveError, match="Centring the columns"):
-        jaxroot.solve(
-            models.least_squares(intercept=True, l1=0.01), jaxroot.Stream(lambda: [(X, y)])
-        )
+        jaxroot.solve(model, jaxroot.Stream(lambda: [(X, y + 1e6)]))
 
 
 def test_bounds_beside_a_year():

@@ -53,10 +53,13 @@ def descend(
         stalls = stalls + 1 if near.near_rounding and near.residual >= best else 0
         best, is_stuck = min(best, near.residual) if near.near_rounding else np.inf, damping > 1e6
         is_settled = near.near_rounding and (is_stuck or stalls >= _PATIENCE)
-        if near.within_tol or near.at_rounding or is_settled:
-            # Along a way that is flat to rounding, G is small however far off the optimum is.
-            is_doubtful = region.l1.any() and not (near.within_tol or near.exact)
-            if is_doubtful and near.residual > _OFF and (flat := _flat_way(B, dtype)) is not None:
+        # Along a nearly flat way, G looks like rounding however far off the optimum is. Under a
+        # penalty no later check would see that.
+        is_doubtful = (
+            region.l1.any() and near.residual > _OFF and not (near.within_tol or near.exact)
+        )
+        if near.within_tol or is_settled or (near.at_rounding and not is_doubtful):
+            if is_doubtful and (flat := _flat_way(B, dtype)) is not None:
                 return ending(Status.SINGULAR, near.residual, np.bincount(free, flat, len(start)))
             return ending(Status.CONVERGED, near.residual, np.zeros(len(start)))
 
