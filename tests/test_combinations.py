@@ -39,13 +39,16 @@ def test_path_on_a_year():
     np.testing.assert_allclose(path.loss, near.loss, rtol=1e-5)
 
 
-def test_streamed_lasso_on_a_year_is_near_or_refused():
-    model = models.least_squares(intercept=True, l1=0.01)
-    fit = jaxroot.solve(model, jaxroot.Stream(lambda: [(X, y)]))
+@pytest.mark.parametrize("level", [0, 1e5])
+def test_streamed_lasso_on_a_year_is_near_or_refused(level):
+    model, rows = models.least_squares(intercept=True, l1=0.01), [(X, y + level)]
+    fit = jaxroot.solve(model, jaxroot.Stream(lambda: rows), throw=False)
+    if level and not fit.ok:  # which depends on the order of the sums
+        assert "Centring the columns" in fit.message
+        return
     errors = 1 / (X.std(axis=0) * N**0.5)
-    assert np.all(np.abs(fit.theta[1:] - lasso()[1:]) < 0.2 * errors)
-    with pytest.raises(jaxroot.SolveError, match="Centring the columns"):
-        jaxroot.solve(model, jaxroot.Stream(lambda: [(X, y + 1e6)]))
+    assert fit.ok
+    np.testing.assert_array_less(np.abs(fit.theta[1:] - lasso()[1:]) / errors, 0.2)
 
 
 def test_bounds_beside_a_year():

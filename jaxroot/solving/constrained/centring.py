@@ -37,11 +37,11 @@ class Centred(NamedTuple):
         X, *rest = table.leaves
         if not slopes.start or np.isfinite(limits).any() or not (shift := _far(X)).any():
             return cls(problem)
-        X = X.astype(shift.dtype) if scipy.sparse.issparse(X) else np.array(X, shift.dtype)
         if scipy.sparse.issparse(X):
+            X = X.astype(shift.dtype)
             X.data -= shift[X.indices]
         else:
-            X -= shift
+            X = np.asarray(X) - shift
         moved = Arrays(replace(table, leaves=[X, *rest]), setup.layout.dtype)
         return cls(replace(problem, source=moved), shift, slopes)
 
