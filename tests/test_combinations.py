@@ -39,7 +39,7 @@ def test_path_on_a_year():
     np.testing.assert_allclose(path.loss, near.loss, rtol=1e-5)
 
 
-@pytest.mark.parametrize("level", [0, 1e5])
+@pytest.mark.parametrize("level", [0, 1e5, 1e6])
 def test_streamed_lasso_on_a_year_is_near_or_refused(level):
     model, rows = models.least_squares(intercept=True, l1=0.01), [(X, y + level)]
     fit = jaxroot.solve(model, jaxroot.Stream(lambda: rows), throw=False)

@@ -55,9 +55,8 @@ def descend(
         is_settled = near.near_rounding and (is_stuck or stalls >= _PATIENCE)
         # Along a nearly flat way, G looks like rounding however far off the optimum is. Under a
         # penalty no later check would see that.
-        is_doubtful = (
-            region.l1.any() and near.residual > _OFF and not (near.within_tol or near.exact)
-        )
+        is_off = near.residual > _OFF and not near.within_tol
+        is_doubtful = region.l1.any() and (is_off or near.exact)
         if near.within_tol or is_settled or (near.at_rounding and not is_doubtful):
             if is_doubtful and (flat := _flat_way(B, dtype)) is not None:
                 return ending(Status.SINGULAR, near.residual, np.bincount(free, flat, len(start)))
