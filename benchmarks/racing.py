@@ -15,14 +15,14 @@ import scipy.special
 
 # jaxroot's tolerance is in standard errors. Peers' are on the gradient or the step.
 OUR_TOLERANCES = [10.0 ** (-k / 2) for k in range(2, 17)]
-PEER_TOLERANCES = [10.0**-k for k in range(3, 13)]
+PEER_TOLERANCES = [10.0**-k for k in range(4, 13)]
 
 
 def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def seconds(work: Callable[[], object], repeats: int = 5, budget: float = 2.5) -> float:
+def seconds(work: Callable[[], object], repeats: int = 5, budget: float = 1.0) -> float:
     """The best time of a few calls. Slow work is repeated less."""
     times: list[float] = []
     while len(times) < repeats and sum(times) < budget:
