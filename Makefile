@@ -12,7 +12,7 @@ demo: $(VENV)/.with-demo
 	$(RUN) examples/demo.py
 
 test: $(VENV)/.with-test
-	$(RUN) -m pytest -n auto --maxprocesses 8 --dist loadfile
+	$(RUN) -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.with-lint
 	$(RUN) -m ruff check .
