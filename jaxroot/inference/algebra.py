@@ -1,9 +1,18 @@
 """Covariance algebra that does not depend on units."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.floats import or_one
+
+
+class Factored(NamedTuple):
+    """A covariance W·inner·Wᵀ. Multiplied out, a badly conditioned one loses its digits."""
+
+    basis: Array  # W
+    inner: Array
 
 
 def transformed(matrix: Array, cov: Array, eps: float) -> PyTree:

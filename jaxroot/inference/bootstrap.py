@@ -13,7 +13,6 @@ from jaxroot.core.checks import check_choice, check_count, check_level, refuse_w
 from jaxroot.core.control import Driver, in_float64, on_device
 from jaxroot.core.shuffle import key_words
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.source import Rows
 from jaxroot.inference.refits import refitted
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
@@ -108,7 +107,7 @@ def bootstrap(
         draws: The number of replicates.
         refit: Whether to resample with replacement and solve again, many draws at a
             time. If not, each draw gives the influences standard normal multipliers: that solves
-            nothing, and works on a `Stream` or a mesh too.
+            nothing, and works on a `Stream` too.
         clusters: An id for each row, to draw whole clusters.
         key: A JAX key or a seed. The default is seed 0.
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
@@ -124,16 +123,13 @@ def bootstrap(
     setup, solved = set_up_at_root(H, data, theta, mesh)
     layout, key = setup.layout, key_words(key)
     refuse_wide(layout.size, layout.dtype, "`bootstrap`", _INSTEAD)
-    if refit and not isinstance(setup.problem.source, Rows):
-        raise ValueError("Refits need the data in memory on one device. `refit=False` does not.")
+    if refit and setup.problem.source.rows is None:
+        raise ValueError("Refits need the data in memory. `refit=False` does not.")
     groupings = read_clusters(clusters, setup, data, mesh)
     if len(groupings) > 1:
         raise ValueError("`bootstrap` draws clusters one way. For several, use `sandwich`.")
-    if refit:
-        setup.nuisance.check_moved("`refit=True`")
-    if refit or wild:
-        option = "`wild`" if wild else "`refit=True`"
-        setup.nuisance.check_leverage(option, [way.codes for way in groupings])
+    if wild:
+        setup.nuisance.check_leverage("`wild`", [way.codes for way in groupings])
     root = examine(setup)
     if Driver.for_inputs(root, solved, key, [g.codes for g in groupings]) is Driver.TRACED:
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
@@ -152,7 +148,7 @@ def bootstrap(
         law = wild_law(root, plain, groupings[0], found[0].sums, WEIGHTS[wild], draws, generator)
         draws, remarks = len(law.weights), remarks + law.remarks()
     if refit:
-        replicates = _in_theta(root, refitted(root, groupings, draws, generator))
+        replicates = refitted(setup, root, groupings, draws, generator)
     else:
         errors = law.weights @ law.influences if law else _multiplied(units, draws, generator)
         replicates = in_float64(root.reported) + _in_theta(root, errors)

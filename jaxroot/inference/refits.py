@@ -17,6 +17,7 @@ from jaxroot.data.memory import Arrays, table_of
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
+from jaxroot.equations.setup import Setup
 from jaxroot.inference.root import Root
 from jaxroot.inference.variances.clusters import Grouping
 from jaxroot.solving.full_batch.search import find_root
@@ -32,11 +33,13 @@ _FLATTER = 1e3
 
 
 def refitted(
-    root: Root, groupings: list[Grouping], draws: int, generator: np.random.Generator
+    setup: Setup, root: Root, groupings: list[Grouping], draws: int, generator: np.random.Generator
 ) -> Array:
     """The (draws, d) roots, with NaN where none was found."""
+    setup.nuisance.check_moved("`refit=True`")
+    setup.nuisance.check_leverage("`refit=True`", [way.codes for way in groupings])
     problem = root.problem
-    table = table_of(problem.source)  # type: ignore[arg-type]
+    (table,) = map(table_of, problem.source.parts())
     size = min(power_of_two(_HELD // (len(table) + 20 * problem.size**2)), _DRAWS)
     resamples, found = _resamples(table, groupings, size, generator), []
     for first in range(0, draws, size):
@@ -49,7 +52,7 @@ def refitted(
             outcome = find_root(replace(problem, source=source), root.theta, None, Limits())
             roots[draw] = outcome.theta if outcome.ok else np.nan
         found.append(roots)
-    return np.concatenate(found)[:draws]
+    return np.concatenate(found)[:draws] @ root.readout().T
 
 
 def _by_newton(root: Root, table: Table, counts: Array) -> Array:

@@ -12,7 +12,7 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.inference.algebra import least_eigenvalue, transformed
+from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed, without
 from jaxroot.inference.hypotheses import contrasts
 from jaxroot.inference.hypotheses.contrasts import WaldTest
 from jaxroot.inference.hypotheses.delta import derived_names, linearised
@@ -59,6 +59,7 @@ class Inference(Estimate):
     lags: int | None = static(None)
     remarks: tuple[str, ...] = static(())
     _own_law: Law | None = None  # where `df` does not say all
+    _factored: Factored | None = None  # where `cov` is too badly conditioned to compute with
 
     # Without this, Python would iterate by calling `__getitem__` with 0, 1, 2, …
     __iter__ = None
@@ -133,7 +134,7 @@ class Inference(Estimate):
         if restriction is not None:
             matrix, constant = self._restrictions(restriction, value)
             estimate, law = matrix @ estimate - constant, law.of(matrix)
-            cov = transformed(matrix, cov, epsilon(self.cov))
+            cov = self._cov_of(matrix)
         return contrasts.wald(estimate, cov, value, law, self.cov.dtype)
 
     def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Summary:
@@ -190,10 +191,7 @@ class Inference(Estimate):
 
     def _linearised(self, theta: PyTree, slopes: Array, names: Sequence[str]) -> "Inference":
         """The inference for a function of θ with this value and Jacobian."""
-        cov, law = (
-            transformed(slopes, in_float64(self.cov), epsilon(self.cov)),
-            self._law.of(slopes),
-        )
+        cov, law, own = self._cov_of(slopes), self._law.of(slopes), self._factored
         kept = ("n", "n_clusters", "residual", "correction", "lags", "remarks")
         return Inference(
             theta=theta,
@@ -201,8 +199,18 @@ class Inference(Estimate):
             names=names,
             df=xp.where(xp.isnan(cov.diagonal()), np.nan, law.df) if np.ndim(law.df) else law.df,
             _own_law=self._own_law and law,
+            _factored=own and own._replace(basis=slopes @ own.basis),
             **{name: getattr(self, name) for name in kept},
         )
+
+    def _cov_of(self, matrix: Array) -> Array:
+        """The covariance of matrix·θ."""
+        eps, cov = epsilon(self.cov), in_float64(self.cov)
+        if self._factored is None:
+            return transformed(matrix, cov, eps)
+        basis, inner = in_float64(self._factored)
+        unknown = xp.any((matrix != 0) & xp.isnan(cov.diagonal()), axis=1)
+        return without(transformed(matrix @ basis, inner, eps), unknown)
 
     def _shaped(self, flat: Array) -> PyTree:
         return self._layout.unflatten(flat.astype(self.cov.dtype))

@@ -53,6 +53,7 @@ class Root(NamedTuple):
     residual: Array = None
     ok: Array = True  # only ever false when traced: otherwise a failure raises
     beyond: Array = np.inf  # the fewest rows on one side of a jump
+    wide_bread: Array = None  # on a wide problem, −contrasts·A⁻¹
 
     @classmethod
     def at(cls, problem: Problem, theta: Array) -> "Root":
@@ -100,6 +101,12 @@ class Root(NamedTuple):
         """Plain standard errors, on the host."""
         variances = np.sum(self.bread @ self.means.scatter * self.bread, axis=1)
         return np.sqrt(np.abs(variances) / self.means.n)
+
+    def readout(self, chosen: Array = None) -> Array:
+        """The matrix that takes φ to θ, or to the combinations chosen·θ."""
+        if self.basis is None:
+            return np.eye(self.theta.size) if chosen is None else chosen
+        return self.basis if chosen is None else chosen @ self.basis
 
     def judged(self) -> "Root":
         # The rows that lie on a jump keep G from zero at the root. Smoothing spreads them out.

@@ -1,4 +1,4 @@
-"""The covariance of a root: A⁻¹ΣA⁻ᵀ/n and its corrections."""
+"""The public entry point for standard errors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +13,16 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import least_eigenvalue, transformed
+from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
+from jaxroot.inference.covariance import SMALL_SAMPLE, Dependence, covariance
 from jaxroot.inference.hypotheses import contrasts as combinations
 from jaxroot.inference.hypotheses.naming import positions
-from jaxroot.inference.likelihood import checked_likelihood, model_based
+from jaxroot.inference.likelihood import checked_likelihood
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.variances.clusters import read_clusters
 from jaxroot.inference.variances.lags import check_lags, read_lags
 from jaxroot.inference.variances.leverage import POWERS
-from jaxroot.inference.variances.rowwise import SMALL_SAMPLE, Variance, blind_at, by_rows
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
 
 CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "CR2", "CR3", "model")
@@ -81,68 +81,47 @@ def sandwich(
     dtype, eps = setup.layout.dtype, epsilon(setup.theta)
     chosen, names = _chosen(setup, parameters, contrasts, correction)
     groupings = read_clusters(clusters, setup, data, mesh)
-    likelihood = checked_likelihood(setup) if correction == "model" else None
-    nuisance, ways = setup.nuisance, [way.codes for way in groupings if len(way.ids) == 1]
+    if correction == "model":
+        checked_likelihood(setup)
+    adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
+    dependence = Dependence(groupings, adjust=adjust)
     if correction in POWERS:
-        nuisance.check_leverage(f'correction="{correction}"', ways)
+        setup.nuisance.check_leverage(f'correction="{correction}"', dependence.ways)
 
-    wide = setup.problem.diagonal
-    root, bread = examine_wide(setup, chosen) if wide else (examine(setup), None)
-    n, spare = root.means.n, root.means.n - setup.layout.size - nuisance.count(ways)
-    timing = read_lags(lags, time, groups, setup, data, mesh, n)
-    uses_spare = bool(likelihood.dispersion) if likelihood else correction != "HC0"
-    if uses_spare and surely(spare <= 0):
-        raise ValueError(
-            f"correction={correction!r} needs more observations than parameters, but there are "
-            f"{n:,.12g} and {setup.layout.size:,}."
-        )
+    root = examine_wide(setup, chosen) if setup.problem.diagonal else examine(setup)
+    timing = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
+    found = covariance(setup, root, dependence._replace(lags=timing), correction, chosen)
 
-    if likelihood:
-        variance = Variance(model_based(setup, root, likelihood))
-    elif wide or groupings or timing or correction in POWERS:
-        adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-        alike = adjust and len(ways) > 1 and nuisance.by_fewest_clusters
-        variance = by_rows(root, bread, chosen, correction, groupings, timing, adjust and not alike)
-        if alike:
-            variance = variance._replace(cov=variance.cov / (1 - 1 / min(variance.counts)))
-    else:
-        cov = transformed(root.jacobian.inverse, root.means.scatter / n, eps)
-        variance = Variance(cov, blind_at(root, chosen=chosen))
-    cov, blind, counts, law = variance
-    if correction == "HC1":
-        cov = cov * (n - bool(groupings)) / spare
-
-    ok = root.ok & solved & (spare > 0 if uses_spare else True)
-    if wide:
-        ok &= is_near_in_contrasts(setup, root, bread, cov)
-    else:
-        cov = cov if root.basis is None else transformed(root.basis, cov, eps)
-        cov = cov if chosen is None else transformed(chosen, cov, eps)
-    if len(counts) > 1:
+    cov, blind, ok, factored = found.matrix, found.blind, root.ok & solved, None
+    if setup.problem.diagonal:
+        ok &= is_near_in_contrasts(setup, root, cov)
+    elif root.basis is not None or chosen is not None:
+        readout = root.readout(chosen)
+        cov = transformed(readout, cov, eps)
+        if root.basis is not None and len(found.clusters) < 2:
+            factored = Factored(readout, found.matrix)
+    if len(found.clusters) > 1:
         cov = _repaired(cov) if repair else _checked(blind.hide(cov), names)
 
     estimate = (
         root.reported if chosen is None else on_device(chosen @ in_float64(root.reported), dtype)
     )
-    df = xp.min(xp.array(counts)) - 1 if counts else spare if uses_spare else None
-    df = timing.df if timing and timing.df else df
-    if law:
-        df = np.where(blind.touched, np.nan, law.df)
     return Inference(
         theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
         cov=on_device(xp.where(ok, blind.hide((cov + cov.T) / 2), np.nan), dtype),
-        n=n,
-        df=df if df is None else 1.0 * df,
-        n_clusters=counts,
+        n=root.means.n,
+        df=found.df,
+        n_clusters=found.clusters,
         residual=root.distance,
-        remarks=nuisance.remarks
+        remarks=setup.nuisance.remarks
         + _remarks(root)
         + (timing.remarks if timing else ())
         + blind.remarks(names),
         names=names,
-        correction=_described(correction, cluster_adjust, repair and len(counts) > 1),
+        correction=_described(correction, cluster_adjust, repair and len(found.clusters) > 1),
         lags=timing.count if timing else None,
-        _own_law=law,
+        _own_law=found.law,
+        _factored=factored,
     )
 
 

@@ -20,7 +20,7 @@ from jaxroot.solving.roots import errors
 _FARTHEST = 4.0  # standard errors from the root, for any one contrast
 
 
-def examine_wide(setup: Setup, contrasts: Array) -> tuple[Root, Array]:
+def examine_wide(setup: Setup, contrasts: Array) -> Root:
     """The root, with only the diagonals of A and Σ, and −contrasts·A⁻¹."""
     problem, theta = setup.problem, setup.theta
     root = Root.at(problem, theta)
@@ -46,12 +46,13 @@ def examine_wide(setup: Setup, contrasts: Array) -> tuple[Root, Array]:
         row, converged = root.smooth.invert(theta, target, units, transposed=True)
         ok &= insist(converged, refusal)
         rows.append(-in_float64(row))
-    return supported(root._replace(ok=ok)), xp.stack(rows[-len(contrasts) :])
+    return supported(root._replace(ok=ok, wide_bread=xp.stack(rows[-len(contrasts) :])))
 
 
-def is_near_in_contrasts(setup: Setup, root: Root, bread: Array, cov: Array) -> Array:
+def is_near_in_contrasts(setup: Setup, root: Root, cov: Array) -> Array:
     """A mean over a million equations says little of a few parameters, so look at those too."""
-    value, moved = root.means.value, xp.abs(root.means.jacobian * root.theta)
+    bread, value = root.wide_bread, root.means.value
+    moved = xp.abs(root.means.jacobian * root.theta)
     rounding = epsilon(root.theta) ** 0.5 * xp.abs(bread) @ moved
     gap = xp.abs(bread @ value) / or_one(xp.sqrt(xp.abs(xp.diagonal(cov))) + rounding)
     return insist(

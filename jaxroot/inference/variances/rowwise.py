@@ -1,17 +1,15 @@
-"""A root's variance from its rows' influences, with whichever corrections were asked for."""
+"""The rows' influences on a root, and their leverage."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import Driver, in_float64, known, on_device, possibly
+from jaxroot.core.control import in_float64, on_device, possibly
 from jaxroot.core.floats import epsilon
-from jaxroot.inference.hypotheses.laws import Law
 from jaxroot.inference.root import Root
-from jaxroot.inference.rows import Influence, check_order, total_weight
+from jaxroot.inference.rows import Influence, total_weight
 from jaxroot.inference.variances import dependence
 from jaxroot.inference.variances.blind import (
     NEARLY,
@@ -22,54 +20,8 @@ from jaxroot.inference.variances.blind import (
     scales,
 )
 from jaxroot.inference.variances.clusters import Grouping
-from jaxroot.inference.variances.dominant import blind_contrasts
-from jaxroot.inference.variances.lags import Lags
 from jaxroot.inference.variances.leverage import POWERS, Leverage
-from jaxroot.inference.variances.satterthwaite import Tally
-from jaxroot.inference.variances.shares import refuse_many
 from jaxroot.solving.roots import margin
-
-SMALL_SAMPLE = "CR2", "CR3"
-
-
-class Variance(NamedTuple):
-    cov: Array
-    blind: Blind = Blind()
-    counts: tuple[Array, ...] = ()  # of the clusters in each way
-    law: Law | None = None  # if it is no plain t
-
-
-def by_rows(
-    root: Root,
-    bread: Array,
-    chosen: Array,
-    correction: str,
-    groupings: list[Grouping],
-    timing: Lags | None,
-    adjust: bool,
-) -> Variance:
-    source, influence, found = root.problem.source, influence_at(root, bread), []
-    tally = _tally(root, chosen, correction, groupings) if correction in SMALL_SAMPLE else None
-    if groupings:
-        check_order(source, influence, "`clusters`")
-    # A period of a panel can have leverage 1 just as a cluster can.
-    if units := [timing.cells] if timing and timing.cells else groupings:
-        found = dependence.cluster_sums(source, influence, units, apart=correction in POWERS)
-    if root.problem.diagonal:
-        blind = blind_contrasts(root, bread, units)
-    else:
-        blind = blind_at(root, zip(units, found, strict=True), chosen, POWERS.get(correction) == 1)
-    leverage = leverage_at(root, influence, correction, blind.found)
-    if not groupings:
-        variance = timing.variance if timing else dependence.of_rows
-        return Variance(variance(source, leverage or influence), blind)
-    if leverage:
-        for i, way in enumerate(groupings):
-            adjustments = leverage.adjustments(source, way.codes, way.size)
-            watched = map(tally, adjustments) if tally else adjustments
-            found[i] = dependence.corrected(found[i], way, watched)
-    cov, counts = dependence.of_clusters(groupings, found, adjust)
-    return Variance(cov, blind, counts, tally.law(groupings[0]) if tally else None)
 
 
 def influence_at(root: Root, bread: Array = None) -> Influence:
@@ -131,16 +83,3 @@ def blind_at(
     typical = np.trace(root.check.cov / np.outer(units, units)) / len(units)
     faint = variances < NEARLY**2 * typical * np.sum((readout * units) ** 2, axis=1)
     return blind._replace(touched=blind.touched | faint)
-
-
-def _tally(root: Root, chosen: Array, correction: str, groupings: list[Grouping]) -> Tally:
-    what = f'correction="{correction}"'
-    instead = f'"HC{correction[-1]}" gives the same covariance, with t(G − 1).'
-    if len(groupings) > 1:
-        raise ValueError(f"{what} takes one way of clustering. {instead}")
-    if root.problem.driver is Driver.TRACED or known(groupings[0].codes) is None:
-        raise TypeError(f"{what} cannot run under jit, vmap or grad. {instead}")
-    readout = np.eye(root.theta.size) if root.basis is None else root.basis
-    readout = readout if chosen is None else chosen @ readout
-    refuse_many(what, groupings[0].size, readout.size, f"Ask for fewer `parameters=`. Or {instead}")
-    return Tally(root, readout)
