@@ -79,7 +79,7 @@ def test_against_r(correction, stderr, df, pvalue):
 
 def test_contrasts_streams_and_several_passes(monkeypatch):
     expected = sandwich(linear_H, (X, Y), THETA, correction="CR2", clusters=IDS)
-    monkeypatch.setattr("jaxroot.inference.variances.shares._HELD", 5 * 16)
+    monkeypatch.setattr("jaxroot.inference.shares._HELD", 5 * 16)
     halves = Stream(lambda: zip(np.split(X, 2), np.split(Y, 2), strict=True))
     found = sandwich(linear_H, halves, THETA, correction="CR2", clusters=IDS, contrasts=C)
     assert found.wald().pvalue == pytest.approx(expected.wald(C).pvalue)
@@ -154,8 +154,6 @@ def test_refusals():
         errors()
     with pytest.raises(ValueError, match="one way"):
         errors(clusters=(IDS, np.arange(200) % 9))
-    with pytest.raises(TypeError, match=r"under jit.*HC2"):
-        jax.eval_shape(lambda y: errors(y, clusters=IDS), Y)
     with pytest.raises(ValueError, match="needs `clusters`"):
         bootstrap(linear_H, (X, Y), THETA, wild="webb")
     with pytest.raises(ValueError, match="no `band`"):

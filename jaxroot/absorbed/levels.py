@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array
 from jaxroot.data.tables.frames import column_names, column_values
-from jaxroot.inference.variances.clusters import numbered
+from jaxroot.inference.clusters import numbered
 
 
 @dataclass(frozen=True)

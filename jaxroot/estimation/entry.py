@@ -23,7 +23,7 @@ from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.result import Estimate
 from jaxroot.estimation.sample import Sample
-from jaxroot.inference.hypotheses.naming import positions
+from jaxroot.inference.naming import positions
 from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import check_options, sandwich
 from jaxroot.methods.base import Method

@@ -16,9 +16,9 @@ from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.means import MEANS, Function
 from jaxroot.estimation.saving import storage
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
+from jaxroot.inference.contrasts import WaldTest
 from jaxroot.inference.gmm.estimate import GMM
-from jaxroot.inference.hypotheses.contrasts import WaldTest
-from jaxroot.inference.hypotheses.distributions import critical_value
+from jaxroot.inference.reference import critical_value
 from jaxroot.inference.result import Inference
 from jaxroot.solving.solution import Solution
 
@@ -221,7 +221,7 @@ class Estimate(Inference):
 
     def _bands(self, level: float) -> outputs.Bands:
         cov = in_float64(self._whole("An interval").cov)
-        critical = float(critical_value(level, self._law.least_df()))
+        critical = float(critical_value(level, self._reference.least_df()))
         return outputs.Bands(cov, critical, self.correction != "model", self.lags is not None)
 
     def _title(self) -> str:

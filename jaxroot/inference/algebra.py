@@ -1,11 +1,15 @@
 """Covariance algebra that does not depend on units."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.floats import or_one
+from jaxroot.core.control import is_traced, repeat, when
+from jaxroot.core.floats import epsilon, or_one
+
+_HALVINGS = 24  # enough for the root of a matrix whose eigenvalues are 10¹² apart
 
 
 class Factored(NamedTuple):
@@ -44,3 +48,54 @@ def correlations(cov: Array) -> tuple[PyTree, PyTree]:
 def least_eigenvalue(cov: Array) -> PyTree:
     """Of the correlations, so that units do not matter."""
     return xp.linalg.eigvalsh(xp.nan_to_num(correlations(cov)[0]))[0]
+
+
+def inverses(stack: Array) -> Array:
+    """The inverse of each matrix in a stack. One that is singular gives NaN or infinity."""
+    if stack.shape[-1] == 1:
+        return 1 / stack
+    if not is_traced(stack):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.linalg.inv(stack)
+    # Gauss–Jordan, since several batched LAPACK calls in one CPU program can deadlock.
+    size = stack.shape[-1]
+    places = np.arange(size)
+
+    def eliminate(j: Array, both: Array) -> Array:
+        best = xp.argmax(xp.where(places >= j, xp.abs(both[:, :, j]), -1), axis=1)[:, None, None]
+        pivot = xp.take_along_axis(both, best, axis=1)
+        both = xp.where(places[:, None] == best, both[:, j, None], both)
+        pivot = pivot / pivot[:, :, j, None]
+        return xp.where(places[:, None] == j, pivot, both - both[:, :, j, None] * pivot)
+
+    identity = xp.zeros_like(stack) + np.eye(size, dtype=stack.dtype)
+    return repeat(size, eliminate, xp.concatenate([stack, identity], axis=2))[:, :, size:]
+
+
+def square_roots(stack: Array) -> tuple[Array, Array]:
+    """The principal root of each matrix in a stack, and whether it has one.
+
+    This is the product form of Denman and Beavers' iteration, which needs no symmetry.
+    """
+    if stack.shape[-1] == 1:
+        return xp.sqrt(xp.abs(stack)), stack[:, 0, 0] > 0
+    identity = np.eye(stack.shape[-1], dtype=stack.dtype)
+
+    def is_far(product: Array) -> Array:
+        return xp.abs(product - identity).max(axis=(1, 2)) > epsilon(stack) ** 0.75
+
+    def halve(product: Array, root: Array) -> tuple[Array, Array]:
+        inverse = inverses(product)
+        return identity / 2 + (product + inverse) / 4, root @ (identity + inverse) / 2
+
+    def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return when(is_far(state[0]).any(), lambda: halve(*state), state)
+
+    # A fixed number of turns, most of them idle, can be differentiated in reverse.
+    product, root = repeat(_HALVINGS, step, (stack, stack))
+    return root, ~is_far(product) & xp.isfinite(root).all(axis=(1, 2))
+
+
+def times(stack: Array, matrix: Array) -> Array:
+    """stack @ matrix as one product, where NumPy would make one for each matrix of the stack."""
+    return (stack.reshape(-1, stack.shape[2]) @ matrix).reshape(*stack.shape[:2], matrix.shape[1])

@@ -1,6 +1,7 @@
 """Influence values, and the bootstraps: by random multiples of those, or by solving again."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +11,18 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
-from jaxroot.core.control import Driver, in_float64, on_device
+from jaxroot.core.control import Driver, in_float64, insist, on_device
 from jaxroot.core.shuffle import key_words
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.inference.clusters import read_clusters
+from jaxroot.inference.covariance import corrected_rows, covariance, leverage_at, spent
+from jaxroot.inference.dependence import Dependence
+from jaxroot.inference.influence import Influence, Influences, influence_blocks
+from jaxroot.inference.leverage import POWERS, Leverage
 from jaxroot.inference.refits import refitted
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
-from jaxroot.inference.rows import check_order
-from jaxroot.inference.variances.clusters import read_clusters
-from jaxroot.inference.variances.dependence import checked_blocks, cluster_sums
-from jaxroot.inference.variances.rowwise import blind_at, influence_at, leverage_at
-from jaxroot.inference.variances.wild import WEIGHTS, wild_law
+from jaxroot.inference.wild import WEIGHTS, wild_reference
 
 _HELD = 2**22  # numbers for the draws that are worked on at once
 _INSTEAD = "`sandwich` with `parameters=` needs none."
@@ -78,8 +80,10 @@ def influence(
     if correction != "HC0":
         setup.nuisance.check_leverage(f'correction="{correction}"', ())
     root = examine(setup)
-    plain = influence_at(root)
-    blocks = checked_blocks(root.problem.source, leverage_at(root, plain, correction) or plain)
+    if power := POWERS.get(correction):
+        blocks = _jackknifed(leverage_at(setup, root, None, 1), power)
+    else:
+        blocks = _plain_rows(root)
     parts = [_in_theta(root, block.values) * root.means.n for block in blocks]
     values = xp.where(root.ok & solved, xp.concatenate(parts), np.nan)
     return setup.layout.unflatten(values.astype(setup.layout.dtype))
@@ -135,23 +139,25 @@ def bootstrap(
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
     generator = np.random.default_rng(key.ravel())
-    source, plain, found = root.problem.source, influence_at(root), []
-    counts: tuple[Array, ...] = ()
-    units: Array = (b.values * np.sqrt(b.count)[:, None] for b in checked_blocks(source, plain))
-    if groupings:
-        check_order(source, plain, "`clusters`")
-        found = cluster_sums(source, plain, groupings, apart=True)
-        counts, units = (found[0].count,), [found[0].sums]
-    blind = blind_at(root, zip(groupings, found, strict=True))
-    law, remarks = None, setup.nuisance.remarks + blind.remarks(setup.names)
+    dependence, reference = Dependence(groupings), None
+    found = covariance(setup, root, dependence, "HC0", apart=True)
+    counts, lone = dependence.counts(found.sums), found.leverage_one
+    remarks = setup.nuisance.remarks + lone.remarks(setup.names)
     if wild:
-        law = wild_law(root, plain, groupings[0], found[0].sums, WEIGHTS[wild], draws, generator)
-        draws, remarks = len(law.weights), remarks + law.remarks()
+        given = leverage_at(setup, root, groupings[0]), groupings[0], found.sums[0].sums
+        reference = wild_reference(root, *given, WEIGHTS[wild], draws, generator)
+        draws, remarks = len(reference.weights), remarks + reference.remarks()
     if refit:
-        replicates = refitted(setup, root, groupings, draws, generator)
+        errors = refitted(setup, root, groupings, draws, generator) - in_float64(root.reported)
+    elif reference:
+        errors = _in_theta(root, reference.weights @ reference.influences)
     else:
-        errors = law.weights @ law.influences if law else _multiplied(units, draws, generator)
-        replicates = in_float64(root.reported) + _in_theta(root, errors)
+        rows = (block.values * np.sqrt(block.count)[:, None] for block in _plain_rows(root))
+        units = [found.sums[0].sums] if groupings else rows
+        errors = _in_theta(root, _multiplied(units, draws, generator))
+    # No draw fits the absorbed effects again, so their part of the noise is put back.
+    factor = 1 if reference else spent(setup, root, dependence, 0)
+    replicates = in_float64(root.reported) + errors * factor**0.5
 
     good = replicates[np.isfinite(replicates).all(axis=1)]
     if len(good) < max(2, draws / 2):
@@ -161,11 +167,11 @@ def bootstrap(
     if failed := draws - len(good):
         warnings.warn(_failures(failed, draws), stacklevel=4)
     # The wild statistics are studentised by the variance that the replicates would settle on.
-    cov = _in_theta(root, _in_theta(root, found[0].squares).T) if law else np.cov(good.T)
+    cov = _in_theta(root, _in_theta(root, found.sums[0].squares).T) if wild else np.cov(good.T)
     kind = f"wild {wild.capitalize()} " if wild else "" if refit else "multiplier "
     return Bootstrap(
         theta=layout.unflatten(root.reported),
-        cov=on_device(blind.hide(np.atleast_2d(cov)), layout.dtype),
+        cov=on_device(lone.hide(np.atleast_2d(cov)), layout.dtype),
         n=root.means.n,
         df=np.float64(counts[0] - 1) if counts else None,
         n_clusters=counts,
@@ -173,9 +179,26 @@ def bootstrap(
         names=setup.names,
         remarks=remarks,
         correction=f"{kind}bootstrap",
-        _own_law=law,
+        _own_reference=reference,
         replicates=layout.unflatten(replicates.astype(layout.dtype)),
         failed=failed,
+    )
+
+
+def _plain_rows(root: Root) -> Iterator[Influences]:
+    return (block for _, block in influence_blocks(root.problem.source, Influence.at(root)))
+
+
+def _jackknifed(leverage: Leverage, power: float) -> Iterator[Influences]:
+    for block, lone in corrected_rows(leverage, power):
+        exists = insist(~lone.found, lambda lone=lone: _no_jackknife(lone.culprit))  # type: ignore[misc]
+        yield block._replace(values=xp.where(exists, block.values, np.nan))
+
+
+def _no_jackknife(row: str) -> ValueError:
+    return ValueError(
+        f"{row} has leverage 1: it alone determines some combination of the parameters, so there "
+        'is no fit without it. Drop it with the parameter that fits it, or use correction="HC0".'
     )
 
 

@@ -1,130 +1,224 @@
 """The covariance of a root: A⁻¹ΣA⁻ᵀ/n, with Σ as the dependence between the rows requires."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import Driver, known, surely
+from jaxroot.core.control import insist, possibly
 from jaxroot.core.floats import epsilon
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import transformed
-from jaxroot.inference.hypotheses.laws import Law
+from jaxroot.inference.clusters import Grouping
+from jaxroot.inference.corrected import ECONOMICAL, EXHAUSTIVE, corrected
+from jaxroot.inference.dependence import ClusterSums, Dependence
+from jaxroot.inference.influence import Influence, Influences
+from jaxroot.inference.lags import Lags
+from jaxroot.inference.leverage import NEARLY, POWERS, Leverage
+from jaxroot.inference.leverage_one import LeverageOne, is_suspect, joined, search
 from jaxroot.inference.likelihood import checked_likelihood, model_based
+from jaxroot.inference.reference import Reference
 from jaxroot.inference.root import Root
-from jaxroot.inference.rows import check_order
-from jaxroot.inference.variances import dependence as sums
-from jaxroot.inference.variances.blind import Blind
-from jaxroot.inference.variances.clusters import Grouping
-from jaxroot.inference.variances.dominant import blind_contrasts
-from jaxroot.inference.variances.lags import Lags
-from jaxroot.inference.variances.leverage import POWERS
-from jaxroot.inference.variances.rowwise import blind_at, influence_at, leverage_at
-from jaxroot.inference.variances.satterthwaite import Tally
-from jaxroot.inference.variances.shares import refuse_many
+from jaxroot.inference.shares import Jacobians
+from jaxroot.inference.wide import leverage_one_in_contrasts
+from jaxroot.solving.roots import margin
 
-SMALL_SAMPLE = "CR2", "CR3"
-
-
-class Dependence(NamedTuple):
-    """Which rows may share noise. By default none do."""
-
-    groupings: Sequence[Grouping] = ()
-    lags: Lags | None = None
-    adjust: bool = False  # whether G clusters get the factor G/(G − 1)
-
-    @property
-    def ways(self) -> list[Array]:
-        """Each row's cluster, for each way of clustering."""
-        return [way.codes for way in self.groupings if len(way.ids) == 1]
+WITH_OWN_DF = "auto", "CR2", "CR3"
 
 
 class Covariance(NamedTuple):
     """In the root's basis; on a wide problem, of the contrasts that its bread is for."""
 
     matrix: Array
-    blind: Blind = Blind()
-    clusters: tuple[Array, ...] = ()  # how many there are in each way
-    law: Law | None = None  # if it is no plain t
+    correction: str  # the one that was used
     df: Array = None
+    leverage_one: LeverageOne = LeverageOne()
+    sums: list[ClusterSums] = []  # noqa: RUF012
+    reference: Reference | None = None  # if it is no plain t
 
 
 def covariance(
-    setup: Setup, root: Root, dependence: Dependence, correction: str, chosen: Array = None
+    setup: Setup,
+    root: Root,
+    dependence: Dependence,
+    correction: str,
+    chosen: Array = None,
+    apart: bool = False,
 ) -> Covariance:
-    """`chosen` holds the combinations of θ that will be reported, if not θ itself."""
-    n, lags = root.means.n, dependence.lags
-    spare = n - root.theta.size - setup.nuisance.count(dependence.ways)
-    likelihood = checked_likelihood(setup) if correction == "model" else None
-    uses_spare = bool(likelihood.dispersion) if likelihood else correction != "HC0"
-    if uses_spare and surely(spare <= 0):
-        raise ValueError(
-            f"correction={correction!r} needs more observations than parameters, but there are "
-            f"{n:,.12g} and {root.theta.size:,}."
-        )
+    """`chosen` holds the combinations of θ that will be reported, if not θ itself.
 
-    if likelihood:
-        found = Covariance(model_based(setup, root, likelihood))
-    elif root.problem.diagonal or dependence.groupings or lags or correction in POWERS:
-        found = _from_influences(setup, root, dependence, correction, chosen)
+    Clusters of one row have no place in the result's `sums`, unless they are kept `apart`.
+    """
+    n, effects = root.means.n, setup.nuisance.count([way.codes for way in dependence.ways])
+    spare = n - root.theta.size - effects
+    dependence = dependence._replace(by_fewest=setup.nuisance.by_fewest_clusters)
+    if correction == "model":
+        likelihood = checked_likelihood(setup)
+        df = _checked_spare(root, spare, correction) if likelihood.dispersion else None
+        return Covariance(model_based(setup, root, likelihood) * _unless_nan(df), correction, df)
+
+    df = None if correction == "HC0" else _checked_spare(root, spare, correction)
+    has_leverage = not (root.problem.diagonal or root.jumps or dependence.lags)
+    if correction in POWERS or (correction == "auto" and has_leverage):
+        found = _with_leverage(setup, root, dependence, correction, chosen)
     else:
-        found = Covariance(_sandwich(root), blind_at(root, chosen=chosen))
+        found = _plain(setup, root, dependence, correction, chosen, apart)
+        factor = spent(setup, root, dependence, root.theta.size * (correction != "HC0"))
+        found = found._replace(matrix=found.matrix * factor)
 
-    factor = (n - bool(dependence.groupings)) / spare if correction == "HC1" else 1
-    factor = xp.where(spare > 0, factor, np.nan) if uses_spare else factor
-    df = xp.min(xp.array(found.clusters)) - 1 if found.clusters else spare if uses_spare else None
-    df = lags.df if lags and lags.df else df
-    if found.law:
-        df = np.where(found.blind.touched, np.nan, found.law.df)
-    return found._replace(matrix=found.matrix * factor, df=df if df is None else 1.0 * df)
-
-
-def _sandwich(root: Root) -> Array:
-    """A⁻¹ΣA⁻ᵀ/n."""
-    bread, meat = root.jacobian.inverse, root.means.scatter
-    return transformed(bread, meat / root.means.n, epsilon(root.theta))
+    if found.df is not None:
+        found = found._replace(df=xp.where(found.leverage_one.touched, np.nan, found.df))
+    elif counts := dependence.counts(found.sums):
+        found = found._replace(df=xp.min(xp.array(counts)) - 1.0)
+    elif lags := dependence.lags:
+        found = _with_lags(found._replace(df=lags.df or df), n, lags, correction)
+    else:
+        found = found._replace(df=df)
+    return found._replace(matrix=found.matrix * _unless_nan(df))
 
 
-def _from_influences(
+def spent(setup: Setup, root: Root, dependence: Dependence, parameters: int) -> Array:
+    """The factor for the degrees of freedom that so many `parameters` and any effects use up."""
+    n, ways = root.means.n, [way.codes for way in dependence.ways]
+    used = parameters + setup.nuisance.count(ways)
+    return (n - bool(ways)) / (n - used) if used else 1
+
+
+def leverage_at(setup: Setup, root: Root, way: Grouping | None, power: float = 0) -> Leverage:
+    """A penalty holds leverages below 1, but if it is slight only a jackknife sees the noise."""
+    problem = root.problem
+    rows = Jacobians.of(problem.source, problem.equation, root.smooth.equation, root.theta)
+    leverage = Leverage.of(rows, Influence.at(root), root.jacobian, root.check.cov)
+    is_rough = problem.structure.unique and power < 1
+    return leverage._replace(margin=NEARLY) if is_rough else leverage
+
+
+def corrected_rows(leverage: Leverage, power: float) -> Iterator[tuple[Influences, LeverageOne]]:
+    """All the rows in order, and which of them have leverage 1."""
+    size = leverage.rows.theta.size
+    for units in leverage.of_units(None):
+        (values,) = units.corrected(power, units.influence[:, None])
+        lone = LeverageOne.among(units, leverage, np.eye(size, len(leverage.bread)), None)
+        yield Influences(values[:, 0, :size], units.copies, units.copies), lone
+
+
+def _plain(
+    setup: Setup, root: Root, dependence: Dependence, correction: str, chosen: Array, apart: bool
+) -> Covariance:
+    """The variance of Σψ, where ψ = −A⁻¹H/n is a row's influence."""
+    problem, means, sums = root.problem, root.means, []
+    if problem.diagonal or dependence.groupings or dependence.lags:
+        dependence = dependence._replace(adjust=dependence.adjust or correction == "auto")
+        influence = Influence.at(root)
+        sums = dependence.sums(problem.source, influence, apart)
+        matrix = dependence.variance(problem.source, influence, sums)
+    else:
+        matrix = transformed(root.jacobian.inverse, means.scatter / means.n, epsilon(root.theta))
+    lone = _leverage_one(setup, root, dependence, sums, chosen)
+    return Covariance(matrix, "HC0" if correction == "HC0" else "HC1", None, lone, sums)
+
+
+def _with_leverage(
     setup: Setup, root: Root, dependence: Dependence, correction: str, chosen: Array
 ) -> Covariance:
-    """The variance of Σψ, where ψ = −A⁻¹H/n is a row's influence, corrected for its leverage."""
-    groupings, lags = list(dependence.groupings), dependence.lags
-    source, influence, found = root.problem.source, influence_at(root, root.wide_bread), []
-    tally = _tally(root, chosen, correction, groupings) if correction in SMALL_SAMPLE else None
-    if groupings:
-        check_order(source, influence, "`clusters`")
-    # A period of a panel can have leverage 1 just as a cluster can.
-    if units := [lags.cells] if lags and lags.cells else groupings:
-        found = sums.cluster_sums(source, influence, units, apart=correction in POWERS)
+    source, power = root.problem.source, POWERS.get(correction, 0.5)
+    sums = []
+    if dependence.groupings or dependence.lags:
+        sums = dependence.sums(source, Influence.at(root), apart=True)
+    if dependence.lags:
+        rows = corrected_rows(leverage_at(setup, root, None, power), power)
+        matrix = dependence.along_rows(block for block, _ in rows)
+        lone = _leverage_one(setup, root, dependence, sums, chosen, power)
+        return Covariance(matrix, correction, None, lone, sums)
+
+    effort = ECONOMICAL if correction == "auto" else EXHAUSTIVE
+    effort = effort if correction in WITH_OWN_DF else effort._replace(units=1)
+    readout, terms = root.readout(chosen), []
+    for way, own in zip(dependence.groupings, sums, strict=True) if sums else [(None, None)]:
+        leverage = leverage_at(setup, root, way, power)
+        terms.append(corrected(root, leverage, way, own, readout, power, effort))
+        if not way or len(way.ids) == 1:
+            lone = _in_theta(terms[-1].leverage_one, root, leverage, readout)
+            terms[-1] = terms[-1]._replace(leverage_one=lone)
+    singles, squares = terms[: len(dependence.ways) or 1], [term.squares for term in terms]
+    matrix = dependence.across_ways(squares, sums) if sums else squares[0]
+    lone = joined(term.leverage_one for term in singles)
+    if correction not in WITH_OWN_DF:
+        return Covariance(matrix, correction, None, lone, sums)
+    if not sums and terms[0].is_average:
+        return Covariance(matrix, "HC1", None, lone)
+    df = xp.min(xp.stack([term.reference.df for term in singles]), axis=0)
+    name = correction if correction != "auto" else "CR2" if sums else "HC2"
+    return Covariance(matrix, name, df, lone, sums, None if terms[1:] else terms[0].reference)
+
+
+def _leverage_one(
+    setup: Setup,
+    root: Root,
+    dependence: Dependence,
+    sums: list[ClusterSums],
+    chosen: Array,
+    power: float = 0,
+) -> LeverageOne:
+    """Which entries of θ, or of chosen·θ, rest on a single row, cluster or period."""
+    ways = [way for way in dependence.cells if len(way.ids) == 1]
     if root.problem.diagonal:
-        blind = blind_contrasts(root, root.wide_bread, units)
-    else:
-        blind = blind_at(root, zip(units, found, strict=True), chosen, POWERS.get(correction) == 1)
+        return leverage_one_in_contrasts(root, ways)
+    means, inverse, eps = root.means, root.jacobian.inverse, epsilon(root.theta)
+    rounding, readout = margin(root.check), root.readout(chosen)
+    suspects: list[tuple[Grouping | None, Array]] = [
+        (way, is_suspect(own.squares, inverse @ means.value, xp.abs(inverse) @ rounding, eps))
+        for way, own in zip(ways, sums, strict=False)
+    ]
+    if not suspects:
+        # With no rows to spare the fit is exact, which has a remark of its own.
+        suspect = is_suspect(means.scatter / means.n, means.value, rounding, eps)
+        suspects = [(None, suspect & (means.n > root.theta.size))]
+    findings = []
+    for way, suspect in suspects:
+        # A penalty leaves residuals, which clear nothing.
+        suspect = suspect | (root.problem.structure.unique and power < 1)
+        if possibly(suspect):
+            leverage = leverage_at(setup, root, way, power)
+            findings.append(
+                _in_theta(search(leverage, way, suspect, readout), root, leverage, readout)
+            )
+    return joined([LeverageOne(), *findings])
 
-    leverage = leverage_at(root, influence, correction, blind.found)
-    if not groupings:
-        variance = lags.variance if lags else sums.of_rows
-        return Covariance(variance(source, leverage or influence), blind)
-    if leverage:
-        for i, way in enumerate(groupings):
-            adjustments = leverage.adjustments(source, way.codes, way.size)
-            watched = map(tally, adjustments) if tally else adjustments
-            found[i] = sums.corrected(found[i], way, watched)
-    alike = dependence.adjust and len(groupings) > 1 and setup.nuisance.by_fewest_clusters
-    matrix, counts = sums.of_clusters(groupings, found, dependence.adjust and not alike)
-    matrix = matrix / (1 - 1 / xp.min(xp.array(counts))) if alike else matrix
-    return Covariance(matrix, blind, counts, tally.law(groupings[0]) if tally else None)
+
+def _in_theta(lone: LeverageOne, root: Root, leverage: Leverage, readout: Array) -> LeverageOne:
+    lone = lone._replace(nearly=leverage.margin is NEARLY)
+    if root.basis is None or not lone.nearly:
+        return lone
+    # The basis stretches the directions that only the penalty holds, until they hide the others.
+    # They carry no noise, so a result that barely varies beside them is in doubt too.
+    units, variances = root.jacobian.units, xp.sum(readout @ root.check.cov * readout, axis=1)
+    typical = xp.trace(root.check.cov / xp.outer(units, units)) / len(units)
+    faint = variances < NEARLY**2 * typical * xp.sum((readout * units) ** 2, axis=1)
+    return lone._replace(touched=lone.touched | faint & lone.found)
 
 
-def _tally(root: Root, chosen: Array, correction: str, groupings: list[Grouping]) -> Tally:
-    what = f'correction="{correction}"'
-    instead = f'"HC{correction[-1]}" gives the same covariance, with t(G − 1).'
-    if len(groupings) > 1:
-        raise ValueError(f"{what} takes one way of clustering. {instead}")
-    if root.problem.driver is Driver.TRACED or known(groupings[0].codes) is None:
-        raise TypeError(f"{what} cannot run under jit, vmap or grad. {instead}")
-    readout = root.readout(chosen)
-    refuse_many(what, groupings[0].size, readout.size, f"Ask for fewer `parameters=`. Or {instead}")
-    return Tally(root, readout)
+def _with_lags(found: Covariance, n: Array, lags: Lags, correction: str) -> Covariance:
+    """By default, allow for how few windows of lags + 1 periods the data has."""
+    if correction != "auto":
+        return found
+    periods, width = lags.periods or n, lags.count + 1
+    # The squares of Bartlett's weights add up to this, and a mean takes one window's variance.
+    df = xp.minimum(periods * 3 * width / (2 * width**2 + 1), found.df)
+    factor = (periods - (not lags.cells)) / xp.maximum(periods - width, 1)
+    return found._replace(matrix=found.matrix * factor, df=df)
+
+
+def _checked_spare(root: Root, spare: Array, correction: str) -> Array:
+    """The degrees of freedom that are left. Where there are none, the default gives NaN."""
+    message = (
+        "correction={!r} needs more observations than parameters, but there are {:,.12g} and {:,}."
+    )
+    given = correction, root.means.n, root.theta.size
+    insist((spare > 0) | (correction == "auto"), lambda: ValueError(message.format(*given)))
+    return xp.where(spare > 0, spare, np.nan)[()]
+
+
+def _unless_nan(df: Array) -> Array:
+    return 1 if df is None else 1 + 0 * df

@@ -14,8 +14,8 @@ from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, RowFunction
 from jaxroot.equations.orthogonal import in_basis
 from jaxroot.equations.setup import Setup, trace_on_rows
+from jaxroot.inference.influence import total_weight
 from jaxroot.inference.root import Root
-from jaxroot.inference.rows import total_weight
 
 
 def checked_likelihood(setup: Setup) -> Likelihood:

@@ -18,8 +18,8 @@ from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
+from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.root import Root
-from jaxroot.inference.variances.clusters import Grouping
 from jaxroot.solving.full_batch.search import find_root
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.roots import default_tol, margin

@@ -12,13 +12,11 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.inference import contrasts
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed, without
-from jaxroot.inference.hypotheses import contrasts
-from jaxroot.inference.hypotheses.contrasts import WaldTest
-from jaxroot.inference.hypotheses.delta import derived_names, linearised
-from jaxroot.inference.hypotheses.laws import Law, Student
-from jaxroot.inference.hypotheses.naming import Directory, positions
-from jaxroot.inference.hypotheses.restrictions import read_restrictions
+from jaxroot.inference.contrasts import WaldTest, derived_names, linearised
+from jaxroot.inference.naming import Directory, positions, read_restrictions
+from jaxroot.inference.reference import Reference, Student
 from jaxroot.inference.summary import Summary, Table
 
 _FEW_CLUSTERS = 30
@@ -58,7 +56,7 @@ class Inference(Estimate):
     correction: str = static()
     lags: int | None = static(None)
     remarks: tuple[str, ...] = static(())
-    _own_law: Law | None = None  # where `df` does not say all
+    _own_reference: Reference | None = None  # where `df` does not say all
     _factored: Factored | None = None  # where `cov` is too badly conditioned to compute with
 
     # Without this, Python would iterate by calling `__getitem__` with 0, 1, 2, …
@@ -103,7 +101,7 @@ class Inference(Estimate):
 
         The critical value is simulated, from a fixed seed unless there is a `key`.
         """
-        cov, df = self._single("band").cov, self._law.least_df()
+        cov, df = self._single("band").cov, self._reference.least_df()
         half = in_float64(contrasts.sup_t(cov, df, level, key, draws)) * self._stderr()
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
@@ -130,12 +128,12 @@ class Inference(Estimate):
         self._single("wald")
         if callable(restriction):
             return self.delta(restriction).wald(value=value)
-        estimate, cov, law = self._flat(), in_float64(self.cov), self._law
+        estimate, cov, reference = self._flat(), in_float64(self.cov), self._reference
         if restriction is not None:
             matrix, constant = self._restrictions(restriction, value)
-            estimate, law = matrix @ estimate - constant, law.of(matrix)
+            estimate, reference = matrix @ estimate - constant, reference.of(matrix)
             cov = self._cov_of(matrix)
-        return contrasts.wald(estimate, cov, value, law, self.cov.dtype)
+        return contrasts.wald(estimate, cov, value, reference, self.cov.dtype)
 
     def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Summary:
         """A table of estimates, standard errors, tests and intervals, as a string.
@@ -191,14 +189,15 @@ class Inference(Estimate):
 
     def _linearised(self, theta: PyTree, slopes: Array, names: Sequence[str]) -> "Inference":
         """The inference for a function of θ with this value and Jacobian."""
-        cov, law, own = self._cov_of(slopes), self._law.of(slopes), self._factored
+        cov, reference, own = self._cov_of(slopes), self._reference.of(slopes), self._factored
+        df = reference.df
         kept = ("n", "n_clusters", "residual", "correction", "lags", "remarks")
         return Inference(
             theta=theta,
             cov=on_device(cov, self.cov.dtype),
             names=names,
-            df=xp.where(xp.isnan(cov.diagonal()), np.nan, law.df) if np.ndim(law.df) else law.df,
-            _own_law=self._own_law and law,
+            df=xp.where(xp.isnan(cov.diagonal()), np.nan, df) if np.ndim(df) else df,
+            _own_reference=self._own_reference and reference,
             _factored=own and own._replace(basis=slopes @ own.basis),
             **{name: getattr(self, name) for name in kept},
         )
@@ -221,8 +220,9 @@ class Inference(Estimate):
         return xp.concatenate(rows, axis=-1)
 
     @property
-    def _law(self) -> Law:
-        return self._own_law or Student(in_float64(self.df), self.cov.ndim - 2)
+    def _reference(self) -> Reference:
+        batched = self.cov.ndim - 2
+        return (not batched and self._own_reference) or Student(in_float64(self.df), batched)
 
     @precisely
     def _stderr(self) -> PyTree:
@@ -234,11 +234,11 @@ class Inference(Estimate):
 
     @precisely
     def _pvalue(self) -> PyTree:
-        return self._law.pvalues(self._flat(), self._stderr())
+        return self._reference.pvalues(self._flat(), self._stderr())
 
     @precisely
     def _ends(self, level: float) -> tuple[PyTree, PyTree]:
-        below, above = self._law.reach(level, self._stderr())
+        below, above = self._reference.reach(level, self._stderr())
         return self._flat() - below, self._flat() + above
 
     @precisely
@@ -273,7 +273,7 @@ class Inference(Estimate):
         if self.lags is not None:
             parts.append(f"Newey–West with {self.lags} lag{'s' * (self.lags != 1)}")
         parts.append(f"{self.correction} covariance")
-        return ", ".join([*parts, self._law.name])
+        return ", ".join([*parts, self._reference.name])
 
     @precisely
     def _notes(self) -> list[str]:
@@ -283,9 +283,8 @@ class Inference(Estimate):
             cure = "Call again outside jit and vmap to see why."
             return [f"Warning: there is no covariance{which}. {cure}"]
         fewest = min(map(int, self.n_clusters), default=_FEW_CLUSTERS)
-        if fewest < _FEW_CLUSTERS and not (self._own_law or np.ndim(self.df)):
-            safer = "CR2" if len(self.n_clusters) == 1 else "HC3"
-            cure = f' correction="{safer}" is safer.' * (self.correction in ("HC0", "HC1"))
+        if fewest < _FEW_CLUSTERS and not (self._own_reference or np.ndim(self.df)):
+            cure = ' correction="auto" allows for that.' * (self.correction == "HC0")
             notes.append(f"Warning: {fewest} clusters are few, so intervals may be narrow.{cure}")
         if len(self.n_clusters) > 1 and least_eigenvalue(cov) < -1e-5:
             notes.append("Warning: some contrasts have a negative variance. See `repair=True`.")

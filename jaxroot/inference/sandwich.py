@@ -13,19 +13,20 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
+from jaxroot.inference import contrasts as combinations
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
-from jaxroot.inference.covariance import SMALL_SAMPLE, Dependence, covariance
-from jaxroot.inference.hypotheses import contrasts as combinations
-from jaxroot.inference.hypotheses.naming import positions
+from jaxroot.inference.clusters import read_clusters
+from jaxroot.inference.covariance import covariance
+from jaxroot.inference.dependence import Dependence
+from jaxroot.inference.lags import check_lags, read_lags
+from jaxroot.inference.leverage import POWERS
 from jaxroot.inference.likelihood import checked_likelihood
+from jaxroot.inference.naming import picking, positions
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
-from jaxroot.inference.variances.clusters import read_clusters
-from jaxroot.inference.variances.lags import check_lags, read_lags
-from jaxroot.inference.variances.leverage import POWERS
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
 
-CORRECTIONS = ("HC0", "HC1", "HC2", "HC3", "CR2", "CR3", "model")
+CORRECTIONS = ("auto", "HC0", "HC1", "HC2", "HC3", "CR2", "CR3", "model")
 
 
 @precisely
@@ -55,9 +56,10 @@ def sandwich(
         H: The equation or model that was solved.
         data: The data that it was solved on.
         theta: The `Solution`, or its θ.
-        correction: "HC0" for none; "HC1" for degrees of freedom; "HC2" or "HC3" for each row's or
-            cluster's leverage; "CR2" or "CR3" for the same with Satterthwaite's degrees of freedom,
-            for few clusters; "model" to trust a built-in likelihood.
+        correction: "HC0" for none; "auto" for the one that suits the design, as `estimate` uses;
+            "HC1" for degrees of freedom; "HC2" or "HC3" for each row's or cluster's leverage; "CR2"
+            or "CR3" for the same with Satterthwaite's degrees of freedom, for few clusters; "model"
+            to trust a built-in likelihood.
         clusters: An id for each row; a tuple of such arrays, for multiway clustering; or a
             function that gives one row's ids.
         lags: The Newey–West lags for rows in time order, or "auto".
@@ -86,41 +88,48 @@ def sandwich(
     adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
     dependence = Dependence(groupings, adjust=adjust)
     if correction in POWERS:
-        setup.nuisance.check_leverage(f'correction="{correction}"', dependence.ways)
+        setup.nuisance.check_leverage(
+            f'correction="{correction}"', [w.codes for w in dependence.ways]
+        )
+    if correction in ("CR2", "CR3") and len(groupings) > 1:
+        raise ValueError(
+            f'correction="{correction}" takes one way of clustering. "auto" takes any.'
+        )
 
     root = examine_wide(setup, chosen) if setup.problem.diagonal else examine(setup)
     timing = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
     found = covariance(setup, root, dependence._replace(lags=timing), correction, chosen)
 
-    cov, blind, ok, factored = found.matrix, found.blind, root.ok & solved, None
+    counts = dependence.counts(found.sums)
+    cov, lone, ok, factored = found.matrix, found.leverage_one, root.ok & solved, None
     if setup.problem.diagonal:
         ok &= is_near_in_contrasts(setup, root, cov)
     elif root.basis is not None or chosen is not None:
         readout = root.readout(chosen)
         cov = transformed(readout, cov, eps)
-        if root.basis is not None and len(found.clusters) < 2:
+        if root.basis is not None and len(counts) < 2:
             factored = Factored(readout, found.matrix)
-    if len(found.clusters) > 1:
-        cov = _repaired(cov) if repair else _checked(blind.hide(cov), names)
+    if len(counts) > 1:
+        cov = _repaired(cov) if repair else _checked(lone.hide(cov), names)
 
     estimate = (
         root.reported if chosen is None else on_device(chosen @ in_float64(root.reported), dtype)
     )
     return Inference(
         theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
-        cov=on_device(xp.where(ok, blind.hide((cov + cov.T) / 2), np.nan), dtype),
+        cov=on_device(xp.where(ok, lone.hide((cov + cov.T) / 2), np.nan), dtype),
         n=root.means.n,
         df=found.df,
-        n_clusters=found.clusters,
+        n_clusters=counts,
         residual=root.distance,
         remarks=setup.nuisance.remarks
         + _remarks(root)
         + (timing.remarks if timing else ())
-        + blind.remarks(names),
+        + lone.remarks(names),
         names=names,
-        correction=_described(correction, cluster_adjust, repair and len(found.clusters) > 1),
+        correction=_described(found.correction, cluster_adjust, repair and len(counts) > 1),
         lags=timing.count if timing else None,
-        _own_law=found.law,
+        _own_reference=found.reference,
         _factored=factored,
     )
 
@@ -132,10 +141,10 @@ def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any
         raise ValueError(
             'correction="model" takes the rows to be independent, so has no `clusters` or `lags`.'
         )
-    if correction in SMALL_SAMPLE and clusters is None:
+    if correction in ("CR2", "CR3") and clusters is None:
         raise ValueError(
             f'correction="{correction}" needs `clusters`. For independent rows use '
-            f'"HC{correction[-1]}", or make each a cluster with clusters=np.arange(n).'
+            f'"auto" or "HC{correction[-1]}".'
         )
     if cluster_adjust and clusters is None:
         raise ValueError("`cluster_adjust` needs `clusters`.")
@@ -146,14 +155,14 @@ def _chosen(
 ) -> tuple[Array, Sequence[str]]:
     """The matrix of the combinations that are wanted, or None for θ itself; and their names."""
     size, dtype = setup.layout.size, setup.layout.dtype
-    if correction not in ("HC0", "HC1"):
+    if correction not in ("auto", "HC0", "HC1"):
         instead = 'Use "HC0" or "HC1", with `parameters=` or `contrasts=`.'
         refuse_wide(size, dtype, f"correction={correction!r}", instead)
     if parameters is not None and contrasts is not None:
         raise ValueError("Give `parameters` or `contrasts`, not both.")
     if parameters is not None:
         places = positions(parameters, setup.names)
-        return combinations.picking(places, size), tuple(setup.names[i] for i in places)
+        return picking(places, size), tuple(setup.names[i] for i in places)
     if contrasts is not None:
         matrix = combinations.checked_matrix(contrasts, size)
         return matrix, tuple(f"contrast[{i}]" for i in range(len(matrix)))

@@ -37,7 +37,7 @@ _NONSENSE = LookupError, TypeError, ValueError, AttributeError, SyntaxError, Rec
 
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
     """`members` are the fields of an `Estimate`."""
-    fitted, solution, law = members["_fitted"], members["solution"], members.get("_own_law")
+    fitted, solution, law = members["_fitted"], members["solution"], members.get("_own_reference")
     effects, baseline = fitted.effects(), fitted.baseline()
     document = {name: members[name] for name in _INFERENCE + _GMM if name in members}
     document |= {name: getattr(fitted, name) for name in _FITTED}
@@ -48,7 +48,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         **dict(zip(Likelihood._fields, fitted.likelihood() or (None, 0, None), strict=True)),
         "effects": effects and _describe_effects(effects),
         "baseline": baseline and jax.tree.map(_plain_labels, baseline._asdict()),
-        "satterthwaite": law and (law.own, law.U, law.S),
+        "satterthwaite": law and law.terms and tuple(law.terms),
         "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
         "predictor": _describe_predictor(fitted.predictor),
         "solution": solution and _describe_solution(solution),
@@ -134,9 +134,11 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
     if (flat(members["theta"]).size, members["cov"].shape) != (size, (size, size)):
         raise ValueError("its estimates, covariance and names differ in size")
     if document["satterthwaite"]:
-        from jaxroot.inference.variances.satterthwaite import Satterthwaite
+        from jaxroot.inference.satterthwaite import Satterthwaite, Terms
 
-        members["_own_law"] = Satterthwaite(*document["satterthwaite"])
+        members["_own_reference"] = Satterthwaite(
+            document["df"], terms=Terms(*document["satterthwaite"])
+        )
     predictor, formula = Predictor(**document["predictor"]), document["formula"]
     if predictor.curve is not None or predictor.link not in (None, *MEANS):
         raise ValueError("its predictor is unknown")

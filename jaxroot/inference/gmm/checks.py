@@ -1,23 +1,25 @@
 """What `gmm` makes sure of before it answers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import Driver, in_float64, insist, on_device, surely
+from jaxroot.core.control import Driver, in_float64, insist, surely
 from jaxroot.core.floats import epsilon
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.equations.equation import Means
 from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
 from jaxroot.equations.parameters import listed
+from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.gmm.objective import Objective
 from jaxroot.inference.gmm.steps import Plan, State
-from jaxroot.inference.rows import Influence
-from jaxroot.inference.variances.blind import Blind, Probe, Suspects, may_be_blind, scales
-from jaxroot.inference.variances.clusters import Grouping
+from jaxroot.inference.influence import Influence
+from jaxroot.inference.leverage import Leverage
+from jaxroot.inference.leverage_one import LeverageOne, is_suspect, joined, search
+from jaxroot.inference.shares import Jacobians
 from jaxroot.solving.roots import centred_residual, judge, margin
 from jaxroot.solving.solution import SolveError
 
@@ -41,15 +43,16 @@ def is_smooth(objective: Objective, theta: Array) -> PyTree:
     return ~jumps
 
 
-def blind(plan: Plan, end: State, cov: Array, bread: Array, information: Jacobian) -> Blind:
+def leverage_one(
+    plan: Plan, end: State, cov: Array, bread: Array, information: Jacobian
+) -> LeverageOne:
     """Which parameters rest on a single row or cluster. `cov` is that of ḡ."""
     means, eps, ways = end.means, epsilon(end.theta), _ways(plan)
     rounding = 128 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(end.theta))
     cov = cov if len(ways) == 1 else means.scatter / means.n
-    suspected = may_be_blind(cov, means.value, rounding, eps) | (len(ways) > 1)
-    units: list[Grouping | None] = [*ways] or [None]
-    suspects = [(way, suspected & (means.n > len(bread))) for way in units]
-    return _search(plan, end.theta, bread, information, suspects)
+    suspected = is_suspect(cov, means.value, rounding, eps) | (len(ways) > 1)
+    suspected &= means.n > len(bread)
+    return _search(plan, end.theta, bread, information, [*ways] or [None], suspected)
 
 
 def is_root(objective: Objective, end: State, kept: Array) -> Array:
@@ -80,8 +83,7 @@ def blaming_lone_rows(plan: Plan, start: Array, means: Means) -> Iterator[None]:
             information = Jacobian.of(slopes.T @ slopes, epsilon(start))
             if information.full_rank and len(slopes) > start.size:
                 bread = -information.inverse @ slopes.T @ whiten
-                suspects = [(way, np.True_) for way in [None, *_ways(plan)]]
-                if (lone := _search(plan, start, bread, information, suspects)).found:
+                if (lone := _search(plan, start, bread, information, [None, *_ways(plan)])).found:
                     raise ValueError(
                         f"{lone.culprit} alone determines "
                         f"{listed(plan.setup.names, 1.0 * lone.touched)}, as with a dummy that "
@@ -92,13 +94,18 @@ def blaming_lone_rows(plan: Plan, start: Array, means: Means) -> Iterator[None]:
 
 
 def _ways(plan: Plan) -> list[Grouping]:
-    cells = [plan.lags.cells] if plan.lags and plan.lags.cells else []
-    return [way for way in plan.groupings if len(way.ids) == 1] + cells
+    return [way for way in plan.dependence.cells if len(way.ids) == 1]
 
 
 def _search(
-    plan: Plan, theta: Array, bread: Array, information: Jacobian, suspects: Suspects
-) -> Blind:
-    objective = plan.objective
-    rows = Influence(objective.equation, theta, on_device(bread, theta.dtype), objective.mass)
-    return Probe(rows, *scales(information, theta.dtype)).search(objective.source, suspects)
+    plan: Plan,
+    theta: Array,
+    bread: Array,
+    information: Jacobian,
+    ways: Sequence[Grouping | None],
+    suspected: Array = np.True_,
+) -> LeverageOne:
+    source, equation = plan.objective.source, plan.objective.equation
+    influence = Influence(equation, theta, bread, plan.objective.mass)
+    leverage = Leverage.of(Jacobians.of(source, equation, equation, theta), influence, information)
+    return joined(search(leverage, way, suspected, np.eye(theta.size)) for way in ways)

@@ -28,18 +28,17 @@ from jaxroot.equations.equation import Equation
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.setup import Setup, set_up, trace_on_rows
 from jaxroot.inference.algebra import transformed
+from jaxroot.inference.clusters import read_clusters
+from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.gmm import checks
-from jaxroot.inference.gmm.derivative import attach_derivative
 from jaxroot.inference.gmm.objective import Objective, measure_moments
-from jaxroot.inference.gmm.redundancy import Selection
-from jaxroot.inference.gmm.steps import Plan
-from jaxroot.inference.gmm.weighting import given_weight, inverse_root
-from jaxroot.inference.hypotheses.distributions import upper_tail
+from jaxroot.inference.gmm.steps import Plan, attach_derivative
+from jaxroot.inference.gmm.weighting import Selection, given_weight, inverse_root
+from jaxroot.inference.influence import total_weight
+from jaxroot.inference.lags import check_lags, read_lags
+from jaxroot.inference.reference import upper_tail
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import singular
-from jaxroot.inference.rows import total_weight
-from jaxroot.inference.variances.clusters import read_clusters
-from jaxroot.inference.variances.lags import check_lags, read_lags
 
 COVARIANCES = ("updated", "last_weight", "sandwich")
 
@@ -104,9 +103,8 @@ def gmm(
     means = measure_moments(fixed, start)
     timing = read_lags(lags, time, groups, setup, data, mesh, means.n)
     spare = size - start.size
-    plan = Plan(
-        setup, objective, groupings, timing, bool(center), first, steps if spare else 1, max_steps
-    )
+    dependence, steps = Dependence(groupings, timing), steps if spare else 1
+    plan = Plan(setup, objective, dependence, bool(center), first, steps, max_steps)
 
     search = replace(plan, objective=fixed, first=frozen(first))
     with checks.blaming_lone_rows(search, start, means):
@@ -130,7 +128,7 @@ def gmm(
     bread = -factored.inverse @ slopes.T @ whiten.T @ whiten
     if by_sandwich:
         cov = transformed(bread, S / n, eps)
-    blind = checks.blind(search, found, *frozen((S / n, bread, factored)))
+    lone = checks.leverage_one(search, found, *frozen((S / n, bread, factored)))
 
     # A jump may have no size at the start.
     ok = end.ok & confirmed & factored.full_rank & smooth & checks.is_smooth(fixed, found.theta)
@@ -152,14 +150,14 @@ def gmm(
     timed = timing.remarks if timing else ()
     return GMM(
         theta=setup.layout.unflatten(result(in_float64(end.theta))),
-        cov=result(blind.hide(cov)),
+        cov=result(lone.hide(cov)),
         n=n,
         df=xp.min(xp.array(counts)) - 1.0 if counts else timing and timing.df,
         n_clusters=counts,
         names=setup.names,
         correction=f"{'iterated' if plan.steps == 'iterate' else f'{plan.steps}-step'} GMM",
         lags=timing.count if timing else None,
-        remarks=(*selection.remarks(), *timed, *blind.remarks(setup.names)),
+        remarks=(*selection.remarks(), *timed, *lone.remarks(setup.names)),
         j_statistic=result(xp.where(tested > 0, j, 0)),
         j_df=tested if known(tested) is None else int(tested),
         j_pvalue=result(xp.where(tested > 0, tail, np.nan)),

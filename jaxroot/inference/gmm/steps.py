@@ -1,22 +1,24 @@
-"""GMM's rounds of choosing a weight and minimising."""
+"""GMM's rounds of choosing a weight and minimising, and the derivative of their result."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import in_float64, insist, possibly
+from jaxroot.core.control import frozen, in_float64, insist, possibly
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.equations.equation import Means
 from jaxroot.equations.setup import Setup
+from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.gmm.objective import Objective, measure_moments
-from jaxroot.inference.gmm.redundancy import Selection
-from jaxroot.inference.gmm.weighting import inverse_root
-from jaxroot.inference.rows import Influence, check_order
-from jaxroot.inference.variances import dependence
-from jaxroot.inference.variances.clusters import Grouping
-from jaxroot.inference.variances.lags import Lags
+from jaxroot.inference.gmm.weighting import Selection, inverse_root
+from jaxroot.inference.influence import Influence
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.full_batch.drivers import enter
 from jaxroot.solving.full_batch.strategy import run_method
@@ -46,8 +48,7 @@ class State(NamedTuple):
 class Plan:
     setup: Setup
     objective: Objective
-    groupings: list[Grouping]
-    lags: Lags | None
+    dependence: Dependence
     center: bool
     first: Array  # the root of the user's first W, if any
     steps: Any
@@ -77,18 +78,14 @@ class Plan:
 
     def spread(self, theta: Array, means: Means) -> tuple[Array, tuple[Array, ...]]:
         """S, the covariance of √n·ḡ; and the numbers of clusters."""
-        if not (self.groupings or self.lags or self.center):
+        dependence = self.dependence
+        if not (dependence.groupings or dependence.lags or self.center):
             return means.scatter, ()
         objective, dtype = self.objective, theta.dtype
         identity, centre = np.eye(len(means.value), dtype=dtype), self.center * means.value
         rows = Influence(objective.equation, theta, identity, objective.mass, centre.astype(dtype))  # type: ignore[arg-type]
-        if not self.groupings:
-            variance = self.lags.variance if self.lags else dependence.of_rows
-            return means.n * variance(objective.source, rows), ()
-        check_order(objective.source, rows, "`clusters`")
-        found = dependence.cluster_sums(objective.source, rows, self.groupings, apart=False)
-        total, counts = dependence.of_clusters(self.groupings, found)
-        return means.n * total, counts
+        sums = dependence.sums(objective.source, rows)
+        return means.n * dependence.variance(objective.source, rows, sums), dependence.counts(sums)
 
     @property
     def one_round(self) -> bool:
@@ -141,3 +138,40 @@ class Plan:
 
 def _by_newton(objective: Objective, start: Array, max_steps: Array) -> Outcome:
     return run_method(Newton(), objective, start, Limits(None, max_steps))
+
+
+Weighting = Callable[[Array, Means], Array]  # the root of W, from a θ and the moments there
+
+
+def attach_derivative(plan: Plan, start: Array, end: State) -> State:
+    """`end`, which was found from frozen inputs, as a function of the plan's live ones."""
+    measure = functools.partial(measure_moments, plan.objective)
+    efficient = functools.partial(plan.efficient_weight, kept=end.kept)
+
+    def scaled(_: Array, means: Means) -> Array:
+        return plan.first_weight(means, end.kept)
+
+    def step(weighting: Weighting, before: Array, root: Array, exact: Array) -> tuple[Array, Array]:
+        """With no θ `before`, W was renewed until it was that of the root itself."""
+        fixed = None if before is None else weighting(before, measure(before))
+
+        def slope(theta: Array) -> Array:
+            means = measure(theta)
+            whiten = weighting(theta, means) if fixed is None else fixed
+            return ((whiten @ means.value) @ (whiten @ means.jacobian)).astype(theta.dtype)
+
+        def undo(linear: Callable[[Array], Array], target: Array) -> Array:
+            inverse = jnp.linalg.inv(jax.jacfwd(linear)(jnp.zeros_like(root)))
+            return jnp.where(exact, inverse, jnp.nan) @ target
+
+        theta = lax.custom_root(slope, root, lambda _, known: known, undo)
+        return theta, weighting(theta, measure(theta)) if fixed is None else fixed
+
+    if plan.steps == "iterate":
+        theta, whiten = step(efficient, None, end.theta, True)
+    else:
+        theta, whiten = step(scaled, start if plan.one_round else None, end.path[0], end.scaled)
+        for root in end.path[1:]:
+            theta, whiten = step(efficient, theta, root, True)
+    whiten = end.whiten + (whiten - frozen(whiten))
+    return end._replace(theta=theta, means=measure(theta), whiten=whiten)

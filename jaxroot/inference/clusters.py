@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, put, xp
 from jaxroot.core.control import known
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.data.processes.cluster import Cluster
@@ -30,10 +30,15 @@ class Grouping:
     size: int  # the number of codes; if they are traced, a bound
     shared: int  # how many clusters may have several rows
     ids: tuple[Array, ...]  # the user's, for each way that is intersected
+    is_complete: Array = True  # whether no id is missing, which traced ones may be
 
     @property
     def sign(self) -> int:
         return 1 if len(self.ids) % 2 else -1
+
+    def slots(self, chosen: Array) -> Array:
+        """Each cluster's place among the `chosen`; or their number, if it is not one of them."""
+        return put(np.full(self.size, len(chosen)), chosen, np.arange(len(chosen)))
 
     def label(self, code: int) -> str:
         row = np.argmax(self.codes == code)
@@ -161,7 +166,8 @@ def _intersect(ways: tuple[Array, ...], ids: tuple[Array, ...]) -> Grouping:
         if len(ways) > 1:
             pairs = jnp.stack(ways, axis=1)
             codes = jnp.unique(pairs, axis=0, return_inverse=True, size=rows)[1].reshape(-1)
-        return Grouping(codes, rows, rows, ids)
+        is_complete = jnp.array([jnp.isfinite(x).all() for x in ids if known(x) is None]).all()
+        return Grouping(codes, rows, rows, ids, is_complete)
     for other in ways[1:]:
         codes = np.unique(codes * (other.max() + 1) + other, return_inverse=True)[1]
     alone = np.bincount(codes) == 1

@@ -15,17 +15,17 @@ import numpy as np
 from jaxroot.core.arrays import Array
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64
-from jaxroot.inference.hypotheses.laws import Law
+from jaxroot.inference.clusters import Grouping
+from jaxroot.inference.leverage import Leverage
+from jaxroot.inference.reference import Reference
 from jaxroot.inference.root import Root
-from jaxroot.inference.rows import Influence
-from jaxroot.inference.variances import shares
-from jaxroot.inference.variances.clusters import Grouping
 
 WEIGHTS = {
     "rademacher": np.array([1.0, -1.0]),
     "webb": np.outer(np.sqrt([1, 0.5, 1.5]), [1, -1]).ravel(),
 }
 _HELD = 2**22  # numbers for the draws that are worked on at once
+_KEPT = 2**25  # numbers in an array that a result keeps
 _FEW = 12  # clusters, for weights of ±1
 _TIED = 1 - 1e-9  # draws whose weights are all alike repeat the sample's statistic
 _SEARCHED = np.append(0, np.geomspace(0.5, 1e4, 45))  # for an interval's end, in standard errors
@@ -33,7 +33,7 @@ _SEARCHED = np.append(0, np.geomspace(0.5, 1e4, 45))  # for an interval's end, i
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Wild(Law):
+class Wild(Reference):
     influences: Array  # ψ
     shares: Array  # M
     metric: Array  # B
@@ -47,7 +47,7 @@ class Wild(Law):
         return np.float64(len(self.influences) - 1)
 
     def least_df(self) -> Array:
-        raise ValueError('The wild bootstrap has no `band`. correction="CR2" in `sandwich` does.')
+        raise ValueError('The wild bootstrap has no `band`. correction="auto" in `sandwich` does.')
 
     def remarks(self) -> tuple[str, ...]:
         if len(self.influences) >= _FEW or np.any(np.abs(self.weights) != 1):
@@ -135,9 +135,9 @@ class _Curve:
         return low
 
 
-def wild_law(
+def wild_reference(
     root: Root,
-    influence: Influence,
+    leverage: Leverage,
     grouping: Grouping,
     sums: Array,
     choices: Array,
@@ -146,12 +146,16 @@ def wild_law(
 ) -> Wild:
     """`sums` holds each cluster's influence. With few clusters, every draw is made once."""
     count, jacobian, size = grouping.size, root.jacobian, root.theta.size
-    instead = 'With so many, `sandwich` with correction="HC1" is as good.'
-    shares.refuse_many("The wild bootstrap", count, max(size**2, draws), instead)
-    given = root.problem.source, shares.slopes, root.smooth.equation, root.theta, grouping.codes
-    slopes = np.concatenate([*shares.by_cluster(*given, count)])[:count]
-    used = slopes.any(axis=(1, 2)) | sums.any(axis=1)  # not those whose rows all have weight 0
-    M, sums = jacobian.inverse @ slopes[used] / in_float64(influence.mass), sums[used]
+    if count * (each := max(size**2, draws)) > _KEPT:
+        raise ValueError(
+            f"The wild bootstrap keeps arrays of {each:,} numbers for each of {count:,} clusters, "
+            f'and the limit is {_KEPT:,} in all. With so many, correction="auto" is as good.'
+        )
+    M = np.empty((count, size, size))
+    for units in leverage.of_units(grouping):
+        M[units.places] = units.L.mT @ units.R
+    used = M.any(axis=(1, 2)) | sums.any(axis=1)  # not those whose rows all have weight 0
+    M, sums = M[used], sums[used]
     if len(M) * np.log(len(choices)) <= np.log(draws) + 1e-9:
         weights = np.array([*itertools.product(choices, repeat=len(M))])
     else:

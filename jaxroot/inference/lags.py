@@ -1,5 +1,6 @@
 """Newey and West's variance: of one series, within the groups of a panel, or across them."""
 
+import datetime
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,14 +10,10 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree, add_at, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import known
-from jaxroot.data.source import Source
 from jaxroot.data.tables.series import check_time_order, long_run_squares, once_each
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.rows import Block, Influence, check_order
-from jaxroot.inference.variances.clusters import Grouping, numbered, read_ids, wrong_length
-from jaxroot.inference.variances.dependence import checked_blocks, of_rows
-from jaxroot.inference.variances.leverage import Leverage
-from jaxroot.inference.variances.periods import number_periods
+from jaxroot.inference.clusters import Grouping, numbered, read_ids, wrong_length
+from jaxroot.inference.influence import Influences
 
 
 @dataclass(frozen=True)
@@ -27,12 +24,19 @@ class Lags:
     cells: Grouping | None = None  # the rows that share a group and a period, if any do
     df: float | None = None
     remarks: tuple[str, ...] = ()
+    option: str = "lags"  # the argument to blame if the rows do not match
 
-    def variance(self, source: Source, influence: Influence | Leverage) -> Array:
-        if not self.count:
-            return of_rows(source, influence)
-        check_order(source, influence, "`lags`")
-        return long_run_squares(checked_blocks(source, influence), self.count)
+    @property
+    def uses_order(self) -> bool:
+        return self.count > 0
+
+    @property
+    def periods(self) -> int | None:
+        """How many sums of rows are lagged, unless that is the number of rows."""
+        return None
+
+    def variance(self, blocks: Iterable[Influences]) -> Array:
+        return long_run_squares(blocks, self.count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +45,19 @@ class PanelLags(Lags):
 
     codes: np.ndarray  # each row's cell
     places: np.ndarray  # each cell's place on the line, in increasing order
-    option: str  # the argument to blame if the rows do not match
     timed: bool  # whether the places come from times, or only from the rows' order
 
-    def variance(self, source: Source, influence: Influence | Leverage) -> Array:
+    @property
+    def uses_order(self) -> bool:
+        return True
+
+    @property
+    def periods(self) -> int:
+        return len(self.places)
+
+    def variance(self, blocks: Iterable[Influences]) -> Array:
         """A window's sum changes only when a cell enters or leaves it."""
-        check_order(source, influence, f"`{self.option}`")
-        sums = self._sums(checked_blocks(source, influence))
+        sums = self._sums(blocks)
         running = xp.cumsum(xp.pad(sums, [(1, 0), (0, 0)]), axis=0)
         leaving = self.places + self.count + 1
         events = np.union1d(self.places, leaving)
@@ -55,7 +65,7 @@ class PanelLags(Lags):
         windows = running[entered] - running[left]
         return (windows.T * np.diff(events).astype(sums.dtype)) @ windows / (self.count + 1)
 
-    def _sums(self, blocks: Iterable[Block]) -> Array:
+    def _sums(self, blocks: Iterable[Influences]) -> Array:
         sums, rows = None, 0
         for values, count, _ in blocks:
             codes = self.codes[rows : (rows := rows + len(values))]
@@ -157,3 +167,68 @@ def _chosen(lags: int | str, length: int, units: str) -> int:
     if lags >= length:
         raise ValueError(f"`lags` must be less than the {length:,} {units}, not {lags:,}.")
     return int(lags)
+
+
+_FULL = 0.5  # the least share of a grid's points that must be used, for it to be the calendar
+
+
+def number_periods(distinct: np.ndarray) -> tuple[np.ndarray, str]:
+    """The period of each of some different times, from zero; and a remark on any gaps."""
+    if len(distinct) < 2:
+        raise ValueError("`time` is the same in every row, so there is nothing to lag.")
+    times = _as_numbers(distinct)
+    periods = _on_grid(times - times.min())
+    if periods is None or len(times) < _FULL * (periods.max() + 1):
+        return np.unique(times, return_inverse=True)[1], (
+            "The times are not evenly spaced, so each distinct time is one period after the last."
+        )
+    empty = int(periods.max()) + 1 - len(np.unique(periods))
+    return periods, f"Periods with no rows, which lags count too: {empty:,}." if empty else ""
+
+
+def _on_grid(times: np.ndarray) -> np.ndarray | None:
+    if times.dtype.kind != "f" or (np.all(times % 1 == 0) and times.max() < 2**62):
+        whole = times.astype(np.int64)
+        return whole // max(np.gcd.reduce(whole), 1)
+    # Fractions such as 2001.083 are rounded, so each gap is counted by itself.
+    ordered, places = np.unique(times, return_inverse=True)
+    steps = np.diff(ordered) / np.diff(ordered).min()
+    if np.abs(steps - steps.round()).max() > 0.1 or steps.sum() > 2**62:
+        return None
+    return np.cumsum([0, *steps.round()]).astype(np.int64)[places]
+
+
+def _as_numbers(times: np.ndarray) -> np.ndarray:
+    if times.dtype.kind == "O":
+        times = _from_objects(times.tolist())
+    if times.dtype.kind == "M":
+        return _by_calendar(times)
+    if times.dtype.kind not in "iufm":
+        raise TypeError(
+            f"`time` must hold numbers, dates or periods, not {times[:1].tolist()[0]!r}. Convert "
+            "text with pandas.to_datetime."
+        )
+    return times.astype(float if times.dtype.kind == "f" else np.int64)
+
+
+def _from_objects(times: list) -> np.ndarray:
+    if all(hasattr(time, "ordinal") for time in times):  # pandas' periods
+        return np.array([time.ordinal for time in times])
+    if all(isinstance(time, datetime.datetime) for time in times):
+        # Over a change of the clocks, days are even by the wall and hours by UTC.
+        by_wall = len({time.time() for time in times}) == 1 or times[0].tzinfo is None
+        times = [(t if by_wall else t.astimezone(datetime.UTC)).replace(tzinfo=None) for t in times]
+    return np.array(times, "M8[us]" if all(isinstance(t, datetime.date) for t in times) else None)
+
+
+def _by_calendar(times: np.ndarray) -> np.ndarray:
+    """Months differ in length, and data with no weekends has a week of five days."""
+    months, days = times.astype("M8[M]"), times.astype("M8[D]")
+    if len(np.unique(days)) < len(days):
+        return times.astype(np.int64)
+    if len(np.unique(months)) == len(months) and np.diff(np.sort(days)).min().astype(int) > 20:
+        is_weeks = np.ptp(np.diff(np.sort(days))).astype(int) == 0
+        return (days if is_weeks else months).astype(np.int64)
+    if np.is_busday(days).all() and np.diff(np.sort(days)).min().astype(int) == 1:
+        return np.busday_count(days.min(), days)
+    return days.astype(np.int64)

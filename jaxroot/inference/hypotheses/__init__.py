@@ -1,1 +1,0 @@
-"""Tests and intervals: what is asked about θ, and the laws that answer."""

@@ -1,0 +1,193 @@
+"""Leverage for any H: a unit's influence ψ becomes (I − M)⁻ᵖψ, with p = ½ or 1.
+
+M = A⁻¹Ω·w/Σw is the part of the Jacobian that a row or a cluster supplies. With p = 1 the result is
+one Newton step towards the fit without it. In a GLM, ψ is an eigenvector of M and its eigenvalue is
+the usual leverage. As M = LᵀR has a low rank, all is found from the small matrix m = RLᵀ.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxroot.core.arrays import Array, add_at, pick, xp
+from jaxroot.core.control import frozen, in_float64, known, on_device, repeat, when
+from jaxroot.core.floats import all_finite, epsilon, irregular, or_one
+from jaxroot.core.jacobian import Jacobian
+from jaxroot.data.slab import Batch
+from jaxroot.equations.equation import Equation
+from jaxroot.inference.algebra import inverses, square_roots, times
+from jaxroot.inference.clusters import Grouping
+from jaxroot.inference.influence import Influence, row_products
+from jaxroot.inference.shares import Jacobians, Shares
+
+POWERS = {"HC2": 0.5, "HC3": 1.0, "CR2": 0.5, "CR3": 1.0}
+
+# With a penalty, or where a leverage is only approximate, one within this of 1 counts as 1.
+NEARLY = 0.1
+_PROBES = 8  # which take a leverage for a tenth of its size once in 10,000 rows
+_SLIGHT, _AFFORDED = 2**28, 2**35  # multiplications that need no screening; and that are spent
+_READ = 64  # what making a number of U or V costs, in multiplications
+
+
+class Units(NamedTuple):
+    """Some rows or clusters, in terms of θ. Their working covariances are LᵀN."""
+
+    places: Array  # of rows, or the codes of clusters
+    copies: Array
+    influence: Array
+    L: Array
+    R: Array
+    N: Array
+    left: Array  # 1 less the leverage of absorbed effects
+    m: Array
+    alone: Array  # the projection on m's eigenvalue 1, if it has one
+
+    def corrected(self, power: float, *stacks: Array) -> list[Array]:
+        """(I − M)⁻ᵖ times each line of some stacks. A leverage of 1 is left as it is."""
+        identity = np.eye(self.m.shape[1], dtype=self.m.dtype)
+        rest = identity - self.alone
+        B, left = identity - rest @ self.m, self.left[:, None, None]
+        if power < 1:
+            # With instruments a leverage can pass 1. Then there is no root, and p = 1 serves.
+            root, exists = square_roots(B)
+            B = B + xp.where(exists[:, None, None], root, 0)
+        back = (inverses(B) @ rest).mT / left
+        return [(x + x @ self.R.mT @ back @ self.L) / left**power for x in stacks]
+
+
+class Screened(NamedTuple):
+    """The units whose leverage is worth finding, and each unit's weight."""
+
+    chosen: Array
+    weight: Array
+    copies: Array
+    sampling: Array  # its mean over the total weight
+
+
+class Leverage(NamedTuple):
+    rows: Jacobians
+    bread: Array  # −A⁻¹, or for GMM its left inverse
+    mass: Array
+    metric: Array  # a positive definite matrix in which θ's directions are of like size
+    units: Array
+    margin: Array  # how near to 1 a leverage counts as 1
+    absorbed: Array = None  # each unit's leverage from effects that are not among the columns
+
+    @classmethod
+    def of(
+        cls, rows: Jacobians, influence: Influence, jacobian: Jacobian, cov: Array = None
+    ) -> "Leverage":
+        eps, inverse = epsilon(rows.theta), -jacobian.sign * jacobian.inverse
+        metric = inverse if cov is None else xp.where(jacobian.definite, inverse, cov)
+        margin = xp.maximum(eps**0.5, 3 * eps * jacobian.condition)
+        bread, mass = in_float64((influence.bread, influence.mass))
+        return cls(rows, bread, mass, *frozen((metric, jacobian.units, margin)))
+
+    def frozen(self) -> "Leverage":
+        """For a search, which has no derivative."""
+        source, equation, smooth, theta = frozen(self.rows[:4])
+        rows = self.rows._replace(source=source, equation=equation, smooth=smooth, theta=theta)
+        return Leverage(rows, *frozen(self[1:]))
+
+    def of_units(self, way: Grouping | None, chosen: Array = None) -> Iterator[Units]:
+        """For the `chosen` clusters of a way, or rows; by default for all."""
+        found = self.rows.of_clusters(way, chosen) if way else self.rows.of_rows(chosen)
+        return (self._in_theta(*one) for one in found)
+
+    def screened(self, way: Grouping | None, floor: float) -> Screened | None:
+        """The units whose M may be more than `floor` from their share of I, the largest first.
+
+        None if it is as quick to look at them all.
+        """
+        rows, size, rank = self.rows.source.rows, len(self.bread), self.rows.rank
+        each = rank * size * (_READ + 6 * size)
+        if way:
+            members = len(way.codes) / way.size
+            rows, each, rank = way.size, each * members, min(rank * members, size)
+        each += 60 * (rank > 1) * (rank + 8) ** 3
+        if rows and rows * each <= _SLIGHT:
+            return None
+        parts, weight, copies, sampling, lengths = self.frozen()._probed()
+        if way:
+            sums = xp.zeros((way.size, _PROBES + 1), parts.dtype)
+            sums = add_at(sums, way.codes, xp.column_stack([parts * copies[:, None], weight]))
+            parts, weight, copies = sums[:, :-1], sums[:, -1], 1.0 * (sums[:, -1] > 0)
+            parts = parts - weight[:, None] / self.mass * lengths
+        share = weight / self.mass / xp.maximum(copies, 1)
+        # Large clusters differ from their share by chance, which changes no variance.
+        sizes = xp.sqrt(xp.einsum("np,np->n", parts, parts) / _PROBES) - xp.minimum(share, 0.02) / 2
+        sizes = xp.where(share > 0.25, 1, sizes) * (weight > 0)
+        most = max(int(max(_AFFORDED, 64 * size**3) / each), 8, 2 * size * bool(way))
+        return Screened(_largest(sizes, floor, most, size), weight, copies, sampling)
+
+    def _probed(self) -> tuple[Array, ...]:
+        """Each row's gᵀMg for some random g, in the metric's coordinates, and its weights."""
+        metric, bread, mass = self.metric, self.bread, self.mass
+        source, _, smooth, theta, *_ = self.rows
+        spread = or_one(xp.sqrt(xp.abs(xp.diagonal(metric))))
+        identity = np.eye(len(metric), dtype=metric.dtype)
+        factor = xp.linalg.cholesky(metric / spread / spread[:, None] + self.margin * identity)
+        factor = spread[:, None] * xp.where(all_finite(factor), factor, identity)
+        probes = np.random.default_rng(0).normal(size=(_PROBES, len(metric))).astype(metric.dtype)
+        left = -probes @ xp.linalg.solve(factor, bread) / mass
+        given = (on_device(x, theta.dtype) for x in (left, probes @ factor.T))
+        reader = Partial(_probe, smooth, theta, *given)
+        blocks = (block for _, block in source.each_row(reader, _PROBES * smooth.value_width))
+        parts, copies, sampling = (xp.concatenate(x) for x in zip(*blocks, strict=True))
+        weight = in_float64(copies * sampling)
+        return parts, weight, in_float64(copies), weight @ sampling / mass, (probes**2).sum(axis=1)
+
+    def _in_theta(self, places: Array, shares: Shares) -> Units:
+        bread = self.bread.T / self.mass
+        L = times(shares.U, bread)
+        N = times(shares.N, bread) if bread.shape[0] == bread.shape[1] else L  # GMM needs none
+        # Lines of one length keep m free of units.
+        lengths = frozen(or_one(xp.abs(L / self.units).max(axis=2, keepdims=True)))
+        L, R, N = L / lengths, -shares.V * lengths, N * lengths
+        left = xp.ones_like(shares.copies)
+        left = left if self.absorbed is None else 1 - pick(self.absorbed, places)
+        m = R @ L.mT * ((shares.copies > 0) / left)[:, None, None]
+        large = xp.any(xp.abs(m).sum(axis=2) > 0.5)  # which bounds its eigenvalues
+        alone = when(large, lambda: _projection(frozen(m), self.margin), xp.zeros_like(m))
+        return Units(places, shares.copies, shares.value @ bread, L, R, N, left, m, alone)
+
+
+def lone_directions(units: Units, scale: Array) -> Array:
+    """For each unit, an eigenvector of M for the eigenvalue 1, of size 1 in `scale`; or zeros."""
+    mix = units.alone @ irregular(np.ones(units.m.shape[1], units.m.dtype))
+    vectors = frozen(xp.einsum("gk,gkd->gd", mix, units.L)) / scale
+    return vectors / or_one(xp.abs(vectors).max(axis=1, keepdims=True))
+
+
+def _projection(m: Array, margin: Array) -> Array:
+    """On the eigenvectors whose eigenvalues λ are within `margin` of 1."""
+    identity = np.eye(m.shape[1], dtype=m.dtype)
+    # Its eigenvalues are δ²/(δ² + (1 − λ)²), which McWeeny's iteration takes to 0 or 1.
+    rough = xp.real(1j * margin * inverses((1 + 1j * margin) * identity - m)).astype(m.dtype)
+
+    def sharpen(_: int, near: Array) -> Array:
+        return near @ near @ (3 * identity - 2 * near)
+
+    is_near = xp.trace(rough, axis1=1, axis2=2)[:, None, None] > 0.5
+    found = when(is_near.any(), functools.partial(repeat, 8, sharpen, rough * is_near), 0 * rough)
+    return xp.where(xp.abs(xp.trace(found, axis1=1, axis2=2))[:, None, None] > 0.5, found, 0)
+
+
+def _probe(equation: Equation, theta: Array, left: Array, right: Array, batch: Batch) -> Array:
+    sampling = jnp.ones_like(batch.count) if batch.sampling is None else batch.sampling
+    sampling = jnp.where(batch.count > 0, sampling, 0)
+    each = jax.vmap(functools.partial(row_products, equation, theta, batch), out_axes=1)
+    return each(left, right) * sampling[:, None], batch.count, sampling
+
+
+def _largest(sizes: Array, floor: float, most: int, width: int) -> Array:
+    """The places of those above `floor`. A traced program has room for a fixed number."""
+    if known(sizes) is None:
+        return jnp.argsort(-sizes)[: min(most, 256 + 2 * width)]
+    above = np.flatnonzero(sizes > floor)
+    return np.sort(above[np.argsort(-sizes[above])[:most]])

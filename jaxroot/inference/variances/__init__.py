@@ -1,1 +1,0 @@
-"""The variance of a sum of influences: clusters, lags and leverage."""
