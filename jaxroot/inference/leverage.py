@@ -114,9 +114,10 @@ class Leverage(NamedTuple):
             return None
         parts, weight, copies, sampling, lengths = self.frozen()._probed()
         if way:
-            sums = xp.zeros((way.size, _PROBES + 1), parts.dtype)
-            sums = add_at(sums, way.codes, xp.column_stack([parts * copies[:, None], weight]))
-            parts, weight, copies = sums[:, :-1], sums[:, -1], 1.0 * (sums[:, -1] > 0)
+            total = functools.partial(add_at, np.zeros(way.size, weight.dtype), way.codes)
+            parts = xp.stack([total(part * copies) for part in parts.T], axis=1)
+            weight = total(weight)
+            copies = 1.0 * (weight > 0)
             parts = parts - weight[:, None] / self.mass * lengths
         share = weight / self.mass / xp.maximum(copies, 1)
         # Large clusters differ from their share by chance, which changes no variance.

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxroot.core.arrays import Array, pick, xp
 from jaxroot.core.control import in_float64, insist
@@ -130,13 +131,13 @@ class Tally:
         self._B = self._B + _summed(L, N, copies * odds)
         self._squares = self._squares + copies / left @ parts**2
 
-        top = xp.argsort(-size)[: self._most] if len(size) > self._most else slice(None)
+        top = xp.argsort(-size)[: self._most] if len(size) > self._most else np.arange(len(size))
         units = jax.tree.map(lambda x: pick(x, top), units)
         T, other = (
             times(x, self._readout.T) for x in units.corrected(self._power, units.L, units.N)
         )
         own = T.mT @ other * units.left[:, None, None]
-        new = [size[top], units.copies, units.left, parts[top], own, T.mT @ units.N, T.mT @ units.R]
+        new = [pick(size, top), units.copies, units.left, pick(parts, top), own, T.mT @ units.N, T.mT @ units.R]
         self._kept = [xp.concatenate(x) for x in zip(self._kept, new, strict=False)] or new
         if len(self._kept[0]) > self._most:
             top = xp.argsort(-self._kept[0])[: self._most]
