@@ -15,7 +15,7 @@ from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.density import from_likelihood
 from jaxroot.equations.model import from_loss
-from jaxroot.estimation.corners import lasso_path
+from jaxroot.estimation.constrained import lasso_path
 from jaxroot.inference.bootstrap import bootstrap, influence
 from jaxroot.inference.comparison import table
 from jaxroot.inference.result import Inference

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import jaxroot
 from jaxroot import Weighted, models, sandwich, solve
-from jaxroot.estimation.corners import lasso_path
+from jaxroot.estimation.constrained import lasso_path
 
 COX = models.cox()
 

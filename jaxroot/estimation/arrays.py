@@ -11,6 +11,8 @@ import scipy
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import known
+from jaxroot.core.layout import theta_of
+from jaxroot.core.tracing.graph import trace
 from jaxroot.data.groups import Grouped
 from jaxroot.data.sampler import Sampler
 from jaxroot.data.stream import Stream
@@ -21,8 +23,9 @@ from jaxroot.data.tables.frames import (
     column_values,
     side_by_side,
 )
-from jaxroot.data.tables.table import as_array, check_length, is_typed_out, read_table
+from jaxroot.data.tables.table import as_array, check_length, is_typed_out, read_table, row_dtype
 from jaxroot.data.weighted import Weighted
+from jaxroot.equations.model import as_model
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, ways_of
@@ -64,9 +67,16 @@ class ArraySample:
         return rows
 
     def owned(self) -> "ArraySample":
-        if not self.in_memory or self.is_absorbed:  # which has its own copy
-            return self
-        return replace(self, data=copy.deepcopy(self.data), ids=copy.deepcopy(self.ids))
+        # JAX's arrays cannot change, `Absorbed` has its own copy, and a stream is read again.
+        def is_whole(part: PyTree) -> bool:
+            return isinstance(part, jax.Array | Absorbed | Stream | Sampler) or callable(part)
+
+        def copied(part: PyTree) -> PyTree:
+            return part if is_whole(part) else copy.deepcopy(part)
+
+        parts = self.data, self.ids
+        data, ids = jax.tree.map(copied, parts, is_leaf=lambda x: is_whole(x) or is_typed_out(x))
+        return replace(self, data=data, ids=ids)
 
     def _keyed(self, keyed: Callable[[PyTree], Mapping[str, PyTree]]) -> Encoded:
         parts = keyed(self.parts)
@@ -96,6 +106,15 @@ def read_arrays(
     """`roles` are the weights, offset and ids that were given, as names or arrays."""
     if "trials" in roles:
         raise ValueError("`trials` needs a formula. Or make y the share, with trials as `weights`.")
+    effects = None
+    if isinstance(data, Absorbed):
+        if assembly.taken or form_of(H).keyed:
+            raise TypeError(
+                "Effects cannot be absorbed in a fit with groups, survival times or a treatment. "
+                'Give the levels dummies in X; or in a Cox model, make them the "strata".'
+            )
+        if roles.keys() & {"weights", "frequency", "offset"}:  # which go inside the effects
+            data, effects = data.data, data.ids
     given = data if isinstance(data, Weighted) else Weighted(data)
     data, roles = _with_named_columns(given.data, roles)
     for role, inner in ("weights", given.sampling), ("frequency", given.frequency):
@@ -109,14 +128,53 @@ def read_arrays(
     losses = Losses(drop)
     has_rows = not (data is None or isinstance(data, Stream | Sampler))
     in_memory = has_rows and not on_mesh and _is_on_host((H, data, roles))
-    if in_memory and not isinstance(data, Grouped | Absorbed):
+    if in_memory and not (effects or isinstance(data, Grouped | Absorbed)):
         if "observed" in form_of(H).takes:
             data = _with_censored_filled(data, roles.get("observed"))
         data, roles = _complete_rows(data, roles, losses)
         if form_of(H).outcome == "ranks" and not H.classes and isinstance(data, tuple | list):
             H = replace(H, classes=classes_in(np.ravel(data[1]), True))  # to label predictions
-    data, ids = assembly.data(H, data, roles), assembly.for_covariance(roles)
+    data, ids = assembly.data(H, data, roles, effects), assembly.for_covariance(roles)
     return ArraySample(H, data, ids, losses, in_memory)
+
+
+def without_unread(
+    H: PyTree, data: PyTree, theta0: PyTree, roles: Mapping[str, PyTree], is_grouped: bool
+) -> PyTree:
+    """A dict of columns, with zeros for those that hold text or gaps and that nothing reads."""
+    if isinstance(data, Weighted):
+        return replace(data, data=without_unread(H, data.data, theta0, roles, is_grouped))
+    if not isinstance(data, dict) or form_of(H).is_built_in:
+        return data
+    if not (faulty := [name for name, part in data.items() if _has_text_or_gaps(part)]):
+        return data
+    zeros = {name: np.zeros(np.shape(data[name]), np.int32) for name in faulty}
+
+    def example(leaf: PyTree) -> jax.ShapeDtypeStruct:
+        array = as_array(leaf, "The data")
+        return jax.ShapeDtypeStruct((2,) * is_grouped + array.shape[1:], row_dtype(array.dtype))
+
+    def unit(row: PyTree) -> PyTree:
+        return (row, np.ones(2, bool)) if is_grouped else row
+
+    def equation(row: PyTree, theta: PyTree, *last: Array) -> PyTree:
+        return model(unit(row | dict(zip(faulty, last, strict=True))), theta)
+
+    model, row = as_model(H), jax.tree.map(example, data | zeros, is_leaf=is_typed_out)
+    theta = model.complete(unit(row), theta_of(theta0))
+    theta = jax.tree.map(lambda part: np.zeros(np.shape(part)), theta, is_leaf=is_typed_out)
+    graph = trace(equation, row, theta, *(row[name] for name in faulty)).graph
+    needed, inputs = graph.needs(graph.outputs), graph.inputs[-len(faulty) :]
+    read = {name for name, node in zip(faulty, inputs, strict=True) if node in needed}
+    read |= {way for way in jax.tree.leaves(dict(roles)) if isinstance(way, str)}
+    return data | {name: zeros[name] for name in faulty if name not in read}
+
+
+def _has_text_or_gaps(part: PyTree) -> bool:
+    if not (is_typed_out(part) or getattr(part, "shape", None)) or isinstance(part, jax.Array):
+        return False
+    values = as_array(part, "The data")
+    return values.dtype.kind not in "biuf" or (values != values).sum() > 0
 
 
 def _with_named_columns(data: PyTree, roles: Mapping[str, PyTree]) -> tuple[PyTree, dict]:

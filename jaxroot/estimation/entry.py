@@ -10,19 +10,17 @@ from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known
+from jaxroot.data.precision import for_caller, precision_for
 from jaxroot.data.slab import on_cpu
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import as_model
-from jaxroot.estimation import corners
-from jaxroot.estimation.deferred import Deferred, baseline_of, effects_of
-from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation import constrained, diagnostics
+from jaxroot.estimation.arrays import without_unread
 from jaxroot.estimation.forms import form_of
-from jaxroot.estimation.likelihood import likelihood_of
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.result import Estimate
-from jaxroot.estimation.sample import Sample
 from jaxroot.inference.hypotheses.naming import positions
 from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import check_options, sandwich
@@ -56,6 +54,9 @@ def estimate(
 
     An argument with a value for each row, such as `weights` or `clusters`, takes a column's name
     or an array. `clusters` also takes a list of them.
+
+    A formula is fitted in float64, and arrays at their own precision, whatever JAX's x64 flag says.
+    With the flag off, float64 results are NumPy arrays. Under `jit`, `vmap` or `grad` it decides.
 
     Args:
         H: One row's equation, or a built-in model. With a formula, a row is (x, y), followed by
@@ -94,37 +95,54 @@ def estimate(
     roles = {"weights": weights, "frequency": frequency, "offset": offset, "trials": trials}
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}
     roles |= {"strata": strata, "treatment": treatment, "observed": observed}
-    mesh, scope = covariance.get("mesh"), callers_scope()
-    reading = Reading.of(H, data, formula, roles, missing, covariance.get("lags"), mesh, scope)
+    mesh, lags, scope = covariance.get("mesh"), covariance.get("lags"), callers_scope()
+    with precision_for(data, formula):
+        if formula is None:
+            data = without_unread(H, data, theta0, roles, groups is not None and lags is None)
+        reading = Reading.of(H, data, formula, roles, missing, lags, mesh, scope)
+        fit = _fit(reading, theta0, method, tol, bounds, covariance)
+        if isinstance(data, Stream) or not form_of(H).is_built_in:
+            fit._fit.complete()  # now, since the files, or what H closes over, may change
+    return for_caller(fit)
+
+
+def _fit(
+    reading: Reading,
+    theta0: PyTree,
+    method: Method | None,
+    tol: float | None,
+    bounds: PyTree,
+    covariance: dict[str, PyTree],
+) -> Estimate:
+    H, ids, mesh = reading.sample.H, reading.sample.ids, covariance.get("mesh")
     in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
 
-    with reading.counting_rows():
-        H, start, ids = reading.sample.H, reading.start(theta0), reading.sample.ids
-        rows = reading.sample.prepared(lazily=in_blocks)
-        bounds = corners.bounds_by_name(bounds, reading, rows, theta0, mesh)
+    with reading.counting_rows(), diagnostics.explaining(reading):
+        start, rows = reading.start(theta0), reading.sample.prepared(lazily=in_blocks)
+        bounds = constrained.bounds_by_name(bounds, reading, rows, theta0, mesh)
         found = solve(H, rows, start, method, tol=tol, mesh=mesh, bounds=bounds)
         solution = replace(found, names=reading.names(found.names, theta0))
         predictor = reading.predictor(solution.theta, solution.names)
         chosen, notes = _parameters(reading, predictor, solution, covariance)
         if reason := why_no_errors(H, solution):
-            inference = corners.without_errors(H, rows, solution, reason, chosen, mesh)
+            inference = constrained.without_errors(H, rows, solution, reason, chosen, mesh)
         else:
             inference = sandwich(H, rows, found, **ids, **covariance | chosen)
     names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
     if not is_whole:
         names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
+    inference = replace(inference, names=names)
 
-    left_out = _left_out(H, rows) if formula and isinstance(rows, Absorbed) else None
+    is_solved = known(solution) is not None and solution.ok
+    if is_solved:
+        inference = diagnostics.reviewed(inference, reading, rows, solution, mesh)
+    left_out = _left_out(H, rows) if reading.formula and isinstance(rows, Absorbed) else None
     del rows  # the design goes before the table's columns are copied
     fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
-    if fitted.sample and known(solution) is not None and solution.ok:
-        fitted = _with_deferred(fitted, fitted.sample, solution.theta, left_out and left_out[1])
-    if isinstance(data, Stream) or not form_of(H).is_built_in:
-        # Now, since the files, or what the user's function closes over, may change.
-        fitted.likelihood()
-        fitted.effects()
+    if is_solved:
+        fitted = fitted.at(solution.theta, left_out and left_out[1])
     return Estimate(
-        **vars(replace(inference, names=names)),
+        **vars(inference),
         solution=solution,
         _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
     )
@@ -137,15 +155,6 @@ def _left_out(H: PyTree, rows: Absorbed) -> tuple[np.ndarray, dict[str, np.ndarr
         weights = (w for w in (rows.data.sampling, rows.data.frequency) if w is not None)
         places = np.concatenate([places, *(np.flatnonzero(w == 0) for w in weights)])
     return places, {name: ids[places] for name, ids in rows.ids.items()}
-
-
-def _with_deferred(fitted: Fitted, sample: Sample, theta: PyTree, dropped_ids: PyTree) -> Fitted:
-    if dropped_ids:
-        fitted = replace(fitted, effects=Deferred.of(effects_of, sample, theta, dropped_ids))
-    if hasattr(sample.H, "baseline_hazard"):
-        fitted = replace(fitted, baseline=Deferred.of(baseline_of, sample, theta))
-    given = sample, theta, fitted.predictor, fitted.effects
-    return replace(fitted, likelihood=Deferred.of(likelihood_of, *given))
 
 
 def _check_covariance(options: Mapping[str, PyTree]) -> None:

@@ -1,18 +1,19 @@
 """What a result keeps of its fit, beside the numbers in its table."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
+from jaxroot.core.control import on_host
 from jaxroot.data.tables.frames import check_same_index, column_names
 from jaxroot.data.tables.table import as_array, check_length
-from jaxroot.estimation.deferred import Deferred
-from jaxroot.estimation.likelihood import Likelihood
+from jaxroot.estimation.likelihood import Likelihood, likelihood_of
 from jaxroot.estimation.prediction import Predictor
 from jaxroot.estimation.sample import Encoded, Sample
 from jaxroot.models.survival import BaselineHazard
@@ -22,14 +23,36 @@ if TYPE_CHECKING:
     from jaxroot.estimation.formulas.frame import Frame
 
 
-class Span(NamedTuple):
-    """Some rows of a table. Those at `places` are complete, and are encoded in `rows`."""
+T = TypeVar("T")
 
-    rows: Encoded | None
+
+@dataclass(eq=False)
+class Deferred(Generic[T]):
+    """A part of a result that takes a pass over the rows, and so waits until it is used."""
+
+    value: T | None = None
+    pending: Callable[[], T | None] | None = None
+
+    @classmethod
+    def of(cls, function: Callable[..., T | None], *args: PyTree) -> "Deferred[T]":
+        return cls(pending=functools.partial(function, *args))
+
+    def __call__(self) -> T | None:
+        if self.pending:
+            self.value, self.pending = self.pending(), None
+        return self.value
+
+
+class Span(NamedTuple):
+    """Some rows of a table. `blocks` encodes the complete ones, and gives their places."""
+
     size: int
-    places: np.ndarray | slice = slice(None)
+    blocks: Iterable[tuple[np.ndarray | slice, Encoded]]
     labels: PyTree = None
-    strata: Array = None
+
+    @classmethod
+    def of(cls, rows: Encoded, labels: PyTree = None) -> "Span":
+        return cls(rows.X.shape[0], _placed(rows.blocks()), labels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +72,23 @@ class Fitted:
     @property
     def is_absorbed(self) -> bool:
         return bool(self.formula and self.formula.effects)
+
+    def at(self, theta: PyTree, dropped_ids: Mapping[str, np.ndarray] | None) -> "Fitted":
+        """With the parts that depend on θ. `dropped_ids` are of rows that effects left out."""
+        if not (sample := self.sample):
+            return self
+        theta, effects, baseline = on_host(theta), self.effects, self.baseline
+        if dropped_ids:
+            effects = Deferred.of(_effects, sample, theta, dropped_ids)
+        if hasattr(sample.H, "baseline_hazard"):
+            baseline = Deferred.of(_baseline, sample, theta)
+        likelihood = Deferred.of(likelihood_of, sample, theta, self.predictor, effects)
+        return replace(self, effects=effects, baseline=baseline, likelihood=likelihood)
+
+    def complete(self) -> None:
+        """Work out now the parts that would read H or the data again."""
+        self.likelihood()
+        self.effects()
 
     def training(self, method: str, cure: str) -> Sample:
         if self.sample is None:
@@ -71,34 +111,41 @@ class Fitted:
         """The rows of `new`, or else those that were fitted. `also` is as for `Formula.read`."""
         if new is None and offset is not None:
             raise ValueError("`offset` goes with new rows. The fitted rows have their own.")
-        with_y = "outcome" in also
         if formula := self.formula:
             for frame in self.frames(method, new, offset, "effects", *also):
-                rows = self._encoded(formula, frame, with_y) if len(frame) else None
-                strata = frame[formula.strata] if formula.strata and "strata" in also else None
+                blocks = self._blocks(formula, frame, also)
                 if new is None:
-                    yield Span(rows, len(frame), labels=frame.labels, strata=strata)
+                    yield Span(len(frame), blocks, frame.labels)
                 else:
-                    yield Span(rows, len(frame.index), frame.rows, frame.index, strata)
+                    placed = ((frame.places(some), rows) for some, rows in blocks)
+                    yield Span(len(frame.index), placed, frame.index)
         elif new is None:
             batches = self.training(method, "Pass it the rows.").batches()
             if batches is None:
                 raise ValueError(f"`{method}` needs the data in memory on one device, or a Stream.")
-            yield from (Span(rows, rows.X.shape[0]) for rows in batches)
-        elif with_y:
+            yield from map(Span.of, batches)
+        elif "outcome" in also:
             raise ValueError("With no formula, the residuals of new rows are y - fit.predict(X).")
         else:
             yield self._matrix(new, offset)
 
-    def _encoded(self, formula: "Formula", frame: "Frame", with_y: bool) -> Encoded:
-        rows = formula.encode(frame)._replace(y=formula.responses(frame) if with_y else None)
-        if not (effects := self.effects()):
-            return rows
+    def _blocks(
+        self, formula: "Formula", frame: "Frame", also: tuple[str, ...]
+    ) -> Iterator[tuple[slice, Encoded]]:
+        def encoded(part: "Frame") -> Encoded:
+            return formula.encode(part)._replace(
+                y=formula.responses(part) if "outcome" in also else None,
+                strata=part[formula.strata] if formula.strata and "strata" in also else None,
+            )
+
+        effects = self.effects() if len(frame) else None
         try:
-            return rows.shifted(effects.at(formula.effect_ids(frame)))
+            shift = effects.at(formula.effect_ids(frame)) if effects else None
         except RowError as error:
             before, row, after = error.args
             raise RowError(before, repr(frame.label(row)), after) from None
+        for places, rows in _placed(map(encoded, frame.chunks())):
+            yield places, rows if shift is None else rows.shifted(shift[places])
 
     def _matrix(self, X: PyTree, offset: Array) -> Span:
         if offset is None and self.has_offset:
@@ -113,4 +160,26 @@ class Fitted:
         labels, X = X.index if hasattr(X, "iloc") else None, as_array(X, "X")
         if offset is not None:
             check_length(offset := as_array(offset, "offset"), "The offset", X.shape[0], "X")
-        return Span(Encoded(X, offset=offset) if X.shape[0] else None, X.shape[0], labels=labels)
+        return Span.of(Encoded(X, offset=offset), labels)
+
+
+def _placed(blocks: Iterable[Encoded]) -> Iterator[tuple[slice, Encoded]]:
+    start = 0
+    for rows in blocks:
+        yield slice(start, start := start + rows.X.shape[0]), rows
+
+
+def _baseline(sample: Sample, theta: PyTree) -> BaselineHazard:
+    return sample.H.baseline_hazard(theta, sample.prepared())
+
+
+def _effects(sample: Sample, theta: PyTree, dropped: Mapping[str, np.ndarray]) -> Effects:
+    """`dropped` holds the ids of the rows left out. A level that has no others gets NaN."""
+    found = sample.prepared(lazily=True).effects(sample.H, theta)
+    for name, ids in dropped.items():
+        idle = set(ids.tolist()).difference(found.levels[name].tolist()) if len(ids) else set()
+        firsts = {one: row for row, one in enumerate(ids.tolist()) if one in idle}
+        found.levels[name] = np.concatenate([found.levels[name], ids[list(firsts.values())]])
+        found.values[name] = np.pad(found.values[name], (0, len(idle)), constant_values=np.nan)
+        found.free[name] = np.pad(found.free[name], (0, len(idle)), constant_values=np.nan)
+    return found

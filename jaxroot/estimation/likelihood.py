@@ -10,10 +10,10 @@ from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import Grouped
+from jaxroot.data.stream import Stream
 from jaxroot.data.tables.table import as_array
 from jaxroot.data.weighted import Weighted
 from jaxroot.data.windows import by_rows
-from jaxroot.estimation.deferred import Deferred
 from jaxroot.estimation.forms import as_glm, form_of
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.sample import Encoded, Sample
@@ -33,17 +33,18 @@ class _Sums(NamedTuple):
     loss: float
     constant: float
     log_y: float
+    sampled: float  # the blocks of rows that have sampling weights
 
 
 class Likelihood(NamedTuple):
     loglik: float
-    free: int  # the parameters that AIC counts
+    free: int | None  # the parameters that AIC counts; None under sampling weights
     events: float | None = None  # which BIC takes for n, after a partial likelihood
 
 
 @precisely
 def likelihood_of(
-    sample: Sample, theta: PyTree, predictor: Predictor, effects: Deferred[Effects]
+    sample: Sample, theta: PyTree, predictor: Predictor, effects: Callable[[], Effects | None]
 ) -> Likelihood | None:
     H, free = sample.H, flat(theta).size
     if any(np.any(getattr(H, penalty, np.zeros(()))) for penalty in ("l1", "l2")):
@@ -51,7 +52,7 @@ def likelihood_of(
     if hasattr(H, "loglik"):
         data = sample.prepared()
         events = _events(H, data) if predictor.link == "relative" else None
-        return Likelihood(float(H.loglik(theta, data)), free, events)
+        return Likelihood(float(H.loglik(theta, data)), None if _is_sampled(data) else free, events)
     model = GLM() if isinstance(H, LeastSquares | NonlinearLeastSquares) else as_glm(H)
     if not isinstance(model, GLM | Softmax):
         return None
@@ -67,7 +68,13 @@ def likelihood_of(
     blocks = (block for rows in batches for block in rows.blocks())
     sums = _Sums(*np.sum([_sums(model, predictor.eta(theta, rows), rows) for rows in blocks], 0))
     value = _PROFILED[family](sums) if family in _PROFILED else sums.constant - sums.loss
-    return None if np.isnan(value) else Likelihood(float(value), free + (family in _PROFILED))
+    counted = None if sums.sampled else free + (family in _PROFILED)
+    return None if np.isnan(value) else Likelihood(float(value), counted)
+
+
+def _is_sampled(data: PyTree) -> bool:
+    batch = next(iter(data)) if isinstance(data, Stream) else data
+    return isinstance(batch, Weighted) and batch.sampling is not None
 
 
 def _events(H: PyTree, data: PyTree) -> float | None:
@@ -91,7 +98,8 @@ def _sums(model: PyTree, eta: np.ndarray, rows: Encoded) -> np.ndarray:
     weight = weight * trials
     terms = ones, np.log(weight), weight, weight * losses, weight * constant, weight * np.log(y)
     used = (weight > 0) & (count > 0)
-    return np.array([np.sum(count * term, where=used) for term in terms])
+    sums = (np.sum(count * term, where=used) for term in terms)
+    return np.array([*sums, rows.weights is not None])
 
 
 def _loss(model: PyTree, row: tuple[Array, Array]) -> Array:

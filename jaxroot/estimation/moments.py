@@ -1,13 +1,15 @@
 """`gmm`, on the data that `estimate` takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from jax.sharding import Mesh
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.data.precision import for_caller, precision_for
 from jaxroot.data.tables.frames import column_names
+from jaxroot.estimation.arrays import without_unread
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.result import GMMEstimate
 from jaxroot.inference.gmm import gmm as minimise
@@ -78,12 +80,19 @@ def gmm(
     options = {"weight": weight, "steps": steps, "center": center, "lags": lags}
     options |= {"covariance": covariance, "max_steps": max_steps, "mesh": mesh}
     is_bare = all(one is None for one in (formula, missing, *roles.values()))
-    if is_bare and not _has_names(ids.values(), data):
-        return GMMEstimate(**vars(minimise(moments, data, theta0, **ids, **options)))
+    missing, scope = missing or ("raise" if formula is None else "drop"), callers_scope()
+    with precision_for(data, formula):
+        if formula is None:
+            data = without_unread(moments, data, theta0, roles | ids, is_grouped=False)
+        if is_bare and not _has_names(ids.values(), data):
+            fit = GMMEstimate(**vars(minimise(moments, data, theta0, **ids, **options)))
+        else:
+            given = moments, data, formula, roles | ids, missing, lags, mesh, scope
+            fit = _fit(Reading.of(*given, may_group=False), theta0, options)
+    return for_caller(fit)
 
-    missing = missing or ("raise" if formula is None else "drop")
-    given = moments, data, formula, roles | ids, missing, lags, mesh, callers_scope()
-    reading = Reading.of(*given, may_group=False)
+
+def _fit(reading: Reading, theta0: PyTree, options: Mapping[str, PyTree]) -> GMMEstimate:
     if reading.formula and reading.formula.effects:
         raise ValueError(_NO_EFFECTS)
     sample, start = reading.sample, reading.start(theta0)

@@ -12,6 +12,7 @@ from jaxroot.estimation.fitted import Fitted, Span
 from jaxroot.estimation.means import Function, Mean
 from jaxroot.estimation.prediction import Predictor, intervals, means
 from jaxroot.estimation.sample import Encoded
+from jaxroot.inference.algebra import Factored
 from jaxroot.models.likelihoods.censored import NOISES
 
 _OUT_OF_RANGE = (
@@ -25,6 +26,7 @@ class Bands(NamedTuple):
     """What a fit's intervals are made from."""
 
     cov: np.ndarray
+    factored: Factored | None
     critical: float
     is_robust: bool
     has_lags: bool
@@ -54,14 +56,18 @@ def with_intervals(
     predictor, mean = fitted.predictor, fitted.predictor.mean(kind)
 
     def compute(rows: Encoded) -> np.ndarray:
-        return intervals(predictor, mean, predictor.linear(theta, rows), bands.cov, bands.critical)
+        eta, design = predictor.linear(theta, rows)
+        spread = predictor.covariances(design, bands.cov, bands.factored)
+        return intervals(mean, eta, spread, bands.critical)
 
     values, labels = _gather(predictor, fitted.spans("predict", new, offset), compute, mean, 4)
     index = labels[0].append(labels[1:]) if labels else None
     columns = list(_WITH_LIMITS)
     if classes := predictor.outputs(values.shape[1]):
         columns = pandas.MultiIndex.from_product([columns, classes])
-    return pandas.DataFrame(values.mT.reshape(len(values), len(columns)), index, columns)
+    return pandas.DataFrame(
+        values.mT.reshape(len(values), len(columns)), index, columns, copy=False
+    )
 
 
 def residuals(
@@ -118,19 +124,20 @@ def survival(
         columns = pandas.MultiIndex.from_product([_WITH_LIMITS, columns])
         cox_errors = baseline and _cox_errors(fitted, theta, bands)
 
-    def of_rows(rows: Encoded, strata: Array) -> np.ndarray:
+    def of_rows(rows: Encoded) -> np.ndarray:
         """Each curve is a noise's chance of exceeding some z. A Cox model's z is log Λ."""
         eta, law = predictor.eta(theta, rows), noise or NOISES["weibull"]
         if baseline:
-            z = baseline.logs(eta, times, strata)
+            z = baseline.logs(eta, times, rows.strata)
         else:
             z = (np.log(times) - eta[:, :1]) / eta[:, 1:]
         if not bands:
             return law.survival(z)
         if cox_errors:
-            stderr = cox_errors(rows.X, times, strata)
+            stderr = cox_errors(rows.X, times, rows.strata)
         else:
-            C = predictor.covariances(predictor.linear(theta, rows).design, bands.cov)[..., None]
+            design = predictor.linear(theta, rows).design
+            C = predictor.covariances(design, bands.cov, bands.factored)[..., None]
             stderr = np.sqrt(C[:, 0, 0] + 2 * z * C[:, 0, 1] + z**2 * C[:, 1, 1]) / eta[:, 1:]
         stderr = np.where((times <= 0) & (z == -np.inf), 0, stderr)  # all are alive at the start
         ends = (law.survival(z + side * bands.critical * stderr) for side in (1, -1))
@@ -138,8 +145,8 @@ def survival(
 
     def curves(span: Span) -> PyTree:
         values = np.full((span.size, len(columns)), np.nan)
-        if span.rows:
-            values[span.places] = of_rows(span.rows, span.strata)
+        for places, rows in span.blocks:
+            values[places] = of_rows(rows)
         return pandas.DataFrame(values, span.labels, columns)
 
     parts = [curves(span) for span in fitted.spans("survival", new, offset, "strata")]
@@ -194,6 +201,6 @@ def _gather(
     for span in spans:
         parts.append(np.full((span.size, width, *last), np.nan))
         labels += [] if span.labels is None else [span.labels]
-        if span.rows:
-            parts[-1][span.places] = compute(span.rows)
-    return np.concatenate(parts), labels
+        for places, rows in span.blocks:
+            parts[-1][places] = compute(rows)
+    return parts[1] if len(parts) == 2 else np.concatenate(parts), labels

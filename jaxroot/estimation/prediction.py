@@ -15,6 +15,7 @@ from jaxroot.data.windows import by_rows
 from jaxroot.estimation.forms import form_of, linear_part
 from jaxroot.estimation.means import MEANS, Function, Mean, censored, of_first
 from jaxroot.estimation.sample import Encoded
+from jaxroot.inference.algebra import Factored
 from jaxroot.models.grouped.marginal import GEE
 from jaxroot.models.nonlinear import NonlinearLeastSquares
 
@@ -116,17 +117,23 @@ class Predictor:
             return Linear(eta, scipy.sparse.hstack([first, X, last], format="csr"))
         return Linear(eta, np.column_stack([first, X, last]))
 
-    def covariances(self, design: Array, cov: np.ndarray) -> np.ndarray:
+    def covariances(self, design: Array, cov: np.ndarray, factored: Factored | None) -> np.ndarray:
         """Each row's covariance of η. It is NaN if it needs a variance that is unknown."""
         assert self.places is not None
-        cov = np.pad(cov, (0, 1))
-        unknown = np.isnan(cov.diagonal())[self.places].any(axis=1)
-        cov, outputs = np.nan_to_num(cov), list(self.places.T)
-        blocks = [[cov[np.ix_(left, right)] for left in outputs] for right in outputs]
-        step, parts = max(_HELD // design.shape[1], 1), []
+        unknown = np.append(np.isnan(cov.diagonal()), False)[self.places].any(axis=1)
+        outputs = list(self.places.T)
+        if factored:  # x·W is taken first, since x·cov·x would cancel away every digit
+            basis, inner = np.pad(factored.basis, [(0, 1), (0, 0)]), np.nan_to_num(factored.inner)
+            blocks = [[inner] * len(outputs)] * len(outputs)
+        else:
+            cov = np.nan_to_num(np.pad(cov, (0, 1)))
+            blocks = [[cov[np.ix_(left, right)] for right in outputs] for left in outputs]
+        step, parts = max(_HELD // (len(cov) * len(outputs)), 1), []
         for start in range(0, design.shape[0], step):
             X = design[start : start + step]
-            parts.append(np.array([[(X * (X @ C)).sum(axis=1) for C in row] for row in blocks]).T)
+            sides = list(enumerate(X @ basis[own] if factored else X for own in outputs))
+            sums = [[(R * (L @ blocks[j][k])).sum(axis=1) for k, R in sides] for j, L in sides]
+            parts.append(np.array(sums).T)
         return np.where((abs(design) @ unknown > 0)[:, None, None], np.nan, np.concatenate(parts))
 
     def _on_curve(self, theta: PyTree, X: Array) -> tuple[Array, Array]:
@@ -168,15 +175,12 @@ def along(mean: Mean, eta: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, 
     return in_float64(by_rows(_along, jax.tree_util.Partial(mean.function), (eta, change)))
 
 
-def intervals(
-    predictor: Predictor, mean: Mean, linear: Linear, cov: np.ndarray, critical: float
-) -> np.ndarray:
-    """Estimates, standard errors and limits, on a last axis.
+def intervals(mean: Mean, eta: np.ndarray, spread: np.ndarray, critical: float) -> np.ndarray:
+    """Estimates, standard errors and limits, on a last axis. `spread` is each η's covariance.
 
     Limits are taken on the scale of η, of logs or of log odds, so as to stay in the mean's range.
     """
-    value, slopes = means(mean, linear.eta)
-    spread = predictor.covariances(linear.design, cov)
+    value, slopes = means(mean, eta)
     stderr = np.sqrt(np.maximum(np.einsum("nkj,njl,nkl->nk", slopes, spread, slopes), 0))
     ends = np.array([value - critical * stderr, value + critical * stderr])
     bent = ends
@@ -187,7 +191,7 @@ def intervals(
         bent = scipy.special.expit(scipy.special.logit(value) + np.array([-half, half]))
     elif value.shape[1] == 1 and not slopes[:, :, 1:].any():
         half = critical * np.sqrt(np.maximum(spread[:, 0], 0)) * (np.arange(len(spread.T)) == 0)
-        bent = np.sort([means(mean, linear.eta + side * half)[0] for side in (-1, 1)], axis=0)
+        bent = np.sort([means(mean, eta + side * half)[0] for side in (-1, 1)], axis=0)
     # A mean that turns, or has a pole, within the interval keeps the symmetric one.
     ends = np.where((bent[0] <= value) & (value <= bent[1]), bent, ends)
     return np.stack([value, stderr, *ends], axis=-1)

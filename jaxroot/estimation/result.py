@@ -11,8 +11,10 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.precision import at_own_precision, for_caller, with_x64
 from jaxroot.estimation import outputs
 from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.likelihood import Likelihood
 from jaxroot.estimation.means import MEANS, Function
 from jaxroot.estimation.saving import storage
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
@@ -48,28 +50,33 @@ class Estimate(Inference):
 
         None if there is no likelihood, as with a bare H, a penalty, or counts that are not whole.
         """
-        found = self._fit.likelihood()
-        return found.loglik if found else None
+        return found.loglik if (found := self._likelihood()) else None
 
     @property
     def aic(self) -> float | None:
-        """−2·loglik + 2k. The k parameters include a dispersion, if there is one."""
-        found = self._fit.likelihood()
-        return 2 * found.free - 2 * found.loglik if found else None
+        """−2·loglik + 2k. The k parameters include a dispersion, if there is one.
+
+        None under sampling weights, which make `loglik` no likelihood of the sample.
+        """
+        if not (found := self._likelihood()) or found.free is None:
+            return None
+        return 2 * found.free - 2 * found.loglik
 
     @property
     def bic(self) -> float | None:
-        """−2·loglik + k·log n. After a partial likelihood, n is the number of events."""
-        if not (found := self._fit.likelihood()):
+        """As `aic`, with k·log n. After a partial likelihood, n is the number of events."""
+        if not (found := self._likelihood()) or found.free is None:
             return None
         return float(np.log(found.events or self.n) * found.free - 2 * found.loglik)
 
     @property
+    @at_own_precision
     def effects(self) -> dict[str, PyTree]:
         """For each absorbed effect, a pandas Series of its levels' values."""
         return outputs.effects(self._fit)
 
     @precisely
+    @at_own_precision
     def predict(
         self,
         new: PyTree = None,
@@ -98,6 +105,7 @@ class Estimate(Inference):
         return outputs.with_intervals(fitted, self._root, new, kind, offset, self._bands(level))
 
     @precisely
+    @at_own_precision
     def residuals(
         self, new: PyTree = None, *, kind: str | Function = "mean", offset: Array = None
     ) -> np.ndarray:
@@ -108,6 +116,7 @@ class Estimate(Inference):
         return outputs.residuals(self._single("residuals")._fit, self._root, new, kind, offset)
 
     @precisely
+    @at_own_precision
     def survival(
         self,
         new: PyTree = None,
@@ -124,11 +133,13 @@ class Estimate(Inference):
         fitted, bands = self._single("survival")._fit, None if level is None else self._bands(level)
         return outputs.survival(fitted, self._root, new, times, offset, bands)
 
+    @at_own_precision
     def baseline_hazard(self) -> PyTree:
         """A Cox model's cumulative hazard for a row of zeros at each event, as a DataFrame."""
         return outputs.baseline_hazard(self._fit)
 
     @precisely
+    @at_own_precision
     def margins(
         self,
         variables: str | Sequence[str] | None = None,
@@ -186,6 +197,7 @@ class Estimate(Inference):
         names = (self.solution or self).names
         return super().wald([names[i] for i in places[columns].ravel() if i >= 0], value)
 
+    @at_own_precision
     def bootstrap(self, **options: PyTree) -> Bootstrap:
         """`jaxroot.bootstrap` on this fit's rows and clusters, such as with `wild="webb"`."""
         sample = self._fit.training("bootstrap", "Call it on what `estimate` returns.")
@@ -197,9 +209,13 @@ class Estimate(Inference):
         found = bootstrap(sample.H, data, self.solution, clusters=clusters, **options)
         return replace(found, names=self.solution.names)
 
+    @at_own_precision
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `jaxroot.load`. It holds no pickle, and not the fitted rows."""
         storage.write(path, vars(self._single("save")) | {"_fitted": self._fit})
+
+    def __reduce__(self) -> tuple[PyTree, ...]:
+        return _rebuilt, (jax.device_get(vars(self)),)
 
     @property
     def _fit(self) -> Fitted:
@@ -209,6 +225,10 @@ class Estimate(Inference):
     def _root(self) -> PyTree:
         """All of θ, even where the table is for some of it."""
         return (self.solution or self).theta
+
+    @at_own_precision
+    def _likelihood(self) -> Likelihood | None:
+        return self._fit.likelihood()
 
     def _single(self, method: str) -> "Estimate":
         super()._single(method)
@@ -220,9 +240,10 @@ class Estimate(Inference):
         return self._single("margins")
 
     def _bands(self, level: float) -> outputs.Bands:
-        cov = in_float64(self._whole("An interval").cov)
+        cov, factored = in_float64((self._whole("An interval").cov, self._factored))
         critical = float(critical_value(level, self._law.least_df()))
-        return outputs.Bands(cov, critical, self.correction != "model", self.lags is not None)
+        is_robust, has_lags = self.correction != "model", self.lags is not None
+        return outputs.Bands(cov, factored, critical, is_robust, has_lags)
 
     def _title(self) -> str:
         formula = self._fit.formula
@@ -249,5 +270,13 @@ def load(path: str | PathLike[str], *, transforms: Mapping[str, PyTree] | None =
         transforms: Any other functions that the formula calls, by the names that it gives them,
             such as `{"logit": logit, "pd.cut": pd.cut}`.
     """
-    members = storage.read(path, transforms or {})
-    return (GMMEstimate if "j_df" in members else Estimate)(**members)
+    return _rebuilt(storage.read(path, transforms or {}))
+
+
+def _rebuilt(members: dict[str, PyTree]) -> Estimate:
+    """From NumPy's arrays, which keep their digits whatever the flag is where they arrive."""
+    with with_x64():
+        members = members | jax.device_put({name: members[name] for name in ("theta", "cov")})
+        if solution := members["solution"]:
+            members["solution"] = replace(solution, theta=jax.device_put(solution.theta))
+    return for_caller((GMMEstimate if "j_df" in members else Estimate)(**members))

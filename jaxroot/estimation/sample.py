@@ -23,6 +23,7 @@ class Encoded(NamedTuple):
     frequency: Array = None
     trials: Array = None
     Z: Array = None
+    strata: Array = None
 
     def shifted(self, more: np.ndarray) -> "Encoded":
         return self._replace(offset=more if self.offset is None else self.offset + more)
@@ -30,7 +31,8 @@ class Encoded(NamedTuple):
     def blocks(self) -> Iterator["Encoded"]:
         """The rows in runs that stay in cache, less the instruments."""
         for start in range(0, self.X.shape[0], _BLOCK):
-            yield Encoded(*(x if x is None else x[start : start + _BLOCK] for x in self[:-1]))
+            parts = self._replace(Z=None)
+            yield Encoded(*(x if x is None else x[start : start + _BLOCK] for x in parts))
 
 
 @dataclass(eq=False)

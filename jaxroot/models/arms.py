@@ -40,11 +40,11 @@ class Mean:
         arm, fitted = self.member.arm, None
         if self.outcome:
             fitted = self.outcome.mean((row[0], None), theta[f"{arm}_outcome"])
-        weight = self.propensity and self._weight(self.propensity, row, theta)
+        weight = self.propensity and self.weight(self.propensity, row, theta)
         counts = _flag(row[1]) if self.among == "treated" else 1
         return self.equation(jnp.reshape(row[2], ()), theta[arm], counts, weight, fitted)
 
-    def _weight(self, propensity: GLM, row: PyTree, theta: PyTree) -> Array:
+    def weight(self, propensity: GLM, row: PyTree, theta: PyTree) -> Array:
         treated, member = propensity.mean((row[0], None), theta["propensity"]), self.member(row)
         chance = treated if self.member.arm == "treated" else 1 - treated
         if self.censoring:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
@@ -23,6 +24,9 @@ _CONTRASTS = {
     "ratio": ("log_ratio", "log"),
     "odds_ratio": ("log_odds_ratio", "logit"),
 }
+# Overlap fails if too many rows have a rare chance of an arm, or if the weights leave Kish's
+# effective size below a share of an arm. The sample's weights alone miss rows that it lacks.
+_RARE, _MOST_EXTREME, _LEAST_EFFECTIVE = 0.01, 0.01, 0.1
 
 
 @settings
@@ -62,6 +66,38 @@ class Effect(Stack):
                     f'{mean:.3g}. Use contrast="difference".'
                 )
         return super().cause(theta, blame, moments)
+
+    def diagnose(self, theta: PyTree, moments: Callable[..., Array], n: float) -> tuple[str, ...]:
+        """A warning if the arms do not overlap, so that a few rows carry most of the weight."""
+        means: list[arms.Mean] = [self.blocks[arm].function for arm in _ARMS]  # type: ignore[attr-defined]
+        if not (propensity := means[0].propensity):
+            return ()
+
+        def weights(row: PyTree) -> tuple[Array, Array]:
+            each = jnp.stack([mean.weight(propensity, row, theta) for mean in means])
+            members = jnp.stack([mean.member(row) for mean in means])
+            return jnp.stack([members, each, each**2]).ravel(), jnp.ones(1, int)
+
+        shares, first, second = np.reshape(moments(weights), (3, 2))
+        sizes, effective = n * shares, n * first**2 / second
+        # In an arm that is rare everywhere, chances are small and yet the weights are even.
+        low, high = np.minimum(_RARE, shares / 10)
+        low *= means[0].among == "all"  # no row stands in for those who are never treated
+
+        def is_extreme(row: PyTree) -> tuple[Array, Array]:
+            chance = propensity.mean((row[0], None), theta["propensity"])
+            return 1.0 * ((chance < low) | (chance > 1 - high))[None], jnp.ones(1, int)
+
+        extreme = moments(is_extreme).item()
+        if extreme <= _MOST_EXTREME and np.all(effective >= _LEAST_EFFECTIVE * sizes):
+            return ()
+        return (
+            f"Warning: overlap fails, so the estimate may be biased and its interval too narrow. "
+            f"{extreme:.1%} of the propensities are outside [{low:.2g}, {1 - high:.4g}], and the "
+            f"effective sample size is {effective[0]:,.0f} of the {sizes[0]:,.0f} treated and "
+            f"{effective[1]:,.0f} of the {sizes[1]:,.0f} untreated. Keep to the rows in which both "
+            "treatments are likely.",
+        )
 
     def _check_parts(self, parts: int) -> None:
         if parts not in (3, 4) or (parts == 3 and "censoring" in self.blocks):

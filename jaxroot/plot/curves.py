@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.data.precision import at_own_precision
 from jaxroot.plot.drawing import GUIDE, axes, flat, joined, mark_unknown, percent, text, with_legend
 from jaxroot.plot.estimates import intervals
 from jaxroot.theory.bounds import as_positive
@@ -153,6 +154,7 @@ def survival(
     return with_legend(ax)
 
 
+@at_own_precision
 def _times(fit: "Estimate", until: float | None, data: PyTree) -> tuple[np.ndarray, str | None]:
     """Where to read a survival curve, and whether it moves in steps."""
     outcome = fit._fit.needs_formula("`plot.survival`").outcome

@@ -9,6 +9,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_count
 from jaxroot.data.groups import is_grouped
+from jaxroot.data.precision import at_own_precision
 from jaxroot.data.weighted import Weighted
 from jaxroot.inference import bootstrap
 from jaxroot.inference.result import Inference
@@ -147,9 +148,8 @@ def influence(
     if not (stderr := flat(fit.stderr)[place]) > 0:
         raise ValueError(f"{name} has no standard error to measure by. The fit's table says why.")
     sample = fit._whole("`influence`")._fit.training("influence", "Draw what `estimate` returns.")
-    data = sample.prepared()
-    found = bootstrap.influence(sample.H, data, fit.solution, correction=correction)
-    moves = -flat_rows(found)[:, place] / (float(fit.n) * stderr)
+    data, found = _influences(fit, sample, correction)
+    moves = -found[:, place] / (float(fit.n) * stderr)
     unit, labels = _units(fit, data, len(moves))
     ax = axes(ax)
     ax.plot(moves, ".", color="0.45", markersize=3, rasterized=len(moves) > 10_000)
@@ -178,6 +178,12 @@ def _about(root: PyTree, result: Any) -> Any:
         raise ValueError("A covariance must be finite and symmetric, with no negative variance.")
     names = getattr(root, "names", None) or [f"theta[{i}]" for i in range(centre.size)]
     return Inference(theta=centre, cov=cov, n=np.nan, names=names, correction="")
+
+
+@at_own_precision
+def _influences(fit: "Estimate", sample: PyTree, correction: str) -> tuple[PyTree, np.ndarray]:
+    data = sample.prepared()
+    return data, flat_rows(bootstrap.influence(sample.H, data, fit.solution, correction=correction))
 
 
 def _units(fit: "Estimate", data: PyTree, count: int) -> tuple[str, Sequence[Any]]:

@@ -4,11 +4,6 @@ docs/training.md describes the format. A file of any earlier version must go on 
 """
 
 import ast
-import io
-import json
-import os
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
@@ -18,22 +13,26 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
+from jaxroot.data.io import archive
 
-FORMAT, VERSION = "jaxroot.checkpoint", 1
+_FORMAT = archive.Format(
+    name="jaxroot.checkpoint",
+    version=1,
+    key="header",
+    writer="`checkpoint=`",
+    cure="Copy it again, or start afresh without `resume`.",
+)
 
 Saved: TypeAlias = Mapping[str, np.ndarray]
 
 _ALWAYS = "origin", "steps", "history", "epoch", "state.theta"
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError
-_NONSENSE = LookupError, TypeError, ValueError
 
 
 def saved(run: PyTree, layout: Layout) -> dict[str, np.ndarray]:
     """The leaves of `run` by their paths, and a header that says what θ looks like."""
     tree = repr(layout.tree.unflatten(range(len(layout.shapes))))
-    header = {"format": FORMAT, "version": VERSION, "tree": tree, **_described(layout)}
     arrays = {name: _plain(leaf) for name, leaf in _by_path(run).items()}
-    return arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    return arrays | _FORMAT.header(tree=tree, **_described(layout))
 
 
 def restored(like: PyTree, run: Saved) -> PyTree:
@@ -56,7 +55,7 @@ def restored(like: PyTree, run: Saved) -> PyTree:
 
 def blank_theta(run: Saved) -> PyTree:
     """Zeros like the run's θ; None if that is built of the user's own classes."""
-    header = _header(run)
+    header = _FORMAT.header_of(run)
     try:
         tree = jax.tree.structure(ast.literal_eval(header["tree"]))
     except (ValueError, SyntaxError):
@@ -66,7 +65,7 @@ def blank_theta(run: Saved) -> PyTree:
 
 
 def check_layout(run: Saved, layout: Layout) -> None:
-    header, own = _header(run), _described(layout)
+    header, own = _FORMAT.header_of(run), _described(layout)
     if header["shapes"] != own["shapes"]:
         pairs = header["shapes"].items(), own["shapes"].items()
         then, now = (
@@ -83,42 +82,14 @@ def check_layout(run: Saved, layout: Layout) -> None:
 
 
 def write(path: Path, run: Saved) -> None:
-    """Whenever the process dies, `path` is either the old file or the new one."""
-    partial = path.with_name(f"{path.name}.{jax.process_index()}.partial")
-    try:
-        with partial.open("wb") as file:
-            np.savez(file, **run)  # type: ignore[arg-type]
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    archive.write(path, run)
 
 
 def read(path: Path) -> Saved:
-    contents = path.read_bytes()
-    try:
-        run = dict(np.lib.npyio.NpzFile(io.BytesIO(contents), allow_pickle=False))
-        if (header := _header(run))["format"] != FORMAT:
-            raise ValueError(f"its format is {header['format']!r}")
-        is_newer = header["version"] > VERSION
-        if not is_newer and (missing := [name for name in _ALWAYS if name not in run]):
+    with _FORMAT.reading(path) as run:
+        if missing := [name for name in _ALWAYS if name not in run]:
             raise ValueError(f"it lacks {missing[0]!r}")
-    except (*_DAMAGE, *_NONSENSE) as error:
-        raise ValueError(
-            f"{path} is damaged, or was not written by `checkpoint=` ({type(error).__name__}: "
-            f"{error}). Copy it again, or start afresh without `resume`."
-        ) from error
-    if is_newer:
-        raise ValueError(
-            f"{path} has version {header['version']} of the format, and this jaxroot reads up to "
-            f"{VERSION}. Upgrade jaxroot to open it."
-        )
     return run
-
-
-def _header(run: Saved) -> PyTree:
-    return json.loads(np.asarray(run["header"]).tobytes())
 
 
 def _described(layout: Layout) -> dict[str, PyTree]:
@@ -128,8 +99,14 @@ def _described(layout: Layout) -> dict[str, PyTree]:
 
 
 def _by_path(tree: PyTree) -> dict[str, Array]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    """The keys {"a.b": …} and {"a": {"b": …}} spell one path, so a repeat gets a prime."""
+    named: dict[str, Array] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        while name in named:
+            name += "'"
+        named[name] = leaf
+    return named
 
 
 def _is_key(leaf: Array) -> bool:

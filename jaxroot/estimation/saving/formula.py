@@ -7,13 +7,14 @@ from dataclasses import replace
 import scipy.sparse
 
 from jaxroot.core.arrays import PyTree
+from jaxroot.data.io.archive import Refusal
 from jaxroot.estimation.formulas.design import Block, Design
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.factor import Coding, Factor
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.outcome import Outcome
 from jaxroot.estimation.formulas.transforms import first_unknown
-from jaxroot.estimation.saving.packing import Refusal, packed
+from jaxroot.estimation.saving.packing import packed
 
 _PLAIN = "text", "adds_intercept", "offset", "weights", "effects", "strata"
 

@@ -8,10 +8,6 @@ import numpy as np
 from jaxroot.core.arrays import PyTree
 
 
-class Refusal(ValueError):
-    """A sound file that cannot be used as it is."""
-
-
 def packed(value: PyTree, arrays: dict[str, np.ndarray]) -> PyTree:
     """As JSON, in which an object's one key says what it stands for."""
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype != object:

@@ -3,36 +3,36 @@
 docs/reference/file-format.md describes it. A file of any earlier version must go on being read.
 """
 
-import io
-import json
-import zipfile
-import zlib
 from collections.abc import Mapping
 from os import PathLike
-from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import PyTree
-from jaxroot.estimation.deferred import Deferred
-from jaxroot.estimation.fitted import Fitted
+from jaxroot.data.io import archive
+from jaxroot.estimation.fitted import Deferred, Fitted
 from jaxroot.estimation.likelihood import Likelihood
 from jaxroot.estimation.means import MEANS
 from jaxroot.estimation.prediction import Predictor, flat
-from jaxroot.estimation.saving.packing import Refusal, packed, unpacked
+from jaxroot.estimation.saving.packing import packed, unpacked
+from jaxroot.inference.algebra import Factored
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Resting, Solution
 
-FORMAT, VERSION = "jaxroot.Estimate", 2
+_FORMAT = archive.Format(
+    name="jaxroot.Estimate",
+    version=3,
+    key="document",
+    writer="`Estimate.save`",
+    cure="Copy or save it again.",
+)
 
 _INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks"
 _GMM = "j_statistic", "j_df", "j_pvalue", "weight", "steps"
 _COUNTS = "residual", "steps", "passes", "history"
 _FITTED = "columns", "has_offset", "notes", "is_whole"
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
-_NONSENSE = LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError
 
 
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
@@ -44,6 +44,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
     document |= {
         "theta": _plain_theta(members["theta"]),
         "cov": members["cov"],
+        "factored": members["_factored"] and tuple(members["_factored"]),
         "names": tuple(members["names"]),
         **dict(zip(Likelihood._fields, fitted.likelihood() or (None, 0, None), strict=True)),
         "effects": effects and _describe_effects(effects),
@@ -59,40 +60,20 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
 
         document["formula"] = describe(fitted.formula)
     arrays: dict[str, np.ndarray] = {}
-    text = json.dumps({"format": FORMAT, "version": VERSION, "fit": packed(document, arrays)})
-    # Nothing is written until all is known to fit the format.
-    buffer = io.BytesIO()
-    np.savez_compressed(buffer, document=np.frombuffer(text.encode(), np.uint8), **arrays)  # type: ignore[arg-type]
-    Path(path).write_bytes(buffer.getvalue())
+    header = _FORMAT.header(fit=packed(document, arrays))
+    archive.write(path, header | arrays, compressed=True)
 
 
 def read(path: str | PathLike[str], transforms: Mapping[str, PyTree]) -> dict[str, PyTree]:
-    """The fields of an `Estimate`."""
-    contents = Path(path).read_bytes()
-    try:
-        arrays = dict(np.lib.npyio.NpzFile(io.BytesIO(contents), allow_pickle=False))
-        header = json.loads(arrays["document"].tobytes())
-        if header["format"] != FORMAT:
-            raise ValueError(f"its format is {header['format']!r}")
-        if header["version"] > VERSION:
-            raise Refusal(
-                f"{path} has version {header['version']} of the format, and this jaxroot reads up "
-                f"to {VERSION}. Upgrade jaxroot to open it."
-            )
-        return _members(unpacked(header["fit"], arrays), transforms)
-    except Refusal:
-        raise
-    except (*_DAMAGE, *_NONSENSE) as error:
-        raise ValueError(
-            f"{path} is damaged, or was not written by `Estimate.save` ({type(error).__name__}: "
-            f"{error}). Copy or save it again."
-        ) from error
+    """The fields of an `Estimate`, with NumPy's arrays."""
+    with _FORMAT.reading(path) as arrays:
+        return _members(unpacked(_FORMAT.header_of(arrays)["fit"], arrays), transforms)
 
 
 def _plain_theta(theta: PyTree) -> PyTree:
     """θ as it is, unless it is built of the user's own classes; then as one vector."""
     containers = jax.tree.leaves(theta, is_leaf=lambda x: type(x) not in (dict, list, tuple))
-    if all(isinstance(one, jax.Array) for one in containers):
+    if all(isinstance(one, jax.Array | np.ndarray | np.generic) for one in containers):
         return theta
     return flat(theta).astype(jax.tree.leaves(theta)[0].dtype)
 
@@ -129,10 +110,14 @@ def _describe_solution(solution: Solution) -> dict[str, PyTree]:
 
 def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> dict[str, PyTree]:
     members = {name: document[name] for name in _INFERENCE + _GMM * ("j_df" in document)}
-    members |= {name: jax.device_put(document[name]) for name in ("theta", "cov")}
+    members |= {name: document[name] for name in ("theta", "cov")}
     size = len(document["names"])
     if (flat(members["theta"]).size, members["cov"].shape) != (size, (size, size)):
         raise ValueError("its estimates, covariance and names differ in size")
+    if document.get("factored"):
+        members["_factored"] = basis, inner = Factored(*document["factored"])
+        if basis.shape != (size, len(inner)) or inner.shape != (len(inner),) * 2:
+            raise ValueError("its covariance and the factors of that differ in size")
     if document["satterthwaite"]:
         from jaxroot.inference.variances.satterthwaite import Satterthwaite
 
@@ -158,7 +143,7 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
 
 def _solution(saved: Mapping[str, PyTree]) -> Solution:
     return Solution(
-        **jax.device_put({name: saved[name] for name in ("theta", *_COUNTS)}),
+        **{name: saved[name] for name in ("theta", *_COUNTS)},
         names=saved["names"],
         _status=np.int32(saved["status"]),
         _intervals=None,

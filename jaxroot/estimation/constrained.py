@@ -1,4 +1,4 @@
-"""Fits under bounds or an l1 penalty, which may rest where no standard error holds."""
+"""Fits under bounds or an l1 penalty, whose optimum may have no standard errors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import on_device
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.precision import precision_for
 from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.setup import set_up
 from jaxroot.estimation.forms import form_of
@@ -64,21 +65,22 @@ def lasso_path(
     roles = {"weights": weights, "frequency": frequency, "offset": offset}
     roles |= {"groups": groups, "strata": strata}
     options: dict[str, PyTree] = {"ratio": ratio, "seed": seed, "tol": tol, "mesh": mesh}
-    if all(one is None for one in (formula, missing, *roles.values())):
-        return path.lasso_path(model, data, l1, folds=folds, bounds=bounds, **options)
-
     if groups is not None and "groups" not in form_of(model).needs:
         raise ValueError("This model takes no `groups`. To hold out whole groups, use `folds`.")
-    # As clusters do, the rows' folds go with the rows that are dropped, and with their groups.
-    roles["clusters"] = folds if isinstance(folds, str) or np.ndim(folds) else None
-    missing = missing or ("raise" if formula is None else "drop")
-    reading = Reading.of(model, data, formula, roles, missing, None, mesh, callers_scope())
-    sample, folds = reading.sample, reading.sample.ids.get("clusters", folds)
-    folds = folds[0] if isinstance(folds, tuple) and len(folds) == 1 else folds
-    with reading.counting_rows():
-        rows = sample.prepared()
-        bounds = bounds_by_name(bounds, reading, rows, None, mesh)
-        found = path.lasso_path(sample.H, rows, l1, folds=folds, bounds=bounds, **options)
+    with precision_for(data, formula):
+        if all(one is None for one in (formula, missing, *roles.values())):
+            return path.lasso_path(model, data, l1, folds=folds, bounds=bounds, **options)
+
+        # As clusters do, the rows' folds go with the rows that are dropped, and with their groups.
+        roles["clusters"] = folds if isinstance(folds, str) or np.ndim(folds) else None
+        missing = missing or ("raise" if formula is None else "drop")
+        reading = Reading.of(model, data, formula, roles, missing, None, mesh, callers_scope())
+        sample, folds = reading.sample, reading.sample.ids.get("clusters", folds)
+        folds = folds[0] if isinstance(folds, tuple) and len(folds) == 1 else folds
+        with reading.counting_rows():
+            rows = sample.prepared()
+            bounds = bounds_by_name(bounds, reading, rows, None, mesh)
+            found = path.lasso_path(sample.H, rows, l1, folds=folds, bounds=bounds, **options)
     return replace(found, names=reading.names(found.names, None), _notes=sample.losses.notes)
 
 

@@ -1,0 +1,82 @@
+"""NumPy archives with a JSON header and no pickle, in which fits and checkpoints are saved."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from jaxroot.core.arrays import PyTree
+
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError
+_NONSENSE = LookupError, TypeError, ValueError, AttributeError, SyntaxError
+
+
+class Refusal(ValueError):
+    """A sound file that cannot be used as it is."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of archive. Files of every version up to `version` must go on being read."""
+
+    name: str
+    version: int
+    key: str  # of the array that holds the header's bytes
+    writer: str  # this and the next are for the message about a damaged file
+    cure: str
+
+    def header(self, **entries: PyTree) -> dict[str, np.ndarray]:
+        text = json.dumps({"format": self.name, "version": self.version, **entries})
+        return {self.key: np.frombuffer(text.encode(), np.uint8)}
+
+    def header_of(self, arrays: Mapping[str, np.ndarray]) -> PyTree:
+        return json.loads(np.asarray(arrays[self.key]).tobytes())
+
+    @contextlib.contextmanager
+    def reading(self, path: str | PathLike[str]) -> Iterator[dict[str, np.ndarray]]:
+        """The file's arrays. An error in making sense of them is reported as damage too."""
+        contents = Path(path).read_bytes()
+        try:
+            arrays = dict(np.lib.npyio.NpzFile(io.BytesIO(contents), allow_pickle=False))
+            if (header := self.header_of(arrays))["format"] != self.name:
+                raise ValueError(f"its format is {header['format']!r}")
+            if header["version"] > self.version:
+                raise Refusal(
+                    f"{path} has version {header['version']} of the format, and this jaxroot reads "
+                    f"up to {self.version}. Upgrade jaxroot to open it."
+                )
+            yield arrays
+        except Refusal:
+            raise
+        except (*_DAMAGE, *_NONSENSE) as error:
+            raise ValueError(
+                f"{path} is damaged, or was not written by {self.writer} ({type(error).__name__}: "
+                f"{error}). {self.cure}"
+            ) from error
+
+
+def write(
+    path: str | PathLike[str], arrays: Mapping[str, np.ndarray], compressed: bool = False
+) -> None:
+    """Whenever the disk fills or the process dies, `path` is either the old file or the new one."""
+    target = Path(path).resolve()  # so that a link stays a link
+    partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            (np.savez_compressed if compressed else np.savez)(file, **arrays)  # type: ignore[arg-type]
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
