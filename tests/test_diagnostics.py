@@ -36,12 +36,12 @@ SHORT = FRAME.assign(
     "model, formula, column",
     [
         (OLS, "y ~ age | person + year", "age"),
-        (OLS, "y ~ x + z + total", "total"),
-        (models.poisson(), "count ~ x + total + z", "total"),
+        (OLS, "y ~ x + z + total | person", "total"),
+        (models.poisson(), "count ~ x + age | person + year", "age"),
     ],
 )
 def test_a_column_that_is_collinear_but_for_float32_is_refused(model, formula, column):
-    with pytest.raises((ValueError, jaxroot.SolveError), match=column):
+    with pytest.raises(ValueError, match=f"`{column}`.*rounding in float32"):
         estimate(model, SHORT, formula=formula)
 
 
@@ -52,10 +52,9 @@ def test_a_float32_column_with_a_little_of_its_own_is_fitted():
     assert_allclose(fit.theta, [within @ SHORT.y / (within @ within)], 1e-7)
 
 
-@pytest.mark.parametrize("formula", ["count ~ x", "count ~ x | person"])
-def test_an_offset_that_was_not_logged_is_named(formula):
-    with pytest.raises(jaxroot.SolveError, match=r"offset runs from 5.*give the log"):
-        estimate(models.poisson(), FRAME, formula=formula, offset="people")
+def test_an_offset_that_was_not_logged_is_named():
+    with pytest.raises(jaxroot.SolveError, match=r"offset whose mean is 4.*give the log"):
+        estimate(models.poisson(), (FRAME[["x"]], FRAME["count"]), offset=FRAME.people)
 
 
 @pytest.mark.parametrize("model", [models.ipw(), models.aipw()])

@@ -97,9 +97,15 @@ def test_compressed_files_are_read_directly(write, suffix):
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_damaged_or_misnamed_archives_are_refused(write, suffix):
     packed = COMPRESSORS[suffix](CLEAN)
-    for content in [packed[:-5], CLEAN]:
+    joined_badly = [packed + b"\1" + packed[1:], packed + bytes(4) + packed[4:] + packed]
+    for content in [packed[:-5], CLEAN, *joined_badly, packed + packed[:3]]:
         with pytest.raises(ValueError, match="cut short, damaged or not a"):
             read_libsvm(write(content, suffix))
+
+
+def test_the_padding_between_xz_streams_hides_no_rows(write):
+    packed = lzma.compress(CLEAN[:9]) + bytes(2**17) + lzma.compress(CLEAN[9:]) + bytes(4)
+    assert as_lists(*read_libsvm(write(packed, ".xz"))) == (MATRIX, LABELS)
 
 
 @pytest.mark.parametrize(

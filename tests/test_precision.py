@@ -1,6 +1,7 @@
 """`estimate` and its results keep a table's digits for a user who never turned x64 on."""
 
 import pickle
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -152,3 +153,15 @@ def test_a_logistic_cubic_over_five_years_and_its_joint_test(n):
     assert_allclose(fit.wald([1, 2, 3]).statistic, joint, 1e-3)
     with pytest.raises(ValueError, match="repeat"):
         fit.wald(np.array([[0, 1, 0, 0], [0, 0, 1, 0], [0, 1, 1, 0.0]]))
+
+
+def test_predictions_take_memory_for_their_result_alone():
+    rows = FRAME.sample(600_000, replace=True, random_state=0, ignore_index=True)[["age", "firm"]]
+    fit = estimate(OLS, FRAME, formula="y ~ age * C(firm)")
+    wanted = fit.predict(rows[-5:], level=0.9)
+    tracemalloc.start()
+    found = fit.predict(rows, level=0.9)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    pd.testing.assert_frame_equal(found[-5:], wanted)
+    assert peak < 8 * len(rows) * len(fit.names)  # which is the size of the design

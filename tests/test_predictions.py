@@ -10,7 +10,7 @@ import scipy.sparse
 from jax.sharding import Mesh
 
 import jaxroot
-from jaxroot.theory.moments import _is_shared_plus_low_rank
+from jaxroot.theory.noise import _is_shared_plus_low_rank
 
 LEAST_SQUARES = jaxroot.models.least_squares()
 

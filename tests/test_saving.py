@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -132,3 +133,39 @@ def test_damaged_and_newer_files_are_named(tmp_path):
     for path in paths:
         with pytest.raises(ValueError, match=rf"{path.name} is damaged.*save it again"):
             load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(fit, tmp_path):
+    resource = pytest.importorskip("resource")
+    (path := tmp_path / "fit").write_bytes(old := STORED.read_bytes())
+    path.chmod(0o600)
+    (link := tmp_path / "latest").symlink_to(path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert fit.aic  # whatever this compiles is cached while there is room
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            fit.save(link)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == old and sorted(os.listdir(tmp_path)) == ["fit", "latest"]
+    fit.save(link)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    assert path.read_bytes() != old and repr(load(path)) == repr(fit)
+
+
+def test_a_result_keeps_its_own_arrays():
+    X, y, ids = np.cos(np.c_[ROWS, 2 * ROWS]), np.sin(ROWS**2), ROWS % 8
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+
+    def fits():
+        return [
+            estimate(models.least_squares(), jaxroot.Absorbed((X, y), ids), clusters=ids),
+            estimate(models.least_squares(), (X, y), clusters=ids, mesh=mesh),
+        ]
+
+    wanted, found = [fit.bootstrap(draws=9, refit=False).cov for fit in fits()], fits()
+    X[:], y[:], ids[:] = 1, 2, 3
+    np.testing.assert_array_equal(
+        [fit.bootstrap(draws=9, refit=False).cov for fit in found], wanted
+    )

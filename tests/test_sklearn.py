@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 import statsmodels.api as sm
 from problems import linear_H
-from sklearn import exceptions, linear_model, model_selection, pipeline, preprocessing
+from sklearn import ensemble, exceptions, linear_model, model_selection, pipeline, preprocessing
 
 import jaxroot
 
@@ -69,3 +69,14 @@ def test_any_equation_in_a_search():
     gaps = X + 1 - X.mean(axis=0)
     assert means.score(X + 1) == pytest.approx(-np.linalg.inv(gaps.T @ gaps / 200).sum())
     assert not hasattr(means, "predict")
+
+
+def test_a_regression_with_a_scale_and_any_equation_can_vote():
+    robust = jaxroot.sklearn.Regressor(jaxroot.models.huber())
+    by_hand = jaxroot.sklearn.Estimator(linear_H, np.zeros, predictor=jnp.dot)
+    votes = ensemble.VotingRegressor([("robust", robust), ("by_hand", by_hand)]).fit(X, Y)
+    theirs = sm.RLM(Y, sm.add_constant(X)).fit()
+    wanted = (theirs.fittedvalues + X @ np.linalg.lstsq(X, Y)[0]) / 2
+    np.testing.assert_allclose(votes.predict(X), wanted, atol=1e-3)
+    np.testing.assert_allclose(votes.estimators_[0].coef_, theirs.params[1:], atol=1e-3)
+    assert votes.estimators_[0].stderr_.shape == (3,)

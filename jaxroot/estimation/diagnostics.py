@@ -1,45 +1,32 @@
 """Faults of a fit that only the table, or the model, can show."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.absorbed.data import Absorbed
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.stream import Stream
 from jaxroot.equations.setup import cross_moments, set_up
 from jaxroot.estimation.forms import form_of, linear_part
-from jaxroot.estimation.prediction import flat
 from jaxroot.estimation.reading import Reading
 from jaxroot.inference.result import Inference
 from jaxroot.inference.sandwich import sandwich
 from jaxroot.models import least_squares
-from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError
+from jaxroot.solving.solution import Solution
 from jaxroot.solving.solve import solve
 
-_WIDEST_OFFSET = 50  # exposures that differ by e⁵⁰ are more likely not to have been logged
+if TYPE_CHECKING:
+    from jaxroot.estimation.formulas.formula import Formula
+    from jaxroot.estimation.formulas.frame import Frame
+
 _FLOAT32 = float(np.finfo(np.float32).eps)
 _SOME = 2**12  # rows that show how large a column is
-# Rounding that makes up so much of a column's standard error is worth a regression to look into.
+# A standard error that rounding could account for so much of is worth a regression to look into.
 _SUSPECT = 1e-4
-
-
-@contextlib.contextmanager
-def explaining(reading: Reading) -> Iterator[None]:
-    """Add to a failed solve what the table shows of its cause."""
-    try:
-        yield
-    except (DataError, Interrupted):
-        raise
-    except SolveError as error:
-        if cause := _wide_offset(reading) or _lost_in_rounding(reading, _rounding(reading)):
-            error.solution = replace(error.solution, _detail=f"{cause} {error}")
-        raise
 
 
 @precisely
@@ -47,15 +34,11 @@ def reviewed(
     inference: Inference, reading: Reading, rows: PyTree, solution: Solution, mesh: Mesh | None
 ) -> Inference:
     """With the model's own warnings. A coefficient that rests on rounding is refused."""
-    if inference.names == solution.names and (rounding := _rounding(reading)).any():
-        predictor = reading.predictor(solution.theta, solution.names)
-        stderr = flat(inference.stderr)[predictor.places[: len(rounding), 0]]  # type: ignore[index]
-        is_linear = predictor.link == "identity"
-        scale = np.std(next(iter(reading.sample.batches() or ())).y) if is_linear else 1
-        is_suspect = rounding * stderr * float(inference.n) ** 0.5 > _SUSPECT * scale
-        if cause := _lost_in_rounding(reading, rounding * is_suspect):
-            raise ValueError(cause)
-    if not hasattr(H := reading.sample.H, "diagnose"):
+    H, formula = reading.sample.H, reading.formula
+    is_plain = form_of(H).is_built_in and not np.any(getattr(linear_part(H), "l2", 0))
+    if is_plain and formula and formula.effects and inference.names == formula.names:
+        _refuse_rounding(inference, formula, reading.sample)
+    if not hasattr(H, "diagnose"):
         return inference
     setup = set_up(H, rows, solution, mesh)
     moments = functools.partial(cross_moments, lambda _: setup.problem.source, setup.data.schema)
@@ -63,70 +46,40 @@ def reviewed(
     return replace(inference, remarks=inference.remarks + remarks)
 
 
-def _wide_offset(reading: Reading) -> str | None:
-    link, batches = form_of(reading.sample.H).link, reading.sample.batches()
-    if not (link and link(reading.sample.H) != "identity" and batches):
-        return None
-    if (offset := next(iter(batches)).offset) is None or not np.ptp(offset) > _WIDEST_OFFSET:
-        return None
-    return (
-        f"The offset runs from {offset.min():.3g} to {offset.max():.3g}. It is added to the linear "
-        "predictor as it is, so give the log of an exposure or a population."
-    )
+def _refuse_rounding(inference: Inference, formula: "Formula", sample: PyTree) -> None:
+    """Absorbed in float64, a float32 column that the effects explain leaves its rounding."""
+    (frame,), root_n = sample.frames, float(inference.n) ** 0.5
+    some = frame.take(slice(0, _SOME))
+    if not (rounding := _rounding(formula, some)).any():
+        return
+    is_linear = form_of(sample.H).link(sample.H) == "identity"  # type: ignore[misc]
+    scale = np.std(formula.responses(some)) if is_linear else 1
+    if not np.any(rounding * np.asarray(inference.stderr) * root_n > _SUSPECT * scale):
+        return
+    # Regressed on the design, noise of variance 1 gives a column the standard error 1/(√n·s),
+    # where s is what the rest leave of it. A usual seed may have made the user's X.
+    noise = np.random.default_rng(2**61 - 1).standard_normal(len(frame))
+    model = least_squares()
+    data = Absorbed((formula.encode(frame).X, noise), formula.effect_ids(frame))
+    stderr = np.asarray(sandwich(model, data, solve(model, data)).stderr)
+    for place in np.flatnonzero(rounding * stderr * root_n > 1)[:1]:
+        raise ValueError(
+            f"No coefficient can be estimated for `{formula.names[place]}`, which the effects and "
+            "the other columns explain but for its rounding in float32. Leave it out."
+        )
 
 
-def _rounding(reading: Reading) -> np.ndarray:
-    """The size of the float32 rounding in each column of a regression's float64 design.
+def _rounding(formula: "Formula", frame: "Frame") -> np.ndarray:
+    """The size of the float32 rounding in each column of the design.
 
     It is zero for whole numbers, which are exact, and for a variable with several columns, such as
     powers, which are all made from the same rounded values.
     """
-    formula, H = reading.formula, reading.sample.H
-    if not (formula and form_of(H).link) or np.any(getattr(linear_part(H) or H, "l2", 0)):
-        return np.zeros(0)
-    frame = next(iter(reading.sample.frames))  # type: ignore[attr-defined]
     rounding = np.zeros(len(formula.names))
     for name in formula.variables:
-        if frame.columns[name].dtype == np.float32:
-            some, (design, places) = frame.take(slice(0, _SOME)), formula.part_using(name)
-            if len(places) == 1 and (some[name] % 1).any():
-                column = design.matrix(formula.factors, some, float)
+        if frame[name].dtype == np.float32 and (frame[name] % 1).any():
+            design, places = formula.part_using(name)
+            if len(places) == 1:
+                column = design.matrix(formula.factors, frame, float)
                 rounding[places] = _FLOAT32 * np.sqrt((column * column).mean())
     return rounding
-
-
-def _lost_in_rounding(reading: Reading, rounding: np.ndarray) -> str | None:
-    """Rounding gives a collinear column full rank, and a coefficient that is all noise."""
-    if not (reading.formula and rounding.any()):
-        return None
-    try:
-        lost = np.flatnonzero(_unexplained(reading) < rounding)
-    except (SolveError, ValueError):  # columns are collinear in float64 too, as the solver says
-        return None
-    if not lost.size:
-        return None
-    return (
-        f"{', '.join(reading.formula.names[place] for place in lost)} is collinear with the other "
-        "columns or the effects, up to the rounding of float32. Drop one of them."
-    )
-
-
-def _unexplained(reading: Reading) -> np.ndarray:
-    """The root mean square of what the other columns and the effects leave of each column.
-
-    Regressed on the design, noise of variance 1 gives each a standard error of 1/(√n·that).
-    """
-    formula: PyTree = reading.formula
-
-    def batches() -> Iterator[tuple[Array, np.ndarray]]:
-        generator = np.random.default_rng(2**61 - 1)  # a usual seed may have made the user's X
-        for rows in reading.sample.batches() or ():
-            yield rows.X, generator.standard_normal(rows.X.shape[0])
-
-    data: PyTree = Stream(batches)
-    if formula.effects:
-        (frame,) = reading.sample.frames  # type: ignore[attr-defined]
-        data = Absorbed(next(batches()), formula.effect_ids(frame))
-    model = least_squares(intercept=formula.adds_intercept)
-    found = sandwich(model, data, solve(model, data), correction="model")
-    return 1 / (np.asarray(found.stderr) * float(found.n) ** 0.5)

@@ -117,7 +117,7 @@ def _fit(
     H, ids, mesh = reading.sample.H, reading.sample.ids, covariance.get("mesh")
     in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
 
-    with reading.counting_rows(), diagnostics.explaining(reading):
+    with reading.counting_rows():
         start, rows = reading.start(theta0), reading.sample.prepared(lazily=in_blocks)
         bounds = constrained.bounds_by_name(bounds, reading, rows, theta0, mesh)
         found = solve(H, rows, start, method, tol=tol, mesh=mesh, bounds=bounds)

@@ -98,16 +98,20 @@ def form_of(H: PyTree) -> Form:
     return next((_FORMS[kind] for kind in type(H).__mro__ if kind in _FORMS), HAND_WRITTEN)
 
 
-def linear_part(H: PyTree) -> LinearModel | None:
-    """The regression that a built-in model holds, or is."""
+def linear_part(H: PyTree) -> PyTree:
+    """The regression that a built-in model holds, or is; or None."""
     return next(filter(_is_linear, jax.tree.leaves(H, is_leaf=_is_linear)), None)
 
 
-def with_intercept(H: PyTree, intercept: bool) -> PyTree:
-    def changed(part: PyTree) -> PyTree:
-        return replace(part, intercept=intercept) if _is_linear(part) else part
+def with_linear(H: PyTree, **changes: PyTree) -> PyTree:
+    """With other settings, such as `l2`, in each of its regressions."""
+    return jax.tree.map(
+        lambda x: replace(x, **changes) if _is_linear(x) else x, H, is_leaf=_is_linear
+    )
 
-    return jax.tree.map(changed, H, is_leaf=_is_linear) if form_of(H).is_built_in else H
+
+def with_intercept(H: PyTree, intercept: bool) -> PyTree:
+    return with_linear(H, intercept=intercept) if form_of(H).is_built_in else H
 
 
 def as_glm(H: PyTree) -> PyTree:

@@ -29,6 +29,8 @@ _FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
     "tweedie": (families.Tweedie, "log", None),
 }
 
+_WIDEST_OFFSET = 20  # a standard deviation that no log of an exposure has
+
 
 @settings
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class GLM(LinearModel):
         return replace(self, level=moments(lambda row: (jnp.ones(1, int), row[1][None])))
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
-        return families.at_boundary(self, theta, moments)
+        return families.at_boundary(self, theta, moments) or self._unlogged_offset(moments)
 
     def structure(self, layout: Layout) -> Structure:
         if self.level is None:
@@ -106,6 +108,18 @@ class GLM(LinearModel):
         if self.family is families.Binomial:
             return self.link not in ("log", "identity")
         return self.link == "log" and self.family is not families.Steep
+
+    def _unlogged_offset(self, moments: Callable[..., Array]) -> str | None:
+        def powers(row: PyTree) -> tuple[Array, Array]:
+            return jnp.ones(1, int), (1.0 * sum(row[2:])) ** jnp.arange(1, 3)
+
+        mean, square = moments(powers).ravel()
+        if self.link != "log" or not square - mean**2 > _WIDEST_OFFSET**2:
+            return None
+        return (
+            f"No root was found, with an offset whose mean is {mean:.3g}. It is added to the log "
+            "of the mean of y, so give the log of an exposure or a population."
+        )
 
     def _flat(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
         """Least squares for the θ that predicts the mean of y in every row."""

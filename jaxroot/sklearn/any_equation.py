@@ -23,7 +23,7 @@ class Estimator(Solved):
     Args:
         H: An equation or a model.
         theta0: Where to start, or a function that gives this for a number of columns.
-        predictor: `predictor(x, θ)` for one row, which gives the estimator a `predict`.
+        predictor: `predictor(x, θ)` for one row, which makes the estimator a regressor.
         correction, weighting, method: As for `Classifier`.
 
     Attributes:
@@ -47,6 +47,13 @@ class Estimator(Solved):
     @property
     def stderr_(self) -> PyTree:
         return on_host(self.inference_.stderr)
+
+    def __sklearn_tags__(self) -> utils.Tags:
+        tags = super().__sklearn_tags__()
+        if self.predictor is not None:
+            tags.estimator_type, tags.regressor_tags = "regressor", utils.RegressorTags()
+            tags.target_tags.multi_output = True
+        return tags
 
     def fit(
         self, X: Array, y: Array = None, sample_weight: Array = None, clusters: Array = None

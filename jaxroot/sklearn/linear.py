@@ -1,12 +1,10 @@
 """The classifier and the regressor."""
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
-import jax
 import numpy as np
 import scipy
 from sklearn import base, exceptions
@@ -16,7 +14,9 @@ from jaxroot import models
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import on_host
 from jaxroot.core.status import Status
-from jaxroot.data.cores import enable_x64
+from jaxroot.data.precision import for_caller, with_x64
+from jaxroot.equations.base import Model
+from jaxroot.estimation.forms import form_of, linear_part, with_linear
 from jaxroot.inference.result import Inference
 from jaxroot.methods.base import Method
 from jaxroot.models.linear import LinearModel
@@ -30,23 +30,26 @@ _CURED_BY_A_PENALTY = Status.SINGULAR, Status.SEPARATION, Status.NO_ROOT
 class _Linear(Solved):
     l2: float | str
     fit_intercept: bool
+    model_: PyTree
 
     @property
     def stderr_(self) -> Array:
         """The standard errors of `coef_`."""
-        return self._split(np.asarray(self.inference_.stderr, float))[0]
+        return self._split(_coefficients(self.inference_.stderr))[0]
 
     @property
     def intercept_stderr_(self) -> Array:
         """The standard errors of `intercept_`."""
-        return self._split(np.asarray(self.inference_.stderr, float))[1]
+        return self._split(_coefficients(self.inference_.stderr))[1]
 
     def _split(self, theta: Array) -> tuple[Array, Array]:
         """Slopes and intercepts, in scikit-learn's shapes."""
-        return (theta[1:], theta[0]) if self.model_.intercept else (theta, np.zeros_like(theta[0]))
+        if linear_part(self.model_).intercept:
+            return theta[1:], theta[0]
+        return theta, np.zeros_like(theta[0])
 
     def _fit(
-        self, build: Callable[[float], LinearModel], X: Array, y: Array, weights: Array, ids: Array
+        self, build: Callable[[float], Model], X: Array, y: Array, weights: Array, ids: Array
     ) -> Self:
         if isinstance(self.l2, str) and self.l2 != "auto":
             raise ValueError(f'`l2` must be a number or "auto", not {self.l2!r}.')
@@ -55,34 +58,30 @@ class _Linear(Solved):
             self._weighted((X, y), weights),
             build(0.0 if isinstance(self.l2, str) else self.l2),
         )
-        with _in_float64():
+        with with_x64():
             try:
                 solution = solve(model, data, method=self.method)
             except SolveError as error:
                 if self.l2 != "auto" or error.solution.status not in _CURED_BY_A_PENALTY:
                     raise
-                model = build(1 / (len(y) if weights is None else weights.sum()))
+                model = build(l2 := 1 / (len(y) if weights is None else weights.sum()))
                 solution = solve(model, data, method=self.method)
                 warnings.warn(
-                    f"With no penalty there is no single finite root, so l2={model.l2:.3g} was "
+                    f"With no penalty there is no single finite root, so l2={l2:.3g} was "
                     f"used. Set `l2` to choose for yourself. {error}",
                     exceptions.ConvergenceWarning,
                     stacklevel=3,
                 )
             self.model_, self.solution_ = model, on_host(solution)
-            self.l2_ = np.asarray(model.l2, float)[()]
+            self.l2_ = np.asarray(linear_part(model).l2, float)[()]
             found = self._errors(model, data, ids)
-        self.coef_, self.intercept_ = self._split(np.array(self.solution_.theta))
+        self.coef_, self.intercept_ = self._split(_coefficients(self.solution_.theta))
         if isinstance(found, Inference):
             columns = tuple(getattr(self, "feature_names_in_", ()))
             names = model.names([np.empty(self.n_features_in_)], [columns])
-            found = replace(found, names=names, **_as_callers(found))
+            found = for_caller(replace(found, names=names))
         self._inference = found
         return self
-
-    def _linear(self, X: Array) -> Array:
-        validation.check_is_fitted(self)
-        return self._read(X, reset=False) @ self.coef_.T + self.intercept_
 
 
 class Classifier(base.ClassifierMixin, _Linear):
@@ -150,6 +149,10 @@ class Classifier(base.ClassifierMixin, _Linear):
         likeliest = self.predict_log_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
+    def _linear(self, X: Array) -> Array:
+        validation.check_is_fitted(self)
+        return self._read(X, reset=False) @ self.coef_.T + self.intercept_
+
     def _split(self, theta: Array) -> tuple[Array, Array]:
         if theta.ndim == 2:
             theta = np.pad(theta, [(0, 0), (len(self.classes_) - theta.shape[1], 0)])
@@ -161,14 +164,14 @@ class Regressor(base.RegressorMixin, _Linear):
     """Least squares, or another built-in regression.
 
     Args:
-        model: Such as `models.poisson()` or `models.quantile(0.9)`, with no penalty of its own.
+        model: Such as `models.poisson()` or `models.huber()`, with no penalty of its own.
 
     The other arguments and the attributes are as for `Classifier`.
     """
 
     def __init__(
         self,
-        model: LinearModel | None = None,
+        model: Model | None = None,
         *,
         l2: float | str = "auto",
         fit_intercept: bool = True,
@@ -182,29 +185,25 @@ class Regressor(base.RegressorMixin, _Linear):
     def fit(self, X: Array, y: Array, sample_weight: Array = None, clusters: Array = None) -> Self:
         """`clusters` is as for `sandwich`."""
         model = models.least_squares() if self.model is None else self.model
-        if not isinstance(model, LinearModel) or hasattr(model, "predict_proba"):
+        form, linear = form_of(model), linear_part(model)
+        if form.outcome != "numbers" or form.takes or hasattr(model, "predict_proba"):
             raise TypeError(f"`model` must be a built-in regression, not {model!r}. See Estimator.")
-        if np.any(model.l2) or (model.intercept and not self.fit_intercept):
+        if np.any(linear.l2) or (linear.intercept and not self.fit_intercept):
             raise ValueError("Give `l2` and `fit_intercept` to the Regressor, not to its model.")
         X, y = self._read(X, y, dtype=np.float64, y_numeric=True)
 
-        def build(l2: float) -> LinearModel:
-            return replace(model, l2=l2, intercept=bool(self.fit_intercept))
+        def build(l2: float) -> Model:
+            return with_linear(model, l2=l2, intercept=bool(self.fit_intercept))
 
         return self._fit(build, X, y.astype(float), checked_weights(sample_weight, X), clusters)
 
     def predict(self, X: Array) -> Array:
-        linear = self._linear(X)[:, None]
-        with _in_float64():
-            model: PyTree = replace(self.model_, intercept=False)
-            return np.array(model.predict(np.ones(1), linear))
+        validation.check_is_fitted(self)
+        X = self._read(X, reset=False)
+        with with_x64():
+            return np.array(self.model_.predict(self.solution_.theta, X))
 
 
-def _in_float64() -> contextlib.AbstractContextManager[None]:
-    """scikit-learn's precision, for this thread alone and only while no user's code runs."""
-    return enable_x64(jax.default_backend() != "tpu")
-
-
-def _as_callers(found: Inference) -> dict[str, PyTree]:
-    """Its arrays in the precision that JAX has outside `_in_float64`."""
-    return {name: jax.device_put(on_host(getattr(found, name))) for name in ("theta", "cov")}
+def _coefficients(theta: PyTree) -> np.ndarray:
+    """A copy of the intercept and slopes. A model with a scale, say, has more in a dict."""
+    return np.array(theta["coef"] if isinstance(theta, dict) else theta, float)

@@ -1,8 +1,14 @@
 """What an iteration will do, and what a fit can promise."""
 
 from jaxroot.theory.bounds import erm_bound, vc_bound, vc_sample_size, zero_one_risk
-from jaxroot.theory.costs import SolverCosts, epoch_gd_bound, gd_rate, gd_steps, solver_costs
-from jaxroot.theory.machine import Machine
+from jaxroot.theory.costs import (
+    Machine,
+    SolverCosts,
+    epoch_gd_bound,
+    gd_rate,
+    gd_steps,
+    solver_costs,
+)
 
 __all__ = [
     "Machine",

@@ -2,15 +2,16 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import scipy
@@ -23,7 +24,8 @@ BLOCK_SIZE = 2**20
 # Each thread holds a block, so the cap also bounds memory on a machine with many cores.
 MAX_THREADS = 8
 
-_OPENERS: dict[str, Callable[..., IO[str]]] = {".bz2": bz2.open, ".gz": gzip.open, ".xz": lzma.open}
+_CHUNK = 2**16  # compressed bytes that are read at a time
+_DECOMPRESSORS = {".bz2": bz2.BZ2Decompressor, ".xz": lzma.LZMADecompressor}
 
 
 def read_libsvm(
@@ -123,9 +125,8 @@ def _parse_ahead(parser: Parser, blocks: Iterator[str]) -> Iterator[Batch]:
 
 def _text_blocks(path: Path, block_size: int) -> Iterator[str]:
     """The file's text in runs of whole lines, with every kind of line ending made "\\n"."""
-    opener = _OPENERS.get(path.suffix.lower(), open)
     # Bytes that are not UTF-8 are harmless in a comment, and anywhere else fail with their line.
-    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+    with io.TextIOWrapper(_opened(path), encoding="utf-8-sig", errors="replace") as file:
         try:
             while text := file.read(block_size):
                 yield text + file.readline()
@@ -135,3 +136,45 @@ def _text_blocks(path: Path, block_size: int) -> Iterator[str]:
             raise ValueError(
                 f"{path} is cut short, damaged or not a {path.suffix} file: {error}"
             ) from error
+
+
+def _opened(path: Path) -> Any:
+    if (suffix := path.suffix.lower()) in _DECOMPRESSORS:
+        return io.BufferedReader(_JoinedStreams(path.open("rb"), suffix))
+    return gzip.open(path) if suffix == ".gz" else path.open("rb")
+
+
+class _JoinedStreams(io.RawIOBase):
+    """Every stream of a compressed file, as parallel compressors write them.
+
+    `bz2.open` and `lzma.open` take a stream that starts badly for the end of the file.
+    """
+
+    def __init__(self, file: IO[bytes], suffix: str) -> None:
+        self._file, self._new = file, _DECOMPRESSORS[suffix]
+        self._padding = b"\0" * (suffix == ".xz")  # which that format allows after a stream
+        self._stream: Any = self._new()
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def readinto(self, buffer: Any) -> int:
+        found = b""
+        while not found:
+            data = b""
+            if self._stream.eof:
+                data = self._stream.unused_data.lstrip(self._padding)
+                while not data:
+                    if not (data := self._file.read(_CHUNK)):
+                        return 0
+                    data = data.lstrip(self._padding)
+                self._stream = self._new()
+            elif self._stream.needs_input and not (data := self._file.read(_CHUNK)):
+                raise EOFError("it ends within a stream")
+            found = self._stream.decompress(data, len(buffer))
+        buffer[: len(found)] = found
+        return len(found)
