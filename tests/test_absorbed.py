@@ -142,6 +142,18 @@ def test_a_robust_loss_and_a_penalty_match_dummies():
     assert_allclose(scores, np.pad(0.5 * fit.theta, (0, 28)), atol=1e-9)
 
 
+@pytest.mark.parametrize("penalty", [{"l2": 0.5}, {"l1": 0.1}])
+def test_a_penalty_counts_the_rows_that_are_dropped(penalty):
+    firm = np.where(np.arange(N) < 150, 100 + np.arange(N), FIRM)
+    design = with_dummies(X, firm)
+    beta = jaxroot.solve(models.least_squares(**penalty), Absorbed((X, Y), firm)).theta
+    errors = Y - X @ beta
+    errors -= design[:, 2:] @ np.linalg.lstsq(design[:, 2:], errors)[0]
+    slope = penalty.get("l2", 0) * beta + penalty.get("l1", 0) * np.sign(beta)
+    assert beta[0] != 0
+    assert_allclose((errors @ X / N)[beta != 0], slope[beta != 0], 1e-7)
+
+
 @pytest.mark.parametrize(
     ("effects", "clusters", "count"),
     [
@@ -245,8 +257,8 @@ def test_a_separating_regressor_is_named():
     x = pd.DataFrame({"price": X[:, 0], "ban": 1.0 * ((COUNTS == 0) & (YEAR == 0))})
     failed = jaxroot.solve(POISSON, Absorbed((x, COUNTS), FIRM), throw=False)
     assert failed.status == jaxroot.Status.SEPARATION
-    assert "ban predicts the outcome perfectly" in failed.message
-    with pytest.raises(jaxroot.SolveError, match="perfectly in every row"):
+    assert "runs to infinity in ban." in failed.message
+    with pytest.raises(jaxroot.SolveError, match="no finite root"):
         jaxroot.solve(models.logistic(), Absorbed((X, ETA > 0), (FIRM, YEAR)))
 
 
@@ -277,15 +289,12 @@ REFUSED = {
     "none shows the noise": lambda: solved(OLS, (X[:4], Y[:4]), [0, 0, 1, 1]),
     "different indexes": lambda: solved(OLS, beside(), pd.Series(FIRM)[::-1]),
     "cannot take this Stream": lambda: Absorbed(jaxroot.Stream(lambda: [(X, Y)]), FIRM),
-    "no `mesh`": lambda: solved(OLS, mesh=jax.sharding.Mesh(jax.devices(), ("rows",))),
-    "not under jit": lambda: jax.jit(lambda t: jaxroot.solve(OLS, DATA, t))(np.zeros(2)),
     '"HC3" needs one way': lambda: fitted(OLS, DATA, correction="HC3"),
     "year is not": lambda: fitted(OLS, DATA, correction="CR2", clusters=FIRM),
+    "they cannot be traced": lambda: jax.jit(lambda ids: Absorbed((X, Y), ids))(FIRM),
+    "need a full-batch method": lambda: jaxroot.solve(POISSON, DATA, method=jaxroot.SGD()),
     "function as `clusters`": lambda: fitted(OLS, DATA, clusters=lambda row: row[1]),
-    "`refit=True` works only": lambda: jaxroot.bootstrap(POISSON, DATA, fitted(POISSON, DATA)),
-    "`l1` works only": lambda: jaxroot.solve(models.poisson(l1=0.1), DATA),
     "`gmm` cannot absorb": lambda: jaxroot.gmm(OLS, DATA),
-    "`bounds` works only": lambda: jaxroot.solve(POISSON, DATA, bounds=(0, 1)),
 }
 
 

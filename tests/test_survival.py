@@ -319,12 +319,8 @@ def test_what_cannot_be_honoured_is_refused():
     for call in (
         lambda: solve(COX, data, method=jaxroot.SGD()),
         lambda: solve(COX, data, method=jaxroot.OnePass()),
-        lambda: solve(COX, jaxroot.Stream(lambda: iter([data]))),
-        lambda: solve(COX, data, mesh=jax.sharding.Mesh(jax.devices(), ("rows",))),
-        lambda: jax.jit(lambda X: solve(COX, (X, *data[1:])).theta)(data[0]),
         lambda: jaxroot.gmm(COX, data, np.zeros(2)),
         lambda: sandwich(COX, data, fit, correction="HC3"),
-        lambda: jaxroot.bootstrap(COX, data, fit),
     ):
         with pytest.raises((TypeError, ValueError), match="Cox model"):
             call()

@@ -1,14 +1,14 @@
 """What absorbed effects mean for a covariance: degrees of freedom, remarks and refusals."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxroot.absorbed.levels import Factor
-from jaxroot.core.arrays import Array
-from jaxroot.core.control import known
+from jaxroot.core.arrays import Array, xp
+from jaxroot.core.control import known, possibly
 from jaxroot.equations.base import Model
 from jaxroot.equations.nuisance import Nuisance
 from jaxroot.models import families
@@ -24,7 +24,7 @@ def is_linear(model: Model) -> bool:
 
 
 def is_penalised(model: Model) -> bool:
-    return bool(getattr(model, "l1", 0) or np.all(getattr(model, "l2", 0)))
+    return possibly(xp.all(getattr(model, "l2", 0) > 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,40 +34,36 @@ class Counted(Nuisance):
     present: np.ndarray  # the rows that came with any weight
     alone: np.ndarray  # those that were dropped as singletons
     model: Model
+    curvature: Callable[[Array], Array]  # from the slopes to each row's weight in the projection
 
     by_fewest_clusters = True
 
     @functools.cached_property
-    def sizes(self) -> list[int]:
-        return [int(factor.used(self.kept).sum()) for factor in self.factors]
+    def sizes(self) -> list[Array]:
+        return [factor.used(self.kept).sum() for factor in self.factors]
 
     def count(self, ways: Sequence[Array]) -> int:
         """fixest's rule: 1, and the other levels of each effect that is not nested in clusters."""
         pairs = zip(self.factors, self.sizes, strict=True)
-        return 1 + sum(size - 1 for factor, size in pairs if not self._is_nested(factor, ways))
+        return 1 + sum((size - 1) * ~self._is_nested(factor, ways) for factor, size in pairs)
 
     def check_leverage(self, option: str, ways: Sequence[Array]) -> None:
         # A cluster that holds whole levels takes their effects with it, and moves no others.
         for factor in self.factors:
-            if len(ways) != 1 or not self._is_nested(factor, ways):
+            if len(ways) != 1 or not possibly(self._is_nested(factor, ways)):
                 raise ValueError(
                     f"With absorbed effects, {option} needs one way of clustering in which every "
                     f"effect is nested, and {factor.name} is not. Give it dummies in X instead, or "
                     'use `sandwich` with correction="HC1".'
                 )
 
-    def check_moved(self, option: str) -> None:
-        if not is_linear(self.model):
-            raise ValueError(
-                f"With absorbed effects, {option} works only for least squares and instruments. "
-                "Do without it, or give the levels dummies in a sparse X."
-            )
-
     def check_rows(self, option: str) -> None:
         raise TypeError(f"{option} cannot read rows whose effects are absorbed. Pass an array.")
 
     @property
     def remarks(self) -> tuple[str, ...]:  # type: ignore[override]
+        if known(self.kept) is None:
+            return (f"Absorbed: {', '.join(factor.name for factor in self.factors)}.",)
         pairs = zip(self.factors, self.sizes, strict=True)
         remarks = [f"Absorbed: {', '.join(f'{f.name} ({size:,} levels)' for f, size in pairs)}."]
         reasons = {
@@ -93,7 +89,5 @@ class Counted(Nuisance):
             return not issubclass(model.family, families.Gaussian | families.Poisson)
         return not is_linear(model)
 
-    def _is_nested(self, factor: Factor, ways: Sequence[Array]) -> bool:
-        if known(ways) is None:
-            raise TypeError("With absorbed effects, `clusters` cannot be traced.")
-        return any(factor.is_within(way, self.kept) for way in ways)
+    def _is_nested(self, factor: Factor, ways: Sequence[Array]) -> Array:
+        return xp.any(xp.array([factor.is_within(way, self.kept) for way in ways], bool))

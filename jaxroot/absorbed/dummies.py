@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.absorbed.levels import Factor
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, is_numpy, sum_by
+from jaxroot.core.pytrees import static
 from jaxroot.data import cores
 from jaxroot.data.tables.table import sparse_view
 
@@ -27,17 +30,60 @@ def blocks(run: slice, size: int = _BLOCK) -> Iterator[slice]:
     return (slice(at, min(at + size, run.stop)) for at in range(run.start, run.stop, size))
 
 
-class Dummies:
-    """D = [D₁ D₂]: the `first` columns are the largest factor's, and D₂ has the others'."""
+def like_kept(rows: Array, kept: Array) -> Array:
+    """The others as copies of a row that is kept, so that H is finite there. `rows` is used up."""
+    if not is_numpy(rows):
+        return jnp.where(kept, rows.T, rows[kept.argmax()][..., None]).T
+    rows[np.flatnonzero(~kept)] = rows[kept.argmax()].copy()
+    return rows
 
-    def __init__(self, factors: Sequence[Factor]) -> None:
-        order = sorted(range(len(factors)), key=lambda i: -len(factors[i]))
-        ends = np.cumsum([len(factors[i]) for i in order]).tolist()
-        spans = {i: slice(end - len(factors[i]), end) for i, end in zip(order, ends, strict=True)}
-        self.spans = [spans[i] for i in range(len(factors))]  # of each factor's columns
-        self.rows, self.first, self.size = len(factors[0].codes), ends[0], ends[-1]
-        index = np.int32 if self.rows * len(factors) < 2**31 else np.int64
-        self._columns = [np.add(factors[i].codes, spans[i].start, dtype=index) for i in order]
+
+def dummies_of(levels: Sequence[Array], sizes: Sequence[int]) -> "AnyDummies":
+    """From each row's level in each effect, and the numbers of levels."""
+    if is_numpy(*levels):
+        return Dummies(levels, sizes)
+    order, spans = _spans(sizes)
+    return DeviceDummies([levels[i] + spans[i].start for i in order], max(sizes), sum(sizes))
+
+
+def _spans(sizes: Sequence[int]) -> tuple[list[int], list[slice]]:
+    """The effects from the largest down, and each one's columns of D."""
+    order = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+    ends = dict(zip(order, np.cumsum([sizes[i] for i in order]).tolist(), strict=True))
+    return order, [slice(ends[i] - size, ends[i]) for i, size in enumerate(sizes)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DeviceDummies:
+    """Like `Dummies`, by gathers and scatters."""
+
+    columns: list[Array]
+    first: int = static()
+    size: int = static()
+
+    def totals(self, values: Array, weight: Array = None) -> Array:
+        return sum(sum_by(column, values, self.size, weight) for column in self.columns)
+
+    def add(self, effects: Array, to: Array) -> Array:
+        return sum((effects[column] for column in self.columns), to)
+
+    def split(self) -> tuple["DeviceDummies", "DeviceDummies"]:
+        """D₁ and D₂."""
+        others = [column - self.first for column in self.columns[1:]]
+        return DeviceDummies(self.columns[:1], 0, self.first), DeviceDummies(
+            others, 0, self.size - self.first
+        )
+
+
+class Dummies:
+    """D = [D₁ D₂]: the `first` columns are the largest effect's, and D₂ has the others'."""
+
+    def __init__(self, levels: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
+        order, self.spans = _spans(sizes)
+        self.rows, self.first, self.size = len(levels[0]), max(sizes), sum(sizes)
+        index = np.int32 if self.rows * len(levels) < 2**31 else np.int64
+        self.columns = [np.add(levels[i], self.spans[i].start, dtype=index) for i in order]
         self._steps = np.arange(self.rows + 1, dtype=index)
         self.is_loose = False  # whether its levels were found to have few links between them
 
@@ -46,7 +92,7 @@ class Dummies:
         weight = self._ones if weight is None else weight
 
         def part(run: slice) -> Array:
-            turned = (self._turned(weight[run], column[run]) for column in self._columns)
+            turned = (self._turned(weight[run], column[run]) for column in self.columns)
             return functools.reduce(_added, (matrix @ values[run] for matrix in turned))
 
         return functools.reduce(_added, over_rows(part, self.rows, values[0].size))
@@ -56,7 +102,7 @@ class Dummies:
 
         def part(run: slice) -> None:
             for rows in blocks(run):
-                for column in self._columns:
+                for column in self.columns:
                     to[rows] += effects.take(column[rows], axis=0)
 
         over_rows(part, self.rows, to[0].size)
@@ -70,15 +116,15 @@ class Dummies:
 
     def others(self, weight: np.ndarray) -> Array:
         """D₂ᵀWD₂, as a sparse matrix."""
-        turned: Array = sum(self._turned(self._ones, column) for column in self._columns[1:])
+        turned: Array = sum(self._turned(self._ones, column) for column in self.columns[1:])
         return (turned[self.first :] * weight).tocsr() @ turned[self.first :].T
 
     @functools.cached_property
     def _cells(self) -> tuple[Array, Array]:
         """Where D₁ᵀD₂ is not zero, and a matrix that sums the rows of each such cell."""
-        members = self._turned(self._steps[:-1], self._columns[0]).tocsr()[: self.first]
-        rows, each = members.data, len(self._columns) - 1
-        levels = np.stack([column[rows] for column in self._columns[1:]], axis=1) - self.first
+        members = self._turned(self._steps[:-1], self.columns[0]).tocsr()[: self.first]
+        rows, each = members.data, len(self.columns) - 1
+        levels = np.stack([column[rows] for column in self.columns[1:]], axis=1) - self.first
         parts = np.repeat(rows, each), levels.ravel(), members.indptr * each
         pairs = scipy.sparse.csr_array(parts, shape=(self.first, self.size - self.first))
         pairs.sort_indices()
@@ -97,6 +143,9 @@ class Dummies:
         """One factor's part of Dᵀ for some rows, with these entries for its ones."""
         parts = entries, column, self._steps[: len(column) + 1]
         return sparse_view(scipy.sparse.csc_array, parts, (self.size, len(column)))
+
+
+AnyDummies: TypeAlias = Dummies | DeviceDummies
 
 
 def _added(total: np.ndarray, part: np.ndarray) -> np.ndarray:

@@ -29,7 +29,7 @@ class Effects:
     @classmethod
     def of(cls, factors: Sequence[Factor], kept: np.ndarray, sums: np.ndarray) -> "Effects":
         """From the sum of the effects in each row that was kept."""
-        dummies = Dummies(factors)
+        dummies = Dummies([factor.codes for factor in factors], list(map(len, factors)))
         projection, noise = Projection(dummies, 1.0 * kept), np.zeros(dummies.size)
         if factors[1:]:
             noise = np.random.default_rng(0).normal(size=dummies.size)

@@ -1,7 +1,9 @@
 """Equations of the form x·s(η, y) with η = x·θ + offset, to whose η an effect can be added."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +11,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.absorbed.dummies import blocks, over_rows
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, is_numpy, xp
+from jaxroot.core.control import frozen, insist
 from jaxroot.core.floats import irregular, or_one
 from jaxroot.core.pytrees import settings, static
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.data.tables.table import row_dtype
 from jaxroot.data.windows import by_rows
-from jaxroot.equations.base import Likelihood, Model, RowFunction
+from jaxroot.equations.base import Model
 from jaxroot.models import families
 from jaxroot.models.generalised import GLM
 from jaxroot.models.linear import LinearModel
@@ -24,46 +27,49 @@ _BLOCK = 2**16  # rows that are cast at a time
 _PROBES = np.pi ** np.arange(1, 6)  # from where a link bends to where it has saturated
 
 
-def on_rows(function: Callable[..., PyTree], *arrays: np.ndarray, dtype: DType) -> Callable:
-    """`function` of one row, for any number of rows like those of `arrays`.
-
-    Floats go in as `dtype`, and each result comes out as a vector of float64.
-    """
+def traced_on_rows(function: Callable[..., PyTree], *arrays: Array, dtype: DType) -> Traced:
+    """A function of one row of `arrays`, whose floats it sees as `dtype`."""
     dtypes = [dtype if x.dtype.kind == "f" else row_dtype(x.dtype) for x in arrays]
     shapes = (jax.ShapeDtypeStruct(x.shape[1:], d) for x, d in zip(arrays, dtypes, strict=True))
-    traced = trace(function, *shapes)
+    return trace(function, *shapes)
 
-    def call(*arrays: np.ndarray) -> np.ndarray:
-        found = np.empty((traced.result.num_leaves, len(arrays[0])))
 
-        def part(run: slice) -> None:
-            for rows in blocks(run, _BLOCK):
-                given = [np.asarray(x[rows], d) for x, d in zip(arrays, dtypes, strict=True)]
-                found[:, rows] = by_rows(_as_list, traced, given, among=found.shape[1])
+def on_rows(function: Traced, *arrays: Array) -> list[Array]:
+    """Each result of a `traced_on_rows` for all the rows. On the host they are float64."""
+    dtypes = [node.aval.dtype for node in function.graph.inputs[-len(arrays) :]]
+    if not is_numpy(arrays):
+        given = [jnp.asarray(x, d) for x, d in zip(arrays, dtypes, strict=True)]
+        return jax.vmap(functools.partial(_as_list, function))(given)
+    found = np.empty((function.result.num_leaves, len(arrays[0])))
 
-        over_rows(part, found.shape[1])
-        return found
+    def part(run: slice) -> None:
+        for rows in blocks(run, _BLOCK):
+            given = [np.asarray(x[rows], d) for x, d in zip(arrays, dtypes, strict=True)]
+            found[:, rows] = by_rows(_as_list, function, given, among=found.shape[1])
 
-    return call
+    over_rows(part, found.shape[1])
+    return list(found)
 
 
 def _as_list(function: Traced, row: list[Array]) -> list[Array]:
-    return jax.tree.leaves(function(*row))
+    return jax.tree.leaves(function.inline(*row))
 
 
-def slopes_of(model: LinearModel, leaves: list[np.ndarray], dtype: DType) -> Callable:
-    """A function that gives `_slopes` for all the rows, from their η."""
-    y, zeros = leaves[1], np.zeros(len(leaves[1]))
-    slopes = on_rows(Partial(_slopes, model), zeros, y, dtype=dtype)
-    if isinstance(model, HandWritten):
-        model.check(leaves, dtype)
-        if np.nansum(slopes(zeros, y)[1]) < 0:  # the sign of a user's H is arbitrary
-            return lambda eta: -slopes(eta, y)
-    return lambda eta: slopes(eta, y)
+class Slopes(NamedTuple):
+    """From η and y, the score s and the curvature −∂s/∂η; and its expectation, if that differs."""
+
+    function: Traced
+    sign: Array  # that makes s fall as η rises, since the sign of a user's H is arbitrary
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.function.graph.outputs[0].aval.dtype).eps)
+
+    def __call__(self, eta: Array, y: Array) -> list[Array]:
+        return [self.sign * x for x in on_rows(self.function, eta, y)]
 
 
 def _slopes(model: LinearModel, eta: Array, y: Array) -> tuple[Array, ...]:
-    """The score and the curvature −∂s/∂η; and the curvature's expectation, if that differs."""
     score, slope = families.slope(lambda eta: model.score(eta, y), eta)
     if not isinstance(model, GLM) or model.family.canonical == model.link:
         return score, -slope
@@ -71,39 +77,63 @@ def _slopes(model: LinearModel, eta: Array, y: Array) -> tuple[Array, ...]:
     return score, -slope, per_response * families.slope(families.LINKS[model.link].mean, eta)[1]
 
 
-def edges_of(model: LinearModel, y: np.ndarray, slopes: Callable) -> np.ndarray:
-    """−1 for a row that is best fitted by η = −∞, as a count of zero is; +1 for +∞; or else 0."""
-    if isinstance(model, HandWritten):
-        return _probed(slopes, len(y))
-    link = getattr(model, "link", "logit")
-    above = (y == 1) & (link in families.UNBOUNDED)
-    return above.astype(np.int8) - ((y <= 0) & (link in ("log", *families.UNBOUNDED)))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Index:
+    """What absorbing needs to know of a model."""
 
+    slopes: Slopes
+    predictor: Traced | None  # from a mean to its η
+    link: str | None = static()  # None for a user's H
+    pull: float = static()  # how far a row's first guess of its mean is from y, towards the mean
 
-def _probed(slopes: Callable, rows: int) -> np.ndarray:
-    """Such a row's score never changes sign, and fades away on the side that it points to."""
-    middle = slopes(np.zeros(rows))[0]
-    crosses, fades = middle == 0, []
-    for side in (-1, 1):
-        last = np.ones(rows)
-        for eta in side * _PROBES:
-            share = slopes(np.full(rows, eta))[0] / middle
-            crosses, last = crosses | (share < 0), np.where(np.isnan(share), last, share)
-        fades.append(last < 1e-9)
-    # One that fades on both sides, as Tukey's does, changes sign somewhere between the probes.
-    edges = fades[1].astype(np.int8) - fades[0]
-    return edges * (~crosses & (edges == np.sign(middle)))
+    @classmethod
+    def of(cls, model: LinearModel, leaves: list[Array], dtype: DType) -> "Index":
+        y, zeros = leaves[1], xp.zeros_like(leaves[1], dtype)
+        slopes = Slopes(
+            traced_on_rows(Partial(_slopes, model), zeros, y, dtype=dtype), dtype.type(1)
+        )
+        if isinstance(model, HandWritten):
+            sign = xp.where(xp.nansum(frozen(slopes(zeros, y)[1])) < 0, -1, 1)
+            sign = xp.where(frozen(model).has_its_form(frozen(leaves), dtype), sign, np.nan)
+            return cls(slopes._replace(sign=sign.astype(dtype)), None, None, 0)
+        if not isinstance(model, GLM):
+            return cls(slopes, None, "logit", 0)
+        predictor = traced_on_rows(families.LINKS[model.link].predictor, zeros, dtype=dtype)
+        return cls(
+            slopes, predictor, model.link, 0.5 if model.family is families.Binomial else 0.05
+        )
 
+    def edges(self, y: Array) -> Array:
+        """−1 for a row that is best fitted by η = −∞, as a count of zero is; +1 for +∞; or 0."""
+        if self.link is None:
+            return self._probed(y)
+        above = (y == 1) & (self.link in families.UNBOUNDED)
+        return above.astype(np.int8) - ((y <= 0) & (self.link in ("log", *families.UNBOUNDED)))
 
-def guessed(model: LinearModel, y: np.ndarray, weight: np.ndarray, dtype: DType) -> tuple:
-    """One η that is valid for all the rows; and, if the link can tell, a nearer one for each."""
-    if not isinstance(model, GLM):
-        return 0.0, None
-    share, mean = 0.5 if model.family is families.Binomial else 0.05, np.average(y, weights=weight)
-    means = np.append((1 - share) * y + share * mean, mean)
-    (etas,) = on_rows(families.LINKS[model.link].predictor, means, dtype=dtype)(means)
-    level = etas[-1] if np.isfinite(etas[-1]) else 1.0
-    return level, np.where(np.isfinite(etas[:-1]), etas[:-1], level)
+    def guess(self, y: Array, weight: Array) -> tuple[Array, Array]:
+        """One η that suits all the rows; and a nearer one for each, if the link can tell."""
+        if self.predictor is None:
+            return 0.0, None
+        mean = weight @ y / or_one(weight.sum())
+        (etas,) = on_rows(self.predictor, xp.append((1 - self.pull) * y + self.pull * mean, mean))
+        level = xp.where(xp.isfinite(etas[-1]), etas[-1], 1)
+        return level, xp.where(xp.isfinite(etas[:-1]), etas[:-1], level)
+
+    def _probed(self, y: Array) -> Array:
+        """Such a row's score never changes sign, and fades away on the side that it points to."""
+        zeros = xp.zeros_like(y, float)
+        middle = self.slopes(zeros, y)[0]
+        crosses, fades = middle == 0, []
+        for side in (-1, 1):
+            last = zeros + 1
+            for eta in (side * _PROBES).tolist():
+                share = self.slopes(zeros + eta, y)[0] / middle
+                crosses, last = crosses | (share < 0), xp.where(xp.isnan(share), last, share)
+            fades.append(last < 1e-9)
+        # One that fades on both sides, as Tukey's does, changes sign somewhere between the probes.
+        edges = fades[1].astype(np.int8) - fades[0]
+        return edges * (~crosses & (edges == xp.sign(middle)))
 
 
 @settings
@@ -135,9 +165,9 @@ class HandWritten(LinearModel):
         row = (x, y, jnp.zeros_like(eta))[: 2 + self.has_offset]
         return jnp.ravel(self.H(row, eta * x))[0].astype(eta.dtype)
 
-    def check(self, leaves: list[np.ndarray], dtype: DType) -> None:
+    def has_its_form(self, leaves: list[Array], dtype: DType) -> Array:
         """Refuse an H that is not x·s(η, y) in every row, at some θ of no special kind."""
-        sizes = or_one(np.abs(leaves[0], dtype=float).max(axis=0))
+        sizes = or_one(xp.abs(leaves[0].astype(dtype)).max(axis=0))
         theta = irregular(sizes) / sizes / self.width
 
         def gap(theta: Array, *row: Array) -> Array:
@@ -145,11 +175,12 @@ class HandWritten(LinearModel):
             score = self.score(self._eta(row, theta), row[1])
             return jnp.max(jnp.abs(given - row[0] * score) / or_one(jnp.abs(row[0]))), score
 
-        function = Partial(gap, theta.astype(dtype))
-        gaps, scores = np.abs(on_rows(function, *leaves, dtype=dtype)(*leaves))
-        allowed = np.finfo(dtype).eps ** 0.5 * (scores + np.nanmedian(scores))
-        if (wrong := gaps > allowed).any():
-            raise not_an_index(f"has another form in row {wrong.argmax()}")
+        function = traced_on_rows(Partial(gap, theta.astype(dtype)), *leaves, dtype=dtype)
+        gaps, scores = map(xp.abs, on_rows(function, *leaves))
+        wrong = gaps > np.finfo(dtype).eps ** 0.5 * (scores + xp.nanmedian(scores))
+        return insist(
+            ~wrong.any(), lambda: not_an_index(f"has another form in row {wrong.argmax()}")
+        )
 
 
 def not_an_index(fault: str) -> ValueError:
@@ -158,31 +189,3 @@ def not_an_index(fault: str) -> ValueError:
         f"H((x, y, offset), θ) must be x·s(η, y), with θ a vector. This H {fault}. For another "
         "form, give the levels dummies in a sparse X."
     )
-
-
-@settings
-@dataclass(frozen=True)
-class TwoDesigns(Model):
-    """A GLM on rows (x, y, offset, x, offset), of which the last two are for correction="model".
-
-    With a link that is not canonical, the expected information weights the rows differently.
-    """
-
-    model: GLM
-
-    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
-        return self.model.with_loss(row[:3], theta)
-
-    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
-        return self.model.complete(row[:3], theta)
-
-    def names(self, row: PyTree, columns: PyTree) -> PyTree:
-        return self.model.names(row[:3], columns[:3])
-
-    def likelihood(self) -> Likelihood:
-        def reading(function: RowFunction, *places: int) -> RowFunction:
-            return Partial(lambda f, row, theta: f([row[i] for i in places], theta), function)
-
-        own = self.model.likelihood()
-        dispersion = own.dispersion and reading(own.dispersion, 0, 1, 2)
-        return replace(own, dispersion=dispersion, information=reading(own.information, 3, 1, 4))

@@ -1,12 +1,12 @@
-"""Each row's level in each effect, and the rows that tell nothing about the slopes."""
+"""Each row's level in each effect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, raise_at, sum_by, xp
 from jaxroot.data.tables.frames import column_names, column_values
 from jaxroot.inference.variances.clusters import numbered
 
@@ -31,15 +31,14 @@ class Factor:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def used(self, kept: np.ndarray) -> np.ndarray:
+    def used(self, kept: Array) -> Array:
         """Whether each level has one of these rows."""
-        return np.bincount(self.codes[kept], minlength=len(self)) > 0
+        return sum_by(self.codes, kept.astype(np.int32), len(self)) > 0
 
-    def is_within(self, clusters: np.ndarray, kept: np.ndarray) -> bool:
-        """Whether each level lies in a single cluster."""
-        codes, clusters, homes = self.codes[kept], clusters[kept], np.empty(len(self), int)
-        homes[codes] = clusters
-        return bool(np.all(homes[codes] == clusters))
+    def is_within(self, clusters: Array, kept: Array) -> Array:
+        """Whether the kept rows of each level lie in a single cluster."""
+        homes = raise_at(np.full(len(self), -1, np.int32), self.codes, xp.where(kept, clusters, -1))
+        return xp.all(~kept | (homes[self.codes] == clusters))
 
 
 def read_effects(effects: Any) -> dict[str, np.ndarray]:
@@ -81,33 +80,3 @@ def coded(ids: np.ndarray, name: str) -> np.ndarray:
         return numbered(ids, name).astype(np.int32)
     shifted = np.subtract(ids, ids.min(), dtype=np.intp)
     return (np.cumsum(np.bincount(shifted) > 0, dtype=np.int32) - 1)[shifted]
-
-
-def informative(
-    factors: Sequence[Factor], kept: np.ndarray, count: Array, edges: Array
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that stay; and which of the others went as the only observation of a level.
-
-    A level also goes if all its rows have `edges` of +1, or all −1: its effect is then infinite.
-    Dropping a level of one effect can leave a level of another in either state.
-    """
-    kept, alone = kept.copy(), np.zeros_like(kept)
-    sizes = kept * (np.int8(1) if count is None else np.int8(1) + (count > 1))
-
-    def tally(factor: Factor, rows: Array) -> np.ndarray:
-        """For each level, the observations at the lower edge, at neither, and at the upper."""
-        cells = factor.codes[rows] + len(factor) * (edges[rows].astype(np.intp) + 1)
-        return np.bincount(cells, sizes[rows], 3 * len(factor)).reshape(3, -1)
-
-    tallies = [tally(factor, slice(None)) for factor in factors]
-    while True:
-        going = np.zeros_like(kept)
-        for factor, (low, middle, high) in zip(factors, tallies, strict=True):
-            total = low + middle + high
-            if (idle := (total == 1) | ((total > 0) & (total == np.maximum(low, high)))).any():
-                going |= kept & idle[factor.codes]
-                alone |= kept & (total == 1)[factor.codes]
-        if not (rows := np.flatnonzero(going)).size:
-            return kept, alone
-        kept[rows] = False
-        tallies = [old - tally(factor, rows) for factor, old in zip(factors, tallies, strict=True)]

@@ -52,6 +52,11 @@ def _on_device(args: PyTree) -> bool:
     return False
 
 
+def is_numpy(*arrays: PyTree) -> bool:
+    """Whether `xp` would do its work on these in NumPy."""
+    return not _on_device(arrays)
+
+
 xp: Any = _Namespace(lambda: np, jnp)
 xp.linalg = _Namespace(lambda: np.linalg, jnp.linalg)
 xp.special = _Namespace(lambda: scipy.special, jax.scipy.special)
@@ -93,9 +98,27 @@ def add_at(totals: Array, index: Array, rows: Array) -> Array:
     if rows.ndim == 1:
         return totals + np.bincount(index, rows, len(totals))
     present, slots = np.unique(index, return_inverse=True)
-    entries = np.ones(len(index)), slots, np.arange(len(index) + 1)
-    totals[present] += scipy.sparse.csc_array(entries, (len(present), len(index))) @ rows
+    totals[present] += sum_by(slots, rows, len(present))
     return totals
+
+
+def sum_by(index: Array, rows: Array, size: int, weights: Array = None) -> Array:
+    """The sum of the `rows`, times any `weights`, that have each index below `size`."""
+    if _on_device((index, rows, weights)):
+        rows = rows if weights is None else (rows.T * weights).T
+        return jnp.zeros((size, *rows.shape[1:]), rows.dtype).at[index].add(rows)
+    if rows.ndim == 1:
+        return np.bincount(index, rows if weights is None else rows * weights, size)
+    entries = np.ones(len(index)) if weights is None else weights, index, np.arange(len(index) + 1)
+    return scipy.sparse.csc_array(entries, (size, len(index))) @ rows
+
+
+def raise_at(largest: Array, index: Array, values: Array) -> Array:
+    """`largest.at[index].max(values)`. `largest` may be changed in place."""
+    if _on_device((largest, index, values)):
+        return jnp.asarray(largest).at[index].max(values)
+    np.maximum.at(largest, index, values)
+    return largest
 
 
 def amend(mask: Array, function: Callable[..., Array], array: Array, *others: Array) -> Array:

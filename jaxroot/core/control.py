@@ -4,6 +4,7 @@ Code written with these serves both drivers. On the host, a branch that is not t
 """
 
 import enum
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, is_numpy
 
 T = TypeVar("T")
 State = TypeVar("State", bound=tuple[Any, ...])
@@ -213,6 +214,36 @@ def in_blocks(function: Callable[..., T], *args: PyTree) -> T:
         return function(*tree.unflatten(parts))
 
     return add_up(map(block, range(0, max(map(np.size, leaves)), _BLOCK)))
+
+
+def by_blocks(function: Callable[..., T], *arrays: Array) -> T:
+    """For a function with results for each row of `arrays`: NumPy takes a cacheful at a time."""
+    step = max(2 * _BLOCK // max(math.prod(x.shape[1:]) for x in arrays), 1)
+    if not is_numpy(arrays) or (rows := len(arrays[0])) <= step:
+        return function(*arrays)
+    whole = None
+    for start in range(0, rows, step):
+        parts, tree = jax.tree.flatten(function(*(x[start : start + step] for x in arrays)))
+        whole = whole or [np.empty((rows, *x.shape[1:]), x.dtype) for x in parts]
+        for target, part in zip(whole, parts, strict=True):
+            target[start : start + step] = part
+    return jax.tree.unflatten(tree, whole or [])
+
+
+def differentiable_root(
+    equation: Callable[[Array], Array], root: Array, invert: Callable[[Array], Array]
+) -> Array:
+    """A `root` that was found from frozen inputs, as a function of what `equation` closes over.
+
+    `invert` solves a linear system with the equation's Jacobian there, which must be symmetric.
+    """
+    if is_numpy(root):
+        return root
+
+    def undo(linear: Callable[[Array], Array], target: Array) -> Array:
+        return lax.custom_linear_solve(linear, target, lambda _, b: invert(b), symmetric=True)
+
+    return lax.custom_root(equation, lax.stop_gradient(root), lambda _, found: found, undo)
 
 
 def add_compensated(running: tuple[T, T], part: T) -> tuple[T, T]:

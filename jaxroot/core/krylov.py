@@ -56,6 +56,35 @@ def solve(product: Callable[[Array], Array], target: Array, units: Array) -> tup
     return units * end.solution, xp.linalg.norm(end.residual) <= goal
 
 
+def conjugate_gradients(
+    times: Callable[[Array], Array],
+    target: Array,
+    precondition: Callable[[Array], Array],
+    is_met: Callable[[Array], Array],
+    steps: int,
+) -> tuple[Array, Array]:
+    """Solve for each column by itself, until its residual `is_met`; and whether they all were.
+
+    It stops early where the matrix is found not to be positive definite.
+    """
+
+    def step(state: _State) -> _State:
+        going, guess = ~is_met(state.residual), precondition(state.residual)
+        overlap = xp.sum(guess * state.residual, axis=0)
+        direction = going * (guess + overlap / or_one(state.overlap) * state.direction)
+        image = times(direction)
+        curvature = xp.sum(direction * image, axis=0)
+        length = (curvature > 0) * overlap / or_one(curvature)
+        count = xp.where(xp.all(~going | (curvature > 0)), state.steps + 1, steps)
+        moved = state.solution + length * direction, state.residual - length * image
+        return _State(*moved, direction, overlap, count)
+
+    zeros = xp.zeros_like(target)
+    first = _State(zeros, target, zeros, zeros[0], np.int32(0))
+    end = loop(lambda state: ~is_met(state.residual).all() & (state.steps < steps), step, first)
+    return end.solution, is_met(end.residual).all()
+
+
 def dominant(product: Callable[[Array], Array], start: Array, steps: int) -> Array:
     """The size of the largest eigenvalue, by the power method."""
 

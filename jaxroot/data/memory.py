@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -65,6 +65,13 @@ class Arrays(Rows):
     @property
     def rows(self) -> int:
         return len(self.arrays)
+
+    @property
+    def table(self) -> Table:
+        return self.arrays
+
+    def map(self, function: Callable[[Table], Table]) -> "Arrays":
+        return Arrays(function(self.arrays), self.dtype, self._room)
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
         largest = max(self.arrays.leaves, key=lambda leaf: leaf.size)
@@ -205,6 +212,17 @@ class Whole(Rows):
     @property
     def sampling(self) -> Array:  # type: ignore[override]
         return self.slab.sampling
+
+    @property
+    def table(self) -> Table:
+        return Table(self.slab.leaves, self.count, self.sampling)
+
+    @property
+    def is_numpy(self) -> bool:
+        return False
+
+    def map(self, function: Callable[[Table], Table]) -> "Whole":
+        return Whole.of(function(self.table), self.slab.dtype, self.driver)
 
     def slabs(self) -> Iterator[Slab]:
         yield self.slab

@@ -43,7 +43,7 @@ def open_data(data: PyTree, prepare: Prepare, mesh: Mesh | None = None) -> Opene
         return Opened(schema, lambda dtype, driver: Whole(Slab([], None, None, 1, dtype), driver))
     if isinstance(data, Sampler):
         return _open_sampler(data, prepare, mesh)
-    mesh = _check_mesh(mesh) or _mesh_of(data)
+    mesh = check_mesh(mesh) or _mesh_of(data)
     if mesh and (cluster := Cluster(mesh)).processes != [jax.process_index()]:
         return _open_across(data, prepare, cluster)
     first, place = _read(data, prepare, mesh, whole=True)
@@ -121,7 +121,7 @@ def _not_traceable() -> TypeError:
     )
 
 
-def _check_mesh(mesh: object) -> Mesh | None:
+def check_mesh(mesh: object) -> Mesh | None:
     if mesh is not None and not (isinstance(mesh, Mesh) and mesh.axis_names):
         raise TypeError(
             '`mesh` must be a jax.sharding.Mesh, such as Mesh(jax.devices(), ("rows",)), '

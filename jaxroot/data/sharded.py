@@ -1,6 +1,6 @@
 """Rows shared out over this process's devices. Each device adds up one slab."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -79,6 +79,13 @@ class Sharded(Source):
 
     def parts(self) -> Iterator[Rows]:
         yield self.whole
+
+    @property
+    def is_numpy(self) -> bool:
+        return self.whole.is_numpy
+
+    def map(self, function: Callable[[Table], Table]) -> "Sharded":
+        return Sharded.of(function(self.whole.table), self.shares.dtype, self.driver, self.mesh)
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         yield _sum_over_devices(self.shares, args, mesh=self.mesh, kernel=kernel, width=width)

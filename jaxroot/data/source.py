@@ -1,17 +1,18 @@
 """What every kind of data offers."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import Driver, add_up, on_host
-from jaxroot.data.slab import Batch, Kernel, Slab, map_over, power_of_two, sum_over
+from jaxroot.data.slab import Batch, Kernel, Slab, map_over, on_cpu, power_of_two, sum_over
 from jaxroot.data.tables.table import Table
 
 T = TypeVar("T")
@@ -78,6 +79,20 @@ class Source:
         (whole,) = self.parts()
         return whole.subset(one_in(stride, whole.rows))
 
+    def map(self, function: Callable[[Table], Table]) -> "Source":
+        """The rows that `function` makes of each part, stored and shared out as these are."""
+        return _Mapped(self, function)
+
+    @property
+    def is_numpy(self) -> bool:
+        """Whether the `table` of a part is on the host."""
+        return True
+
+    @functools.cached_property
+    def memory(self) -> dict[Hashable, Any]:
+        """What equations have worked out from these rows, and can use again."""
+        return {}
+
     def for_host(self) -> "Source":
         """The same rows for the host driver, if they are concrete and it can read them."""
         return self
@@ -102,6 +117,14 @@ class Rows(Source):
 
     def parts(self) -> Iterator["Rows"]:
         yield self
+
+    @property
+    def table(self) -> Table:
+        """The rows where they lie: on the host, or on a device."""
+        raise NotImplementedError
+
+    def map(self, function: Callable[[Table], Table]) -> "Rows":
+        raise NotImplementedError
 
     def subset(self, index: Array) -> "Rows":
         raise NotImplementedError
@@ -137,6 +160,17 @@ class Chain(Source):
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         for source in self.sources:
             yield from source.subtotals(kernel, args, width)
+
+
+class _Mapped(Source):
+    def __init__(self, source: Source, function: Callable[[Table], Table]) -> None:
+        self._source, self._function = source, function
+
+    def parts(self) -> Iterator[Rows]:
+        return (part.map(self._function) for part in self._source.parts())
+
+    def tables(self, below: float = math.inf) -> Iterator[Table] | None:
+        return (part.table for part in self.parts()) if on_cpu() else None
 
 
 def one_in(stride: int, rows: int) -> Array:

@@ -57,7 +57,10 @@ def _add_up(entries: Array, targets: Array, length: int) -> Array:
 
 
 def dense(leaf: Array | SparseRows) -> Array:
-    """One batch's leaf as an array."""
+    """A leaf of a batch, or of a table, as an array."""
+    if scipy.sparse.issparse(leaf):
+        return leaf.toarray()
+    leaf = leaf.window(0, leaf.shape[0]) if isinstance(leaf, Sparse) else leaf
     if not isinstance(leaf, SparseRows):
         return leaf
     return jnp.zeros(leaf.shape, leaf.values.dtype).at[leaf.rows, leaf.columns].add(leaf.values)

@@ -39,11 +39,17 @@ def find_bad_row(setup: Setup, theta: Array) -> Fault | None:
                 "missing and infinite values first.",
                 in_data=True,
             )
-        if in_H is None and not (any(equation.sparse) and equation.size > WIDE):
+        if (
+            in_H is None
+            and not setup.problem.holds
+            and not (any(equation.sparse) and equation.size > WIDE)
+        ):
             is_broken = jax.tree_util.Partial(_is_broken, equation, theta)
             blocks = part.each_row(is_broken, equation.rows_width)
             in_H = next((seen + at.start + bad.argmax() for at, bad in blocks if bad.any()), None)
         seen += part.rows
+    if advice := " ".join(hold.failure for hold in setup.problem.holds).strip():
+        return Fault(advice, in_data=False)
     if in_H is None:
         return None
     advice = "Check that row, or start where H is defined."

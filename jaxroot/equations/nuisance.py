@@ -26,9 +26,6 @@ class Nuisance:
     def check_leverage(self, option: str, ways: Sequence[Array]) -> None:
         """Refuse an option that refits without a row or cluster, if they would move too."""
 
-    def check_moved(self, option: str) -> None:
-        """Refuse an option that moves the root, if they were solved for at that root alone."""
-
     def check_rows(self, option: str) -> None:
         """Refuse an option that reads the rows, if those are no longer the user's."""
 

@@ -1,5 +1,6 @@
 """Models that can have an l1 penalty. It has no slope at zero, so it is no part of H."""
 
+from jaxroot.core.arrays import Array
 from jaxroot.core.layout import Layout
 from jaxroot.equations.base import Model
 from jaxroot.equations.parts import Selectable
@@ -8,10 +9,10 @@ from jaxroot.equations.parts import Selectable
 class Shrinkable(Selectable):
     """`solve` takes the penalty off. With it on, H refuses to be evaluated, so none ignores it."""
 
-    l1: float
+    l1: Array  # None if there is no penalty
 
     def refuse_l1(self) -> None:
-        if self.l1:
+        if self.l1 is not None:
             raise ValueError(
                 "A model with `l1` has no smooth equation, so works only when it is passed to "
                 "`solve` by itself. Choose columns with it there, and use them here without `l1`."
@@ -25,6 +26,7 @@ class Shrinkable(Selectable):
         raise NotImplementedError
 
 
-def split_l1(H: Model) -> tuple[Model, float]:
-    """A smooth model, and the penalty that was taken off it."""
-    return (H.without_l1(), H.l1) if isinstance(H, Shrinkable) and H.l1 else (H, 0.0)
+def split_l1(H: Model) -> tuple[Model, Array]:
+    """A smooth model, and the penalty that was taken off it, if any."""
+    is_penalised = isinstance(H, Shrinkable) and H.l1 is not None
+    return (H.without_l1(), H.l1) if is_penalised else (H, None)  # type: ignore[attr-defined]

@@ -21,6 +21,7 @@ from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
 from jaxroot.equations.base import Structure
 from jaxroot.equations.equation import Equation, Means, Sums, Wanted
+from jaxroot.equations.holding import Hold, held, holds_of
 from jaxroot.equations.host import host_products
 
 EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "scatter"
@@ -70,6 +71,17 @@ class Problem:
     def diagonal(self) -> bool:
         return self.matrices is Matrices.DIAGONAL
 
+    @property
+    def holds(self) -> list[Hold]:
+        return holds_of(self.equation)
+
+    def held(self, theta: Array, for_matrices: bool = True) -> "Problem":
+        """An ordinary problem with the same sums at `theta`. It is this one if H holds nothing."""
+        if not self.holds:
+            return self
+        equation, source = held(self.equation, self.source, theta, for_matrices)
+        return replace(self, equation=equation, source=source)
+
     def costs_under(self, products: float) -> bool:
         """Whether forming A is known to take fewer than so many products."""
         return self.source.rows is not None and self.source.rows * self.size**2 < products
@@ -96,6 +108,9 @@ class Problem:
 
     def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:
         """By BLAS or by a kernel. A pass that is made only `once` never repays compiling one."""
+        if self.holds:
+            ordinary = self.held(theta, for_matrices="jacobian" in parts or "scatter" in parts)
+            return ordinary.sums(theta, *parts, once=True)
         equation, theta = self.equation, xp.asarray(theta, self.equation.dtype)
         loss = "loss" in parts and equation.has_loss
         dtype = np.float32 if self.matrices is Matrices.SINGLE else equation.dtype
@@ -117,6 +132,8 @@ class Problem:
 
     def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
         """A·vector, or Aᵀ·vector, without forming A."""
+        if self.holds:
+            return self.held(theta).product(theta, vector, transposed)
         args = (x.astype(self.equation.dtype) for x in (theta, vector))
         kernel, width = _Product(transposed), self.equation.value_width
         return self.source.total(kernel, self.equation, *args, width=width).means().value
@@ -132,7 +149,8 @@ class Problem:
     ) -> tuple[Array, Array]:
         """A⁻¹·target from products alone, and whether that converged."""
         target, units = (x.astype(self.equation.dtype) for x in (target, units))
-        return krylov.solve(lambda v: self.product(theta, v, transposed), target, units)
+        ordinary = self.held(theta)
+        return krylov.solve(lambda v: ordinary.product(theta, v, transposed), target, units)
 
     def factor_jacobian(self, matrix: Array) -> AnyJacobian:
         return (DiagonalJacobian if self.diagonal else Jacobian).of(matrix, self._eps)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +30,17 @@ from jaxroot.equations.naming import name_by_columns
 from jaxroot.equations.nuisance import Nuisance, Reducible
 from jaxroot.equations.parameters import names_of
 from jaxroot.equations.problem import Matrices, Problem
-from jaxroot.equations.risk.problem import AtRisk, Baseline, with_risk_sets
 from jaxroot.equations.uneven import OnlyRanks, Uneven
 
 # Groups are all padded to one length if that makes at most so many times the rows, or so many.
 _PADDING, _FEW_ROWS = 4, 2**15
+
+
+class Resampling(NamedTuple):
+    """For rows that were transformed in a way that depends on their weights."""
+
+    problem: Callable[[Array], Problem]  # from other frequencies
+    is_needed: Callable[[Array], bool]  # if these clusters are drawn; None stands for the rows
 
 
 @dataclass(frozen=True)
@@ -46,21 +53,29 @@ class Setup:
     model: Model
     data: Opened
     nuisance: Nuisance = Nuisance()
+    resampling: Resampling | None = None
+    penalty_scale: Array = 1.0  # all the rows' weight, over that of those that are kept
 
     def given(self, *settings: PyTree) -> "Setup":
         """For a call that has these arguments too: if one is traced, so is the driver."""
         if self.problem.driver is Driver.TRACED or Driver.for_inputs(settings) is Driver.HOST:
             return self
         source = self.data.place(self.layout.dtype, Driver.TRACED)
-        problem = with_risk_sets(replace(self.problem, source=source), self.theta)
-        return replace(self, problem=problem)
+        return replace(self, problem=replace(self.problem, source=source))
 
     def at_root(self) -> Problem:
-        """The problem as a covariance takes it: risk sets and working weights are held at θ."""
+        """The problem as a covariance takes it: with any working weights held at θ."""
         problem, model = self.problem, anchored(self.model, self.layout.unflatten(self.theta))
-        if model is not self.model:
-            problem = problem.with_function(_trace_equation(model, self.data.schema, self.layout))
-        return problem.held_at(self.theta) if isinstance(problem, AtRisk) else problem
+        if model is self.model:
+            return problem
+        return problem.with_function(_trace_equation(model, self.data.schema, self.layout))
+
+    def reweighted(self, counts: Array) -> Problem:
+        """The problem on the same rows in memory, with these frequencies."""
+        if self.resampling:
+            return self.resampling.problem(counts)
+        source = self.problem.source.map(lambda table: replace(table, count=counts))
+        return replace(self.problem, source=source)
 
     @property
     def names(self) -> Sequence[str]:
@@ -128,9 +143,8 @@ def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
     structure = model.structure(layout).map(on_rows, functools.partial(on_rows, thaw=True))
     equation, matrices = Equation(function, schema.sparse), Matrices.for_size(layout.size)
     problem = Problem(equation, source_for(function), structure, matrices)
-    problem = with_risk_sets(problem, start := layout.flatten(theta))
-    nuisance = Baseline() if isinstance(problem, AtRisk) else Nuisance()
-    return Setup(problem, start, layout, model, opened, nuisance)
+    nuisance = next((hold.nuisance for hold in problem.holds), Nuisance())
+    return Setup(problem, layout.flatten(theta), layout, model, opened, nuisance)
 
 
 def trace_on_rows(

@@ -45,8 +45,9 @@ def model_based(setup: Setup, root: Root, likelihood: Likelihood) -> Array:
         )  # type: ignore[assignment]
     cov = -(jacobian.inverse + jacobian.inverse.T) / 2 / in_float64(total_weight(problem.source))
     if likelihood.dispersion:
-        given = on_rows(likelihood.dispersion), root.reported
-        squares = problem.source.total(_weighted_sum, *given, width=problem.equation.rows_width)
+        pearson = problem.with_function(on_rows(likelihood.dispersion)).held(root.reported, False)
+        given = pearson.equation.function, root.reported
+        squares = pearson.source.total(_weighted_sum, *given, width=problem.equation.rows_width)
         spare = root.means.n - root.theta.size - setup.nuisance.count(())
         cov = cov * in_float64(squares) / spare
     insist(
@@ -57,4 +58,4 @@ def model_based(setup: Setup, root: Root, likelihood: Likelihood) -> Array:
 
 def _weighted_sum(batch: Batch, function: Traced, theta: Array) -> Array:
     each = jax.vmap(function, (0, None))([dense(leaf) for leaf in batch.leaves], theta)
-    return batch.weight @ jnp.ravel(each)
+    return batch.weight @ jnp.ravel(jax.tree.leaves(each)[0])

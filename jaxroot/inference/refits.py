@@ -17,9 +17,11 @@ from jaxroot.data.memory import Arrays, table_of
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
+from jaxroot.equations.orthogonal import in_basis
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.root import Root
 from jaxroot.inference.variances.clusters import Grouping
+from jaxroot.solving.full_batch.drivers import enter
 from jaxroot.solving.full_batch.search import find_root
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.roots import default_tol, margin
@@ -36,23 +38,30 @@ def refitted(
     setup: Setup, root: Root, groupings: list[Grouping], draws: int, generator: np.random.Generator
 ) -> Array:
     """The (draws, d) roots, with NaN where none was found."""
-    setup.nuisance.check_moved("`refit=True`")
-    setup.nuisance.check_leverage("`refit=True`", [way.codes for way in groupings])
-    problem = root.problem
-    (table,) = map(table_of, problem.source.parts())
+    problem, (table,) = root.problem, map(table_of, setup.problem.source.parts())
     size = min(power_of_two(_HELD // (len(table) + 20 * problem.size**2)), _DRAWS)
     resamples, found = _resamples(table, groupings, size, generator), []
+    clusters = groupings[0].codes if groupings else None
+    is_transformed = setup.resampling and setup.resampling.is_needed(clusters)
+    is_ordinary = not (root.jumps or setup.problem.holds or is_transformed)
     for first in range(0, draws, size):
         counts = next(resamples).astype(root.theta.dtype)
-        roots = (
-            np.full((size, problem.size), np.nan) if root.jumps else _by_newton(root, table, counts)
-        )
+        roots = np.full((size, problem.size), np.nan)
+        roots = _by_newton(root, table, counts) @ root.readout().T if is_ordinary else roots
         for draw in np.flatnonzero(np.isnan(roots[: draws - first, 0])):
-            source = Arrays(replace(table, count=counts[draw]), root.theta.dtype)
-            outcome = find_root(replace(problem, source=source), root.theta, None, Limits())
-            roots[draw] = outcome.theta if outcome.ok else np.nan
+            roots[draw] = _refit(setup, root, counts[draw])
         found.append(roots)
-    return np.concatenate(found)[:draws] @ root.readout().T
+    return np.concatenate(found)[:draws]
+
+
+def _refit(setup: Setup, root: Root, counts: Array) -> Array:
+    try:
+        problem = setup.reweighted(counts)
+    except ValueError:  # such a resample determines no root
+        return np.nan
+    problem = problem if root.basis is None else in_basis(problem, root.basis.astype(counts.dtype))
+    outcome = enter(find_root, problem, root.theta, None, limits=Limits())
+    return root.readout() @ outcome.theta if outcome.ok else np.nan
 
 
 def _by_newton(root: Root, table: Table, counts: Array) -> Array:

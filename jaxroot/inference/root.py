@@ -49,6 +49,7 @@ class Root(NamedTuple):
     check: Check  # in float64, on the host
     reported: Array
     smoothed: Array  # the G of `smooth`
+    moving: Problem  # `smooth` with nothing held, for G at other points
     basis: Array = None
     residual: Array = None
     ok: Array = True  # only ever false when traced: otherwise a failure raises
@@ -57,13 +58,22 @@ class Root(NamedTuple):
 
     @classmethod
     def at(cls, problem: Problem, theta: Array) -> "Root":
+        given, problem = problem, problem.held(theta)
         smooth, beyond = differentiable_with_support(problem, theta)
         means = slopes = in_float64(smooth.measure(theta, *EVERYTHING))
         if smooth is not problem:
             sharp = replace(problem, usual_rows=smooth.usual_rows).measure(theta, "scatter")
             means = in_float64(sharp)._replace(jacobian=slopes.jacobian)
         check = judge(problem, means, theta, theta)
-        return cls(problem, smooth, check, theta, slopes.value, beyond=beyond)
+        return cls(
+            problem,
+            smooth,
+            check,
+            theta,
+            slopes.value,
+            given if given.holds else smooth,
+            beyond=beyond,
+        )
 
     @property
     def theta(self) -> Array:
@@ -117,7 +127,7 @@ class Root(NamedTuple):
     def is_reached(self) -> Array:
         # An equation that jumps has no exact zero to close in on.
         counted = xp.abs(self.means.value - self.smoothed) <= margin(self.check)
-        return is_reached(*frozen((self.smooth, self.check, counted)))[0]
+        return is_reached(*frozen((self.moving, self.check, counted)))[0]
 
 
 def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tuple[Setup, Array]:
@@ -140,7 +150,7 @@ def why_no_errors(H: Any, theta: PyTree) -> str | None:
     """The reason, with what to do instead, if θ is not a root but rests at a corner."""
     solution: Any = getattr(theta, "solution", theta)
     resting = solution._resting if isinstance(solution, Solution) else Resting()
-    if resting.penalised or split_l1(H)[1]:
+    if resting.penalised or split_l1(H)[1] is not None:
         return (
             "An `l1` penalty chose and shrank these coefficients, so ordinary standard errors, "
             "intervals and tests do not hold for them. Choose the columns on one part of the rows; "

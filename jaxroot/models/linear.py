@@ -34,18 +34,14 @@ class LinearModel(Shrinkable):
     _: KW_ONLY
     l2: Array = 0.0
     intercept: bool = static(False)
-    l1: float = static(0.0)
-
-    def __setstate__(self, state: dict[str, PyTree]) -> None:
-        vars(self).update({"l1": 0.0} | state)  # which version 0.1.0 did not have
+    l1: Array = None  # None for no penalty, which a trace can tell from a traced zero
 
     def __post_init__(self) -> None:
-        if known(self.l1) is None and self.l1 is not None:
-            raise TypeError("`l1` cannot be traced by jit, vmap or grad. For many, use lasso_path.")
-        if not (np.ndim(self.l1) == 0 and np.isreal(self.l1) and 0 <= self.l1 < np.inf):
-            raise ValueError(f"`l1` must be one finite number that is not negative, not {self.l1}.")
-        object.__setattr__(self, "l1", float(self.l1))
-        object.__setattr__(self, "l2", _checked_l2(self.l2))
+        if np.ndim(self.l1):
+            raise ValueError(f"`l1` must be one number, not {self.l1}. For many, use lasso_path.")
+        l1 = None if self.l1 is None else _checked_penalty(self.l1, "l1")
+        object.__setattr__(self, "l1", None if l1 is None or surely(l1 == 0) else l1)
+        object.__setattr__(self, "l2", _checked_penalty(self.l2, "l2"))
 
     def score(self, eta: Array, y: Array) -> Array:
         raise NotImplementedError
@@ -194,19 +190,23 @@ class LinearModel(Shrinkable):
             )
 
 
-def _checked_l2(l2: Array) -> Array:
+def _checked_penalty(given: Array, name: str) -> Array:
     """One number, or a copy of a vector."""
-    if hasattr(l2, "keys"):
-        raise TypeError("`l2` is matched to X's columns by position, so give an array, not labels.")
-    values = as_numbers(l2)
+    if hasattr(given, "keys"):
+        raise TypeError(
+            f"`{name}` is matched to X's columns by position, so give an array, not labels."
+        )
+    values = as_numbers(given)
     if values.ndim > 1 or values.dtype.kind not in "fiub":
-        raise ValueError(f"`l2` must be one number, or one for each column of X, not {l2!r}.")
+        raise ValueError(
+            f"`{name}` must be one number, or one for each column of X, not {given!r}."
+        )
     if known(values) is None:  # it cannot be refused, so spoils the result
-        is_fine = surely_all(lambda l2: l2 >= 0, values)
+        is_fine = surely_all(lambda x: x >= 0, values)
         return values if is_fine else jnp.where(values < 0, jnp.nan, values)
     for place in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
-        found = f"its entry {place} is {values[place]}" if values.ndim else f"it is {l2}"
-        raise ValueError(f"`l2` must be finite and not negative, but {found}.")
+        found = f"its entry {place} is {values[place]}" if values.ndim else f"it is {given}"
+        raise ValueError(f"`{name}` must be finite and not negative, but {found}.")
     return values.astype(jnp.result_type(float)) if values.ndim else float(values)
 
 

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass, replace
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import surely
 from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import static
 from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.penalty import Shrinkable
 from jaxroot.models.linear import LinearModel
@@ -17,7 +16,7 @@ class Relative(Shrinkable):
     """θ is the slopes. A subclass gives `with_loss` by way of `penalised`, and `x_of`."""
 
     _: KW_ONLY
-    l1: float = static(0.0)
+    l1: Array = None
     l2: Array = 0.0
 
     def x_of(self, unit: PyTree) -> Array:
@@ -43,7 +42,7 @@ class Relative(Shrinkable):
         return Likelihood(self.l2)
 
     def without_l1(self) -> Model:
-        return replace(self, l1=0.0)
+        return replace(self, l1=None)
 
     def slopes(self, layout: Layout) -> slice:
         return slice(0, None)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import check_choice
+from jaxroot.core.checks import check_choice, refuse_wide
 from jaxroot.core.control import known
 from jaxroot.core.floats import or_one
 from jaxroot.core.layout import theta_of
@@ -19,12 +19,13 @@ from jaxroot.data.groups import factorised
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
 from jaxroot.equations.host import blas
-from jaxroot.equations.risk.curves import CurveErrors
-from jaxroot.equations.risk.hazards import Hazards
-from jaxroot.equations.risk.marker import Inputs, partial_score
-from jaxroot.equations.risk.times import RiskSets, checked_ranks, refuse
 from jaxroot.models.linear import LinearModel
 from jaxroot.models.relative import Relative
+from jaxroot.models.risk.curves import CurveErrors
+from jaxroot.models.risk.hazards import Cohort, Hazards
+from jaxroot.models.risk.score import PartialScore, Subject
+from jaxroot.models.risk.sets import HostRiskSets, Timeline
+from jaxroot.models.risk.times import Times, as_ranks, refuse
 
 _TUPLES = {3: ("X", "time", "event"), 4: ("X", "start", "time", "event")}
 _KEYS = {"X", "time", "event", "start", "strata", "offset"}
@@ -65,15 +66,15 @@ class _Fit(NamedTuple):
     given: dict[str, Array]  # the times and strata, before they became ranks
     X: Array
     table: Table
-    weight: np.ndarray
-    sets: RiskSets
+    sets: HostRiskSets
+    cohort: Cohort
     hazards: Hazards
 
     def steps(self) -> tuple[np.ndarray, np.ndarray]:
         """The slots at which the baseline rises, by stratum and then time; and a row of each."""
-        sets = self.sets
-        order = np.lexsort((self.given["time"][sets.events], sets.strata[sets.events]))
-        slots, rows = sets.slots[order], sets.events[order]
+        events = np.flatnonzero(self.sets.event)
+        rows = events[np.lexsort((self.given["time"][events], self.sets.strata[events]))]
+        slots = self.sets.slot[rows]
         is_first = (np.diff(slots, prepend=-1) != 0) & (self.hazards.log_steps[slots] > -np.inf)
         return slots[is_first], rows[is_first]
 
@@ -82,16 +83,16 @@ class _Fit(NamedTuple):
 @dataclass(frozen=True)
 class Cox(Relative):
     ties: str = static("efron")
-    l2: float = static(0.0)  # so that a model with none is seen to be one bare marker
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         parts, theta = by_key(row), jnp.atleast_1d(theta)
         x = jnp.ravel(parts.pop("X")).astype(theta.dtype)
         if x.shape != theta.shape:
             raise ValueError(f"X has {x.size} columns, so θ must have shape {x.shape}.")
+        refuse_wide(x.size, x.dtype, "A Cox model", "Use fewer columns.")
         parts = {key: jnp.reshape(value, ()) for key, value in parts.items()}
-        rest = map(parts.get, ("time", "event", "start", "strata", "offset"))
-        return self.penalised(theta, *partial_score(Inputs(x, theta, *rest), self.ties))
+        subject = Subject(x, parts.get("offset"), _times(parts))
+        return self.penalised(theta, *PartialScore(self.ties).of(subject, theta))
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         """Times become ranks, so that ties are decided before any digits are cut."""
@@ -99,13 +100,19 @@ class Cox(Relative):
         if isinstance(parts["X"], Coded):
             raise only_labels("X")
         rest = {key: value for key, value in parts.items() if key != "X"}
-        if not whole or known(rest) is None:
+        if not whole:
             return rows
-        parts |= {key: _column(value, key) for key, value in rest.items()}
-        start, parts["time"] = checked_ranks(parts.get("start"), parts["time"], parts["event"])
-        parts |= {} if start is None else {"start": start}
-        if "strata" in parts:
-            parts["strata"] = factorised(parts["strata"], "`strata`")[1].astype(np.int32)
+        if "strata" in parts and known(rest["strata"]) is not None:
+            labels = _column(rest["strata"], "strata")
+            parts["strata"] = factorised(labels, "`strata`")[1].astype(np.int32)
+        if known(times := _times(rest)._replace(strata=None)) is not None:
+            times = as_ranks(Times(*map(_column, times, ("time", "event", "start", "strata"))))
+            if not times.event.any():
+                raise ValueError(
+                    "There are no events: every time is censored, so nothing can be compared."
+                )
+            ranked = {"time": times.stop, "event": times.event, "start": times.start}
+            parts |= {key: value for key, value in ranked.items() if key in parts}
         if isinstance(rows, Mapping):
             return {key: parts.get(key) for key in rows}
         return getattr(rows, "_make", type(rows))(parts.values())
@@ -117,13 +124,13 @@ class Cox(Relative):
     def loglik(self, theta: PyTree, data: PyTree) -> float:
         """The log partial likelihood."""
         fit = self._at(theta, data)
-        return float(-fit.weight @ fit.hazards.loss)
+        return float(-fit.cohort.weight @ fit.cohort.loss(fit.hazards))
 
     @precisely
     def residuals(self, theta: PyTree, data: PyTree) -> np.ndarray:
         """Each row's event less its expected number of them: the martingale residuals."""
         fit = self._at(theta, data)
-        return np.where(fit.weight > 0, fit.hazards.residual, np.nan)
+        return np.where(fit.cohort.weight > 0, fit.cohort.residuals(fit.hazards), np.nan)
 
     @precisely
     def baseline_hazard(self, theta: PyTree, data: PyTree) -> BaselineHazard:
@@ -140,13 +147,13 @@ class Cox(Relative):
     ) -> Callable[[Array, np.ndarray, Array], np.ndarray]:
         """The standard errors of log Λ, as a function of new rows, times and the rows' strata."""
         fit = self._at(theta, data)
-        (slots, rows), X, weight = fit.steps(), _dense(fit.X), fit.weight
+        (slots, rows), X, weight = fit.steps(), _dense(fit.X), fit.cohort.weight
         origin, units, loading = X[rows[0]], clusters, weight
         if robust and clusters is None:  # each copy of a repeated row is a unit
             count = blas.product(np.ones(len(X)), fit.table.count)
             units, loading = np.arange(len(X)), weight / np.sqrt(or_one(count))
         ridge = self.l2 * weight.sum()
-        errors = CurveErrors(fit.hazards, X - origin, weight, units, loading, cov, ridge)
+        errors = CurveErrors(fit.cohort, fit.hazards, X - origin, units, loading, cov, ridge)
 
         def stderr(X: Array, times: np.ndarray, strata: Array) -> np.ndarray:
             X, found = _dense(X) - origin, np.empty((X.shape[0], len(times)))
@@ -189,13 +196,12 @@ class Cox(Relative):
         X = parts["X"] if scipy.sparse.issparse(parts["X"]) else np.asarray(parts["X"])
         theta = theta_of(theta)
         theta = np.asarray(self.complete(table.schema.row, theta), float)
-        eta = X.reshape(len(table), -1) @ theta + parts.get("offset", 0)
+        eta = X.reshape(len(table), -1) @ theta + np.ravel(parts.get("offset", 0))
         refuse(~np.isfinite(eta), "The linear predictor is {}", "Drop that row.", eta)
-        sets = RiskSets(parts.get("start"), parts["time"], parts["event"], parts.get("strata"))
+        sets = HostRiskSets(times := _times(parts), Timeline(lambda: [(times, eta)]))
         weight = blas.product(np.ones(len(table)), blas.product(table.count, table.sampling))
-        return _Fit(
-            given, X, table, weight, sets, Hazards(sets, eta, weight, table.count, self.ties)
-        )
+        cohort = Cohort(sets, eta, weight, table.count, self.ties)
+        return _Fit(given, X, table, sets, cohort, Hazards.of(cohort.totals(), cohort))
 
 
 def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:
@@ -214,10 +220,8 @@ def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:
     [0.9406]
     """
     check_choice(ties, "ties", ("efron", "breslow"))
-    if np.ndim(l2):
-        raise ValueError("A Cox model takes one `l2` for all its columns.")
     checked = LinearModel(l1=l1, l2=l2)
-    return Cox(ties=ties, l1=checked.l1, l2=float(checked.l2))
+    return Cox(ties=ties, l1=checked.l1, l2=checked.l2)
 
 
 def by_key(row: PyTree) -> dict[str, Any]:
@@ -229,6 +233,10 @@ def by_key(row: PyTree) -> dict[str, Any]:
         "A Cox model takes its data as (X, time, event) or (X, start, stop, event); or as a dict "
         'with "X", "time" and "event", and any of "start", "strata" and "offset".'
     )
+
+
+def _times(parts: Mapping[str, Array]) -> Times:
+    return Times(*map(parts.get, ("time", "event", "start", "strata")))
 
 
 def _by_stratum(own: Array, wanted: Array) -> Iterator[tuple[Array, Array]]:
@@ -246,7 +254,9 @@ def _dense(X: Array) -> np.ndarray:
     return np.asarray(X.toarray() if scipy.sparse.issparse(X) else X, float).reshape(X.shape[0], -1)
 
 
-def _column(values: Array, name: str) -> np.ndarray:
+def _column(values: Array, name: str) -> Array:
+    if values is None:
+        return None
     values = np.asarray(as_array(values, name))
     if values.size != len(values):
         raise ValueError(f"The {name} must be one value for each row, not shape {values.shape}.")

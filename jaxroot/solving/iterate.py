@@ -80,7 +80,7 @@ def iterate(
     if every > steps > 0:
         raise ValueError(f"`every` is {every}, so none of the {steps} iterates would be kept.")
     setup = set_up(H, data, theta0)
-    bound = check_method(method).bind(setup.layout)
+    bound = check_method(method, setup.problem).bind(setup.layout)
     _check_room(steps // every, setup.layout)
     with on_best_device(setup.given(bound), bound) as placed:
         problem, counts = placed.problem, {"kept": int(steps // every), "every": int(every)}

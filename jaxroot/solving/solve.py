@@ -106,14 +106,10 @@ def solve(
     if theta0 is None and training.resume:
         theta0 = resume if isinstance(resume, Solution) else blank_theta(training.resume)
     H, l1 = split_l1(H)
-    try:
-        setup = set_up(H, data, theta0, mesh)
-    except SolveError as error:  # some data solves part of the problem as it is set up
-        if throw:
-            raise
-        return error.solution
+    setup = set_up(H, data, theta0, mesh)
     method = constrained(setup, method, bounds, l1)
-    method = _default_method(setup.problem) if method is None else check_method(method)
+    method = _default_method(setup.problem) if method is None else method
+    check_method(method, setup.problem)
     bound = method.bind(setup.layout)
     setup = training.suited(setup.given(bound, tol, max_steps), method)
     if setup.problem.driver is Driver.TRACED:
@@ -154,9 +150,11 @@ def solve(
     return replace(solution, _detail=f"{solution.message} {ON_THE_HOST}")
 
 
-def check_method(method: object) -> Method:
+def check_method(method: object, problem: Problem) -> Method:
     if not isinstance(method, Method):
         raise TypeError(f"`method` must be an instance such as jaxroot.Newton(), not {method!r}.")
+    if method.stochastic and problem.holds:
+        raise TypeError(problem.holds[0].refusal)
     return method
 
 

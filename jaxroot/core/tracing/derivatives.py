@@ -27,7 +27,7 @@ def thawed(eqn: Any) -> Any:
     """The equation with every `stop_gradient` in it made a copy. A custom rule is left alone."""
     if eqn.primitive.name == "stop_gradient":
         return eqn.replace(primitive=primitives.copy_p)
-    if eqn.primitive.name in _CUSTOM or not _holds(eqn, "stop_gradient"):
+    if eqn.primitive.name in _CUSTOM or not contains(eqn, "stop_gradient"):
         return eqn
 
     def thaw(value: PyTree) -> PyTree:
@@ -83,7 +83,7 @@ def refuse_unsupported(jaxpr: Any) -> None:
             )
         if eqn.primitive.name in _CUSTOM:
             continue
-        if eqn.primitive.name != "jit" and _holds(eqn, "custom_vjp_call"):
+        if eqn.primitive.name != "jit" and contains(eqn, "custom_vjp_call"):
             raise TypeError(
                 f"The function has a custom_vjp, or an odeint, inside a {eqn.primitive.name}, "
                 "where its Jacobian cannot be found. Move it out, or give it a custom_jvp instead."
@@ -92,10 +92,10 @@ def refuse_unsupported(jaxpr: Any) -> None:
             refuse_unsupported(inner)
 
 
-def _holds(eqn: Any, name: str) -> bool:
+def contains(eqn: Any, name: str) -> bool:
     return any(
         inner.primitive.name == name
-        or (inner.primitive.name not in _CUSTOM and _holds(inner, name))
+        or (inner.primitive.name not in _CUSTOM and contains(inner, name))
         for jaxpr in inner_jaxprs(eqn)
         for inner in jaxpr.eqns
     )

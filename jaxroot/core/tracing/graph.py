@@ -22,6 +22,7 @@ from jaxroot.core.control import is_traced, on_host
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.derivatives import (
     along_itself,
+    contains,
     inner_jaxprs,
     refuse_unsupported,
     thawed,
@@ -96,6 +97,7 @@ class Step:
         return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*values)
 
 
+HOLD = "hold"  # the step that stands for something computed from all the rows
 _REVERSE_ONLY = "custom_vjp_call"
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # JAX joins arrays this many at a time. XLA would fuse them all, which is very slow to compile.
@@ -148,6 +150,13 @@ class Graph:
                 sizes = [node.size for each in inner.steps for node in each.outputs]
                 total += times * max(sizes, default=0) + max(times, 1) * inner.work
         return total
+
+    @functools.cached_property
+    def holds(self) -> list[Step]:
+        """The steps that stand for something of all the rows, and that the outputs need."""
+        steps = [step for step in self.steps if step.name == HOLD]
+        needed = self.needs(self.outputs) if steps else set()
+        return [step for step in steps if not needed.isdisjoint(step.outputs)]
 
     def needs(self, wanted: Iterable[Node], given: Iterable[Node] = ()) -> set[Node]:
         """Every node that `wanted` is computed from, not looking behind the `given` ones."""
@@ -210,6 +219,8 @@ class Graph:
             constants = zip(inner.jaxpr.constvars, inner.consts, strict=True)
             literals = [self._literal(var.aval, value) for var, value in constants]
             return self._inline(inner.jaxpr, literals + inputs)
+        if eqn.primitive.name.startswith(("remat", "checkpoint")) and contains(eqn, HOLD):
+            return self._inline(inner_jaxprs(eqn)[0], inputs)
         step = Step(thawed(eqn) if self._thaw else eqn, inputs)
         step.outputs = [self._node(var.aval, step) for var in eqn.outvars]
         numbers, params = tuple(node.number for node in inputs), step.eqn.params

@@ -50,6 +50,7 @@ def jumps_anywhere(problem: Problem, theta: Array) -> Array:
 def _on_some_rows(
     problem: Problem, count: Callable[..., Array], theta: Array, probes: int
 ) -> PyTree:
+    problem = problem.held(theta)
     source, width = problem.source, probes * max(problem.size, problem.equation.rows_width)
     if source.rows and (stride := source.rows // max(_BUDGET // width, 8)) > 1:
         source = source.thinned(stride)

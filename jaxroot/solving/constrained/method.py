@@ -15,7 +15,6 @@ from jaxroot.equations.jumps.slope import HIDDEN_JUMP, has_hidden_jump
 from jaxroot.equations.jumps.smoothing import barrier, smoothed, survey, with_bandwidths
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import Problem
-from jaxroot.equations.risk.problem import AtRisk
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import Method
 from jaxroot.methods.newton import Newton
@@ -79,8 +78,6 @@ def constrained(setup: Setup, method: Method | None, bounds: PyTree, l1: float) 
     option = "`l1`" if l1 else "`bounds`"
     if setup.problem.driver is Driver.TRACED or (bounds is not None and known(bounds) is None):
         raise TypeError(f"{option} needs Python's loop, so cannot be used under jit, vmap or grad.")
-    if not isinstance(setup.problem, AtRisk):  # whose baseline is found afresh at every θ
-        setup.nuisance.check_moved(option)
     if isinstance(setup.problem.source, Draws):
         raise TypeError(
             f"{option} needs the same rows on each pass, which a Sampler does not give."

@@ -16,7 +16,6 @@ from jaxroot.data.memory import Arrays, table_of
 from jaxroot.equations.jumps.probing import jumping, switches_of
 from jaxroot.equations.penalty import Shrinkable, split_l1
 from jaxroot.equations.problem import Problem
-from jaxroot.equations.risk.problem import AtRisk
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import Point
 from jaxroot.solving.constrained.centring import Centred
@@ -190,7 +189,7 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
     for fold, rows in held_out.items():
         fits = _Fits(setup, whole.method, on(~rows), whole.tol, f", without the fold {fold!r}")
         # A row's part in a partial likelihood is what it adds to that of all the others.
-        judged = rows | isinstance(problem, AtRisk)
+        judged = rows | bool(problem.holds)
         judge, others = objective_for(setup, on(judged)), weight[judged & ~rows].sum()
         losses.append([])
         for theta, _, trained in fits.along(path.l1):

@@ -37,7 +37,7 @@ class Region(NamedTuple):
             )
         weights = np.zeros(layout.size)
         if l1:
-            weights[setup.model.slopes(layout)] = l1  # type: ignore[attr-defined]
+            weights[setup.model.slopes(layout)] = l1 * setup.penalty_scale  # type: ignore[attr-defined]
         return cls(lower, upper, weights)
 
     def part(self, places: np.ndarray) -> "Region":

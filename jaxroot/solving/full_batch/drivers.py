@@ -77,7 +77,7 @@ def enter(function: Callable[..., T], problem: Problem, *args: PyTree, **static:
 
 def in_one_program(problem: Problem) -> Problem | None:
     """The problem for the traced driver, if its rows are one slab, whose shape is free of n."""
-    if problem.source.rows is None or problem.diagonal:
+    if problem.source.rows is None or problem.diagonal or problem.holds:
         return None
     slabs = problem.source.slabs()
     first = next(slabs)

@@ -123,6 +123,8 @@ def _by_diagonal(problem: Problem, start: Array, limits: Limits) -> Outcome:
 
 def _subsample_stride(problem: Problem) -> int:
     """One row in this many is enough for an A that gains a digit or so on each pass."""
+    if not all(hold.allows_subsample for hold in problem.holds):
+        return 1
     # A row with several linear predictors says more about A.
     form = problem.equation.form
     outputs = max((p.value.size for p in form.predictors), default=1) if form else 1

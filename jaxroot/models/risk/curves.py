@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array
-from jaxroot.equations.risk.hazards import Hazards
-from jaxroot.equations.risk.ranges import binned
+from jaxroot.core.arrays import Array, sum_by
+from jaxroot.models.risk.hazards import Cohort, Hazards
 
 _HELD = 2**21  # numbers in the influences of all the rows on some of the times
 
@@ -24,20 +23,19 @@ class CurveErrors(NamedTuple):
 
     Attributes:
         X: Less some one row, to keep digits. So must the X of `variances` be.
-        weight: What each row counts for in the fit.
         units: The unit of each row, as a code; None to trust the model.
         loading: What each row counts for in its unit.
         cov: Of β. The whole variance takes the small-sample factor that this has.
         ridge: The penalty's part of the information.
     """
 
+    cohort: Cohort
     hazards: Hazards
     X: np.ndarray
-    weight: np.ndarray
     units: Array
     loading: np.ndarray
     cov: np.ndarray
-    ridge: float
+    ridge: Array
 
     def variances(self, slots: np.ndarray, counts: np.ndarray, X: np.ndarray) -> np.ndarray:
         """For each row of X, and each Λ that is the sum of the first `counts` of the `slots`."""
@@ -59,18 +57,22 @@ class CurveErrors(NamedTuple):
         shares = np.zeros((len(self.hazards.log_steps), len(counts)))
         is_in = np.arange(len(slots))[:, None] < counts
         shares[slots] = np.exp(np.where(is_in, logs[:, None] - totals, -np.inf))
-        observed, expected = self.hazards.parts_in(shares)
-        centre = (expected.T * self.weight) @ self.X
+        observed, expected = self.cohort.parts_in(self.hazards, shares)
+        centre = (expected.T * self.cohort.weight) @ self.X
         if moves is None:
             return Terms(self.hazards.step_variances @ shares**2, 0 * centre, centre)
         own, factor = self._by_unit(observed - expected), np.trace(self.cov) / np.sum(moves**2)
         return Terms(factor * np.sum(own**2, axis=0), factor * own.T @ moves, centre)
 
     def _moves_of_beta(self) -> np.ndarray:
-        scores, exposed = self.hazards.scores(self.X)
-        scores -= self.weight @ scores / self.weight.sum()  # which is the penalty's slope
-        information = (exposed.T * self.weight) @ self.X + self.ridge * np.eye(len(self.cov))
+        scores, exposed, _ = self.cohort.scores(
+            Hazards.of(self.cohort.totals(self.X), self.cohort), self.X
+        )
+        scores -= (
+            self.cohort.weight @ scores / self.cohort.weight.sum()
+        )  # which is the penalty's slope
+        information = (exposed.T * self.cohort.weight) @ self.X + self.ridge * np.eye(len(self.cov))
         return np.linalg.solve(information, self._by_unit(scores).T).T
 
     def _by_unit(self, values: np.ndarray) -> np.ndarray:
-        return binned(self.units, self.units.max() + 1, self.loading, slice(None), values)
+        return sum_by(self.units, values, self.units.max() + 1, self.loading)

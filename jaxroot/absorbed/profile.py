@@ -1,0 +1,256 @@
+"""The effects that go with some slopes, by Newton's method on each row's predictor η."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxroot.absorbed.dummies import AnyDummies, dummies_of, like_kept
+from jaxroot.absorbed.index import Slopes
+from jaxroot.absorbed.projection import Projection
+from jaxroot.core.arrays import Array, PyTree, is_numpy, xp
+from jaxroot.core.control import choose, differentiable_root, frozen, loop, select
+from jaxroot.core.floats import or_one
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.equations.base import Likelihood, RowFunction, Structure
+from jaxroot.equations.holding import Hold, Part, Site
+from jaxroot.equations.parts import Selectable
+from jaxroot.models.linear import LinearModel
+
+_STEPS, _HALVINGS, _STAGES = 100, 60, 8
+_ROUGH = 1e-4  # the accuracy of a projection, which the next step improves on
+_NEAR = 1e-8  # the squared length of the last step, in standard errors
+_RUNNING, _STILL = 1e-2, 1e-5  # changes of η, under a link that saturates
+
+
+class Predictors(NamedTuple):
+    eta: Array
+    score: Array  # this and the curvatures are times the row's weight
+    curvature: Array
+    expected: Array = None
+
+
+class Settled(NamedTuple):
+    at: Predictors
+    ok: Array
+    running: Array  # the rows whose η the effects take to infinity
+
+
+class Profile(NamedTuple):
+    """Rows whose score is s(η, y), where the effects are free."""
+
+    slopes: Slopes
+    y: Array
+    weight: Array  # with a mean of 1 over the rows where it is not zero
+    dummies: AnyDummies
+
+    def at(self, eta: Array) -> Predictors:
+        found = self.slopes(eta, self.y)
+        return Predictors(eta, *(xp.where(self.weight > 0, x, 0) * self.weight for x in found))
+
+    def towards(self, eta: Array, guess: Array) -> Array:
+        """From a valid η towards the regression of a `guess`, which need not fit the model."""
+        near = self.at(guess)
+        curvature = near.curvature if near.expected is None else near.expected
+        change = self._step(near.score + curvature * (guess - eta), curvature)
+        found, has_fallen = self._search(self.at(eta), change)
+        return choose(has_fallen, found.eta, eta)
+
+    def settle(self, eta: Array, edges: Array = 0) -> Settled:
+        """The root for the effects. Only rows at `edges`, as in `index`, can be running."""
+
+        def step(state: tuple[Array, Array, Settled]) -> tuple[Array, Array, Settled]:
+            steps, _, (now, _, _) = state
+            change = self._step(now.score, curvature := _positive(now))
+            is_near = now.score @ change <= self._enough(now, curvature)
+            running = (edges * change > _RUNNING) & (self.weight > 0)
+            has_faded = xp.all(~running | (xp.abs(now.score) < 1e-8 * self.weight))
+            # If the effects move these rows and no others, they can do so for ever.
+            is_still = xp.all(running | (xp.abs(change) < _STILL) | (self.weight == 0))
+            ok = (is_near & has_faded) | (running.any() & is_still)
+            new, has_fallen = self._search(now, change, is_near)
+            return steps + 1, has_fallen & ~ok, Settled(new, ok, running & ok)
+
+        first = np.int32(0), np.True_, Settled(self.at(eta), np.False_, self.weight < 0)
+        return loop(lambda state: state[1] & (state[0] < _STEPS), step, first)[2]
+
+    def shifted(self, eta: Array, shift: Array) -> Array:
+        """The root for η + `shift`, or NaN. It goes in stages if the link is undefined there."""
+
+        def stage(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            count, eta, left, share = state
+            found = self.settle(eta + share * shift)
+            left = xp.where(found.ok, left - share, left)
+            share = xp.where(found.ok, xp.minimum(2 * share, left), share / 2)
+            return count + 1, choose(found.ok, found.at.eta, eta), left, share
+
+        first = np.int32(0), eta, eta.dtype.type(1), eta.dtype.type(1)
+        _, eta, left, _ = loop(lambda state: (state[2] > 0) & (state[0] < _STAGES), stage, first)
+        return select(left > 0, lambda: eta * np.nan, eta)
+
+    def _step(self, score: Array, curvature: Array) -> Array:
+        squares = score @ score / or_one(curvature.mean())
+        totals = self.dummies.totals(score)[:, None]
+        effects = Projection(self.dummies, curvature).fit(totals, squares[None], _ROUGH)
+        return self.dummies.add(effects[:, 0], to=xp.zeros_like(score))
+
+    def _search(
+        self, now: Predictors, change: Array, is_near: Array = False
+    ) -> tuple[Predictors, Array]:
+        """A convex loss has fallen if its slopes halfway and at the end are downhill on average."""
+
+        def descent(at: Predictors) -> Array:
+            found = at.score @ change
+            return xp.where(xp.isfinite(found + at.curvature.sum()), found, np.nan)
+
+        def halve(state: tuple[Array, Predictors, Array]) -> tuple[Array, Predictors, Array]:
+            count, end, _ = state
+            half = self.at(now.eta + change * 0.5 ** count.astype(change.dtype))
+            has_fallen = descent(half) + descent(end) > 0
+            return count + 1, choose(has_fallen, end, half), has_fallen | (descent(half) >= 0)
+
+        end, most = self.at(now.eta + change), _HALVINGS * xp.isfinite(descent(now))
+        first = np.int32(1), end, is_near | (descent(end) >= 0)
+        return loop(lambda state: ~state[2] & (state[0] < most), halve, first)[1:]
+
+    def _enough(self, now: Predictors, curvature: Array) -> Array:
+        """A Newton decrement that is slight beside the noise of the data, or is rounding."""
+        dispersion = now.score @ now.score / or_one(curvature @ self.weight)
+        rounding = curvature @ now.eta**2 + len(curvature) * dispersion
+        return _NEAR * dispersion + (4 * self.slopes.eps) ** 2 * rounding
+
+
+def _positive(at: Predictors) -> Array:
+    """Curvatures to steer by, where the loss is flat or concave in some rows."""
+
+    def repaired() -> Array:
+        if at.expected is not None:
+            return at.expected
+        return xp.where(flat, 0.1 * xp.abs(at.curvature).mean(), xp.maximum(at.curvature, 0))
+
+    flat = (at.curvature <= 0) & (at.score != 0)
+    return select(flat.any(), repaired, at.curvature)
+
+
+class Start(NamedTuple):
+    """Predictors that are a root for the effects at the slopes `beta`, and how they move."""
+
+    beta: Array
+    eta: Array
+    X: Array
+    made_by: Hold | None = None  # if X is the x̃ of this very η
+
+
+def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta: Array) -> Start:
+    """The root at `beta`, from the `origin` or from the last one, whichever is nearer."""
+    if not is_numpy(origin.eta):
+        given = origin.eta + origin.X @ beta
+        found = frozen(profile).shifted(*frozen((origin.eta, origin.X @ beta)))
+        eta, dummies = given + (found - frozen(given)), profile.dummies
+        inverse = Projection(dummies, frozen(profile.at(eta).curvature)).fit
+        effects = differentiable_root(
+            lambda effects: -dummies.totals(profile.at(dummies.add(effects, to=eta)).score),
+            xp.zeros_like(eta, shape=dummies.size),
+            lambda totals: inverse(totals[:, None], must_converge=False)[:, 0],
+        )
+        return Start(beta, dummies.add(effects, to=eta), origin.X)
+
+    last = memory.get("last", origin)
+    if last is not origin and np.array_equal(last.beta, beta):
+        return last
+    sizes = np.abs(origin.X[:: len(origin.X) // 1000 + 1]).mean(axis=0)
+    start = min((last, origin), key=lambda start: sizes @ np.abs(beta - start.beta))
+    shift = start.X @ (beta - start.beta).astype(start.X.dtype)
+    found = Start(beta, profile.shifted(start.eta.astype(float, copy=False), shift), start.X)
+    if np.isfinite(found.eta[0]):
+        memory["last"] = found
+    return found
+
+
+@dataclass(frozen=True)
+class Within(Hold):
+    """From a row (x, y, offset, levels), the x̃ and the offset that stand for the effects."""
+
+    sizes: tuple[int, ...]
+    by_expected: bool = False  # whether rows are weighted by their expected curvature
+
+    allows_subsample = False  # which would leave few rows in a level
+    refusal = (
+        "Absorbed effects are found from all the rows of their levels, so in a nonlinear model "
+        "they need a full-batch method. Leave `method` out, or give the levels dummies in X."
+    )
+    failure = (
+        "No root was found for the effects. Check that some η makes s(η, y) sum to zero in every "
+        "group, inside the range of the link: a log or logit link is the safest. A hand-written s "
+        "must be smooth, and fall or rise with η throughout."
+    )
+
+    def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], tuple[Array, Array]]:
+        (part,), (beta, slopes) = site.parts(), site.shared
+        memory = site.memory.setdefault("effects", {})
+        X, y, offset, levels = part.rows
+        dummies = memory.get("dummies") or dummies_of(levels.T, self.sizes)
+        weight = part.weight
+        if is_numpy(X):
+            weight, memory["dummies"] = weight.astype(float, copy=False), dummies
+        kept = weight > 0
+        profile = Profile(slopes, y, weight * (kept.sum() / weight.sum()), dummies)
+        found = profiled(profile, Start(0 * beta, offset, X), memory, beta)
+        # The scores sum to zero in every level, so any x̃ gives the same G.
+        if for_matrices and found.made_by != self:
+            is_last = memory.get("last") is found
+            found, at = found._replace(X=X), profile.at(found.eta)
+            memory.update({"last": found} if is_last else {})  # the old x̃ goes before the new
+            weight = at.expected if self.by_expected and at.expected is not None else at.curvature
+            found = found._replace(X=Projection(dummies, weight).residuals(X), made_by=self)
+            memory.update({"last": found} if is_last and np.isfinite(found.X[0]).all() else {})
+        _, eta, left, _ = found
+        held = left if left is X else like_kept(left, kept), like_kept(eta - left @ beta, kept)
+        return lambda _: held
+
+    def row(self, inputs: PyTree, shared: PyTree, held: PyTree, held_at: PyTree) -> PyTree:
+        return held
+
+
+@settings
+@dataclass(frozen=True)
+class WithEffects(Selectable):
+    """A model of a linear predictor, on rows (x, y, offset, levels)."""
+
+    model: LinearModel
+    slopes_of_rows: Slopes
+    hold: Within = static()
+
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
+        return self._through(self.model.with_loss, row, theta)
+
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
+        return self.model.complete(row[:3], theta)
+
+    def names(self, row: PyTree, columns: PyTree) -> PyTree:
+        return self.model.names(row[:3], columns[:3])
+
+    def slopes(self, layout: Layout) -> slice:
+        return self.model.slopes(layout)
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(unique=self.model.has_unique_root(), jumps=False)
+
+    def likelihood(self) -> Likelihood | None:
+        def through(model: WithEffects, function: RowFunction) -> RowFunction:
+            return function and jax.tree_util.Partial(WithEffects._through, model, function)
+
+        if (own := self.model.likelihood()) is None:
+            return None
+        expected = replace(self, hold=replace(self.hold, by_expected=True))
+        return Likelihood(
+            own.penalty, through(self, own.dispersion), through(expected, own.information)
+        )
+
+    def _through(self, function: RowFunction, row: PyTree, theta: Array) -> PyTree:
+        like = (jax.ShapeDtypeStruct(shape, theta.dtype) for shape in (theta.shape, ()))
+        x, offset = self.hold(row, (theta, self.slopes_of_rows), *like)
+        return function((x, row[1], offset), theta)
