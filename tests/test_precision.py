@@ -165,3 +165,10 @@ def test_predictions_take_memory_for_their_result_alone():
     tracemalloc.stop()
     pd.testing.assert_frame_equal(found[-5:], wanted)
     assert peak < 8 * len(rows) * len(fit.names)  # which is the size of the design
+
+
+def test_a_column_from_the_names_of_folders_keeps_its_digits(tmp_path):
+    frame = FRAME.assign(date=FRAME.year + 0.1)
+    frame.to_parquet(tmp_path, partition_cols=["date"])
+    fit = estimate(lambda date, mean: date - mean, Stream.from_parquet(tmp_path, "date"), 0.0)
+    assert_allclose(fit.theta, frame.date.mean(), 1e-12)

@@ -282,6 +282,20 @@ def test_a_checkpoint_of_version_1_is_still_read():
     np.testing.assert_allclose(resumed.history.validation, whole.history.validation, rtol=1e-6)
 
 
+def test_an_injected_step_may_change_and_keys_may_spell_one_path():
+    def H(row, theta):
+        return jax.tree.map(lambda leaf: row[1] - leaf, theta)
+
+    def two_epochs(make):
+        first, second = (SGD(optimizer=make(x, 0.5), batch_size=K, epochs=1) for x in (0.1, 0.001))
+        start = {"a.b": 0.0, "a": {"b": 5.0}}
+        return solve(H, DATA, method=second, resume=solve(H, DATA, start, first)).theta
+
+    injected, plain = two_epochs(optax.inject_hyperparams(optax.sgd)), two_epochs(optax.sgd)
+    jax.tree.map(np.testing.assert_allclose, injected, plain)
+    assert plain["a.b"] != plain["a"]["b"]
+
+
 def test_a_bad_checkpoint_is_refused(tmp_path):
     file, good = tmp_path / "run.npz", STORED.read_bytes()
     for bad in (good[: len(good) // 2], good[:1000] + b"\0" * 8 + good[1008:], b""):

@@ -19,7 +19,7 @@ _FORMAT = archive.Format(
     name="jaxroot.checkpoint",
     version=1,
     key="header",
-    writer="`checkpoint=`",
+    source="`checkpoint=`",
     cure="Copy it again, or start afresh without `resume`.",
 )
 
@@ -49,7 +49,8 @@ def restored(like: PyTree, run: Saved) -> PyTree:
             f"`resume` holds a run of another method: the two differ in `{min(differing)}`. Give "
             "the same kind of optimizer and the same `average`; a step may change."
         )
-    leaves = (_typed(run[name], leaf) for name, leaf in wanted.items())
+    # `optax.inject_hyperparams` keeps the step in its state, where it would outlast a new one.
+    leaves = (x if ".hyperparams." in name else _typed(run[name], x) for name, x in wanted.items())
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
@@ -82,7 +83,8 @@ def check_layout(run: Saved, layout: Layout) -> None:
 
 
 def write(path: Path, run: Saved) -> None:
-    archive.write(path, run)
+    # The same name each time replaces what a killed run left.
+    archive.write(path, run, str(jax.process_index()), compressed=False)
 
 
 def read(path: Path) -> Saved:

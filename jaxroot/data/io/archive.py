@@ -31,7 +31,7 @@ class Format:
     name: str
     version: int
     key: str  # of the array that holds the header's bytes
-    writer: str  # this and the next are for the message about a damaged file
+    source: str  # this and the next are for the message about a damaged file
     cure: str
 
     def header(self, **entries: PyTree) -> dict[str, np.ndarray]:
@@ -59,19 +59,22 @@ class Format:
             raise
         except (*_DAMAGE, *_NONSENSE) as error:
             raise ValueError(
-                f"{path} is damaged, or was not written by {self.writer} ({type(error).__name__}: "
+                f"{path} is damaged, or was not written by {self.source} ({type(error).__name__}: "
                 f"{error}). {self.cure}"
             ) from error
 
 
 def write(
-    path: str | PathLike[str], arrays: Mapping[str, np.ndarray], compressed: bool = False
+    path: str | PathLike[str], arrays: Mapping[str, np.ndarray], writer: str, compressed: bool
 ) -> None:
-    """Whenever the disk fills or the process dies, `path` is either the old file or the new one."""
+    """Whenever the disk fills or the process dies, `path` is either the old file or the new one.
+
+    Those who may write at the same time need different names as `writer`.
+    """
     target = Path(path).resolve()  # so that a link stays a link
-    partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
+    partial = target.with_name(f"{target.name}.{writer}.partial")
     try:
-        with partial.open("xb") as file:
+        with partial.open("wb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
             (np.savez_compressed if compressed else np.savez)(file, **arrays)  # type: ignore[arg-type]

@@ -34,17 +34,14 @@ def parquet_batches(path: Any, columns: Any) -> MakeBatches:
     if not dataset.files:
         raise ValueError(f"There are no Parquet files in {source}.")
     paths = dataset.files if isinstance(source, list) else sorted(dataset.files, key=_natural)
-    files = list(zip(paths, _partitions(paths), strict=True))
     with _opened(paths[0], dataset.filesystem) as file:
-        _stored(names, file, *files[0])
-    return functools.partial(_batches, files, dataset.filesystem, tree, groups)
+        _stored(names, file, paths[0], _partitions(paths[:1])[0])
+    return functools.partial(_batches, paths, dataset.filesystem, tree, groups)
 
 
-def _batches(
-    files: list[tuple[str, dict[str, Any]]], filesystem: Any, tree: Any, groups: list[Any]
-) -> Iterator[Any]:
+def _batches(paths: list[str], filesystem: Any, tree: Any, groups: list[Any]) -> Iterator[Any]:
     names = list(dict.fromkeys(jax.tree.leaves(groups)))
-    for path, keys in files:
+    for path, keys in zip(paths, _partitions(paths), strict=True):  # at this pass's precision
         with _opened(path, filesystem) as file:
             stored = _stored(names, file, path, keys)
             for batch in file.iter_batches(_batch_rows(file.metadata), columns=stored):

@@ -3,6 +3,7 @@
 docs/reference/file-format.md describes it. A file of any earlier version must go on being read.
 """
 
+import os
 from collections.abc import Mapping
 from os import PathLike
 
@@ -25,7 +26,7 @@ _FORMAT = archive.Format(
     name="jaxroot.Estimate",
     version=3,
     key="document",
-    writer="`Estimate.save`",
+    source="`Estimate.save`",
     cure="Copy or save it again.",
 )
 
@@ -61,7 +62,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         document["formula"] = describe(fitted.formula)
     arrays: dict[str, np.ndarray] = {}
     header = _FORMAT.header(fit=packed(document, arrays))
-    archive.write(path, header | arrays, compressed=True)
+    archive.write(path, header | arrays, os.urandom(4).hex(), compressed=True)
 
 
 def read(path: str | PathLike[str], transforms: Mapping[str, PyTree]) -> dict[str, PyTree]:
