@@ -81,7 +81,8 @@ def estimate(
         treatment: For a treatment effect, 1 in the treated rows and 0 in the others.
         observed: For a treatment effect, 0 in the rows whose outcome is censored.
         bounds: As for `solve`. With a formula, each side may also be a dict by parameters' names.
-        **covariance: For `sandwich`: `correction`, `clusters`, `lags` and so on.
+        **covariance: For `sandwich`: `correction`, `clusters`, `lags` and so on. Here the
+            `correction` is by default "auto", which allows for leverage and for few clusters.
 
     >>> table = {"dose": [1, 2, 3, 4, 5], "response": [3.1, 4.9, None, 9.1, 10.9]}
     >>> fit = jaxroot.estimate(jaxroot.models.least_squares(), table, formula="response ~ dose")
@@ -91,6 +92,7 @@ def estimate(
     if isinstance(H, str) or isinstance(theta0, str):
         raise TypeError('A formula is given by keyword: estimate(model, data, formula="y ~ x").')
     as_model(H)
+    covariance = {"correction": "auto"} | covariance
     _check_covariance(covariance)
     roles = {"weights": weights, "frequency": frequency, "offset": offset, "trials": trials}
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}

@@ -77,8 +77,6 @@ def influence(
         raise ValueError(f'`correction` must be "HC0", "HC2" or "HC3", not {correction!r}.')
     setup, solved = set_up_at_root(H, data, theta, mesh)
     refuse_wide(setup.layout.size, setup.layout.dtype, "`influence`", _INSTEAD)
-    if correction != "HC0":
-        setup.nuisance.check_leverage(f'correction="{correction}"', ())
     root = examine(setup)
     if power := POWERS.get(correction):
         blocks = _jackknifed(leverage_at(setup, root, None, 1), power)
@@ -133,7 +131,7 @@ def bootstrap(
     if len(groupings) > 1:
         raise ValueError("`bootstrap` draws clusters one way. For several, use `sandwich`.")
     if wild:
-        setup.nuisance.check_leverage("`wild`", [way.codes for way in groupings])
+        setup.nuisance.check_nested("`wild`", [way.codes for way in groupings])
     root = examine(setup)
     if Driver.for_inputs(root, solved, key, [g.codes for g in groupings]) is Driver.TRACED:
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
@@ -191,7 +189,7 @@ def _plain_rows(root: Root) -> Iterator[Influences]:
 
 def _jackknifed(leverage: Leverage, power: float) -> Iterator[Influences]:
     for block, lone in corrected_rows(leverage, power):
-        exists = insist(~lone.found, lambda lone=lone: _no_jackknife(lone.culprit))  # type: ignore[misc]
+        exists = insist(~xp.any(lone.touched), lambda lone=lone: _no_jackknife(lone.culprit))  # type: ignore[misc]
         yield block._replace(values=xp.where(exists, block.values, np.nan))
 
 

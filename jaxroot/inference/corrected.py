@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, pick, put, xp
+from jaxroot.core.arrays import Array, put, xp
 from jaxroot.core.control import possibly
 from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.dependence import ClusterSums
+from jaxroot.inference.influence import Influence, influence_blocks
 from jaxroot.inference.leverage import Leverage, Screened
 from jaxroot.inference.leverage_one import LeverageOne
 from jaxroot.inference.root import Root
@@ -43,7 +43,6 @@ class _Rest(NamedTuple):
     """The units of negligible leverage."""
 
     squares: Array = 0
-    working: Array = 0
     df: Array = 1
 
 
@@ -60,10 +59,9 @@ def corrected(
     size, is_score = root.theta.size, _is_score(root, leverage)
     sign = root.jacobian.sign
     complete = _with_squares if possibly(~is_score) else _with_information
-    rows = leverage.rows._replace(complete=Partial(complete, is_score, sign))
-    leverage = leverage._replace(rows=rows)
+    leverage = leverage._replace(rows=leverage.rows.then(complete, is_score, sign))
     screened = effort.floor and leverage.screened(way, effort.floor)
-    readout = xp.pad(readout, [(0, 0), (0, len(leverage.bread) - size)])
+    readout = leverage.widened(readout)
     most = min(effort.units, max(4 * effort.room // readout.size, 1))
     tally, lone = Tally(readout, power, most), LeverageOne()
     plain = squares = np.zeros((size, size), leverage.bread.dtype)
@@ -74,26 +72,31 @@ def corrected(
         squares = squares + after.T * units.copies @ after
         lone = lone.joined(LeverageOne.among(units, leverage, readout, way))
         tally.add(units)
-    rest = _Rest(working=0 * leverage.bread)
+    rest, working = _Rest(), 0 * leverage.bread
     if screened:
-        own = _of_clusters(leverage, screened, sums) if sums else None
-        rest = _light(root, leverage, screened, tally, own or root.check.cov / root.means.n - plain)
-        rest = rest._replace(working=xp.where(is_score, rest.working, rest.squares))
+        if sums:
+            rest = _of_clusters(leverage, screened, sums)
+        else:
+            rest = _of_rows(root, leverage, screened, plain, xp.trace(tally.M + working))
+        working = (np.eye(size) - tally.M) @ leverage.bread * sign * screened.sampling
+        working = xp.where(is_score, (working + working.T) / 2 / leverage.mass, rest.squares)
     room = effort.room if way and not screened else 0
-    reference = tally.reference(rest.working, rest.df, room)
+    reference = tally.reference(working, rest.df, room)
     return Corrected(squares + rest.squares, lone, reference, not tally.count)
 
 
-def _light(root: Root, leverage: Leverage, screened: Screened, tally: Tally, own: Array) -> _Rest:
-    """Rows get HC1's factor, for the parameters that the other rows have not used up."""
-    size = root.theta.size
-    working = (np.eye(size) - tally.M) @ leverage.bread * root.jacobian.sign * screened.sampling
-    working = (working + working.T) / 2 / leverage.mass
-    if isinstance(own, _Rest):
-        return own._replace(working=working)
-    n = root.means.n - pick(screened.copies, screened.chosen).sum()
-    df = xp.maximum(n - size + xp.trace(tally.M + 0 * working), 1)
-    return _Rest(own * n / df, working, df)
+def _of_rows(
+    root: Root, leverage: Leverage, screened: Screened, chosen: Array, used: Array
+) -> _Rest:
+    """HC1, given the `chosen` rows' Σ ψψᵀ and the part of the parameters that they have `used`."""
+    copies = put(screened.copies, screened.chosen, 0)
+    squares, n = root.check.cov / root.means.n - chosen, copies.sum()
+    if leverage.absorbed is not None:
+        weights, n = copies / (1 - leverage.absorbed), copies @ (1 - leverage.absorbed)
+        blocks = influence_blocks(root.problem.source, Influence.at(root))
+        squares = sum(x.values.T * weights[span] @ x.values for span, x in blocks)
+    df = xp.maximum(n - root.theta.size + used, 1)
+    return _Rest(squares * n / df, df)
 
 
 def _of_clusters(leverage: Leverage, screened: Screened, sums: ClusterSums) -> _Rest:
@@ -111,7 +114,7 @@ def _is_score(root: Root, leverage: Leverage) -> Array:
     """Whether each row's Ω is symmetric and A is definite, as for the slope of a loss."""
     if root.smooth.equation.has_loss:
         return np.True_
-    rows = leverage.rows._replace(complete=Partial(_with_information, True, 1))
+    rows = leverage.rows._replace(steps=())
     _, first = next(rows.of_rows(np.arange(min(rows.source.rows or _FIRST_ROWS, _FIRST_ROWS))))
     a = irregular(np.ones(2 * root.theta.size)).reshape(2, -1) * root.jacobian.units
     left, right = (x @ a.T.astype(x.dtype) for x in (first.U, first.V))
@@ -127,7 +130,8 @@ def _with_information(is_score: Array, sign: Array, places: Array, rows: Shares)
 
 def _with_squares(is_score: Array, sign: Array, places: Array, rows: Shares) -> Shares:
     """That of another H, in one more line: a row's variance is HHᵀ."""
-    value, U, V, N, copies = _with_information(is_score, sign, places, rows)
+    value, U, V, N, *_ = rows = _with_information(is_score, sign, places, rows)
     line = xp.where(is_score, 0, value[:, None])
     lines = (U, line), (V, xp.zeros_like(V[:, :1])), (xp.where(is_score, N, 0), line)
-    return Shares(value, *(xp.concatenate(pair, axis=1) for pair in lines), copies)  # type: ignore[call-arg]
+    U, V, N = (xp.concatenate(pair, axis=1) for pair in lines)
+    return rows._replace(U=U, V=V, N=N)

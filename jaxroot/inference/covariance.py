@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import insist, possibly
-from jaxroot.core.floats import epsilon
+from jaxroot.core.floats import epsilon, or_one
+from jaxroot.data.source import Rows
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import transformed
 from jaxroot.inference.clusters import Grouping
@@ -90,8 +91,25 @@ def leverage_at(setup: Setup, root: Root, way: Grouping | None, power: float = 0
     problem = root.problem
     rows = Jacobians.of(problem.source, problem.equation, root.smooth.equation, root.theta)
     leverage = Leverage.of(rows, Influence.at(root), root.jacobian, root.check.cov)
-    is_rough = problem.structure.unique and power < 1
-    return leverage._replace(margin=NEARLY) if is_rough else leverage
+    if problem.structure.unique and power < 1:
+        leverage = leverage._replace(margin=NEARLY)
+
+    def design() -> Array:
+        table = next(problem.source.parts()).table
+        X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
+        return X if root.basis is None else X @ root.basis
+
+    # Columns need every row's place, and an H that is a multiple of its row of the design.
+    may_add_columns = isinstance(problem.source, Rows) and not problem.structure.unique
+    if not (nuisance := setup.nuisance.leverage(root.reported, design, way, may_add_columns)):
+        return leverage
+    if (
+        nuisance.each is not None
+        and not way
+        and (count := next(problem.source.parts()).table.count) is not None
+    ):
+        nuisance = nuisance._replace(each=nuisance.each / or_one(count))
+    return leverage.with_nuisance(nuisance, design(), root.jacobian.sign)
 
 
 def corrected_rows(leverage: Leverage, power: float) -> Iterator[tuple[Influences, LeverageOne]]:
@@ -177,8 +195,9 @@ def _leverage_one(
         suspects = [(None, suspect & (means.n > root.theta.size))]
     findings = []
     for way, suspect in suspects:
-        # A penalty leaves residuals, which clear nothing.
-        suspect = suspect | (root.problem.structure.unique and power < 1)
+        # A penalty leaves residuals, and effects spread one unit's over others.
+        effects = setup.nuisance.count([way.codes] if way else [])
+        suspect = suspect | (root.problem.structure.unique and power < 1) | (effects > 1)
         if possibly(suspect):
             leverage = leverage_at(setup, root, way, power)
             findings.append(

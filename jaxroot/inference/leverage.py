@@ -20,6 +20,7 @@ from jaxroot.core.floats import all_finite, epsilon, irregular, or_one
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Equation
+from jaxroot.equations.nuisance import NuisanceLeverage
 from jaxroot.inference.algebra import inverses, square_roots, times
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.influence import Influence, row_products
@@ -88,6 +89,27 @@ class Leverage(NamedTuple):
         bread, mass = in_float64((influence.bread, influence.mass))
         return cls(rows, bread, mass, *frozen((metric, jacobian.units, margin)))
 
+    def with_nuisance(self, nuisance: NuisanceLeverage, design: Array, sign: Array) -> "Leverage":
+        """With the leverage of absorbed effects, which left this `design`."""
+        if nuisance.columns is None:
+            # A row that the effects fit exactly has nothing left to correct.
+            each = xp.where(nuisance.each < 1 - epsilon(self.rows.theta) ** 0.5, nuisance.each, 0)
+            return self._replace(absorbed=each, margin=self.margin if nuisance.is_exact else NEARLY)
+        Z, size, extra = nuisance.columns, self.rows.size, nuisance.columns.shape[1]
+        rows = self.rows.then(
+            _with_columns, in_float64(design), Z, nuisance.weight * self.mass, sign
+        )
+        is_extra = (np.arange(size + extra) >= size).astype(Z.dtype)
+        return self._replace(
+            rows=rows._replace(size=size + extra),
+            bread=xp.pad(self.bread, (0, extra)) + sign * np.diag(is_extra),
+            units=xp.pad(self.units, (0, extra)) + is_extra,
+        )
+
+    def widened(self, readout: Array) -> Array:
+        """With zeros for the columns of any effects."""
+        return xp.pad(readout, [(0, 0), (0, self.rows.size - readout.shape[1])])
+
     def frozen(self) -> "Leverage":
         """For a search, which has no derivative."""
         source, equation, smooth, theta = frozen(self.rows[:4])
@@ -110,7 +132,7 @@ class Leverage(NamedTuple):
             members = len(way.codes) / way.size
             rows, each, rank = way.size, each * members, min(rank * members, size)
         each += 60 * (rank > 1) * (rank + 8) ** 3
-        if rows and rows * each <= _SLIGHT:
+        if (rows and rows * each <= _SLIGHT) or size > self.rows.theta.size:
             return None
         parts, weight, copies, sampling, lengths = self.frozen()._probed()
         if way:
@@ -122,6 +144,7 @@ class Leverage(NamedTuple):
         share = weight / self.mass / xp.maximum(copies, 1)
         # Large clusters differ from their share by chance, which changes no variance.
         sizes = xp.sqrt(xp.einsum("np,np->n", parts, parts) / _PROBES) - xp.minimum(share, 0.02) / 2
+        sizes = sizes if self.absorbed is None else sizes / (1 - self.absorbed)
         sizes = xp.where(share > 0.25, 1, sizes) * (weight > 0)
         most = max(int(max(_AFFORDED, 64 * size**3) / each), 8, 2 * size * bool(way))
         return Screened(_largest(sizes, floor, most, size), weight, copies, sampling)
@@ -163,6 +186,24 @@ def lone_directions(units: Units, scale: Array) -> Array:
     mix = units.alone @ irregular(np.ones(units.m.shape[1], units.m.dtype))
     vectors = frozen(xp.einsum("gk,gkd->gd", mix, units.L)) / scale
     return vectors / or_one(xp.abs(vectors).max(axis=1, keepdims=True))
+
+
+def _with_columns(
+    design: Array, Z: Array, weight: Array, sign: Array, places: Array, rows: Shares
+) -> Shares:
+    """Each row's H = x̂·s gains Z·s. So its Ω = −w·x̂x̃ᵀ is first factored in that very way."""
+    x, z = pick(design, places), pick(Z, places)
+    curvature = (sign * pick(weight, places) / or_one(rows.copies))[:, None]
+
+    def along(vectors: Array, directions: Array) -> Array:
+        return xp.sum(vectors * directions, -1, keepdims=True) / or_one(
+            xp.sum(directions**2, -1, keepdims=True)
+        )
+
+    left = -xp.sum(along(rows.V, x[:, None]) * rows.U, axis=1)
+    value = xp.hstack([rows.value, along(rows.value, left) * curvature * z])
+    U, V = xp.hstack([left, curvature * z])[:, None], -xp.hstack([x, z])[:, None]
+    return rows._replace(value=value, U=U, V=V, N=V * rows.sampling[:, None, None])
 
 
 def _projection(m: Array, margin: Array) -> Array:

@@ -90,7 +90,7 @@ def is_suspect(cov: Array, mean: Array, rounding: Array, eps: float) -> Array:
 
 def search(leverage: Leverage, way: Grouping | None, suspect: Array, readout: Array) -> LeverageOne:
     """Look at the clusters of a `way`, or at the rows, if they are `suspect`."""
-    nothing = LeverageOne(np.zeros(len(readout), bool))
+    nothing, readout = LeverageOne(np.zeros(len(readout), bool)), leverage.widened(readout)
 
     def look() -> tuple[Array, ...]:
         screened = (fixed := leverage.frozen()).screened(way, _SUSPECT)

@@ -19,7 +19,6 @@ from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.covariance import covariance
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.lags import check_lags, read_lags
-from jaxroot.inference.leverage import POWERS
 from jaxroot.inference.likelihood import checked_likelihood
 from jaxroot.inference.naming import picking, positions
 from jaxroot.inference.result import Inference
@@ -87,10 +86,6 @@ def sandwich(
         checked_likelihood(setup)
     adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
     dependence = Dependence(groupings, adjust=adjust)
-    if correction in POWERS:
-        setup.nuisance.check_leverage(
-            f'correction="{correction}"', [w.codes for w in dependence.ways]
-        )
     if correction in ("CR2", "CR3") and len(groupings) > 1:
         raise ValueError(
             f'correction="{correction}" takes one way of clustering. "auto" takes any.'

@@ -137,7 +137,8 @@ class Tally:
             times(x, self._readout.T) for x in units.corrected(self._power, units.L, units.N)
         )
         own = T.mT @ other * units.left[:, None, None]
-        new = [pick(size, top), units.copies, units.left, pick(parts, top), own, T.mT @ units.N, T.mT @ units.R]
+        new = [pick(size, top), units.copies, units.left, pick(parts, top)]
+        new += [own, T.mT @ units.N, T.mT @ units.R]
         self._kept = [xp.concatenate(x) for x in zip(self._kept, new, strict=False)] or new
         if len(self._kept[0]) > self._most:
             top = xp.argsort(-self._kept[0])[: self._most]

@@ -40,6 +40,7 @@ class Shares(NamedTuple):
     V: Array
     N: Array
     copies: Array  # of a row with a frequency, each of which is a unit
+    sampling: Array = None  # a row's weight, which the others include
 
 
 class Jacobians(NamedTuple):
@@ -50,29 +51,35 @@ class Jacobians(NamedTuple):
     smooth: Equation  # the equation whose Jacobian is Ω
     theta: Array
     rank: int
-    # Fills in N, and any further columns, for the rows at some places.
-    complete: Callable[[Array, Shares], Shares] = Partial(lambda _, rows: rows)
+    size: int  # of θ, with any columns that the steps add
+    steps: tuple[Callable[[Array, Shares], Shares], ...] = ()  # for the rows at some places
 
     @classmethod
     def of(cls, source: Source, equation: Equation, smooth: Equation, theta: Array) -> "Jacobians":
         plain = getattr(smooth, "plain", smooth)
         is_exact = plain.form is None or plain.size > _FEW_PARAMETERS or _is_free_of_theta(plain)
         rank = sum(node.size for node in _bottleneck(plain)) if is_exact else plain.size
-        return cls(source, equation, smooth, theta, rank)
+        return cls(source, equation, smooth, theta, rank, theta.size)
+
+    def then(self, step: Callable[..., Shares], *arguments: PyTree) -> "Jacobians":
+        """With `step(*arguments, places, shares)` done to each block of rows."""
+        return self._replace(steps=(*self.steps, Partial(step, *arguments)))
 
     def of_rows(self, chosen: Array = None) -> Iterator[tuple[Array, Shares]]:
         """The places and shares of the `chosen` rows; by default of all, in order."""
         for places, rows in self._blocks(chosen):
-            yield places, self.complete(places, rows)
+            yield places, _after(self.steps, places, rows)
 
     def of_clusters(self, way: Grouping, chosen: Array = None) -> Iterator[tuple[Array, Shares]]:
         """The codes and shares of the `chosen` clusters, those of like size together."""
         chosen = np.arange(way.size) if chosen is None else chosen
-        size = self.theta.size
+        size = self.size
         if known((way.codes, chosen, self.theta)) is None or not self.source.tables():
             step = max(16 * _HELD // size**2, 1)
             for first in range(0, len(chosen), step):
                 yield (some := chosen[first : first + step]), self._by_kernel(way, some)
+            return
+        if not len(chosen):
             return
         members = np.argsort(way.codes, kind="stable")
         sizes = np.bincount(way.codes, minlength=way.size)
@@ -111,13 +118,13 @@ class Jacobians(NamedTuple):
 
     def _on_host(self, slots: Array, codes: Array, rows: Array, sizes: Array) -> Shares:
         blocks = ((slots[codes[at]], _repeated(found)) for at, found in self.of_rows(rows))
-        if sizes.max() * self.rank < self.theta.size:
+        if sizes.max() * self.rank < self.size:
             own, found = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
             return _stacked(own, found, len(sizes))
         totals: list[Array] = []
         for own, found in blocks:
             present, own = np.unique(own, return_inverse=True)
-            value, U, V, N, _ = _stacked(own, found, len(present))
+            value, U, V, N, *_ = _stacked(own, found, len(present))
             shapes = value.shape[1:], *((U.shape[2], x.shape[2]) for x in (V, N))
             totals = totals or [np.zeros((len(sizes), *shape)) for shape in shapes]
             used = np.flatnonzero(U.any(axis=(0, 1)))  # dummies leave most equations alone
@@ -130,8 +137,8 @@ class Jacobians(NamedTuple):
 
     def _by_kernel(self, way: Grouping, some: Array) -> Shares:
         shared = self.equation, self._other, self.theta
-        term = Partial(functools.partial(_products, self.rank), shared, self.complete)
-        width = 4 * self.equation.rows_width * self.theta.size
+        term = Partial(functools.partial(_products, self.rank), shared, self.steps)
+        width = 4 * self.equation.rows_width * self.size
         totals = sum_by(self.source, term, pick(way.slots(some), way.codes), len(some), width)
         return _summed(*totals, np.arange(totals[0].shape[1]))
 
@@ -197,11 +204,11 @@ def _moved_outside_terms(equation: Equation) -> Array:
 
 def _weighted(found: tuple[Array, Array, Array], count: Array, sampling: Array) -> Shares:
     """With N = V, to which the information's factor is proportional."""
-    (value, U, V), N = found, found[2]
-    if sampling is not None:
-        scale = xp.where(count > 0, sampling, 0)[:, None]
-        value, U, N = value * scale, U * scale[:, :, None], V * scale[:, :, None]
-    return Shares(value, U, V, N, count)
+    value, U, V = found
+    if sampling is None:
+        return Shares(value, U, V, V, count, xp.ones_like(count))
+    scale = xp.where(count > 0, sampling, 0)[:, None, None]
+    return Shares(value * scale[:, 0], U * scale, V, V * scale, count, scale[:, 0, 0])
 
 
 def _of_batch(rank: int, shared: PyTree, batch: Batch) -> Shares:
@@ -210,9 +217,13 @@ def _of_batch(rank: int, shared: PyTree, batch: Batch) -> Shares:
     return _weighted(found, batch.count, batch.sampling)
 
 
-def _products(rank: int, shared: PyTree, complete: Callable, batch: Batch) -> tuple[Array, ...]:
-    value, U, V, N, _ = _repeated(complete(batch.index, _of_batch(rank, shared, batch)))
+def _products(rank: int, shared: PyTree, steps: PyTree, batch: Batch) -> tuple[Array, ...]:
+    value, U, V, N, *_ = _repeated(_after(steps, batch.index, _of_batch(rank, shared, batch)))
     return value, U.mT @ V, U.mT @ N
+
+
+def _after(steps: PyTree, places: Array, rows: Shares) -> Shares:
+    return functools.reduce(lambda rows, step: step(places, rows), steps, rows)
 
 
 def _repeated(rows: Shares) -> Shares:

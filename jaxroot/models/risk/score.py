@@ -44,10 +44,10 @@ class _Held(NamedTuple):
 class Baseline(Nuisance):
     """The baseline hazard, which every row moves."""
 
-    def check_leverage(self, option: str, ways: Sequence[Array]) -> None:
+    def check_nested(self, option: str, ways: Sequence[Array]) -> None:
         raise ValueError(
-            f"{option} is not available for a Cox model, since leaving a row out changes the risk "
-            'sets of others. Use correction="HC0" or "HC1", or `bootstrap`.'
+            f"{option} is not available for a Cox model, since each cluster's outcomes change the "
+            'risk sets of others. Use correction="auto", or `bootstrap` without it.'
         )
 
 
