@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -172,3 +173,14 @@ def test_a_column_from_the_names_of_folders_keeps_its_digits(tmp_path):
     frame.to_parquet(tmp_path, partition_cols=["date"])
     fit = estimate(lambda date, mean: date - mean, Stream.from_parquet(tmp_path, "date"), 0.0)
     assert_allclose(fit.theta, frame.date.mean(), 1e-12)
+
+
+def test_stored_fits_open_in_float64():
+    stored = Path(__file__).with_name("stored")
+    assert {load(path).cov.dtype for path in stored.glob("estimate-*")} == {np.dtype(float)}
+    fit, frame = load(stored / "estimate-version-3-cubic.npz"), table(500, 2000, 2023)
+    centred = frame.assign(year=frame.year - 2012)
+    theirs = smf.wls(CUBIC, centred, weights=frame.age).fit(cov_type="HC0").get_prediction(centred)
+    found = fit.predict(frame, level=0.95)
+    assert_allclose(found[["estimate", "stderr"]].T, [theirs.predicted_mean, theirs.se_mean], 1e-5)
+    assert fit.aic is None and fit.loglik < 0
