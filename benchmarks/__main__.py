@@ -29,6 +29,7 @@ SUITE = [
     "sgd_wide",
     "networks",
     "tuning",
+    "traced",
     "crossover",
     "batch_sizes",
     "coverage",

@@ -29,8 +29,8 @@ from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
 from jaxroot.models.stacks import stack
-from jaxroot.solving.constrained.path import LassoPath
 from jaxroot.solving.iterate import Path, iterate
+from jaxroot.solving.lasso_path import LassoPath
 from jaxroot.solving.solution import Solution, SolveError
 from jaxroot.solving.solve import solve
 from jaxroot.theory.stability import Stability, stability

@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -138,7 +137,5 @@ def test_bad_bounds(bounds, message):
 
 
 def test_bounds_are_never_ignored():
-    with pytest.raises(TypeError, match=r"`bounds` .* under jit"):
-        jax.jit(lambda low: solve(LINEAR, (X, Y), bounds=(low, None)))(0.0)
     with pytest.raises(ValueError, match=r"SGD\(projection"):
         solve(LINEAR, (X, Y), method=jaxroot.SGD(), bounds=(0, None))

@@ -1,6 +1,5 @@
 """The lasso, its path and its cross-validation, against scikit-learn."""
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -211,9 +210,7 @@ LASSO = models.least_squares(l1=0.1)
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: models.logistic(l1=-1), "`l1` must be one finite number"),
-        (lambda: jax.jit(lambda l1: models.poisson(l1=l1))(0.1), "cannot be traced"),
-        (lambda: jax.jit(lambda y: solve(LASSO, (X, y)))(Y), "`l1` .* under jit"),
+        (lambda: models.logistic(l1=-1), "`l1` must be finite and not negative"),
         (lambda: solve(LASSO, (X, Y), method=jaxroot.SGD()), "`l1` .* leave `method` out"),
         (lambda: solve(jaxroot.stack(fit=LASSO), (X, Y)), "`solve` by itself"),
         (lambda: solve(jaxroot.stack(fit=models.tobit(0, l1=1)), (X, Y)), "`solve` by itself"),

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import jax.scipy.special
 import numpy as np
 import scipy
+
+from jaxroot.core import lapack
 
 Array: TypeAlias = Any  # an array or a scalar, of NumPy or of JAX
 PyTree: TypeAlias = Any  # nested containers of those
@@ -58,14 +59,21 @@ def is_numpy(*arrays: PyTree) -> bool:
 
 
 xp: Any = _Namespace(lambda: np, jnp)
-xp.linalg = _Namespace(lambda: np.linalg, jnp.linalg)
+xp.linalg = _Namespace(lambda: np.linalg, lapack)
 xp.special = _Namespace(lambda: scipy.special, jax.scipy.special)
 
 
 def solve_lower(factor: Array, target: Array) -> Array:
     if _on_device((factor, target)):
-        return jax.scipy.linalg.solve_triangular(factor, target, lower=True)
+        return lapack.solve_lower(factor, target)
     return scipy.linalg.solve_triangular(factor, target, lower=True, check_finite=False)
+
+
+def solve_definite(matrix: Array, target: Array) -> Array:
+    """NaN unless `matrix` is positive definite."""
+    factor = xp.linalg.cholesky(matrix)
+    # The transposed factor is lower triangular too when read backwards.
+    return solve_lower(factor.T[::-1, ::-1], solve_lower(factor, target)[::-1])[::-1]
 
 
 def untouched(like: Array, shape: tuple[int, ...]) -> Array:

@@ -49,12 +49,26 @@ class Driver(enum.Enum):
             outputs.append(output)
         return np.array(outputs)
 
+    def on_demand(
+        self, function: Callable[[Array], Array], inputs: Array
+    ) -> Callable[[int, int], Array]:
+        """`function` of a range of the `inputs`. A trace works out all, to compile it once."""
+        if self is Driver.HOST:
+            return lambda start, stop: np.stack([function(one) for one in inputs[start:stop]])
+        results = lax.map(function, inputs)
+        return lambda start, stop: results[start:stop]
+
     def add_up(self, part: Callable[[Array], T], count: Array) -> T:
         """The sum of `part(k)` for k below `count`. `part(0)` must be zero if `count` is."""
         if self is Driver.HOST:
             return add_up(map(part, range(max(count, 1))))
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
         return self.repeat(count, lambda k, sums: add_compensated(sums, part(k)), (zeros, zeros))[0]
+
+    def loop(self, go_on: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+        if self is Driver.HOST:
+            return loop(go_on, body, state)
+        return lax.while_loop(go_on, lambda state: typed_as(body(state), state), state)
 
     def do_while(
         self, body: Callable[[State], State], go_on: Callable[[State], Array], state: State
@@ -82,11 +96,12 @@ def is_traced(tree: PyTree) -> bool:
 
 
 def loop(go_on: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
-    while not is_traced(flag := go_on(state)):
+    # A first run outside a traced loop would be compiled a second time.
+    while not (is_traced(state) or is_traced(flag := go_on(state))):
         if not flag:
             return state
         state = body(state)
-    return lax.while_loop(go_on, lambda state: typed_as(body(state), state), state)
+    return Driver.TRACED.loop(go_on, body, state)
 
 
 def repeat(times: int, body: Callable[[Array, T], T], state: T) -> T:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import repeat
 from jaxroot.core.floats import all_finite, epsilon, or_one
-from jaxroot.core.krylov import dominant
 
 # Rounding in the sums leaves an exactly singular A with a condition near 0.1/eps or above.
 _RANK_MARGIN = 0.01
@@ -87,6 +86,33 @@ class DiagonalJacobian(NamedTuple):
         return xp.abs(self.matrix) * size
 
 
+class Unfactored(NamedTuple):
+    """A or Σ, or its diagonal, where each step needs another part of it."""
+
+    matrix: Array
+
+    @property
+    def full_rank(self) -> Array:
+        """As far as is known."""
+        return np.False_
+
+    @property
+    def spread(self) -> Array:
+        return xp.sqrt(xp.abs(self.matrix if self.matrix.ndim == 1 else xp.diagonal(self.matrix)))
+
+    @property
+    def units(self) -> Array:
+        return 1 / or_one(self.spread)
+
+    def newton(self, value: Array) -> Array:
+        if self.matrix.ndim == 1:
+            return -value / self.matrix
+        return -xp.linalg.solve(self.matrix, value)
+
+    def bound(self, size: Array) -> Array:
+        return xp.abs(self.matrix) * size if self.matrix.ndim == 1 else xp.abs(self.matrix) @ size
+
+
 AnyJacobian = Jacobian | DiagonalJacobian
 
 
@@ -97,19 +123,25 @@ def distance(jacobian: AnyJacobian, value: Array) -> Array:
 
 def equilibrate(matrix: Array) -> tuple[Array, Array]:
     """Row and column factors that bring the largest entries near 1, and keep symmetry (Ruiz)."""
-    size = xp.abs(matrix)
+    both = xp.abs(matrix), xp.abs(matrix.T)
 
-    def balance(_: int, factors: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, columns = factors
-        scaled = rows[:, None] * size * columns
-        return rows / xp.sqrt(or_one(scaled.max(1))), columns / xp.sqrt(or_one(scaled.max(0)))
+    def balance(_: int, factors: Array) -> Array:
+        largest = xp.stack(
+            [(size * other).max(axis=1) for size, other in zip(both, factors[::-1], strict=True)]
+        )
+        return factors / xp.sqrt(or_one(factors * largest))
 
-    start = 1 / xp.sqrt(or_one(xp.diagonal(size)))
-    return repeat(4, balance, (start, start))
+    start = 1 / xp.sqrt(or_one(xp.diagonal(both[0])))
+    rows, columns = repeat(4, balance, xp.stack([start, start]))
+    return rows, columns
 
 
 def _unit_free_condition(matrix: Array, inverse: Array) -> Array:
     """The spectral radius of |A⁻¹||A|: the least condition number in any units (Bauer)."""
     forward, backward = xp.abs(matrix), xp.abs(inverse)
-    radius = dominant(lambda vector: backward @ (forward @ vector), xp.ones_like(matrix[0]), 5)
+
+    def power(_: int, vector: Array) -> Array:
+        return backward @ (forward @ (vector / or_one(vector.max())))
+
+    radius = repeat(5, power, xp.ones_like(matrix[0])).max()
     return xp.where(xp.isnan(radius), np.inf, radius)

@@ -80,7 +80,7 @@ def conjugate_gradients(
         return _State(*moved, direction, overlap, count)
 
     zeros = xp.zeros_like(target)
-    first = _State(zeros, target, zeros, zeros[0], np.int32(0))
+    first = _State(zeros, target, zeros, zeros.sum(axis=0), np.int32(0))
     end = loop(lambda state: ~is_met(state.residual).all() & (state.steps < steps), step, first)
     return end.solution, is_met(end.residual).all()
 

@@ -125,5 +125,14 @@ class Model:
         """For a linear model with a ridge penalty: the row of θ at which X's coefficients begin."""
         return None
 
+    def centrable(self, layout: Layout) -> slice | None:
+        """The slopes on X, if moving its columns changes only the intercepts that come before."""
+        return None
+
+    def on_columns(self, kept: Array, width: int) -> "Model | None":
+        """For a θ that is any intercepts and then a row for each column of X: the model on the
+        `kept` columns, padded with zeros to this `width`."""
+        return None
+
     def likelihood(self) -> Likelihood | None:
         return None

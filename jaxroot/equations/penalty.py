@@ -25,6 +25,11 @@ class Shrinkable(Selectable):
         """The places in a flat θ that are penalised."""
         raise NotImplementedError
 
+    def centrable(self, layout: Layout) -> slice | None:
+        # Where x also enters the odds of an extra zero, a second intercept would have to move.
+        slopes = self.slopes(layout)
+        return slopes if slopes.start and getattr(self, "inflating", ()) == () else None
+
 
 def split_l1(H: Model) -> tuple[Model, Array]:
     """A smooth model, and the penalty that was taken off it, if any."""

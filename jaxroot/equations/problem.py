@@ -3,7 +3,9 @@
 import enum
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +15,7 @@ from jaxroot.core.arrays import Array, xp
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver
 from jaxroot.core.floats import epsilon, irregular
-from jaxroot.core.jacobian import AnyJacobian, DiagonalJacobian, Jacobian
+from jaxroot.core.jacobian import DiagonalJacobian, Jacobian, Unfactored
 from jaxroot.core.pytrees import static
 from jaxroot.core.scatter import Scatter
 from jaxroot.core.tracing.graph import Traced
@@ -54,6 +56,8 @@ class Problem:
     matrices: Matrices = static(Matrices.FULL)
     noise: float = static(1.0)  # the rounding error of H, in multiples of the usual
     usual_rows: int = static(0)  # that most passes read, if the solver will thin or widen these
+    region: Any = None  # a `Region`, under bounds or an l1 penalty
+    face: Any = None  # a `Face` of that, whose smooth equation then stands in for H's
 
     @property
     def size(self) -> int:
@@ -75,6 +79,10 @@ class Problem:
     def holds(self) -> list[Hold]:
         return holds_of(self.equation)
 
+    @property
+    def is_penalised(self) -> bool:
+        return self.region is not None and self.region.l1 is not None
+
     def held(self, theta: Array, for_matrices: bool = True) -> "Problem":
         """An ordinary problem with the same sums at `theta`. It is this one if H holds nothing."""
         if not self.holds:
@@ -89,6 +97,8 @@ class Problem:
     @property
     def is_cheap(self) -> bool:
         """Whether A takes only a few milliseconds, so that every step can have its own."""
+        if self.driver is Driver.TRACED:  # where other ways take seconds more to compile
+            return self.costs_under(2e8) or bool(self.holds)
         return self.costs_under(2e7)
 
     def by_diagonal(self) -> "Problem":
@@ -104,7 +114,13 @@ class Problem:
 
     def measure(self, theta: Array, *parts: str, once: bool = False) -> Means:
         """G and the named fields of `Means`, all in one pass. Others may come with them."""
-        return self.sums(theta, *parts, once=once).means()
+        means = self.sums(theta, *parts, once=once).means()
+        if not self.face:
+            return means
+        jacobian = None if means.jacobian is None else self.face.restricted(means.jacobian, -1)
+        return means._replace(
+            value=self.face.value(theta, means.value), jacobian=jacobian, scatter=None
+        )
 
     def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:
         """By BLAS or by a kernel. A pass that is made only `once` never repays compiling one."""
@@ -130,13 +146,25 @@ class Problem:
         """G at one more point."""
         return self.measure(theta, once=True).value
 
+    def linearised(self, theta: Array, transposed: bool = False) -> Callable[[Array], Array]:
+        """The product with A, or with Aᵀ, which is not formed."""
+        ordinary, theta = self.held(theta), theta.astype(self.equation.dtype)
+        equation, source = ordinary.equation, ordinary.source
+        if not transposed and equation.suits_blas and source.rows and (tables := source.tables()):
+            product = host_products.linearised(equation, next(tables), theta, self.usual_rows)
+        else:
+
+            def product(vector: Array) -> Array:
+                kernel, width = _Product(transposed), equation.value_width
+                return source.total(kernel, equation, theta, vector, width=width).means().value
+
+        if not self.face:
+            return lambda vector: product(vector.astype(theta.dtype))
+        free = self.face.free
+        return lambda vector: xp.where(free, product((free * vector).astype(theta.dtype)), -vector)
+
     def product(self, theta: Array, vector: Array, transposed: bool = False) -> Array:
-        """A·vector, or Aᵀ·vector, without forming A."""
-        if self.holds:
-            return self.held(theta).product(theta, vector, transposed)
-        args = (x.astype(self.equation.dtype) for x in (theta, vector))
-        kernel, width = _Product(transposed), self.equation.value_width
-        return self.source.total(kernel, self.equation, *args, width=width).means().value
+        return self.linearised(theta, transposed)(vector)
 
     def is_symmetric(self, theta: Array) -> Array:
         """Whether A is, by its products with one vector."""
@@ -149,14 +177,17 @@ class Problem:
     ) -> tuple[Array, Array]:
         """A⁻¹·target from products alone, and whether that converged."""
         target, units = (x.astype(self.equation.dtype) for x in (target, units))
-        ordinary = self.held(theta)
-        return krylov.solve(lambda v: ordinary.product(theta, v, transposed), target, units)
+        return krylov.solve(self.linearised(theta, transposed), target, units)
 
-    def factor_jacobian(self, matrix: Array) -> AnyJacobian:
+    def factor_jacobian(self, matrix: Array) -> Any:
+        if self.region and not self.face:
+            return Unfactored(matrix)
         return (DiagonalJacobian if self.diagonal else Jacobian).of(matrix, self._eps)
 
-    def factor_scatter(self, matrix: Array) -> Scatter:
-        return Scatter.of(matrix, self._eps)
+    def factor_scatter(self, matrix: Array) -> Any:
+        return (
+            Unfactored(matrix) if self.region and not self.face else Scatter.of(matrix, self._eps)
+        )
 
     def _with_free_parts(self, wanted: Wanted) -> Wanted:
         """On the host each set of parts is a program to compile, so they are asked for in few."""

@@ -1,11 +1,13 @@
-"""A linear model with a ridge penalty, on a narrower design.
+"""A regression on another design, whose root gives that of the one in hand.
 
-The root lies in the span of the rows. So for any orthonormal basis B that holds that span, the same
-model on the design X·B has a root φ with θ = B·φ.
+With a ridge penalty the root lies in the span of the rows. So for any orthonormal basis B that
+holds that span, the same model on the design X·B has a root φ with θ = B·φ. A lasso needs only the
+columns that it keeps, and an intercept makes up for moving any column.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -14,15 +16,20 @@ import scipy
 
 from jaxroot.core.arrays import Array, solve_lower, xp
 from jaxroot.core.checks import WIDE
+from jaxroot.core.control import frozen, in_float64, possibly
 from jaxroot.core.floats import all_finite, epsilon
 from jaxroot.data.memory import Arrays
 from jaxroot.data.opening import Opened
-from jaxroot.data.sparse import round_up
-from jaxroot.data.tables.table import sparse_view
+from jaxroot.data.sparse import Sparse, round_up
+from jaxroot.data.tables.table import Table, row_dtype, sparse_view
+from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up_opened
 
 _FEW_ROWS = 1024  # for which a dense solve takes under a second
 _GAIN = 0.8  # the largest share of the columns that is worth copying out
+_FEW_COLUMNS = 200  # of a sparse design, whose Gram matrix is quicker to factor than to iterate on
+_FAR = 16  # standard deviations from zero
+_SAMPLE = 256  # rows to judge that by
 
 
 class Subspace(NamedTuple):
@@ -76,6 +83,121 @@ def row_span(setup: Setup) -> Subspace | None:
     return _on_design(setup, design, None, slopes)
 
 
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """Picks working sets from the design of a lasso that has many columns, or more than rows."""
+
+    setup: Setup
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Columns | None":
+        problem = setup.problem
+        if not isinstance(problem.source, Arrays) or not setup.model.on_columns(np.arange(0), 0):
+            return None
+        most = _FEW_COLUMNS if problem.equation.sparse[0] else min(problem.source.rows, WIDE)
+        return cls(setup) if problem.size > max(most, _FEW_COLUMNS) else None
+
+    def restricted(
+        self, problem: Problem, working: Array
+    ) -> tuple[Problem, Array, Callable[[Array], Array]]:
+        """On the columns that the `working` parameters have: the problem; each of its parameters'
+        places in θ, or −1 for padding; and the way back to θ."""
+        X, shape = problem.source.arrays.leaves[0], self.setup.layout.shapes[0]  # type: ignore[attr-defined]
+        first = shape[0] - X.shape[1]
+        kept = np.flatnonzero(working.reshape(shape[0], -1)[first:].any(axis=1))
+        # A few round widths share the work of tracing.
+        width = (
+            4 ** math.ceil(math.log(max(len(kept), 16), 4))
+            if scipy.sparse.issparse(X)
+            else round_up(max(len(kept), 32))
+        )
+        if is_sparse := scipy.sparse.issparse(X):
+            memory = problem.source.memory
+            by_columns = (
+                memory["columns"]
+                if "columns" in memory
+                else memory.setdefault("columns", X.tocsc())
+            )
+            design = by_columns[:, kept].tocsr()
+            design.resize(X.shape[0], width)
+        else:
+            design = np.pad(X[:, kept], [(0, 0), (0, width - len(kept))])
+        setup = replace(self.setup, problem=problem, model=self.setup.model.on_columns(kept, width))
+        narrow = _on_design(setup, design, None, lambda phi: phi).setup.problem
+        # Each width would be a program of its own, so the rows' terms are left to NumPy.
+        narrow = replace(narrow, usual_rows=1)
+        narrow = narrow.by_diagonal() if is_sparse and narrow.size > 2 * _FEW_COLUMNS else narrow
+
+        outputs, rows = math.prod(shape[1:]), np.concatenate([np.arange(first), first + kept])
+        own = (rows[:, None] * outputs + np.arange(outputs)).ravel()
+
+        def widen(values: Array) -> Array:
+            whole = np.zeros(problem.size, values.dtype)
+            whole[own] = values[: len(own)]
+            return whole
+
+        return narrow, np.pad(own, (0, narrow.size - len(own)), constant_values=-1), widen
+
+
+class Centring(NamedTuple):
+    """The problem with its far columns, such as a year, moved to zero.
+
+    Beside an intercept, such a column leaves A too few digits to step by. Moving it changes only
+    the intercept, so the penalties and the bounds of the slopes stay as they are.
+    """
+
+    problem: Problem
+    shift: Array
+    slopes: slice
+
+    @classmethod
+    def of(cls, problem: Problem, slopes: tuple[int, int | None] | None) -> "Centring | None":
+        """None if no column is far."""
+        if not slopes:
+            return None
+        X = next(problem.source.parts()).table.leaves[0]
+        if (
+            isinstance(X, Sparse)
+            or X.dtype == bool
+            or not possibly((shift := _far(frozen(X))).any())
+        ):
+            return None
+
+        def moved(table: Table) -> Table:
+            X, *rest = table.leaves
+            if not scipy.sparse.issparse(X):
+                return replace(table, leaves=[X[:] - shift, *rest])
+            ones = scipy.sparse.csr_array(np.ones((len(table), 1), shift.dtype))
+            return replace(table, leaves=[X - ones @ scipy.sparse.csr_array(shift[None]), *rest])
+
+        return cls(replace(problem, source=problem.source.map(moved)), shift, slice(*slopes))
+
+    def inward(self, theta: Array) -> Array:
+        return self._moved(theta, 1)
+
+    def outward(self, theta: Array) -> Array:
+        return self._moved(theta, -1)
+
+    def _moved(self, theta: Array, sign: int) -> Array:
+        outputs, exact = self.slopes.start, in_float64(theta)
+        change = sign * (self.shift @ exact[self.slopes].reshape(-1, outputs))
+        return (exact + xp.pad(change, (0, len(theta) - outputs))).astype(theta.dtype)
+
+
+def _far(X: Array) -> Array:
+    """A typical value of each far column, and zero for the others."""
+    n, some = X.shape[0], X[:: max(X.shape[0] // _SAMPLE, 1)]
+    if scipy.sparse.issparse(X):  # only a full column can move and leave X as sparse
+        shift, full = (
+            np.zeros(X.shape[1], row_dtype(X.dtype)),
+            np.flatnonzero(np.bincount(X.indices) == n),
+        )
+        shift[full] = _far(some[:, full].toarray())
+        return shift
+    some = some.reshape(len(some), -1).astype(row_dtype(X.dtype))
+    return xp.where(xp.abs(some[0]) > _FAR * xp.std(in_float64(some), axis=0), some[0], 0)
+
+
 def _design(setup: Setup) -> Array:
     source = setup.problem.source
     suits = isinstance(source, Arrays) and setup.model.first_slope() is not None
@@ -85,7 +207,10 @@ def _design(setup: Setup) -> Array:
 def _on_design(
     setup: Setup, design: Array, start: Array, slopes: Callable[[Array], Array]
 ) -> Subspace:
-    table, first = setup.problem.source.arrays, setup.model.first_slope()  # type: ignore[attr-defined]
+    table, first = (
+        setup.problem.source.arrays,
+        setup.layout.shapes[0][0] - setup.data.schema.shapes[0].size,
+    )  # type: ignore[attr-defined]
     old, dtype = table.schema, setup.layout.dtype
     schema = replace(
         old,

@@ -15,7 +15,7 @@ from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.inference.hypotheses.naming import positions
 from jaxroot.inference.result import Inference
-from jaxroot.solving.constrained import path
+from jaxroot.solving import lasso_path as path
 from jaxroot.solving.solution import Solution
 
 

@@ -21,10 +21,10 @@ from jaxroot.equations.orthogonal import in_basis
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.root import Root
 from jaxroot.inference.variances.clusters import Grouping
-from jaxroot.solving.full_batch.drivers import enter
-from jaxroot.solving.full_batch.search import find_root
+from jaxroot.solving.nearness import default_tol, margin
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import default_tol, margin
+from jaxroot.solving.run import enter
+from jaxroot.solving.search import find_root
 
 _DRAWS = 128  # that are solved together, at most
 _HELD = 2**24  # numbers of their frequencies and Jacobians

@@ -27,13 +27,13 @@ from jaxroot.equations.parameters import listed
 from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup, set_up
-from jaxroot.solving.full_batch.drivers import enter
-from jaxroot.solving.full_batch.search import default_method, find_root
-from jaxroot.solving.full_batch.verdict import flat_directions
+from jaxroot.solving.certify import flat_directions
 from jaxroot.solving.messages import explain
+from jaxroot.solving.nearness import Check, centred_residual, is_reached, judge, margin, rounding
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import Check, centred_residual, is_reached, judge, margin, rounding
-from jaxroot.solving.solution import Resting, Solution
+from jaxroot.solving.run import enter
+from jaxroot.solving.search import default_method, find_root
+from jaxroot.solving.solution import Solution
 
 # The largest residual accepted. Stochastic methods stop at 1, by a rougher Σ.
 NEAR = 2.0
@@ -143,22 +143,23 @@ def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tu
         raise ValueError("This is a batch of solutions. Make the call inside jax.vmap too.")
     if not possibly(solved):
         raise ValueError(f"The solve failed, so its θ is not a root. {theta.message}")
+    if isinstance(theta, Solution) and theta._at_bound is not None:
+        solved = solved & ~theta._at_bound.any()
     return set_up(H, data, theta, mesh), solved
 
 
 def why_no_errors(H: Any, theta: PyTree) -> str | None:
     """The reason, with what to do instead, if θ is not a root but rests at a corner."""
     solution: Any = getattr(theta, "solution", theta)
-    resting = solution._resting if isinstance(solution, Solution) else Resting()
-    if resting.penalised or split_l1(H)[1] is not None:
+    if getattr(solution, "_is_penalised", False) or split_l1(H)[1] is not None:
         return (
             "An `l1` penalty chose and shrank these coefficients, so ordinary standard errors, "
             "intervals and tests do not hold for them. Choose the columns on one part of the rows; "
             "then fit those columns without `l1` on the other part, and take the errors from that."
         )
-    if not resting.at_bounds:
+    if (at_bound := getattr(solution, "_at_bound", None)) is None or not surely(at_bound.any()):
         return None
-    blame = np.bincount(resting.at_bounds, minlength=len(solution.names)).astype(float)
+    blame = np.asarray(at_bound, float)
     return (
         f"The solution lies on a bound for {listed(solution.names, blame)}. An estimate is not "
         "normal there, so ordinary standard errors do not hold, for it or for those that depend on "

@@ -15,7 +15,7 @@ from jaxroot.inference.root import (
     refuse_nonfinite,
     supported,
 )
-from jaxroot.solving.roots import errors
+from jaxroot.solving.nearness import errors
 
 _FARTHEST = 4.0  # standard errors from the root, for any one contrast
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
-from jaxroot.core.scatter import Scatter
 
 
 class Point(NamedTuple):
@@ -23,8 +22,10 @@ class View(NamedTuple):
 
     point: Point
     jacobian: Any  # a `Jacobian`, or on a wide problem a `DiagonalJacobian`
-    scatter: Scatter
+    scatter: Any  # a `Scatter`. In a region, both are `Unfactored`.
     steps: Array
+    region: Any = None
+    times: Any = None  # the product with A, which a wide problem does not form
 
 
 class Review(NamedTuple):

@@ -105,6 +105,11 @@ class LinearModel(Shrinkable):
     def has_unique_root(self) -> bool:
         return surely_all(lambda l2: l2 > 0, self.l2)
 
+    def on_columns(self, kept: Array, width: int) -> Model:
+        if not np.ndim(self.l2):
+            return self
+        return replace(self, l2=np.pad(self.l2[kept], (0, width - len(kept)), constant_values=1))
+
     def first_slope(self) -> int | None:
         is_even = np.ndim(self.l2) == 0 and surely(self.l2 > 0)
         return int(self.intercept) if is_even else None

@@ -15,7 +15,7 @@ from jaxroot.plot.drawing import (
     text,
     with_legend,
 )
-from jaxroot.solving.constrained.path import LassoPath
+from jaxroot.solving.lasso_path import LassoPath
 
 _MOST_GREY = 1000
 

@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.control import frozen
+from jaxroot.core.floats import or_one
 from jaxroot.core.members import in_turn
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.slab import on_cpu
 from jaxroot.equations.jumps.slope import differentiable
 from jaxroot.equations.problem import Problem
-from jaxroot.solving.full_batch.drivers import enter
+from jaxroot.solving.run import enter
 from jaxroot.solving.status import Outcome
 
 
@@ -51,18 +54,27 @@ def _derivative(
 
     def value(moved: dict[int, Array]) -> Array:
         problem = jax.tree.unflatten(tree, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return differentiable(problem, theta).value(theta)
+        return _smooth(problem, theta).value(theta)
 
     # A failed solve's slopes may be NaN, and must not reach a gradient that masks that solve out.
     live = {i: jnp.where(outcome.ok, move, 0) for i, move in moves.items()}
     _, push = jax.jvp(value, ({i: leaves[i] for i in moves},), (live,))
-    shift = -_solve(differentiable(primals[0], theta), theta, push)
+    smooth = _smooth(primals[0], theta)
+    shift = -_solve(
+        smooth, theta, push, smooth.is_penalised or smooth.equation is not primals[0].equation
+    )
     moved = jnp.full_like(theta, sum(jnp.sum(move) for move in moves.values()))
     shift = jnp.where(outcome.ok, shift, 0) + _nan_if_used(~outcome.ok, moved)
     return outcome, jax.tree.map(_no_tangent, outcome)._replace(theta=shift)
 
 
 implicitly.defjvp(_derivative, symbolic_zeros=True)
+
+
+def _smooth(problem: Problem, theta: Array) -> Problem:
+    """In a region, the parameters at a kink stay there, and move only with their bounds."""
+    problem = differentiable(problem, theta)
+    return replace(problem, face=problem.region.face(frozen(theta))) if problem.region else problem
 
 
 def _nan_if_used(failed: Array, tangent: Array) -> Array:
@@ -77,8 +89,13 @@ def _nan_if_used(failed: Array, tangent: Array) -> Array:
     return lax.custom_linear_solve(lambda vector: vector, tangent, forward, backward)
 
 
-def _solve(problem: Problem, theta: Array, target: Array) -> Array:
-    jacobian = problem.factor_jacobian(problem.measure(theta, "jacobian").jacobian)
+def _solve(problem: Problem, theta: Array, target: Array, is_unchecked: bool) -> Array:
+    matrix = problem.measure(theta, "jacobian").jacobian
+    if not (problem.diagonal or is_unchecked):
+        # The root was certified with this A, so only its rows need scaling.
+        rows = 1 / or_one(jnp.abs(frozen(matrix)).max(axis=1))
+        return xp.linalg.inv(rows[:, None] * matrix) @ (rows * target)
+    jacobian = problem.factor_jacobian(matrix)
     if not problem.diagonal:
         return -jacobian.newton(target) * jnp.where(jacobian.full_rank, 1, jnp.nan)
 

@@ -20,9 +20,8 @@ from jaxroot.equations.setup import set_up
 from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.stochastic import Stochastic
-from jaxroot.solving.full_batch.drivers import enter, in_one_program, turn
-from jaxroot.solving.full_batch.run import RUNNING, Run, Task, begin
 from jaxroot.solving.placing import on_best_device
+from jaxroot.solving.run import RUNNING, Run, Task, begin, enter, in_one_program, turn
 from jaxroot.solving.solve import check_method
 from jaxroot.solving.stochastic.path import stochastic_path
 

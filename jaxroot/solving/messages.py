@@ -17,7 +17,7 @@ from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import Stochastic
-from jaxroot.solving.full_batch.search import is_as_given
+from jaxroot.solving.search import is_as_given
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic.layers import is_layered
 from jaxroot.solving.stochastic.safe_step import safe_step

@@ -11,7 +11,7 @@ from jaxroot.equations.subspace import Subspace
 from jaxroot.methods.base import Method
 from jaxroot.solving import checkpoint
 from jaxroot.solving.progress import Moment, Progress
-from jaxroot.solving.solution import Resting, Solution, solution_of
+from jaxroot.solving.solution import Solution, solution_of
 from jaxroot.solving.status import Outcome, history_of
 from jaxroot.solving.stochastic.checking import affordable, inspect_cheaply, mean_loss
 from jaxroot.solving.training import Training, Validation
@@ -107,7 +107,7 @@ class Monitor(Progress):
     def unfinished(self, now: Moment, message: str) -> Solution:
         outcome = Outcome.unmade(self._narrow.widen(now.theta), Status.INTERRUPTED)
         outcome = outcome.after(now.passes, now.steps)._replace(residual=now.residual)
-        solution = solution_of(self._setup, self._method.name, outcome, Resting())
+        solution = solution_of(self._setup, self._method.name, outcome)
         return self.completed(replace(solution, _detail=message))
 
     def cut_off(self, cause: str) -> Solution:

@@ -13,12 +13,12 @@ from jaxroot.equations.setup import Setup
 from jaxroot.equations.subspace import Subspace, row_span, used_columns
 from jaxroot.methods.base import Method
 from jaxroot.methods.stochastic import Stochastic
-from jaxroot.solving.full_batch.drivers import enter
-from jaxroot.solving.full_batch.search import find_root
-from jaxroot.solving.full_batch.strategy import Automatic
 from jaxroot.solving.progress import Limits
+from jaxroot.solving.run import enter
+from jaxroot.solving.search import find_root
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic import lazy
+from jaxroot.solving.strategy import Automatic
 
 ON_THE_HOST = "The updates ran on the host's CPU, since each is too small to fill the accelerator."
 
@@ -49,6 +49,8 @@ def on_best_device(setup: Setup, method: Method) -> Iterator[Setup]:
 
 def narrowest(setup: Setup, method: Method) -> Subspace:
     """The fewest parameters on which `method` takes the same steps, and a good start for them."""
+    if setup.problem.region:
+        return Subspace(setup, lambda theta: theta)
     Q = getattr(method, "Q", 1.0)
     is_even = np.ndim(Q) == 0 and not callable(Q)
     is_even &= not any(getattr(method, name, None) for name in ("projection", "optimizer"))

@@ -49,6 +49,19 @@ class Watch:
     def pause(self, now: Moment, run: PyTree = None) -> None:
         """An epoch has ended, and `run` is all that it takes to go on."""
 
+    def through(self, outward: Callable[[Array], Array]) -> "Watch":
+        """For a run in other parameters, from which `outward` gives θ."""
+        return _Through(self, outward)
+
+
+class _Through(Watch):
+    def __init__(self, watch: Watch, outward: Callable[[Array], Array]) -> None:
+        self._watch, self._outward, self.pauses = watch, outward, watch.pauses
+
+    def update(self, theta: Array, *counts: Array) -> None:  # type: ignore[override]
+        if type(self._watch) is not Watch:
+            self._watch.update(self._outward(theta), *counts)
+
 
 class Progress(Watch):
     """Keeps the last iterate, and shows a bar: unasked, only to a person who is kept waiting."""

@@ -4,14 +4,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_level
-from jaxroot.core.control import known, on_host
+from jaxroot.core.control import frozen, known, on_host
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.status import Status
@@ -20,13 +19,6 @@ from jaxroot.solving.status import CHOICES, Intervals, Outcome
 from jaxroot.solving.stochastic.intervals import offered, random_scaling_quantile
 
 _SHOWN = 12
-
-
-class Resting(NamedTuple):
-    """Why a θ may be optimal without being a root."""
-
-    at_bounds: tuple[int, ...] = ()  # flat places
-    penalised: bool = False
 
 
 class History(np.ndarray):
@@ -73,7 +65,8 @@ class Solution(Estimate):
     names: Sequence[str] = static()
     _method: str = static()
     _detail: str = static("")
-    _resting: Resting = static(Resting())
+    _is_penalised: bool = static(False)
+    _at_bound: Array = None  # for each parameter, if there were bounds
     _losses: Array = None  # the history's other two columns
     _run: Mapping[str, Array] | None = None  # what `resume` goes on from
 
@@ -107,7 +100,7 @@ class Solution(Estimate):
     @property
     def at_bounds(self) -> tuple[str, ...]:
         """The names of the parameters that lie on one of their `bounds`."""
-        return tuple(self.names[place] for place in self._resting.at_bounds)
+        return tuple(self.names[place] for place in self._places_at_bounds)
 
     @property
     def method(self) -> str:
@@ -158,15 +151,14 @@ class Solution(Estimate):
             (jax.tree.map(operator.sub, *pair), jax.tree.map(operator.add, *pair))
         )
 
-    def __setstate__(self, state: dict[str, PyTree]) -> None:
-        """Version 0.1.0 kept the choice and the intervals in one dict."""
-        if (notes := state.pop("_notes", None)) is not None:
-            offered = (
-                Intervals(*map(notes.get, Intervals._fields)) if "single_pass" in notes else None
-            )
-            state |= {"_intervals": offered, "_choice": notes.get("method", np.int32(-1))}
-        vars(self).update({"_resting": Resting()} | state)
-        self.__post_init__()
+    @property
+    def _places_at_bounds(self) -> list[int]:
+        """In a batch from `vmap`, those that are at a bound in any member."""
+        if self._at_bound is None:
+            return []
+        return np.flatnonzero(
+            np.reshape(self._at_bound, (-1, len(self.names))).any(axis=0)
+        ).tolist()
 
     def _offered(self, name: str) -> Array:
         return offered(
@@ -200,7 +192,7 @@ class Solution(Estimate):
                 for name, value in zip(names, values, strict=False)
             ),
         ]
-        for place in self._resting.at_bounds[:_SHOWN]:
+        for place in self._places_at_bounds[:_SHOWN]:
             if place < _SHOWN:
                 lines[1 + place] += "  (at a bound)"
         if len(values) > _SHOWN:
@@ -208,7 +200,8 @@ class Solution(Estimate):
         return "\n".join([*lines, self._detail]).rstrip()
 
 
-def solution_of(setup: Setup, method: str, outcome: Outcome, resting: Resting) -> Solution:
+def solution_of(setup: Setup, method: str, outcome: Outcome) -> Solution:
+    region = setup.problem.region
     residual, steps, passes, intervals = jax.device_put(
         (outcome.residual, outcome.steps, outcome.passes, outcome.intervals)
     )
@@ -223,7 +216,8 @@ def solution_of(setup: Setup, method: str, outcome: Outcome, resting: Resting) -
         outcome.choice,
         setup.names,
         method,
-        _resting=resting,
+        _is_penalised=setup.problem.is_penalised,
+        _at_bound=region and frozen(region).at_bound(frozen(outcome.theta)),
     )
 
 

@@ -23,14 +23,14 @@ from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.checkpoint import blank_theta
-from jaxroot.solving.constrained.method import ActiveSet, constrained, find_optimum, resting
-from jaxroot.solving.full_batch.drivers import enter
-from jaxroot.solving.full_batch.search import default_method, find_root
+from jaxroot.solving.constrained import Constrained, constrained, find_optimum
 from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
 from jaxroot.solving.monitor import Failed, Monitor, Stopped
 from jaxroot.solving.placing import ON_THE_HOST, narrowest, on_best_device, widened
 from jaxroot.solving.progress import Limits, Watch, is_repeated_ctrl_c
+from jaxroot.solving.run import enter
+from jaxroot.solving.search import default_method, find_root
 from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError, solution_of
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic.epochs import solve_in_epochs
@@ -42,7 +42,7 @@ _UNWATCHED = Watch()
 _SEARCHES: dict[type, Callable[..., Outcome]] = {
     OnePass: solve_in_one_pass,
     Stochastic: solve_in_epochs,
-    ActiveSet: find_optimum,
+    Constrained: find_optimum,
     Method: find_root,
 }
 
@@ -107,14 +107,15 @@ def solve(
         theta0 = resume if isinstance(resume, Solution) else blank_theta(training.resume)
     H, l1 = split_l1(H)
     setup = set_up(H, data, theta0, mesh)
-    method = constrained(setup, method, bounds, l1)
+    if bounds is not None or l1 is not None:
+        setup, method = constrained(setup.given(tol, max_steps, l1, bounds), method, bounds, l1)
     method = _default_method(setup.problem) if method is None else method
     check_method(method, setup.problem)
     bound = method.bind(setup.layout)
     setup = training.suited(setup.given(bound, tol, max_steps), method)
     if setup.problem.driver is Driver.TRACED:
         how = setup.theta, bound, tol, max_steps
-        return _solution(setup, method, implicitly(_find, setup.problem, how))
+        return solution_of(setup, method.name, implicitly(_find, setup.problem, how))
     with on_best_device(setup, bound) as placed:
         held_out = None if validation is None else Validation.of(H, validation, setup, mesh)
         narrow = narrowest(placed, bound)
@@ -171,7 +172,7 @@ def report(
 
     A stochastic run that was `asked` for so many epochs or steps needs no A of full rank.
     """
-    solution = completed(_solution(setup, method, outcome))
+    solution = completed(solution_of(setup, method.name, outcome))
     if outcome.ok:
         if not outcome.may_be_minimum:
             doubt = "This root is a maximum or a saddle of the loss, not a minimum."
@@ -202,10 +203,6 @@ def _find(
 
 def _default_method(problem: Problem) -> Method:
     return SGD() if isinstance(problem.source, Draws) else default_method(problem.structure)
-
-
-def _solution(setup: Setup, method: Method, outcome: Outcome) -> Solution:
-    return solution_of(setup, method.name, outcome, resting(method, outcome.theta))
 
 
 def _named(error: BaseException | None) -> str:

@@ -21,7 +21,6 @@ from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import Method
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.solving import checkpoint
-from jaxroot.solving.constrained.method import ActiveSet
 from jaxroot.solving.solution import Solution
 from jaxroot.solving.stochastic.checking import mean_loss
 
@@ -58,8 +57,6 @@ class Training(NamedTuple):
         option = self._given("callback", "validation", "resume", "checkpoint")
         if option and setup.problem.driver is Driver.TRACED:
             raise _not_traceable(option)
-        if option and isinstance(method, ActiveSet):
-            raise ValueError(f"{option} cannot be used with `bounds` or `l1`.")
         if option and (isinstance(method, OnePass) or isinstance(setup.problem.source, Draws)):
             raise ValueError(
                 f"{option} works between epochs, and OnePass and a Sampler make only one. Use SGD, "

@@ -5,7 +5,7 @@ many rows the row stage is compiled, which takes a sixth as long as a whole kern
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -126,6 +126,58 @@ def _add(
         else None,
         squares=squares() if wanted.scatter else None,
     )
+
+
+def linearised(
+    equation: Equation, table: Table, theta: Array, usual_rows: int
+) -> Callable[[Array], Array]:
+    """v ↦ A·v. Each row's slopes are found once, so a product only multiplies the designs."""
+    form, (betas, shared) = equation.stages.form, before_rows(equation, theta)
+    leaves: dict[Node | None, Design] = dict(zip(form.row, table.leaves, strict=True))
+    etas = [blas.predictor(leaves[x.design], b) for x, b in zip(form.dots, betas, strict=True)]
+    rows, wanted = (
+        (etas, [leaves[node] for node in form.row_leaves]),
+        Wanted(False, True, False, False, theta.dtype),
+    )
+    coefficients, _, slopes = row_stage(equation, shared, rows, wanted, usual_rows or len(table))
+    weight = blas.product(np.ones(len(table)), blas.product(table.count, table.sampling))
+    lefts, weight = [leaves.get(term.design) for term in form.terms], weight / weight.sum()
+    rights = [leaves.get(predictor.design) for predictor in form.predictors]
+
+    def means(terms: list[Array]) -> list[Array]:
+        return [
+            blas.total(x, weight, c).astype(theta.dtype) for x, c in zip(lefts, terms, strict=True)
+        ]
+
+    at_theta = means(coefficients)
+
+    def product(vector: Array) -> Array:
+        moves = zip(rights, _moves_of_betas(equation, theta, vector), strict=True)
+        moves = [move.reshape(1, -1) if x is None else blas.times(x, move) for x, move in moves]
+        changes = [
+            sum(
+                (
+                    np.sum(s * m[:, None], axis=2)
+                    for s, m in zip(row, moves, strict=True)
+                    if s is not None
+                ),
+                0 * c,
+            )
+            for c, row in zip(coefficients, slopes, strict=True)
+        ]
+        return _move_of_value(equation, (theta, at_theta), (vector, means(changes)))
+
+    return product
+
+
+@interpreted
+def _moves_of_betas(equation: Equation, theta: Array, vector: Array) -> list[Array]:
+    return jax.jvp(equation.stages.betas, (theta,), (vector,))[1]
+
+
+@interpreted
+def _move_of_value(equation: Equation, at: PyTree, moves: PyTree) -> Array:
+    return jax.jvp(equation.stages.assemble, at, moves)[1]
 
 
 def row_stage(

@@ -45,10 +45,10 @@ def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem
     return problem if surely(seen) else _scaled(problem, xp.where(seen, 1, np.nan)), fewest
 
 
-def has_hidden_jump(problem: Problem, theta: Array) -> bool:
+def has_hidden_jump(problem: Problem, theta: Array) -> Array:
     """Whether H is found to jump, other than at the switches that can be smoothed."""
     is_suspect = switches_of(problem.equation).hidden and problem.structure.jumps is not False
-    return is_suspect and bool(jumps_anywhere(broadly_smoothed(problem, theta), theta))
+    return is_suspect and jumps_anywhere(*frozen((broadly_smoothed(frozen(problem), theta), theta)))
 
 
 def broadly_smoothed(problem: Problem, theta: Array) -> Problem:

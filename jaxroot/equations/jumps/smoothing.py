@@ -52,7 +52,7 @@ def gaussian(u: Array) -> Array:
 
 def first_stride(problem: Problem) -> int:
     """For a subsample that leaves about as many rows in doubt as it has; or 1, if none pays."""
-    if not isinstance(source := problem.source, Arrays) or problem.diagonal:
+    if not isinstance(source := problem.source, Arrays) or problem.diagonal or problem.region:
         return 1
     stride = int(source.rows / max((source.rows * problem.size) ** (2 / 3), 2000))
     return stride if stride >= 4 else 1

@@ -23,7 +23,7 @@ from jaxroot.estimation.means import MEANS
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.saving.packing import Refusal, packed, unpacked
 from jaxroot.models.survival import BaselineHazard
-from jaxroot.solving.solution import Resting, Solution
+from jaxroot.solving.solution import Solution
 
 FORMAT, VERSION = "jaxroot.Estimate", 2
 
@@ -123,7 +123,7 @@ def _describe_solution(solution: Solution) -> dict[str, PyTree]:
         "names": tuple(solution.names),
         "status": int(solution.status),
         "method": solution.method,
-        "resting": tuple(solution._resting),
+        "resting": (tuple(solution._places_at_bounds), solution._is_penalised),
     }
 
 
@@ -164,5 +164,6 @@ def _solution(saved: Mapping[str, PyTree]) -> Solution:
         _intervals=None,
         _choice=np.int32(-1),
         _method=saved["method"],
-        _resting=Resting(*saved.get("resting", ())),
+        _is_penalised=saved.get("resting", ((), False))[1],
+        _at_bound=np.isin(np.arange(len(saved["names"])), saved.get("resting", ((),))[0]),
     )

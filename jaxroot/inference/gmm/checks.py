@@ -18,7 +18,7 @@ from jaxroot.inference.gmm.steps import Plan, State
 from jaxroot.inference.rows import Influence
 from jaxroot.inference.variances.blind import Blind, Probe, Suspects, may_be_blind, scales
 from jaxroot.inference.variances.clusters import Grouping
-from jaxroot.solving.roots import centred_residual, judge, margin
+from jaxroot.solving.nearness import centred_residual, judge, margin
 from jaxroot.solving.solution import SolveError
 
 _ROOT = 0.01  # the largest residual of a just-identified estimate

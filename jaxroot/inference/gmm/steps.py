@@ -18,11 +18,11 @@ from jaxroot.inference.variances import dependence
 from jaxroot.inference.variances.clusters import Grouping
 from jaxroot.inference.variances.lags import Lags
 from jaxroot.methods.newton import Newton
-from jaxroot.solving.full_batch.drivers import enter
-from jaxroot.solving.full_batch.strategy import run_method
 from jaxroot.solving.progress import Limits
+from jaxroot.solving.run import enter
 from jaxroot.solving.solve import report
 from jaxroot.solving.status import Outcome
+from jaxroot.solving.strategy import run_method
 
 _SCALINGS = 20  # the most rounds that the default first step takes
 _RESTING = 1e-4  # standard errors in its last round, for it to have a derivative

@@ -21,7 +21,7 @@ from jaxroot.inference.variances.blind import (
 )
 from jaxroot.inference.variances.clusters import Grouping
 from jaxroot.inference.variances.leverage import POWERS, Leverage
-from jaxroot.solving.roots import margin
+from jaxroot.solving.nearness import margin
 
 
 def influence_at(root: Root, bread: Array = None) -> Influence:

@@ -16,12 +16,12 @@ from jaxroot.data.slab import Batch, weigh
 from jaxroot.equations.equation import Equation, Means, Sums
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.newton import Newton
-from jaxroot.solving.full_batch.search import find_root
-from jaxroot.solving.full_batch.strategy import Automatic
-from jaxroot.solving.full_batch.verdict import flat_directions
+from jaxroot.solving.certify import flat_directions
+from jaxroot.solving.nearness import Check, inspect, is_reached, judge
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import Check, inspect, is_reached, judge
+from jaxroot.solving.search import find_root
 from jaxroot.solving.stochastic import layers
+from jaxroot.solving.strategy import Automatic
 
 # Up to this many parameters, A and Σ cost a regression about what G does.
 _NARROW = 32

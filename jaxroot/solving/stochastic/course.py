@@ -13,8 +13,8 @@ from jaxroot.data.walk import Cursor
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.checkpoint import Saved, restored
+from jaxroot.solving.nearness import Check, inspect
 from jaxroot.solving.progress import Moment, Watch
-from jaxroot.solving.roots import Check, inspect
 from jaxroot.solving.status import no_history, recorded
 from jaxroot.solving.stochastic import scan
 from jaxroot.solving.stochastic.checking import inspect_cheaply, inspect_roughly

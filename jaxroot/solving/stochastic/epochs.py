@@ -14,9 +14,9 @@ from jaxroot.data.sampler import Draws
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import Stochastic
-from jaxroot.solving.full_batch.search import warm_up
+from jaxroot.solving.nearness import Check
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import Check
+from jaxroot.solving.search import warm_up
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic import layers, scan
 from jaxroot.solving.stochastic.checking import affordable, conclude, fall_short

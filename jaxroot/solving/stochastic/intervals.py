@@ -9,7 +9,7 @@ import scipy
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import known
 from jaxroot.methods.averaging import Average
-from jaxroot.solving.roots import Check
+from jaxroot.solving.nearness import Check
 from jaxroot.solving.status import Intervals
 
 _SANDWICH = "Use jaxroot.sandwich(H, data, solution)."

@@ -18,9 +18,9 @@ from jaxroot.data.walk import LONGEST_EPOCH, Span, Walk
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.newton import Newton
-from jaxroot.solving.full_batch.search import find_root
+from jaxroot.solving.nearness import Check, inspect
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import Check, inspect
+from jaxroot.solving.search import find_root
 
 # The most slabs of a stream that are held for a pilot. An accelerator's are as large as all these.
 HELD_PARTS = 32

@@ -11,8 +11,8 @@ from jaxroot.data.walk import walks_over
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.sgd import SGD
-from jaxroot.solving.full_batch.search import find_root, warm_up
 from jaxroot.solving.progress import Limits
+from jaxroot.solving.search import find_root, warm_up
 from jaxroot.solving.stochastic.pilot import Prefix
 from jaxroot.theory.linearised import Linearised
 from jaxroot.theory.noise import Noise

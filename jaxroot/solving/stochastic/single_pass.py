@@ -20,8 +20,8 @@ from jaxroot.equations.jumps.slope import differentiable
 from jaxroot.equations.problem import Problem
 from jaxroot.methods import one_pass
 from jaxroot.methods.one_pass import Memory, OnePass, Sums
+from jaxroot.solving.nearness import judge
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import judge
 from jaxroot.solving.status import Intervals, Outcome, no_history, recorded
 from jaxroot.solving.stochastic.pilot import Pilot, Prefix, find_pilot
 

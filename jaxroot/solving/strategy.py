@@ -18,11 +18,10 @@ from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.levenberg import LevenbergMarquardt
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
-from jaxroot.solving.full_batch.drivers import drive
-from jaxroot.solving.full_batch.refinement import polished
-from jaxroot.solving.full_batch.run import CERTAIN, HeadStart, Run, Task
-from jaxroot.solving.full_batch.verdict import lost_in_rounding, verdict
+from jaxroot.solving.certify import certify, is_lost_in_rounding
 from jaxroot.solving.progress import Limits
+from jaxroot.solving.refinement import polished
+from jaxroot.solving.run import CERTAIN, HeadStart, Run, Task, begin, drive
 from jaxroot.solving.status import CHOICES, Outcome
 
 # From this many parameters on, a subsample's A and Σ are a large part of a solve.
@@ -56,8 +55,12 @@ def _judged_run(
     method: FullBatch, problem: Problem, start: Array, limits: Limits
 ) -> tuple[Run, Outcome]:
     steps = method.max_steps if limits.max_steps is None else limits.max_steps
-    run = drive(problem, Task(method, start, limits.tol, steps), limits.watch)
-    return run, verdict(problem, run, start)
+    run = drive(
+        problem,
+        Task(method, start, limits.tol, steps, None if problem.region else 30.0),
+        limits.watch,
+    )
+    return run, certify(problem, run, start)
 
 
 def _automatic(_: Automatic, problem: Problem, start: Array, limits: Limits) -> Outcome:
@@ -148,9 +151,10 @@ def _from_subsample(problem: Problem, start: Array, limits: Limits, stride: int)
         means = sample.thinned(2).measure(start, *EVERYTHING[2:])
         matrices = sample.factor_jacobian(means.jacobian), sample.factor_scatter(means.scatter)
         head_start = HeadStart(*matrices, np.float32(1 / 2))
-    first = drive(sample, Task(method, start, 0.3, 40, reach=None), limits.watch, head_start)
+    task = Task(method, start, 0.3, 40, reach=None)
+    first = drive(sample, task, limits.watch, begin(sample, task, head_start))
     head_start = HeadStart(first.view.jacobian, first.view.scatter, first.passes / stride)
-    is_root = first.found & ~lost_in_rounding(sample, first, start).any()
+    is_root = first.found & ~is_lost_in_rounding(sample, first, start)
     return when(
         is_root & first.view.jacobian.full_rank,
         lambda: _finish(problem, sample, first.view.point.theta, head_start, limits),
@@ -192,7 +196,7 @@ def _finish(
     task = Task(Anderson(), start, limits.tol, steps, reach=None, subsample=sample)
     # So near the root, the loss is not worth its cost.
     lean = replace(problem, equation=problem.equation.without_loss())
-    run = drive(lean, task, limits.watch, head_start)
+    run = drive(lean, task, limits.watch, begin(lean, task, head_start))
     failed = Outcome.unmade(start).after(run.passes)
     is_found = run.found & run.view.jacobian.full_rank
 
@@ -200,7 +204,7 @@ def _finish(
         # The next step is within `tol`, needs no pass, and gains as much as the others did.
         ahead = task.method.propose(run.memory, run.view)[1].astype(start.dtype)
         theta = choose(run.halt == CERTAIN, ahead, run.view.point.theta)
-        return verdict(problem, run, start)._replace(theta=theta)
+        return certify(problem, run, start)._replace(theta=theta)
 
     return when(is_found, judged, failed)
 

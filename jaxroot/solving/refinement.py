@@ -14,7 +14,7 @@ from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import View
-from jaxroot.solving.roots import rounding
+from jaxroot.solving.nearness import rounding
 
 _MOST_NUMBERS = 2**20  # NumPy takes 5 ms for a product of so many
 _ENOUGH = 1e-9  # of each parameter

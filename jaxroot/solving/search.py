@@ -20,11 +20,11 @@ from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.levenberg import LevenbergMarquardt
 from jaxroot.methods.newton import Newton
-from jaxroot.solving.full_batch.blocks import InOrder, solve_in_order
-from jaxroot.solving.full_batch.narrowing import narrow
-from jaxroot.solving.full_batch.strategy import Automatic, choice_of, run_method
-from jaxroot.solving.progress import Limits, Watch
+from jaxroot.solving.blocks import InOrder, solve_in_order
+from jaxroot.solving.continuation import narrow
+from jaxroot.solving.progress import Limits
 from jaxroot.solving.status import Outcome
+from jaxroot.solving.strategy import Automatic, choice_of, run_method
 
 
 def default_method(structure: Structure) -> Method:
@@ -38,6 +38,8 @@ def find_root(problem: Problem, start: Array, method: Method | None, limits: Lim
     method = method or default_method(problem.structure)
     if isinstance(method, InOrder):
         return solve_in_order(find_root, problem, start, limits)
+    if problem.region:  # which has had its start
+        return _attempt(method, problem, start, limits)
     start, passes = warm_up(problem, start, limits)
     if is_as_given(method):
         return run_method(method, problem, start, limits).after(passes)
@@ -134,12 +136,11 @@ def _in_any_basis(
         _, basis, usable = orthogonal.rebase(smooth, start := outcome.theta)
     if not usable:
         return outcome
-    # A watch would be shown φ for θ.
-    unwatched = limits.spending(outcome.steps)._replace(watch=Watch())
+    inner = limits.spending(outcome.steps)._replace(watch=limits.watch.through(basis.__matmul__))
     phi = orthogonal.coordinates(basis, start)
     # A direction that only a penalty holds has no noise of its own to measure G by.
     rebased = orthogonal.in_basis(problem, basis, floor=0.01 * problem.structure.unique)
-    found = search(Newton(), rebased, phi, unwatched)
+    found = search(Newton(), rebased, phi, inner)
     found = found._replace(theta=basis @ found.theta, choice=outcome.choice)
     return found.after(outcome.passes + 4, outcome.steps) if found.ok else outcome
 

@@ -21,12 +21,11 @@ from jaxroot.equations.jumps.smoothing import (
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.methods.base import FullBatch
 from jaxroot.methods.newton import Newton
-from jaxroot.solving.full_batch.drivers import drive
-from jaxroot.solving.full_batch.run import SPENT, Run, Task
-from jaxroot.solving.full_batch.strategy import run_method
+from jaxroot.solving.nearness import default_tol, judge
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.roots import default_tol, judge
+from jaxroot.solving.run import SPENT, Run, Task, drive
 from jaxroot.solving.status import Outcome, recorded
+from jaxroot.solving.strategy import run_method
 
 _SHRINK = 10
 _ROUGH = 1e-4  # the residual that is enough on the way
@@ -77,7 +76,7 @@ class Course:
 
     def advance(self, stage: Stage) -> Stage:
         # Only a full A can follow the root once few rows are left inside the band.
-        method = self.method if self.smooth.diagonal else Newton()
+        method = self.method if self.smooth.diagonal or self.smooth.region else Newton()
         steps = self.limits.spending(stage.outcome.steps).max_steps
         steps = method.max_steps if steps is None else steps
         # A root need only be well inside the next band.

@@ -10,25 +10,19 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_count, check_positive
+from jaxroot.core.control import Driver
 from jaxroot.core.layout import Layout
+from jaxroot.core.region import Region
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.memory import Arrays, table_of
-from jaxroot.equations.jumps.probing import jumping, switches_of
+from jaxroot.data.memory import table_of
 from jaxroot.equations.penalty import Shrinkable, split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
-from jaxroot.methods.base import Point
-from jaxroot.solving.constrained.centring import Centred
-from jaxroot.solving.constrained.descent import descend
-from jaxroot.solving.constrained.folds import read_folds
-from jaxroot.solving.constrained.method import constrained, optimum
-from jaxroot.solving.constrained.objectives import objective_for
-from jaxroot.solving.constrained.region import Region
-from jaxroot.solving.full_batch.drivers import enter
-from jaxroot.solving.full_batch.search import warm_up
+from jaxroot.solving.constrained import Optima, constrained
 from jaxroot.solving.messages import explain
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.solution import DataError, Resting, SolveError, solution_of
+from jaxroot.solving.run import enter
+from jaxroot.solving.solution import DataError, SolveError, solution_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,23 +94,26 @@ def lasso_path(
     given = _checked_penalties(l1, ratio)
     if not isinstance(model, Shrinkable):
         raise TypeError("`lasso_path` needs a built-in regression, such as models.logistic().")
-    if split_l1(model)[1]:
+    if split_l1(model)[1] is not None:
         raise ValueError("Give the penalties to `lasso_path`, and leave the model's `l1` out.")
-    setup = set_up(model.without_l1(), data, None, mesh)
-    method: Any = constrained(setup, None, bounds, 1.0)
+    setup, method = constrained(set_up(model.without_l1(), data, None, mesh), None, bounds, 1.0)
     problem, slopes = setup.problem, model.slopes(setup.layout)
+    if problem.driver is Driver.TRACED:
+        raise TypeError(
+            "A path is a sparse array, whose size is not known beforehand, so cannot be traced. "
+            "Map `solve` over `l1` instead."
+        )
     if not problem.equation.has_loss:
         raise ValueError(
             "`lasso_path` needs a loss. Give a robust model's `scale=` as a number; or call "
             "`solve` for each `l1`, with the last solution as theta0."
         )
-    held_out = None if folds is None else read_folds(setup, folds, seed)
+    held_out = None if folds is None else _read_folds(setup, folds, seed)
 
     def run(problem: Problem) -> LassoPath:
-        centred = Centred.of(setup, problem, method.projection)
-        fits = _Fits(replace(setup, problem=centred.problem), method, centred.problem, tol)
+        fits = _Fits(setup, method, problem, tol)
         l1s = fits.spaced(l1, ratio) if given is None else given  # type: ignore[arg-type]
-        found = [_sparse(centred.outward(fit.theta)) for fit in fits.along(l1s)]
+        found = [_sparse(theta) for theta in fits.along(l1s)]
         thetas = scipy.sparse.vstack(found, format="csr")
         kept, thetas = np.diff(thetas[:, slopes].indptr), thetas.astype(setup.layout.dtype)
         path = LassoPath(l1s, thetas, kept, setup.names, setup.layout)
@@ -126,56 +123,46 @@ def lasso_path(
 
 
 class _Fits:
-    """One objective, whose A and last point serve the next penalty too."""
+    """Along the penalties, on the rows of one `problem`."""
 
     def __init__(
         self, setup: Setup, method: Any, problem: Problem, tol: float, where: str = ""
     ) -> None:
         self.setup, self.method, self.tol, self.where = setup, method, tol, where
-        self.unit: Region = method.projection  # for l1 = 1
-        self.problem, self.objective = problem, objective_for(setup, problem)
-        self.jumps = switches_of(problem.equation).steps and jumping(problem, setup.theta).any()
-        start = warm_up(problem, setup.theta, Limits())[0].astype(float)
-        start = self.unit.clip(np.where(self.unit.l1 > 0, 0, start))
-        lower, upper = (np.where(self.unit.l1 > 0, start, side) for side in self.unit[:2])
-        self.empty = self._fit(
-            Region(lower, upper, self.unit.l1), self.objective.at(start), None, "no slopes"
-        )
+        self.unit: Region = problem.region  # for l1 = 1
+        self.problem, self.optima = problem, Optima(problem, method)
+        least = self.unit.clip(0 * setup.theta)
+        lower, upper = (np.where(self.unit.l1 > 0, least, side) for side in self.unit[:2])
+        self.empty = self._fit(Region(lower, upper, self.unit.l1), setup.theta, None, "no slopes")
 
     def spaced(self, count: int, ratio: float | None) -> np.ndarray:
-        theta, value, _ = self.empty
-        largest = np.max(self.unit.l1 * np.abs(self.unit._replace(l1=0 * theta).pull(theta, value)))
-        if not largest > 0:
+        """From the least penalty that keeps no slope."""
+        means, penalised = self.optima.measure(self.empty), self.unit.l1 > 0
+        urges = np.abs(self.unit._replace(l1=None).descent(self.empty, means.value))
+        if not (largest := np.max(urges[penalised] / self.unit.l1[penalised])) > 0:
             raise ValueError("No column is related to y, so every penalty gives the same fit.")
-        ratio = ratio or (0.01 if self.objective.n < len(theta) else 0.001)
-        return largest * np.geomspace(1, ratio, count)
+        ratio = ratio or (0.01 if means.n < len(self.empty) else 0.001)
+        return float(largest) * np.geomspace(1, ratio, count)
 
-    def along(self, l1s: np.ndarray) -> Iterator[Point]:
-        point = self.empty
-        for l1 in l1s:
-            point = self._fit(
-                self.unit._replace(l1=l1 * self.unit.l1), point, self.tol, f"l1={l1:.3g}"
-            )
-            yield point
+    def along(self, l1s: np.ndarray) -> Iterator[Array]:
+        theta = self.empty
+        for l1 in l1s.tolist():
+            region = self.unit._replace(l1=l1 * self.unit.l1)
+            yield (theta := self._fit(region, theta, self.tol, f"l1={l1:.3g}"))
 
-    def _fit(self, region: Region, point: Point, tol: float | None, what: str) -> Point:
-        if self.jumps:
-            method = replace(self.method, projection=region)
-            outcome = optimum(self.problem, point.theta, method, Limits(tol))
-            point = self.objective.at(outcome.theta.astype(float))
-        else:
-            point, outcome = descend(self.objective, region, point, Limits(tol))
+    def _fit(self, region: Region, start: Array, tol: float | None, what: str) -> Array:
+        outcome = self.optima.find(region, start, Limits(tol))
         if outcome.ok:
-            return point
+            return outcome.theta
         message, bad_data = explain(self.setup, self.method, outcome)
-        solution = solution_of(self.setup, self.method.name, outcome, Resting(penalised=True))
+        solution = solution_of(self.setup, self.method.name, outcome)
         detail = f"{message} This is the fit with {what}{self.where}."
         raise (DataError if bad_data else SolveError)(replace(solution, _detail=detail))
 
 
 def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -> LassoPath:
-    setup, problem = whole.setup, whole.setup.problem
-    table, model = table_of(problem.source), setup.model  # type: ignore[arg-type]
+    setup, problem = whole.setup, whole.problem
+    (table,), model = map(table_of, problem.source.parts()), setup.model
     weight = np.prod(
         [np.ones(len(table)), *(w for w in (table.count, table.sampling) if w is not None)], 0
     )
@@ -184,23 +171,52 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
     ridge = np.reshape(model.l2, (-1, 1)) / 2  # type: ignore[attr-defined]
 
     def on(rows: np.ndarray) -> Problem:
-        return replace(problem, source=Arrays(table[np.flatnonzero(rows)], setup.layout.dtype))
+        return replace(
+            problem, source=problem.source.map(lambda table: table[np.flatnonzero(rows)])
+        )
+
+    def loss_of(part: Problem, theta: Array) -> float:
+        return float(part.measure(theta, "loss", once=True).loss)
 
     for fold, rows in held_out.items():
-        fits = _Fits(setup, whole.method, on(~rows), whole.tol, f", without the fold {fold!r}")
-        # A row's part in a partial likelihood is what it adds to that of all the others.
-        judged = rows | bool(problem.holds)
-        judge, others = objective_for(setup, on(judged)), weight[judged & ~rows].sum()
+        training = on(~rows)
+        fits = _Fits(setup, whole.method, training, whole.tol, f", without the fold {fold!r}")
+        # Where rows are compared with each other, one's loss is what it adds to that of the rest.
+        judged = problem if problem.holds else on(rows)
         losses.append([])
-        for theta, _, trained in fits.along(path.l1):
-            loss = judge.at(theta).loss
-            loss += (loss - trained) * others / weight[rows].sum()
+        for theta in fits.along(path.l1):
+            loss = loss_of(judged, theta)
+            if problem.holds:
+                loss += (loss - loss_of(training, theta)) * weight[~rows].sum() / weight[rows].sum()
             losses[-1].append(loss - np.sum(ridge * theta[slopes].reshape(len(ridge), -1) ** 2))
+
     shares = np.array([weight[rows].sum() for rows in held_out.values()]) / weight.sum()
     loss = shares @ np.nan_to_num(losses, nan=np.inf, posinf=np.inf)
     return replace(
         path, loss=loss, stderr=np.sqrt(shares @ (losses - loss) ** 2 / (len(shares) - 1))
     )
+
+
+def _read_folds(setup: Setup, folds: Array, seed: int) -> dict[Any, np.ndarray]:
+    """The rows of each fold. Those of weight zero are in none."""
+    setup.nuisance.check_rows("`folds`")
+    if setup.problem.source.rows is None:
+        raise ValueError("`folds` needs the data in memory, not a Stream.")
+    (source,) = setup.problem.source.parts()
+    present = np.ones(source.rows, bool) if source.count is None else np.asarray(source.count) > 0
+    if np.ndim(folds) == 0:
+        check_count(folds, "folds", least=2)
+        if folds > present.sum():
+            raise ValueError(f"There are {folds:,} folds, but only {present.sum():,} rows.")
+        count, folds = folds, np.zeros(source.rows, int)
+        folds[present] = np.random.default_rng(seed).permutation(present.sum()) % count
+    if (folds := np.asarray(folds)).shape != (source.rows,):
+        raise ValueError(f"`folds` has shape {folds.shape}, but there are {source.rows:,} rows.")
+    if (missing := present & ((folds != folds) | np.array([fold is None for fold in folds]))).any():
+        raise ValueError(f"`folds` is missing in row {missing.argmax()}. Give every row a fold.")
+    if len(labels := np.unique(folds[present]).tolist()) < 2:
+        raise ValueError("`folds` must name at least two folds.")
+    return {label: present & (folds == label) for label in labels}
 
 
 def _checked_penalties(l1: Array, ratio: float | None) -> np.ndarray | None:

@@ -1,16 +1,13 @@
-"""Is this θ a root? Every method, `sandwich` and `gmm` ask here.
+"""How far G is from zero: in standard errors, and beside its own rounding."""
 
-There are two halves. G must be small, in standard errors or beside its own rounding. And it must
-pass through zero, rather than fade away as it does under separation, or only touch zero.
-"""
-
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import in_blocks, loop
-from jaxroot.core.floats import all_finite, epsilon, irregular, ratio
+from jaxroot.core.floats import all_finite, epsilon, ratio
 from jaxroot.core.jacobian import distance
 from jaxroot.core.scatter import Scatter
 from jaxroot.equations.equation import Means
@@ -42,6 +39,8 @@ def nearness(
     """
     (theta, value, _), jacobian = view.point, view.jacobian
     eps, d = epsilon(theta), theta.size
+    if problem.face:
+        d = xp.maximum(xp.sum(problem.face.free, dtype=theta.dtype), 1)
     given = view, start, problem.noise
     tally = in_blocks(_tally, *given) if problem.diagonal else _tally(*given)
     near_rounding = tally.unknown + tally.far == 0
@@ -56,6 +55,9 @@ def nearness(
         near_rounding &= (residual <= min(0.01, cap)) | (tally.well_above == 0)
     within_tol, exact = residual <= limit, (tally.exact > 0) | problem.deterministic
     measured = jacobian.full_rank & ~exact & (problem.structure.unique | ~view.scatter.degenerate)
+    measured &= problem.structure.unique or not problem.diagonal
+    if problem.is_penalised:  # of two equal columns, a lasso may keep either
+        measured = ~exact
     return Nearness(
         residual.astype(theta.dtype),
         limit,
@@ -63,7 +65,7 @@ def nearness(
         at_rounding=tally.unknown + tally.above == 0,
         near_rounding=near_rounding,
         exact=exact,
-        certain=within_tol & measured & (problem.structure.unique or not problem.diagonal),
+        certain=within_tol & measured,
     )
 
 
@@ -197,32 +199,16 @@ def is_reached(problem: Problem, check: Check, counted: Array = True) -> tuple[A
     return passes(end), end[0]
 
 
-def is_isolated(problem: Problem, view: View, start: Array) -> Array:
-    """Where G is down to rounding: whether it passes through zero as A says."""
-    (theta, value, _), jacobian = view.point, view.jacobian
-    if problem.diagonal:
-        if problem.structure.unique:
-            return np.True_
-        # A singular A cannot reach an arbitrary target.
-        return problem.invert(theta, irregular(theta) / jacobian.units, jacobian.units)[1]
-    push = 4 * (xp.abs(value) + 2 * rounding(view, start)) * xp.abs(irregular(theta))
-    push = xp.where(value < 0, -push, push)
-
-    def probe(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        # Each size is tried on both sides. Larger ones get above noise that H makes by itself.
-        count, streak = state
-        wanted = push * epsilon(theta) ** xp.asarray(-(count // 2) / 6).astype(theta.dtype)
-        wanted = xp.where(count % 2, -wanted, wanted)
-        moved = problem.value(theta + jacobian.newton(wanted)) - value
-        linear = distance(jacobian, moved + wanted) <= 0.5 * distance(jacobian, wanted)
-        return count + 1, xp.where(linear, 1 + streak * (count % 2), 0)
-
-    _, streak = loop(
-        lambda state: jacobian.full_rank & (state[0] < 10) & (state[1] < 2),
-        probe,
-        (np.int32(0), np.int32(0)),
+def on_face(problem: Problem, view: View, factored: bool) -> tuple[Problem, View]:
+    """A point in a region, as one of the smooth equation for the parameters that are free there."""
+    (theta, value, loss), region = view.point, problem.region
+    face = region.face(theta, value)
+    smooth = replace(problem, face=face)
+    jacobian = (smooth if factored else problem).factor_jacobian(
+        face.restricted(view.jacobian.matrix, -1)
     )
-    return streak == 2
+    scatter = smooth.factor_scatter(face.restricted(view.scatter.matrix, 1))
+    return smooth, View(Point(theta, face.value(theta, value), loss), jacobian, scatter, view.steps)
 
 
 def _ruler(check: Check) -> Scatter:

@@ -1,0 +1,302 @@
+"""A solve under bounds or an l1 penalty: reading those, and which runs find the optimum."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.control import as_numbers, choose, insist, possibly, when
+from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import settings, static
+from jaxroot.core.region import Region
+from jaxroot.core.status import Status
+from jaxroot.data.sampler import Draws
+from jaxroot.equations.equation import Means
+from jaxroot.equations.jumps.probing import jumping, switches_of
+from jaxroot.equations.jumps.slope import HIDDEN_JUMP, broadly_smoothed, has_hidden_jump
+from jaxroot.equations.parameters import listed
+from jaxroot.equations.problem import Problem
+from jaxroot.equations.setup import Setup
+from jaxroot.equations.subspace import Centring, Columns
+from jaxroot.methods.active_set import ActiveSet
+from jaxroot.methods.base import Method
+from jaxroot.methods.newton import Newton
+from jaxroot.solving.certify import certify
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.run import Run, Task, continued, drive
+from jaxroot.solving.search import find_root, warm_up
+from jaxroot.solving.status import Outcome
+
+_SLIGHT = 2e8  # products, with fewer than which every step can have its own A
+
+
+@settings
+@dataclass(frozen=True, eq=False)
+class Constrained(Method):
+    """What `method=None` stands for under bounds or an l1 penalty."""
+
+    names: Sequence[str] = static()
+    slopes: tuple[int, int | None] | None = static()  # their span in θ, if they can be centred
+    bounds_intercept: bool = static()
+    columns: Columns | None = static(None)  # for a lasso that has many
+
+    @property
+    def name(self) -> str:
+        return "ActiveSet"
+
+
+def constrained(
+    setup: Setup, method: Method | None, bounds: PyTree, l1: Array
+) -> tuple[Setup, Method]:
+    """The setup with its region, and the method for that."""
+    option = "`bounds`" if l1 is None else "`l1`"
+    if isinstance(setup.problem.source, Draws):
+        raise TypeError(
+            f"{option} needs the same rows on each pass, which a Sampler does not give."
+        )
+    if method is not None and not isinstance(method, Newton):
+        raise ValueError(
+            f"{option} has a Newton method of its own: leave `method` out. For stochastic steps "
+            "within bounds, use SGD(projection=...)."
+        )
+    is_smooth = xp.logical_not(has_hidden_jump(setup.problem, setup.theta))
+    insist(
+        is_smooth, lambda: ValueError(f"{option} needs the Jacobian of the mean of H.{HIDDEN_JUMP}")
+    )
+
+    layout, bounds = setup.layout, (None, None) if bounds is None else bounds
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError("`bounds` must be a pair (lower, upper), each a number or like θ.")
+    lower, upper = (
+        _flat(bounds[0], layout, -np.inf, "lower"),
+        _flat(bounds[1], layout, np.inf, "upper"),
+    )
+    empty = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
+    is_valid = insist(
+        ~empty.any(),
+        lambda: ValueError(
+            f"`bounds` leave no value for {listed(setup.names, 1.0 * empty)}: a lower bound must "
+            "not be above its upper one. For no bound, give None or infinity, not NaN."
+        ),
+    )
+    if l1 is not None:
+        is_slope = np.zeros(layout.size, layout.dtype)
+        is_slope[setup.model.slopes(layout)] = 1  # type: ignore[attr-defined]
+        l1 = is_slope * xp.asarray(l1 * setup.penalty_scale, layout.dtype)
+    region = Region(xp.where(is_valid & is_smooth, lower, np.nan), upper, l1)
+    setup = replace(setup, problem=replace(setup.problem, region=region)).given(region)
+    span = setup.model.centrable(layout)
+    columns = None if l1 is None else Columns.of(setup)
+    limits = [] if span is None else [lower[: span.start], upper[: span.start]]
+    is_bounded = any(possibly(xp.isfinite(side).any()) for side in limits)
+    return setup, Constrained(setup.names, span and (span.start, span.stop), is_bounded, columns)
+
+
+def find_optimum(problem: Problem, start: Array, method: Constrained, limits: Limits) -> Outcome:
+    return Optima(problem, method).find(problem.region, start, limits)
+
+
+class Optima:
+    """Of one equation in one region or several. Each search starts with what the last one knew."""
+
+    def __init__(self, problem: Problem, method: Constrained) -> None:
+        self._given, self._method = replace(problem, region=None), method
+        self._centring = Centring.of(self._given, method.slopes)
+        self._run: Run | None = None
+        self._gradient: tuple[Array, Array] | None = None  # a φ, and G there
+
+    def find(self, region: Region, start: Array, limits: Limits) -> Outcome:
+        """Centring far columns moves the intercepts, so their bounds are checked after."""
+        if not (centring := self._centring):
+            return self._find(self._given, region, start, limits)
+        is_intercept = np.arange(len(start)) < centring.slopes.start
+        lower, upper = (
+            xp.where(is_intercept, *x) for x in zip((-np.inf, np.inf), region, strict=False)
+        )
+        inner = limits._replace(watch=limits.watch.through(centring.outward))
+        free = region._replace(lower=lower, upper=upper)
+        found = self._find(centring.problem, free, centring.inward(start), inner)
+        found = found._replace(theta=centring.outward(found.theta))
+
+        def as_given() -> Outcome:
+            self._run = self._gradient = None
+            return self._find(self._given, region, start, limits).after(found.passes)
+
+        is_inside = found.ok & xp.all(region.clip(found.theta) == found.theta)
+        return when(~is_inside, as_given, found) if self._method.bounds_intercept else found
+
+    def measure(self, theta: Array) -> Means:
+        """G, whose entries for the slopes keep their digits where the intercepts' are zero."""
+        if centring := self._centring:
+            return centring.problem.measure(centring.inward(theta), once=True)
+        return self._given.measure(theta, once=True)
+
+    def _find(self, problem: Problem, region: Region, start: Array, limits: Limits) -> Outcome:
+        if not problem.equation.has_loss or (
+            switches_of(problem.equation).steps and possibly(jumping(problem, start).any())
+        ):
+            return _either_way(problem, region, start, limits, self._method.names)
+        start, passes = warm_up(problem, start, limits)
+        search = self._by_working_sets if self._method.columns else self._directly
+        return search(problem, region, region.clip(start), limits).after(passes)
+
+    def _directly(self, problem: Problem, region: Region, start: Array, limits: Limits) -> Outcome:
+        problem, method = replace(problem, region=region), _active_set(problem)
+        steps = method.max_steps if limits.max_steps is None else limits.max_steps
+        task, last = Task(method, start, limits.tol, steps, reach=None), self._run
+        goes_on = last and np.allclose(last.view.point.theta, start, 1e-5, 0)
+        self._run = drive(
+            problem, task, limits.watch, continued(problem, task, last) if goes_on else None
+        )
+        return certify(problem, self._run, start)
+
+    def _by_working_sets(
+        self, problem: Problem, region: Region, start: Array, limits: Limits
+    ) -> Outcome:
+        """Solve on the columns in use and those most likely to enter, until no other would."""
+        assert self._method.columns
+        theta, passes, steps = start, 0.0, 0
+        working, found = (theta != 0) | (region.l1 == 0), None
+        while True:
+            if self._gradient is None or not np.array_equal(self._gradient[0], theta):
+                self._gradient, passes = (theta, problem.value(theta)), passes + 1
+            if not np.isfinite(value := self._gradient[1]).all():
+                return self._directly(problem, region, theta, limits)
+            urges = np.abs(value) - region.l1
+            waiting = np.flatnonzero((urges > 0) & ~working)
+            urges = np.abs(_part(region, waiting).descent(theta[waiting], value[waiting]))
+            if found:
+                # A copy of a column that is in use has what is left of that one's subgradient.
+                own = np.flatnonzero(working)
+                left = np.abs(_part(region, own).descent(theta[own], value[own]))
+                if not (urges > 1.01 * left.max(where=region.l1[own] > 0, initial=0)).any():
+                    return found.after(passes - found.passes, steps - found.steps)
+            most = max(_active_set(problem).entering, np.count_nonzero(theta))
+            working[waiting[np.argsort(-urges, kind="stable")[:most]]] = True
+
+            narrow, places, widen = self._method.columns.restricted(problem, working)
+            own_region = jax.tree.map(lambda x, at=places: np.where(at < 0, 0, x[at]), region)
+            inner = limits.spending(steps)._replace(watch=limits.watch.through(widen))
+            self._run = None
+            found = self._directly(
+                narrow, own_region, np.where(places < 0, 0, theta[places]), inner
+            )
+            found = found._replace(theta=(theta := widen(found.theta)), blame=widen(found.blame))
+            passes, steps = passes + found.passes * len(places) / len(theta), steps + found.steps
+            if not found.ok:
+                return found.after(passes - found.passes, steps - found.steps)
+
+
+def _part(region: Region, places: Array) -> Region:
+    return jax.tree.map(lambda values: values[places], region)
+
+
+def _active_set(problem: Problem) -> ActiveSet:
+    is_costly = not (problem.diagonal or problem.size < 32 or problem.costs_under(_SLIGHT))
+    entering = max(10, (problem.source.rows or problem.size * 20) // 20)
+    return ActiveSet(entering, always_refreshes=not (is_costly and problem.equation.has_loss))
+
+
+class _Attempt(NamedTuple):
+    number: Array
+    outcome: Outcome
+    candidate: Outcome
+    is_done: Array
+
+
+def _either_way(
+    problem: Problem, region: Region, start: Array, limits: Limits, names: Sequence[str]
+) -> Outcome:
+    """With no loss, only the sign of H says which way θ should go, and H may be written either way.
+
+    An equation falls as its parameter rises if it is like a score. One that rises is turned round,
+    but is believed at a bound only if it also rises at the root beyond that bound.
+    """
+    method = _active_set(problem)
+    if problem.equation.has_loss:
+        return find_root(replace(problem, region=region), start, method, limits)
+    start, passes = warm_up(problem, start, limits)
+    start = region.clip(start)
+    is_gradient = not problem.diagonal or problem.is_symmetric(start)
+    insist(
+        is_gradient,
+        lambda: ValueError("With so many parameters, `bounds` needs an H that is a gradient."),
+    )
+
+    def rising(theta: Array) -> Array:
+        slope = broadly_smoothed(problem, theta).measure(theta, "jacobian").jacobian
+        return (slope if problem.diagonal else xp.diagonal(slope)) > 0
+
+    turned = rising(start) & (True if region.l1 is None else region.l1 == 0)
+
+    def attempt(last: _Attempt) -> _Attempt:
+        """Turned round; then the same with no bounds; then as H is written."""
+        first, beyond, as_written = (last.number == k for k in range(3))
+        lower, upper = (xp.where(beyond, *x) for x in zip((-np.inf, np.inf), region, strict=False))
+        own = Region(lower, upper, region.l1, (1 - 2 * (turned & ~as_written)).astype(start.dtype))
+        theta0 = choose(beyond, last.candidate.theta, start)
+        found = find_root(replace(problem, region=own), theta0, method, limits)
+        candidate = choose(beyond, last.candidate, found)
+        held = region.at_bound(candidate.theta) & (region.lower < region.upper)
+        rises = when(
+            found.ok & held.any() & ~first, functools.partial(rising, found.theta), held & False
+        )
+        is_outside = xp.any(region.clip(found.theta) != found.theta)
+        is_believed = xp.where(
+            first, ~xp.any(turned & held), is_outside & xp.all(rises | ~(turned & held))
+        )
+
+        doubtful = as_written & held & rises
+        is_clear = insist(~doubtful.any(), lambda: _unclear(listed(names, 1.0 * doubtful)))
+        outcome = candidate._replace(
+            status=xp.where(is_clear, candidate.status, np.int32(Status.NO_ROOT))
+        )
+        number = xp.where(first & ~found.ok, np.int32(2), last.number + 1)
+        spent = outcome._replace(passes=last.outcome.passes + found.passes)
+        return _Attempt(number, spent, candidate, as_written | (found.ok & is_believed))
+
+    unmade, number = Outcome.unmade(start).after(passes), xp.where(turned.any(), *np.int32([0, 2]))
+    first = _Attempt(number, unmade, unmade, np.False_)
+    return problem.driver.do_while(attempt, lambda last: ~last.is_done, first).outcome
+
+
+def _unclear(names: str) -> ValueError:
+    return ValueError(
+        f"At its bound, the equation for {names} rises with its parameter, so its sign does not "
+        "say whether the bound holds it. Give the loss to jaxroot.from_loss; or write H as a "
+        "score, which falls through its root."
+    )
+
+
+def _flat(bound: PyTree, layout: Layout, default: float, side: str) -> Array:
+    """A number stands for all that is under it in θ. None, or a key left out, is no bound."""
+
+    def spread(bound: PyTree, like: PyTree) -> list[Array]:
+        if isinstance(bound, dict) and isinstance(like, dict) and bound.keys() <= like.keys():
+            return [x for key in sorted(like) for x in spread(bound.get(key), like[key])]
+        is_number = isinstance(bound, int | float) or getattr(bound, "shape", None) == ()
+        if bound is None or is_number or isinstance(like, jax.ShapeDtypeStruct):
+            # Rounded as θ is, so that θ can equal it.
+            filled = jax.tree.map(
+                lambda x: default if x is None else x, bound, is_leaf=lambda x: x is None
+            )
+            values = as_numbers(filled).astype(layout.dtype)
+            return [xp.broadcast_to(values, x.shape).ravel() for x in jax.tree.leaves(like)]
+        tree: PyTree
+        parts, tree = jax.tree.flatten(like, is_leaf=lambda part: part is not like)
+        given = type(like)(bound) if {type(like), type(bound)} == {list, tuple} else bound
+        pairs = zip(tree.flatten_up_to(given), parts, strict=True)
+        return [x for pair in pairs for x in spread(*pair)]
+
+    like = layout.tree.unflatten([jax.ShapeDtypeStruct(s, layout.dtype) for s in layout.shapes])
+    try:
+        return xp.concatenate(spread(bound, like))
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"The {side} bound must be a number, None, or match θ, whose shape is "
+            f"{layout.tree.unflatten(layout.shapes)}: {error}"
+        ) from error

@@ -1,1 +1,0 @@
-"""Solving by passes over all the rows."""

@@ -1,0 +1,394 @@
+"""The one full-batch loop. Python turns it on the host, and `lax.while_loop` in a trace.
+
+Each turn evaluates one trial point. A and Σ are formed only when the method asks for them or the
+run seems finished, so that a root is judged by its own A and Σ.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.control import (
+    Driver,
+    choose,
+    on_host,
+    possibly,
+    select,
+    surely,
+    typed_as,
+    when,
+)
+from jaxroot.core.floats import all_finite, epsilon
+from jaxroot.core.jacobian import distance
+from jaxroot.core.tracing.programs import compiled
+from jaxroot.data.cores import one_blas_thread
+from jaxroot.data.memory import Whole
+from jaxroot.equations.equation import Means
+from jaxroot.equations.problem import Problem
+from jaxroot.methods.base import FullBatch, Point, Review, View
+from jaxroot.solving.nearness import Nearness, nearness, on_face
+from jaxroot.solving.progress import Watch
+from jaxroot.solving.status import no_history, recorded
+
+T = TypeVar("T")
+
+RUNNING, CERTAIN, SETTLED, STUCK, DIVERGED, SPENT, NONFINITE = range(7)
+_MATRICES = "jacobian", "scatter"
+# A plain recursion on few rows may take 10⁵ turns that each cost less than Python's part in them.
+# After this many, compiling the loop is likely to pay.
+_LONG_RUN = 500
+# With fewer products than this, A and Σ cost less than a second program would to compile. Beyond
+# a hundred steps of H, compiling grows with their square.
+_SLIGHT = 2e6
+_THREADED = 1024  # parameters, above which factoring A gains more from BLAS's threads than it loses
+
+
+class Task(NamedTuple):
+    method: FullBatch
+    start: Array
+    tol: Array
+    max_steps: Array
+    # How far ahead to look, in lengths of the way so far, when G seems to fade; None for never.
+    reach: Array = 30.0
+    # For a run from the root of a subsample: A and Σ go on coming from that.
+    subsample: Problem | None = None
+
+    def stride(self, problem: Problem) -> int:
+        """The rows for each one that A and Σ come from."""
+        return problem.source.rows // self.subsample.source.rows if self.subsample else 1  # type: ignore[operator]
+
+
+class Run(NamedTuple):
+    view: View
+    memory: PyTree
+    trial: Array
+    n: Array
+    first_jacobian: Array
+    fresh: Array  # whether A, and whether Σ, is from the accepted point
+    residual: Array
+    closest: Array  # the least distance to the root since nearing the level of rounding
+    stalls: Array  # passes since `closest` fell
+    turns: Array
+    passes: Array
+    history: Array
+    halt: Array
+
+    @property
+    def found(self) -> Array:
+        """Whether G became small, which `certify` has yet to confirm as a root."""
+        return (self.halt == CERTAIN) | (self.halt == SETTLED)
+
+
+class HeadStart(NamedTuple):
+    """A and Σ from a subsample, and what they cost in passes of the run that begins with them."""
+
+    jacobian: PyTree
+    scatter: PyTree
+    passes: Array
+
+
+def enter(function: Callable[..., T], problem: Problem, *args: PyTree, **static: object) -> T:
+    """`function(problem, *args)`: in NumPy for the host driver, and as one program otherwise.
+
+    Outside `jit`, `grad` works out its values from concrete inputs, which the host can do.
+    """
+    if problem.driver is Driver.TRACED and Driver.for_inputs(problem, args) is Driver.HOST:
+        problem = replace(problem, source=problem.source.for_host(), region=on_host(problem.region))
+    if problem.driver is Driver.TRACED:
+        return on_host(compiled(function)(problem, *args, **static))
+    has_large_matrices = problem.size > _THREADED and not problem.diagonal
+    with contextlib.nullcontext() if has_large_matrices else one_blas_thread():
+        return function(problem, *on_host(args), **static)
+
+
+def drive(problem: Problem, task: Task, watch: Watch, run: Run | None = None) -> Run:
+    """Take turns until the run halts."""
+    run = run or begin(problem, task)
+    if problem.driver is Driver.TRACED:
+        return _turns(problem, task, run, np.iinfo(np.int32).max)
+    is_plain = task.method.max_steps > 20 * _LONG_RUN and not watch.pauses
+    while run.halt == RUNNING:
+        if is_plain and run.turns >= _LONG_RUN and (small := in_one_program(problem)):
+            # It comes up for air now and then, to report and to hear Ctrl-C.
+            run = on_host(compiled(_turns)(small, task, run, run.turns + 4 * _LONG_RUN))
+        else:
+            run = turn(problem, task, run)
+        watch.update(run.view.point.theta, run.view.steps, run.passes, run.residual, run.n)
+    return run
+
+
+def _turns(problem: Problem, task: Task, run: Run, until: Array) -> Run:
+    run = typed_as(run, jax.eval_shape(functools.partial(begin, problem, task)))
+    step = functools.partial(turn, problem, task)
+    return Driver.TRACED.loop(lambda run: (run.halt == RUNNING) & (run.turns < until), step, run)
+
+
+def in_one_program(problem: Problem) -> Problem | None:
+    """The problem for the traced driver, if its rows are one slab, whose shape is free of n."""
+    if problem.source.rows is None or problem.diagonal or problem.holds:
+        return None
+    slabs = problem.source.slabs()
+    first = next(slabs)
+    return None if next(slabs, None) else replace(problem, source=Whole(first))
+
+
+def begin(problem: Problem, task: Task, head_start: HeadStart | None = None) -> Run:
+    theta = task.start if problem.region is None else problem.region.clip(task.start)
+    zero, count = np.zeros((), theta.dtype)[()], np.int32(0)
+    jacobian, scatter, passes = head_start or _placeholders(problem, theta)
+    point = Point(theta, xp.zeros_like(theta), zero if problem.equation.has_loss else None)
+    view = View(point, jacobian, scatter, count)
+    return Run(
+        view,
+        task.method.start(view),
+        trial=theta,
+        n=zero,
+        first_jacobian=jacobian.matrix,
+        fresh=np.zeros(2, bool),
+        residual=zero + np.inf,
+        closest=zero + np.inf,
+        stalls=count,
+        turns=count,
+        passes=passes,
+        history=no_history(),
+        halt=np.int32(RUNNING),
+    )
+
+
+def continued(problem: Problem, task: Task, last: Run) -> Run:
+    """A run on the same equation in another region, which needs no pass to know its start."""
+    run = begin(problem, task)._replace(view=last.view._replace(steps=np.int32(0)), n=last.n)
+    run = run._replace(memory=last.memory, first_jacobian=last.view.jacobian.matrix)
+    near, said = _how_near(problem, task, run), Review(np.True_, np.False_, np.False_, np.False_)
+    return _conclude(problem, task, run._replace(fresh=np.ones(2, bool)), said, near)
+
+
+def turn(problem: Problem, task: Task, old: Run) -> Run:
+    """One pass at the trial point, the method's review of it, and the next trial."""
+    needed, spare = _matrices_for(problem, task, old)
+    means = problem.measure(old.trial, "loss", *needed, *spare)
+    run, said = _review(problem, task, old, means)
+    # Under `vmap`, members that have halted still take turns.
+    is_running = old.halt == RUNNING
+    if needed:
+        run = _with_matrices(problem, run, means, said.accept & is_running, needed)
+    near = _how_near(problem, task, run)
+    run = _with_stalls(problem, run, near)
+
+    if others := _MATRICES[len(needed) :]:
+        run, wanted = _wanted(problem, task, run, said, near)
+        if possibly((wanted := wanted & is_running).any()):
+            run = _refreshed(
+                problem, task, run, wanted, others, means if surely(said.accept) else None
+            )
+            near = _how_near(problem, task, run)
+
+    is_new = run.fresh[0] & (said.accept | ~old.fresh[0])
+    if task.reach is not None and surely(is_new & (run.view.steps > 0)):
+        said = said._replace(stuck=said.stuck | _fades(problem, task, run))
+    first = choose(old.passes == 0, run.view.jacobian.matrix, run.first_jacobian)
+    return _conclude(
+        problem, task, run._replace(first_jacobian=first, passes=run.passes + 1), said, near
+    )
+
+
+def _matrices_for(problem: Problem, task: Task, run: Run) -> tuple[tuple[str, ...], ...]:
+    """Those that every accepted point needs; and those that come with G in case they are wanted.
+
+    On the host, a call costs more than its sums do. In a trace, each other pass is more to compile.
+    """
+    length = max(len(problem.equation.function.graph.steps) / 100, 1)
+    is_slight, is_traced = problem.costs_under(_SLIGHT * length**2), problem.driver is Driver.TRACED
+    if task.subsample or not task.method.always_refreshes:
+        is_first = surely(run.passes == 0)
+        return (), _MATRICES * (not is_traced and (is_first or is_slight))
+    has_both = surely(run.passes == 0) or is_slight or problem.diagonal
+    return _MATRICES[: 1 + (has_both or (is_traced and problem.is_cheap))], ()
+
+
+def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, Review]:
+    trial, begun = Point(run.trial, means.value, means.loss), run.turns > 0
+    # θ₀ is accepted unseen. It is shown as a move of zero, which leaves a method's tables of past
+    # moves as they were: on a wide problem, choosing between two of those costs more than a pass.
+    before = run.view._replace(point=choose(begun, run.view.point, trial))
+    memory, said = task.method.review(run.memory, _shown(problem, before), trial)
+    memory = jax.tree.map(
+        lambda new, old: new if np.ndim(new) == 2 else choose(begun, new, old), memory, run.memory
+    )
+    said = Review(*(np.True_ & flag for flag in choose(begun, said, Review(True))))
+    view = run.view._replace(
+        point=choose(said.accept, trial, run.view.point),
+        steps=run.view.steps + (said.accept & begun),
+    )
+    return run._replace(view=view, memory=memory, n=means.n, fresh=run.fresh & ~said.accept), said
+
+
+def _with_matrices(
+    problem: Problem, run: Run, means: Means, flag: Array, parts: tuple[str, ...]
+) -> Run:
+    """With these `parts` of the means factored, if `flag`."""
+
+    def factored() -> dict[str, PyTree]:
+        factors = {"jacobian": problem.factor_jacobian, "scatter": problem.factor_scatter}
+        return {part: factors[part](getattr(means, part)) for part in parts}
+
+    view = run.view._replace(
+        **when(flag, factored, {part: getattr(run.view, part) for part in parts})
+    )
+    return run._replace(view=view, fresh=run.fresh | (flag & np.isin(_MATRICES, parts)))
+
+
+def _with_stalls(problem: Problem, run: Run, near: Nearness) -> Run:
+    def count() -> tuple[Array, Array]:
+        gap = near.residual if problem.region else distance(run.view.jacobian, run.view.point.value)
+        return xp.where(gap < run.closest, 0, run.stalls + 1), xp.minimum(gap, run.closest)
+
+    afresh = np.int32(0), np.full((), np.inf, run.trial.dtype)
+    stalls, closest = select(near.near_rounding & (run.turns > 0), count, afresh)
+    return run._replace(stalls=stalls, closest=closest)
+
+
+def _wanted(
+    problem: Problem, task: Task, run: Run, said: Review, near: Nearness
+) -> tuple[Run, Array]:
+    """Which of A and Σ are to be formed. Those that would add nothing come to count as fresh."""
+    halt, structure = _halt(problem, task, run, said, near), problem.structure
+    if task.subsample:
+        # This θ is within a few of the subsample's standard errors of where A and Σ were formed.
+        run = run._replace(fresh=run.fresh | (halt == CERTAIN) | (halt == STUCK))
+    # A new A would add nothing to the verdict, or would be the same.
+    is_known = structure.unique or structure.regression is not None or problem.is_penalised
+    if is_known and not task.method.always_refreshes:
+        fresh = (
+            (halt == CERTAIN)
+            & (run.turns > 0 or not problem.is_penalised)
+            & np.array([True, problem.is_penalised])
+        )
+        run = run._replace(fresh=run.fresh | fresh)
+
+    audit = (run.passes == 0) | ((halt != RUNNING) & ~_is_early(task, run, near))
+    # With its own Σ no residual can exceed √n, so this Σ no longer measures anything.
+    outdated = False if problem.deterministic else near.residual**2 > 4 * run.n
+    is_renewed = said.refresh & (problem.is_penalised and not task.method.always_refreshes)
+    return run, xp.array([audit | said.refresh, audit | outdated | is_renewed]) & ~run.fresh
+
+
+def _refreshed(
+    problem: Problem,
+    task: Task,
+    run: Run,
+    wanted: Array,
+    parts: tuple[str, ...],
+    at_hand: Means | None,
+) -> Run:
+    """With the `wanted` ones among `parts` formed at the accepted point, in one pass."""
+    source = task.subsample or problem
+    # A fresh diagonal Σ costs little more, and spares too early an audit.
+    flags = {"jacobian": wanted[0], "scatter": wanted[1] | (wanted[0] & problem.diagonal)}
+    parts = tuple(part for part in parts if possibly(flags[part]))
+    is_at_hand = (
+        at_hand and not task.subsample and all(getattr(at_hand, x) is not None for x in parts)
+    )
+
+    def formed() -> Run:
+        means = at_hand if is_at_hand else source.measure(run.view.point.theta, *parts)
+        # On the host a pass may bring a Σ that was not asked for.
+        own = {*parts, *["scatter"] * (means.scatter is not None)}
+        found = _with_matrices(source, run, means, np.True_, tuple(sorted(own)))
+        return found._replace(
+            passes=run.passes + np.float32((not is_at_hand) / task.stride(problem))
+        )
+
+    return when(wanted.any(), formed, run)
+
+
+def _conclude(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) -> Run:
+    """Halt, or get the next trial."""
+    halt = _halt(problem, task, run, said, near)
+    halt = choose(run.fresh.all() | (halt == STUCK), halt, np.int32(RUNNING))
+    propose = functools.partial(task.method.propose, run.memory, _shown(problem, run.view))
+    memory, trial = select(halt == RUNNING, propose, (run.memory, run.trial))
+    return run._replace(
+        memory=memory,
+        trial=xp.asarray(trial, task.start.dtype),
+        residual=near.residual,
+        turns=run.turns + 1,
+        history=recorded(run.history, run.passes, near.residual, run.turns, run.view.point.loss),
+        halt=halt,
+    )
+
+
+def _shown(problem: Problem, view: View) -> View:
+    """With the parts that a method may ask for, and that no loop can carry."""
+    linearised = functools.cache(lambda: problem.linearised(view.point.theta))
+    if problem.driver is Driver.TRACED:  # what a loop's body makes cannot be kept for another
+        linearised = linearised.__wrapped__  # type: ignore[assignment]
+    return view._replace(region=problem.region, times=lambda vector: linearised()(vector))
+
+
+def _how_near(problem: Problem, task: Task, run: Run) -> Nearness:
+    view = run.view
+    if problem.region:
+        problem, view = on_face(problem, view, factored=False)
+    return nearness(problem, view, run.n, task.start, task.tol, task.stride(problem))
+
+
+def _is_early(task: Task, run: Run, near: Nearness) -> Array:
+    """Whether a fresh Σ may well undo a narrow success, which one more quick step would widen."""
+    is_narrow = near.within_tol & (near.residual > near.limit / 4)
+    is_quick = (3 * near.residual < run.residual) & (not task.method.always_refreshes)
+    return is_narrow & is_quick & (run.view.steps < task.max_steps)
+
+
+def _halt(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) -> Array:
+    view, patience = run.view, task.method.patience
+    is_singular = ~view.jacobian.full_rank & (problem.region is None)
+    settled = (
+        near.within_tol
+        | (near.at_rounding & ((run.stalls >= patience) | is_singular))
+        | (near.near_rounding & ((run.stalls >= 5 * patience) | said.stuck))
+    )
+    # A fair subsample's root is about √stride standard errors away.
+    unfair = task.subsample is not None and near.residual > 10 * task.stride(problem) ** 0.5
+    reasons = {
+        NONFINITE: ~all_finite(view.point.value),
+        CERTAIN: near.certain,
+        SETTLED: settled,  # and `certify` takes a closer look
+        DIVERGED: said.diverged,
+        STUCK: said.stuck | unfair,
+        SPENT: (view.steps >= task.max_steps) | (run.turns / 50 > task.max_steps),
+    }
+    halt = np.int32(RUNNING)
+    for reason, holds in reversed(reasons.items()):
+        halt = choose(holds, np.int32(reason), halt)
+    return halt
+
+
+def _fades(problem: Problem, task: Task, run: Run) -> Array:
+    """Whether some equations have all but vanished, and far ahead vanish without crossing zero.
+
+    Such a run could otherwise creep on until it underflows, a thousand passes later. This only
+    saves time, so is not worth compiling.
+    """
+    (theta, value, _), matrices = run.view.point, (run.first_jacobian, run.view.jacobian.matrix)
+    first, now = (np.abs(A if problem.diagonal else np.diagonal(A)) for A in matrices)
+    way, eps = theta - task.start, epsilon(theta)
+    faded = (now < eps * first) & (np.abs(value) < eps**0.5 * first * np.abs(way))
+    ahead = theta + task.reach * np.where(faded, way, 0)
+    return faded.any() and np.all(problem.value(ahead)[faded] == 0)
+
+
+def _placeholders(problem: Problem, theta: Array) -> HeadStart:
+    """Ones in place of A and Σ, shaped after those of a single parameter."""
+    one = np.ones((1,) if problem.diagonal else (1, 1), theta.dtype)
+    jacobian, scatter = jax.tree.map(
+        lambda part: xp.ones_like(theta, part.dtype, shape=theta.shape * part.ndim),
+        (problem.factor_jacobian(one), problem.factor_scatter(one)),
+    )
+    return HeadStart(jacobian, scatter, np.float32(0))
