@@ -23,7 +23,7 @@ from jaxroot.inference.reference import Reference
 from jaxroot.inference.root import Root
 from jaxroot.inference.shares import Jacobians
 from jaxroot.inference.wide import leverage_one_in_contrasts
-from jaxroot.solving.roots import margin
+from jaxroot.solving.nearness import margin
 
 WITH_OWN_DF = "auto", "CR2", "CR3"
 

@@ -20,7 +20,7 @@ from jaxroot.inference.influence import Influence
 from jaxroot.inference.leverage import Leverage
 from jaxroot.inference.leverage_one import LeverageOne, is_suspect, joined, search
 from jaxroot.inference.shares import Jacobians
-from jaxroot.solving.roots import centred_residual, judge, margin
+from jaxroot.solving.nearness import centred_residual, judge, margin
 from jaxroot.solving.solution import SolveError
 
 _ROOT = 0.01  # the largest residual of a just-identified estimate
