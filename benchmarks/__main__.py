@@ -33,6 +33,7 @@ SUITE = [
     "crossover",
     "batch_sizes",
     "coverage",
+    "default_coverage",
     "few_clusters",
     "groups_coverage",
     "effects_coverage",

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.special
 import scipy.stats
 import statsmodels.api as sm
+from scipy.special import expit
 
 import jaxroot
 from jaxroot import Absorbed, Stream, Weighted, estimate, models, sandwich, solve
@@ -251,3 +251,39 @@ def test_sampling_weights_of_any_scale():
     fit, scaled = (estimate(LS, Weighted((X, y), sampling=w)) for w in (weights, 1e6 * weights))
     np.testing.assert_allclose(fit.stderr, sm.WLS(y, X, weights).fit(cov_type="HC2").bse)
     np.testing.assert_allclose(fit.df, scaled.df)
+
+
+@pytest.mark.parametrize("given", ["cbind", "trials", "weights", "stream"])
+def test_each_trial_is_a_row(given):
+    table = pd.DataFrame({"a": [0, 1] * 3, "b": [0, 0, 1, 1, 2, 2], "won": [12, 13, 6, 9, 0, 30]})
+    table = table.assign(n=30, lost=30 - table.won, share=table.won / 30)
+    options = {
+        "trials": {"formula": "won ~ a + b", "trials": "n"},
+        "weights": {"formula": "share ~ a + b", "weights": "n"},
+    }.get(given, {"formula": "cbind(won, lost) ~ a + b"})
+    data = Stream(lambda: [table[:4], table[4:]]) if given == "stream" else table
+    fit = estimate(models.glm("binomial"), data, **options)
+    X = np.column_stack([table.n / 30, table.a, table.b]).repeat(30, axis=0)
+    y, mean = np.ravel(np.arange(30) < table.won.to_numpy()[:, None]), expit(X @ fit.theta)
+    spread = np.sqrt(mean * (1 - mean))
+    agree(fit, textbook(X * spread[:, None], (y - mean) / spread), 1e-6)
+    assert fit.n == 6
+
+
+@pytest.mark.parametrize("clusters", [None, "state"])
+def test_a_saved_fit_keeps_its_degrees_of_freedom(clusters, tmp_path):
+    fit = estimate(LS, table := panel(), formula="y ~ d * x", clusters=clusters)
+    fit.save(tmp_path / "fit.npz")
+    loaded = jaxroot.load(tmp_path / "fit.npz")
+    assert loaded.wald("d + x = 1, d:x = 0") == fit.wald("d + x = 1, d:x = 0")
+    assert loaded.margins(data=table).summary() == fit.margins().summary()
+    pd.testing.assert_frame_equal(*(one.predict(table, level=0.9) for one in (loaded, fit)))
+
+
+def test_a_joint_test_says_which_distribution_it_used():
+    X, y = skewed()
+    expected = sm.OLS(y, X).fit(cov_type="HC1", use_t=True).f_test(np.eye(3)[1:])
+    test = estimate(LS, (X, y), correction="HC1").wald([1, 2])
+    assert (test.f_statistic, test.f_df) == pytest.approx((expected.fvalue, expected.df_denom))
+    assert repr(test).startswith(f"WaldTest(F={test.f_statistic}, df=(2, 57.0)")
+    assert repr(estimate(LS, (X, y), correction="HC0").wald([1, 2])).startswith("WaldTest(χ²=")

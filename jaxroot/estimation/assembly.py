@@ -1,16 +1,20 @@
 """From rows and the columns beside them to the data that `solve` takes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+import scipy
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.control import known
 from jaxroot.data.groups import Grouped
+from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
-from jaxroot.estimation.forms import form_of
+from jaxroot.estimation.forms import form_of, is_binomial
+from jaxroot.estimation.sample import Encoded, Sample
 from jaxroot.models.grouped.visits import keeps_order
 
 _COVARIANCE_ROLES = "clusters", "groups", "time"
@@ -75,6 +79,72 @@ class Assembly:
             ways = ways if isinstance(ways, tuple) else (ways,)
             ids["clusters"] = tuple(each(np.asarray(way)) for way in ways)
         return ids
+
+
+class Trials(NamedTuple):
+    """Binomial data with a row of successes and a row of failures for each of the user's `n`."""
+
+    data: PyTree
+    n: Array
+
+
+def by_trial(sample: Sample, data: PyTree) -> Trials | None:
+    """None unless the outcome is a share of trials. A few rows may hold very many."""
+    if not (is_binomial(sample.H) and hasattr(sample.H, "family")):
+        return None
+    if known((sample.H, getattr(sample, "data", None))) is None or sample.batches() is None:
+        return None
+
+    def batches() -> Iterable[Encoded]:
+        return sample.batches() or ()
+
+    if not (role := _role_of_trials(next(iter(batches())))):
+        return None
+    n = sum(_observations(rows, role) for rows in batches())
+    if isinstance(data, Stream):
+        return Trials(Stream(lambda: (_each_trial(rows, role) for rows in batches())), n)
+    rows = _each_trial(next(iter(batches())), role)
+    if isinstance(data, Absorbed):
+        rows = Absorbed(rows, {name: np.tile(ids, 2) for name, ids in data.ids.items()})
+    return Trials(rows, n)
+
+
+def _role_of_trials(rows: Encoded) -> str | None:
+    """As in R, a share's weights are its trials, if that makes all the counts whole."""
+    if rows.trials is not None:
+        return "trials"
+    y = np.ravel(rows.y)
+    for role in ("weights", "frequency") if np.any(y % 1) else ():
+        if (sizes := getattr(rows, role)) is not None:
+            counts = np.array([sizes, sizes * y], float)
+            if np.allclose(counts, counts.round(), 1e-6, 1e-6):
+                return role
+    return None
+
+
+def _observations(rows: Encoded, role: str) -> np.float64:
+    weights = (x for x in (rows.trials, rows.weights, rows.frequency) if x is not None)
+    present = np.all([weight > 0 for weight in weights], axis=0)
+    return np.sum(present * (1.0 if rows.frequency is None else rows.frequency), dtype=float)
+
+
+def _each_trial(rows: Encoded, role: str) -> Weighted:
+    """A row of one trial keeps its place, by which a message may name it."""
+    trials, rows, y = getattr(rows, role), rows._replace(**{role: None}), np.ravel(rows.y)
+    trials = trials if rows.frequency is None else trials * rows.frequency
+    first = (y > 0).astype(y.dtype)
+    shares = np.concatenate([np.where(y > 0, y, 1), np.where(y > 0, 1 - y, 0)])
+
+    def twice(part: Array) -> Array:
+        if scipy.sparse.issparse(part):
+            return scipy.sparse.vstack([part, part], format="csr")
+        return None if part is None else np.concatenate([np.asarray(part)] * 2)
+
+    parts = twice(rows.X), np.concatenate([first, 1 - first]), twice(rows.offset)
+    frequency = (twice(trials) * shares).astype(y.dtype)
+    return Weighted(
+        parts[: 2 + (rows.offset is not None)], sampling=twice(rows.weights), frequency=frequency
+    )
 
 
 def _in_order(time: Array) -> np.ndarray:

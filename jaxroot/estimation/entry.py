@@ -17,6 +17,7 @@ from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import as_model
 from jaxroot.estimation import constrained, diagnostics
 from jaxroot.estimation.arrays import without_unread
+from jaxroot.estimation.assembly import by_trial
 from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading, callers_scope
@@ -27,6 +28,11 @@ from jaxroot.inference.sandwich import check_options, sandwich
 from jaxroot.methods.base import Method
 from jaxroot.solving.solution import Solution
 from jaxroot.solving.solve import solve
+
+_BY_TRIAL = (
+    "Each trial counts as independent. If a row's trials may share noise, give `clusters=` an id "
+    "for each row."
+)
 
 
 def estimate(
@@ -126,8 +132,12 @@ def _fit(
         solution = replace(found, names=reading.names(found.names, theta0))
         predictor = reading.predictor(solution.theta, solution.names)
         chosen, notes = _parameters(reading, predictor, solution, covariance)
+        is_plain = covariance["correction"] == "auto" and not ids and covariance.get("lags") is None
         if reason := why_no_errors(H, solution):
             inference = constrained.without_errors(H, rows, solution, reason, chosen, mesh)
+        elif is_plain and (trials := by_trial(reading.sample, rows)):
+            inference = sandwich(H, trials.data, found, **covariance | chosen)
+            inference = replace(inference, n=trials.n, remarks=(*inference.remarks, _BY_TRIAL))
         else:
             inference = sandwich(H, rows, found, **ids, **covariance | chosen)
     names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None

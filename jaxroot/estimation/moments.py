@@ -51,7 +51,8 @@ def gmm(
         data: As for `estimate`.
         theta0: Where to start: any pytree. With a formula, by default zeros.
         weight: The first step's W. By default each moment is divided by its own root mean square,
-            so that the answer depends on neither their units nor `theta0`.
+            so that the answer depends on neither their units nor `theta0`. For least squares with
+            instruments, the moments are z·(y − x·θ), and the first step is two-stage least squares.
         steps: How many times to minimise, or "iterate" to go on until θ stops moving.
         center: Whether to take ḡ from the moments in forming their covariance S.
         clusters: As for `sandwich`: S is then clustered.

@@ -105,8 +105,7 @@ def wald(
     matrix, spread = correlations(cov)
     gap = (estimate - value) / spread
     statistic = xp.where(testable, gap @ xp.linalg.inv(matrix) @ gap, np.nan)
-    pvalue = reference.joint_pvalue(estimate - value, statistic)
-    found = statistic, pvalue, *reference.as_f(statistic, rank)
+    found = statistic, *reference.joint_test(estimate - value, statistic)
     statistic, *rest = jax.tree.map(lambda x: on_device(x, dtype), found)
     return WaldTest.tree_unflatten(None, (statistic, rank, *rest))
 

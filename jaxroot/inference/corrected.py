@@ -60,7 +60,7 @@ def corrected(
     sign = root.jacobian.sign
     complete = _with_squares if possibly(~is_score) else _with_information
     leverage = leverage._replace(rows=leverage.rows.then(complete, is_score, sign))
-    screened = effort.floor and leverage.screened(way, effort.floor)
+    screened = effort.floor and leverage.screened(way, effort.floor, root.means.n)
     readout = leverage.widened(readout)
     most = min(effort.units, max(4 * effort.room // readout.size, 1))
     tally, lone = Tally(readout, power, most), LeverageOne()

@@ -121,12 +121,12 @@ class Leverage(NamedTuple):
         found = self.rows.of_clusters(way, chosen) if way else self.rows.of_rows(chosen)
         return (self._in_theta(*one) for one in found)
 
-    def screened(self, way: Grouping | None, floor: float) -> Screened | None:
+    def screened(self, way: Grouping | None, floor: float, n: Array = None) -> Screened | None:
         """The units whose M may be more than `floor` from their share of I, the largest first.
 
-        None if it is as quick to look at them all.
+        None if it is as quick to look at them all. `n` stands in for the rows of a stream.
         """
-        rows, size, rank = self.rows.source.rows, len(self.bread), self.rows.rank
+        rows, size, rank = self.rows.source.rows or n, len(self.bread), self.rows.rank
         each = rank * size * (_READ + 6 * size)
         if way:
             members = len(way.codes) / way.size

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,12 @@ import scipy
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64, known
+
+
+class JointTest(NamedTuple):
+    pvalue: Array
+    f_statistic: Array = None  # these two, if the p value is from an F distribution
+    f_df: Array = None
 
 
 class Reference(ABC):
@@ -34,10 +41,6 @@ class Reference(ABC):
         """Degrees of freedom that are safe for each of many linear combinations."""
         return self.least_df()
 
-    def as_f(self, statistic: Array, rank: int) -> tuple[Array, Array]:
-        """A Wald statistic on the scale of F, and its second degrees of freedom; or two Nones."""
-        return None, None
-
     @abstractmethod
     def of(self, matrix: Array) -> "Reference":
         """The distribution for these linear combinations of the estimates."""
@@ -51,7 +54,7 @@ class Reference(ABC):
         """How far each interval goes below and above its estimate."""
 
     @abstractmethod
-    def joint_pvalue(self, gap: Array, statistic: Array) -> Array:
+    def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         """For the Wald `statistic` of a hypothesis that is `gap` below the estimates."""
 
 
@@ -77,10 +80,6 @@ class Student(Reference):
             return self.df
         return xp.min(xp.where(matrix != 0, self.df, xp.nanmax(self.df)), axis=1)
 
-    def as_f(self, statistic: Array, rank: int) -> tuple[Array, Array]:
-        df = self.df.min() if self._differs else self.df
-        return (None, None) if df is None else (statistic / rank, df)
-
     def pvalues(self, estimate: Array, stderr: Array) -> Array:
         return upper_tail((estimate / stderr) ** 2, 1, self._each)
 
@@ -88,8 +87,10 @@ class Student(Reference):
         half = critical_value(level, self._each) * stderr
         return half, half
 
-    def joint_pvalue(self, gap: Array, statistic: Array) -> Array:
-        return upper_tail(statistic, len(gap), self.as_f(statistic, len(gap))[1])
+    def joint_test(self, gap: Array, statistic: Array) -> JointTest:
+        df = self.df.min() if self._differs else self.df
+        pvalue = upper_tail(statistic, len(gap), df)
+        return JointTest(pvalue) if df is None else JointTest(pvalue, statistic / len(gap), df)
 
     @property
     def _differs(self) -> bool:

@@ -16,8 +16,9 @@ from jaxroot.equations.setup import Setup
 from jaxroot.inference import contrasts as combinations
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
 from jaxroot.inference.clusters import read_clusters
-from jaxroot.inference.covariance import covariance
+from jaxroot.inference.covariance import Covariance, covariance
 from jaxroot.inference.dependence import Dependence
+from jaxroot.inference.instruments import Strength, strengths, with_score_tests
 from jaxroot.inference.lags import check_lags, read_lags
 from jaxroot.inference.likelihood import checked_likelihood
 from jaxroot.inference.naming import picking, positions
@@ -93,7 +94,10 @@ def sandwich(
 
     root = examine_wide(setup, chosen) if setup.problem.diagonal else examine(setup)
     timing = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
-    found = covariance(setup, root, dependence._replace(lags=timing), correction, chosen)
+    dependence = dependence._replace(lags=timing)
+    found, instruments = covariance(setup, root, dependence, correction, chosen), []
+    if correction == "auto" and hasattr(setup.model, "columns") and known(found.matrix) is not None:
+        found, instruments = _with_instruments(setup, root, dependence, found, chosen)
 
     counts = dependence.counts(found.sums)
     cov, lone, ok, factored = found.matrix, found.leverage_one, root.ok & solved, None
@@ -120,7 +124,8 @@ def sandwich(
         remarks=setup.nuisance.remarks
         + _remarks(root)
         + (timing.remarks if timing else ())
-        + lone.remarks(names),
+        + lone.remarks(names)
+        + tuple(one.remark(setup.names) for one in instruments),
         names=names,
         correction=_described(found.correction, cluster_adjust, repair and len(counts) > 1),
         lags=timing.count if timing else None,
@@ -143,6 +148,16 @@ def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any
         )
     if cluster_adjust and clusters is None:
         raise ValueError("`cluster_adjust` needs `clusters`.")
+
+
+def _with_instruments(
+    setup: Setup, root: Root, dependence: Dependence, found: Covariance, chosen: Array
+) -> tuple[Covariance, list[Strength]]:
+    cov = transformed(root.readout(), found.matrix, epsilon(root.theta))
+    each = strengths(setup, root, dependence, np.sqrt(np.abs(cov.diagonal())))
+    readout = np.eye(len(cov)) if chosen is None else chosen
+    reference = with_score_tests(found.reference, found.df, each, readout)
+    return found._replace(reference=reference), each
 
 
 def _chosen(

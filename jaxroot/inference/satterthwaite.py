@@ -21,7 +21,7 @@ from jaxroot.core.control import in_float64, insist
 from jaxroot.core.floats import or_one
 from jaxroot.inference.algebra import correlations, times
 from jaxroot.inference.leverage import Units
-from jaxroot.inference.reference import Reference, Student, upper_tail
+from jaxroot.inference.reference import JointTest, Reference, Student
 
 
 class Terms(NamedTuple):
@@ -90,17 +90,14 @@ class Satterthwaite(Reference):
     def reach(self, level: float, stderr: Array) -> tuple[Array, Array]:
         return Student(self.df).reach(level, stderr)
 
-    def as_f(self, statistic: Array, rank: int) -> tuple[Array, Array]:
+    def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         if self.terms is None:
-            return Student(self.df).as_f(statistic, rank)
-        eta = in_float64(self.terms).joint_df()
-        return statistic * (eta - rank + 1) / (eta * rank), eta - rank + 1
-
-    def joint_pvalue(self, gap: Array, statistic: Array) -> Array:
-        f, df = self.as_f(statistic, rank := len(gap))
+            return Student(self.df).joint_test(gap, statistic)
+        rank, eta = len(gap), in_float64(self.terms).joint_df()
+        df = eta - rank + 1
         message = f"There are too few clusters to test {rank} restrictions at once."
         insist(~((df <= 0) & xp.isfinite(statistic)), lambda: ValueError(message))
-        return upper_tail(f * rank, rank, df)
+        return Student(df).joint_test(gap, statistic * df / eta)
 
 
 class Tally:

@@ -17,7 +17,7 @@ from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.leverage import Leverage
-from jaxroot.inference.reference import Reference
+from jaxroot.inference.reference import JointTest, Reference
 from jaxroot.inference.root import Root
 
 WEIGHTS = {
@@ -74,9 +74,9 @@ class Wild(Reference):
             found[:, i] *= [curve.last_accepted(sign * stderr[i], level) for sign in (1, -1)]
         return found[0], found[1]
 
-    def joint_pvalue(self, gap: Array, statistic: Array) -> Array:
+    def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         if not np.isfinite(statistic):
-            return np.nan
+            return JointTest(np.nan)
         self = in_float64(self)
         size = np.sqrt(np.diagonal(self.readout @ self.metric @ self.readout.T))
         readout, found = self.readout / size[:, None], []
@@ -85,7 +85,7 @@ class Wild(Reference):
             errors, left = self._draw(weights, scores, readout)
             inverses = np.linalg.pinv(left.mT @ left, hermitian=True)
             found.append(np.einsum("bi,bij,bj->b", errors, inverses, errors))
-        return _rank(np.concatenate(found))
+        return JointTest(_rank(np.concatenate(found)))
 
     def _pull(self, readout: Array) -> Array:
         """M_g·b for each cluster."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, DType, PyTree
@@ -28,7 +29,7 @@ class TwoStage(Selectable):
         if self.first is None:
             raise TypeError("The first stage needs all the rows, so pass this model to `solve`.")
         error = self._error(row, theta)
-        return self.first.of(self._padded(row[2], error.dtype)) * error, None
+        return self.first.of(self.instruments(row, error.dtype)) * error, None
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) != 3:
@@ -63,6 +64,19 @@ class TwoStage(Selectable):
     def predict(self, theta: PyTree, X: Array) -> Array:
         """The structural prediction x·θ for each row of X."""
         return self.linear.predict(theta, X)
+
+    def moments(self, row: PyTree, theta: Array) -> Array:
+        """z·(y − x·θ), for `gmm` to weight."""
+        error = self._error(row, theta)
+        return self.instruments(row, error.dtype) * error
+
+    def instruments(self, row: PyTree, dtype: DType) -> Array:
+        return self._padded(row[2], dtype)
+
+    def columns(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        """[X y Z] for some rows on the host, with any intercept."""
+        (X, y, Z), ones = rows, np.ones((len(rows[0]), int(self.linear.intercept)))
+        return np.column_stack([ones, X, y, ones, Z])
 
     def likelihood(self) -> Likelihood:
         return Likelihood(dispersion=Partial(TwoStage.dispersion, self))

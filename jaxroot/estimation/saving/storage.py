@@ -19,6 +19,9 @@ from jaxroot.estimation.means import MEANS
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.saving.packing import packed, unpacked
 from jaxroot.inference.algebra import Factored
+from jaxroot.inference.instruments import ScoreTest, WeakInstruments
+from jaxroot.inference.reference import Reference
+from jaxroot.inference.satterthwaite import Satterthwaite, Terms
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
 
@@ -38,7 +41,7 @@ _FITTED = "columns", "has_offset", "notes", "is_whole"
 
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
     """`members` are the fields of an `Estimate`."""
-    fitted, solution, law = members["_fitted"], members["solution"], members.get("_own_reference")
+    fitted, solution = members["_fitted"], members["solution"]
     effects, baseline = fitted.effects(), fitted.baseline()
     document = {name: members[name] for name in _INFERENCE + _GMM if name in members}
     document |= {name: getattr(fitted, name) for name in _FITTED}
@@ -50,7 +53,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         **dict(zip(Likelihood._fields, fitted.likelihood() or (None, 0, None), strict=True)),
         "effects": effects and _describe_effects(effects),
         "baseline": baseline and jax.tree.map(_plain_labels, baseline._asdict()),
-        "satterthwaite": law and law.terms and tuple(law.terms),
+        **_describe_reference(members["_own_reference"]),
         "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
         "predictor": _describe_predictor(fitted.predictor),
         "solution": solution and _describe_solution(solution),
@@ -88,6 +91,27 @@ def _plain_labels(labels: np.ndarray) -> np.ndarray:
     return plain
 
 
+def _describe_reference(reference: PyTree) -> dict[str, PyTree]:
+    tests = None
+    if isinstance(reference, WeakInstruments):
+        tests, reference = (reference.loadings, *map(tuple, reference.tests)), reference.others
+    return {
+        "satterthwaite": reference and reference.terms and tuple(reference.terms),
+        "df_bound": reference and (reference.W, reference.B),
+        "score_tests": tests,
+    }
+
+
+def _reference(document: Mapping[str, PyTree]) -> Reference | None:
+    df, terms, bound = document["df"], document["satterthwaite"], document.get("df_bound")
+    W, B = bound or (None, None)
+    found = Satterthwaite(df, W, B, terms and Terms(*terms)) if terms or bound else None
+    if not document.get("score_tests"):
+        return found
+    loadings, *tests = document["score_tests"]
+    return WeakInstruments(found, df, tuple(ScoreTest(*test) for test in tests), loadings)
+
+
 def _describe_effects(effects: Effects) -> dict[str, PyTree]:
     levels = {name: _plain_labels(labels) for name, labels in effects.levels.items()}
     return {"levels": levels, "values": effects.values, "free": effects.free}
@@ -119,12 +143,7 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
         members["_factored"] = basis, inner = Factored(*document["factored"])
         if basis.shape != (size, len(inner)) or inner.shape != (len(inner),) * 2:
             raise ValueError("its covariance and the factors of that differ in size")
-    if document["satterthwaite"]:
-        from jaxroot.inference.satterthwaite import Satterthwaite, Terms
-
-        members["_own_reference"] = Satterthwaite(
-            document["df"], terms=Terms(*document["satterthwaite"])
-        )
+    members["_own_reference"] = _reference(document)
     predictor, formula = Predictor(**document["predictor"]), document["formula"]
     if predictor.curve is not None or predictor.link not in (None, *MEANS):
         raise ValueError("its predictor is unknown")

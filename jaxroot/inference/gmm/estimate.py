@@ -26,8 +26,8 @@ from jaxroot.data.groups import is_grouped
 from jaxroot.equations.base import Model
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.nuisance import Reducible
-from jaxroot.equations.setup import Setup, set_up, trace_on_rows
-from jaxroot.inference.algebra import transformed
+from jaxroot.equations.setup import Setup, cross_moments, set_up, trace_on_rows
+from jaxroot.inference.algebra import correlations, transformed
 from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.gmm import checks
@@ -94,7 +94,7 @@ def gmm(
         check_count(max_steps, "max_steps")
     setup, objective = _set_up(moments, data, theta0, mesh, (weight, clusters))
     size, dtype = objective.equation.function.graph.outputs[0].size, setup.layout.dtype
-    first = None if weight is None else given_weight(weight, size)
+    first = _two_stage(setup) if weight is None else given_weight(weight, size)
     groupings = read_clusters(clusters, setup, data, mesh)
     objective = replace(objective, mass=total_weight(objective.source))
     # Differentiating the iterations would not give the derivative of their limit.
@@ -166,6 +166,20 @@ def gmm(
     )
 
 
+def _two_stage(setup: Setup) -> Array:
+    """For a model with instruments, the root of the W that gives two-stage least squares."""
+    if not (instruments := getattr(setup.model, "instruments", None)):
+        return None
+
+    def both(row: PyTree) -> tuple[Array, Array]:
+        return (instruments(row, setup.layout.dtype),) * 2
+
+    squares = in_float64(cross_moments(lambda _: setup.problem.source, setup.data.schema, both))
+    matrix, spread = correlations(squares)
+    inverse = xp.linalg.pinv(matrix, 20 * epsilon(setup.theta), hermitian=True)
+    return given_weight(inverse / spread / spread[:, None], len(matrix))
+
+
 def _check_options(data: PyTree, steps: Any, covariance: Any) -> None:
     if data is None:
         raise ValueError("`gmm` needs data.")
@@ -212,7 +226,9 @@ def _set_up(
         refuse_wide(size, layout.dtype, "`gmm`", "Use fewer moments.")
         return layout.flatten(leaves), jnp.zeros((), layout.dtype)
 
-    function = trace_on_rows(setup.model if is_model else moments, schema, layout, call, thaw=True)
+    if hasattr(moments := setup.model if is_model else moments, "instruments"):
+        moments = jax.tree_util.Partial(type(moments).moments, moments)
+    function = trace_on_rows(moments, schema, layout, call, thaw=True)
     source = setup.given(function, settings).problem.source
     objective = Objective(Equation(function, schema.sparse), source)
     return replace(setup, problem=objective), objective
