@@ -1,13 +1,16 @@
 """How often `estimate`'s default 95% interval covers, on small, unbalanced and clustered designs.
 
 Each design draws a data set, and gives the arguments of `estimate`. The parameter that is followed
-is the coefficient of X's first column, whose true value is 0.
+is the coefficient of X's first column, whose true value is 0. Only the rows differ between
+draws, so most designs run under `jit`.
 """
 
-import warnings
+import functools
 from collections.abc import Callable
 
+import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from scipy.special import expit, ndtr
 
 import jaxroot
@@ -46,7 +49,7 @@ def many_columns(rng):
 
 def weighted(rng):
     X = rng.normal(size=(80, 2))
-    return LS, (X, rng.normal(size=80)), {"weights": rng.lognormal(size=80)}
+    return LS, (X, rng.normal(size=80)), {"weights": np.random.default_rng(0).lognormal(size=80)}
 
 
 def small(rng, model, outcome, n=50):
@@ -81,27 +84,24 @@ def grouped(rng, family, correlation, groups):
     ids = np.repeat(np.arange(groups), 4 + np.arange(groups) % 5 * 2)
     X, noise = design(rng, ids % 2), shared(rng, ids)
     model = models.gee(family, correlation=correlation, intercept=True)
-    return model, Grouped((X, noise if family == "gaussian" else 1.0 * (noise > 0)), ids), {}
+    return model, (X, noise if family == "gaussian" else 1.0 * (noise > 0)), {"grouped": ids}
 
 
 def matched(rng):
     ids, cases = np.divmod(np.arange(120), 3)
     X = design(rng, rng.lognormal(size=120))
-    return models.conditional_logistic(), Grouped((X, 1.0 * (cases == 0)), ids), {}
+    return models.conditional_logistic(), (X, 1.0 * (cases == 0)), {"grouped": ids}
 
 
 def two_rows_a_level(rng):
     X = design(rng, rng.normal(size=60))
-    return WITHIN, Absorbed((X, rng.normal(size=60)), np.arange(60) // 2), {}
+    return WITHIN, (X, rng.normal(size=60)), {"absorbed": np.arange(60) // 2}
 
 
 def crossed(rng):
-    effects = np.arange(150) // 3, rng.integers(30, size=150)
-    return (
-        WITHIN,
-        Absorbed((design(rng, rng.lognormal(size=150)), rng.normal(size=150)), effects),
-        {},
-    )
+    effects = np.arange(150) // 3, np.random.default_rng(0).integers(30, size=150)
+    X = design(rng, rng.lognormal(size=150))
+    return WITHIN, (X, rng.normal(size=150)), {"absorbed": effects}
 
 
 def states(rng, model=WITHIN, count=50, treated=4):
@@ -109,7 +109,7 @@ def states(rng, model=WITHIN, count=50, treated=4):
     X = design(rng, (state < treated) & (year >= 4))
     walk = rng.normal(size=(count, 8)).cumsum(axis=1).ravel()
     y = walk if model is WITHIN else rng.poisson(6 * expit(walk / 2))
-    return model, Absorbed((X, y), (state, year)), {"clusters": state}
+    return model, (X, y), {"absorbed": (state, year), "clusters": state}
 
 
 def two_way(rng):
@@ -179,24 +179,26 @@ DESIGNS = {
 }
 
 
-def covers(fit: jaxroot.Inference) -> bool:
-    row = fit[next(name for name in fit.names if name.endswith("x[0]"))]
-    return row.lower < 0 < row.upper
+def interval(model, rows, absorbed=None, grouped=None, **options) -> list:
+    data = rows if grouped is None else Grouped(rows, grouped)
+    fit = jaxroot.estimate(model, data if absorbed is None else Absorbed(data, absorbed), **options)
+    place = next(i for i, name in enumerate(fit.names) if name.endswith("x[0]"))
+    return [ravel_pytree(end)[0][place] for end in fit.interval()]
 
 
 def measure(name: str, replications: int) -> dict:
     """A fit that has no root gives no interval. Coverage is among the others."""
-    rng, found = np.random.default_rng(0), []
-    for _ in range(replications):
-        model, data, options = DESIGNS[name](rng)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                found.append(covers(jaxroot.estimate(model, data, **options)))
-        except jaxroot.SolveError:
-            continue
-    row = {"design": name, "replications": replications, "with no root": replications - len(found)}
-    return row | {"coverage %": float(100 * np.mean(found))}
+    draws = map(DESIGNS[name], [np.random.default_rng(0)] * (replications + 1))
+    model, _, options = next(draws)
+    fit = functools.partial(interval, model, **options)
+    # The score test and the reading of weights as trials look at the data, so are not traced.
+    if "instrument" not in name and "table" not in name:
+        fit = jax.jit(fit)
+    lower, upper = np.transpose([fit(rows) for _, rows, _ in draws])
+    given = ~np.isnan(lower)
+    row = {"design": name, "replications": replications, "with no interval": int(np.sum(~given))}
+    return row | {"coverage %": float(100 * np.mean((lower[given] < 0) & (upper[given] > 0)))}
 
 
 def run(quick: bool) -> list[dict]:
-    return [measure(name, 10 if quick else 1000) for name in [*DESIGNS][: 2 if quick else None]]
+    return [measure(name, 10 if quick else 2000) for name in [*DESIGNS][: 1 if quick else None]]
