@@ -188,12 +188,13 @@ def interval(model, rows, absorbed=None, grouped=None, **options) -> list:
 
 def measure(name: str, replications: int) -> dict:
     """A fit that has no root gives no interval. Coverage is among the others."""
+    # The score test and the reading of weights as trials look at the data, so are not traced.
+    is_traced = "instrument" not in name and "table" not in name
+    replications = replications if is_traced else replications // 4
     draws = map(DESIGNS[name], [np.random.default_rng(0)] * (replications + 1))
     model, _, options = next(draws)
     fit = functools.partial(interval, model, **options)
-    # The score test and the reading of weights as trials look at the data, so are not traced.
-    if "instrument" not in name and "table" not in name:
-        fit = jax.jit(fit)
+    fit = jax.jit(fit) if is_traced else fit
     lower, upper = np.transpose([fit(rows) for _, rows, _ in draws])
     given = ~np.isnan(lower)
     row = {"design": name, "replications": replications, "with no interval": int(np.sum(~given))}

@@ -152,8 +152,6 @@ def test_refusals():
 
     with pytest.raises(ValueError, match="needs `clusters`"):
         errors()
-    with pytest.raises(ValueError, match="one way"):
-        errors(clusters=(IDS, np.arange(200) % 9))
     with pytest.raises(ValueError, match="needs `clusters`"):
         bootstrap(linear_H, (X, Y), THETA, wild="webb")
     with pytest.raises(ValueError, match="no `band`"):

@@ -75,7 +75,7 @@ def corrected(
     rest, working = _Rest(), 0 * leverage.bread
     if screened:
         if sums:
-            rest = _of_clusters(leverage, screened, sums)
+            rest = _of_clusters(leverage, screened, sums, power)
         else:
             rest = _of_rows(root, leverage, screened, plain, xp.trace(tally.M + working))
         working = (np.eye(size) - tally.M) @ leverage.bread * sign * screened.sampling
@@ -99,7 +99,7 @@ def _of_rows(
     return _Rest(squares * n / df, df)
 
 
-def _of_clusters(leverage: Leverage, screened: Screened, sums: ClusterSums) -> _Rest:
+def _of_clusters(leverage: Leverage, screened: Screened, sums: ClusterSums, power: float) -> _Rest:
     """Each has M = s·I, where s is its share of the weight."""
     is_light = put(xp.ones_like(screened.weight), screened.chosen, 0)
     share = is_light * screened.weight / leverage.mass
@@ -107,7 +107,7 @@ def _of_clusters(leverage: Leverage, screened: Screened, sums: ClusterSums) -> _
     odds = share**2 / (1 - share)
     variance = xp.sum(share**2 - odds**2) + xp.sum(odds) ** 2
     df = xp.maximum(xp.sum(share) ** 2 / or_one(variance), 1)
-    return _Rest(sums.sums.T * (is_light / or_one(left)) @ sums.sums, df=df)
+    return _Rest(sums.sums.T * (is_light / or_one(left) ** (2 * power)) @ sums.sums, df=df)
 
 
 def _is_score(root: Root, leverage: Leverage) -> Array:

@@ -60,7 +60,9 @@ def covariance(
         return Covariance(model_based(setup, root, likelihood) * _unless_nan(df), correction, df)
 
     df = None if correction == "HC0" else _checked_spare(root, spare, correction)
-    has_leverage = not (root.problem.diagonal or root.jumps or dependence.lags)
+    # A quantile's Ω is a density, which is too noisy in one row to be a leverage.
+    is_quantile = root.jumps and root.problem.equation.has_loss
+    has_leverage = not (root.problem.diagonal or dependence.lags or is_quantile)
     if correction in POWERS or (correction == "auto" and has_leverage):
         found = _with_leverage(setup, root, dependence, correction, chosen)
     else:
@@ -140,8 +142,11 @@ def _plain(
 def _with_leverage(
     setup: Setup, root: Root, dependence: Dependence, correction: str, chosen: Array
 ) -> Covariance:
-    source, power = root.problem.source, POWERS.get(correction, 0.5)
-    sums = []
+    effort = ECONOMICAL if correction == "auto" else EXHAUSTIVE
+    if correction == "auto" and dependence.groupings:
+        # Several ways need the jackknife, since their intersection's term is taken away.
+        correction = "CR3" if dependence.groupings[1:] else "CR2"
+    source, power, sums = root.problem.source, POWERS.get(correction, 0.5), []
     if dependence.groupings or dependence.lags:
         sums = dependence.sums(source, Influence.at(root), apart=True)
     if dependence.lags:
@@ -150,7 +155,6 @@ def _with_leverage(
         lone = _leverage_one(setup, root, dependence, sums, chosen, power)
         return Covariance(matrix, correction, None, lone, sums)
 
-    effort = ECONOMICAL if correction == "auto" else EXHAUSTIVE
     effort = effort if correction in WITH_OWN_DF else effort._replace(units=1)
     readout, terms = root.readout(chosen), []
     for way, own in zip(dependence.groupings, sums, strict=True) if sums else [(None, None)]:
@@ -167,7 +171,7 @@ def _with_leverage(
     if not sums and terms[0].is_average:
         return Covariance(matrix, "HC1", None, lone)
     df = xp.min(xp.stack([term.reference.df for term in singles]), axis=0)
-    name = correction if correction != "auto" else "CR2" if sums else "HC2"
+    name = "HC2" if correction == "auto" else correction
     return Covariance(matrix, name, df, lone, sums, None if terms[1:] else terms[0].reference)
 
 

@@ -87,10 +87,6 @@ def sandwich(
         checked_likelihood(setup)
     adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
     dependence = Dependence(groupings, adjust=adjust)
-    if correction in ("CR2", "CR3") and len(groupings) > 1:
-        raise ValueError(
-            f'correction="{correction}" takes one way of clustering. "auto" takes any.'
-        )
 
     root = examine_wide(setup, chosen) if setup.problem.diagonal else examine(setup)
     timing = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
