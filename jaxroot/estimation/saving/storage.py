@@ -20,7 +20,7 @@ from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.saving.packing import packed, unpacked
 from jaxroot.inference.algebra import Factored
 from jaxroot.models.survival import BaselineHazard
-from jaxroot.solving.solution import Resting, Solution
+from jaxroot.solving.solution import Solution
 
 _FORMAT = archive.Format(
     name="jaxroot.Estimate",
@@ -105,7 +105,7 @@ def _describe_solution(solution: Solution) -> dict[str, PyTree]:
         "names": tuple(solution.names),
         "status": int(solution.status),
         "method": solution.method,
-        "resting": tuple(solution._resting),
+        "resting": (tuple(solution._places_at_bounds), solution._is_penalised),
     }
 
 
@@ -150,5 +150,6 @@ def _solution(saved: Mapping[str, PyTree]) -> Solution:
         _intervals=None,
         _choice=np.int32(-1),
         _method=saved["method"],
-        _resting=Resting(*saved.get("resting", ())),
+        _is_penalised=saved.get("resting", ((), False))[1],
+        _at_bound=np.isin(np.arange(len(saved["names"])), saved.get("resting", ((),))[0]),
     )
