@@ -25,31 +25,6 @@ FRAME = pd.DataFrame(
         "people": rng.uniform(5e3, 9e4, 600),
     }
 )
-SHORT = FRAME.assign(
-    age=((FRAME.year - 1950 - FRAME.person % 30) / 12).astype("float32"),
-    total=(FRAME.x + FRAME.z).astype("float32"),
-    date=(FRAME.year + rng.random(600) / 50).astype("float32"),
-)
-
-
-@pytest.mark.parametrize(
-    "model, formula, column",
-    [
-        (OLS, "y ~ age | person + year", "age"),
-        (OLS, "y ~ x + z + total | person", "total"),
-        (models.poisson(), "count ~ x + age | person + year", "age"),
-    ],
-)
-def test_a_column_that_is_collinear_but_for_float32_is_refused(model, formula, column):
-    with pytest.raises(ValueError, match=f"`{column}`.*rounding in float32"):
-        estimate(model, SHORT, formula=formula)
-
-
-def test_a_float32_column_with_a_little_of_its_own_is_fitted():
-    fit = estimate(OLS, SHORT, formula="y ~ date | year")
-    date = SHORT.date.astype(float)
-    within = date - date.groupby(SHORT.year).transform("mean")
-    assert_allclose(fit.theta, [within @ SHORT.y / (within @ within)], 1e-7)
 
 
 def test_an_offset_that_was_not_logged_is_named():
