@@ -16,7 +16,7 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import jaxroot
 from jaxroot import models, sandwich, solve
-from jaxroot.models.likelihoods.gamma import log_beta
+from jaxroot.models.parametric import log_beta
 
 RNG, N = np.random.default_rng(0), 400
 X = RNG.normal(size=(N, 2))

@@ -184,3 +184,9 @@ def test_stored_fits_open_in_float64():
     found = fit.predict(frame, level=0.95)
     assert_allclose(found[["estimate", "stderr"]].T, [theirs.predicted_mean, theirs.se_mean], 1e-5)
     assert fit.aic is None and fit.loglik < 0
+
+
+def test_a_penalty_for_each_column_keeps_its_digits():
+    each, one = (models.least_squares(l2) for l2 in ([0.1, 0.1], 0.1))
+    thetas = (estimate(model, FRAME, formula="y ~ year + age").theta for model in (each, one))
+    assert_allclose(*thetas, 1e-11)

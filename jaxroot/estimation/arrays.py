@@ -29,10 +29,6 @@ from jaxroot.equations.model import as_model
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, ways_of
-from jaxroot.models.classifiers import Logistic
-from jaxroot.models.instruments import TwoStage
-from jaxroot.models.likelihoods.ordinal import classes_in
-from jaxroot.models.nonlinear import NonlinearLeastSquares
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +46,7 @@ class ArraySample:
         form = form_of(self.H)
         if form.keyed:
             return iter([self._keyed(form.keyed)]) if self.in_memory else None
-        is_regression = form.link or isinstance(self.H, NonlinearLeastSquares)
+        is_regression = form.link or form.has_curve
         readable = self.in_memory or isinstance(self.data, Stream)
         return self._batches() if is_regression and readable and not self.is_absorbed else None
 
@@ -89,9 +85,9 @@ class ArraySample:
             table = read_table(batch, lambda rows: self.H.prepare(rows, self.in_memory), warn=False)
             table = table.on_host()
             X, y, *rest = table.schema.tree.unflatten(table.leaves)
-            offset = rest[0] if rest and not isinstance(self.H, TwoStage) else None
+            offset = rest[0] if rest and not form_of(self.H).has_instruments else None
             if len(table):
-                y = y == 1 if isinstance(self.H, Logistic) else y
+                y = y == 1 if form_of(self.H).is_binary else y
                 yield Encoded(X, y, offset, table.sampling, table.count)
 
 
@@ -132,8 +128,8 @@ def read_arrays(
         if "observed" in form_of(H).takes:
             data = _with_censored_filled(data, roles.get("observed"))
         data, roles = _complete_rows(data, roles, losses)
-        if form_of(H).outcome == "ranks" and not H.classes and isinstance(data, tuple | list):
-            H = replace(H, classes=classes_in(np.ravel(data[1]), True))  # to label predictions
+        if form_of(H).outcome == "ranks" and isinstance(data, tuple | list):
+            H = H.with_classes(np.ravel(data[1]))  # to label predictions
     data, ids = assembly.data(H, data, roles, effects), assembly.for_covariance(roles)
     return ArraySample(H, data, ids, losses, in_memory)
 

@@ -11,7 +11,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.groups import Grouped
 from jaxroot.data.weighted import Weighted
 from jaxroot.estimation.forms import form_of
-from jaxroot.models.grouped.visits import keeps_order
+from jaxroot.models.grouped import keeps_order
 
 _COVARIANCE_ROLES = "clusters", "groups", "time"
 _ONLY_FOR = {

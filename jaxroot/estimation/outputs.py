@@ -1,5 +1,6 @@
 """What a result gives for each row: predictions, residuals and survival curves."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -8,12 +9,11 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.groups import factorised
-from jaxroot.estimation.fitted import Fitted, Span
-from jaxroot.estimation.means import Function, Mean
+from jaxroot.estimation.fitted import Fitted, Segment
 from jaxroot.estimation.prediction import Predictor, intervals, means
 from jaxroot.estimation.sample import Encoded
 from jaxroot.inference.algebra import Factored
-from jaxroot.models.likelihoods.censored import NOISES
+from jaxroot.models.forms import Function, Mean
 
 _OUT_OF_RANGE = (
     "Some predictions are 0 or infinite, since they are relative to a row of zeros, which is far "
@@ -36,9 +36,10 @@ def predictions(
     fitted: Fitted, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
 ) -> np.ndarray:
     predictor, mean = fitted.predictor, fitted.predictor.mean(kind)
-    spans = fitted.spans("predict", new, offset)
-    values, _ = _gather(predictor, spans, lambda rows: _means(predictor, theta, mean, rows), mean)
-    if predictor.link == "relative" and kind == "mean" and np.isin(values, (0, np.inf)).any():
+    segments = fitted.segments("predict", new, offset)
+    compute = functools.partial(_means, predictor, theta, mean)
+    values, _ = _gather(predictor, segments, compute, mean)
+    if predictor.is_relative and kind == "mean" and np.isin(values, (0, np.inf)).any():
         warnings.warn(_OUT_OF_RANGE, stacklevel=3)
     return values if predictor.outputs(values.shape[1]) else values[:, 0]
 
@@ -60,7 +61,7 @@ def with_intervals(
         spread = predictor.covariances(design, bands.cov, bands.factored)
         return intervals(mean, eta, spread, bands.critical)
 
-    values, labels = _gather(predictor, fitted.spans("predict", new, offset), compute, mean, 4)
+    values, labels = _gather(predictor, fitted.segments("predict", new, offset), compute, mean, 4)
     index = labels[0].append(labels[1:]) if labels else None
     columns = list(_WITH_LIMITS)
     if classes := predictor.outputs(values.shape[1]):
@@ -74,7 +75,7 @@ def residuals(
     fitted: Fitted, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
 ) -> np.ndarray:
     predictor = fitted.predictor
-    if predictor.link == "relative" or predictor.link in NOISES:
+    if predictor.errors:
         sample = fitted.sample if new is None and offset is None and kind == "mean" else None
         if not (sample and hasattr(sample.H, "residuals")):
             raise ValueError(
@@ -92,7 +93,8 @@ def residuals(
             raise ValueError("The outcome and its mean differ in shape, so have no residuals.")
         return y - expected
 
-    values, _ = _gather(predictor, fitted.spans("residuals", new, offset, "outcome"), compute, mean)
+    segments = fitted.segments("residuals", new, offset, "outcome")
+    values, _ = _gather(predictor, segments, compute, mean)
     return values if predictor.outputs(values.shape[1]) else values[:, 0]
 
 
@@ -106,8 +108,8 @@ def survival(
 ) -> PyTree:
     import pandas
 
-    baseline, noise = fitted.baseline(), NOISES.get(fitted.predictor.link or "")
-    if not (baseline or noise):
+    predictor, baseline, errors = fitted.predictor, fitted.baseline(), fitted.predictor.errors
+    if not errors or (predictor.is_relative and not baseline):
         raise ValueError("`survival` needs a fit of models.cox or models.aft.")
     if times is None and not baseline:
         raise ValueError("Give the `times` at which to read each row's curve.")
@@ -116,23 +118,23 @@ def survival(
     times = (
         np.unique(baseline.time) if baseline and times is None else np.ravel(times).astype(float)
     )
-    if noise and (times < 0).any():
+    if not baseline and (times < 0).any():
         raise ValueError(f"A time cannot be negative, but `times` holds {times.min():g}.")
 
-    predictor, columns = fitted.predictor, pandas.Index(times, name="time")
+    columns = pandas.Index(times, name="time")
     if bands:
         columns = pandas.MultiIndex.from_product([_WITH_LIMITS, columns])
         cox_errors = baseline and _cox_errors(fitted, theta, bands)
 
     def of_rows(rows: Encoded) -> np.ndarray:
-        """Each curve is a noise's chance of exceeding some z. A Cox model's z is log Λ."""
-        eta, law = predictor.eta(theta, rows), noise or NOISES["weibull"]
+        """Each curve is the chance that an error exceeds some z. A Cox model's z is log Λ."""
+        eta = predictor.eta(theta, rows)
         if baseline:
             z = baseline.logs(eta, times, rows.strata)
         else:
             z = (np.log(times) - eta[:, :1]) / eta[:, 1:]
         if not bands:
-            return law.survival(z)
+            return errors.survival(z)
         if cox_errors:
             stderr = cox_errors(rows.X, times, rows.strata)
         else:
@@ -140,16 +142,16 @@ def survival(
             C = predictor.covariances(design, bands.cov, bands.factored)[..., None]
             stderr = np.sqrt(C[:, 0, 0] + 2 * z * C[:, 0, 1] + z**2 * C[:, 1, 1]) / eta[:, 1:]
         stderr = np.where((times <= 0) & (z == -np.inf), 0, stderr)  # all are alive at the start
-        ends = (law.survival(z + side * bands.critical * stderr) for side in (1, -1))
-        return np.hstack([law.survival(z), law.density(z) * stderr, *ends])
+        ends = (errors.survival(z + side * bands.critical * stderr) for side in (1, -1))
+        return np.hstack([errors.survival(z), errors.density(z) * stderr, *ends])
 
-    def curves(span: Span) -> PyTree:
-        values = np.full((span.size, len(columns)), np.nan)
-        for places, rows in span.blocks:
+    def curves(segment: Segment) -> PyTree:
+        values = np.full((segment.size, len(columns)), np.nan)
+        for places, rows in segment.blocks:
             values[places] = of_rows(rows)
-        return pandas.DataFrame(values, span.labels, columns)
+        return pandas.DataFrame(values, segment.labels, columns)
 
-    parts = [curves(span) for span in fitted.spans("survival", new, offset, "strata")]
+    parts = [curves(segment) for segment in fitted.segments("survival", new, offset, "strata")]
     return pandas.concat(parts, ignore_index=len(parts) > 1 and not fitted.formula)
 
 
@@ -189,18 +191,18 @@ def _means(predictor: Predictor, theta: PyTree, mean: Mean, rows: Encoded) -> np
 
 def _gather(
     predictor: Predictor,
-    spans: Iterable[Span],
+    segments: Iterable[Segment],
     compute: Callable[[Encoded], Array],
     mean: Mean,
     *last: int,
 ) -> tuple[np.ndarray, list[PyTree]]:
-    """The values of all the rows, with NaN for incomplete ones; and the spans' labels."""
+    """The values of all the rows, with NaN for incomplete ones; and the segments' labels."""
     assert predictor.places is not None
     width = means(mean, np.ones_like(predictor.places[:1], float))[0].shape[1]
     parts, labels = [np.empty((0, width, *last))], []
-    for span in spans:
-        parts.append(np.full((span.size, width, *last), np.nan))
-        labels += [] if span.labels is None else [span.labels]
-        for places, rows in span.blocks:
+    for segment in segments:
+        parts.append(np.full((segment.size, width, *last), np.nan))
+        labels += [] if segment.labels is None else [segment.labels]
+        for places, rows in segment.blocks:
             parts[-1][places] = compute(rows)
     return parts[1] if len(parts) == 2 else np.concatenate(parts), labels

@@ -1,5 +1,6 @@
 """From encoded rows and θ to means, with their derivatives and standard errors."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -13,11 +14,9 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64
 from jaxroot.data.windows import by_rows
 from jaxroot.estimation.forms import form_of, linear_part
-from jaxroot.estimation.means import MEANS, Function, Mean, censored, of_first
 from jaxroot.estimation.sample import Encoded
 from jaxroot.inference.algebra import Factored
-from jaxroot.models.grouped.marginal import GEE
-from jaxroot.models.nonlinear import NonlinearLeastSquares
+from jaxroot.models.forms import MEANS, Function, Mean
 
 _HELD = 2**22  # numbers in a product of a design and a covariance
 
@@ -49,17 +48,15 @@ class Predictor:
         cls, H: PyTree, theta: PyTree, names: Sequence[str], columns: Sequence[str] | None
     ) -> Self:
         """`names` are θ's, and `columns` a formula's."""
-        if isinstance(H, NonlinearLeastSquares):
-            return cls(np.arange(len(names))[:, None], "identity", curve=H.f)
+        if form_of(H).has_curve:
+            return cls(np.arange(len(names))[:, None], "identity", curve=H.curve)
         if named := form_of(H).link:
             link, intercept = named(H), getattr(linear_part(H), "intercept", False)
-            outputs = len(getattr(H, "outputs", None) or [None])
-            places = np.arange(_coefficients(H, theta, names)).reshape(-1, outputs)
-            if MEANS[link].has_extras:
-                places = _with_extras(H, places, len(names), intercept)
+            size = theta["coef"].size if isinstance(theta, dict) else len(names)
+            places = np.arange(size).reshape(-1, len(getattr(H, "outputs", None) or [None]))
+            places = H.mean_places(places, names) if hasattr(H, "mean_places") else places
             classes = (H.classes or range(places.shape[1])) if MEANS[link].scale == "logit" else ()
-            limits = (H.lower, H.upper) if link == "tobit" else ()
-            return cls(places, link, intercept, tuple(classes), limits)
+            return cls(places, link, intercept, tuple(classes), getattr(H, "limits", ()))
         # A hand-written H's coefficients are named "age", or "beta[age]" in a pytree.
         found = {name.partition("[")[2][:-1]: place for place, name in enumerate(names)}
         found |= {name: place for place, name in enumerate(names)}
@@ -71,6 +68,15 @@ class Predictor:
     def has_extras(self) -> bool:
         return self.link is not None and MEANS[self.link].has_extras
 
+    @property
+    def is_relative(self) -> bool:
+        return self.link is not None and MEANS[self.link].is_relative
+
+    @property
+    def errors(self) -> PyTree:
+        """If the outcome may be a time, the distribution that gives its survival curve."""
+        return self.link and MEANS[self.link].errors
+
     def mean(self, kind: str | Function) -> Mean:
         if self.places is None:
             raise ValueError(
@@ -79,7 +85,7 @@ class Predictor:
             )
         if kind == "linear" or callable(kind):
             function = kind if callable(kind) else MEANS["identity"].function
-            return Mean(of_first(function) if self.has_extras else function)
+            return Mean(_of_first(function) if self.has_extras else function)
         if kind != "mean":
             raise ValueError(f'`kind` must be "mean", "linear" or a function, not {kind!r}.')
         if self.link is None:
@@ -87,7 +93,8 @@ class Predictor:
                 "A hand-written H does not say what its mean is. Give the mean as a function of "
                 'x·θ, such as kind=jax.nn.sigmoid, or ask for x·θ itself with kind="linear".'
             )
-        return censored(*self.limits) if self.limits else MEANS[self.link]
+        mean = MEANS[self.link]
+        return mean.between(*self.limits) if mean.between else mean
 
     def outputs(self, count: int) -> tuple[str | float, ...]:
         """The classes that `count` columns of means stand for; none for a single mean."""
@@ -141,24 +148,10 @@ class Predictor:
         return in_float64(by_rows(_with_slopes, shared, np.asarray(X)))
 
 
-def _coefficients(H: PyTree, theta: PyTree, names: Sequence[str]) -> int:
-    """How many entries of θ come before the model's own."""
-    if isinstance(theta, dict):
-        return theta["coef"].size
-    if not isinstance(H, GEE) or H.correlation == "independence":
-        return len(names)
-    return len(names) - 1 - max(sum(name.startswith("correlation[") for name in names), 1)
-
-
-def _with_extras(H: PyTree, places: np.ndarray, size: int, intercept: bool) -> np.ndarray:
-    columns = getattr(H, "inflating", ())  # those that the last extra has a slope on
-    columns = range(len(places) - intercept) if columns is None else columns
-    last = size - len(columns)
-    extras = np.arange(last - 1 if hasattr(H, "inflating") else len(places), last)
-    whole = np.full((len(places) + 1, 1 + len(extras)), -1)
-    whole[:-1, :1], whole[-1, 1:] = places, extras
-    whole[np.array(columns, int) + intercept, -1] = np.arange(last, size)
-    return whole
+@functools.lru_cache(maxsize=16)
+def _of_first(function: Function) -> Function:
+    """A function of x·β alone, for an η with further entries."""
+    return lambda eta: function(eta[:1])
 
 
 def flat(theta: PyTree) -> np.ndarray:

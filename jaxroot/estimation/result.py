@@ -13,15 +13,14 @@ from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision, for_caller, with_x64
 from jaxroot.estimation import outputs
-from jaxroot.estimation.fitted import Fitted
-from jaxroot.estimation.likelihood import Likelihood
-from jaxroot.estimation.means import MEANS, Function
+from jaxroot.estimation.fitted import Fitted, LogLikelihood
 from jaxroot.estimation.saving import storage
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.gmm.estimate import GMM
 from jaxroot.inference.hypotheses.contrasts import WaldTest
 from jaxroot.inference.hypotheses.distributions import critical_value
 from jaxroot.inference.result import Inference
+from jaxroot.models.forms import MEANS, Function
 from jaxroot.solving.solution import Solution
 
 _NOTHING = Fitted()
@@ -164,7 +163,7 @@ class Estimate(Inference):
 
         if predictor.curve:
             raise ValueError("`margins` needs a linear predictor. Compare `predict` at two values.")
-        if predictor.link == "relative" and kind == "mean":
+        if predictor.is_relative and kind == "mean":
             raise ValueError(
                 "This model has no mean. `summary(exponentiate=True)` gives its ratios."
             )
@@ -227,7 +226,7 @@ class Estimate(Inference):
         return (self.solution or self).theta
 
     @at_own_precision
-    def _likelihood(self) -> Likelihood | None:
+    def _likelihood(self) -> LogLikelihood | None:
         return self._fit.likelihood()
 
     def _single(self, method: str) -> "Estimate":

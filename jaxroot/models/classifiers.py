@@ -13,6 +13,9 @@ from jaxroot.core.checks import RowError
 from jaxroot.core.control import known, on_host, surely
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Likelihood
+from jaxroot.models import families
+from jaxroot.models.forms import MEANS, Form, Mean
+from jaxroot.models.generalised import GLM, glm
 from jaxroot.models.linear import LinearModel
 
 
@@ -20,6 +23,13 @@ from jaxroot.models.linear import LinearModel
 @dataclass(frozen=True)
 class Logistic(LinearModel):
     classes: tuple[Any, ...] | None = static(None)
+
+    form = Form(link=lambda model: "logit", is_binary=True)
+
+    @property
+    def glm(self) -> GLM:
+        """The same regression in the form that takes shares of successes too."""
+        return glm("binomial", l1=self.l1, l2=self.l2, intercept=self.intercept)
 
     def score(self, eta: Array, y: Array) -> Array:
         # Unlike y − sigmoid(η), this keeps its digits when the prediction is nearly certain.
@@ -71,6 +81,11 @@ class Softmax(LinearModel):
     classes: tuple[Any, ...] = static(())
     reference: bool = static(True)
 
+    form = Form(
+        "own", "classes", link=lambda model: "softmax" if model.reference else "full_softmax"
+    )
+    density = families.Multinomial()
+
     @property
     def outputs(self) -> tuple[Any, ...]:
         return self.classes[int(self.reference) :]
@@ -93,8 +108,8 @@ class Softmax(LinearModel):
         # Unpenalised intercepts could all shift together. This picks the ones that sum to zero.
         assert loss is not None
         drift = jnp.mean(theta[0])
-        pull = jnp.zeros_like(theta).at[0].set(drift)
-        return value - pull, loss + len(self.classes) * drift**2 / 2
+        gradient = jnp.zeros_like(theta).at[0].set(drift)
+        return value - gradient, loss + len(self.classes) * drift**2 / 2
 
     def recode(self, y: Array, whole: bool) -> PyTree:
         y = positions(y, self.classes)
@@ -122,6 +137,10 @@ class Softmax(LinearModel):
 
     def _logits(self, eta: Array) -> Array:
         return jnp.pad(eta, [(0, 0)] * (eta.ndim - 1) + [(int(self.reference), 0)])
+
+
+MEANS["softmax"] = Mean(lambda eta: jax.nn.softmax(Softmax()._logits(eta)), "logit")
+MEANS["full_softmax"] = Mean(jax.nn.softmax, "logit")
 
 
 def logistic(

@@ -1,6 +1,6 @@
-"""Average treatment effects, as stacks on data (W, a, y): covariates, treatment and outcome."""
+"""Average treatment effects, as stacks on rows (W, a, y): covariates, treatment and outcome."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings, static
-from jaxroot.models import arms, families
+from jaxroot.equations.parts import OnParts
+from jaxroot.models import families
 from jaxroot.models.classifiers import Logistic
+from jaxroot.models.forms import Form
 from jaxroot.models.generalised import GLM, glm
 from jaxroot.models.regression import LeastSquares
 from jaxroot.models.stacks import Stack, as_blocks
@@ -31,8 +33,99 @@ _RARE, _MOST_EXTREME, _LEAST_EFFECTIVE = 0.01, 0.01, 0.1
 
 @settings
 @dataclass(frozen=True)
+class Member:
+    """1 for a row of this arm whose outcome was observed, and 0 for any other."""
+
+    arm: str = static()
+
+    def __call__(self, row: PyTree) -> Array:
+        member = _flag(row[1]) if self.arm == "treated" else 1 - _flag(row[1])
+        return member * _flag(row[3]) if len(row) > 3 else member
+
+
+@settings
+@dataclass(frozen=True)
+class ArmMean:
+    """The equation for the mean outcome, had everyone `among` some rows been in one arm."""
+
+    propensity: GLM | None
+    outcome: GLM | None
+    censoring: GLM | None
+    member: Member
+    equation: Callable[..., Array] = static()
+    among: str = static()
+
+    def __call__(self, row: PyTree, theta: PyTree) -> Array:
+        arm, fitted = self.member.arm, None
+        if self.outcome:
+            fitted = self.outcome.mean((row[0], None), theta[f"{arm}_outcome"])
+        weight = self.propensity and self.weight(self.propensity, row, theta)
+        counts = _flag(row[1]) if self.among == "treated" else 1
+        return self.equation(jnp.reshape(row[2], ()), theta[arm], counts, weight, fitted)
+
+    def weight(self, propensity: GLM, row: PyTree, theta: PyTree) -> Array:
+        treated, member = propensity.mean((row[0], None), theta["propensity"]), self.member(row)
+        chance = treated if self.member.arm == "treated" else 1 - treated
+        if self.censoring:
+            chance *= self.censoring.mean((with_treatment(row), None), theta["censoring"])
+        # A row of the other arm may have no chance at all of being in this one.
+        weight = member / (chance + (1 - member))
+        return weight * treated if self.among == "treated" else weight
+
+
+def weighted(y: Array, mean: Array, counts: Array, weight: Array, fitted: None) -> Array:
+    return weight * (y - mean)
+
+
+def unnormalised(y: Array, mean: Array, counts: Array, weight: Array, fitted: None) -> Array:
+    return weight * y - counts * mean
+
+
+def predicted(y: Array, mean: Array, counts: Array, weight: None, fitted: Array) -> Array:
+    return counts * (fitted - mean)
+
+
+def augmented(y: Array, mean: Array, counts: Array, weight: Array, fitted: Array) -> Array:
+    return counts * (fitted - mean) + weight * (y - fitted)
+
+
+@settings
+@dataclass(frozen=True)
+class Contrast:
+    name: str = static()
+    link: str = static()
+
+    def __call__(self, _: PyTree, theta: PyTree) -> Array:
+        scale = families.LINKS[self.link].predictor
+        return scale(theta["treated"]) - scale(theta["untreated"]) - theta[self.name]
+
+
+@settings
+@dataclass(frozen=True)
+class Censoring(OnParts):
+    """A model of `observed` given the covariates and then the treatment."""
+
+    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
+        covariates = columns[0] or [f"x[{i}]" for i in range(row[0].size)]
+        return self.model.names(self._described(row, columns)[0], [(*covariates, "treatment")])
+
+
+def with_treatment(row: PyTree) -> Array:
+    return jnp.append(row[0], row[1])
+
+
+def _flag(value: Array) -> Array:
+    """A traced flag that is neither 0 nor 1 could not be refused, so must spoil the sum."""
+    value = jnp.reshape(value, ())
+    return jnp.where((value == 0) | (value == 1), value == 1, jnp.nan)
+
+
+@settings
+@dataclass(frozen=True)
 class Effect(Stack):
     link: str = static("identity")
+
+    form = Form(takes=("treatment", "observed"), needs=("treatment",), link=None)
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         self._check_parts(len(rows) if isinstance(rows, tuple | list) else 0)
@@ -69,7 +162,7 @@ class Effect(Stack):
 
     def diagnose(self, theta: PyTree, moments: Callable[..., Array], n: float) -> tuple[str, ...]:
         """A warning if the arms do not overlap, so that a few rows carry most of the weight."""
-        means: list[arms.Mean] = [self.blocks[arm].function for arm in _ARMS]  # type: ignore[attr-defined]
+        means: list[ArmMean] = [self.blocks[arm].function for arm in _ARMS]  # type: ignore[attr-defined]
         if not (propensity := means[0].propensity):
             return ()
 
@@ -161,7 +254,7 @@ def ipw(
         censoring: A binomial model of being observed given W and a, or True for a logistic one.
             The data is then (W, a, y, observed), and y is ignored where `observed` is 0.
     """
-    equation = arms.weighted if normalise else arms.unnormalised
+    equation = weighted if normalise else unnormalised
     return _effect(equation, _chance(propensity, "propensity"), None, among, contrast, censoring)
 
 
@@ -172,7 +265,7 @@ def g_formula(outcome: Any = None, *, among: str = "all", contrast: str = "diffe
     observed rows of each arm. θ has the entries "ate", "treated", "untreated", "treated_outcome"
     and "untreated_outcome". `among` and `contrast` are as in `ipw`.
     """
-    return _effect(arms.predicted, None, _as_glm(outcome, "gaussian"), among, contrast, None)
+    return _effect(predicted, None, _as_glm(outcome, "gaussian"), among, contrast, None)
 
 
 def aipw(
@@ -185,7 +278,7 @@ def aipw(
 ) -> Effect:
     """The doubly robust combination of `ipw` and `g_formula`, with the entries of both."""
     models = _chance(propensity, "propensity"), _as_glm(outcome, "gaussian")
-    return _effect(arms.augmented, *models, among, contrast, censoring)
+    return _effect(augmented, *models, among, contrast, censoring)
 
 
 def _effect(
@@ -200,14 +293,14 @@ def _effect(
     check_choice(contrast, "contrast", tuple(_CONTRASTS))
     name, link = _CONTRASTS[contrast]
     name = "att" if (name, among) == ("ate", "treated") else name
-    blocks: dict[str, Any] = {name: arms.Contrast(name, link)}
+    blocks: dict[str, Any] = {name: Contrast(name, link)}
     if propensity:
         blocks["propensity"] = propensity.on(0, 1)
     if censoring := censoring and _chance(None if censoring is True else censoring, "censoring"):
-        blocks["censoring"] = arms.Censoring.of(censoring, (arms.with_treatment, 3))
+        blocks["censoring"] = Censoring.of(censoring, (with_treatment, 3))
     for arm in _ARMS:
-        member = arms.Member(arm)
-        blocks[arm] = arms.Mean(propensity, outcome, censoring or None, member, equation, among)
+        member = Member(arm)
+        blocks[arm] = ArmMean(propensity, outcome, censoring or None, member, equation, among)
         if outcome:
             blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
     return Effect(as_blocks(blocks), link)
@@ -224,7 +317,7 @@ def _flags(values: Array, what: str) -> np.ndarray | None:
 
 def _chance(model: Any, name: str) -> GLM:
     model = _as_glm(model, "binomial")
-    if model.family is not families.Binomial:
+    if not model.is_binomial:
         raise ValueError(f"`{name}` must be logistic or another binomial model.")
     return model
 
@@ -233,8 +326,7 @@ def _as_glm(model: Any, default: str) -> GLM:
     if model is None:
         return glm(default, intercept=True)
     if isinstance(model, LeastSquares) or (isinstance(model, Logistic) and not model.classes):
-        family = "gaussian" if isinstance(model, LeastSquares) else "binomial"
-        return glm(family, l1=model.l1, l2=model.l2, intercept=model.intercept)
+        return model.glm
     if not isinstance(model, GLM):
         raise TypeError(
             "The models of a treatment effect come from least_squares(), logistic() without "

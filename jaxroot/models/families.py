@@ -1,4 +1,4 @@
-"""Exponential families and their links, as functions of one row's linear predictor η."""
+"""Links, exponential families and error distributions, as functions of one row's predictor η."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,9 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax.scipy import special
+from jax.scipy.stats import norm
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.models.forms import MEANS, Mean
+
+_FAR = 1e4  # stands for infinity, at which a log density would be NaN
 
 
 class Link(NamedTuple):
@@ -81,6 +86,52 @@ LINKS = {
 }
 
 
+class ErrorDistribution(NamedTuple):
+    """That of ε in y = η + σ·ε."""
+
+    log_density: Callable[[Array], Array]
+    log_survival: Callable[[Array], Array]
+    mean_of_exp: Callable[[Array], Array]  # E[exp(σ·ε)]
+
+    def survival(self, z: np.ndarray) -> np.ndarray:
+        return np.exp(np.asarray(self.log_survival(np.clip(z, -_FAR, _FAR)), float))
+
+    def density(self, z: np.ndarray) -> np.ndarray:
+        return np.exp(np.asarray(self.log_density(np.clip(z, -_FAR, _FAR)), float))
+
+    def log_likelihood(self, z: Array, scale: Array, is_exact: Array) -> Array:
+        return jnp.where(is_exact, self.log_density(z) - jnp.log(scale), self.log_survival(z))
+
+
+ERRORS = {
+    "weibull": ErrorDistribution(
+        lambda z: z - jnp.exp(z), lambda z: -jnp.exp(z), lambda s: jnp.exp(special.gammaln(1 + s))
+    ),
+    "lognormal": ErrorDistribution(
+        norm.logpdf, lambda z: special.log_ndtr(-z), lambda s: jnp.exp(s**2 / 2)
+    ),
+    "loglogistic": ErrorDistribution(
+        lambda z: z - 2 * jax.nn.softplus(z),
+        lambda z: -jax.nn.softplus(z),
+        lambda s: jnp.where(s < 1, 1 / jnp.sinc(s), jnp.inf),
+    ),
+}
+MEANS.update({name: Mean(link.mean) for name, link in LINKS.items()})
+# Under proportional hazards, log Λ(T) has the distribution of the log of a Weibull time.
+MEANS["relative"] = Mean(jnp.exp, is_relative=True, errors=ERRORS["weibull"])
+
+
+class DensitySums(NamedTuple):
+    """Over the observations. All but `n` and `log_weight` are weighted."""
+
+    n: float
+    log_weight: float
+    weight: float
+    loss: float
+    constant: float
+    log_y: float
+
+
 def slope(function: Callable[[Array], Array], eta: Array) -> tuple[Array, Array]:
     """A function's value and derivative."""
     return jax.jvp(function, (eta,), (jnp.ones_like(eta),))
@@ -93,8 +144,9 @@ class Family:
     canonical: str | None = None  # the link whose curvature does not depend on y
     responses = "not negative"
     free_dispersion = True
+    has_density = True
 
-    def __init__(self, link: Link, shape: Array) -> None:
+    def __init__(self, link: Link = LINKS["identity"], shape: Array = None) -> None:
         self.link, self.shape = link, shape
 
     @staticmethod
@@ -109,6 +161,14 @@ class Family:
 
     def score(self, eta: Array, y: Array) -> Array:
         return -slope(lambda eta: self.loss(eta, y), eta)[1]
+
+    def constant(self, y: np.ndarray, trials: np.ndarray) -> Array:
+        """The part of each row's log density that `loss` leaves out, for a dispersion of 1."""
+        return 0
+
+    def loglik(self, sums: DensitySums) -> float:
+        """As R's `logLik` gives it, with any free dispersion estimated from the `sums`."""
+        return sums.constant - sums.loss
 
 
 class Gaussian(Family):
@@ -125,6 +185,10 @@ class Gaussian(Family):
 
     def loss(self, eta: Array, y: Array) -> Array:
         return (y - self.link.mean(eta)) ** 2 / 2
+
+    def loglik(self, sums: DensitySums) -> float:
+        variance = 2 * sums.loss / sums.n
+        return (sums.log_weight - sums.n * (np.log(2 * np.pi * variance) + 1)) / 2
 
 
 class Binomial(Family):
@@ -146,6 +210,19 @@ class Binomial(Family):
     def score(self, eta: Array, y: Array) -> Array:
         up, down = self.link.slopes(eta)
         return y * up - (1 - y) * down
+
+    def constant(self, y: np.ndarray, trials: np.ndarray) -> Array:
+        mixed, ways = (y > 0) & (y < 1), np.zeros_like(y)
+        y, trials = y[mixed], trials[mixed]
+        failures = _log_factorial(trials - trials * y)
+        ways[mixed] = (_log_factorial(trials) - _log_factorial(trials * y) - failures) / trials
+        return ways
+
+
+class Multinomial(Family):
+    """Softmax regression has the loss, which is the whole of minus the log density."""
+
+    free_dispersion = False
 
 
 def at_boundary(model: Any, theta: Array, moments: Callable[..., Array]) -> str | None:
@@ -179,6 +256,14 @@ class Poisson(Family):
         log_mean = self.link.log_mean(eta)
         return jnp.exp(log_mean) - y * log_mean
 
+    def constant(self, y: np.ndarray, trials: np.ndarray) -> Array:
+        return -_log_factorial(y)
+
+
+class QuasiPoisson(Poisson):
+    free_dispersion = True
+    has_density = False
+
 
 class NegativeBinomial(Family):
     free_dispersion = False
@@ -190,9 +275,15 @@ class NegativeBinomial(Family):
         odds = self.link.log_mean(eta) + jnp.log(self.shape)
         return y * jax.nn.softplus(-odds) + jax.nn.softplus(odds) / self.shape
 
+    def constant(self, y: np.ndarray, trials: np.ndarray) -> Array:
+        size = 1 / float(self.shape)
+        return scipy.special.gammaln(y + size) - scipy.special.gammaln(size) - _log_factorial(y)
+
 
 class Tweedie(Family):
     """V = μᵖ with 1 < p < 2."""
+
+    has_density = False  # in closed form
 
     def variance(self, mean: Array) -> Array:
         return mean**self.shape
@@ -212,9 +303,34 @@ class Steep(Tweedie):
         return y > 0
 
 
+class InverseGaussian(Steep):
+    has_density = True
+
+    def constant(self, y: np.ndarray, trials: np.ndarray) -> Array:
+        return -0.5 / y
+
+    def loglik(self, sums: DensitySums) -> float:
+        dispersion = 2 * (sums.loss - sums.constant) / sums.weight
+        return -(sums.weight * (np.log(2 * np.pi * dispersion) + 1) + 3 * sums.log_y) / 2
+
+
 class Gamma(Steep):
     canonical = "inverse"
+    has_density = True
 
     def loss(self, eta: Array, y: Array) -> Array:
         log_mean = self.link.log_mean(eta)
         return y * jnp.exp(-log_mean) + log_mean
+
+    def loglik(self, sums: DensitySums) -> float:
+        """R takes the dispersion to be the mean deviance."""
+        half_deviance = sums.loss - sums.log_y - sums.weight
+        shape = sums.weight / half_deviance / 2
+        normaliser = shape * np.log(shape) - scipy.special.gammaln(shape)
+        return sums.weight * normaliser - shape * (half_deviance + sums.weight) - sums.log_y
+
+
+def _log_factorial(count: np.ndarray) -> np.ndarray:
+    """NaN for a count that is not whole, which has no probability."""
+    is_whole = np.isclose(count, np.round(count), rtol=1e-6, atol=1e-3)
+    return np.where(is_whole, scipy.special.gammaln(np.round(count) + 1), np.nan)

@@ -16,6 +16,7 @@ from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.models import families
+from jaxroot.models.forms import Form
 from jaxroot.models.linear import LinearModel
 
 # Each family, its default link, and the p of V = μᵖ where that is fixed.
@@ -25,7 +26,7 @@ _FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
     "poisson": (families.Poisson, "log", None),
     "negative_binomial": (families.NegativeBinomial, "log", None),
     "gamma": (families.Gamma, "inverse", 2.0),
-    "inverse_gaussian": (families.Steep, "inverse_squared", 3.0),
+    "inverse_gaussian": (families.InverseGaussian, "inverse_squared", 3.0),
     "tweedie": (families.Tweedie, "log", None),
 }
 
@@ -39,6 +40,16 @@ class GLM(LinearModel):
     link: str = static("identity")
     shape: Array = None  # the negative binomial's α, or the p of V = μᵖ
     level: Array = None  # the mean of y, where the start needs it
+
+    form = Form(link=lambda model: model.link)
+
+    @property
+    def density(self) -> families.Family | None:
+        return self._family if self.family.has_density else None
+
+    @property
+    def is_binomial(self) -> bool:
+        return self.family is families.Binomial
 
     @property
     def _family(self) -> families.Family:
@@ -105,9 +116,9 @@ class GLM(LinearModel):
         """Whether the loss is defined and convex for every η, so that zero is a safe start."""
         if self.family is families.Gaussian:
             return self.link == "identity"
-        if self.family is families.Binomial:
+        if self.is_binomial:
             return self.link not in ("log", "identity")
-        return self.link == "log" and self.family is not families.Steep
+        return self.link == "log" and self.family not in (families.Steep, families.InverseGaussian)
 
     def _unlogged_offset(self, moments: Callable[..., Array]) -> str | None:
         def powers(row: PyTree) -> tuple[Array, Array]:
@@ -189,14 +200,11 @@ def poisson(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) -> GLM
     return glm("poisson", l1=l1, l2=l2, intercept=intercept)
 
 
-class _QuasiPoisson(families.Poisson):
-    free_dispersion = True
-
-
 def _tweedie(power: float) -> type[families.Family]:
     if known(power) is None:
         raise TypeError("`power` decides which responses are possible, so cannot be traced.")
     if not (power == 0 or 1 <= power < np.inf):
         raise ValueError(f"`power` must be 0 or at least 1, not {power}.")
-    named: dict[float, Any] = {0: families.Gaussian, 1: _QuasiPoisson, 2: families.Gamma}
+    named: dict[float, Any] = {0: families.Gaussian, 1: families.QuasiPoisson, 2: families.Gamma}
+    named[3] = families.InverseGaussian
     return named.get(power) or (families.Tweedie if power < 2 else families.Steep)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, known, surely
 from jaxroot.core.layout import Estimate, Layout, theta_of
 from jaxroot.core.members import surely_all
@@ -18,9 +18,10 @@ from jaxroot.core.pytrees import static
 from jaxroot.data import sparse
 from jaxroot.data.tables.frames import Coded, check_same_index, column_names, only_labels
 from jaxroot.data.tables.table import as_array, is_typed_out
-from jaxroot.equations.base import Model, Structure
+from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.parameters import Names
 from jaxroot.equations.penalty import Shrinkable
+from jaxroot.models.forms import Form
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class LinearModel(Shrinkable):
     l2: Array = 0.0
     intercept: bool = static(False)
     l1: Array = None  # None for no penalty, which a trace can tell from a traced zero
+
+    form: ClassVar[Form] = Form()
 
     def __post_init__(self) -> None:
         if np.ndim(self.l1):
@@ -131,7 +134,7 @@ class LinearModel(Shrinkable):
         if scipy.sparse.issparse(X):
             eta = sparse.times(X, beta)
         else:
-            X = X if known(X) is None else np.asarray(X, jnp.result_type(beta, float))
+            X = xp.asarray(X, jnp.result_type(beta, float))
             eta = jnp.matmul(X, beta, precision="highest")
         if offset is None:
             return self._shift(eta, theta)
@@ -145,11 +148,11 @@ class LinearModel(Shrinkable):
     ) -> tuple[Array, Array | None]:
         self.refuse_l1()
         x, beta = jnp.atleast_1d(row[0]).astype(theta.dtype), theta[int(self.intercept) :]
-        l2 = jnp.asarray(self.l2, theta.dtype)
-        shrinkage = (l2[:, None] if l2.ndim and self.outputs else l2) * beta
-        value = (jnp.outer(x, score) if self.outputs else x * score) - shrinkage
+        l2 = self.l2[:, None] if np.ndim(self.l2) and self.outputs else self.l2
+        gradient, penalty = ridge(l2, beta)
+        value = (jnp.outer(x, score) if self.outputs else x * score) - gradient
         value = jnp.concatenate([score[None], value]) if self.intercept else value
-        return value, None if loss is None else loss + jnp.sum(shrinkage * beta) / 2
+        return value, None if loss is None else loss + penalty
 
     def _without_offset(self, row: PyTree, theta: Array) -> tuple[Array, ...]:
         """Least squares for the θ that cancels the offset, which may overflow a link at zero."""
@@ -195,6 +198,12 @@ class LinearModel(Shrinkable):
             )
 
 
+def ridge(l2: Array, slopes: Array) -> tuple[Array, Array]:
+    """The gradient and the value of ½·Σ l2ⱼ·βⱼ²."""
+    gradient = jnp.asarray(l2, slopes.dtype) * slopes
+    return gradient, jnp.sum(gradient * slopes) / 2
+
+
 def _checked_penalty(given: Array, name: str) -> Array:
     """One number, or a copy of a vector."""
     if hasattr(given, "keys"):
@@ -212,10 +221,53 @@ def _checked_penalty(given: Array, name: str) -> Array:
     for place in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
         found = f"its entry {place} is {values[place]}" if values.ndim else f"it is {given}"
         raise ValueError(f"`{name}` must be finite and not negative, but {found}.")
-    return values.astype(jnp.result_type(float)) if values.ndim else float(values)
+    return values.astype(float) if values.ndim else float(values)
 
 
 def as_vector(values: Array, what: str) -> PyTree:
     if scipy.sparse.issparse(values) or values.shape[1:] not in [(), (1,)]:
         raise ValueError(f"{what} must be one value for each row, but has shape {values.shape}.")
     return values if values.ndim == 1 else values.reshape(-1)
+
+
+@dataclass(frozen=True)
+class Relative(Shrinkable):
+    """A regression that compares rows with each other, so that any intercept drops out.
+
+    θ is the slopes. A subclass gives `with_loss` by way of `penalised`, and `x_of`.
+    """
+
+    _: KW_ONLY
+    l1: Array = None
+    l2: Array = 0.0
+
+    def x_of(self, unit: PyTree) -> Array:
+        """Something as large as a row of X, from the shapes of what H sees."""
+        raise NotImplementedError
+
+    def penalised(self, theta: Array, value: Array, loss: Array) -> tuple[Array, Array]:
+        self.refuse_l1()
+        gradient, penalty = ridge(self.l2, theta)
+        return value - gradient, loss + penalty
+
+    def complete(self, unit: PyTree, theta: PyTree) -> PyTree:
+        return LinearModel(l2=self.l2).complete((self.x_of(unit),), theta)
+
+    def names(self, unit: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        return LinearModel().names((self.x_of(unit),), columns)
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(unique=LinearModel(l2=self.l2).has_unique_root(), jumps=False)
+
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.l2)
+
+    def without_l1(self) -> Model:
+        return replace(self, l1=None)
+
+    def slopes(self, layout: Layout) -> slice:
+        return slice(0, None)
+
+    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+        """η = x·θ + offset for each row of X. Only its differences mean anything."""
+        return LinearModel().linear_predictor(theta, X, offset)

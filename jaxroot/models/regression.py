@@ -1,20 +1,34 @@
-"""Linear regression."""
+"""Least squares, linear and nonlinear."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.layout import Layout
+from jaxroot.core.layout import Layout, theta_of
 from jaxroot.core.pytrees import settings
+from jaxroot.data.tables.frames import check_same_index
+from jaxroot.data.tables.table import as_array, is_typed_out
 from jaxroot.equations.base import Likelihood, Structure
+from jaxroot.equations.parts import Selectable
+from jaxroot.models.forms import HAND_WRITTEN
+from jaxroot.models.generalised import GLM
 from jaxroot.models.linear import LinearModel
 
 
 @settings
 @dataclass(frozen=True)
 class LeastSquares(LinearModel):
+    @property
+    def glm(self) -> GLM:
+        return GLM(l1=self.l1, l2=self.l2, intercept=self.intercept)
+
     def score(self, eta: Array, y: Array) -> Array:
         return y - eta
 
@@ -56,3 +70,78 @@ def least_squares(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) 
     [7.]
     """
     return LeastSquares(l1=l1, l2=l2, intercept=bool(intercept))
+
+
+@settings
+@dataclass(frozen=True)
+class NonlinearLeastSquares(Selectable):
+    curve: Callable[[PyTree, PyTree], Array]  # f(x, θ)
+
+    form = replace(HAND_WRITTEN, takes=(), has_start=True, has_curve=True)
+    glm = GLM()  # of y given f
+
+    def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array]:
+        error, pull_back = jax.vjp(lambda theta: self._error(row, theta), theta)
+        return pull_back(-error)[0], jnp.sum(error**2) / 2
+
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
+        if not isinstance(rows, tuple | list) or len(rows) != 2:
+            raise TypeError("Nonlinear least squares takes its data as (X, y).")
+        return rows
+
+    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
+        if row is None or theta is None:
+            raise TypeError("Nonlinear least squares needs data (X, y) and a start, theta0.")
+        return theta
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(gauss_newton=Partial(NonlinearLeastSquares._gauss_newton, self))
+
+    def likelihood(self) -> Likelihood:
+        kind = NonlinearLeastSquares
+        return Likelihood(0.0, Partial(kind.dispersion, self), Partial(kind.information, self))
+
+    def predict(self, theta: PyTree, X: Array) -> Array:
+        """f(x, θ) for each row of X. `theta` may be a `Solution`."""
+        theta = theta_of(theta)
+        theta = np.asarray(theta) if is_typed_out(theta) else theta
+        check_same_index(jax.tree.leaves(X, is_leaf=is_typed_out))
+        X = jax.tree.map(lambda leaf: as_array(leaf, "X"), X, is_leaf=is_typed_out)
+        return jax.vmap(lambda x: self.curve(x, theta))(X)
+
+    def dispersion(self, row: PyTree, theta: PyTree) -> Array:
+        return jnp.mean(self._error(row, theta) ** 2)
+
+    def information(self, row: PyTree, theta: PyTree) -> PyTree:
+        """H, with the gradient of f held still, so that its Jacobian is −JᵀJ."""
+        _, pull_back = jax.vjp(lambda theta: self._error(row, theta), lax.stop_gradient(theta))
+        return pull_back(-self._error(row, theta))[0]
+
+    def _gauss_newton(self, row: PyTree, theta: PyTree) -> tuple[Array, Array]:
+        value = ravel_pytree(self.information(row, theta))[0]
+        return value, (jnp.sum(self._error(row, theta) ** 2) / 2).astype(value.dtype)
+
+    def _error(self, row: PyTree, theta: PyTree) -> Array:
+        x, y = row
+        fitted, y = jnp.squeeze(jnp.asarray(self.curve(x, theta))), jnp.squeeze(y)
+        if fitted.shape != y.shape:
+            raise ValueError(
+                f"f(x, θ) must predict one row of y, of shape {y.shape}, not {fitted.shape}."
+            )
+        return y - fitted
+
+
+def nonlinear_least_squares(f: Callable[[PyTree, PyTree], Array]) -> NonlinearLeastSquares:
+    """Fit y ≈ f(x, θ) on data (X, y), with the loss ‖y − f(x, θ)‖²/2.
+
+    `f` predicts one row. θ is any pytree, and needs a start. By default it is found by Levenberg
+    and Marquardt's method, which reaches the nearest minimum rather than the lowest.
+
+    >>> model = jaxroot.models.nonlinear_least_squares(lambda x, rate: jnp.exp(rate * x))
+    >>> x = np.arange(4.0)
+    >>> print(jaxroot.solve(model, (x, np.exp(x / 2)), 1.0).theta.round(6))
+    0.5
+    """
+    if not callable(f):
+        raise TypeError(f"nonlinear_least_squares needs a function, not {type(f).__name__}.")
+    return NonlinearLeastSquares(f)

@@ -15,7 +15,8 @@ from jaxroot.core.layout import Estimate, Layout, theta_of
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Model, Structure
 from jaxroot.equations.penalty import Shrinkable
-from jaxroot.models.linear import LinearModel
+from jaxroot.models.forms import Form
+from jaxroot.models.linear import LinearModel, ridge
 
 _HUBER = 1.345
 _QUARTILE = 0.6745  # of the normal distribution, rounded as in R
@@ -82,6 +83,8 @@ class WithScale(Shrinkable):
 
     model: Huber
     rule: str = static("mad")
+
+    form = Form()
 
     @property
     def l1(self) -> float:  # type: ignore[override]
@@ -153,7 +156,7 @@ class WithScale(Shrinkable):
         huber = replace(self.model.convex(), scale=scale)
         value, loss = huber.with_loss(row, beta)
         assert loss is not None
-        shrinkage = jnp.sum(huber.l2 * (beta[int(huber.intercept) :] / scale) ** 2)
+        shrinkage = 2 * ridge(huber.l2, beta[int(huber.intercept) :] / scale)[1]
         balance = _proposal_two(huber.residual(row, beta) / scale, huber.k) + shrinkage
         loss = loss / scale + scale * _mean_square(huber.k) / 2
         return jnp.append(value / scale, balance / 2).astype(beta.dtype), loss.astype(beta.dtype)

@@ -19,8 +19,8 @@ from jaxroot.data.groups import factorised
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
 from jaxroot.equations.host import blas
-from jaxroot.models.linear import LinearModel
-from jaxroot.models.relative import Relative
+from jaxroot.models.forms import Form
+from jaxroot.models.linear import LinearModel, Relative
 from jaxroot.models.risk.curves import CurveErrors
 from jaxroot.models.risk.hazards import Cohort, Hazards
 from jaxroot.models.risk.score import PartialScore, Subject
@@ -79,10 +79,20 @@ class _Fit(NamedTuple):
         return slots[is_first], rows[is_first]
 
 
+def _keyed(rows: PyTree) -> Mapping[str, PyTree]:
+    is_joined = isinstance(rows, tuple) and len(rows) == 2 and getattr(rows[1], "ndim", 1) == 2
+    if is_joined:  # as Surv(...) gives it. Its flags need no float64, which would draw a warning.
+        *times, event = rows[1].T
+        rows = rows[0], *times, event.astype(np.float32)
+    return by_key(rows)
+
+
 @settings
 @dataclass(frozen=True)
 class Cox(Relative):
     ties: str = static("efron")
+
+    form = Form("none", "times", ("strata",), (), _keyed, lambda model: "relative")
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         parts, theta = by_key(row), jnp.atleast_1d(theta)

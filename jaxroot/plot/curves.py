@@ -209,10 +209,10 @@ def _caption(ax: Any, xlabel: str, held: str) -> None:
 
 def _scale(fit: "Estimate", kind: Any) -> str:
     """What is predicted."""
-    outcome, link = fit._fit.needs_formula("A picture").outcome, fit._fit.predictor.link
+    outcome = fit._fit.needs_formula("A picture").outcome
     if kind != "mean":
         return "linear predictor" if kind == "linear" else "predicted value"
-    if link == "relative":
+    if fit._fit.predictor.is_relative:
         return "relative hazard" if outcome.kind == "times" else "relative odds"
     if outcome.kind == "times":
         return "mean time"

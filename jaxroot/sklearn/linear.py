@@ -49,7 +49,7 @@ class _Linear(Solved):
         return theta, np.zeros_like(theta[0])
 
     def _fit(
-        self, build: Callable[[float], Model], X: Array, y: Array, weights: Array, ids: Array
+        self, build: Callable[[float], PyTree], X: Array, y: Array, weights: Array, ids: Array
     ) -> Self:
         if isinstance(self.l2, str) and self.l2 != "auto":
             raise ValueError(f'`l2` must be a number or "auto", not {self.l2!r}.')

@@ -12,8 +12,8 @@ from jaxroot.estimation.formulas.design import Design
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.variables import Variable, describe
-from jaxroot.estimation.means import Mean
 from jaxroot.estimation.prediction import Linear, Predictor, along, flat, means
+from jaxroot.models.forms import Mean
 
 
 class Effects(NamedTuple):

@@ -13,12 +13,11 @@ import numpy as np
 from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import PyTree
 from jaxroot.data.io import archive
-from jaxroot.estimation.fitted import Deferred, Fitted
-from jaxroot.estimation.likelihood import Likelihood
-from jaxroot.estimation.means import MEANS
+from jaxroot.estimation.fitted import Deferred, Fitted, LogLikelihood
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.saving.packing import packed, unpacked
 from jaxroot.inference.algebra import Factored
+from jaxroot.models.forms import MEANS
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
 
@@ -47,7 +46,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         "cov": members["cov"],
         "factored": members["_factored"] and tuple(members["_factored"]),
         "names": tuple(members["names"]),
-        **dict(zip(Likelihood._fields, fitted.likelihood() or (None, 0, None), strict=True)),
+        **dict(zip(LogLikelihood._fields, fitted.likelihood() or (None, 0, None), strict=True)),
         "effects": effects and _describe_effects(effects),
         "baseline": baseline and jax.tree.map(_plain_labels, baseline._asdict()),
         "satterthwaite": law and (law.own, law.U, law.S),
@@ -132,7 +131,7 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
         formula = restore(formula, transforms)
     kept = {name: document[name] for name in _FITTED}
     if document["loglik"] is not None:
-        kept["likelihood"] = Deferred(Likelihood(*map(document.get, Likelihood._fields)))  # type: ignore[arg-type]
+        kept["likelihood"] = Deferred(LogLikelihood(*map(document.get, LogLikelihood._fields)))  # type: ignore[arg-type]
     for name, kind in ("effects", Effects), ("baseline", BaselineHazard):
         kept[name] = Deferred(document.get(name) and kind(**document[name]))
     return members | {

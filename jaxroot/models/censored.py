@@ -1,10 +1,8 @@
 """Regressions for a response that is sometimes known only to lie beyond a point."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
@@ -15,40 +13,10 @@ from jaxroot.core.checks import check_choice
 from jaxroot.core.control import known
 from jaxroot.core.layout import theta_of
 from jaxroot.core.pytrees import settings, static
-from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen
+from jaxroot.models.families import ERRORS
+from jaxroot.models.forms import MEANS, Form, Mean
+from jaxroot.models.parametric import Parametric, checked, is_all_seen
 from jaxroot.models.regression import least_squares
-
-_FAR = 1e4  # stands for infinity, at which a log density would be NaN
-
-
-class Noise(NamedTuple):
-    """The law of ε in y = η + σ·ε."""
-
-    log_density: Callable[[Array], Array]
-    log_survival: Callable[[Array], Array]
-    mean_of_exp: Callable[[Array], Array]  # E[exp(σ·ε)]
-
-    def survival(self, z: np.ndarray) -> np.ndarray:
-        return np.exp(np.asarray(self.log_survival(np.clip(z, -_FAR, _FAR)), float))
-
-    def density(self, z: np.ndarray) -> np.ndarray:
-        return np.exp(np.asarray(self.log_density(np.clip(z, -_FAR, _FAR)), float))
-
-    def log_likelihood(self, z: Array, scale: Array, is_exact: Array) -> Array:
-        return jnp.where(is_exact, self.log_density(z) - jnp.log(scale), self.log_survival(z))
-
-
-NOISES = {
-    "weibull": Noise(
-        lambda z: z - jnp.exp(z), lambda z: -jnp.exp(z), lambda s: jnp.exp(special.gammaln(1 + s))
-    ),
-    "lognormal": Noise(norm.logpdf, lambda z: special.log_ndtr(-z), lambda s: jnp.exp(s**2 / 2)),
-    "loglogistic": Noise(
-        lambda z: z - 2 * jax.nn.softplus(z),
-        lambda z: -jax.nn.softplus(z),
-        lambda s: jnp.where(s < 1, 1 / jnp.sinc(s), jnp.inf),
-    ),
-}
 
 
 @settings
@@ -57,11 +25,17 @@ class Tobit(Parametric):
     lower: float = static(-np.inf)
     upper: float = static(np.inf)
 
+    form = Form(link=lambda model: "tobit")
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.lower, self.upper
+
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
         z = (jnp.clip(y, self.lower, self.upper) - eta) / theta["scale"]
         z = z * jnp.where(y <= self.lower, -1, 1)
         is_exact = (y > self.lower) & (y < self.upper)
-        return NOISES["lognormal"].log_likelihood(z, theta["scale"], is_exact)
+        return ERRORS["lognormal"].log_likelihood(z, theta["scale"], is_exact)
 
     def expected(self, eta: Array, theta: PyTree) -> Array:
         def excess(gap: Array) -> Array:
@@ -90,21 +64,23 @@ class Tobit(Parametric):
 class AFT(Parametric):
     distribution: str = static("weibull")
 
+    form = Form(outcome="times", link=lambda model: model.distribution)
+
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
         log_time, event = jnp.log(y[0].astype(eta.dtype)), y[1]
         z = (log_time - eta) / theta["scale"]
-        value = NOISES[self.distribution].log_likelihood(z, theta["scale"], event == 1)
+        value = ERRORS[self.distribution].log_likelihood(z, theta["scale"], event == 1)
         return value - event * log_time
 
     def expected(self, eta: Array, theta: PyTree) -> Array:
-        return jnp.exp(eta) * NOISES[self.distribution].mean_of_exp(theta["scale"])
+        return jnp.exp(eta) * ERRORS[self.distribution].mean_of_exp(theta["scale"])
 
     def survival(self, theta: PyTree, X: Array, times: Array, offset: Array = None) -> Array:
         """The chance of outliving each of `times`, as a (rows, times) array."""
         times = checked(xp.atleast_1d(times), lambda t: t >= 0, "No time is negative", "one")
         gaps = jnp.log(times) - self.linear_predictor(theta, X, offset)[:, None]
         scale = theta_of(theta)["scale"]
-        return jnp.exp(NOISES[self.distribution].log_survival(gaps / scale))
+        return jnp.exp(ERRORS[self.distribution].log_survival(gaps / scale))
 
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
         return _location_and_scale(self, row, theta, jnp.log(row[1][0].astype(theta["coef"].dtype)))
@@ -154,7 +130,7 @@ def aft(
     is that of T: "weibull", "lognormal" or "loglogistic". θ is a dict of "coef" and "scale".
     `l2` and `l1` penalise the slopes, as in `least_squares`.
     """
-    check_choice(distribution, "distribution", tuple(NOISES))
+    check_choice(distribution, "distribution", tuple(ERRORS))
     return AFT(least_squares(l2, intercept, l1=l1), distribution)
 
 
@@ -164,3 +140,18 @@ def _location_and_scale(
     """Least squares that takes no notice of censoring. Too wide a scale is the safer error."""
     value, residual = model.least_squares(row, theta, target)
     return {"coef": value, "scale": 1.5 * jnp.abs(residual) - theta["scale"]}, None
+
+
+def _expected(model: Parametric, eta: Array) -> Array:
+    return model.expected(eta[0], {"scale": eta[1]})
+
+
+@functools.cache  # so that equal limits share a compiled program
+def _tobit_mean(lower: float, upper: float) -> Mean:
+    function = functools.partial(_expected, tobit(lower, upper))
+    return Mean(function, has_extras=True, between=_tobit_mean)
+
+
+MEANS["tobit"] = _tobit_mean(-np.inf, np.inf)
+for _name, _errors in ERRORS.items():
+    MEANS[_name] = Mean(functools.partial(_expected, aft(_name)), "log", True, errors=_errors)

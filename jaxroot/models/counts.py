@@ -15,15 +15,16 @@ from jaxroot.core.checks import check_choice, check_count
 from jaxroot.core.layout import theta_of
 from jaxroot.core.pytrees import settings, static
 from jaxroot.data.tables.table import as_array
+from jaxroot.models.forms import MEANS, Form, Mean, with_extras
 from jaxroot.models.generalised import poisson
-from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen
-from jaxroot.models.likelihoods.gamma import log_negative_binomial
+from jaxroot.models.parametric import Parametric, checked, is_all_seen, log_negative_binomial
 
 
 @settings
 @dataclass(frozen=True)
-class Poisson(Parametric):
+class PoissonCounts(Parametric):
     extras: ClassVar[tuple[str, ...]] = ()
+    form = Form(link=lambda model: "log")
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
         return y * eta - jnp.exp(eta) - gammaln(y.astype(eta.dtype) + 1)
@@ -48,7 +49,7 @@ class Poisson(Parametric):
 
 @settings
 @dataclass(frozen=True)
-class NegativeBinomial(Poisson):
+class NegativeBinomialCounts(PoissonCounts):
     extras: ClassVar[tuple[str, ...]] = ("dispersion",)
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
@@ -72,11 +73,13 @@ class NegativeBinomial(Poisson):
 class ZeroInflated(Parametric):
     """A row is an extra zero with log odds γ₀ + z·γ, where z is the `inflating` columns of x."""
 
-    family: type[Poisson] = static(Poisson)
+    family: type[PoissonCounts] = static(PoissonCounts)
     inflating: tuple[int, ...] | None = static(())  # None for all
 
+    form = Form(link=lambda model: "zero_inflated")
+
     @property
-    def counts(self) -> Poisson:
+    def counts(self) -> PoissonCounts:
         return self.family(self.linear)
 
     def logpdf(self, row: PyTree, theta: PyTree) -> Array:
@@ -84,15 +87,24 @@ class ZeroInflated(Parametric):
         return jnp.where(row[1] == 0, jnp.logaddexp(odds, count), count) - jax.nn.softplus(odds)
 
     def mean(self, row: PyTree, theta: PyTree) -> Array:
-        return self.counts.mean(row, theta) * jax.nn.sigmoid(-self._odds(row[0], theta))
+        return _deflated(self.eta(row, theta), self._odds(row[0], theta))
+
+    def mean_places(self, places: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """The log odds are a second output, whose constant and slopes are the last of θ."""
+        first = int(self.linear.intercept)
+        columns = self._columns(len(places) - first)
+        constant, *slopes = range(len(names) - len(columns) - 1, len(names))
+        whole = with_extras(places, np.array([constant]))
+        whole[first + columns, -1] = slopes
+        return whole
 
     def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The mean count for each row of X, extra zeros included."""
-        rate, gamma = self.counts.predict(theta, X, offset), theta_of(theta)["inflation"]
+        eta, gamma = self.linear_predictor(theta, X, offset), theta_of(theta)["inflation"]
         X = as_array(X, "X")
         X = X if scipy.sparse.issparse(X) else X.reshape(len(X), -1)
         Z = X[:, self._columns(X.shape[1])]
-        return rate * jax.nn.sigmoid(-gamma[0] - Z @ gamma[1:])
+        return _deflated(eta, gamma[0] + Z @ gamma[1:])
 
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array]:
         return self.counts.start(row, theta)
@@ -139,15 +151,23 @@ class ZeroInflated(Parametric):
         return gamma[0] + x @ jnp.zeros_like(x).at[self._columns(len(x))].add(gamma[1:])
 
 
+def _deflated(eta: Array, odds: Array) -> Array:
+    """The mean count, where `odds` are the log odds of an extra zero."""
+    return jnp.exp(eta) * jax.nn.sigmoid(-odds)
+
+
+MEANS["zero_inflated"] = Mean(lambda eta: _deflated(eta[0], eta[1]), "log", has_extras=True)
+
+
 def negative_binomial(
     *, intercept: bool = False, l2: float = 0.0, l1: float = 0.0
-) -> NegativeBinomial:
+) -> NegativeBinomialCounts:
     """Counts with mean μ = exp(x·β) and variance μ + dispersion·μ², on (X, y) or (X, y, offset).
 
     θ is a dict of "coef" and "dispersion". For a known dispersion, use `glm`. `l2` and `l1`
     penalise the slopes, as in `least_squares`.
     """
-    return NegativeBinomial(poisson(l2, intercept, l1=l1))
+    return NegativeBinomialCounts(poisson(l2, intercept, l1=l1))
 
 
 def zero_inflated(
@@ -168,7 +188,7 @@ def zero_inflated(
         l2: Adds (l2/2)·‖β‖² to the mean loss, for the slopes β in θ["coef"].
         l1: Adds l1·‖β‖₁.
     """
-    families = {"poisson": Poisson, "negative_binomial": NegativeBinomial}
+    families = {"poisson": PoissonCounts, "negative_binomial": NegativeBinomialCounts}
     check_choice(family, "family", tuple(families))
     linear = poisson(l2, intercept, l1=l1)
     if isinstance(inflation, str) or np.ndim(inflation) != 1:

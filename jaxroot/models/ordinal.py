@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from jaxroot.core.layout import theta_of
 from jaxroot.core.pytrees import settings, static
 from jaxroot.models import classifiers
 from jaxroot.models.families import LINKS
-from jaxroot.models.likelihoods.base import Parametric, checked, is_all_seen
+from jaxroot.models.forms import MEANS, Form, Mean
+from jaxroot.models.parametric import Parametric, checked, is_all_seen
 from jaxroot.models.regression import least_squares
 
+_LINKS = "logit", "probit"
 _MOST_CLASSES = 100  # that are read off the data
 
 
@@ -30,6 +32,11 @@ class Ordered(Parametric):
     classes: tuple[Any, ...] | None = static(None)
 
     extras: ClassVar[tuple[str, ...]] = ("thresholds",)
+    form = Form("none", "ranks", link=lambda model: f"ordered_{model.link}")
+
+    def with_classes(self, y: Array) -> "Ordered":
+        """With the whole numbers in y as its classes, unless it has some."""
+        return self if self.classes else replace(self, classes=_classes_in(y, True))
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
         log_cdf, thresholds = LINKS[self.link].log_mean, theta["thresholds"]
@@ -64,7 +71,7 @@ class Ordered(Parametric):
 
     def recode(self, y: Array, whole: bool) -> Array:
         y = super().recode(y, whole)
-        classes = self.classes or classes_in(y, whole)
+        classes = self.classes or _classes_in(y, whole)
         flags = classifiers.positions(y, classes)[:, None] == np.arange(len(classes))
         if is_all_seen(flags, whole) and not (seen := flags.any(axis=0)).all():
             raise ValueError(f"No row of y has the class {classes[seen.argmin()]!r}: leave it out.")
@@ -94,12 +101,20 @@ def ordered(
     they are the whole numbers in y. θ is a dict of "coef" and "thresholds". Those take the place of
     an intercept, so X must have no constant column. `l2` and `l1` penalise the slopes.
     """
-    check_choice(link, "link", ("logit", "probit"))
+    check_choice(link, "link", _LINKS)
     named = None if classes is None else classifiers.distinct(classes)
     return Ordered(least_squares(l2, l1=l1), link, named)
 
 
-def classes_in(y: Array, whole: bool) -> tuple[Any, ...]:
+def _chances(link: str) -> Mean:
+    model = ordered(link)
+    return Mean(lambda eta: model.expected(eta[0], {"thresholds": eta[1:]}), "logit", True)
+
+
+MEANS.update({f"ordered_{link}": _chances(link) for link in _LINKS})
+
+
+def _classes_in(y: Array, whole: bool) -> tuple[Any, ...]:
     cure = "List the labels from lowest to highest, as in ordered(classes=[1, 2, 3])."
     if known(y) is None or not whole:
         raise TypeError(f"In a Stream, in a stack or under jit, y cannot show its classes. {cure}")

@@ -1,1 +1,0 @@
-"""Models whose unit is a group of rows."""

@@ -1,1 +1,0 @@
-"""Regressions that are given by a log density, with parameters of their own beside β."""
