@@ -13,9 +13,9 @@ from jaxroot.core.control import known
 from jaxroot.data.groups import Grouped
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
-from jaxroot.estimation.forms import form_of, is_binomial
+from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.sample import Encoded, Sample
-from jaxroot.models.grouped.visits import keeps_order
+from jaxroot.models.grouped import keeps_order
 
 _COVARIANCE_ROLES = "clusters", "groups", "time"
 _ONLY_FOR = {
@@ -90,7 +90,7 @@ class Trials(NamedTuple):
 
 def by_trial(sample: Sample, data: PyTree) -> Trials | None:
     """None unless the outcome is a share of trials. A few rows may hold very many."""
-    if not (is_binomial(sample.H) and hasattr(sample.H, "family")):
+    if not getattr(sample.H, "is_binomial", False):
         return None
     if known((sample.H, getattr(sample, "data", None))) is None or sample.batches() is None:
         return None
