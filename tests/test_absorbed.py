@@ -91,7 +91,9 @@ def test_glms_match_dummies(model, y, family):
         peer.hessian(expected.params, 1)
     )
     sums = pd.DataFrame(influences).groupby(YEAR[kept]).sum().to_numpy()
-    assert_same(fitted(model, data, clusters=YEAR), expected.params, sums.T @ sums, 1e-6)
+    n, firms = kept.sum(), len(set(FIRM[kept]))
+    cov = sums.T @ sums * (n - 1) / (n - firms)
+    assert_same(fitted(model, data, clusters=YEAR), expected.params, cov, 1e-6)
     found = fitted(model, data, correction="model")
     assert_same(found, expected.params, expected.cov_params(), 1e-6)
     assert found.n == kept.sum()
@@ -110,7 +112,7 @@ def test_instruments_match_dummies_and_may_be_absorbed():
     lever = np.linalg.pinv(instruments @ np.linalg.lstsq(instruments, design)[0])
     influences = lever * (Y - design @ lever @ Y)
     found = fitted(model, Absorbed((X, Y, Z), (FIRM, YEAR)))
-    assert_same(found, lever @ Y, influences @ influences.T)
+    assert_same(found, lever @ Y, influences @ influences.T * N / (N - 28))
     with pytest.raises(ValueError, match=r"absorb z\[1\], which leaves fewer instruments"):
         jaxroot.solve(model, Absorbed((X, Y, Z[:, 2:]), FIRM))
 
@@ -160,13 +162,16 @@ def test_a_penalty_counts_the_rows_that_are_dropped(penalty):
         ((FIRM, YEAR), FIRM // 2, 1 + 4),
         ((FIRM,), FIRM, 1),
         ((FIRM, YEAR), np.arange(N) % 9, 1 + 23 + 4),
-        ((FIRM, FIRM // 4), np.arange(N) % 9, 1 + 23 + 5),  # a redundant effect counts
+        ((FIRM, FIRM // 4), np.arange(N) % 9, 1 + 23),  # a redundant effect does not count
         ((FIRM, YEAR), (FIRM, YEAR), 1),
     ],
 )
 def test_degrees_of_freedom_follow_the_stated_rule(effects, clusters, count):
     data = Absorbed((X, Y), effects)
-    plain, found = (fitted(OLS, data, clusters=clusters, correction=c) for c in ("HC0", "HC1"))
+    found = fitted(OLS, data, clusters=clusters, correction="HC1")
+    D = with_dummies(X, *effects)[:, 2:]
+    within = [x - D @ np.linalg.lstsq(D, x)[0] for x in (X, Y)]
+    plain = fitted(OLS, tuple(within), clusters=clusters)
     fewest = min(len(set(way)) for way in np.atleast_2d(clusters))
     assert_allclose(found.cov, plain.cov * fewest / (fewest - 1) * (N - 1) / (N - 2 - count))
     assert_allclose(found.theta, np.linalg.lstsq(with_dummies(X, *effects), Y)[0][:2])
@@ -199,7 +204,8 @@ def test_rows_that_only_a_combination_of_effects_separates_are_dropped():
     data, kept = Absorbed((X, y), (FIRM, year)), np.delete(np.arange(N), bridge)
     design = with_dummies(X[kept], FIRM[kept], year[kept])
     expected = sm.GLM(y[kept], design, FAMILIES.Poisson()).fit(cov_type="HC0", tol=1e-12)
-    assert_same(found := fitted(POISSON, data), expected.params, expected.cov_params(), 1e-6)
+    cov = expected.cov_params() * len(kept) / (len(kept) - design[0, 2:].size)
+    assert_same(found := fitted(POISSON, data), expected.params, cov, 1e-6)
     assert list(data.dropped(POISSON)) == list(bridge)
     with pytest.raises(ValueError, match="in row 1, since no chain"):
         data.effects(POISSON, found).at(([0, 0], [5, 0]))
@@ -238,7 +244,7 @@ def test_float32(float32):
     design = with_dummies(x - 2000, FIRM, YEAR)
     expected = sm.GLM(COUNTS, design, FAMILIES.Poisson()).fit(cov_type="HC0")
     assert found.theta.dtype == np.float32
-    assert_same(found, expected.params, expected.cov_params(), 1e-4)
+    assert_same(found, expected.params, expected.cov_params() * N / (N - 28), 1e-4)
     age = (YEAR / 3 + FIRM / 7).astype(np.float32)
     with pytest.raises(ValueError, match="constant within every group"):
         jaxroot.solve(OLS, Absorbed((age, x[:, 0]), (FIRM, YEAR)))
@@ -289,8 +295,9 @@ REFUSED = {
     "none shows the noise": lambda: solved(OLS, (X[:4], Y[:4]), [0, 0, 1, 1]),
     "different indexes": lambda: solved(OLS, beside(), pd.Series(FIRM)[::-1]),
     "cannot take this Stream": lambda: Absorbed(jaxroot.Stream(lambda: [(X, Y)]), FIRM),
-    '"HC3" needs one way': lambda: fitted(OLS, DATA, correction="HC3"),
-    "year is not": lambda: fitted(OLS, DATA, correction="CR2", clusters=FIRM),
+    "year is not": lambda: jaxroot.bootstrap(
+        OLS, DATA, jaxroot.solve(OLS, DATA), clusters=FIRM, wild="webb"
+    ),
     "they cannot be traced": lambda: jax.jit(lambda ids: Absorbed((X, Y), ids))(FIRM),
     "need a full-batch method": lambda: jaxroot.solve(POISSON, DATA, method=jaxroot.SGD()),
     "function as `clusters`": lambda: fitted(OLS, DATA, clusters=lambda row: row[1]),

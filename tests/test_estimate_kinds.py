@@ -57,7 +57,7 @@ def test_against_r(shared, name):
         options = dict(case["options"])
         columns = {key: options.pop(key) for key in {"strata", "clusters", "groups"} & set(options)}
         given = {"H": make(**options), "data": frame, "formula": case["formula"], **columns}
-        fit = estimate(**given)
+        fit = estimate(**given, correction="HC0")
         found = fit[case["names"]]
         assert list(fit.names[: len(found)]) == case["names"] and fit.n == case.get("n", fit.n)
         if label == "gee_ar1":

@@ -43,7 +43,7 @@ def test_affairs_against_r(shared):
     folder = shared / "formula" / "affairs"
     expected = json.loads((folder / "expected.json").read_text())["fits"]["logit_margins"]
     text = "any ~ age + I(age**2) + rating * gender + children"
-    fit = estimate(LOGIT, pd.read_csv(folder / "data.csv"), formula=text)
+    fit = estimate(LOGIT, pd.read_csv(folder / "data.csv"), formula=text, correction="HC0")
     assert fit.names[4:] == ("gender[T.male]", "children[T.yes]", "rating:gender[T.male]")
     close(fit.theta, expected["estimates"])
     close(fit.stderr, expected["stderr"], 1e-5)
@@ -256,7 +256,7 @@ def test_instruments_for_two_stages_and_for_gmm():
 def test_panels_and_bootstraps_are_reached_by_name():
     frame = sm.datasets.grunfeld.load_pandas().data.sample(frac=1, random_state=0)
     text, panel = "invest ~ value + capital", frame.set_index(["firm", "year"])
-    fit = estimate(OLS, panel, formula=text, groups="firm", time="year", lags=2)
+    fit = estimate(OLS, panel, formula=text, groups="firm", time="year", lags=2, correction="HC0")
     ordered = frame.sort_values(["firm", "year"])
     options = {"groups": pd.factorize(ordered.firm)[0], "maxlags": 2, "use_correction": False}
     assert_like(fit, smf.ols(text, ordered).fit(cov_type="nw-panel", cov_kwds=options))

@@ -84,7 +84,7 @@ def test_many_levels_give_a_sparse_design():
 
 def test_a_sparse_fit_is_the_within_estimator():
     frame = draw(2000).assign(id=np.arange(2000) % 250)
-    fit = estimate(OLS, frame, formula="y ~ x + C(id)")
+    fit = estimate(OLS, frame, formula="y ~ x + C(id)", correction="HC0")
     within = frame[["x", "y"]] - frame.groupby("id")[["x", "y"]].transform("mean")
     slope = within.x @ within.y / (within.x @ within.x)
     errors = within.y - slope * within.x
@@ -133,7 +133,9 @@ def test_one_mask_serves_every_column_of_every_kind_of_table(convert):
     X = np.column_stack([kept.g == "b", kept.g == "c"])
     data = jaxroot.Weighted((np.c_[kept.x, X], kept.y.to_numpy()), sampling=kept.w.to_numpy())
     model = models.least_squares(intercept=True)
-    by_hand = jaxroot.sandwich(model, data, jaxroot.solve(model, data), clusters=kept.firm)
+    by_hand = jaxroot.sandwich(
+        model, data, jaxroot.solve(model, data), clusters=kept.firm, correction="auto"
+    )
     assert fit.names == ("Intercept", "x", "g[T.b]", "g[T.c]")
     np.testing.assert_allclose(fit.theta, by_hand.theta, 1e-9)
     np.testing.assert_allclose(fit.cov, by_hand.cov, 1e-8)

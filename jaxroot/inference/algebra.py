@@ -18,6 +18,15 @@ class Factored(NamedTuple):
     basis: Array  # W
     inner: Array
 
+    def orthonormalising(self, matrix: Array) -> Array:
+        """T for which T·matrix·W has orthonormal rows; or I, if some rows repeat others."""
+        rows, identity = matrix @ self.basis, np.eye(len(matrix))
+        if len(rows) > len(self.inner):
+            return identity
+        R = xp.linalg.qr(rows.T, mode="r")
+        rounding = 1e3 * np.finfo(rows.dtype).eps * xp.linalg.norm(rows, axis=1)
+        return xp.linalg.inv(xp.where(xp.all(xp.abs(xp.diagonal(R)) > rounding), R.T, identity))
+
 
 def transformed(matrix: Array, cov: Array, eps: float) -> PyTree:
     """M·cov·Mᵀ, exactly symmetric, and with no variance that rounding has taken below zero.

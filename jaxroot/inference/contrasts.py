@@ -90,8 +90,14 @@ def as_matrix(restriction: Array, names: Sequence[str]) -> PyTree:
 
 
 def wald(
-    estimate: Array, cov: Array, value: PyTree, reference: Reference, dtype: DType
+    estimate: Array,
+    cov: Array,
+    value: PyTree,
+    reference: Reference,
+    dtype: DType,
+    mixing: Array = None,
 ) -> WaldTest:
+    """With a `mixing`, `cov` and `reference` are those of mixing·estimate."""
     rank = len(estimate)
     value = xp.concatenate([xp.ravel(as_numbers(x).astype(float)) for x in jax.tree.leaves(value)])
     if value.size not in (1, rank):
@@ -103,9 +109,10 @@ def wald(
             "others or do not vary, or there are too few clusters to test so many."
         )
     matrix, spread = correlations(cov)
-    gap = (estimate - value) / spread
+    miss = estimate - value if mixing is None else mixing @ (estimate - value)
+    gap = miss / spread
     statistic = xp.where(testable, gap @ xp.linalg.inv(matrix) @ gap, np.nan)
-    found = statistic, *reference.joint_test(estimate - value, statistic)
+    found = statistic, *reference.joint_test(miss, statistic)
     statistic, *rest = jax.tree.map(lambda x: on_device(x, dtype), found)
     return WaldTest.tree_unflatten(None, (statistic, rank, *rest))
 

@@ -26,6 +26,7 @@ from jaxroot.inference.wide import leverage_one_in_contrasts
 from jaxroot.solving.nearness import margin
 
 WITH_OWN_DF = "auto", "CR2", "CR3"
+_FEW_EFFECTS = 0.02  # for each observation. They move HC0's errors by 1%, and are not counted.
 
 
 class Covariance(NamedTuple):
@@ -85,7 +86,10 @@ def spent(setup: Setup, root: Root, dependence: Dependence, parameters: int) -> 
     """The factor for the degrees of freedom that so many `parameters` and any effects use up."""
     n, ways = root.means.n, [way.codes for way in dependence.ways]
     used = parameters + setup.nuisance.count(ways)
-    return (n - bool(ways)) / (n - used) if used else 1
+    if not parameters:
+        # Effects with few rows a level take their part of each residual however large n is.
+        return xp.where(used > _FEW_EFFECTS * n, (n - bool(ways)) / (n - used), 1)
+    return (n - bool(ways)) / (n - used)
 
 
 def leverage_at(setup: Setup, root: Root, way: Grouping | None, power: float = 0) -> Leverage:

@@ -12,6 +12,7 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import Estimate, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.precision import at_own_precision
 from jaxroot.inference import contrasts
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed, without
 from jaxroot.inference.contrasts import WaldTest, derived_names, linearised
@@ -94,6 +95,7 @@ class Inference(Estimate):
         return self._shaped(lower), self._shaped(upper)
 
     @precisely
+    @at_own_precision
     def band(
         self, level: float = 0.95, *, key: Array = None, draws: int = 100_000
     ) -> tuple[PyTree, PyTree]:
@@ -106,6 +108,7 @@ class Inference(Estimate):
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
     @precisely
+    @at_own_precision
     def delta(self, function: Callable[[PyTree], PyTree]) -> "Inference":
         """The inference for `function(θ)`, which may return any pytree, by the delta method.
 
@@ -129,11 +132,17 @@ class Inference(Estimate):
         if callable(restriction):
             return self.delta(restriction).wald(value=value)
         estimate, cov, reference = self._flat(), in_float64(self.cov), self._reference
+        if self._factored is not None and restriction is None:
+            restriction = np.eye(len(cov))
+        mixing = None
         if restriction is not None:
             matrix, constant = self._restrictions(restriction, value)
-            estimate, reference = matrix @ estimate - constant, reference.of(matrix)
-            cov = self._cov_of(matrix)
-        return contrasts.wald(estimate, cov, value, reference, self.cov.dtype)
+            estimate = matrix @ estimate - constant
+            if self._factored is not None and len(matrix) > 1:
+                mixing = self._factored.orthonormalising(matrix)
+                matrix = mixing @ matrix
+            cov, reference = self._cov_of(matrix), reference.of(matrix)
+        return contrasts.wald(estimate, cov, value, reference, self.cov.dtype, mixing)
 
     def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Summary:
         """A table of estimates, standard errors, tests and intervals, as a string.

@@ -132,8 +132,8 @@ class Jacobians(NamedTuple):
             for total, right in zip(totals[1:], (V, N), strict=True):
                 total[np.ix_(present, used)] += _columns(U, used).mT @ right
         value, V, N = totals
-        used = np.flatnonzero(V.any(axis=(0, 2)) | N.any(axis=(0, 2)) | (np.arange(len(N.T)) == 0))
-        return _summed(value, V, N, used)
+        is_used = V.any(axis=(0, 2)) | N.any(axis=(0, 2))
+        return _summed(value, V, N, np.flatnonzero(is_used | ~is_used.any()))
 
     def _by_kernel(self, way: Grouping, some: Array) -> Shares:
         shared = self.equation, self._other, self.theta

@@ -14,6 +14,7 @@ from jaxroot.core.pytrees import settings
 from jaxroot.equations.base import Likelihood, Model
 from jaxroot.equations.parts import Selectable
 from jaxroot.models.first_stage import Recoding, first_stage
+from jaxroot.models.forms import Form
 from jaxroot.models.regression import LeastSquares
 
 
@@ -24,6 +25,8 @@ class TwoStage(Selectable):
 
     linear: LeastSquares
     first: Recoding | None = None
+
+    form = Form(has_instruments=True)
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, None]:
         if self.first is None:
