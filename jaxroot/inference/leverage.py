@@ -31,7 +31,7 @@ POWERS = {"HC2": 0.5, "HC3": 1.0, "CR2": 0.5, "CR3": 1.0}
 # With a penalty, or where a leverage is only approximate, one within this of 1 counts as 1.
 NEARLY = 0.1
 _PROBES = 8  # which take a leverage for a tenth of its size once in 10,000 rows
-_SLIGHT, _AFFORDED = 2**28, 2**35  # multiplications that need no screening; and that are spent
+_SLIGHT, _AFFORDED = 2**28, 2**33  # multiplications that need no screening; and that are spent
 _READ = 64  # what making a number of U or V costs, in multiplications
 
 
@@ -146,7 +146,7 @@ class Leverage(NamedTuple):
         sizes = xp.sqrt(xp.einsum("np,np->n", parts, parts) / _PROBES) - xp.minimum(share, 0.02) / 2
         sizes = sizes if self.absorbed is None else sizes / (1 - self.absorbed)
         sizes = xp.where(share > 0.25, 1, sizes) * (weight > 0)
-        most = max(int(max(_AFFORDED, 64 * size**3) / each), 8, 2 * size * bool(way))
+        most = max(int(max(_AFFORDED, 32 * size**3) / each), 8, 2 * size * bool(way))
         return Screened(_largest(sizes, floor, most, size), weight, copies, sampling)
 
     def _probed(self) -> tuple[Array, ...]:

@@ -16,11 +16,10 @@ from jaxroot.equations.setup import Setup
 from jaxroot.inference import contrasts as combinations
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
 from jaxroot.inference.clusters import read_clusters
-from jaxroot.inference.covariance import Covariance, covariance
+from jaxroot.inference.covariance import Covariance, checked_likelihood, covariance
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.instruments import Strength, strengths, with_score_tests
 from jaxroot.inference.lags import check_lags, read_lags
-from jaxroot.inference.likelihood import checked_likelihood
 from jaxroot.inference.naming import picking, positions
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root

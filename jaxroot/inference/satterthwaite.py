@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, pick, xp
-from jaxroot.core.control import in_float64, insist
+from jaxroot.core.control import in_float64, insist, surely
 from jaxroot.core.floats import or_one
 from jaxroot.inference.algebra import correlations, times
 from jaxroot.inference.leverage import Units
@@ -129,6 +129,8 @@ class Tally:
         self._squares = self._squares + copies / left @ parts**2
 
         top = xp.argsort(-size)[: self._most] if len(size) > self._most else np.arange(len(size))
+        if self._kept and surely((size.max() <= 1.1 * self._kept[0].min()) & self._is_full):
+            return
         units = jax.tree.map(lambda x: pick(x, top), units)
         T, other = (
             times(x, self._readout.T) for x in units.corrected(self._power, units.L, units.N)
@@ -140,6 +142,10 @@ class Tally:
         if len(self._kept[0]) > self._most:
             top = xp.argsort(-self._kept[0])[: self._most]
             self._kept = [pick(x, top) for x in self._kept]
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._kept[0]) == self._most
 
     def reference(self, rest: Array, rest_df: Array, room: int) -> Satterthwaite:
         """Units that were not added have the working covariance `rest`, with `rest_df`.

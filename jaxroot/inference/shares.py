@@ -120,20 +120,23 @@ class Jacobians(NamedTuple):
         blocks = ((slots[codes[at]], _repeated(found)) for at, found in self.of_rows(rows))
         if sizes.max() * self.rank < self.size:
             own, found = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
-            return _stacked(own, found, len(sizes))
+            value, U, V, N, *_ = stacked = _stacked(own, found, len(sizes))
+            if len(used := _used(U)) >= U.shape[1]:
+                return stacked
+            return _summed(value, U[:, :, used].mT @ V, U[:, :, used].mT @ N, used)
         totals: list[Array] = []
         for own, found in blocks:
             present, own = np.unique(own, return_inverse=True)
             value, U, V, N, *_ = _stacked(own, found, len(present))
             shapes = value.shape[1:], *((U.shape[2], x.shape[2]) for x in (V, N))
             totals = totals or [np.zeros((len(sizes), *shape)) for shape in shapes]
-            used = np.flatnonzero(U.any(axis=(0, 1)))  # dummies leave most equations alone
+            used = _used(U)
             totals[0][present] += value
             for total, right in zip(totals[1:], (V, N), strict=True):
                 total[np.ix_(present, used)] += _columns(U, used).mT @ right
         value, V, N = totals
-        is_used = V.any(axis=(0, 2)) | N.any(axis=(0, 2))
-        return _summed(value, V, N, np.flatnonzero(is_used | ~is_used.any()))
+        used = np.union1d(_used(V.mT), _used(N.mT))
+        return _summed(value, V[:, used], N[:, used], used)
 
     def _by_kernel(self, way: Grouping, some: Array) -> Shares:
         shared = self.equation, self._other, self.theta
@@ -243,9 +246,8 @@ def _stacked(slots: Array, rows: Shares, count: int) -> Shares:
     return Shares(placed(rows.value).sum(axis=1), U, V, N, np.ones(count))
 
 
-def _summed(value: Array, slopes: Array, working: Array, used: Array) -> Shares:
-    """Units whose matrices are given whole, and are zero but for the `used` rows."""
-    V, N = slopes[:, used], working[:, used]
+def _summed(value: Array, V: Array, N: Array, used: Array) -> Shares:
+    """Units whose matrices are zero but for the `used` rows, which V and N hold."""
     U = xp.zeros_like(value)[:, None] + np.eye(value.shape[1], dtype=value.dtype)[used]
     return Shares(value, U, V, N, xp.ones_like(value[:, 0]))
 
@@ -256,6 +258,12 @@ def _ranks(slots: np.ndarray) -> np.ndarray:
     return put(
         slots * 0, order, np.arange(len(slots)) - np.searchsorted(slots[order], slots[order])
     )
+
+
+def _used(stack: np.ndarray) -> np.ndarray:
+    """The columns that are not all zeros, or else the first. Dummies leave most of them so."""
+    is_used = stack.any(axis=(0, 1))
+    return np.flatnonzero(is_used) if is_used.any() else np.zeros(1, int)
 
 
 def _columns(stack: np.ndarray, used: np.ndarray) -> np.ndarray:

@@ -31,9 +31,14 @@ from jaxroot.inference.algebra import correlations, transformed
 from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.gmm import checks
-from jaxroot.inference.gmm.objective import Objective, measure_moments
+from jaxroot.inference.gmm.objective import (
+    Objective,
+    Selection,
+    given_weight,
+    inverse_root,
+    measure_moments,
+)
 from jaxroot.inference.gmm.steps import Plan, attach_derivative
-from jaxroot.inference.gmm.weighting import Selection, given_weight, inverse_root
 from jaxroot.inference.influence import total_weight
 from jaxroot.inference.lags import check_lags, read_lags
 from jaxroot.inference.reference import upper_tail

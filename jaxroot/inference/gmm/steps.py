@@ -16,8 +16,7 @@ from jaxroot.core.floats import epsilon, or_one
 from jaxroot.equations.equation import Means
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.gmm.objective import Objective, measure_moments
-from jaxroot.inference.gmm.weighting import Selection, inverse_root
+from jaxroot.inference.gmm.objective import Objective, Selection, inverse_root, measure_moments
 from jaxroot.inference.influence import Influence
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.progress import Limits
