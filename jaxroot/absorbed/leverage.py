@@ -76,7 +76,8 @@ def of_clusters(
     factors: Sequence[Factor], weight: Array, design: Array, clusters: Array, size: int
 ) -> Array:
     """The share of each cluster's design that the effects would fit, were it the only outcome."""
-    found, mass = 0, sum_by(clusters, weight, size)
+    mass = sum_by(clusters, weight, size)
+    found = xp.zeros_like(mass)
     for factor in factors:
         totals = sum_by(factor.codes, weight, len(factor))
         if surely(mass.max() < _SLIGHT * xp.where(totals > 0, totals, np.inf).min()):
@@ -90,7 +91,7 @@ def of_clusters(
         fitted = pick(sums**2 @ scale / members, cells)
         fitted = sum_by(clusters, fitted / or_one(pick(totals, factor.codes)), size)
         found = found + fitted / or_one(sum_by(clusters, weight * (design**2 @ scale), size))
-    return xp.minimum(found + 0 * mass, _MOST)
+    return xp.minimum(found, _MOST)
 
 
 def _shares(factor: Factor, weight: Array) -> Array:

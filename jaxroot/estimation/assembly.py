@@ -105,7 +105,7 @@ def by_trial(sample: Sample, data: PyTree) -> Trials | None:
         return Trials(Stream(lambda: (_each_trial(rows, role) for rows in batches())), n)
     rows = _each_trial(next(iter(batches())), role)
     if isinstance(data, Absorbed):
-        rows = Absorbed(rows, {name: np.tile(ids, 2) for name, ids in data.ids.items()})
+        return Trials(Absorbed(rows, {name: np.tile(x, 2) for name, x in data.ids.items()}), n)
     return Trials(rows, n)
 
 

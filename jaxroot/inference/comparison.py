@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import check_count
-from jaxroot.inference.result import Inference
-from jaxroot.inference.summary import aligned, as_html
+from jaxroot.inference.result import Inference, aligned, as_html
 
 _STARS = 0.05, 0.01, 0.001
 _LIKELIHOODS = {"loglik": "log-likelihood", "aic": "AIC", "bic": "BIC"}

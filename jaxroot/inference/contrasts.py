@@ -18,7 +18,6 @@ from jaxroot.core.control import (
     known,
     on_device,
     on_host,
-    surely,
 )
 from jaxroot.core.floats import all_finite
 from jaxroot.core.layout import Layout
@@ -103,11 +102,13 @@ def wald(
     if value.size not in (1, rank):
         raise ValueError(f"`value` has {value.size} entries, but there are {rank} restrictions.")
     testable = least_eigenvalue(cov) > 10 * rank * jnp.finfo(dtype).eps
-    if surely(~testable & all_finite(cov)):
-        raise ValueError(
+    insist(
+        ~(~testable & all_finite(cov)),
+        lambda: ValueError(
             f"The covariance of these {rank} restrictions is not positive definite. Some repeat "
             "others or do not vary, or there are too few clusters to test so many."
-        )
+        ),
+    )
     matrix, spread = correlations(cov)
     miss = estimate - value if mixing is None else mixing @ (estimate - value)
     gap = miss / spread

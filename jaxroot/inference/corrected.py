@@ -10,8 +10,7 @@ from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.dependence import ClusterSums
 from jaxroot.inference.influence import Influence, influence_blocks
-from jaxroot.inference.leverage import Leverage, Screened
-from jaxroot.inference.leverage_one import LeverageOne
+from jaxroot.inference.leverage import Leverage, LeverageOne, Screened
 from jaxroot.inference.root import Root
 from jaxroot.inference.satterthwaite import Satterthwaite, Tally
 from jaxroot.inference.shares import Shares

@@ -24,8 +24,15 @@ from jaxroot.inference.corrected import ECONOMICAL, EXHAUSTIVE, corrected
 from jaxroot.inference.dependence import ClusterSums, Dependence
 from jaxroot.inference.influence import Influence, Influences, total_weight
 from jaxroot.inference.lags import Lags
-from jaxroot.inference.leverage import NEARLY, POWERS, Leverage
-from jaxroot.inference.leverage_one import LeverageOne, is_suspect, joined, search
+from jaxroot.inference.leverage import (
+    NEARLY,
+    POWERS,
+    Leverage,
+    LeverageOne,
+    is_suspect,
+    joined,
+    search,
+)
 from jaxroot.inference.reference import Reference
 from jaxroot.inference.root import Root
 from jaxroot.inference.shares import Jacobians

@@ -105,7 +105,7 @@ def on_table(
     table: Table,
     width: int,
     among: int,
-    **fixed: object,
+    **fixed: PyTree,
 ) -> tuple[PyTree, Array, Array]:
     """`function(shared, row)` for each row, with the rows' counts and sampling weights.
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, xp
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64
 from jaxroot.core.floats import epsilon, or_one
@@ -134,7 +134,7 @@ class WeakInstruments(Reference):
         places = np.flatnonzero((uses.sum(axis=1) == 1) & ~uses[:, -1] & (stderr > 0))
         return [
             (i, in_float64(self.tests[j]), np.sign(self.loadings[i, j]))
-            for i, j in zip(places, uses[places].argmax(axis=1), strict=True)
+            for i, j in zip(places.tolist(), uses[places].argmax(axis=1), strict=True)
         ]
 
 
@@ -220,12 +220,13 @@ def _score_test(a: Array, p: Array, covs: Array, df: Array) -> ScoreTest:
 
 def _triangle(source: Source, matrix: Callable[[Table], np.ndarray]) -> np.ndarray:
     """R, with RᵀR the weighted mean of the rows' squares. It keeps the digits that those lose."""
-    found, mass = [], 0
+    found: list[Array] = []
+    mass = 0.0
     for block in (block for part in source.parts() for block in _blocks(part.table)):
         weight = np.ones(len(block))
         for given in (block.count, block.sampling):
             weight = weight if given is None else weight * given
-        found = [np.linalg.qr(np.vstack([*found, matrix(block) * weight[:, None] ** 0.5]), "r")]
+        found = [xp.linalg.qr(np.vstack([*found, matrix(block) * weight[:, None] ** 0.5]), "r")]
         mass += weight.sum()
     return found[0] / mass**0.5
 

@@ -1,5 +1,6 @@
-"""An estimate with its covariance, and all that follows from the two."""
+"""An estimate with its covariance, all that follows from the two, and their table."""
 
+import html
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,66 @@ from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed, w
 from jaxroot.inference.contrasts import WaldTest, derived_names, linearised
 from jaxroot.inference.naming import Directory, positions, read_restrictions
 from jaxroot.inference.reference import Reference, Student
-from jaxroot.inference.summary import Summary, Table
+
+
+class Summary(str):
+    """Text that shows itself without quotes, and in a notebook as a table."""
+
+    markup = ""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.markup
+
+
+@dataclass(frozen=True)
+class SummaryTable:
+    title: str
+    names: Sequence[str]
+    columns: dict[str, np.ndarray]
+    notes: Sequence[str]
+
+    def render(self, most: int | None = None) -> Summary:
+        """At `most` this many rows are written out."""
+        names, notes = self.names[:most], list(self.notes)
+        if hidden := len(self.names) - len(names):
+            notes.insert(0, f"… and {hidden:,} more: see .summary()")
+        rows = [["", *self.columns]] + [
+            [name, *(_number(label, values[i]) for label, values in self.columns.items())]
+            for i, name in enumerate(names)
+        ]
+        summary = Summary("\n".join([self.title, *aligned(rows), *notes]))
+        summary.markup = as_html(self.title, rows, notes)
+        return summary
+
+
+def _number(label: str, value: float) -> str:
+    if label == "df":
+        return f"{value:.1f}"
+    if label in ("z", "t") and abs(value) < 1e6:
+        return f"{value:.2f}"
+    return f"{value:.3g}" if label in ("z", "t", "p") else f"{value:.6g}"
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+
+def as_html(title: str, rows: list[list[str]], notes: list[str]) -> str:
+    def cells(tag: str, texts: list[str]) -> str:
+        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+    body = "".join(f"<tr>{cells('th', row[:1])}{cells('td', row[1:])}</tr>" for row in rows[1:])
+    # A notebook would typeset the text between two dollar signs.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><table>{title and cells("caption", [title])}'
+        f"<thead><tr>{cells('th', rows[0])}</tr></thead><tbody>{body}</tbody></table>"
+        f"{cells('p', notes)}</div>"
+    )
+
 
 _FEW_CLUSTERS = 30
 _SHOWN = 30
@@ -258,7 +318,7 @@ class Inference(Estimate):
         return np.exp(self._flat()), np.exp(self._flat()) * self._stderr()
 
     @precisely
-    def _table(self, level: float, exponentiate: bool = False) -> Table:
+    def _table(self, level: float, exponentiate: bool = False) -> SummaryTable:
         ends = self._single("summary")._ends(level)
         lower, upper = np.exp(ends) if exponentiate else ends
         estimate, stderr = self._estimates(exponentiate)
@@ -273,7 +333,7 @@ class Inference(Estimate):
         if np.ndim(self.df):
             columns["df"] = np.asarray(self.df)
         notes = [_EXPONENTIATED] * bool(exponentiate) + self._notes()
-        return Table(self._title(), self.names, columns, notes)
+        return SummaryTable(self._title(), self.names, columns, notes)
 
     def _title(self) -> str:
         parts = [f"{float(self.n):,.12g} observation{'s' * bool(self.n != 1)}"]

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import refuse_wide
-from jaxroot.core.control import in_float64, known, on_device, surely
+from jaxroot.core.control import in_float64, insist, known, on_device
 from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.equations.parameters import listed
@@ -90,7 +90,8 @@ def sandwich(
     root = examine_wide(setup, chosen) if setup.problem.diagonal else examine(setup)
     timing = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
     dependence = dependence._replace(lags=timing)
-    found, instruments = covariance(setup, root, dependence, correction, chosen), []
+    found = covariance(setup, root, dependence, correction, chosen)
+    instruments: list[Strength] = []
     if correction == "auto" and hasattr(setup.model, "columns") and known(found.matrix) is not None:
         found, instruments = _with_instruments(setup, root, dependence, found, chosen)
 
@@ -178,12 +179,14 @@ def _chosen(
 
 def _checked(cov: Array, names: Sequence[str]) -> PyTree:
     negative = xp.diagonal(cov) < 0
-    if surely(negative.any()):
-        raise ValueError(
+    insist(
+        ~negative.any(),
+        lambda: ValueError(
             f"The multiway covariance gives a negative variance for {listed(names, 1.0 * negative)}"
             ", as it can with few clusters. `repair=True` sets its negative eigenvalues to zero; "
             "or cluster one way."
-        )
+        ),
+    )
     return xp.where(negative.any(), np.nan, cov)
 
 

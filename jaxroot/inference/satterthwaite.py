@@ -24,15 +24,15 @@ from jaxroot.inference.leverage import Units
 from jaxroot.inference.reference import JointTest, Reference, Student
 
 
-class Terms(NamedTuple):
+class UnitTerms(NamedTuple):
     """Each array has the units on its first axis and the estimates on its second."""
 
     own: Array  # R W Rᵀ
     U: Array
     S: Array
 
-    def of(self, matrix: Array) -> "Terms":
-        return Terms(matrix @ self.own @ matrix.T, matrix @ self.U, matrix @ self.S)
+    def of(self, matrix: Array) -> "UnitTerms":
+        return UnitTerms(matrix @ self.own @ matrix.T, matrix @ self.U, matrix @ self.S)
 
     def each_df(self) -> Array:
         mean, variance = _moments(self.own.diagonal(axis1=1, axis2=2), self.U, self.S)
@@ -66,7 +66,7 @@ class Satterthwaite(Reference):
     df: Array = None
     W: Array = None
     B: Array = None
-    terms: Terms | None = None
+    terms: UnitTerms | None = None
 
     name = "t with Satterthwaite's degrees of freedom"
 
@@ -74,7 +74,8 @@ class Satterthwaite(Reference):
         W, B, terms = in_float64((self.W, self.B, self.terms))
         terms = terms and terms.of(matrix)
         df = terms.each_df() if terms else self.df_of(matrix)
-        return Satterthwaite(df, *jax.tree.map(lambda x: matrix @ x @ matrix.T, (W, B)), terms)
+        W, B = jax.tree.map(lambda x: matrix @ x @ matrix.T, (W, B))
+        return Satterthwaite(df, W, B, terms)
 
     def df_of(self, matrix: Array) -> Array:
         least = Student(in_float64(self.df)).df_of(matrix)
@@ -156,7 +157,7 @@ class Tally:
         mean, variance, terms = xp.diagonal(W), self._squares, None
         if self._kept:
             _, copies, left, parts, own, TN, S = self._kept
-            terms = Terms(own, TN - times(S, self.W + rest) / 2, S)
+            terms = UnitTerms(own, TN - times(S, self.W + rest) / 2, S)
             given = own.diagonal(axis1=1, axis2=2), terms.U, S, copies, left
             exact, spread = _moments(*given)
             mean, variance = mean - copies @ parts + exact, variance - copies / left @ parts**2

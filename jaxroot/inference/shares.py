@@ -142,8 +142,8 @@ class Jacobians(NamedTuple):
         shared = self.equation, self._other, self.theta
         term = Partial(functools.partial(_products, self.rank), shared, self.steps)
         width = 4 * self.equation.rows_width * self.size
-        totals = sum_by(self.source, term, pick(way.slots(some), way.codes), len(some), width)
-        return _summed(*totals, np.arange(totals[0].shape[1]))
+        value, V, N = sum_by(self.source, term, pick(way.slots(some), way.codes), len(some), width)
+        return _summed(value, V, N, np.arange(value.shape[1]))
 
     @property
     def _other(self) -> Equation | None:

@@ -16,8 +16,7 @@ from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.influence import row_products, total_weight, weighted_product
-from jaxroot.inference.leverage import NEARLY
-from jaxroot.inference.leverage_one import LeverageOne, joined
+from jaxroot.inference.leverage import NEARLY, LeverageOne, joined
 from jaxroot.inference.root import (
     NEAR,
     Root,

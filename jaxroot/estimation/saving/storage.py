@@ -19,7 +19,7 @@ from jaxroot.estimation.saving.packing import packed, unpacked
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import ScoreTest, WeakInstruments
 from jaxroot.inference.reference import Reference
-from jaxroot.inference.satterthwaite import Satterthwaite, Terms
+from jaxroot.inference.satterthwaite import Satterthwaite, UnitTerms
 from jaxroot.models.forms import MEANS
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
@@ -104,7 +104,7 @@ def _describe_reference(reference: PyTree) -> dict[str, PyTree]:
 def _reference(document: Mapping[str, PyTree]) -> Reference | None:
     df, terms, bound = document["df"], document["satterthwaite"], document.get("df_bound")
     W, B = bound or (None, None)
-    found = Satterthwaite(df, W, B, terms and Terms(*terms)) if terms or bound else None
+    found = Satterthwaite(df, W, B, terms and UnitTerms(*terms)) if terms or bound else None
     if not document.get("score_tests"):
         return found
     loadings, *tests = document["score_tests"]

@@ -30,7 +30,6 @@ from jaxroot.equations.setup import Setup, cross_moments, set_up, trace_on_rows
 from jaxroot.inference.algebra import correlations, transformed
 from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.gmm import checks
 from jaxroot.inference.gmm.objective import (
     Objective,
     Selection,
@@ -38,7 +37,14 @@ from jaxroot.inference.gmm.objective import (
     inverse_root,
     measure_moments,
 )
-from jaxroot.inference.gmm.steps import Plan, attach_derivative
+from jaxroot.inference.gmm.steps import (
+    Plan,
+    attach_derivative,
+    blaming_lone_rows,
+    is_root,
+    is_smooth,
+    leverage_one,
+)
 from jaxroot.inference.influence import total_weight
 from jaxroot.inference.lags import check_lags, read_lags
 from jaxroot.inference.reference import upper_tail
@@ -104,7 +110,7 @@ def gmm(
     objective = replace(objective, mass=total_weight(objective.source))
     # Differentiating the iterations would not give the derivative of their limit.
     fixed, start = frozen((objective, setup.theta))
-    smooth = checks.is_smooth(fixed, start)
+    smooth = is_smooth(fixed, start)
     means = measure_moments(fixed, start)
     timing = read_lags(lags, time, groups, setup, data, mesh, means.n)
     spare = size - start.size
@@ -112,7 +118,7 @@ def gmm(
     plan = Plan(setup, objective, dependence, bool(center), first, steps, max_steps)
 
     search = replace(plan, objective=fixed, first=frozen(first))
-    with checks.blaming_lone_rows(search, start, means):
+    with blaming_lone_rows(search, start, means):
         end = found = search.run(start, means)
     if objective.driver is Driver.TRACED:
         end = attach_derivative(plan, start, found)
@@ -123,7 +129,7 @@ def gmm(
     selection = selection._replace(kept=selection.kept & end.kept)
     confirmed = selection.confirm(fixed, found.theta, found.means)
     by_sandwich = plan.steps == 1 or covariance == "sandwich"
-    with checks.blaming_lone_rows(search, start, means):
+    with blaming_lone_rows(search, start, means):
         efficient = inverse_root(S, selection.kept, eps) if spare else end.whiten
         whiten = efficient if covariance == "updated" and not by_sandwich else end.whiten
         information = (whiten @ slopes).T @ (whiten @ slopes)
@@ -133,14 +139,14 @@ def gmm(
     bread = -factored.inverse @ slopes.T @ whiten.T @ whiten
     if by_sandwich:
         cov = transformed(bread, S / n, eps)
-    lone = checks.leverage_one(search, found, *frozen((S / n, bread, factored)))
+    lone = leverage_one(search, found, *frozen((S / n, bread, factored)))
 
     # A jump may have no size at the start.
-    ok = end.ok & confirmed & factored.full_rank & smooth & checks.is_smooth(fixed, found.theta)
+    ok = end.ok & confirmed & factored.full_rank & smooth & is_smooth(fixed, found.theta)
     j = n * xp.sum((end.whiten @ value) ** 2)
     tested = selection.kept.sum() - start.size
     if possibly(tested == 0):
-        ok &= (tested > 0) | checks.is_root(fixed, found, selection.kept)
+        ok &= (tested > 0) | is_root(fixed, found, selection.kept)
     if spare and plan.steps == 1:
         # What an efficient step would leave: this is χ² whatever W was.
         basis, left = xp.linalg.qr(efficient @ slopes)[0], efficient @ value
@@ -231,8 +237,9 @@ def _set_up(
         refuse_wide(size, layout.dtype, "`gmm`", "Use fewer moments.")
         return layout.flatten(leaves), jnp.zeros((), layout.dtype)
 
-    if hasattr(moments := setup.model if is_model else moments, "instruments"):
-        moments = jax.tree_util.Partial(type(moments).moments, moments)
+    moments = setup.model if is_model else moments
+    if is_model and hasattr(moments, "instruments"):
+        moments = jax.tree_util.Partial(lambda model, *args: model.moments(*args), moments)
     function = trace_on_rows(moments, schema, layout, call, thaw=True)
     source = setup.given(function, settings).problem.source
     objective = Objective(Equation(function, schema.sparse), source)

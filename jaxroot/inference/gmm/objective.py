@@ -72,8 +72,9 @@ def given_weight(weight: Array, size: int) -> PyTree:
     symmetric = xp.nan_to_num(matrix + matrix.T) / 2
     sizes, axes = xp.linalg.eigh(frozen(symmetric))
     valid = (xp.abs(matrix - matrix.T).max() < 1e-3) & (sizes[0] > -1e-6) & (sizes[-1] > 0)
-    if not possibly(valid):
-        raise ValueError("`weight` must be finite, symmetric and positive semidefinite.")
+    insist(
+        valid, lambda: ValueError("`weight` must be finite, symmetric and positive semidefinite.")
+    )
     # Eigenvectors have no derivative where eigenvalues repeat, so they only turn the axes. What is
     # left is then the identity on W's range, whose Cholesky factor carries the derivative.
     roots = xp.sqrt(xp.maximum(sizes, 0))

@@ -1,7 +1,8 @@
-"""GMM's rounds of choosing a weight and minimising, and the derivative of their result."""
+"""GMM's rounds of choosing a weight and minimising, their derivative, and the checks on them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,16 +12,24 @@ import numpy as np
 from jax import lax
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import frozen, in_float64, insist, possibly
+from jaxroot.core.control import Driver, frozen, in_float64, insist, possibly
 from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.jacobian import Jacobian
 from jaxroot.equations.equation import Means
+from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
+from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
+from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.gmm.objective import Objective, Selection, inverse_root, measure_moments
 from jaxroot.inference.influence import Influence
+from jaxroot.inference.leverage import Leverage, LeverageOne, is_suspect, joined, search
+from jaxroot.inference.shares import Jacobians
 from jaxroot.methods.newton import Newton
+from jaxroot.solving.nearness import centred_residual, judge, margin
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.run import enter
+from jaxroot.solving.solution import SolveError
 from jaxroot.solving.solve import report
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.strategy import run_method
@@ -30,7 +39,7 @@ _RESTING = 1e-4  # standard errors in its last round, for it to have a derivativ
 _ROUNDS = 200  # the most for steps="iterate"
 
 
-class State(NamedTuple):
+class Round(NamedTuple):
     theta: Array
     means: Means  # of the moments, at θ
     whiten: Array  # the root of the W that gave θ
@@ -53,26 +62,28 @@ class Plan:
     steps: Any
     max_steps: int | None
 
-    def run(self, start: Array, means: Means) -> State:
+    def run(self, start: Array, means: Means) -> Round:
         size = len(means.value)
         most = _ROUNDS if self.steps == "iterate" else self.steps
 
-        def settled(state: State) -> PyTree:
+        def settled(state: Round) -> PyTree:
             return (state.steps > 1) & state.still & (self.steps == "iterate")
 
         zero, no = np.int32(0), np.False_
         identity = xp.eye(size, dtype=means.n.dtype)
         path = xp.tile(start, (1 if self.steps == "iterate" else most, 1))
-        state = State(start, means, identity, np.ones(size, bool), zero, zero, no, ~no, path, ~no)
+        state = Round(start, means, identity, np.ones(size, bool), zero, zero, no, ~no, path, ~no)
         end = self.objective.driver.do_while(
             self._round, lambda s: s.ok & (s.steps < most) & ~settled(s), state
         )
         finished = settled(end) | (self.steps != "iterate")
-        if not possibly(finished):
-            raise ValueError(
+        insist(
+            finished,
+            lambda: ValueError(
                 f"Iterated GMM has not settled after {_ROUNDS} steps, which suggests that the "
                 "moments are weak or at odds. Use steps=2, and look at the J test."
-            )
+            ),
+        )
         return end._replace(ok=end.ok & finished)
 
     def spread(self, theta: Array, means: Means) -> tuple[Array, tuple[Array, ...]]:
@@ -100,7 +111,7 @@ class Plan:
     def efficient_weight(self, theta: Array, means: Means, kept: Array) -> Array:
         return inverse_root(self.spread(theta, means)[0], kept, epsilon(theta))
 
-    def _round(self, state: State) -> State:
+    def _round(self, state: Round) -> Round:
         eps = epsilon(state.theta)
         kept = Selection.of(state.means, eps).kept
         whiten = self.first_weight(state.means, kept)
@@ -122,7 +133,7 @@ class Plan:
         whiten = whiten.astype(state.whiten.dtype)
         kept = kept | (state.steps == 0) & (self.first is not None)
         steps, rounds = state.steps + done, state.rounds + 1
-        return State(theta, means, whiten, kept, steps, rounds, still, ok, path, scaled)
+        return Round(theta, means, whiten, kept, steps, rounds, still, ok, path, scaled)
 
     def _minimise(self, start: Array, whiten: Array) -> tuple[Array, Array]:
         objective = replace(self.objective, whiten=whiten.astype(start.dtype))
@@ -142,7 +153,7 @@ def _by_newton(objective: Objective, start: Array, max_steps: Array) -> Outcome:
 Weighting = Callable[[Array, Means], Array]  # the root of W, from a θ and the moments there
 
 
-def attach_derivative(plan: Plan, start: Array, end: State) -> State:
+def attach_derivative(plan: Plan, start: Array, end: Round) -> Round:
     """`end`, which was found from frozen inputs, as a function of the plan's live ones."""
     measure = functools.partial(measure_moments, plan.objective)
     efficient = functools.partial(plan.efficient_weight, kept=end.kept)
@@ -174,3 +185,93 @@ def attach_derivative(plan: Plan, start: Array, end: State) -> State:
             theta, whiten = step(efficient, theta, root, True)
     whiten = end.whiten + (whiten - frozen(whiten))
     return end._replace(theta=theta, means=measure(theta), whiten=whiten)
+
+
+_ROOT = 0.01  # the largest residual of a just-identified estimate
+
+
+def is_smooth(objective: Objective, theta: Array) -> PyTree:
+    """Autodiff sees no jump, so would give the wrong D."""
+    switches = switches_of(objective.equation)
+    jumps: Array = np.False_
+    if switches.steps:
+        jumps = jumping(objective, theta).any()
+    if switches.hidden:
+        jumps = jumps | jumps_anywhere(objective, theta)
+    insist(
+        ~jumps,
+        lambda: ValueError(
+            "The moments jump as θ moves, and `gmm` needs their derivative. Replace each step with "
+            "a sigmoid; or keep as many moments as parameters, and use `solve` and `sandwich`, "
+            "which allow jumps."
+        ),
+    )
+    return ~jumps
+
+
+def leverage_one(
+    plan: Plan, end: Round, cov: Array, bread: Array, information: Jacobian
+) -> LeverageOne:
+    """Which parameters rest on a single row or cluster. `cov` is that of ḡ."""
+    means, eps, ways = end.means, epsilon(end.theta), _ways(plan)
+    rounding = 128 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(end.theta))
+    cov = cov if len(ways) == 1 else means.scatter / means.n
+    suspected = is_suspect(cov, means.value, rounding, eps) | (len(ways) > 1)
+    suspected &= means.n > len(bread)
+    return _search(plan, end.theta, bread, information, [*ways] or [None], suspected)
+
+
+def is_root(objective: Objective, end: Round, kept: Array) -> Array:
+    """With no spare moments, a minimum above zero is no answer."""
+    some, means = xp.argsort(~kept, stable=True)[: end.theta.size], end.means
+    means = means._replace(
+        value=means.value[some], jacobian=means.jacobian[some], scatter=means.scatter[some][:, some]
+    )
+    check = judge(objective, means, end.theta, end.theta)
+    return insist(
+        (centred_residual(check, means.value) <= _ROOT) | (abs(means.value) <= margin(check)).all(),
+        lambda: ValueError(
+            "There are as many moments as parameters, but their mean is not zero at the minimum "
+            "that was found. There may be no root. If there is one, try another theta0."
+        ),
+    )
+
+
+@contextlib.contextmanager
+def blaming_lone_rows(plan: Plan, start: Array, means: Means) -> Iterator[None]:
+    """A row that has a parameter to itself fits it exactly, and then gets an unbounded weight."""
+    try:
+        yield
+    except (ValueError, SolveError) as error:
+        if plan.objective.driver is Driver.HOST and plan.objective.source.rows is not None:
+            whiten = replace(plan, first=None).first_weight(means, np.True_)
+            slopes = whiten @ means.jacobian
+            information = Jacobian.of(slopes.T @ slopes, epsilon(start))
+            if information.full_rank and len(slopes) > start.size:
+                bread = -information.inverse @ slopes.T @ whiten
+                if (lone := _search(plan, start, bread, information, [None, *_ways(plan)])).found:
+                    raise ValueError(
+                        f"{lone.culprit} alone determines "
+                        f"{listed(plan.setup.names, 1.0 * lone.touched)}, as with a dummy that "
+                        "nothing else has. It is fitted exactly, so a moment has no variance to "
+                        "weight it by. Drop it together with that parameter and moment."
+                    ) from error
+        raise
+
+
+def _ways(plan: Plan) -> list[Grouping]:
+    return [way for way in plan.dependence.cells if len(way.ids) == 1]
+
+
+def _search(
+    plan: Plan,
+    theta: Array,
+    bread: Array,
+    information: Jacobian,
+    ways: Sequence[Grouping | None],
+    suspected: Array = np.True_,
+) -> LeverageOne:
+    source, equation = plan.objective.source, plan.objective.equation
+    influence = Influence(equation, theta, bread, plan.objective.mass)
+    leverage = Leverage.of(Jacobians.of(source, equation, equation, theta), influence, information)
+    return joined(search(leverage, way, suspected, np.eye(theta.size)) for way in ways)
