@@ -60,7 +60,8 @@ class Satterthwaite(Reference):
     """With the `terms` of few clusters it is exact for any contrast. If not, two matrices bound it.
 
     A unit of leverage h has at most the share h of any contrast's variance, so the contrast c has
-    at least cᵀWc / cᵀBc degrees of freedom, where B = Σ W_g·h/(1 − h).
+    at least cᵀWc / cᵀBc degrees of freedom, where B = Σ W_g·h/(1 − h). That is loose where
+    many regressors share the leverage, and the least among c's parameters is then a better guide.
     """
 
     df: Array = None
