@@ -175,6 +175,16 @@ def test_absorbed_effects_are_dummies(effects, clusters):
     agree(fit, expected, 1e-5)
 
 
+@pytest.mark.parametrize("clusters", [None, "state"])
+def test_many_dummies_are_absorbed_effects(clusters):
+    table = panel(states=260, years=4).groupby("state").filter(lambda rows: len(rows) > 1)
+    fits = (
+        estimate(LS, table, formula=f"y ~ x {f}", clusters=clusters)
+        for f in ("+ C(state)", "| state")
+    )
+    np.testing.assert_allclose(*(fit["x"].stderr for fit in fits), 1e-7)
+
+
 def test_effects_too_many_for_columns(monkeypatch):
     table = panel(states=30)
     X, given = with_dummies(table, "state", "year"), {"formula": "y ~ d + x | state + year"}

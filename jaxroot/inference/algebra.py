@@ -4,12 +4,14 @@ import contextlib
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
-from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import is_traced, repeat, when
+from jaxroot.core.arrays import Array, PyTree, is_numpy, xp
+from jaxroot.core.control import repeat, when
 from jaxroot.core.floats import epsilon, or_one
 
 _HALVINGS = 24  # enough for the root of a matrix whose eigenvalues are 10¹² apart
+_LARGE, _SPARSE = 256, 0.02  # columns, and the share of entries that are not zero
 
 
 class Factored(NamedTuple):
@@ -63,7 +65,7 @@ def inverses(stack: Array) -> Array:
     """The inverse of each matrix in a stack. One that is singular gives NaN or infinity."""
     if stack.shape[-1] == 1:
         return 1 / stack
-    if not is_traced(stack):
+    if is_numpy(stack):
         with contextlib.suppress(np.linalg.LinAlgError):
             return np.linalg.inv(stack)
     # Gauss–Jordan, since several batched LAPACK calls in one CPU program can deadlock.
@@ -107,4 +109,15 @@ def square_roots(stack: Array) -> tuple[Array, Array]:
 
 def times(stack: Array, matrix: Array) -> Array:
     """stack @ matrix as one product, where NumPy would make one for each matrix of the stack."""
-    return (stack.reshape(-1, stack.shape[2]) @ matrix).reshape(*stack.shape[:2], matrix.shape[1])
+    flat = matmul(stack.reshape(-1, stack.shape[2]), matrix)
+    return flat.reshape(*stack.shape[:2], matrix.shape[1])
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """left @ right. On the host a large matrix of mostly zeros, as dummies give, is quick."""
+    if is_numpy(left, right) and right.shape[1] > _LARGE:
+        if np.count_nonzero(left) < _SPARSE * left.size:
+            return scipy.sparse.csr_array(left) @ right
+        if np.count_nonzero(right) < _SPARSE * right.size:
+            return left @ scipy.sparse.csc_array(right)
+    return left @ right

@@ -110,7 +110,7 @@ def leverage_at(setup: Setup, root: Root, way: Grouping | None, power: float = 0
     """A penalty holds leverages below 1, but if it is slight only a jackknife sees the noise."""
     problem = root.problem
     rows = Jacobians.of(problem.source, problem.equation, root.smooth.equation, root.theta)
-    leverage = Leverage.of(rows, Influence.at(root), root.jacobian, root.check.cov)
+    leverage = Leverage.of(rows, Influence.at(root), root.jacobian, lambda: root.check.cov)
     if problem.structure.unique and power < 1:
         leverage = leverage._replace(margin=NEARLY)
 

@@ -6,7 +6,7 @@ the usual leverage. As M = LᵀR has a low rank, all is found from the small mat
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.nuisance import NuisanceLeverage
 from jaxroot.equations.parameters import listed
-from jaxroot.inference.algebra import inverses, square_roots, times, without
+from jaxroot.inference.algebra import inverses, matmul, square_roots, times, without
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.influence import Influence, row_products
 from jaxroot.inference.shares import Jacobians, Shares
@@ -82,10 +82,14 @@ class Leverage(NamedTuple):
 
     @classmethod
     def of(
-        cls, rows: Jacobians, influence: Influence, jacobian: Jacobian, cov: Array = None
+        cls,
+        rows: Jacobians,
+        influence: Influence,
+        jacobian: Jacobian,
+        cov: Callable[[], Array] | None = None,
     ) -> "Leverage":
         eps, inverse = epsilon(rows.theta), -jacobian.sign * jacobian.inverse
-        metric = inverse if cov is None else xp.where(jacobian.definite, inverse, cov)
+        metric = when(~jacobian.definite, cov, inverse) if cov else inverse
         margin = xp.maximum(eps**0.5, 3 * eps * jacobian.condition)
         bread, mass = in_float64((influence.bread, influence.mass))
         return cls(rows, bread, mass, *frozen((metric, jacobian.units, margin)))
@@ -147,7 +151,8 @@ class Leverage(NamedTuple):
         sizes = xp.sqrt(xp.einsum("np,np->n", parts, parts) / _PROBES) - xp.minimum(share, 0.02) / 2
         sizes = sizes if self.absorbed is None else sizes / (1 - self.absorbed)
         sizes = xp.where(share > 0.25, 1, sizes) * (weight > 0)
-        most = max(int(max(_AFFORDED, 32 * size**3) / each), 8, 2 * size * bool(way))
+        # All that may have leverage 1 get a look, unless each row costs as much as a cluster.
+        most = max(int(_AFFORDED / each), 2 * size if way or rank < size else 8)
         return Screened(_largest(sizes, floor, most, size), weight, copies, sampling)
 
     def _probed(self) -> tuple[Array, ...]:
@@ -261,7 +266,7 @@ class LeverageOne(NamedTuple):
         vectors = lone_directions(units, leverage.units)
         readout = frozen(readout) * leverage.units
         readout = readout / or_one(xp.abs(readout).max(axis=1))[:, None]
-        moved = xp.abs(vectors @ readout.T) > xp.minimum(10 * leverage.margin, 0.1)
+        moved = xp.abs(matmul(vectors, readout.T)) > xp.minimum(10 * leverage.margin, 0.1)
         blame = xp.where(xp.any(vectors != 0, axis=1), moved.sum(axis=1), -1)
         return cls(moved.any(axis=0), blame.max(), pick(units.places, blame.argmax()), way)
 

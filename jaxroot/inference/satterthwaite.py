@@ -19,7 +19,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, pick, xp
 from jaxroot.core.control import in_float64, insist, surely
 from jaxroot.core.floats import or_one
-from jaxroot.inference.algebra import correlations, times
+from jaxroot.inference.algebra import correlations, matmul, times
 from jaxroot.inference.leverage import Units
 from jaxroot.inference.reference import JointTest, Reference, Student
 
@@ -154,7 +154,9 @@ class Tally:
 
         The result keeps the terms if they are of all the units, and have `room`.
         """
-        W, rest_own = (self._readout @ x @ self._readout.T for x in (self.W + rest, rest))
+        W, rest_own = (
+            matmul(matmul(self._readout, x), self._readout.T) for x in (self.W + rest, rest)
+        )
         mean, variance, terms = xp.diagonal(W), self._squares, None
         if self._kept:
             _, copies, left, parts, own, TN, S = self._kept
@@ -176,7 +178,7 @@ class Tally:
 def _summed(left: Array, right: Array, weights: Array) -> Array:
     """Σ weight·leftᵀ·right over a stack."""
     weighted = left * weights[:, None, None]
-    return weighted.reshape(-1, left.shape[2]).T @ right.reshape(-1, right.shape[2])
+    return matmul(weighted.reshape(-1, left.shape[2]).T, right.reshape(-1, right.shape[2]))
 
 
 def _moments(own: Array, U: Array, S: Array, copies: Array = None, left: Array = 1) -> list[Array]:
