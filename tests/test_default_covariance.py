@@ -70,6 +70,15 @@ def test_least_squares(ids):
     assert fit.wald([2]).pvalue == pytest.approx(fit.pvalue[2])
 
 
+def test_a_factor_for_clusters_is_not_added_to_the_default():
+    (X, y), ids = skewed(), np.arange(60) % 7
+    expected = sm.OLS(y, X).fit(cov_type="cluster", cov_kwds={"groups": ids}).cov_params()
+    fit = estimate(LS, (X, y), clusters=ids, cluster_adjust=True)
+    np.testing.assert_allclose(fit.cov, expected * 57 / 59)
+    with pytest.raises(ValueError, match="chooses its own factor"):
+        estimate(LS, (X, y), clusters=ids, cluster_adjust=True, correction="auto")
+
+
 def test_a_glm_is_its_weighted_regression():
     X, y = skewed()
     fit = estimate(models.poisson(), (X, counts := np.round(np.abs(y))))

@@ -98,7 +98,10 @@ def estimate(
     if isinstance(H, str) or isinstance(theta0, str):
         raise TypeError('A formula is given by keyword: estimate(model, data, formula="y ~ x").')
     as_model(H)
-    covariance = {"correction": "auto"} | covariance
+    # `cluster_adjust` is a factor on the plain formula.
+    covariance.setdefault(
+        "correction", "auto" if covariance.get("cluster_adjust") is None else "HC0"
+    )
     _check_covariance(covariance)
     roles = {"weights": weights, "frequency": frequency, "offset": offset, "trials": trials}
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}

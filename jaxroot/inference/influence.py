@@ -18,11 +18,12 @@ from jaxroot.data.memory import Arrays
 from jaxroot.data.slab import Batch, Slab, weigh
 from jaxroot.data.source import Source
 from jaxroot.data.tables.table import Table, row_dtype
-from jaxroot.data.windows import FEW_ROWS, by_rows
+from jaxroot.data.windows import by_rows
 from jaxroot.equations.equation import Equation
 from jaxroot.inference.root import Root
 
 _FEW_NUMBERS = 2**21  # in a pass that takes NumPy less time than XLA takes to compile it
+_ONCE = 64  # times as many rows are few for a pass that is made once as for a solver's
 
 
 class Influences(NamedTuple):
@@ -93,7 +94,9 @@ def influence_blocks(source: Source, influence: Influence) -> Iterator[tuple[sli
         blocks = source.each_row(influence, influence.width)
         return ((span, in_float64(block)) for span, block in blocks)
     (table,), shared = tables, (influence.equation, influence.theta)
-    values, count, sampling = in_float64(on_table(_value, shared, table, 1, len(table)))
+    values, count, sampling = in_float64(
+        on_table(_value, shared, table, influence.width, len(table))
+    )
     batch, influence = Batch([], count, sampling, None), replace(influence, equation=None)  # type: ignore[arg-type]
     found = in_float64(influence).scaled(values @ in_float64(influence.bread).T, batch)
     return iter([(slice(0, len(table)), found)])
@@ -113,8 +116,7 @@ def on_table(
     """
     rows = [x.toarray() if scipy.sparse.issparse(x) else np.asarray(x) for x in table.leaves]
     rows = [x.astype(row_dtype(x.dtype), copy=False) for x in rows]
-    among = 1 + among * max(width // 8, table.row_size) * FEW_ROWS // (4 * _FEW_NUMBERS)
-    found = by_rows(function, shared, rows, among=among, **fixed)
+    found = by_rows(function, shared, rows, width=width, among=1 + among // _ONCE, **fixed)
     return found, np.ones(len(table)) if table.count is None else table.count, table.sampling
 
 

@@ -33,6 +33,7 @@ from jaxroot.inference.root import Root
 # Below about this F, a 5% t test can reject too often (Lee, McCrary, Moreira and Porter, 2022).
 STRONG = 100
 _BLOCK = 2**20  # numbers that are factored at a time
+_DENSE = 2**27  # numbers of a sparse design that are made dense, at most
 _NODES = 48  # of the quadrature for a conditional p value
 # Standard errors from the estimate, between which an interval's end is looked for.
 _SEARCHED = np.concatenate([np.arange(0, 8, 0.125), np.geomspace(8, 1e8, 160)])
@@ -156,6 +157,9 @@ class Strength(NamedTuple):
 def strengths(setup: Setup, root: Root, dependence: Dependence, stderr: Array) -> list[Strength]:
     """For each endogenous column of a model that has `columns` of regressors, y and instruments."""
     source, size = setup.problem.source, root.theta.size
+    is_too_large = any(setup.problem.equation.sparse) and (source.rows or 0) * size > _DENSE
+    if is_too_large or jax.process_count() > 1:
+        return []
 
     def matrix(table: Table) -> np.ndarray:
         return setup.model.columns([np.asarray(dense(x)[:]) for x in table.leaves])  # type: ignore[attr-defined]

@@ -142,6 +142,8 @@ def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any
             f'correction="{correction}" needs `clusters`. For independent rows use '
             f'"auto" or "HC{correction[-1]}".'
         )
+    if cluster_adjust is not None and correction == "auto":
+        raise ValueError('correction="auto" chooses its own factor, so takes no `cluster_adjust`.')
     if cluster_adjust and clusters is None:
         raise ValueError("`cluster_adjust` needs `clusters`.")
 

@@ -93,9 +93,9 @@ class Jacobians(NamedTuple):
 
     def _blocks(self, chosen: Array) -> Iterator[tuple[Array, Shares]]:
         shared, source = (self.equation, self._other, self.theta), self.source
-        width = 4 * self.rank * self.equation.rows_width
+        width = self.rank * self.equation.rows_width
         if tables := source.tables():
-            first, step = 0, power_of_two(4 * _HELD // width)
+            first, step = 0, power_of_two(_HELD // width)
             for table in tables:
                 among = len(table if chosen is None else chosen)
                 own = np.arange(len(table)) if chosen is None else chosen - first
@@ -109,7 +109,7 @@ class Jacobians(NamedTuple):
         is_picked = chosen is not None and isinstance(source, Rows)
         source = source.subset(chosen) if is_picked else source  # type: ignore[attr-defined]
         reader = Partial(functools.partial(_of_batch, self.rank), shared)
-        for span, rows in source.each_row(reader, width):
+        for span, rows in source.each_row(reader, 4 * width):
             places = chosen[span] if is_picked else np.arange(span.start, span.stop)
             if chosen is not None and not is_picked:
                 (kept,) = xp.nonzero(xp.isin(places, chosen), **_bound(chosen))
