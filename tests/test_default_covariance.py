@@ -263,6 +263,7 @@ def test_groups_are_clusters():
     model = models.gee("gaussian", correlation="independence")
     fit = estimate(model, table, formula="y ~ x", groups="state")
     agree(fit, textbook(np.column_stack([table.x**0, table.x]), table.y, table.state), 1e-6)
+    assert "Only a few independent observations bear on" in fit.summary()
 
 
 def test_sampling_weights_of_any_scale():

@@ -8,7 +8,7 @@ likelihood ratio gives the part of it that bears on b the most weight.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -155,14 +155,15 @@ class Strength(NamedTuple):
 
 
 def strengths(setup: Setup, root: Root, dependence: Dependence, stderr: Array) -> list[Strength]:
-    """For each endogenous column of a model that has `columns` of regressors, y and instruments."""
+    """For each endogenous column of two-stage least squares."""
+    model: Any = setup.model
     source, size = setup.problem.source, root.theta.size
     is_too_large = any(setup.problem.equation.sparse) and (source.rows or 0) * size > _DENSE
     if is_too_large or jax.process_count() > 1:
         return []
 
     def matrix(table: Table) -> np.ndarray:
-        return setup.model.columns([np.asarray(dense(x)[:]) for x in table.leaves])  # type: ignore[attr-defined]
+        return model.side_by_side([np.asarray(dense(x)[:]) for x in table.leaves])
 
     R = _triangle(source, matrix)
     X, Z, noise = R[:, :size], R[:, size + 1 :], epsilon(root.theta) ** 0.7

@@ -26,6 +26,7 @@ from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
 
 CORRECTIONS = ("auto", "HC0", "HC1", "HC2", "HC3", "CR2", "CR3", "model")
+_FEW_DF = 5  # below which t's tails depend on those of the noise
 
 
 @precisely
@@ -92,7 +93,8 @@ def sandwich(
     dependence = dependence._replace(lags=timing)
     found = covariance(setup, root, dependence, correction, chosen)
     instruments: list[Strength] = []
-    if correction == "auto" and hasattr(setup.model, "columns") and known(found.matrix) is not None:
+    is_reviewed = correction == "auto" and known(found.matrix) is not None
+    if is_reviewed and hasattr(setup.model, "instruments"):
         found, instruments = _with_instruments(setup, root, dependence, found, chosen)
 
     counts = dependence.counts(found.sums)
@@ -121,6 +123,7 @@ def sandwich(
         + _remarks(root)
         + (timing.remarks if timing else ())
         + lone.remarks(names)
+        + (_on_few_units(found.df, names) if is_reviewed else ())
         + tuple(one.remark(setup.names) for one in instruments),
         names=names,
         correction=_described(found.correction, cluster_adjust, repair and len(counts) > 1),
@@ -210,6 +213,15 @@ def _remarks(root: Root) -> tuple[str, ...]:
         "Centre the columns, or use float64.": root.error > 1e-3,
     }
     return tuple(remark for remark, applies in remarks.items() if applies)
+
+
+def _on_few_units(df: Array, names: Sequence[str]) -> tuple[str, ...]:
+    if not (few := np.broadcast_to(df < _FEW_DF, len(names))).any():
+        return ()
+    return (
+        f"Only a few independent observations bear on {listed(names, 1.0 * few)}, so the "
+        "degrees of freedom are low, and count on noise that is roughly normal.",
+    )
 
 
 def _described(correction: str, cluster_adjust: bool | None, repaired: bool) -> str:

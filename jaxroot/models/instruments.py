@@ -76,7 +76,7 @@ class TwoStage(Selectable):
     def instruments(self, row: PyTree, dtype: DType) -> Array:
         return self._padded(row[2], dtype)
 
-    def columns(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+    def side_by_side(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """[X y Z] for some rows on the host, with any intercept."""
         (X, y, Z), ones = rows, np.ones((len(rows[0]), int(self.linear.intercept)))
         return np.column_stack([ones, X, y, ones, Z])
