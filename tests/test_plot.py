@@ -56,7 +56,7 @@ def table():
 
 @pytest.fixture(scope="module")
 def regression(table):
-    return jaxroot.estimate(models.least_squares(), table, formula=FORMULA)
+    return jaxroot.estimate(models.least_squares(), table, formula=FORMULA, correction="HC0")
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +231,7 @@ def test_survival_steps_down_at_the_events(table, ax):
 
 def test_influence_is_the_change_without_each_row(table, ax):
     table = table.assign(y=table.y.mask(table.index == "$3$"))
-    fit = jaxroot.estimate(models.least_squares(), table, formula=FORMULA)
+    fit = jaxroot.estimate(models.least_squares(), table, formula=FORMULA, correction="HC0")
     plot.influence(fit, "z", named=1, correction="HC3", ax=ax)
     peer = smf.ols("y ~ x + I(x**2) + g + z", table.assign(x=table["$x$"])).fit(cov_type="HC0")
     X, y = peer.model.exog, peer.model.endog

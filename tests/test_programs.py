@@ -96,7 +96,9 @@ def test_subgroups_of_any_size_share_a_handful_of_programs(job):
             JOBS[job]((X[:n], y[:n]))
     assert len(compiles) <= 6
     # On so few rows, NumPy does the whole of a regression.
-    assert (not compiles) == (job in ("sandwich", "weights", "sparse", "quantile"))
+    assert (not compiles) == (
+        job in ("sandwich", "weights", "sparse", "quantile", "clusters", "lags")
+    )
 
 
 def test_large_data_compiles_nothing_for_other_rows():

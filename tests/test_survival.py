@@ -141,7 +141,7 @@ def test_bands_against_the_jackknife():
     frame = pd.DataFrame({"a": X[:, 0] + 2000, "b": X[:, 1], "t0": start, "t": time, "e": event})
     frame = frame.assign(s=strata, w=weight, id=np.arange(60) // 3)
     options = {"formula": "Surv(t0, t, e) ~ a + b", "strata": "s", "weights": "w"}
-    fit = jaxroot.estimate(COX, frame, clusters="id", **options)
+    fit = jaxroot.estimate(COX, frame, clusters="id", correction="HC0", **options)
     bands = fit.survival({"a": [2000.5], "b": [-1], "s": [0]}, [0, 0.5, *at], level=0.9)
 
     def both(beta, weight):
@@ -320,7 +320,7 @@ def test_what_cannot_be_honoured_is_refused():
         lambda: solve(COX, data, method=jaxroot.SGD()),
         lambda: solve(COX, data, method=jaxroot.OnePass()),
         lambda: jaxroot.gmm(COX, data, np.zeros(2)),
-        lambda: sandwich(COX, data, fit, correction="HC3"),
+        lambda: jaxroot.bootstrap(COX, data, fit, clusters=np.arange(60) // 3, wild="webb"),
     ):
         with pytest.raises((TypeError, ValueError), match="Cox model"):
             call()

@@ -108,7 +108,9 @@ def test_a_penalty_for_each_column_beside_l1(columns):
 
 def test_a_penalty_for_each_column_of_a_formula():
     frame = pd.DataFrame(DENSE, columns=list("abcdef")).assign(y=Y)
-    fit = jaxroot.estimate(models.logistic(L2), frame, formula="y ~ a + b + c + d + e + f")
+    fit = jaxroot.estimate(
+        models.logistic(L2), frame, formula="y ~ a + b + c + d + e + f", correction="HC0"
+    )
     X, theta, ridge = with_ones(DENSE), reference(L2), np.append(0, L2)
     p = scipy.special.expit(X @ theta)
     H = X * (Y - p)[:, None] - ridge * theta
