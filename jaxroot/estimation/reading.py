@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from jaxroot.estimation.formulas.formula import Formula
 
 _RENUMBERED = "Rows are numbered here as they are after those with missing values are dropped."
+_FOR_LAG = {"groups": "unit", "time": "period"}
+_LARGEST_LOG = 50  # no count or rate is e to this power
 _ONE_GROUP = (
     "With `groups=`, H sees a group as ((X, y), mask). If it takes one row, give the ids as "
     "`clusters=` instead."
@@ -61,6 +63,10 @@ class Reading:
         roles = {role: value for role, value in roles.items() if value is not None}
         assembly = Assembly.of(H, roles, lags is not None, formula is not None)
         assembly = assembly if may_group else Assembly(())
+        if lags is None and isinstance(formula, str) and re.search(r"\blag\(", formula):
+            # These ids are only for the formula's `lag`, and not for the covariance.
+            renamed = {k: v for k, v in _FOR_LAG.items() if k not in assembly.taken}
+            roles = {renamed.get(role, role): value for role, value in roles.items()}
         ids = {role: value for role, value in roles.items() if role not in assembly.taken}
         groups = ids.get("groups")
         if isinstance(groups, str) and groups in (column_names(data) or ()):
@@ -144,6 +150,7 @@ class Reading:
                     "determines that coefficient. Merge rare levels, drop the interaction, or make "
                     "one factor of the combinations that occur."
                 ) from error
+            self._check_offset(error)
             raise
         except ValueError as error:
             if losses.notes and re.search(r"\brows? \d", str(error)):
@@ -153,6 +160,17 @@ class Reading:
             if self.assembly.is_grouped and not form_of(self.sample.H).is_built_in:
                 error.add_note(_ONE_GROUP)
             raise
+
+    def _check_offset(self, error: Exception) -> None:
+        if not (self.formula and self.formula.offset):
+            return
+        link, batches = form_of(self.sample.H).link, self.sample.batches() or ()
+        largest = max(np.max(rows.offset) for rows in batches)
+        if link and link(self.sample.H) in ("log", "relative") and largest > _LARGEST_LOG:
+            raise ValueError(
+                f"No root was found, and the offset reaches {largest:,.6g}. It is added to the "
+                "log of the mean, so give the log of an exposure as `offset`."
+            ) from error
 
     def _has_plain_coefficients(self, theta0: PyTree) -> bool:
         has_own = form_of(self.sample.H).has_start

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import jax.numpy as jnp
@@ -67,11 +68,27 @@ def column_values(column: Any) -> np.ndarray:
     if values.dtype != object:
         return values
     kinds = set(map(type, values.flat))
+    if str in kinds and len(kinds) > 1:
+        check_one_spelling(
+            values, f"Column {names[0]!r}" if (names := column_names(column)) else "A column"
+        )
     if not (nulls := {kind for kind in kinds if kind.__name__ in ("NoneType", "NAType")}):
         return values
     missing = np.reshape([type(value) in nulls for value in values.flat], values.shape)
     values = np.where(missing, np.nan, values)
     return values.astype(jnp.result_type(float)) if kinds - nulls <= {bool, np.bool_} else values
+
+
+def check_one_spelling(values: np.ndarray, what: str) -> None:
+    """Refuse 7 beside "7", as a spreadsheet gives. They would be two levels or two clusters."""
+    distinct = set(values.flat)
+    texts = {one.strip(): one for one in distinct if isinstance(one, str)}
+    for number in (one for one in distinct if isinstance(one, Real) and one == one):
+        for text in texts.keys() & {str(number), str(number).removesuffix(".0"), f"{number}.0"}:
+            raise TypeError(
+                f"{what} holds both the number {number} and the text {texts[text]!r}. Make them "
+                "all numbers with pandas.to_numeric, or all text with `.astype(str)`."
+            )
 
 
 def is_coded(column: Any) -> bool:

@@ -4,21 +4,145 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import formulaic
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
+from formulaic.utils.sentinels import UNSET
 
-from jaxroot.core.arrays import Array, DType
-from jaxroot.estimation.formulas.factor import Coding, Factor, Survey
-from jaxroot.estimation.formulas.frame import Frame
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.data.tables.frames import check_one_spelling
+from jaxroot.estimation.formulas.columns import Level, as_level, levels_of, listing
+from jaxroot.estimation.formulas.expression import Expression
+from jaxroot.estimation.formulas.frame import Frame, Values
+from jaxroot.estimation.formulas.rows import depends_on_other_rows
 from jaxroot.estimation.formulas.syntax import Term
 
 # A design is sparse if it has this many columns, and at most this share of a row is not zero.
 _SPARSE_WIDTH, _SPARSE_SHARE = 200, 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    expression: Expression
+    levels: tuple[Level, ...] | None  # None for numbers
+
+    def encode(self, frame: Frame) -> np.ndarray:
+        """Each row's place among the levels; or the numbers, as a matrix."""
+        text = self.expression.text
+        if self.expression.reads != "row" and text not in frame.computed:
+            raise depends_on_other_rows(text)
+        values = self.expression.values(frame)
+        if self.levels is None:
+            if values.is_categorical:
+                raise TypeError(f"`{text}` was fitted as numbers, but holds {values.data[0]!r}.")
+            return values.data.reshape(len(frame), -1)
+        labels = values.data if values.is_categorical else pd.Categorical(values.data)
+        places = {level: place for place, level in enumerate(self.levels)}
+        known = [places.get(label, -1) for label in levels_of(labels.categories)]
+        codes = np.array([*known, -1], np.intp)[labels.codes]
+        for row in np.flatnonzero(codes < 0)[:1]:
+            raise ValueError(
+                f"`{text}` is {as_level(labels[row])!r} in row {frame.label(row)!r}, a level that "
+                f"the fit has not seen. Its levels are {listing(self.levels)}. Recode those rows, "
+                "or leave them out."
+            )
+        return codes
+
+    def reader(self, frame: Frame) -> Callable[[slice | np.ndarray], np.ndarray]:
+        """`encode` for some of the rows. A column of numbers is read where it lies."""
+        column = frame.columns[self.expression.text] if self.expression.is_column else None
+        if self.levels or column is None or column.dtype not in (np.float64, np.float32, np.int64):
+            return self.encode(frame).__getitem__
+        values = column.to_numpy()[:, None]
+        return lambda rows: values[frame.places(rows)]
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """A factor's columns in a design: `matrix` has a row for each level or field."""
+
+    factor: str
+    labels: tuple[str, ...]
+    matrix: scipy.sparse.csr_array
+
+
+@dataclass(eq=False)
+class Summary:
+    """Gathers, batch by batch, what makes an expression a `Factor`."""
+
+    expression: Expression
+    first: Values = field(init=False)  # of one row
+    seen: dict[Level, PyTree] = field(default_factory=dict)  # with the value that each sorts by
+    uncounted: set[Level] = field(default_factory=set)  # levels of the rows that count for nothing
+    order: list[Level] | None = None  # the user's, if every batch has the same
+    varies: bool = False
+
+    def add(self, frame: Frame, counted: np.ndarray | slice) -> None:
+        text, whole = self.expression.text, self.expression.values(frame)
+        values = whole.take(counted)
+        levels = levels_of(values.data.categories) if values.is_categorical else []
+        if not hasattr(self, "first"):
+            self.first = values._replace(data=values.data[:1].copy(), undefined=None)
+            self.order = levels if values.ordered else None
+        if values.is_categorical != self.first.is_categorical:
+            raise TypeError(f"`{text}` holds text in some batches, and numbers in others.")
+        if values.is_categorical:
+            used, labels = np.flatnonzero(np.bincount(values.data.codes)), [*values.data.categories]
+            self.seen |= {levels[place]: labels[place] for place in used}
+            self.uncounted |= {levels[i] for i in np.flatnonzero(np.bincount(whole.data.codes))}
+            self.order = self.order if self.order == levels else None
+            self.varies = len(self.seen) > 1
+        else:
+            frame.refuse_infinite(text, whole.data)
+            self.varies = self.varies or bool(np.any(values.data != self.first.data))
+
+    @functools.cached_property
+    def factor(self) -> Factor:
+        if not self.seen:
+            return Factor(self.expression, None)
+        check_one_spelling(np.array(list(self.seen), object), f"`{self.expression.text}`")
+        order = self.order or sorted(
+            self.seen, key=lambda level: (isinstance(self.seen[level], str), self.seen[level])
+        )
+        return Factor(self.expression, tuple(level for level in order if level in self.seen))
+
+    @property
+    def contrasts(self) -> Contrasts:
+        given = self.first.contrasts
+        given = given() if isinstance(given, type) else given
+        if isinstance(given, TreatmentContrasts) and given.base is not UNSET:
+            is_text, base = isinstance(given.base, str), as_level(given.base)
+            # A date may be named by its text, in any form.
+            dates = {x: k for k, x in self.seen.items() if isinstance(x, pd.Timestamp)}
+            if dates and not (is_text and base in self.seen):
+                base = dates.get(pd.Timestamp(base, tz=next(iter(dates)).tz), base)
+            return replace(given, base=base)
+        if given is None:
+            return TreatmentContrasts()
+        return given if isinstance(given, Contrasts) else CustomContrasts(given)
+
+    def coding(self, reduced: bool) -> Coding:
+        """With one column fewer if `reduced`, since other terms span its sum."""
+        text, levels = self.expression.text, self.factor.levels
+        if levels is None:
+            fields = self.first.fields
+            labels = tuple(f"{text}[{name}]" for name in fields) if fields else (text,)
+            matrix = scipy.sparse.eye_array(len(labels), format="csr")
+            return Coding(text, labels[reduced:], matrix[:, 1:] if reduced else matrix)
+        try:
+            contrasts, given = self.contrasts, list(levels)
+            matrix = contrasts.get_coding_matrix(given, reduced, sparse=True)
+            fields = contrasts.get_coding_column_names(given, reduced)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"`{text}` has the levels {listing(levels)}. {error}") from error
+        name = contrasts.get_factor_format(given, reduced).format
+        labels = tuple(name(name=text, field=one) for one in fields)
+        return Coding(text, labels, scipy.sparse.csr_array(matrix, dtype=float))
 
 
 @dataclass(frozen=True)
@@ -39,21 +163,28 @@ class Design:
     blocks: tuple[Block, ...]
 
     @classmethod
-    def of(cls, terms: Sequence[Term], surveys: Mapping[str, Survey]) -> Self:
-        """formulaic says which factors lose a column, from stand-ins for them with two rows."""
-        texts = {f"v{place}": text for place, text in enumerate(surveys)}
+    def of(
+        cls, terms: Sequence[Term], summaries: Mapping[str, Summary], spanned: Sequence[Term]
+    ) -> Self:
+        """`spanned` are terms that need no columns, since the model or the effects have them."""
+        # formulaic says which factors lose a column, from stand-ins for them with two rows.
+        texts = {f"v{place}": text for place, text in enumerate(summaries)}
         aliases = {text: alias for alias, text in texts.items()}
         table = {
-            alias: pd.Categorical([0, 1]) if surveys[text].spans_intercept else [0.0, 1.0]
+            alias: pd.Categorical([0, 1]) if summaries[text].first.spans_intercept else [0.0, 1.0]
             for alias, text in texts.items()
         }
-        formula = "0 + " + " + ".join(":".join(map(aliases.__getitem__, t)) or "1" for t in terms)
-        spec = formulaic.Formula(formula).get_model_matrix(pd.DataFrame(table)).model_spec
-        blocks = [
-            Block(term, tuple(surveys[texts[f.factor.expr]].coding(f.reduced) for f in one.factors))
-            for term, encoded in zip(terms, spec.structure, strict=True)
-            for one in encoded.scoped_terms
-        ]
+        terms = [term for term in terms if term not in spanned]
+        products = (":".join(map(aliases.__getitem__, term)) or "1" for term in (*spanned, *terms))
+        formula = formulaic.Formula(" + ".join(["0", *products]), _ordering="none")
+        structure = formula.get_model_matrix(pd.DataFrame(table)).model_spec.structure
+        blocks = []
+        for term, encoded in zip(terms, structure[len(spanned) :], strict=True):
+            if not encoded.scoped_terms:
+                raise ValueError(f"The effects absorb `{':'.join(term)}`. Leave it out.")
+            for factors in (one.factors for one in encoded.scoped_terms):
+                codings = (summaries[texts[f.factor.expr]].coding(f.reduced) for f in factors)
+                blocks.append(Block(term, tuple(codings)))
         return cls(tuple(blocks))
 
     @functools.cached_property

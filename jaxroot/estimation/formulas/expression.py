@@ -2,28 +2,39 @@
 
 import ast
 import builtins
+import contextlib
 import copy
+import datetime
 import functools
-import re
-from collections.abc import Callable, Container, Mapping, Sequence
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from decimal import Decimal
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 
 from jaxroot.core.arrays import PyTree
-from jaxroot.estimation.formulas.frame import (
-    Frame,
-    Values,
+from jaxroot.estimation.formulas import code, panel
+from jaxroot.estimation.formulas.columns import (
+    as_level,
     as_series,
-    no_column,
+    has_order,
+    levels_of,
     refuse_numbers_as_text,
 )
-from jaxroot.estimation.formulas.transforms import KNOWN, Labels
+from jaxroot.estimation.formulas.frame import Frame, Values, any_in_row, no_column
+from jaxroot.estimation.formulas.transforms import (
+    FILLING,
+    KNOWN,
+    SHIFTING,
+    apply_stateful,
+    is_column,
+    is_stateful,
+)
 
-_QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
-_COLUMN = "`"  # before a column's name in a syntax tree, where it sets it apart from a function's
 _CURES = {
     "strata": "Give strata as `strata=`, with the name of their column.",
     "cluster": "Give clusters as `clusters=`, with the name of their column.",
@@ -33,54 +44,69 @@ _CURES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Expression:
-    """`state` is what transforms such as `center` learn from the first rows that they see."""
+    """The fit fills in `state`, which transforms such as `center` learn, and settles `reads`.
+
+    Attributes:
+        outside: The user's functions and values.
+        optional: The columns in which a missing value need not drop the row, as with `fillna`.
+        reads: Only its own "row"; all the "rows", as `x.mean()` does; or their "order" too.
+        is_exact: Whether columns keep their types. Otherwise every number is a float64.
+    """
 
     text: str
     columns: tuple[str, ...]
     is_column: bool
-    outside: Mapping[str, PyTree] = field(default_factory=dict)  # the user's functions and values
+    outside: Mapping[str, PyTree] = field(default_factory=dict)
     state: dict[str, dict[str, PyTree]] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()
+    reads: Literal["row", "rows", "order"] = "row"
+    is_exact: bool = True
 
     @classmethod
-    def of_column(cls, name: str, available: Sequence[str]) -> Self:
-        if name not in available:
-            raise no_column(name, available)
-        return cls(name, (name,), True)
-
-    @classmethod
-    def of_code(cls, text: str, available: Sequence[str], scope: Mapping[str, PyTree]) -> Self:
+    def of(
+        cls, text: str, is_column: bool, available: Sequence[str], scope: Mapping[str, PyTree]
+    ) -> Self:
         """Names are those of columns, or else of variables in the caller's `scope`."""
-        columns, outside, tree = [], {}, _parse(text, available)
+        if is_column:
+            if text not in available:
+                raise no_column(text, available)
+            return cls(text, (text,), True)
+        columns, outside, tree = [], {}, code.tree_of(text, available)
         for node in ast.walk(tree):
             match node:
                 case ast.BinOp(op=ast.BitXor(), right=ast.Constant() | ast.UnaryOp()):
                     raise ValueError(
                         f"In `{text}`, ^ is Python's exclusive or. For a power, use **."
                     )
-        for name in _free_names(tree):
-            if name.startswith(_COLUMN):
-                columns.append(cls.of_column(name[1:], available).text)
-            elif (value := _look_up(name, scope, available)) is not KNOWN.get(name, KNOWN):
+        for name, is_called in code.free_names(tree).items():
+            if name.startswith(code.COLUMN):
+                columns.append(cls.of(name[1:], True, available, scope).text)
+            elif (value := _look_up(name, is_called, scope, available)) is not KNOWN.get(name, ...):
                 outside[name] = value if callable(value) else copy.deepcopy(value)
         if not columns:
             raise ValueError(f"`{text}` uses no column of the data. Add its values as a column.")
-        return cls(text, tuple(columns), False, outside)
+        self = cls(text, tuple(columns), False, outside)
+        self.optional = tuple(sorted(self._optional(tree.body)))
+        self.reads = "order" if any(map(self._shifts, code.calls(tree))) else "row"
+        return self
 
     @property
     def tree(self) -> ast.Expression:
-        return _parse(self.text, self.columns)
+        return code.tree_of(self.text, self.columns)
 
     @property
-    def names(self) -> list[str]:
-        """Those that `tree` may use, beside the known transforms."""
-        return [*(_COLUMN + name for name in self.columns), *self.outside]
+    def functions(self) -> list[PyTree]:
+        return [] if self.is_column else list(map(self._function, code.free_names(self.tree)))
 
     @property
     def learns(self) -> bool:
-        names = () if self.is_column else _free_names(self.tree)
-        return any(_is_stateful(self.outside.get(name, KNOWN.get(name))) for name in names)
+        return self.reads == "rows" or any(map(is_stateful, self.functions))
+
+    @property
+    def own_row_columns(self) -> set[str]:
+        return {self.text} if self.is_column else code.columns_in(self.tree, self._shifts)
 
     @property
     def labelled_column(self) -> str | None:
@@ -95,95 +121,99 @@ class Expression:
     def values(self, frame: Frame) -> Values:
         if self.text in frame.computed:
             return frame.computed[self.text]
-        result = frame[self.text] if self.is_column else self._run(frame)
+        undefined: list[np.ndarray] = []
+        result = frame[self.text] if self.is_column else self._run(frame, undefined)
         values = _as_values(result, self.text)
         if len(values.data) != len(frame):
             raise ValueError(f"`{self.text}` must give one value for each row of the data.")
-        if values.is_categorical and not isinstance(result, Labels) and not values.ordered:
+        is_marked = hasattr(result, "__formulaic_metadata__")  # as by C()
+        if values.is_categorical and not is_marked and (self.is_column or not values.ordered):
             self._check_text(frame)
+        if undefined:
+            values = values._replace(undefined=np.any(undefined, axis=0))
         if values.is_categorical or not self.is_column:
             frame.computed[self.text] = values
         return values
+
+    def _function(self, name: str) -> PyTree:
+        return found if callable(found := self.outside.get(name)) else KNOWN.get(name)
+
+    def _shifts(self, call: ast.Call) -> bool:
+        if isinstance(call.func, ast.Name):
+            return self._function(call.func.id) is KNOWN["lag"]
+        return code.called_name(call) in SHIFTING
+
+    def _optional(self, body: ast.expr) -> set[str]:
+        def fills(call: ast.Call) -> bool:
+            function = self.outside.get(getattr(call.func, "id", ""))
+            names = function.__code__.co_names if inspect.isfunction(function) else ()
+            return not FILLING.isdisjoint([code.called_name(call), *names])
+
+        chosen = [one for one in code.branches(body) if isinstance(one, ast.Name)]
+        parts = (
+            [one for one in ast.iter_child_nodes(body) if one not in chosen] if chosen else [body]
+        )
+        needed = {name for part in parts for name in code.columns_in(part, self._shifts)}
+        filled = (code.columns_in(call) for call in code.calls(body) if fills(call))
+        return set(self.columns) - needed.difference(*filled)
 
     def _check_text(self, frame: Frame) -> None:
         for name in self.columns:
             refuse_numbers_as_text(name, frame[name])
 
-    def _run(self, frame: Frame) -> PyTree:
-        def with_state(function: Callable[..., PyTree], key: str) -> Callable[..., PyTree]:
-            if not _is_stateful(function):
-                return function
-            return functools.partial(function, _state=self.state.setdefault(key, {}))
+    def _run(self, frame: Frame, undefined: list[np.ndarray]) -> PyTree:
+        """`undefined` gains the rows for which a shift found no value."""
 
-        tree = self.tree
-        calls = [(call, ast.unparse(call)) for call in ast.walk(tree) if isinstance(call, ast.Call)]
-        for call, key in calls:
-            given = [call.func, ast.Constant(key.replace(_COLUMN, ""))]
-            call.func = ast.Call(ast.Name("with state", ast.Load()), given, [])
-        makes_labels = self.text.startswith(("C(", "hashed("))
-        columns = {_COLUMN + name: _widened(frame[name], makes_labels) for name in self.columns}
-        names = {**KNOWN, **self.outside, **columns, "with state": with_state, "__builtins__": {}}
+        def shifted(result: PyTree, needs: tuple[str, ...] | None) -> PyTree:
+            undefined.extend([] if needs is None else [any_in_row(pd.isna(result))])
+            return result
+
+        def call(function: PyTree, key: str, name: str, needs: PyTree) -> Callable[..., PyTree]:
+            def run(*args: PyTree, **options: PyTree) -> PyTree:
+                if is_stateful(function):
+                    state = self.state.setdefault(key, {})
+                    return apply_stateful(function, args, options, state, frame, key)
+                if function is KNOWN["lag"]:
+                    gaps = np.any([frame[column].isna() for column in needs or ()], axis=0)
+                    return shifted(panel.lag(frame, gaps, *args, **options), needs)
+                result = _without_overflow(function, *args, **options)
+                if name in (*SHIFTING, "diff") and is_column(result, frame):
+                    return shifted(result, needs)
+                given = getattr(function, "__self__", None), *args
+                is_statistic = np.isscalar(result) and any(isinstance(x, pd.Series) for x in given)
+                if is_statistic and self.reads == "row" and frame.counts is not None:
+                    self.reads = "rows"
+                return result
+
+            return run
+
+        names = {code.COLUMN + name: self._given(frame, name) for name in self.columns}
+        names |= {"call()": call, "transform()": self._function, "__builtins__": {}}
+        names |= {"operate()": _operate, "widen()": _widened}
+        program = code.compiled(self.text, self.columns, self.is_exact)
         try:
             with np.errstate(all="ignore"):
-                return eval(compile(ast.fix_missing_locations(tree), "<formula>", "eval"), names)
+                return eval(program, {**KNOWN, **self.outside, **names})
         except Exception as error:
             self._check_text(frame)
             raise ValueError(f"`{self.text}` could not be computed: {error}") from error
 
-
-class _Naming(ast.NodeTransformer):
-    """Makes one name of `np.log`, and marks the names of columns."""
-
-    def __init__(self, columns: Container[str], quoted: Mapping[str, str]) -> None:
-        self.columns, self.quoted = columns, quoted
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        match node:
-            case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
-                return ast.Name(_COLUMN + name, ast.Load())
-        function = node.func
-        self.generic_visit(node)
-        if isinstance(function, ast.Name):  # a column may share its name with a transform
-            node.func = function
-        return node
-
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        if node.id in self.quoted or node.id in self.columns:
-            return ast.Name(_COLUMN + self.quoted.get(node.id, node.id), node.ctx)
-        return node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if (dotted := ast.unparse(node)) in self.columns:  # as in R's Sepal.Length
-            return ast.Name(_COLUMN + dotted, node.ctx)
-        self.generic_visit(node)
-        if isinstance(node.value, ast.Name) and not node.value.id.startswith(_COLUMN):
-            return ast.Name(dotted, node.ctx)
-        return node
+    def _given(self, frame: Frame, name: str) -> PyTree:
+        """A copy of a column, which the expression may write to."""
+        column = frame[name].set_axis(frame.labels)
+        kind = column.dtype.kind if isinstance(column.dtype, np.dtype) else "O"
+        is_label = kind in "iu" and self.text.startswith(("C(", "hashed("))
+        if kind in "iuf" and not (self.is_exact or is_label):
+            return column.astype(float).copy()
+        # NumPy takes the log of a short integer in float16.
+        is_short = kind in "iu" and column.to_numpy().max(initial=0) < 2**63
+        return (column.astype(np.int64) if is_short else column).copy()
 
 
-def _parse(text: str, columns: Container[str]) -> ast.Expression:
-    quoted: dict[str, str] = {}
-
-    def alias(match: re.Match[str]) -> str:
-        if match[1]:
-            return match[1]
-        quoted[name := f"_quoted_{len(quoted)}_"] = match[2]
-        return name
-
-    tree = ast.parse(_QUOTED.sub(alias, text).strip(), mode="eval")
-    return _Naming(columns, quoted).visit(tree)
-
-
-def _free_names(tree: ast.AST) -> list[str]:
-    names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    bound |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    return list(dict.fromkeys(node.id for node in names if node.id not in bound))
-
-
-def _look_up(name: str, scope: Mapping[str, PyTree], available: Sequence[str]) -> PyTree:
-    # A user's `scale = 2` does not hide the transform, but their function of that name does.
-    if name in KNOWN and not callable(scope.get(name)):
+def _look_up(
+    name: str, is_called: bool, scope: Mapping[str, PyTree], available: Sequence[str]
+) -> PyTree:
+    if name in KNOWN and (name not in scope or (is_called and not callable(scope[name]))):
         return KNOWN[name]
     root, *path = name.split(".")
     for holder in scope, {"np": np, "pd": pd}, vars(builtins):
@@ -199,25 +229,49 @@ def _look_up(name: str, scope: Mapping[str, PyTree], available: Sequence[str]) -
     )
 
 
-def _widened(column: pd.Series, makes_labels: bool) -> pd.Series:
-    """Powers of integers wrap round, so they stay whole only where they will name levels."""
-    if column.dtype.kind not in "iuf" or (makes_labels and column.dtype.itemsize == 8):
-        return column
-    return column.astype(np.int64 if makes_labels and column.dtype.kind != "f" else np.float64)
+def _kind(value: PyTree) -> str:
+    return getattr(getattr(value, "dtype", None), "kind", "O")
 
 
-def _is_stateful(function: object) -> bool:
-    return getattr(function, "__is_stateful_transform__", False)
+def _widened(value: PyTree, kinds: str = "bf") -> PyTree:
+    return value.astype(float) if _kind(value) in kinds else value
+
+
+def _operate(name: str, *operands: PyTree) -> PyTree:
+    """An operator as in mathematics: flags add up, and integers do not wrap round."""
+    has_times = "M" in map(_kind, operands)
+
+    def plain(value: PyTree) -> PyTree:
+        if has_times and isinstance(value, datetime.date):
+            return pd.Timestamp(value)
+        if _kind(value) == "b" and name in ("add", "sub", "neg"):
+            return value * 1
+        return (float if value % 1 else int)(value) if isinstance(value, Decimal) else value
+
+    if name == "pow" and np.any(np.less(operands[1], 0)):
+        operands = _widened(operands[0], "biu"), operands[1]
+    return _without_overflow(getattr(operator, name), *map(plain, operands))
+
+
+def _without_overflow(function: PyTree, /, *args: PyTree, **options: PyTree) -> PyTree:
+    """The function's result; or the same in floats, if its integers have wrapped round."""
+    result = function(*args, **options)
+    if _kind(result) not in "iu" or not np.size(result):
+        return result
+    with contextlib.suppress(Exception):  # it takes only integers, as indexing does
+        if isinstance(owner := getattr(function, "__self__", None), pd.Series):
+            function = getattr(_widened(owner, "iu"), function.__name__)
+        floats = function(*(_widened(one, "iu") for one in args), **options)
+        limits = np.iinfo(getattr(result.dtype, "numpy_dtype", result.dtype))
+        if np.nanmin(floats) < limits.min or np.nanmax(floats) > limits.max:
+            return floats
+    return result
 
 
 def _as_values(result: PyTree, text: str) -> Values:
     described = getattr(result, "__formulaic_metadata__", None)
     spans = bool(described and described.spans_intercept)
     result = result.__wrapped__ if described else result
-    if described and described.kind.value == "categorical":
-        result = Labels(result, spans_intercept=spans)
-    if isinstance(result, Labels):
-        return _labels(result, text)
     if isinstance(result, Mapping | pd.DataFrame):
         matrix = np.array([result[key] for key in result], float).T
         return Values(matrix, tuple(map(str, result)), spans)
@@ -225,33 +279,38 @@ def _as_values(result: PyTree, text: str) -> Values:
         fields = (described and described.column_names) or range(np.shape(result)[1])
         return Values(np.asarray(result, float), tuple(map(str, fields)), spans)
     column = as_series(result, f"`{text}`")
-    if column.dtype.kind in "mMc":
+    if described and described.encoder:
+        # formulaic keeps the arguments of C() and hashed() only in the closure of their encoder.
+        if not described.encoder.__module__.startswith("formulaic.transforms"):
+            raise ValueError(f"`{text}` has an encoder of its own. Return its columns instead.")
+        given = inspect.getclosurevars(described.encoder).nonlocals
+        levels = None if isinstance(given["levels"], int) else given["levels"]
+        return _labels(column, text, levels)._replace(
+            spans_intercept=spans, contrasts=given["contrasts"]
+        )
+    if described and described.kind.value == "categorical":
+        return _labels(column, text)._replace(spans_intercept=spans)
+    if column.dtype.kind in "mMc" or isinstance(column.dtype, pd.PeriodDtype):
         raise TypeError(
             f"`{text}` holds {column.dtype} values. Make numbers of them, such as days since some "
             f"date, or write C({text}) to give each a coefficient."
         )
+    if column.dtype == object and pd.api.types.infer_dtype(column) == "integer":  # beyond 64 bits
+        column = column.astype(float)
     if column.dtype.kind not in "biuf":
-        return _labels(Labels(column), text)
+        return _labels(column, text)
     return Values(column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy())
 
 
-def _labels(given: Labels, text: str) -> Values:
-    column = as_series(given.data, f"`{text}`")
-    ordered = given.levels is not None or isinstance(column.dtype, pd.CategoricalDtype)
+def _labels(column: pd.Series, text: str, levels: PyTree = None) -> Values:
     if isinstance(column.dtype, pd.CategoricalDtype):
-        codes, found = column.array.codes, column.array.categories
+        labels = column.array.copy()
     else:
-        codes, found = pd.factorize(column)
-    labels = pd.Categorical.from_codes(codes, pd.Index(list(map(as_level, found)), object))
-    if given.levels is not None:
-        levels = list(map(as_level, given.levels))
+        labels = pd.Categorical.from_codes(*pd.factorize(column))
+    if levels is not None:
+        labels = labels.rename_categories(pd.Index(levels_of(labels.categories), object))
+        levels = list(map(as_level, levels))
         if others := [level for level in labels.dropna().unique() if level not in levels]:
             raise ValueError(f"`{text}` meets {others[0]!r}, which is not among its `levels`.")
         labels = labels.set_categories(pd.Index(levels, object))
-    return Values(labels, None, given.spans_intercept, given.contrasts, ordered)
-
-
-def as_level(value: PyTree) -> str | float:
-    """A label that can be saved: dates and intervals go by their text."""
-    value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
-    return value if isinstance(value, str | int | float) else str(value)
+    return Values(labels, None, True, None, levels is not None or has_order(column))

@@ -1,27 +1,22 @@
 """A formula with all that it learnt from the training rows, by which it encodes any others."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.stream import Stream
-from jaxroot.estimation.formulas.design import Design
-from jaxroot.estimation.formulas.factor import Factor, depends_on_other_rows, refuse_infinite
-from jaxroot.estimation.formulas.frame import Frame, count_rows
+from jaxroot.estimation.formulas.columns import ColumnType, as_fitted
+from jaxroot.estimation.formulas.design import Design, Factor
+from jaxroot.estimation.formulas.frame import Frame, frames_of
 from jaxroot.estimation.formulas.outcome import Outcome
-from jaxroot.estimation.formulas.rows import (
-    complete_rows,
-    joint_ids,
-    numbers,
-    weights_in,
-    with_arrays,
-)
+from jaxroot.estimation.formulas.rows import Selection, depends_on_other_rows
 from jaxroot.estimation.formulas.syntax import Term, term_named
-from jaxroot.estimation.sample import Encoded, Losses
+from jaxroot.estimation.sample import Encoded
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,39 +32,44 @@ class Formula:
     weights: tuple[str, ...]  # the columns whose product a row counts for
     effects: tuple[Term, ...] = ()  # the columns of each that is absorbed
     strata: str | None = None
+    types: Mapping[str, ColumnType] = field(default_factory=dict)  # which new rows are given
 
     @property
     def names(self) -> tuple[str, ...]:
         return ("Intercept",) * self.adds_intercept + self.design.names
 
-    @property
-    def variables(self) -> list[str]:
-        used = (name for factor in self.factors.values() for name in factor.expression.columns)
-        return list(dict.fromkeys(used))
+    @functools.cached_property
+    def variables(self) -> dict[str, list[Factor]]:
+        """The columns that the terms use, each with its factors."""
+        found: dict[str, list[Factor]] = {}
+        for factor in self.factors.values():
+            for name in factor.expression.columns:
+                found.setdefault(name, []).append(factor)
+        return found
 
-    @property
+    @functools.cached_property
     def terms(self) -> dict[Term, list[int]]:
         """The places in `names` of each term's columns."""
         places: dict[Term, list[int]] = {(): [0]} if self.adds_intercept else {}
+        first = len(places)
         for block in self.design.blocks:
-            first = sum(map(len, places.values()))
-            places.setdefault(block.term, []).extend(range(first, first + len(block.names)))
+            places.setdefault(block.term, []).extend(
+                range(first, first := first + len(block.names))
+            )
         return places
 
     def using(self, variable: str) -> list[Factor]:
         if variable not in self.variables:
             known = ", ".join(self.variables)
             raise ValueError(f"No term uses a column {variable!r}. The variables are: {known}.")
-        return [f for f in self.factors.values() if variable in f.expression.columns]
+        return self.variables[variable]
 
     def part_using(self, variable: str) -> tuple[Design, list[int]]:
         """The columns of the design that depend on a variable, and their places in `names`."""
         texts = {factor.expression.text for factor in self.using(variable)}
-        blocks = tuple(block for block in self.design.blocks if texts.intersection(block.term))
-        terms = self.terms
-        return Design(blocks), [
-            i for term in terms if texts.intersection(term) for i in terms[term]
-        ]
+        blocks = tuple(block for block in self.design.blocks if not texts.isdisjoint(block.term))
+        terms = dict.fromkeys(block.term for block in blocks)
+        return Design(blocks), [place for term in terms for place in self.terms[term]]
 
     def columns_of(self, terms: str | Sequence[str]) -> list[int]:
         """The places in `names` of some terms' columns. `g` will do for `C(g)`."""
@@ -88,7 +88,7 @@ class Formula:
 
     def encode(self, frame: Frame) -> Encoded:
         """The design and the offset."""
-        offset = numbers(frame, self.offset, float) if self.offset else None
+        offset = frame.numbers(self.offset) if self.offset else None
         return Encoded(self.design.matrix(self.factors, frame, float), offset=offset)
 
     def effect_ids(self, frame: Frame) -> dict[str, np.ndarray]:
@@ -101,11 +101,16 @@ class Formula:
     def weight(self, frame: Frame) -> np.ndarray:
         """What each row counts for in an average."""
         trials = self.outcome.encode(frame)[1] if self.outcome.kind == "successes" else 1
-        weights = (weights_in(frame, name, float) for name in self.weights)
-        return math.prod(weights, start=np.ones(len(frame))) * trials
+        return math.prod(map(frame.weights, self.weights), start=np.ones(len(frame))) * trials
 
-    def setting(self, frame: Frame, variable: str, values: PyTree) -> Frame:
-        return frame.setting(variable, values, [f.expression.text for f in self.using(variable)])
+    def setting(self, frame: Frame, variable: str, column: pd.Series) -> Frame:
+        """A whole frame, with other values in one column."""
+        stale = {factor.expression.text for factor in self.using(variable)}
+        computed = {text: one for text, one in frame.computed.items() if text not in stale}
+        return replace(frame.joined({variable: column}), computed=computed)
+
+    def as_fitted(self, name: str, column: pd.Series) -> pd.Series:
+        return as_fitted(column, self.types[name], name) if name in self.types else column
 
     def read(self, new: PyTree, offset: Array, *also: str) -> Stream:
         """The complete rows of a table, or of a Stream's.
@@ -119,10 +124,11 @@ class Formula:
         with_outcome = "outcome" in also or (weighs and self.outcome.kind == "successes")
         factors = [*self.factors.values(), *self.outcome.factors * with_outcome]
         for factor in factors:
-            if not factor.by_row:
+            if factor.expression.reads != "row":
                 raise depends_on_other_rows(factor.expression.text)
         arrays = {self.offset: offset} if self.offset and offset is not None else {}
-        names = [*self.variables, *self.outcome.columns * with_outcome, *self.weights * weighs]
+        names = [*self.weights * weighs]
+        names += [self.outcome.trials] if self.outcome.trials and with_outcome else []
         names += [self.offset] if self.offset and not arrays else []
         names += [name for term in self.effects for name in term] * ("effects" in also)
         names += [self.strata] if self.strata and "strata" in also else []
@@ -132,12 +138,15 @@ class Formula:
                 "a column instead. `predict` and `residuals` also take an array as `offset=`."
             )
         expressions = [factor.expression for factor in factors]
+        selection = Selection(expressions, [*names, *arrays])
+        names = list(dict.fromkeys([*(name for e in expressions for name in e.columns), *names]))
 
         def frames() -> Iterator[Frame]:
-            for frame in frames_of(new, names):
-                frame = complete_rows(with_arrays(frame, new, arrays), expressions, Losses(True))
+            for frame in frames_of(new, names, arrays):
+                typed = {name: self.as_fitted(name, frame.columns[name]) for name in names}
+                frame = selection.complete(frame.joined(typed))
                 for expression in expressions if len(frame) else ():
-                    refuse_infinite(expression.text, expression.values(frame).data, frame)
+                    frame.refuse_infinite(expression.text, expression.values(frame).data)
                 yield frame
 
         return Stream(frames)
@@ -146,8 +155,27 @@ class Formula:
         return self.factors[text].expression.labelled_column or text
 
 
-def frames_of(data: PyTree, names: Sequence[str]) -> Iterator[Frame]:
-    first_row = 0
-    for table in data if isinstance(data, Stream) else [data]:
-        yield Frame.read(table, names, first_row)
-        first_row += count_rows(table)
+def joint_codes(columns: Sequence[pd.Series]) -> np.ndarray:
+    """A number from zero for each combination of values."""
+    codes = np.zeros(len(columns[0]), np.int64)
+    for own, labels in map(pd.factorize, columns):
+        codes = pd.factorize(codes * len(labels) + own)[0] if codes.any() else own
+    return codes
+
+
+def joint_ids(columns: Sequence[pd.Series]) -> np.ndarray:
+    """A label for each row: a column's own, or text such as "FR:2020" for several."""
+    if len(columns) == 1:
+        has_zone = isinstance(columns[0].dtype, pd.DatetimeTZDtype)
+        return np.asarray(columns[0].dt.tz_convert(None) if has_zone else columns[0])
+    codes = joint_codes(columns)
+    examples = np.empty(codes.max() + 1, int)
+    examples[codes] = np.arange(len(codes))
+    combinations = zip(*(column.iloc[examples].tolist() for column in columns), strict=True)
+
+    def text(value: PyTree) -> str:
+        # A column of whole numbers turns to floats when one is missing.
+        whole = isinstance(value, float) and value.is_integer()
+        return str(int(value) if whole else value).replace("\\", "\\\\").replace(":", "\\:")
+
+    return np.array([":".join(map(text, some)) for some in combinations], object)[codes]

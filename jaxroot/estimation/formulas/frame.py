@@ -1,7 +1,6 @@
-"""Some columns of a pandas, polars or Arrow table, at some of its rows."""
+"""Some columns of a table, at some of its rows."""
 
 import difflib
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
@@ -9,13 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from jaxroot.core.arrays import Array, PyTree
-from jaxroot.data.tables.frames import Named, column_names
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.data.stream import Stream
+from jaxroot.data.tables.frames import Named, check_same_index, column_names
+from jaxroot.estimation.formulas.columns import as_series, refuse_numbers_as_text
 
 _CHUNK = 2**16
-_NUMBERS = "floating", "integer", "mixed-integer-float", "decimal"
-_GAPS = "", ".", "?", "-", "na", "n/a", "nan", "null"
-_NUMERAL = re.compile(r"\s*[-+−]?[$€£]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£]?\s*")
 
 
 class Values(NamedTuple):
@@ -26,13 +24,19 @@ class Values(NamedTuple):
     spans_intercept: bool = False
     contrasts: PyTree = None  # as given to C()
     ordered: bool = False  # whether the user chose the order of the labels
+    undefined: np.ndarray | None = None  # rows whose value means nothing, as in `lag(x) > 0`
 
     @property
     def is_categorical(self) -> bool:
         return isinstance(self.data, pd.Categorical)
 
+    def take(self, rows: np.ndarray | slice) -> "Values":
+        undefined = None if self.undefined is None else self.undefined[rows]
+        return self._replace(data=self.data[rows], undefined=undefined)
+
     def missing(self) -> np.ndarray:
-        return np.reshape(pd.isna(self.data), (len(self.data), -1)).any(axis=1)
+        missing = any_in_row(pd.isna(self.data))
+        return missing if self.undefined is None else missing | self.undefined
 
 
 @dataclass(frozen=True)
@@ -43,22 +47,20 @@ class Frame:
     index: pd.Index  # the labels of all the rows
     rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
     computed: dict[str, Values] = field(default_factory=dict)  # expressions, at `rows`
+    counts: np.ndarray | None = None  # the observations in each row, if the fit learns from them
 
     @classmethod
     def read(cls, table: PyTree, names: Iterable[str], first_row: int = 0) -> Self:
         """Rows keep pandas' labels, and are otherwise numbered from `first_row`."""
-        available = names_in(table)
-        columns = {}
+        available, rows, columns = names_in(table), count_rows(table), {}
         for name in names:
             if name not in available:
                 raise no_column(name, available)
             if available.count(name) > 1:
                 raise ValueError(f"The data has several columns named {name!r}. Rename them.")
             columns[name] = as_series(_column(table, name, available), f"Column {name!r}")
-        rows = count_rows(table)
-        for name, column in columns.items():
-            if len(column) != rows:
-                raise ValueError(f"Column {name!r} has {len(column):,} rows, not {rows:,}.")
+            if len(columns[name]) != rows:
+                raise ValueError(f"Column {name!r} has {len(columns[name]):,} rows, not {rows:,}.")
         is_pandas = isinstance(table, pd.DataFrame)
         return cls(columns, table.index if is_pandas else pd.RangeIndex(rows) + first_row)
 
@@ -71,7 +73,10 @@ class Frame:
         if isinstance(column.dtype, np.dtype) or column.dtype.kind not in "biuf":
             return column
         # Transforms are written for NumPy's types, not for those that pandas masks.
-        return column.astype(float if column.hasnans else column.dtype.numpy_dtype)
+        if column.dtype.kind == "f" or not column.hasnans:
+            return column.astype(column.dtype.numpy_dtype)
+        is_exact = column.dtype.kind != "b" and not (column.abs() > 2**53).any()
+        return column.astype(float) if is_exact else column
 
     @property
     def labels(self) -> pd.Index:
@@ -84,10 +89,33 @@ class Frame:
     def label(self, row: int) -> PyTree:
         return self.labels[row : row + 1].tolist()[0]
 
+    def numbers(self, name: str, dtype: DType = float) -> np.ndarray:
+        column = self[name]
+        if column.dtype.kind not in "biuf":
+            refuse_numbers_as_text(name, column)
+            raise TypeError(f"`{name.strip('`')}` must hold numbers, not {column.iloc[0]!r}.")
+        self.refuse_infinite(name.strip("`"), values := column.to_numpy(dtype))
+        return values
+
+    def weights(self, name: str, dtype: DType = float) -> np.ndarray:
+        weights = self.numbers(name, dtype)
+        if (negative := np.flatnonzero(weights < 0)).size:
+            raise ValueError(
+                f"A weight cannot be negative, but `{name.strip('`')}` is {weights[negative[0]]:g} "
+                f"in row {self.label(negative[0])!r}."
+            )
+        return weights
+
+    def refuse_infinite(self, text: str, numbers: Array) -> None:
+        if numbers.dtype.kind == "f" and (infinite := np.isinf(numbers)).any():
+            row = self.label(np.nonzero(infinite)[0][0])
+            raise ValueError(f"`{text}` is infinite in row {row!r}. Change or leave out such rows.")
+
     def take(self, rows: np.ndarray | slice) -> "Frame":
         """Some of these rows, by position."""
-        computed = {text: v._replace(data=v.data[rows]) for text, v in self.computed.items()}
-        return Frame(self.columns, self.index, self.places(rows), computed)
+        computed = {text: values.take(rows) for text, values in self.computed.items()}
+        counts = None if self.counts is None else self.counts[rows]
+        return Frame(self.columns, self.index, self.places(rows), computed, counts)
 
     def chunks(self) -> Iterator["Frame"]:
         for start in range(0, len(self), _CHUNK):
@@ -106,26 +134,35 @@ class Frame:
 
     def copy(self) -> "Frame":
         """These rows alone, sharing no memory with the user's table."""
-        computed = {text: v._replace(data=v.data.copy()) for text, v in self.computed.items()}
         columns = {name: self[name].copy() for name in self.columns}
+        computed = {text: v._replace(data=v.data.copy()) for text, v in self.computed.items()}
         return Frame(columns, self.labels, computed=computed)
-
-    def setting(self, name: str, values: PyTree, stale: Iterable[str]) -> "Frame":
-        """With other values in one column, which makes the expressions in `stale` out of date."""
-        frame = self if len(self) == len(self.index) else self.copy()
-        computed = {text: frame.computed[text] for text in frame.computed.keys() - set(stale)}
-        column = pd.Series(values, pd.RangeIndex(len(frame)))
-        return replace(frame.joined({name: column}), computed=computed)
 
     def joined(self, columns: Mapping[str, pd.Series]) -> "Frame":
         return replace(self, columns={**self.columns, **columns})
 
 
+def frames_of(data: PyTree, names: Sequence[str], arrays: Mapping[str, PyTree]) -> Iterator[Frame]:
+    """A table, or each batch of a Stream, with the `arrays` that were given beside it."""
+    if arrays and isinstance(data, Stream):
+        raise TypeError(
+            f"With a Stream, {min(arrays)} must be the name of a column in its batches."
+        )
+    first_row = 0
+    for table in data if isinstance(data, Stream) else [data]:
+        frame = Frame.read(table, names, first_row)
+        columns = {name: as_series(array, name).copy() for name, array in arrays.items()}
+        for name, rows in ((k, len(x)) for k, x in columns.items() if len(x) != len(frame)):
+            raise ValueError(f"{name} has {rows:,} values, but the data has {len(frame):,} rows.")
+        check_same_index([table, *arrays.values()])
+        yield frame.joined(columns)
+        first_row += len(frame)
+
+
 def is_safe_to_keep(table: PyTree) -> bool:
-    """Whether columns read from it stay as they are, whatever the user does to it later."""
-    if isinstance(table, pd.DataFrame):
-        return int(pd.__version__.partition(".")[0]) >= 3  # which copies on writing
-    return type(table).__module__.partition(".")[0] in ("polars", "pyarrow")
+    """Whether its columns stay as they are. Polars and Arrow may share the user's NumPy arrays."""
+    copies_on_writing = int(pd.__version__.partition(".")[0]) >= 3
+    return isinstance(table, Stream) or (isinstance(table, pd.DataFrame) and copies_on_writing)
 
 
 def names_in(table: PyTree) -> list[str]:
@@ -134,10 +171,8 @@ def names_in(table: PyTree) -> list[str]:
         return list(map(str, table))
     if hasattr(type(table), "collect"):
         raise TypeError("The table is lazy. Call `.collect()`, or pass a Stream of its batches.")
-    names = column_names(table) if len(getattr(table, "shape", ())) == 2 else None
-    if names is None and isinstance(table, Named):
-        names = table.column_names
-    if names is None:
+    is_table = len(getattr(table, "shape", ())) == 2 or isinstance(table, Named)
+    if not is_table or (names := column_names(table)) is None:
         raise TypeError(
             "A formula needs a table: a pandas or polars DataFrame, an Arrow table, a dict of "
             f"columns or a Stream of them, not a {type(table).__name__}."
@@ -163,50 +198,8 @@ def no_column(name: str, available: Sequence[str]) -> ValueError:
     return ValueError(f"The data has no column {name!r}. {cure}")
 
 
-def as_series(column: PyTree, what: str) -> pd.Series:
-    """One column of any library. Whole numbers and flags stay so, though some are missing."""
-    library = type(column).__module__.partition(".")[0]
-    if library == "polars":
-        series = _from_polars(column)
-    elif library == "pyarrow" or isinstance(getattr(column, "dtype", None), pd.ArrowDtype):
-        series = _from_arrow(column if library == "pyarrow" else column.array.__arrow_array__())
-    elif isinstance(column, pd.Series | pd.Index | pd.Categorical) or np.ma.is_masked(column):
-        series = pd.Series(column, copy=False).reset_index(drop=True)
-    else:
-        array = np.array(column, object) if isinstance(column, list | tuple) else np.asarray(column)
-        if array.size != len(array := np.atleast_1d(array)):
-            raise ValueError(f"{what} must be one value a row, but has shape {array.shape}.")
-        series = pd.Series(array.reshape(-1), copy=False)
-    if isinstance(series.dtype, pd.SparseDtype):
-        return series.sparse.to_dense()
-    kind = pd.api.types.infer_dtype(series) if series.dtype == object else None
-    if kind in ("boolean", "integer"):
-        return series.convert_dtypes()
-    return series.mask(series.isna(), np.nan).astype(float) if kind in _NUMBERS else series
-
-
-def refuse_numbers_as_text(name: str, column: pd.Series) -> None:
-    """Whole numbers alone are taken for ids. Others would become a factor of countless levels."""
-    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind not in "OUT":
-        return
-    texts = list(map(str, column[:10_000].dropna().unique()))
-    numerals = [text for text in texts if _NUMERAL.fullmatch(text)]
-    marked = [text for text in numerals if not text.strip().isdecimal()]
-    strays = [text for text in texts if not _NUMERAL.fullmatch(text)]
-    gaps = [text for text in strays if text.strip().lower() in _GAPS]
-    is_numeric = numerals and len(numerals) >= 0.8 * (len(texts) - len(gaps))
-    if not (is_numeric and (marked or gaps or (strays and len(numerals) > 10))):
-        return
-    if commas := [text for text in marked if "," in text]:
-        example, cure = commas[0], 'read the file with decimal="," or thousands=","'
-    elif strays:
-        example, cure = numerals[0], f"read the file with na_values=[{strays[0]!r}]"
-    else:
-        example, cure = marked[0], "convert it with pandas.to_numeric"
-    raise TypeError(
-        f"Column {name!r} holds numbers saved as text, such as {example!r}. To use them as "
-        f"numbers, {cure}. If they are labels, write C({name})."
-    )
+def any_in_row(mask: Array) -> np.ndarray:
+    return np.any(np.asarray(mask), axis=tuple(range(1, np.ndim(mask))))
 
 
 def _column(table: PyTree, name: str, available: list[str]) -> PyTree:
@@ -218,20 +211,5 @@ def _column(table: PyTree, name: str, available: list[str]) -> PyTree:
         return table.values.reshape(len(table.values), -1)[:, place]
     if isinstance(table, Mapping):
         column = list(table.values())[place]
-        is_scalar = not isinstance(column, Named) and np.isscalar(column)
-        return [column] * count_rows(table) if is_scalar else column
+        return [column] * count_rows(table) if pd.api.types.is_scalar(column) else column
     return table[name]
-
-
-def _from_polars(column: PyTree) -> pd.Series:
-    if type(column.dtype).__name__ == "Enum":
-        codes = column.to_physical().cast(int).fill_null(-1).to_numpy()
-        return pd.Series(pd.Categorical.from_codes(codes, column.dtype.categories.to_list()))
-    if column.dtype.is_integer() and column.null_count():  # floats would merge large ids
-        parts = column.fill_null(0).to_numpy(), column.is_null().to_numpy()
-        return pd.Series(pd.arrays.IntegerArray(*parts))
-    return pd.Series(column.to_numpy(), copy=False)
-
-
-def _from_arrow(column: PyTree) -> pd.Series:
-    return column.to_pandas(integer_object_nulls=True, date_as_object=False)

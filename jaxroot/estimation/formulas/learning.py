@@ -1,33 +1,50 @@
 """The first reading of the data, which settles the rows, the levels and the columns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import ast
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pandas as pd
 
+from jaxroot.absorbed import levels
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.stream import Stream
+from jaxroot.data.tables.frames import check_same_index
 from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.forms import form_of, with_intercept
-from jaxroot.estimation.formulas.design import Design
+from jaxroot.estimation.forms import as_glm, form_of, is_binomial, linear_part, with_intercept
+from jaxroot.estimation.formulas.code import columns_in
+from jaxroot.estimation.formulas.columns import ColumnType, as_series, type_of
+from jaxroot.estimation.formulas.design import Design, Factor, Summary
 from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.factor import Factor, Survey, depends_on_other_rows, is_by_row
-from jaxroot.estimation.formulas.formula import Formula, frames_of
-from jaxroot.estimation.formulas.frame import Frame, count_rows, is_safe_to_keep, names_in
+from jaxroot.estimation.formulas.formula import Formula, joint_codes
+from jaxroot.estimation.formulas.frame import (
+    Frame,
+    count_rows,
+    frames_of,
+    is_safe_to_keep,
+    names_in,
+)
 from jaxroot.estimation.formulas.outcome import as_labels, read_outcome
+from jaxroot.estimation.formulas.panel import with_periods
 from jaxroot.estimation.formulas.rows import (
-    with_arrays,
-    with_censored_filled,
-    with_columns,
-    with_values,
+    DroppedRows,
+    Selection,
+    depends_on_other_rows,
+    find_what_it_reads,
 )
 from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
-from jaxroot.estimation.sample import ID_ROLES, Losses, ways_of
+from jaxroot.estimation.formulas.transforms import KNOWN
+from jaxroot.estimation.sample import ID_ROLES, ways_of
 from jaxroot.models.instruments import TwoStage
 from jaxroot.models.regression import LeastSquares
+
+Roles = Mapping[str, Sequence[str]]
 
 
 def read_formula(
@@ -45,68 +62,75 @@ def read_formula(
         raise ValueError("The Stream is empty.")
     available = names_in(table)
     roles, arrays = _roles(given, available, None if is_stream else count_rows(table))
-    beside = [name for names in roles.values() for name in names if name not in arrays]
-    spare = [
-        name for name in available[: getattr(table, "shape", (0, None))[1]] if name not in beside
-    ]
-    parsed = parse(text, available, spare, scope)
-    beside += [name for term in parsed.effects for name in term]
-    _check_combination(H, parsed, assembly, is_stream)
+    beside = [name for names in roles.values() for name in names]
+    columns = available[: getattr(table, "shape", (0, None))[1]]  # less the index
+    parsed = parse(text, available, [name for name in columns if name not in beside], scope)
+    absorbed = [name for term in parsed.effects for name in term]
+    _check_combination(H, parsed, roles, assembly, is_stream)
     H = _for_instruments(H, parsed, "offset" in roles)
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]
     used = dict.fromkeys(one for term in parsed.terms + (parsed.instruments or ()) for one in term)
     expressions = [*outcomes, *(parsed.expressions[one] for one in used)]
-    names = list(dict.fromkeys([*(name for e in expressions for name in e.columns), *beside]))
-    if is_stream:
-        _learn_states(data, names, expressions)
+    check_same_index([table, *(value for e in expressions for value in e.outside.values())])
+    names = [*(name for e in expressions for name in e.columns), *beside, *absorbed]
+    names = [name for name in dict.fromkeys(names) if name not in arrays]
 
-    surveys = {expression.text: Survey(expression) for expression in expressions}
-    losses, kept = Losses(drop), []
-    ids: dict[str, list[pd.Series]] = {n: [] for r in ID_ROLES for n in roles.get(r, ())}
-    frames = (with_arrays(frame, data, arrays) for frame in frames_of(data, names))
-    if "observed" in roles:
-        unseen = [name for outcome in outcomes for name in outcome.columns]
-        frames = (with_censored_filled(frame, unseen, roles["observed"][0]) for frame in frames)
-    for frame in _surveyed(frames, surveys, losses, is_stream):
-        kept = [frame]
-        for name, parts in ids.items():
-            parts.append(frame[name].copy())
-    if not kept:
-        raise losses.nothing_left()
-    id_columns = {name: pd.concat(parts, ignore_index=True) for name, parts in ids.items()}
+    counts = functools.partial(_counts, roles, outcomes if is_binomial(H) else ())
+    selection = Selection(expressions, beside + absorbed, counts)
+    batches, notes = Stream(functools.partial(_batches, data, names, arrays, roles, outcomes)), ()
+    if is_stream:
+        selection.learn(batches)
+        select = functools.partial(_streamed, batches)
+    else:
+        (whole,) = batches
+        if any(KNOWN["lag"] in expression.functions for expression in expressions):
+            whole, notes = with_periods(whole, roles, parsed.effects)
+        informative = functools.partial(_informative, H, parsed.effects, expressions)
+        select = functools.partial(_in_memory, whole, informative)
+    id_names = [name for role in ID_ROLES for name in roles.get(role, ())]
+    frame, summaries, ids, dropped = _first_pass(select, selection, id_names, drop)
+    if known := {text: s.seen for text, s in summaries.items() if s.uncounted - s.seen.keys()}:
+        selection = replace(selection, levels=known)
+        frame, summaries, ids, dropped = _first_pass(select, selection, id_names, drop)
 
     # Where effects or a baseline stand for the intercept, factors lose a level all the same.
     kind = "none" if parsed.effects else form_of(H).intercept
-    terms, instruments = (
-        ((), *some) if some and kind == "none" and () not in some else some
-        for some in (parsed.terms, parsed.instruments or ())
-    )
-    if terms == ((),) and kind == "none":
+    if kind == "none" and not any(parsed.terms):
         raise ValueError("This fit has no intercept, so the formula needs at least one term.")
-    _refuse_constants(surveys, [one.text for one in outcomes], terms)
+    has_intercept = kind == "none" or () in parsed.terms
+    _refuse_constants(summaries, [one.text for one in outcomes], has_intercept)
     trials, offset, strata = (roles.get(r, [None])[0] for r in ("trials", "offset", "strata"))
     weights = (*roles.get("weights", ()), *roles.get("frequency", ()))
-    outcome, H, notes = read_outcome(H, [one.text for one in outcomes], surveys, trials)
-    has_no_column = () in terms and kind != "column"
-    adds_intercept = has_no_column and kind == "own"
-    design, factors = _design(terms, surveys, has_no_column)
-    labels = {*ids, *(name for term in parsed.effects for name in term)}
-    beside_design = offset, weights, parsed.effects, strata
+    outcome, H, remarks = read_outcome(H, [one.text for one in outcomes], summaries, trials)
+    if outcome.kind == "times":
+        _refuse_times_as_terms(parsed, frame)
+    adds_intercept = has_intercept and kind == "own"
+
+    def design_of(terms: Sequence[Term]) -> tuple[Design, dict[str, Factor]]:
+        spanned = [()] * (has_intercept and kind != "column")
+        design = Design.of(terms, summaries, spanned + _absorbed(terms, parsed, summaries, frame))
+        return design, {text: summaries[text].factor for text in design.factors}
+
+    design, factors = design_of(parsed.terms)
+    types = _types(frame, summaries.values(), [*absorbed, *roles.get("strata", ())])
+    beside_design = offset, weights, parsed.effects, strata, types
     sample = FormulaSample(
         with_intercept(H, adds_intercept),
         Formula(text, outcome, factors, design, adds_intercept, *beside_design),
-        _design(instruments, surveys, has_no_column) if instruments else None,
-        StreamedFrames(data, names, expressions, id_columns) if is_stream else kept,
+        design_of(parsed.instruments) if parsed.instruments is not None else None,
+        StreamedFrames(batches, selection, ids) if is_stream else [frame],
         roles,
-        id_columns,
-        losses,
-        is_stream or is_safe_to_keep(data),
-        _precision(kept[0], [name for name in names if name not in labels]),
+        ids,
+        dropped,
+        is_safe_to_keep(data),
+        _precision(frame, [name for name in names if name not in (*ids, *absorbed)]),
         assembly,
     )
     if sample.instruments and len(sample.instruments[0].names) < len(design.names):
         raise ValueError("The formula has fewer instruments than endogenous columns. Add some.")
-    return sample, notes
+    for name in (name for name, count in Counter(sample.formula.names).items() if count > 1):
+        raise ValueError(f"Two coefficients would be named {name!r}. Rename that column.")
+    return sample, remarks + notes
 
 
 def _roles(
@@ -121,14 +145,28 @@ def _roles(
         ways = ways_of(value, available, rows) if role == "clusters" else [value]
         if not ways:
             raise ValueError("`clusters` is empty. Give a column's name, or leave it out.")
+        if role != "clusters" and ways_of(value, available, rows)[1:]:
+            raise ValueError(f"`{role}` is one column. Add a column of the combinations.")
         for place, way in enumerate(ways):
+            is_unknown = isinstance(way, str) and way not in available
+            parts = re.split(r"\s*[+:*^,]\s*", way) if is_unknown else []
+            if role == "clusters" and parts and set(parts) <= set(available):
+                raise ValueError(
+                    f"`clusters` takes no formula. To cluster in each way, give a list: {parts}. "
+                    "For one cluster of each combination, add a column of the combinations."
+                )
             name = way if isinstance(way, str) else f"`{role}{f'[{place}]' * (len(ways) > 1)}`"
             arrays |= {} if isinstance(way, str) else {name: way}
             roles[role].append(name)
     return roles, arrays
 
 
-def _check_combination(H: PyTree, parsed: Parsed, assembly: Assembly, is_stream: bool) -> None:
+def _check_combination(
+    H: PyTree, parsed: Parsed, roles: Roles, assembly: Assembly, is_stream: bool
+) -> None:
+    for name in roles.get("treatment", ()):
+        if any(name in parsed.columns_of(term) for term in parsed.terms):
+            raise ValueError(f"`{name}` is the treatment, so it cannot be among the confounders.")
     if parsed.effects and (assembly.taken or form_of(H).keyed):
         raise ValueError(
             "Effects cannot be absorbed in a fit with groups, survival times or a treatment. Give "
@@ -154,67 +192,164 @@ def _for_instruments(H: PyTree, parsed: Parsed, has_offset: bool) -> PyTree:
     return H
 
 
-def _learn_states(stream: Stream, names: Sequence[str], expressions: Iterable[Expression]) -> None:
-    """A spline's knots or a mean need all the rows, so their columns alone are gathered."""
-    if not (learners := [expression for expression in expressions if expression.learns]):
-        return
-    parts: dict[str, list[pd.Series]] = {name: [] for e in learners for name in e.columns}
-    for frame in frames_of(stream, names):
-        if len(frame := with_columns(frame, Losses(True))):
-            for name in parts:
-                parts[name].append(frame[name].copy())
-    if all(parts.values()):
-        columns = {name: pd.concat(some, ignore_index=True) for name, some in parts.items()}
-        for expression in learners:
-            expression.values(Frame.read(columns, expression.columns))
-
-
-def _surveyed(
-    frames: Iterable[Frame], surveys: Mapping[str, Survey], losses: Losses, is_stream: bool
+def _batches(
+    data: PyTree,
+    names: Sequence[str],
+    arrays: Mapping[str, PyTree],
+    roles: Roles,
+    outcomes: Sequence[Expression],
 ) -> Iterator[Frame]:
-    first_row = 0
-    for whole in frames:
-        frame = with_columns(whole, losses)
-        for text, survey in surveys.items() if len(frame) else ():
-            expression = survey.expression
-            if expression.is_column or is_by_row(expression, frame):
-                continue
-            if is_stream:
-                raise depends_on_other_rows(text)
-            # A lag must see the rows that are dropped too.
-            survey.by_row = False
-            values = expression.values(whole)
-            frame.computed[text] = values._replace(data=values.data[frame.rows])
-        frame = with_values(frame, [survey.expression for survey in surveys.values()], losses)
-        lost = np.ones(len(whole), bool)
+    """An outcome that is flagged as censored is not missing. It gets a value that no one reads."""
+    for frame in frames_of(data, names, arrays):
+        for name in (name for one in outcomes for name in one.columns if "observed" in roles):
+            is_censored = frame[roles["observed"][0]] == 0
+            if len(seen := frame[name][~is_censored].dropna()):
+                frame = frame.joined({name: frame[name].mask(is_censored, seen.iloc[0])})
+        yield frame
+
+
+def _counts(roles: Roles, binomial: Sequence[Expression], frame: Frame) -> np.ndarray:
+    """The observations that each row stands for. A sampling weight only says whether it counts."""
+    counts = np.ones(len(frame), np.int8)
+    for name in roles.get("weights", ()):
+        counts = counts * (frame.weights(name) > 0)
+    for name in (*roles.get("frequency", ()), *roles.get("trials", ())):
+        counts = counts * frame.weights(name)
+    parts = [one.values(replace(frame, computed={})) for one in binomial if not one.learns]
+    if not any(part.is_categorical for part in parts) and parts:
+        y = np.column_stack([part.data for part in parts]).astype(float)
+        counts = counts * np.nan_to_num(np.abs(y).sum(axis=1), nan=1) if y.shape[1] == 2 else counts
+    return counts
+
+
+def _informative(
+    H: PyTree, effects: Sequence[Term], expressions: Sequence[Expression], frame: Frame
+) -> np.ndarray:
+    """The rows that absorbing the effects will keep, if anything is to be learnt from them."""
+    counts, model = np.asarray(frame.counts), as_glm(linear_part(H))
+    is_penalised = np.any(getattr(model, "l1", 0)) or np.any(getattr(model, "l2", 0))
+    learns = (e.learns or e.values(frame).is_categorical for e in expressions)
+    if not (effects and counts.any() and any(learns)) or is_penalised:
+        return counts > 0
+    y, edges = expressions[0].values(frame).data, np.zeros(len(frame), np.int8)
+    y = y.codes if isinstance(y, pd.Categorical) else y
+    if y.ndim == 1 and is_binomial(H):
+        edges = 1 * (y == y.max()) * (len(np.unique(y)) == 2) - (y == y.min())
+    elif y.ndim == 1 and getattr(model, "link", None) == "log":
+        edges = -1 * (y == 0)
+    codes = (joint_codes([frame[name] for name in term]) for term in effects)
+    factors = [levels.Factor("", np.arange(one.max() + 1), one) for one in codes]
+    kept = levels.informative(factors, counts > 0, counts, edges)[0]
+    return kept if kept.any() else counts > 0
+
+
+def _in_memory(
+    whole: Frame, informative: PyTree, selection: Selection, dropped: DroppedRows
+) -> list[Frame]:
+    return [selection.settled(replace(whole, computed={}), dropped, informative)]
+
+
+def _streamed(batches: Stream, selection: Selection, dropped: DroppedRows) -> Iterator[Frame]:
+    for batch in batches:
+        for expression in (one for one in selection.expressions if one.reads != "row"):
+            raise depends_on_other_rows(expression.text)
+        frame = selection.complete(batch, dropped)
+        for expression in selection.expressions if len(frame) else ():
+            find_what_it_reads(expression, frame)
+            if expression.reads != "row":
+                raise depends_on_other_rows(expression.text)
+        yield frame
+
+
+def _first_pass(
+    select: Callable[[Selection, DroppedRows], Iterable[Frame]],
+    selection: Selection,
+    id_names: Sequence[str],
+    drop: bool,
+) -> tuple[Frame, dict[str, Summary], dict[str, pd.Series], DroppedRows]:
+    """The last frame that has rows, what the expressions hold, the ids, and the rows left out."""
+    summaries = {expression.text: Summary(expression) for expression in selection.expressions}
+    ids: dict[str, list[pd.Series]] = {name: [] for name in id_names}
+    dropped, first_row, last = DroppedRows(drop), 0, None
+    for frame in select(selection, dropped):
+        lost = np.ones(len(frame.index), bool)
         lost[frame.rows] = False
-        losses.add(whole.index[lost].to_numpy(), first_row + np.flatnonzero(lost))
-        first_row += len(whole)
-        if len(frame):
-            for survey in surveys.values():
-                survey.add(frame)
-            yield frame
+        dropped.add(frame.index[lost].to_numpy(), first_row + np.flatnonzero(lost))
+        first_row += len(lost)
+        if not len(frame):
+            continue
+        last, counted = frame, np.asarray(frame.counts) > 0
+        for summary in summaries.values() if counted.any() else ():
+            summary.add(frame, slice(None) if counted.all() else counted)
+        for name, parts in ids.items():
+            parts.append(frame[name].copy())
+    if last is None:
+        weightless = ValueError("Every row has a weight of zero, or a missing value.")
+        raise weightless if dropped.uncounted else dropped.nothing_left()
+    columns = {name: as_series(pd.concat(parts), f"`{name}`") for name, parts in ids.items()}
+    return last, summaries, columns, dropped
 
 
 def _refuse_constants(
-    surveys: Mapping[str, Survey], outcomes: Sequence[str], terms: Sequence[Term]
+    summaries: Mapping[str, Summary], outcomes: Sequence[str], has_intercept: bool
 ) -> None:
     """With no intercept, a constant number may stand for one."""
-    for text, survey in surveys.items():
-        if survey.varies or not (survey.seen or text in outcomes or () in terms):
+    for text, summary in summaries.items():
+        if summary.varies or not (summary.seen or text in outcomes or has_intercept):
             continue
-        assert survey.first is not None
-        value = np.ravel(survey.first.data).tolist()[0]
+        value = np.ravel(summary.first.data).tolist()[0]
         cure = "There is nothing to explain." if text in outcomes else "Take it out of the formula."
         raise ValueError(f"`{text}` is constant: it is {value!r} in every row that is used. {cure}")
 
 
-def _design(
-    terms: Sequence[Term], surveys: Mapping[str, Survey], without_intercept: bool
-) -> tuple[Design, dict[str, Factor]]:
-    design = Design.of(terms, surveys)
-    design = replace(design, blocks=design.blocks[without_intercept:])
-    return design, {text: surveys[text].factor() for text in design.factors}
+def _refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
+    """A row's own time of exit is not known while it is at risk, unless it spans no event."""
+    outcome = parsed.expressions[parsed.outcomes[0]]
+    *start, stop, event = outcome.values(frame).data.T
+    if start and (events := np.unique(stop[event == 1])).size:
+        is_split = (
+            np.searchsorted(events, start[0], "right") >= np.searchsorted(events, stop)
+        ).all()
+    else:
+        is_split = False
+    arguments = outcome.tree.body.args if isinstance(outcome.tree.body, ast.Call) else []
+    for columns in map(columns_in, arguments[-1:] if is_split else arguments[-2:]):
+        for term in (one for one in parsed.terms if columns and columns <= parsed.columns_of(one)):
+            raise ValueError(
+                f"`{':'.join(term)}` uses `{min(columns)}`, which is part of the outcome. For an "
+                "effect that changes over time, split each subject into rows of (start, stop], "
+                'cut at the times of events, and write "Surv(start, stop, event) ~ x + x:start".'
+            )
+
+
+def _absorbed(
+    terms: Sequence[Term], parsed: Parsed, summaries: Mapping[str, Summary], frame: Frame
+) -> list[Term]:
+    """The parts of interactions that an effect absorbs, as a unit's does a flag for treatment."""
+    crossed = [t for t in terms if t[1:] and any(summaries[text].seen for text in t)]
+    found: dict[frozenset[str], Term] = {}
+    frame = frame.without(np.equal(frame.counts, 0)) if crossed and parsed.effects else frame
+    for effect in parsed.effects if crossed else ():
+        codes = joint_codes([frame[name] for name in effect])
+        examples = np.empty(codes.max() + 1, int)
+        examples[codes] = np.arange(len(codes))
+        for term in crossed:
+            values = ((text, summaries[text].factor.encode(frame)) for text in term)
+            part = tuple(text for text, one in values if np.array_equal(one, one[examples][codes]))
+            found.setdefault(frozenset(part), part)
+    written = set(map(frozenset, [(), *terms]))
+    return sorted((part for key, part in found.items() if key not in written), key=len)
+
+
+def _types(
+    frame: Frame, summaries: Collection[Summary], ids: Sequence[str]
+) -> dict[str, ColumnType]:
+    """The types on which a row's encoding depends. A factor's levels need no categories."""
+    expressions = [summary.expression for summary in summaries]
+    computed = [name for e in expressions if not e.labelled_column for name in e.columns]
+    labels = [name for s in summaries if s.seen for name in s.expression.columns]
+    labels = [name for name in (*labels, *ids) if not hasattr(frame.columns[name], "cat")]
+    return {name: type_of(frame[name]) for name in dict.fromkeys(computed + labels)}
 
 
 def _precision(frame: Frame, names: Iterable[str]) -> DType:

@@ -1,19 +1,26 @@
 """Average effects of a variable, taken through every term that uses it."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.estimation.formulas.design import Design
+from jaxroot.estimation.formulas.columns import as_series
+from jaxroot.estimation.formulas.design import Design, Factor
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.estimation.formulas.variables import Variable, describe
+from jaxroot.estimation.formulas.rows import depends_on_other_rows
 from jaxroot.estimation.means import Mean
-from jaxroot.estimation.prediction import Linear, Predictor, along, flat, means
+from jaxroot.estimation.prediction import Predictor, along, flat, means
+
+_STEP = 2.0**-17  # of a value's size
+_JUMP = 1e-4  # the second difference, as a share of a column's size, that no smooth term has
+_HELD = 2**22  # numbers in the slopes of the effects that share one product with the design
 
 
 class Effects(NamedTuple):
@@ -23,10 +30,59 @@ class Effects(NamedTuple):
     remarks: tuple[str, ...]
 
 
+@dataclass
+class _Variable:
+    """What a column holds, and so how it is moved: from level to level, or by a small step."""
+
+    name: str
+    levels: list[PyTree] = field(default_factory=list)  # the base first; none for a number
+    least: float = np.inf
+    most: float = -np.inf
+    is_binary: bool = True
+    fault: ValueError | None = None  # why it has no effect
+
+    def add(self, frame: Frame, factors: Sequence[Factor]) -> None:
+        column = frame[self.name].dropna()
+        if column.dtype.kind in "mM":
+            self.fault = ValueError(f"`{self.name}` holds times. Add it as a column of numbers.")
+        elif column.dtype.kind in "biuf":
+            self.least, self.most = min(self.least, column.min()), max(self.most, column.max())
+            self.is_binary = self.is_binary and bool(((column == 0) | (column == 1)).all())
+            steps = (f for f in factors if f.levels or f.encode(frame).dtype == bool)
+            self.fault = next((_jumps(self.name, factor) for factor in steps), None)
+        else:
+            self.is_binary, found = False, column.drop_duplicates().sort_values().tolist()
+            levels = list(dict.fromkeys(self.levels + found))
+            self.levels = levels if hasattr(column, "cat") else sorted(levels)
+
+    def settle(self, formula: Formula) -> None:
+        factors = formula.using(self.name)
+        if own := [f for f in factors if f.levels and f.expression.labelled_column == self.name]:
+            self.levels, self.is_binary = _base_first(formula, own[0]), False
+        elif self.is_binary and (self.least < self.most or isinstance(self.least, np.bool_)):
+            self.levels = [0, 1]
+        others = (f.expression for f in factors if f.expression.reads != "row")
+        faults = (depends_on_other_rows(expression.text) for expression in others)
+        self.fault = next(faults, None if self.levels else self.fault)
+
+    @property
+    def effects(self) -> list[str]:
+        if self.is_binary or not self.levels:
+            return [self.name]
+        return [f"{self.name}[T.{level}]" for level in self.levels[1:]]
+
+
+class _Sum(NamedTuple):
+    """One effect in each row, and its slopes in η, along the whole design and along `change`."""
+
+    value: np.ndarray
+    slopes: np.ndarray
+    columns: list[int]
+    direct: np.ndarray  # summed over the rows, for each of `columns`
+
+
 @dataclass(frozen=True)
 class Averager:
-    """Every sum here is a matrix with a row for each mean: the value, then its gradient in θ."""
-
     formula: Formula
     predictor: Predictor
     mean: Mean
@@ -39,13 +95,13 @@ class Averager:
         at: Mapping[str, PyTree],
     ) -> Effects:
         """`frames` is read twice."""
-        variables, remarks = describe(self.formula, frames, names)
+        variables, remarks = self._variables(frames, names)
         settings = self._settings(at)
         totals: Array = 0.0
         mass = 0.0
-        for frame in (part for whole in frames for part in whole.chunks()):
+        for frame in (part for whole in self._weighted(frames) for part in whole.chunks()):
             weight = self.formula.weight(frame)
-            sums = [list(self._sums(self._set(frame, one), variables, weight)) for one in settings]
+            sums = [list(self._totals(self._set(frame, s), variables, weight)) for s in settings]
             totals, mass = totals + np.array(sums), mass + weight.sum()
         varying = [name for name, values in at.items() if np.size(values) > 1]
         labels = [
@@ -60,6 +116,38 @@ class Averager:
         totals = totals.reshape(len(labels), -1) / mass
         return Effects(tuple(labels), totals[:, 0], totals[:, 1:], remarks)
 
+    def _weighted(self, frames: Iterable[Frame]) -> Iterator[Frame]:
+        return filter(len, (f.without(self.formula.weight(f) == 0) for f in filter(len, frames)))
+
+    def _variables(
+        self, frames: Iterable[Frame], names: str | Sequence[str] | None
+    ) -> tuple[list[_Variable], tuple[str, ...]]:
+        """With no `names`, all the variables that have an effect, and remarks on the others."""
+        absorbed = {name for term in self.formula.effects for name in term}
+        chosen = [names] if isinstance(names, str) else names
+        if chosen is None:
+            chosen = [name for name in self.formula.variables if name not in absorbed]
+        for name in absorbed.intersection(chosen):
+            raise ValueError(f"`{name}` is absorbed, so the fit has no error for its effect.")
+        using = {name: self.formula.using(name) for name in chosen}
+        variables, rows = list(map(_Variable, using)), 0
+        for frame in self._weighted(frames):
+            rows += len(frame)
+            for variable in variables:
+                variable.add(frame, using[variable.name])
+        if not (rows and variables):
+            raise ValueError("`margins` needs a variable, and some rows with no missing value.")
+        for variable in variables:
+            variable.settle(self.formula)
+            if variable.fault and (names is not None or len(variables) == 1):
+                raise variable.fault
+        remarks = [f"No effect is given for {v.name}. {v.fault}" for v in variables if v.fault]
+        if not (variables := [variable for variable in variables if not variable.fault]):
+            raise ValueError(" ".join(remarks))
+        if flags := [one.name for one in variables if one.levels and one.is_binary]:
+            remarks.append(f"The effect is of a change from 0 to 1 for {', '.join(flags)}.")
+        return variables, tuple(remarks)
+
     def _settings(self, at: Mapping[str, PyTree]) -> list[dict[str, PyTree]]:
         if not isinstance(at, Mapping):
             raise TypeError(f'`at` maps variables to values, as {{"age": [30, 40]}}, not {at!r}.')
@@ -72,50 +160,102 @@ class Averager:
 
     def _set(self, frame: Frame, setting: Mapping[str, PyTree]) -> Frame:
         for name, value in setting.items():
-            frame = self.formula.setting(frame, name, value)
+            one = self.formula.as_fitted(name, as_series([value], name))
+            frame = self.formula.setting(frame, name, one.repeat(len(frame)))
         return frame
 
-    def _sums(
-        self, frame: Frame, variables: Sequence[Variable], weight: np.ndarray
+    def _totals(
+        self, frame: Frame, variables: Sequence[_Variable], weight: np.ndarray
     ) -> Iterator[np.ndarray]:
+        """For each effect, a row for each mean: the weighted sum, then its gradient in θ."""
         linear = self.predictor.linear(self.theta, self.formula.encode(frame))
-        for variable in variables:
-            design, columns = self.formula.part_using(variable.name)
-            if not variable.levels:
-                change = variable.derivative(self.formula, design, frame)
-                yield self._slope(linear, change, columns, weight)
-                continue
-            actual = self._matrix(design, frame)
-            frames = (self._set(frame, {variable.name: level}) for level in variable.levels)
-            changes = (self._matrix(design, one) - actual for one in frames)
-            base, *others = (self._level(linear, change, columns, weight) for change in changes)
-            yield from (other - base for other in others)
+        places, size = np.asarray(self.predictor.places), flat(self.theta).size
+        sums = (one for v in variables for one in self._sums(frame, v, linear.eta, weight))
+        step = max(_HELD // (linear.eta.size * linear.eta.shape[1]), 1)
+        while some := list(itertools.islice(sums, step)):
+            slopes = np.array([one.slopes * weight[:, None, None] for one in some])
+            flattened = np.moveaxis(slopes, 1, 0).reshape(len(frame), -1)
+            products = (linear.design.T @ flattened).reshape(-1, len(some), *slopes.shape[2:])
+            for one, product in zip(some, products.swapaxes(0, 1), strict=True):
+                product[one.columns] += one.direct
+                gradient = np.zeros((size + 1, product.shape[1]))
+                for output, own in enumerate(places.T):
+                    gradient[own] += product[:, :, output]
+                yield np.column_stack([weight @ one.value, gradient[:-1].T])
+
+    def _sums(
+        self, frame: Frame, variable: _Variable, eta: np.ndarray, weight: np.ndarray
+    ) -> Iterator[_Sum]:
+        design, columns = self.formula.part_using(variable.name)
+        # A column that is the offset too moves it, with a coefficient of 1.
+        on_offset = np.arange(eta.shape[1]) < (1 if self.predictor.has_extras else np.inf)
+        on_offset = on_offset * (variable.name == self.formula.offset)
+
+        def direct(change: Array, slopes: np.ndarray) -> np.ndarray:
+            weighted = (weight[:, None, None] * slopes).reshape(len(frame), -1)
+            return (change.T @ weighted).reshape(-1, *slopes.shape[1:])
+
+        if not variable.levels:  # Σ μ′(η)·dη
+            change = self._derivative(design, frame, variable)
+            moved = change @ self._beta[columns] + on_offset
+            _, slopes, bends = along(self.mean, eta, moved)
+            value = np.einsum("nkj,nj->nk", slopes, moved)
+            yield _Sum(value, bends, columns, direct(change, slopes))
+            return
+        actual = self._matrix(design, frame)
+
+        def at(level: PyTree) -> tuple[np.ndarray, ...]:
+            change = self._matrix(design, self._set(frame, {variable.name: level})) - actual
+            moved = change @ self._beta[columns]
+            if on_offset.any():
+                moved = moved + np.outer(level - frame.numbers(variable.name), on_offset)
+            value, slopes = means(self.mean, eta + moved)
+            return value, slopes, direct(change, slopes)
+
+        base = at(variable.levels[0])
+        for found in map(at, variable.levels[1:]):
+            value, slopes, own = (a - b for a, b in zip(found, base, strict=True))
+            yield _Sum(value, slopes, columns, own)
+
+    def _derivative(self, design: Design, frame: Frame, variable: _Variable) -> Array:
+        """Of the design, to second order. Steps go inwards, as a spline ends where the data do."""
+        name, least, most = variable.name, float(variable.least), float(variable.most)
+        values, factors = frame[name].to_numpy(float, na_value=np.nan), self.formula.using(name)
+        if all(factor.expression.is_column for factor in factors):  # so it is linear
+            ones = pd.Series(np.ones(len(frame)))
+            return self._matrix(design, self.formula.setting(frame, name, ones))
+        span = (most - least) or abs(most) or 1.0
+        # A power of two can be added without rounding.
+        sizes = np.clip(np.nan_to_num(np.abs(values)), 1e-4 * span, span)
+        step = _STEP * 2 ** np.floor(np.log2(sizes)) * np.where(values > (least + most) / 2, -1, 1)
+        frames = [self.formula.setting(frame, name, pd.Series(values + k * step)) for k in range(3)]
+        for factor in factors:
+            actual, first, second, third = (factor.encode(one) for one in (frame, *frames))
+            bend = np.abs(first - 2 * second + third) + np.abs(first - actual)
+            if not np.all(bend <= _JUMP * np.abs(first).max() + 1e-12):
+                raise _jumps(name, factor)
+        first, second, third = (self._matrix(design, one) for one in frames)
+        return (4 * (second - first) - (third - first)) * (0.5 / step)[:, None]
 
     def _matrix(self, design: Design, frame: Frame) -> Array:
         return design.matrix(self.formula.factors, frame, np.float64)
 
-    def _level(self, linear: Linear, change: Array, columns: Array, weight: Array) -> np.ndarray:
-        """Σ μ(η), once the design's `columns` have had `change` added."""
-        value, slopes = means(self.mean, linear.eta + self._moved(change, columns))
-        return self._total(value, weight, (linear.design, slopes), (change, slopes), columns)
+    @functools.cached_property
+    def _beta(self) -> np.ndarray:
+        return self.predictor.beta(self.theta)
 
-    def _slope(self, linear: Linear, change: Array, columns: Array, weight: Array) -> np.ndarray:
-        """Σ μ′(η)·dη, where `change` is the derivative of the design's `columns`."""
-        moved = self._moved(change, columns)
-        _, slopes, bends = along(self.mean, linear.eta, moved)
-        value = np.einsum("nkj,nj->nk", slopes, moved)
-        return self._total(value, weight, (linear.design, bends), (change, slopes), columns)
 
-    def _moved(self, change: Array, columns: Array) -> np.ndarray:
-        return change @ self.predictor.beta(self.theta)[columns]
+def _base_first(formula: Formula, factor: Factor) -> list[PyTree]:
+    """The base is the level that has no column, if there is one."""
+    levels = list(factor.levels or ())
+    codings = (coding for block in formula.design.blocks for coding in block.codings)
+    matrices = (coding.matrix for coding in codings if coding.factor == factor.expression.text)
+    bases = (row for matrix in matrices for row in np.flatnonzero(abs(matrix).sum(axis=1) == 0))
+    return [levels.pop(next(bases, 0)), *levels]
 
-    def _total(
-        self, value: Array, weight: Array, whole: PyTree, part: PyTree, columns: Array
-    ) -> np.ndarray:
-        """`whole` and `part` each pair a design with the value's slopes along it."""
-        assert self.predictor.places is not None
-        gradient = np.zeros((flat(self.theta).size + 1, value.shape[1]))
-        for (design, slopes), chosen in (whole, slice(None)), (part, columns):
-            for output, places in enumerate(self.predictor.places[chosen].T):
-                gradient[places] += design.T @ (weight[:, None] * slopes[:, :, output])
-        return np.column_stack([weight @ value, gradient[:-1].T])
+
+def _jumps(name: str, factor: Factor) -> ValueError:
+    return ValueError(
+        f"`{factor.expression.text}` jumps as {name} moves, so it has no derivative. Compare "
+        "`predict` at two values, or make that term a column of its own."
+    )

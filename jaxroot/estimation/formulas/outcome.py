@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from formulaic.transforms.contrasts import TreatmentContrasts
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.estimation.forms import as_glm, form_of, is_binomial
+from jaxroot.estimation.formulas.code import spelt
+from jaxroot.estimation.formulas.columns import listing
+from jaxroot.estimation.formulas.design import Factor, Summary
 from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.factor import Factor, Survey, listing
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.models.classifiers import Logistic, Softmax
 
@@ -22,11 +25,6 @@ class Outcome:
     factors: tuple[Factor, ...]
     kind: str
     trials: str | None = None  # their column, unless there is one of failures
-
-    @property
-    def columns(self) -> list[str]:
-        own = [name for factor in self.factors for name in factor.expression.columns]
-        return [*own, self.trials] if self.trials else own
 
     def encode(self, frame: Frame) -> tuple[Array, Array]:
         """y, and the number of trials if it is a share of them."""
@@ -48,17 +46,16 @@ def as_labels(expression: Expression, H: PyTree) -> Expression:
     has_classes = getattr(H, "classes", None) or form_of(H).outcome == "ranks"
     if not has_classes or expression.text.startswith(("C(", "Surv(")):
         return expression
-    quoted = expression.is_column and not expression.text.isidentifier()
-    text = f"C(`{expression.text}`)" if quoted else f"C({expression.text})"
+    text = f"C({spelt(expression.text) if expression.is_column else expression.text})"
     return replace(expression, text=text, is_column=False)
 
 
 def read_outcome(
-    H: PyTree, texts: Sequence[str], surveys: Mapping[str, Survey], trials: str | None
+    H: PyTree, texts: Sequence[str], summaries: Mapping[str, Summary], trials: str | None
 ) -> tuple[Outcome, PyTree, tuple[str, ...]]:
     """The outcome, the model that takes it, and what the table should say of it."""
-    factors = tuple(surveys[text].factor() for text in texts)
-    first, name = factors[0], factors[0].expression.labelled_column or texts[0]
+    factors = tuple(summaries[text].factor for text in texts)
+    name = factors[0].expression.labelled_column or texts[0]
     form, is_timed = form_of(H), len(texts) == 1 and name.startswith("Surv(")
     if form.outcome == "times" and (trials or not is_timed):
         raise ValueError('The outcome of a survival model is written "Surv(time, event) ~ x".')
@@ -70,9 +67,9 @@ def read_outcome(
         if len(factors) > 1 or trials:
             raise ValueError(f"`{name}` must be numbers, to count successes or be one of several.")
         if form.outcome == "ranks":
-            _check_ranks(H, surveys[texts[0]], name)
-        return _of_labels(H, first, name)
-    width = sum(len(surveys[text].coding(False).labels) for text in texts)
+            _check_ranks(H, summaries[texts[0]], name)
+        return _of_labels(H, _base_first(summaries[texts[0]], H), name)
+    width = sum(len(summaries[text].coding(False).labels) for text in texts)
     if trials or (width == 2 and is_binomial(H)):
         if width + bool(trials) != 2 or (form.is_built_in and not is_binomial(H)):
             raise ValueError(
@@ -86,7 +83,8 @@ def read_outcome(
             f"This model has one outcome, but the left of the formula has {width} columns. To add "
             "them up, write I(a + b)."
         )
-    notes = (f"The event is {name} = True.",) if width == 1 and surveys[texts[0]].is_flag else ()
+    is_flag = width == 1 and summaries[texts[0]].first.data.dtype == bool
+    notes = (f"The event is {name} = True.",) * is_flag
     return Outcome(factors, "events" if isinstance(H, Logistic) else "numbers"), H, notes
 
 
@@ -113,11 +111,28 @@ def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Outcome, PyTree, t
     return outcome, replace(H, classes=None) if isinstance(H, Logistic) else H, (note,)
 
 
-def _check_ranks(H: PyTree, survey: Survey, name: str) -> None:
-    levels = survey.factor().levels or ()
+def _base_first(summary: Summary, H: PyTree) -> Factor:
+    """The level that C() names as the base is the one that the others are set against."""
+    factor, levels = summary.factor, summary.factor.levels or ()
+    if summary.first.contrasts is None:
+        return factor
+    is_fixed = form_of(H).outcome == "ranks" or set(getattr(H, "classes", 0) or ()) == set(levels)
+    if is_fixed or not isinstance(summary.contrasts, TreatmentContrasts):
+        raise ValueError(
+            f"The contrasts in `{factor.expression.text}` cannot apply to this outcome. Give its "
+            "levels in order, with the base first: C(..., levels=[...]), or the model's `classes`."
+        )
+    base = levels[int(summary.coding(True).matrix.sum(axis=1).argmin())]
+    return replace(factor, levels=(base, *(level for level in levels if level != base)))
+
+
+def _check_ranks(H: PyTree, summary: Summary, name: str) -> None:
+    levels = summary.factor.levels or ()
     if len(levels) > _MOST_RANKS and not H.classes:
         raise ValueError(f"`{name}` has {len(levels):,} values, too many for classes. Group them.")
-    if not (H.classes or survey.order) and any(isinstance(level, str) for level in levels):
+    if not (H.classes or summary.order) and any(
+        isinstance(one, str) for one in summary.seen.values()
+    ):
         raise ValueError(
             f"`{name}` holds text, whose order is unknown: {listing(levels)}. List them from the "
             "lowest, as in ordered(classes=[...]), or make the column an ordered Categorical."

@@ -1,100 +1,190 @@
-"""The one mask of complete rows, and the columns that go beside a formula's own."""
+"""Which rows a formula uses, and what its expressions learn from them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
-from jaxroot.core.arrays import DType, PyTree
-from jaxroot.data.stream import Stream
-from jaxroot.data.tables.frames import check_same_index
+from jaxroot.estimation.formulas.columns import Level, levels_of
 from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.factor import refuse_infinite
-from jaxroot.estimation.formulas.frame import Frame, as_series, refuse_numbers_as_text
+from jaxroot.estimation.formulas.frame import Frame, Values, any_in_row
+from jaxroot.estimation.formulas.transforms import repeated
 from jaxroot.estimation.sample import Losses
 
-
-def with_arrays(frame: Frame, data: PyTree, arrays: Mapping[str, PyTree]) -> Frame:
-    """With further columns, which were given as arrays beside `data`."""
-    columns = {}
-    for name, array in arrays.items():
-        if isinstance(data, Stream):
-            raise TypeError(f"With a Stream, {name} must be the name of a column in its batches.")
-        columns[name] = as_series(array, name).copy()
-        if (rows := len(columns[name])) != len(frame):
-            raise ValueError(f"{name} has {rows:,} values, but the data has {len(frame):,} rows.")
-    check_same_index([data, *arrays.values()])
-    return frame.joined(columns)
+_TRIED = 500  # rows on which an expression is tested for reading other rows
 
 
-def with_censored_filled(frame: Frame, outcomes: Sequence[str], observed: str) -> Frame:
-    """An outcome that is flagged as censored is not missing. It gets a value that no one reads."""
-    is_censored = frame[observed] == 0
-    seen = {name: frame[name][~is_censored].dropna() for name in outcomes}
-    return frame.joined(
-        {name: frame[name].mask(is_censored, x.iloc[0]) for name, x in seen.items() if len(x)}
-    )
+@dataclass(eq=False)
+class DroppedRows(Losses):
+    uncounted: int = 0  # those that count for nothing, and that the fit cannot encode
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        causes = {
+            f"for missing values: {self._listed}": len(self.dropped) - self.uncounted,
+            "that count for nothing, and have a level or value outside the fit": self.uncounted,
+        }
+        return tuple(f"{n:,} row{'s' * (n > 1)} dropped {why}." for why, n in causes.items() if n)
 
 
-def complete_rows(frame: Frame, expressions: Iterable[Expression], losses: Losses) -> Frame:
-    return with_values(with_columns(frame, losses), expressions, losses)
+@dataclass(frozen=True)
+class Selection:
+    """The rule that picks the usable rows of a table, or of each batch.
+
+    A row that counts for nothing stays in its place, unless it cannot be encoded.
+
+    Attributes:
+        beside: Other columns, in which every row needs a value.
+        counts: How many observations each row stands for. None for new rows.
+        levels: Those that the fit has, for any factor whose uncounted rows have others.
+    """
+
+    expressions: Sequence[Expression]
+    beside: Sequence[str]
+    counts: Callable[[Frame], np.ndarray] | None = None
+    levels: Mapping[str, Collection[Level]] = field(default_factory=dict)
+
+    def complete(self, frame: Frame, dropped: DroppedRows | None = None) -> Frame:
+        dropped = dropped or DroppedRows(True)
+        return self._with_values(self._with_columns(frame, dropped), dropped)
+
+    def settled(
+        self, whole: Frame, dropped: DroppedRows, informative: Callable[[Frame], np.ndarray]
+    ) -> Frame:
+        """`complete`, for all the rows of a fit. The expressions learn from those that are left."""
+        for expression in self.expressions:
+            expression.state.clear()
+        frame = self._with_columns(whole, dropped)
+        for expression in self.expressions if np.any(frame.counts) else ():
+            find_what_it_reads(expression, frame)
+        counted = np.count_nonzero(np.asarray(frame.counts))
+        if not len(frame := self._with_values(frame, dropped)):
+            return frame
+        frame = replace(frame, counts=frame.counts * informative(frame))
+        learners = [expression for expression in self.expressions if expression.learns]
+        if 0 < np.count_nonzero(np.asarray(frame.counts)) < counted:
+            for expression in learners:
+                expression.state.clear()
+                del frame.computed[expression.text]
+            frame = self._with_values(frame, dropped)
+        return frame
+
+    def learn(self, batches: Iterable[Frame]) -> None:
+        """A spline's knots or a mean need all of a Stream's rows, so their columns are gathered."""
+        learners = [expression for expression in self.expressions if expression.learns]
+        others = [expression for expression in self.expressions if not expression.learns]
+        parts: dict[str, list[pd.Series]] = {name: [] for e in learners for name in e.columns}
+        counts = []
+        for batch in batches if learners else ():
+            if len(frame := replace(self, expressions=others).complete(batch)):
+                counts.append(np.asarray(frame.counts))
+                for name in parts:
+                    parts[name].append(frame[name].set_axis(frame.labels).copy())
+        if counts:
+            table = pd.DataFrame({name: pd.concat(some) for name, some in parts.items()})
+            gathered = Selection(learners, (), lambda frame: np.concatenate(counts)[frame.rows])
+            gathered.settled(Frame.read(table, parts), DroppedRows(True), lambda frame: np.True_)
+
+    def _with_columns(self, frame: Frame, dropped: DroppedRows) -> Frame:
+        needed = [name for e in self.expressions for name in e.columns if name not in e.optional]
+        lost = np.zeros(len(frame), bool)
+        for name in dict.fromkeys([*needed, *self.beside]):
+            missing = frame.columns[name].isna().to_numpy()
+            dropped.count(name.strip("`"), missing, frame.label)
+            lost |= missing
+        frame = frame.without(lost)
+        return replace(frame, counts=self.counts(frame)) if self.counts and len(frame) else frame
+
+    def _with_values(self, frame: Frame, dropped: DroppedRows) -> Frame:
+        """The rows where every expression has a value, as log(−1) has not."""
+        counted = np.ones(len(frame), bool) if frame.counts is None else frame.counts > 0
+        lost, has_others = ~counted & ~counted.any(), not counted.all()
+        for expression in self.expressions if counted.any() else ():
+            if expression.is_column and not has_others:
+                continue
+            values = _values(expression, frame)
+            missing = values.missing()
+            dropped.count(expression.text, missing & counted, frame.label)
+            lost |= missing
+            if values.data.dtype.kind == "f":
+                lost |= any_in_row(np.isinf(values.data)) & ~counted
+            elif (levels := self.levels.get(expression.text)) is not None:
+                known = [level in levels for level in levels_of(values.data.categories)]
+                lost |= ~np.array([*known, False])[values.data.codes]
+        dropped.uncounted += int(np.sum(lost & ~counted))
+        return frame.without(lost)
 
 
-def with_columns(frame: Frame, losses: Losses) -> Frame:
-    """The rows that have a value in every column."""
-    columns = ((name, column.isna().to_numpy()) for name, column in frame.columns.items())
-    return _without_missing(frame, columns, losses)
-
-
-def with_values(frame: Frame, expressions: Iterable[Expression], losses: Losses) -> Frame:
-    """Of those, the ones where every expression has a value too, as log(−1) has not."""
-    computed = (one for one in expressions if not one.is_column and len(frame))
-    return _without_missing(frame, ((e.text, e.values(frame).missing()) for e in computed), losses)
-
-
-def numbers(frame: Frame, name: str, dtype: DType) -> np.ndarray:
-    column = frame[name]
-    if column.dtype.kind not in "biuf":
-        refuse_numbers_as_text(name, column)
-        raise TypeError(f"`{name.strip('`')}` must hold numbers, not {column.iloc[0]!r}.")
-    refuse_infinite(name.strip("`"), values := column.to_numpy(dtype), frame)
+def _values(expression: Expression, frame: Frame) -> Values:
+    if expression.reads == "row" or expression.text in frame.computed:
+        return expression.values(frame)
+    if frame.counts is None:
+        raise depends_on_other_rows(expression.text)
+    if expression.reads == "order":  # a lag must see the rows that are dropped too
+        counts = np.zeros(len(frame.index))
+        counts[frame.rows] = frame.counts
+        values = expression.values(Frame(frame.columns, frame.index, counts=counts))
+        values = values.take(frame.rows)
+    else:  # a statistic is that of the rows that count, each as often as it does
+        rows = repeated(frame.counts, expression.text)
+        values = expression.values(Frame(frame.columns, frame.index, frame.places(rows)))
+        values = values.take(np.searchsorted(rows, np.arange(len(frame))).clip(max=len(rows) - 1))
+        values = values._replace(undefined=values.missing() | (frame.counts == 0))
+    frame.computed[expression.text] = values
     return values
 
 
-def joint_ids(columns: Sequence[pd.Series]) -> np.ndarray:
-    """A label for each row: a column's own, or text such as "FR:2020" for several."""
-    if len(columns) == 1:
-        return np.asarray(columns[0])
-    codes = np.zeros(len(columns[0]), np.int64)
-    for own, labels in map(pd.factorize, columns):
-        codes = pd.factorize(codes * len(labels) + own)[0]
-    examples = np.empty(codes.max() + 1, int)
-    examples[codes] = np.arange(len(codes))
-    combinations = zip(*(column.iloc[examples].tolist() for column in columns), strict=True)
+def find_what_it_reads(expression: Expression, frame: Frame) -> None:
+    """Settle `reads`, by whether rows keep their values in other company and in another order."""
+    if expression.is_column or expression.reads != "row":
+        return
+    values = expression.values(frame)
 
-    def text(value: PyTree) -> str:
-        # A column of whole numbers turns to floats when one is missing.
-        whole = isinstance(value, float) and value.is_integer()
-        return str(int(value) if whole else value).replace("\\", "\\\\").replace(":", "\\:")
+    def is_same_in(rows: np.ndarray) -> bool:
+        try:
+            found = expression.values(Frame(frame.columns, frame.index, frame.places(rows)))
+        except ValueError:
+            return False
+        return _is_same(found, values.take(rows))
 
-    return np.array([":".join(map(text, some)) for some in combinations], object)[codes]
-
-
-def weights_in(frame: Frame, name: str, dtype: DType) -> np.ndarray:
-    weights = numbers(frame, name, dtype)
-    if (negative := np.flatnonzero(weights < 0)).size:
-        raise ValueError(
-            f"A weight cannot be negative, but `{name.strip('`')}` is {weights[negative[0]]:g} in "
-            f"row {frame.label(negative[0])!r}."
-        )
-    return weights
+    usable = np.flatnonzero(np.asarray(frame.counts) * ~values.missing())
+    subsets = _unlike_the_whole(expression, frame, usable) if usable.size else ()
+    if expression.reads == "row" and all(map(is_same_in, subsets)):
+        return
+    shuffled = np.random.default_rng(0).permutation(len(frame))
+    expression.reads = "rows" if is_same_in(shuffled) else "order"
+    expression.state.clear()
+    del frame.computed[expression.text]
 
 
-def _without_missing(
-    frame: Frame, missing: Iterable[tuple[str, np.ndarray]], losses: Losses
-) -> Frame:
-    lost = np.zeros(len(frame), bool)
-    for name, mask in missing:
-        losses.count(name.strip("`"), mask, frame.label)
-        lost |= mask
-    return frame.without(lost)
+def _unlike_the_whole(expression: Expression, frame: Frame, rows: np.ndarray) -> list[np.ndarray]:
+    """Some sets of `rows` whose statistics are far from those of all, for each column."""
+    spread = rows[:: len(rows) // _TRIED + 1]
+    subsets = [spread[::-1]]
+    for name in expression.columns:
+        column = frame[name]
+        size = column if column.dtype.kind in "iuf" else pd.Series(pd.factorize(column)[0])
+        size = size.to_numpy(float, na_value=np.nan)[rows]
+        # The least, the greatest, and a missing one.
+        places = [f(np.nan_to_num(size)) for f in (np.argmin, np.argmax)]
+        ends = rows[[*places, np.isnan(size).argmax()]]
+        order = spread[np.argsort(size[:: len(rows) // _TRIED + 1])]
+        subsets += [*ends[:, None], *(np.append(half, ends) for half in np.array_split(order, 2))]
+        subsets.append(np.append(np.full(_TRIED, order[len(order) // 2]), ends))
+    return subsets
+
+
+def _is_same(found: Values, expected: Values) -> bool:
+    if found.is_categorical or expected.is_categorical:
+        return list(map(str, found.data)) == list(map(str, expected.data))
+    a, b = (np.asarray(values.data, float) for values in (found, expected))
+    typical = np.median(np.abs(np.append(b[np.isfinite(b)], 0)))
+    return a.shape == b.shape and np.allclose(a, b, 1e-6, 1e-6 * typical, equal_nan=True)
+
+
+def depends_on_other_rows(text: str) -> ValueError:
+    return ValueError(
+        f"`{text}` depends on other rows, so new rows, changed rows and batches cannot be encoded "
+        "as the whole table is. Use center(), scale() or fixed numbers, or add it as a column."
+    )

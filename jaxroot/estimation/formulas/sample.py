@@ -13,13 +13,12 @@ from jaxroot.data.tables.computed import Computed
 from jaxroot.estimation.arrays import named
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import form_of
-from jaxroot.estimation.formulas.design import Design
-from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.factor import Factor
-from jaxroot.estimation.formulas.formula import Formula, frames_of
+from jaxroot.estimation.formulas.columns import has_order
+from jaxroot.estimation.formulas.design import Design, Factor
+from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.estimation.formulas.rows import complete_rows, numbers, weights_in
-from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses
+from jaxroot.estimation.formulas.rows import DroppedRows, Selection
+from jaxroot.estimation.sample import ID_ROLES, Encoded
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
 
@@ -28,16 +27,13 @@ _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as
 class StreamedFrames:
     """The complete rows of a Stream's batches."""
 
-    stream: Stream
-    names: Sequence[str]
-    expressions: Sequence[Expression]
+    batches: Stream  # of frames
+    selection: Selection
     ids: Mapping[str, pd.Series]  # as the first pass gave them
 
     def __iter__(self) -> Iterator[Frame]:
         seen = 0
-        for frame in frames_of(self.stream, self.names):
-            if not len(frame := complete_rows(frame, self.expressions, Losses(True))):
-                continue
+        for frame in filter(len, map(self.selection.complete, self.batches)):
             for name, ids in self.ids.items():
                 if not np.array_equal(ids.iloc[seen : seen + len(frame)], frame[name]):
                     raise ValueError(
@@ -56,7 +52,7 @@ class FormulaSample:
     frames: list[Frame] | StreamedFrames
     roles: Mapping[str, Sequence[str]]  # the columns of the weights, the ids and so on
     id_columns: Mapping[str, pd.Series]
-    losses: Losses
+    losses: DroppedRows
     is_owned: bool
     dtype: DType
     assembly: Assembly
@@ -89,7 +85,8 @@ class FormulaSample:
     def empty_columns(self) -> list[str]:
         """Those of the design that are zero in every row, as an interaction's can be."""
         design, factors = self.formula.design, self.formula.factors
-        matrices = (design.matrix(factors, part, bool) for f in self.frames for part in f.chunks())
+        frames = (frame.without(np.equal(frame.counts, 0)) for frame in self.frames)
+        matrices = (design.matrix(factors, part, bool) for f in frames for part in f.chunks())
         used = sum(np.ravel(matrix.sum(axis=0)) for matrix in matrices)
         return [design.names[place] for place in np.flatnonzero(used == 0)]
 
@@ -100,17 +97,19 @@ class FormulaSample:
             for role in ID_ROLES
             if role in self.roles
         }
+        if "time" in ways and not has_order(time := ways["time"][0]) and hasattr(time, "cat"):
+            ways["time"] = (time.astype(time.cat.categories.dtype),)
         return {role: some if some[1:] else some[0] for role, some in ways.items()}
 
     def _encoded(self, frame: Frame, lazily: bool = False) -> Encoded:
         y, trials = self.formula.outcome.encode(frame)
         weights = {
-            role: weights_in(frame, self.roles[role][0], self.dtype)
+            role: frame.weights(self.roles[role][0], self.dtype)
             for role in ("weights", "frequency")
             if role in self.roles
         }
         formula = self.formula
-        offset = numbers(frame, formula.offset, self.dtype) if formula.offset else None
+        offset = frame.numbers(formula.offset, self.dtype) if formula.offset else None
         X = self._matrix(formula.design, formula.factors, frame, lazily)
         Z = self._matrix(*self.instruments, frame, lazily) if self.instruments else None
         # Times that are only ranked keep their digits.
@@ -138,6 +137,6 @@ class FormulaSample:
         roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
         roles = {role: value for role, value in roles.items() if value is not None} | self._ids
         for role in {"treatment", "observed"} & self.roles.keys():
-            roles[role] = numbers(frame, self.roles[role][0], self.dtype)
+            roles[role] = frame.numbers(self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
         return self.assembly.data(self.H, parts, roles, self.formula.effect_ids(frame))

@@ -1,19 +1,25 @@
 """A formula's text as terms, each a product of expressions."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import ast
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import formulaic
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.types import ASTNode, Token
 
 from jaxroot.core.arrays import PyTree
+from jaxroot.estimation.formulas.code import spelt, with_aliases, without_aliases
 from jaxroot.estimation.formulas.expression import Expression
 
 Term: TypeAlias = tuple[str, ...]  # the intercept is the empty product
 
+_PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.ALL)
 _ONE_BAR = 'Absorbed effects follow one `|`, and instruments go before it: "y ~ [x ~ z] | a + b:c".'
+_ONE_OUTCOME = "The left of `~` must be the outcome: a column, or arithmetic inside I(...)."
+_ANY = "`"  # stands for the columns of a dot, until they are known
 
 
 @dataclass(frozen=True)
@@ -24,69 +30,84 @@ class Parsed:
     expressions: Mapping[str, Expression]
     effects: tuple[Term, ...]  # as names of columns
 
+    def columns_of(self, term: Term) -> set[str]:
+        """Those that a term reads in its own row."""
+        return {name for text in term for name in self.expressions[text].own_row_columns}
+
 
 def parse(
     text: str, available: Sequence[str], spare: Sequence[str], scope: Mapping[str, PyTree]
 ) -> Parsed:
-    """`spare` are the columns that a dot stands for."""
-    formula = _formula(text, spare)
+    """`spare` are the columns that a dot may stand for."""
+    if not isinstance(text, str):
+        raise TypeError(f'`formula` must be text such as "y ~ x", not a {type(text).__name__}.')
+    with _explained(text):
+        tree = _tree(text)
+        formula = _terms(tree, [_ANY])
     if not hasattr(formula, "lhs"):
         raise ValueError(f'The formula needs an outcome, as in "y ~ {text.strip(" ~")}".')
-    right = formula.rhs
-    effects: tuple[Term, ...] = ()
-    if isinstance(formula.lhs, tuple) or (isinstance(right, tuple) and len(right) > 2):
+    right, *absorbed = formula.rhs if isinstance(formula.rhs, tuple) else [formula.rhs]
+    if isinstance(formula.lhs, tuple) or absorbed[1:] or any(map(_stages, absorbed)):
         raise ValueError(_ONE_BAR)
-    if isinstance(right, tuple):
-        effects = _effects(right[1], available, scope)
-        others = [name for name in spare if not any(name in term for term in effects)]
-        right = _formula(text, others).rhs[0]
+    _check_operators(*tree.args)
     expressions: dict[str, Expression] = {}
 
-    def read(terms: Iterable[PyTree]) -> tuple[Term, ...]:
-        found = dict.fromkeys(_read(term, expressions, available, scope) for term in terms)
-        return tuple(sorted(found, key=len))
+    def expression(alias: str) -> Expression:
+        name, is_column = _text(alias), alias.startswith("column")
+        if name not in expressions:
+            expressions[name] = Expression.of(name, is_column, available, scope)
+        elif expressions[name].is_column != is_column:
+            raise ValueError(f"`{name}` is both a column and an expression. Rename the column.")
+        return expressions[name]
 
+    def read(terms: Iterable[PyTree]) -> tuple[Term, ...]:
+        found = (tuple(expression(alias).text for alias in _factors(term)) for term in terms)
+        return tuple(sorted(dict.fromkeys(found), key=len))
+
+    for token in _nodes(tree):  # so that a slip in a term that is taken away is noticed too
+        if isinstance(token, Token) and token.kind is Token.Kind.NAME:
+            expression(token.token)
     outcomes = read(formula.lhs)
     if {len(term) for term in outcomes} != {1}:
-        raise ValueError("The left of `~` must be the outcome: a column, or an expression in I().")
-    instruments = None
-    if stages := getattr(right, "deps", ()):
-        terms = read(_unstaged(right.root, stages))
-        excluded = [term for stage in stages for term in stage.rhs if term.degree]
-        instruments = read([*(term for term in right.root if not term.origin), *excluded])
-    elif not (terms := read(right)):
+        raise ValueError(_ONE_OUTCOME)
+    effects = tuple(_effect(term, expressions) for term in read(*absorbed or [()]) if term)
+    # A dot leaves out every column that has another part in the formula.
+    staged = read(term for stage in _stages(right) for term in (*stage.lhs, *stage.rhs))
+    taken = {
+        name for term in outcomes + staged for one in term for name in expressions[one].columns
+    }
+    taken |= {name for term in effects for name in term}
+    with _explained(text):
+        right = _terms(tree, [name for name in spare if name not in taken]).rhs
+    right = right[0] if absorbed else right
+
+    terms, instruments = read(_unstaged(getattr(right, "root", right))), None
+    if stages := _stages(right):
+        exogenous = read(term for term in right.root if not term.origin)
+        excluded = read(term for stage in stages for term in stage.rhs if term.degree)
+        instruments = tuple(sorted(dict.fromkeys(exogenous + excluded), key=len))
+    elif not (terms or effects):
         raise ValueError('The formula has no terms. For an intercept alone, write "y ~ 1".')
-    if both := set(outcomes) & set(terms):
-        raise ValueError(f"`{both.pop()[0]}` is on both sides of the formula.")
-    return Parsed(tuple(text for (text,) in outcomes), terms, instruments, expressions, effects)
+    for (outcome,) in outcomes:
+        if any(outcome in term for term in terms + (instruments or ())):
+            raise ValueError(f"`{outcome}` is on both sides of the formula.")
+    outcome_texts, effects = tuple(one for (one,) in outcomes), tuple(dict.fromkeys(effects))
+    parsed = Parsed(outcome_texts, terms, instruments, expressions, effects)
+    for endogenous in read(term for stage in stages for term in stage.lhs if term.degree):
+        _check_endogenous(parsed, endogenous, exogenous, excluded)
+    return parsed
 
 
 def term_named(text: str) -> set[frozenset[str]]:
     """The terms in some text, in formulaic's spelling and whatever the order of their factors."""
-    terms = _formula(f"0 + {text}", ())
-    return {frozenset(factor.expr for factor in term.factors) - {"1"} for term in terms}
+    with _explained(text):
+        return {frozenset(map(_text, _factors(t))) for t in _terms(_tree(f"0 + {text}"), ()).root}
 
 
-def _effects(
-    terms: PyTree, available: Sequence[str], scope: Mapping[str, PyTree]
-) -> tuple[Term, ...]:
-    if getattr(terms, "deps", ()):
-        raise ValueError(_ONE_BAR)
-    expressions: dict[str, Expression] = {}
-    found = [_read(term, expressions, available, scope) for term in terms]
-    columns = {text: one.labelled_column for text, one in expressions.items()}
-    for text in (text for text, column in columns.items() if column is None):
-        raise ValueError(f"An absorbed effect is a column, or a:b. Add `{text}` as a column.")
-    return tuple(dict.fromkeys(tuple(str(columns[text]) for text in t) for t in found if t))
-
-
-def _formula(text: str, spare: Sequence[str]) -> PyTree:
-    if not isinstance(text, str):
-        raise TypeError(f'`formula` must be text such as "y ~ x", not a {type(text).__name__}.')
-    parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.ALL)
-    context = {"__formulaic_variables_available__": spare}
+@contextlib.contextmanager
+def _explained(text: str) -> Iterator[None]:
     try:
-        return formulaic.Formula.from_spec(text, parser=parser, context=context)
+        yield
     except (FormulaicError, SyntaxError, NotImplementedError) as error:
         cause = str(error).partition("\n")[0]
         cure = "Put `backticks` round a name with spaces or signs, and I(...) round arithmetic."
@@ -94,32 +115,119 @@ def _formula(text: str, spare: Sequence[str]) -> PyTree:
         raise ValueError(f"The formula {text!r} cannot be read: {cause} {cure}") from error
 
 
-def _read(
-    term: PyTree,
-    expressions: dict[str, Expression],
-    available: Sequence[str],
-    scope: Mapping[str, PyTree],
-) -> Term:
-    factors = [factor for factor in term.factors if factor.expr != "1"]
-    for factor in factors:
-        if factor.eval_method.value == "literal":
-            raise ValueError(f"The term `{term}` has a number as a factor. Put it inside I(...).")
-        if factor.expr in expressions:
-            continue
-        if factor.eval_method.value == "lookup":
-            expressions[factor.expr] = Expression.of_column(factor.expr, available)
-        else:
-            expressions[factor.expr] = Expression.of_code(factor.expr, available, scope)
-    return tuple(factor.expr for factor in factors)
+def _tree(text: str) -> PyTree:
+    """With an alias for each factor, since formulaic takes a column named 1 for the intercept."""
+    plain, quoted = with_aliases(text)
+    tokens: list[Token] = []
+    for token in _PARSER.get_tokens(plain):
+        match [one.kind and one.kind.value for one in (*tokens[-2:], token)]:
+            case ["name", "operator", "value"] if tokens[-1].token in ("**", "^"):
+                # To formulaic, x**2 is x crossed with itself, which is only x.
+                base, tokens = tokens[-2].token, tokens[:-2]
+                base = spelt(_text(base)) if base.startswith("column") else f"({_text(base)})"
+                power, inner = with_aliases(f"I({base} ** {token.token})")
+                alias = _alias(without_aliases(ast.unparse(ast.parse(power)), inner), False)
+            case [*_, "name" | "python" as kind]:
+                name = quoted.get(token.token) or without_aliases(token.token, quoted)
+                alias = _alias(name, kind == "name" or token.token in quoted or name.isidentifier())
+            case _:
+                tokens.append(token)
+                continue
+        tokens.append(token.copy_with_attrs(token=alias, kind=Token.Kind.NAME))
+    return _PARSER.get_ast_from_tokens(tokens, context={})
 
 
-def _unstaged(terms: Iterable[PyTree], stages: Sequence[PyTree]) -> Iterable[PyTree]:
-    """formulaic writes `x_hat` for an endogenous `x`."""
-    fitted = {f"{term}_hat" for stage in stages for term in stage.lhs}
-    for term in terms:
-        if not term.origin and fitted & {factor.expr for factor in term.factors}:
+def _alias(text: str, is_column: bool = True) -> str:
+    return f"{'column' if is_column else 'python'}{text.encode().hex()}"
+
+
+def _text(alias: str) -> str:
+    return bytes.fromhex(alias[len("column") :]).decode()
+
+
+def _terms(tree: PyTree, spare: Sequence[str]) -> PyTree:
+    context = {"__formulaic_variables_available__": list(map(_alias, spare))}
+    context["__formulaic_variables_used_lhs__"] = []
+    return _PARSER.get_terms_from_ast(tree, context=context)
+
+
+def _factors(term: PyTree) -> list[str]:
+    aliases = [one.expr for one in term.factors if one.expr not in ("1", _alias(_ANY))]
+    for alias in aliases:
+        if alias.endswith("_hat"):  # as formulaic writes an endogenous term
             raise ValueError(
                 "An interaction with an endogenous term goes inside the brackets, with an "
                 "instrument of its own: [x + x:w ~ z + z:w]."
             )
-        yield term.origin or term
+        if not alias.startswith(("column", "python")):
+            raise ValueError(f"A term has the number {alias} as a factor. Put it inside I(...).")
+    return aliases
+
+
+def _stages(terms: PyTree) -> Sequence[PyTree]:
+    return getattr(terms, "deps", ())
+
+
+def _unstaged(terms: Iterable[PyTree]) -> Iterator[PyTree]:
+    return (term.origin or term for term in terms)
+
+
+def _nodes(tree: PyTree) -> list[PyTree]:
+    found = [tree]
+    for node in found:
+        found += node.args if isinstance(node, ASTNode) else ()
+    return found
+
+
+def _symbols(tree: PyTree) -> set[str]:
+    return {node.operator.symbol for node in _nodes(tree) if isinstance(node, ASTNode)}
+
+
+def _check_operators(left: PyTree, right: PyTree) -> None:
+    """Refuse what looks like arithmetic, but in formulaic's grammar does nothing."""
+    if _symbols(left) - {"+"}:
+        raise ValueError(_ONE_OUTCOME)
+    for node in (one for one in _nodes(right) if isinstance(one, ASTNode) and len(one.args) == 2):
+        symbol = node.operator.symbol
+        if symbol in ("+", "|", "~") or "." in _symbols(node):
+            continue
+        first, second = ({t for t in _terms_in(side) if t.degree} for side in node.args)
+        if symbol == "-" and second and not first & second:
+            name = ":".join(_text(alias) for alias in _factors(min(second)))
+            raise ValueError(
+                f"`- {name}` takes a term out of the formula, but there is none such before it. "
+                f"To subtract, write I(... - {name})."
+            )
+        if symbol != "-" and len(first) == 1 and (symbol in ("**", "^") or first == second):
+            name = ":".join(_text(alias) for alias in _factors(min(first)))
+            raise ValueError(
+                f"In a formula, {symbol} crosses terms, and `{name}` crossed with itself is only "
+                f"`{name}`. For a power, write I({name}**2)."
+            )
+
+
+def _terms_in(node: PyTree) -> Iterable[PyTree]:
+    terms = node.to_terms(context={})
+    return getattr(terms, "root", terms)
+
+
+def _effect(term: Term, expressions: Mapping[str, Expression]) -> Term:
+    for text in (text for text in term if expressions[text].labelled_column is None):
+        raise ValueError(f"An absorbed effect is a column, or a:b. Add `{text}` as a column.")
+    return tuple(str(expressions[text].labelled_column) for text in term)
+
+
+def _check_endogenous(
+    parsed: Parsed, term: Term, exogenous: Sequence[Term], excluded: Sequence[Term]
+) -> None:
+    """A term outside the brackets is its own instrument, so it cannot hold an endogenous one."""
+    name, columns = ":".join(term), parsed.columns_of(term)
+    if any(set(term) == set(other) for other in excluded):
+        raise ValueError(f"`{name}` is endogenous, so it cannot be its own instrument.")
+    for other in exogenous:
+        if set(term) <= set(other) or (columns and columns <= parsed.columns_of(other)):
+            raise ValueError(
+                f"`{name}` is endogenous, but `{':'.join(other)}` stands outside the brackets, as "
+                "if it were not. Put each such term only inside them, with an instrument of its "
+                "own: [x + x:w ~ z + z:w]."
+            )

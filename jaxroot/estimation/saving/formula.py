@@ -1,21 +1,33 @@
 """A formula as plain data, and back again without trusting it."""
 
+import ast
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import scipy.sparse
 
 from jaxroot.core.arrays import PyTree
-from jaxroot.estimation.formulas.design import Block, Design
+from jaxroot.estimation.formulas.code import COLUMN
+from jaxroot.estimation.formulas.design import Block, Coding, Design, Factor
 from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.factor import Coding, Factor
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.outcome import Outcome
-from jaxroot.estimation.formulas.transforms import first_unknown
+from jaxroot.estimation.formulas.transforms import KNOWN
 from jaxroot.estimation.saving.packing import Refusal, packed
 
-_PLAIN = "text", "adds_intercept", "offset", "weights", "effects", "strata"
+_PLAIN = "text", "adds_intercept", "offset", "weights", "effects", "strata", "types"
+_EXPRESSION = "text", "columns", "is_column", "state", "optional", "is_exact"
+
+# Of a column. None reads a file, or calls a function that a string names, as `agg` does.
+_ATTRIBUTES = """abs astype between clip fillna isin isna isnull notna notnull round max mean median
+    min std str lower upper strip startswith endswith len cat codes
+    dt year quarter month day dayofweek hour days total_seconds"""
+_SYNTAX = (
+    *(ast.Expression, ast.Constant, ast.Name, ast.Load, ast.Call, ast.keyword, ast.Attribute),
+    *(ast.BinOp, ast.operator, ast.UnaryOp, ast.unaryop, ast.Compare, ast.cmpop),
+    *(ast.List, ast.Tuple, ast.Dict, ast.Subscript, ast.Slice),
+)
 
 
 def describe(formula: Formula) -> dict[str, PyTree]:
@@ -49,25 +61,42 @@ def _describe_factor(factor: Factor) -> dict[str, PyTree]:
         with contextlib.suppress(TypeError):  # a function, which `load` must be given again
             packed(value, {})
             constants[name] = value
-    kept = {name: getattr(expression, name) for name in ("text", "columns", "is_column", "state")}
+    kept = {name: getattr(expression, name) for name in _EXPRESSION}
     kept |= {"constants": constants, "functions": sorted(expression.outside.keys() - constants)}
-    return kept | {"levels": factor.levels, "by_row": factor.by_row}
+    return kept | {"levels": factor.levels, "by_row": expression.reads == "row"}
 
 
 def _factor(saved: Mapping[str, PyTree], transforms: Mapping[str, PyTree]) -> Factor:
     text, constants = saved["text"], saved["constants"]
-    expression = Expression(text, saved["columns"], saved["is_column"], constants, saved["state"])
+    # A file that does not say otherwise was fitted on columns that had been made floats.
+    kept = {"is_exact": False} | {name: saved[name] for name in _EXPRESSION if name in saved}
+    expression = Expression(**kept, reads="row" if saved["by_row"] else "order")
     if not expression.is_column:
         expression = replace(expression, outside={**constants, **transforms})
         # A function of the user's that hid a built-in transform must not give way to it.
         hidden = [name for name in saved["functions"] if name not in transforms]
-        if unknown := first_unknown(expression.tree, expression.names) or next(iter(hidden), None):
+        names = {*KNOWN, *expression.outside, *(COLUMN + name for name in expression.columns)}
+        if unknown := _first_unknown(expression.tree, names) or next(iter(hidden), None):
             raise Refusal(
                 f"The saved formula's `{text}` uses `{unknown}`, which is not a known transform, "
                 "and `load` runs no code from a file. Give a function of yours as "
                 "`transforms={name: function}`; otherwise, fit again with that term as a column."
             )
-    return Factor(expression, saved["levels"], saved["by_row"])
+    return Factor(expression, saved["levels"])
+
+
+def _first_unknown(tree: ast.AST, names: Container[str]) -> str | None:
+    """The first part of an expression that is not arithmetic on `names`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id not in names:
+            return node.id
+        if isinstance(node, ast.Attribute) and node.attr not in _ATTRIBUTES.split():
+            return f".{node.attr}"
+        if isinstance(node, ast.keyword) and (node.arg or "_").startswith("_"):
+            return ast.unparse(node)
+        if not isinstance(node, _SYNTAX):
+            return ast.unparse(node) or type(node).__name__
+    return None
 
 
 def _describe_coding(coding: Coding) -> dict[str, PyTree]:
