@@ -179,3 +179,10 @@ def test_without_x64_only_real_losses_are_reported(float32):
         read_table(np.array([0, -46_341]))
     with pytest.warns(UserWarning, match="cut to float32"):
         read_table(pd.DataFrame({"id": [2**24, 2**24 + 1], "pay": np.float32([1, 2])}))
+
+
+@pytest.mark.parametrize("convert", [jnp.asarray, np.asarray])
+def test_long_unsigned_integers_stay_unsigned(float32, convert):
+    bits = np.random.default_rng(0).integers(2**32, size=40, dtype=np.uint32)
+    fit = jaxroot.solve(lambda x, theta: x / 2.0**32 - theta, convert(bits), 0.0)
+    assert fit.theta == pytest.approx(np.mean(bits / 2**32), 1e-5)

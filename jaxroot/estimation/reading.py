@@ -130,6 +130,8 @@ class Reading:
             columns = column_names(parts[0])
             has_offset = len(parts) == 3 and not isinstance(sample.H, TwoStage)
         kept = None if known((sample.H, parts)) is None else sample.owned()
+        if kept and self.formula:
+            self.sample.check_rounding()  # type: ignore[attr-defined]
         dropped = sample.losses.dropped
         return Fitted(predictor, self.formula, columns, has_offset, kept, dropped, notes)
 

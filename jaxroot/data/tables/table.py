@@ -166,7 +166,8 @@ def _prepared(
 def row_dtype(stored: DType) -> PyTree:
     """The type that H sees. Short integers widen, since `2 * y - 1` wraps round in uint8."""
     if jnp.issubdtype(stored, jnp.integer):
-        return jnp.result_type(int)
+        unsigned = jax.dtypes.canonicalize_dtype(np.uint64)  # which no signed type can hold
+        return unsigned if stored == unsigned else jnp.result_type(int)
     if jnp.issubdtype(stored, jnp.floating):
         return jax.dtypes.canonicalize_dtype(jnp.promote_types(stored, np.float32))
     return stored
@@ -268,7 +269,10 @@ def _numeric(array: Array, label: str, columns: tuple[str, ...] | None) -> PyTre
         what = f"{label} (column {columns[0]!r})" if columns else label
         raise TypeError(f"{what} holds {array.dtype} values, not real numbers.")
     if array.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, row_dtype(int)):
-        _check_narrowed(int(array.min()), int(array.max()), label)
+        least, most, signed = int(array.min()), int(array.max()), row_dtype(int)
+        if row_dtype(array.dtype) == signed or most <= np.iinfo(signed).max:
+            _check_narrowed(least, most, label)
+            return array.astype(signed) if array.dtype.kind == "u" else array
     if array.dtype.kind == "f" and array.dtype != (kept := row_dtype(array.dtype)):
         return array.astype(kept)
     return array

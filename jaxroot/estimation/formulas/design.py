@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -54,11 +54,10 @@ class Factor:
         return codes
 
     def reader(self, frame: Frame) -> Callable[[slice | np.ndarray], np.ndarray]:
-        """`encode` for some of the rows. A column of numbers is read where it lies."""
-        column = frame.columns[self.expression.text] if self.expression.is_column else None
-        if self.levels or column is None or column.dtype not in (np.float64, np.float32, np.int64):
+        """`encode` for some of the rows."""
+        if self.levels or not self.expression.is_plain_in(frame):
             return self.encode(frame).__getitem__
-        values = column.to_numpy()[:, None]
+        values = frame.columns[self.expression.text].to_numpy()[:, None]
         return lambda rows: values[frame.places(rows)]
 
 
@@ -167,23 +166,17 @@ class Design:
         cls, terms: Sequence[Term], summaries: Mapping[str, Summary], spanned: Sequence[Term]
     ) -> Self:
         """`spanned` are terms that need no columns, since the model or the effects have them."""
-        # formulaic says which factors lose a column, from stand-ins for them with two rows.
-        texts = {f"v{place}": text for place, text in enumerate(summaries)}
-        aliases = {text: alias for alias, text in texts.items()}
-        table = {
-            alias: pd.Categorical([0, 1]) if summaries[text].first.spans_intercept else [0.0, 1.0]
-            for alias, text in texts.items()
-        }
+        spans = {text for text, summary in summaries.items() if summary.first.spans_intercept}
         terms = [term for term in terms if term not in spanned]
-        products = (":".join(map(aliases.__getitem__, term)) or "1" for term in (*spanned, *terms))
-        formula = formulaic.Formula(" + ".join(["0", *products]), _ordering="none")
-        structure = formula.get_model_matrix(pd.DataFrame(table)).model_spec.structure
-        blocks = []
-        for term, encoded in zip(terms, structure[len(spanned) :], strict=True):
-            if not encoded.scoped_terms:
+        # Terms can overlap only if they share their numbers, and one has levels too.
+        shared = {frozenset(term) - spans for term in (*spanned, *terms) if spans & set(term)}
+        asked = [term for term in (*spanned, *terms) if frozenset(term) - spans in shared]
+        parts, blocks = _full_rank(asked, spans), []
+        for term in terms:
+            if not (own := parts.get(term, [dict.fromkeys(term, False)])):
                 raise ValueError(f"The effects absorb `{':'.join(term)}`. Leave it out.")
-            for factors in (one.factors for one in encoded.scoped_terms):
-                codings = (summaries[texts[f.factor.expr]].coding(f.reduced) for f in factors)
+            for part in own:
+                codings = (summaries[text].coding(reduced) for text, reduced in part.items())
                 blocks.append(Block(term, tuple(codings)))
         return cls(tuple(blocks))
 
@@ -230,6 +223,20 @@ class Design:
 
         in_row = sum(math.prod(map(entries, block.codings)) for block in self.blocks)
         return len(self.names) >= max(_SPARSE_WIDTH, in_row / _SPARSE_SHARE)
+
+
+def _full_rank(terms: Sequence[Term], spans: Container[str]) -> dict[Term, list[dict[str, bool]]]:
+    """Each term's blocks, and which of their factors lose a column. formulaic sees stand-ins."""
+    aliases = {text: f"v{i}" for i, text in enumerate(dict.fromkeys(itertools.chain(*terms)))}
+    texts = {alias: text for text, alias in aliases.items()}
+    table = {k: pd.Categorical([0, 1]) if x in spans else [0.0, 1.0] for k, x in texts.items()}
+    products = (":".join(map(aliases.__getitem__, term)) or "1" for term in terms)
+    formula = formulaic.Formula(" + ".join(["0", *products]), _ordering="none")
+    structure = formula.get_model_matrix(pd.DataFrame(table)).model_spec.structure
+    return {
+        term: [{texts[f.factor.expr]: f.reduced for f in one.factors} for one in found.scoped_terms]
+        for term, found in zip(terms, structure, strict=True)
+    }
 
 
 def _products(

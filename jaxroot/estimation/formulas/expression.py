@@ -35,6 +35,7 @@ from jaxroot.estimation.formulas.transforms import (
     is_stateful,
 )
 
+_PLAIN = np.float64, np.float32, np.int64
 _CURES = {
     "strata": "Give strata as `strata=`, with the name of their column.",
     "cluster": "Give clusters as `clusters=`, with the name of their column.",
@@ -118,9 +119,15 @@ class Expression:
                 return name[1:]
         return None
 
+    def is_plain_in(self, frame: Frame) -> bool:
+        """Whether it is a column of numbers that can be read where it lies."""
+        return self.is_column and frame.columns[self.text].dtype in _PLAIN
+
     def values(self, frame: Frame) -> Values:
         if self.text in frame.computed:
             return frame.computed[self.text]
+        if self.is_plain_in(frame):
+            return Values(frame.columns[self.text].to_numpy()[frame.rows])
         undefined: list[np.ndarray] = []
         result = frame[self.text] if self.is_column else self._run(frame, undefined)
         values = _as_values(result, self.text)

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.estimation.formulas.columns import ColumnType, as_fitted
-from jaxroot.estimation.formulas.design import Design, Factor
+from jaxroot.estimation.formulas.design import Block, Design, Factor
 from jaxroot.estimation.formulas.frame import Frame, frames_of
 from jaxroot.estimation.formulas.outcome import Outcome
 from jaxroot.estimation.formulas.rows import Selection, depends_on_other_rows
@@ -66,10 +66,9 @@ class Formula:
 
     def part_using(self, variable: str) -> tuple[Design, list[int]]:
         """The columns of the design that depend on a variable, and their places in `names`."""
-        texts = {factor.expression.text for factor in self.using(variable)}
-        blocks = tuple(block for block in self.design.blocks if not texts.isdisjoint(block.term))
+        blocks = self._blocks_using[variable]
         terms = dict.fromkeys(block.term for block in blocks)
-        return Design(blocks), [place for term in terms for place in self.terms[term]]
+        return Design(tuple(blocks)), [place for term in terms for place in self.terms[term]]
 
     def columns_of(self, terms: str | Sequence[str]) -> list[int]:
         """The places in `names` of some terms' columns. `g` will do for `C(g)`."""
@@ -150,6 +149,14 @@ class Formula:
                 yield frame
 
         return Stream(frames)
+
+    @functools.cached_property
+    def _blocks_using(self) -> dict[str, list[Block]]:
+        found: dict[str, list[Block]] = {name: [] for name in self.variables}
+        for block in self.design.blocks:
+            for name in {x for text in block.term for x in self.factors[text].expression.columns}:
+                found[name].append(block)
+        return found
 
     def _plain(self, text: str) -> str:
         return self.factors[text].expression.labelled_column or text

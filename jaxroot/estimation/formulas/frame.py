@@ -59,6 +59,7 @@ class Frame:
             if available.count(name) > 1:
                 raise ValueError(f"The data has several columns named {name!r}. Rename them.")
             columns[name] = as_series(_column(table, name, available), f"Column {name!r}")
+            columns[name].name = name
             if len(columns[name]) != rows:
                 raise ValueError(f"Column {name!r} has {len(columns[name]):,} rows, not {rows:,}.")
         is_pandas = isinstance(table, pd.DataFrame)
@@ -68,8 +69,9 @@ class Frame:
         return len(self.positions)
 
     def __getitem__(self, name: str) -> pd.Series:
-        whole = self.columns[name]
-        column = pd.Series(whole.array[self.rows], dtype=whole.dtype, name=name, copy=False)
+        column = self.columns[name]
+        if len(self) < len(self.index) or not isinstance(self.rows, slice) or column.name != name:
+            column = pd.Series(column.array[self.rows], dtype=column.dtype, name=name, copy=False)
         if isinstance(column.dtype, np.dtype) or column.dtype.kind not in "biuf":
             return column
         # Transforms are written for NumPy's types, not for those that pandas masks.

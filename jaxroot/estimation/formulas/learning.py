@@ -17,7 +17,7 @@ from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import check_same_index
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import as_glm, form_of, is_binomial, linear_part, with_intercept
-from jaxroot.estimation.formulas.code import columns_in
+from jaxroot.estimation.formulas.code import columns_in, spelt
 from jaxroot.estimation.formulas.columns import ColumnType, as_series, type_of
 from jaxroot.estimation.formulas.design import Design, Factor, Summary
 from jaxroot.estimation.formulas.expression import Expression
@@ -37,7 +37,7 @@ from jaxroot.estimation.formulas.rows import (
     depends_on_other_rows,
     find_what_it_reads,
 )
-from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames
+from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames, is_penalised
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
 from jaxroot.estimation.formulas.transforms import KNOWN
 from jaxroot.estimation.sample import ID_ROLES, ways_of
@@ -65,8 +65,9 @@ def read_formula(
     beside = [name for names in roles.values() for name in names]
     columns = available[: getattr(table, "shape", (0, None))[1]]  # less the index
     parsed = parse(text, available, [name for name in columns if name not in beside], scope)
-    absorbed = [name for term in parsed.effects for name in term]
     _check_combination(H, parsed, roles, assembly, is_stream)
+    parsed, notes = _with_a_term(parsed, table)
+    absorbed = [name for term in parsed.effects for name in term]
     H = _for_instruments(H, parsed, "offset" in roles)
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]
     used = dict.fromkeys(one for term in parsed.terms + (parsed.instruments or ()) for one in term)
@@ -77,14 +78,15 @@ def read_formula(
 
     counts = functools.partial(_counts, roles, outcomes if is_binomial(H) else ())
     selection = Selection(expressions, beside + absorbed, counts)
-    batches, notes = Stream(functools.partial(_batches, data, names, arrays, roles, outcomes)), ()
+    batches = Stream(functools.partial(_batches, data, names, arrays, roles, outcomes))
     if is_stream:
         selection.learn(batches)
         select = functools.partial(_streamed, batches)
     else:
         (whole,) = batches
         if any(KNOWN["lag"] in expression.functions for expression in expressions):
-            whole, notes = with_periods(whole, roles, parsed.effects)
+            whole, note = with_periods(whole, roles, parsed.effects)
+            notes += note
         informative = functools.partial(_informative, H, parsed.effects, expressions)
         select = functools.partial(_in_memory, whole, informative)
     id_names = [name for role in ID_ROLES for name in roles.get(role, ())]
@@ -114,9 +116,10 @@ def read_formula(
     design, factors = design_of(parsed.terms)
     types = _types(frame, summaries.values(), [*absorbed, *roles.get("strata", ())])
     beside_design = offset, weights, parsed.effects, strata, types
+    formula = Formula(text, outcome, factors, design, adds_intercept, *beside_design)
     sample = FormulaSample(
         with_intercept(H, adds_intercept),
-        Formula(text, outcome, factors, design, adds_intercept, *beside_design),
+        formula,
         design_of(parsed.instruments) if parsed.instruments is not None else None,
         StreamedFrames(batches, selection, ids) if is_stream else [frame],
         roles,
@@ -125,10 +128,11 @@ def read_formula(
         is_safe_to_keep(data),
         _precision(frame, [name for name in names if name not in (*ids, *absorbed)]),
         assembly,
+        [name for name in formula.variables if _is_rounded(frame.columns[name])],
     )
     if sample.instruments and len(sample.instruments[0].names) < len(design.names):
         raise ValueError("The formula has fewer instruments than endogenous columns. Add some.")
-    for name in (name for name, count in Counter(sample.formula.names).items() if count > 1):
+    for name in (name for name, count in Counter(formula.names).items() if count > 1):
         raise ValueError(f"Two coefficients would be named {name!r}. Rename that column.")
     return sample, remarks + notes
 
@@ -175,6 +179,22 @@ def _check_combination(
     if is_stream and (parsed.effects or set(assembly.taken) - {"treatment"}):
         what = "Absorbing effects" if parsed.effects else f"`{assembly.taken[-1]}`"
         raise TypeError(f"{what} needs a table in memory, not a Stream.")
+
+
+def _with_a_term(parsed: Parsed, table: PyTree) -> tuple[Parsed, tuple[str, ...]]:
+    """A fit needs a parameter. With no slopes, the smallest effect's levels are the parameters."""
+    names = [term[0] for term in parsed.effects if len(term) == 1]
+    if any(parsed.terms) or not names:
+        return parsed, ()
+    frame = Frame.read(table, names)
+    name = min(names, key=lambda name: frame[name].nunique())
+    factor = Expression(f"C({spelt(name)})", (name,), False)
+    effects = tuple(term for term in parsed.effects if term != (name,))
+    expressions = {**parsed.expressions, factor.text: factor}
+    parsed = replace(parsed, terms=((), (factor.text,)), expressions=expressions, effects=effects)
+    return parsed, (
+        f"With no slopes, the levels of {name} have coefficients and are not absorbed.",
+    )
 
 
 def _for_instruments(H: PyTree, parsed: Parsed, has_offset: bool) -> PyTree:
@@ -227,9 +247,8 @@ def _informative(
 ) -> np.ndarray:
     """The rows that absorbing the effects will keep, if anything is to be learnt from them."""
     counts, model = np.asarray(frame.counts), as_glm(linear_part(H))
-    is_penalised = np.any(getattr(model, "l1", 0)) or np.any(getattr(model, "l2", 0))
     learns = (e.learns or e.values(frame).is_categorical for e in expressions)
-    if not (effects and counts.any() and any(learns)) or is_penalised:
+    if not (effects and counts.any() and any(learns)) or is_penalised(H):
         return counts > 0
     y, edges = expressions[0].values(frame).data, np.zeros(len(frame), np.int8)
     y = y.codes if isinstance(y, pd.Categorical) else y
@@ -350,6 +369,11 @@ def _types(
     labels = [name for s in summaries if s.seen for name in s.expression.columns]
     labels = [name for name in (*labels, *ids) if not hasattr(frame.columns[name], "cat")]
     return {name: type_of(frame[name]) for name in dict.fromkeys(computed + labels)}
+
+
+def _is_rounded(column: pd.Series) -> bool:
+    is_short = column.dtype.kind == "f" and column.dtype.itemsize <= 4
+    return is_short and bool((column[:: len(column) // 1000 + 1] % 1).any())
 
 
 def _precision(frame: Frame, names: Iterable[str]) -> DType:

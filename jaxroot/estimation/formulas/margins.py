@@ -42,13 +42,17 @@ class _Variable:
     fault: ValueError | None = None  # why it has no effect
 
     def add(self, frame: Frame, factors: Sequence[Factor]) -> None:
-        column = frame[self.name].dropna()
+        column = frame[self.name]
+        column = column.dropna() if column.hasnans else column
         if column.dtype.kind in "mM":
             self.fault = ValueError(f"`{self.name}` holds times. Add it as a column of numbers.")
         elif column.dtype.kind in "biuf":
-            self.least, self.most = min(self.least, column.min()), max(self.most, column.max())
-            self.is_binary = self.is_binary and bool(((column == 0) | (column == 1)).all())
-            steps = (f for f in factors if f.levels or f.encode(frame).dtype == bool)
+            values = column.to_numpy(float)
+            self.least, self.most = values.min(initial=self.least), values.max(initial=self.most)
+            self.is_binary = self.is_binary and bool(((values == 0) | (values == 1)).all())
+            self.levels = [0, 1] if column.dtype.kind == "b" else []
+            valued = (f for f in factors if f.levels or self.name not in f.expression.optional)
+            steps = (f for f in valued if f.levels or f.encode(frame).dtype == bool)
             self.fault = next((_jumps(self.name, factor) for factor in steps), None)
         else:
             self.is_binary, found = False, column.drop_duplicates().sort_values().tolist()
@@ -59,7 +63,7 @@ class _Variable:
         factors = formula.using(self.name)
         if own := [f for f in factors if f.levels and f.expression.labelled_column == self.name]:
             self.levels, self.is_binary = _base_first(formula, own[0]), False
-        elif self.is_binary and (self.least < self.most or isinstance(self.least, np.bool_)):
+        elif self.is_binary and self.least < self.most:
             self.levels = [0, 1]
         others = (f.expression for f in factors if f.expression.reads != "row")
         faults = (depends_on_other_rows(expression.text) for expression in others)
@@ -219,7 +223,7 @@ class Averager:
 
     def _derivative(self, design: Design, frame: Frame, variable: _Variable) -> Array:
         """Of the design, to second order. Steps go inwards, as a spline ends where the data do."""
-        name, least, most = variable.name, float(variable.least), float(variable.most)
+        name, least, most = variable.name, variable.least, variable.most
         values, factors = frame[name].to_numpy(float, na_value=np.nan), self.formula.using(name)
         if all(factor.expression.is_column for factor in factors):  # so it is linear
             ones = pd.Series(np.ones(len(frame)))

@@ -12,7 +12,7 @@ from jaxroot.data.stream import Stream
 from jaxroot.data.tables.computed import Computed
 from jaxroot.estimation.arrays import named
 from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.forms import form_of
+from jaxroot.estimation.forms import form_of, linear_part
 from jaxroot.estimation.formulas.columns import has_order
 from jaxroot.estimation.formulas.design import Design, Factor
 from jaxroot.estimation.formulas.formula import Formula
@@ -21,6 +21,7 @@ from jaxroot.estimation.formulas.rows import DroppedRows, Selection
 from jaxroot.estimation.sample import ID_ROLES, Encoded
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
+_BLOCK, _WIDEST_CHECKED = 2048, 512  # rows and columns, in the search for a rounded column
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,7 @@ class FormulaSample:
     is_owned: bool
     dtype: DType
     assembly: Assembly
+    rounded: Sequence[str]  # the variables that are fractions in float32
 
     @property
     def ids(self) -> dict[str, PyTree]:
@@ -89,6 +91,34 @@ class FormulaSample:
         matrices = (design.matrix(factors, part, bool) for f in frames for part in f.chunks())
         used = sum(np.ravel(matrix.sum(axis=0)) for matrix in matrices)
         return [design.names[place] for place in np.flatnonzero(used == 0)]
+
+    def check_rounding(self) -> None:
+        """Refuse a column that the others determine, but for the rounding of float32."""
+        formula = self.formula
+        places = {i for name in self.rounded for i in formula.part_using(name)[1]}
+        is_checked = form_of(self.H).is_built_in and not is_penalised(self.H)
+        if not (places and is_checked) or len(formula.names) > _WIDEST_CHECKED:
+            return
+        is_short = np.isin(np.arange(len(formula.names)), list(places))
+        R = np.zeros((len(is_short),) * 2)
+        for frame in self.frames:
+            for start in range(step := -(-len(frame) // _BLOCK)):
+                part = frame.take(slice(start, None, step))
+                X = formula.design.row_maker(formula.factors, part, float)(slice(None))
+                X = np.c_[np.ones((len(X), int(formula.adds_intercept))), X]
+                R = np.linalg.qr(np.vstack([R, X[np.not_equal(part.counts, 0)]]), "r")
+                # The largest column goes last, since its rounding is the largest too.
+                sizes = np.linalg.norm(R, axis=0)
+                order = np.lexsort([sizes, is_short])
+                left = np.abs(np.linalg.qr(R[:, order], "r").diagonal())
+                lost = order[is_short[order] & (left <= np.finfo(np.float32).eps * sizes[order])]
+                if not lost.size:
+                    return  # more rows can only determine it better
+        raise ValueError(
+            f"No coefficient can be estimated for `{formula.names[lost[0]]}`, which is a "
+            "combination of the other columns but for its rounding in float32. Leave it out; or "
+            "if its values are exact, convert it to float64."
+        )
 
     @property
     def _ids(self) -> dict[str, PyTree]:
@@ -140,3 +170,7 @@ class FormulaSample:
             roles[role] = frame.numbers(self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
         return self.assembly.data(self.H, parts, roles, self.formula.effect_ids(frame))
+
+
+def is_penalised(H: PyTree) -> bool:
+    return any(np.any(getattr(linear_part(H) or H, name, 0)) for name in ("l1", "l2"))
