@@ -100,7 +100,7 @@ def test_a_level_with_no_weight_has_no_coefficient(convert):
     # The other rows of weight zero keep their places.
     assert list(fit.dropped) == list(frame.index[frame.g == "a"])
     close(fit.predict(), rest.predict(frame[frame.g != "a"]))
-    assert "count for nothing" in repr(fit) and "missing" not in repr(fit)
+    assert "for having no weight" in repr(fit) and "missing" not in repr(fit)
 
 
 @pytest.mark.parametrize(("model", "y"), [(OLS, "y"), (models.poisson(), "count")])
@@ -112,6 +112,7 @@ def test_rows_that_the_effects_drop_teach_nothing(model, y):
     fit, other = (estimate(model, t, formula=f"{y} ~ scale(x) + g | firm") for t in (frame, rest))
     assert fit.names == other.names and set(fit.dropped) == set(frame.index) - set(rest.index)
     close(fit.theta, other.theta, 1e-7)
+    assert "1 row dropped for having no weight" in repr(fit) and "missing" not in repr(fit)
 
 
 def filled(x):

@@ -209,6 +209,7 @@ MESSY = FRAME.assign(
         (OLS, "y ~ pay", {}, "numbers saved as text"),
         (OLS, "y ~ k + thirds", {}, "`thirds`.*rounding in float32"),
         (OLS, "y ~ ages + C(person) + month", {}, "`ages`.*rounding in float32"),
+        (OLS, "y ~ x + ages | person + month", {}, "`ages`.*rounding in float32"),
         (models.ordered(), "month ~ x", {}, "order is unknown"),
         (models.gee("gaussian"), "y ~ x", {"groups": "person", "time": "month"}, "is unknown"),
     ],

@@ -147,7 +147,8 @@ def compiled(text: str, columns: tuple[str, ...], is_exact: bool) -> CodeType:
                     return through("operate", "neg", operand)
             return node
 
-    return compile(ast.fix_missing_locations(Hooks().visit(tree)), "<formula>", "eval")
+    Hooks().visit(tree)
+    return compile(ast.fix_missing_locations(tree), "<formula>", "eval")
 
 
 def _smooth_columns(node: ast.AST) -> Iterator[ast.AST]:

@@ -207,7 +207,7 @@ class Expression:
 
     def _given(self, frame: Frame, name: str) -> PyTree:
         """A copy of a column, which the expression may write to."""
-        column = frame[name].set_axis(frame.labels)
+        column = frame[name]
         kind = column.dtype.kind if isinstance(column.dtype, np.dtype) else "O"
         is_label = kind in "iu" and self.text.startswith(("C(", "hashed("))
         if kind in "iuf" and not (self.is_exact or is_label):
@@ -297,7 +297,7 @@ def _as_values(result: PyTree, text: str) -> Values:
         )
     if described and described.kind.value == "categorical":
         return _labels(column, text)._replace(spans_intercept=spans)
-    if column.dtype.kind in "mMc" or isinstance(column.dtype, pd.PeriodDtype):
+    if column.dtype.kind in "mMc":
         raise TypeError(
             f"`{text}` holds {column.dtype} values. Make numbers of them, such as days since some "
             f"date, or write C({text}) to give each a coefficient."

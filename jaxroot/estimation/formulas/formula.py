@@ -91,7 +91,7 @@ class Formula:
         return Encoded(self.design.matrix(self.factors, frame, float), offset=offset)
 
     def effect_ids(self, frame: Frame) -> dict[str, np.ndarray]:
-        return {":".join(term): joint_ids([frame[name] for name in term]) for term in self.effects}
+        return {":".join(term): _ids(frame, term) for term in self.effects}
 
     def responses(self, frame: Frame) -> Array:
         y = self.outcome.encode(frame)[0]
@@ -162,20 +162,12 @@ class Formula:
         return self.factors[text].expression.labelled_column or text
 
 
-def joint_codes(columns: Sequence[pd.Series]) -> np.ndarray:
-    """A number from zero for each combination of values."""
-    codes = np.zeros(len(columns[0]), np.int64)
-    for own, labels in map(pd.factorize, columns):
-        codes = pd.factorize(codes * len(labels) + own)[0] if codes.any() else own
-    return codes
-
-
-def joint_ids(columns: Sequence[pd.Series]) -> np.ndarray:
+def _ids(frame: Frame, names: Sequence[str]) -> np.ndarray:
     """A label for each row: a column's own, or text such as "FR:2020" for several."""
-    if len(columns) == 1:
+    if len(columns := [frame[name] for name in names]) == 1:
         has_zone = isinstance(columns[0].dtype, pd.DatetimeTZDtype)
         return np.asarray(columns[0].dt.tz_convert(None) if has_zone else columns[0])
-    codes = joint_codes(columns)
+    codes = frame.codes(names)
     examples = np.empty(codes.max() + 1, int)
     examples[codes] = np.arange(len(codes))
     combinations = zip(*(column.iloc[examples].tolist() for column in columns), strict=True)

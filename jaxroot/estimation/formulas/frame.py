@@ -47,7 +47,7 @@ class Frame:
     index: pd.Index  # the labels of all the rows
     rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
     computed: dict[str, Values] = field(default_factory=dict)  # expressions, at `rows`
-    counts: np.ndarray | None = None  # the observations in each row, if the fit learns from them
+    counts: Array = None  # the observations in each row, if the fit learns from them
 
     @classmethod
     def read(cls, table: PyTree, names: Iterable[str], first_row: int = 0) -> Self:
@@ -87,6 +87,17 @@ class Frame:
     @property
     def positions(self) -> np.ndarray | range:
         return range(len(self.index))[self.rows] if isinstance(self.rows, slice) else self.rows
+
+    @property
+    def counted(self) -> np.ndarray:
+        return np.ones(len(self), bool) if self.counts is None else self.counts > 0
+
+    def codes(self, names: Sequence[str]) -> np.ndarray:
+        """A number from zero for each combination of some columns' values."""
+        codes = pd.factorize(self[names[0]])[0]
+        for own, labels in (pd.factorize(self[name]) for name in names[1:]):
+            codes = pd.factorize(codes * len(labels) + own)[0]
+        return codes
 
     def label(self, row: int) -> PyTree:
         return self.labels[row : row + 1].tolist()[0]

@@ -1,27 +1,25 @@
 """The first reading of the data, which settles the rows, the levels and the columns."""
 
-import ast
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pandas as pd
 
-from jaxroot.absorbed import levels
+from jaxroot.absorbed.reduction import informative
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.stream import Stream
-from jaxroot.data.tables.frames import check_same_index
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import as_glm, form_of, is_binomial, linear_part, with_intercept
-from jaxroot.estimation.formulas.code import columns_in, spelt
+from jaxroot.estimation.formulas.code import spelt
 from jaxroot.estimation.formulas.columns import ColumnType, as_series, type_of
 from jaxroot.estimation.formulas.design import Design, Factor, Summary
 from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.formula import Formula, joint_codes
+from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import (
     Frame,
     count_rows,
@@ -29,18 +27,19 @@ from jaxroot.estimation.formulas.frame import (
     is_safe_to_keep,
     names_in,
 )
-from jaxroot.estimation.formulas.outcome import as_labels, read_outcome
+from jaxroot.estimation.formulas.outcome import as_labels, read_outcome, refuse_times_as_terms
 from jaxroot.estimation.formulas.panel import with_periods
-from jaxroot.estimation.formulas.rows import (
-    DroppedRows,
-    Selection,
-    depends_on_other_rows,
-    find_what_it_reads,
+from jaxroot.estimation.formulas.rows import DroppedRows, Selection
+from jaxroot.estimation.formulas.sample import (
+    FormulaSample,
+    StreamedFrames,
+    dummies_in,
+    is_penalised,
 )
-from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames, is_penalised
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
 from jaxroot.estimation.formulas.transforms import KNOWN
 from jaxroot.estimation.sample import ID_ROLES, ways_of
+from jaxroot.models.families import UNBOUNDED
 from jaxroot.models.instruments import TwoStage
 from jaxroot.models.regression import LeastSquares
 
@@ -72,28 +71,23 @@ def read_formula(
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]
     used = dict.fromkeys(one for term in parsed.terms + (parsed.instruments or ()) for one in term)
     expressions = [*outcomes, *(parsed.expressions[one] for one in used)]
-    check_same_index([table, *(value for e in expressions for value in e.outside.values())])
+    _refuse_series(table, expressions)
     names = [*(name for e in expressions for name in e.columns), *beside, *absorbed]
     names = [name for name in dict.fromkeys(names) if name not in arrays]
 
     counts = functools.partial(_counts, roles, outcomes if is_binomial(H) else ())
-    selection = Selection(expressions, beside + absorbed, counts)
+    kept = functools.partial(_informative, H, parsed.effects, expressions)
+    selection = Selection(expressions, beside + absorbed, counts, kept)
     batches = Stream(functools.partial(_batches, data, names, arrays, roles, outcomes))
-    if is_stream:
-        selection.learn(batches)
-        select = functools.partial(_streamed, batches)
-    else:
-        (whole,) = batches
-        if any(KNOWN["lag"] in expression.functions for expression in expressions):
-            whole, note = with_periods(whole, roles, parsed.effects)
-            notes += note
-        informative = functools.partial(_informative, H, parsed.effects, expressions)
-        select = functools.partial(_in_memory, whole, informative)
+    source: Stream | Frame = batches if is_stream else next(iter(batches))
+    if isinstance(source, Frame) and any(KNOWN["lag"] in one.functions for one in expressions):
+        source, note = with_periods(source, roles, parsed.effects)
+        notes += (note,)
     id_names = [name for role in ID_ROLES for name in roles.get(role, ())]
-    frame, summaries, ids, dropped = _first_pass(select, selection, id_names, drop)
+    frame, summaries, ids, dropped = _first_pass(source, selection, id_names, drop)
     if known := {text: s.seen for text, s in summaries.items() if s.uncounted - s.seen.keys()}:
         selection = replace(selection, levels=known)
-        frame, summaries, ids, dropped = _first_pass(select, selection, id_names, drop)
+        frame, summaries, ids, dropped = _first_pass(source, selection, id_names, drop)
 
     # Where effects or a baseline stand for the intercept, factors lose a level all the same.
     kind = "none" if parsed.effects else form_of(H).intercept
@@ -105,7 +99,7 @@ def read_formula(
     weights = (*roles.get("weights", ()), *roles.get("frequency", ()))
     outcome, H, remarks = read_outcome(H, [one.text for one in outcomes], summaries, trials)
     if outcome.kind == "times":
-        _refuse_times_as_terms(parsed, frame)
+        refuse_times_as_terms(parsed, frame)
     adds_intercept = has_intercept and kind == "own"
 
     def design_of(terms: Sequence[Term]) -> tuple[Design, dict[str, Factor]]:
@@ -246,42 +240,21 @@ def _informative(
     H: PyTree, effects: Sequence[Term], expressions: Sequence[Expression], frame: Frame
 ) -> np.ndarray:
     """The rows that absorbing the effects will keep, if anything is to be learnt from them."""
-    counts, model = np.asarray(frame.counts), as_glm(linear_part(H))
     learns = (e.learns or e.values(frame).is_categorical for e in expressions)
-    if not (effects and counts.any() and any(learns)) or is_penalised(H):
-        return counts > 0
+    if not (effects and any(learns)) or is_penalised(H):
+        return frame.counted
     y, edges = expressions[0].values(frame).data, np.zeros(len(frame), np.int8)
     y = y.codes if isinstance(y, pd.Categorical) else y
-    if y.ndim == 1 and is_binomial(H):
-        edges = 1 * (y == y.max()) * (len(np.unique(y)) == 2) - (y == y.min())
-    elif y.ndim == 1 and getattr(model, "link", None) == "log":
-        edges = -1 * (y == 0)
-    codes = (joint_codes([frame[name] for name in term]) for term in effects)
-    factors = [levels.Factor("", np.arange(one.max() + 1), one) for one in codes]
-    kept = levels.informative(factors, counts > 0, counts, edges)[0]
-    return kept if kept.any() else counts > 0
-
-
-def _in_memory(
-    whole: Frame, informative: PyTree, selection: Selection, dropped: DroppedRows
-) -> list[Frame]:
-    return [selection.settled(replace(whole, computed={}), dropped, informative)]
-
-
-def _streamed(batches: Stream, selection: Selection, dropped: DroppedRows) -> Iterator[Frame]:
-    for batch in batches:
-        for expression in (one for one in selection.expressions if one.reads != "row"):
-            raise depends_on_other_rows(expression.text)
-        frame = selection.complete(batch, dropped)
-        for expression in selection.expressions if len(frame) else ():
-            find_what_it_reads(expression, frame)
-            if expression.reads != "row":
-                raise depends_on_other_rows(expression.text)
-        yield frame
+    link = getattr(as_glm(linear_part(H)), "link", None)
+    if y.ndim == 1 and link in ("log", *UNBOUNDED):  # a level of zeros has an infinite effect
+        is_binary = link in UNBOUNDED and len(np.unique(y)) == 2
+        edges = 1 * (is_binary & (y == y.max())) - (y == (y.min() if is_binary else 0))
+    kept = informative(dummies_in(frame, effects), frame.counted, frame.counts, edges)[0]
+    return kept if kept.any() else frame.counted
 
 
 def _first_pass(
-    select: Callable[[Selection, DroppedRows], Iterable[Frame]],
+    source: Stream | Frame,
     selection: Selection,
     id_names: Sequence[str],
     drop: bool,
@@ -290,14 +263,14 @@ def _first_pass(
     summaries = {expression.text: Summary(expression) for expression in selection.expressions}
     ids: dict[str, list[pd.Series]] = {name: [] for name in id_names}
     dropped, first_row, last = DroppedRows(drop), 0, None
-    for frame in select(selection, dropped):
+    for frame in selection.first_pass(source, dropped):
         lost = np.ones(len(frame.index), bool)
         lost[frame.rows] = False
         dropped.add(frame.index[lost].to_numpy(), first_row + np.flatnonzero(lost))
         first_row += len(lost)
         if not len(frame):
             continue
-        last, counted = frame, np.asarray(frame.counts) > 0
+        last, counted = frame, frame.counted
         for summary in summaries.values() if counted.any() else ():
             summary.add(frame, slice(None) if counted.all() else counted)
         for name, parts in ids.items():
@@ -307,6 +280,14 @@ def _first_pass(
         raise weightless if dropped.uncounted else dropped.nothing_left()
     columns = {name: as_series(pd.concat(parts), f"`{name}`") for name, parts in ids.items()}
     return last, summaries, columns, dropped
+
+
+def _refuse_series(table: PyTree, expressions: Iterable[Expression]) -> None:
+    """Expressions number their rows from zero, so pandas would match other labels wrongly."""
+    if isinstance(table, pd.DataFrame) and not table.index.equals(pd.RangeIndex(len(table))):
+        for name, value in (item for one in expressions for item in one.outside.items()):
+            if isinstance(value, pd.Series) and len(value) == len(table):
+                raise ValueError(f"`{name}` has a value for each row. Add it as a column.")
 
 
 def _refuse_constants(
@@ -321,35 +302,15 @@ def _refuse_constants(
         raise ValueError(f"`{text}` is constant: it is {value!r} in every row that is used. {cure}")
 
 
-def _refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
-    """A row's own time of exit is not known while it is at risk, unless it spans no event."""
-    outcome = parsed.expressions[parsed.outcomes[0]]
-    *start, stop, event = outcome.values(frame).data.T
-    if start and (events := np.unique(stop[event == 1])).size:
-        is_split = (
-            np.searchsorted(events, start[0], "right") >= np.searchsorted(events, stop)
-        ).all()
-    else:
-        is_split = False
-    arguments = outcome.tree.body.args if isinstance(outcome.tree.body, ast.Call) else []
-    for columns in map(columns_in, arguments[-1:] if is_split else arguments[-2:]):
-        for term in (one for one in parsed.terms if columns and columns <= parsed.columns_of(one)):
-            raise ValueError(
-                f"`{':'.join(term)}` uses `{min(columns)}`, which is part of the outcome. For an "
-                "effect that changes over time, split each subject into rows of (start, stop], "
-                'cut at the times of events, and write "Surv(start, stop, event) ~ x + x:start".'
-            )
-
-
 def _absorbed(
     terms: Sequence[Term], parsed: Parsed, summaries: Mapping[str, Summary], frame: Frame
 ) -> list[Term]:
     """The parts of interactions that an effect absorbs, as a unit's does a flag for treatment."""
     crossed = [t for t in terms if t[1:] and any(summaries[text].seen for text in t)]
     found: dict[frozenset[str], Term] = {}
-    frame = frame.without(np.equal(frame.counts, 0)) if crossed and parsed.effects else frame
+    frame = frame.without(~frame.counted) if crossed and parsed.effects else frame
     for effect in parsed.effects if crossed else ():
-        codes = joint_codes([frame[name] for name in effect])
+        codes = frame.codes(effect)
         examples = np.empty(codes.max() + 1, int)
         examples[codes] = np.arange(len(codes))
         for term in crossed:

@@ -234,7 +234,7 @@ class Averager:
         step = _STEP * 2 ** np.floor(np.log2(sizes)) * np.where(values > (least + most) / 2, -1, 1)
         frames = [self.formula.setting(frame, name, pd.Series(values + k * step)) for k in range(3)]
         for factor in factors:
-            actual, first, second, third = (factor.encode(one) for one in (frame, *frames))
+            actual, first, second, third = (1.0 * factor.encode(one) for one in (frame, *frames))
             bend = np.abs(first - 2 * second + third) + np.abs(first - actual)
             if not np.all(bend <= _JUMP * np.abs(first).max() + 1e-12):
                 raise _jumps(name, factor)

@@ -8,11 +8,12 @@ from formulaic.transforms.contrasts import TreatmentContrasts
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.estimation.forms import as_glm, form_of, is_binomial
-from jaxroot.estimation.formulas.code import spelt
+from jaxroot.estimation.formulas.code import columns_in, spelt
 from jaxroot.estimation.formulas.columns import listing
 from jaxroot.estimation.formulas.design import Factor, Summary
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.frame import Frame
+from jaxroot.estimation.formulas.syntax import Parsed
 from jaxroot.models.classifiers import Logistic, Softmax
 
 _MOST_RANKS = 100
@@ -88,6 +89,23 @@ def read_outcome(
     return Outcome(factors, "events" if isinstance(H, Logistic) else "numbers"), H, notes
 
 
+def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
+    """A row's own time of exit is not known while it is at risk, unless it spans no event."""
+    outcome = parsed.expressions[parsed.outcomes[0]]
+    *start, stop, event = outcome.values(frame).data.T
+    events = np.unique(stop[event == 1])
+    is_split = start and all(events.searchsorted(start[0], "right") >= events.searchsorted(stop))
+    for columns in map(
+        columns_in, getattr(outcome.tree.body, "args", [])[-1 if is_split else -2 :]
+    ):
+        for term in (one for one in parsed.terms if columns and columns <= parsed.columns_of(one)):
+            raise ValueError(
+                f"`{':'.join(term)}` uses `{min(columns)}`, which is part of the outcome. For an "
+                "effect that changes over time, split each subject into rows of (start, stop], "
+                'cut at the times of events, and write "Surv(start, stop, event) ~ x + x:start".'
+            )
+
+
 def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Outcome, PyTree, tuple[str, ...]]:
     levels, classes = factor.levels or (), getattr(H, "classes", None)
     found = f"The outcome `{name}` has {len(levels):,} levels: {listing(levels)}."
@@ -116,7 +134,9 @@ def _base_first(summary: Summary, H: PyTree) -> Factor:
     factor, levels = summary.factor, summary.factor.levels or ()
     if summary.first.contrasts is None:
         return factor
-    is_fixed = form_of(H).outcome == "ranks" or set(getattr(H, "classes", 0) or ()) == set(levels)
+    is_fixed = form_of(H).outcome == "ranks" or set(getattr(H, "classes", None) or ()) == set(
+        levels
+    )
     if is_fixed or not isinstance(summary.contrasts, TreatmentContrasts):
         raise ValueError(
             f"The contrasts in `{factor.expression.text}` cannot apply to this outcome. Give its "

@@ -28,12 +28,12 @@ def lag(
     column = pd.Series(column)
     # pandas' masked types keep flags and long integers whole beside a missing value.
     column = column.convert_dtypes() if column.dtype.kind == "b" else column
-    return pd.Series(column.array.take(rows, allow_fill=True), frame.labels).infer_objects()
+    return pd.Series(column.array.take(rows, allow_fill=True)).infer_objects()
 
 
 def with_periods(
     frame: Frame, roles: Mapping[str, Sequence[str]], effects: Sequence[Sequence[str]]
-) -> tuple[Frame, tuple[str, ...]]:
+) -> tuple[Frame, str]:
     """The whole table with what `lag` needs, and a note that says how it is read."""
     groups = [*roles.get("groups", ()), *roles.get("unit", ())]
     timed = [*roles.get("time", ()), *roles.get("period", ())]
@@ -62,7 +62,7 @@ def with_periods(
     within = f" within each {name.strip('`')}" if name else ""
     order = "in the order of the rows" if time is None else f"by {time.name or 'the index'}"
     columns = {_UNIT: pd.Series(unit), _PERIOD: pd.Series(period)}
-    return frame.joined(columns), (f"lag() runs{within} {order.replace('`', '')}.",)
+    return frame.joined(columns), f"lag() runs{within} {order.replace('`', '')}."
 
 
 def _time_in(index: pd.Index, units: Sequence[str], is_certain: bool) -> pd.Series | None:

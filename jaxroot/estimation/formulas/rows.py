@@ -1,11 +1,13 @@
 """Which rows a formula uses, and what its expressions learn from them."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
+from jaxroot.data.stream import Stream
 from jaxroot.estimation.formulas.columns import Level, levels_of
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.frame import Frame, Values, any_in_row
@@ -23,7 +25,7 @@ class DroppedRows(Losses):
     def notes(self) -> tuple[str, ...]:
         causes = {
             f"for missing values: {self._listed}": len(self.dropped) - self.uncounted,
-            "that count for nothing, and have a level or value outside the fit": self.uncounted,
+            "for having no weight in the fit, and a level or value outside it": self.uncounted,
         }
         return tuple(f"{n:,} row{'s' * (n > 1)} dropped {why}." for why, n in causes.items() if n)
 
@@ -37,54 +39,68 @@ class Selection:
     Attributes:
         beside: Other columns, in which every row needs a value.
         counts: How many observations each row stands for. None for new rows.
+        kept: Which of those that count the fit will not leave out by itself.
         levels: Those that the fit has, for any factor whose uncounted rows have others.
     """
 
     expressions: Sequence[Expression]
     beside: Sequence[str]
     counts: Callable[[Frame], np.ndarray] | None = None
+    kept: Callable[[Frame], np.ndarray] = operator.attrgetter("counted")
     levels: Mapping[str, Collection[Level]] = field(default_factory=dict)
 
     def complete(self, frame: Frame, dropped: DroppedRows | None = None) -> Frame:
         dropped = dropped or DroppedRows(True)
         return self._with_values(self._with_columns(frame, dropped), dropped)
 
-    def settled(
-        self, whole: Frame, dropped: DroppedRows, informative: Callable[[Frame], np.ndarray]
-    ) -> Frame:
+    def first_pass(self, source: Stream | Frame, dropped: DroppedRows) -> Iterator[Frame]:
         """`complete`, for all the rows of a fit. The expressions learn from those that are left."""
+        if isinstance(source, Frame):
+            yield self._settled(replace(source, computed={}), dropped)
+            return
+        self._check_by_row()
+        self._learn(source)
+        for batch in source:
+            frame = self.complete(batch, dropped)
+            for expression in self.expressions if len(frame) else ():
+                _find_what_it_reads(expression, frame)
+            self._check_by_row()
+            yield frame
+
+    def _check_by_row(self) -> None:
+        for expression in (one for one in self.expressions if one.reads != "row"):
+            raise depends_on_other_rows(expression.text)
+
+    def _settled(self, whole: Frame, dropped: DroppedRows) -> Frame:
         for expression in self.expressions:
             expression.state.clear()
         frame = self._with_columns(whole, dropped)
-        for expression in self.expressions if np.any(frame.counts) else ():
-            find_what_it_reads(expression, frame)
-        counted = np.count_nonzero(np.asarray(frame.counts))
+        for expression in self.expressions if (counted := frame.counted.sum()) else ():
+            _find_what_it_reads(expression, frame)
         if not len(frame := self._with_values(frame, dropped)):
             return frame
-        frame = replace(frame, counts=frame.counts * informative(frame))
-        learners = [expression for expression in self.expressions if expression.learns]
-        if 0 < np.count_nonzero(np.asarray(frame.counts)) < counted:
-            for expression in learners:
-                expression.state.clear()
-                del frame.computed[expression.text]
-            frame = self._with_values(frame, dropped)
-        return frame
+        frame = replace(frame, counts=frame.counts * self.kept(frame))
+        if not 0 < frame.counted.sum() < counted:
+            return frame
+        for expression in (one for one in self.expressions if one.learns):
+            expression.state.clear()
+            del frame.computed[expression.text]
+        return self._with_values(frame, dropped)
 
-    def learn(self, batches: Iterable[Frame]) -> None:
+    def _learn(self, batches: Stream) -> None:
         """A spline's knots or a mean need all of a Stream's rows, so their columns are gathered."""
         learners = [expression for expression in self.expressions if expression.learns]
-        others = [expression for expression in self.expressions if not expression.learns]
+        others = replace(self, expressions=[one for one in self.expressions if not one.learns])
         parts: dict[str, list[pd.Series]] = {name: [] for e in learners for name in e.columns}
         counts = []
-        for batch in batches if learners else ():
-            if len(frame := replace(self, expressions=others).complete(batch)):
-                counts.append(np.asarray(frame.counts))
-                for name in parts:
-                    parts[name].append(frame[name].set_axis(frame.labels).copy())
+        for frame in filter(len, map(others.complete, batches if learners else ())):
+            counts.append(frame.counts)
+            for name in parts:
+                parts[name].append(frame[name].set_axis(frame.labels).copy())
         if counts:
             table = pd.DataFrame({name: pd.concat(some) for name, some in parts.items()})
             gathered = Selection(learners, (), lambda frame: np.concatenate(counts)[frame.rows])
-            gathered.settled(Frame.read(table, parts), DroppedRows(True), lambda frame: np.True_)
+            gathered._settled(Frame.read(table, parts), DroppedRows(True))
 
     def _with_columns(self, frame: Frame, dropped: DroppedRows) -> Frame:
         needed = [name for e in self.expressions for name in e.columns if name not in e.optional]
@@ -98,21 +114,22 @@ class Selection:
 
     def _with_values(self, frame: Frame, dropped: DroppedRows) -> Frame:
         """The rows where every expression has a value, as log(−1) has not."""
-        counted = np.ones(len(frame), bool) if frame.counts is None else frame.counts > 0
-        lost, has_others = ~counted & ~counted.any(), not counted.all()
+        counted = frame.counted
+        lacking, lost = np.zeros(len(frame), bool), np.full(len(frame), not counted.any())
+        has_others = not counted.all()
         for expression in self.expressions if counted.any() else ():
             if expression.is_column and not has_others:
                 continue
             values = _values(expression, frame)
             missing = values.missing()
             dropped.count(expression.text, missing & counted, frame.label)
-            lost |= missing
+            lacking, lost = lacking | missing & counted, lost | missing
             if values.data.dtype.kind == "f":
                 lost |= any_in_row(np.isinf(values.data)) & ~counted
             elif (levels := self.levels.get(expression.text)) is not None:
                 known = [level in levels for level in levels_of(values.data.categories)]
                 lost |= ~np.array([*known, False])[values.data.codes]
-        dropped.uncounted += int(np.sum(lost & ~counted))
+        dropped.uncounted += int(np.sum(lost & ~lacking))
         return frame.without(lost)
 
 
@@ -130,12 +147,12 @@ def _values(expression: Expression, frame: Frame) -> Values:
         rows = repeated(frame.counts, expression.text)
         values = expression.values(Frame(frame.columns, frame.index, frame.places(rows)))
         values = values.take(np.searchsorted(rows, np.arange(len(frame))).clip(max=len(rows) - 1))
-        values = values._replace(undefined=values.missing() | (frame.counts == 0))
+        values = values._replace(undefined=values.missing() | ~frame.counted)
     frame.computed[expression.text] = values
     return values
 
 
-def find_what_it_reads(expression: Expression, frame: Frame) -> None:
+def _find_what_it_reads(expression: Expression, frame: Frame) -> None:
     """Settle `reads`, by whether rows keep their values in other company and in another order."""
     if expression.is_column or expression.reads != "row":
         return
@@ -148,7 +165,7 @@ def find_what_it_reads(expression: Expression, frame: Frame) -> None:
             return False
         return _is_same(found, values.take(rows))
 
-    usable = np.flatnonzero(np.asarray(frame.counts) * ~values.missing())
+    usable = np.flatnonzero(frame.counted & ~values.missing())
     subsets = _unlike_the_whole(expression, frame, usable) if usable.size else ()
     if expression.reads == "row" and all(map(is_same_in, subsets)):
         return

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from jaxroot.absorbed.dummies import AnyDummies, dummies_of
+from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.computed import Computed
@@ -21,7 +23,7 @@ from jaxroot.estimation.formulas.rows import DroppedRows, Selection
 from jaxroot.estimation.sample import ID_ROLES, Encoded
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
-_BLOCK, _WIDEST_CHECKED = 2048, 512  # rows and columns, in the search for a rounded column
+_SAMPLED, _WIDEST_CHECKED = 2048, 512  # rows and columns, in the search for a rounded column
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,38 +89,47 @@ class FormulaSample:
     def empty_columns(self) -> list[str]:
         """Those of the design that are zero in every row, as an interaction's can be."""
         design, factors = self.formula.design, self.formula.factors
-        frames = (frame.without(np.equal(frame.counts, 0)) for frame in self.frames)
+        frames = (frame.without(~frame.counted) for frame in self.frames)
         matrices = (design.matrix(factors, part, bool) for f in frames for part in f.chunks())
         used = sum(np.ravel(matrix.sum(axis=0)) for matrix in matrices)
         return [design.names[place] for place in np.flatnonzero(used == 0)]
 
     def check_rounding(self) -> None:
         """Refuse a column that the others determine, but for the rounding of float32."""
-        formula = self.formula
-        places = {i for name in self.rounded for i in formula.part_using(name)[1]}
+        names = self.formula.names
+        places = [i for name in self.rounded for i in self.formula.part_using(name)[1]]
         is_checked = form_of(self.H).is_built_in and not is_penalised(self.H)
-        if not (places and is_checked) or len(formula.names) > _WIDEST_CHECKED:
+        if not (places and is_checked) or len(names) > _WIDEST_CHECKED:
             return
-        is_short = np.isin(np.arange(len(formula.names)), list(places))
-        R = np.zeros((len(is_short),) * 2)
-        for frame in self.frames:
-            for start in range(step := -(-len(frame) // _BLOCK)):
-                part = frame.take(slice(start, None, step))
-                X = formula.design.row_maker(formula.factors, part, float)(slice(None))
-                X = np.c_[np.ones((len(X), int(formula.adds_intercept))), X]
-                R = np.linalg.qr(np.vstack([R, X[np.not_equal(part.counts, 0)]]), "r")
-                # The largest column goes last, since its rounding is the largest too.
-                sizes = np.linalg.norm(R, axis=0)
-                order = np.lexsort([sizes, is_short])
-                left = np.abs(np.linalg.qr(R[:, order], "r").diagonal())
-                lost = order[is_short[order] & (left <= np.finfo(np.float32).eps * sizes[order])]
-                if not lost.size:
-                    return  # more rows can only determine it better
+        is_short = np.isin(np.arange(len(names)), places)
+        for most_rows in _SAMPLED, np.inf:  # more rows can only determine a column better
+            R: Array = np.zeros((len(names), len(names)))
+            squares = np.zeros(len(names))
+            for X, left in self._dense_blocks(most_rows):
+                R, squares = np.linalg.qr(np.vstack([R, left]), "r"), squares + (X**2).sum(axis=0)
+            # The largest column goes last, since its rounding is the largest too.
+            order = np.lexsort([squares, is_short])
+            own = np.linalg.qr(R[:, order], "r").diagonal() ** 2
+            is_lost = is_short[order] & (own <= np.finfo(np.float32).eps ** 2 * squares[order])
+            if not is_lost.any():
+                return
         raise ValueError(
-            f"No coefficient can be estimated for `{formula.names[lost[0]]}`, which is a "
-            "combination of the other columns but for its rounding in float32. Leave it out; or "
+            f"No coefficient can be estimated for `{names[order[is_lost][0]]}`, which the other "
+            "columns and any effects determine, but for its rounding in float32. Leave it out; or "
             "if its values are exact, convert it to float64."
         )
+
+    def _dense_blocks(self, most_rows: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Rows of the design, and what the effects leave of them. A sample keeps levels whole."""
+        formula, effects = self.formula, self.formula.effects
+        for frame in self.frames:
+            codes = frame.codes(effects[0]) if effects else np.arange(len(frame))
+            frame = frame.without(~frame.counted | (codes % int(len(frame) / most_rows + 1) > 0))
+            for part in [frame] if effects and len(frame) else frame.chunks():
+                X = formula.design.row_maker(formula.factors, part, float)(slice(None))
+                X = np.c_[np.ones((len(X), int(formula.adds_intercept))), X]
+                ones = np.ones(len(X))
+                yield X, Projection(dummies_in(part, effects), ones).residuals(X) if effects else X
 
     @property
     def _ids(self) -> dict[str, PyTree]:
@@ -170,6 +181,11 @@ class FormulaSample:
             roles[role] = frame.numbers(self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
         return self.assembly.data(self.H, parts, roles, self.formula.effect_ids(frame))
+
+
+def dummies_in(frame: Frame, effects: Sequence[Sequence[str]]) -> AnyDummies:
+    codes = list(map(frame.codes, effects))
+    return dummies_of(codes, [int(one.max()) + 1 for one in codes])
 
 
 def is_penalised(H: PyTree) -> bool:

@@ -81,7 +81,7 @@ def parse(
         right = _terms(tree, [name for name in spare if name not in taken]).rhs
     right = right[0] if absorbed else right
 
-    terms, instruments = read(_unstaged(getattr(right, "root", right))), None
+    terms, instruments = read(_unstaged(right)), None
     if stages := _stages(right):
         exogenous = read(term for term in right.root if not term.origin)
         excluded = read(term for stage in stages for term in stage.rhs if term.degree)
@@ -168,8 +168,9 @@ def _stages(terms: PyTree) -> Sequence[PyTree]:
     return getattr(terms, "deps", ())
 
 
-def _unstaged(terms: Iterable[PyTree]) -> Iterator[PyTree]:
-    return (term.origin or term for term in terms)
+def _unstaged(terms: PyTree) -> list[PyTree]:
+    """With each endogenous term in place of the `x_hat` that formulaic writes for it."""
+    return [term.origin or term for term in (terms.root if _stages(terms) else terms)]
 
 
 def _nodes(tree: PyTree) -> list[PyTree]:
@@ -191,7 +192,9 @@ def _check_operators(left: PyTree, right: PyTree) -> None:
         symbol = node.operator.symbol
         if symbol in ("+", "|", "~") or "." in _symbols(node):
             continue
-        first, second = ({t for t in _terms_in(side) if t.degree} for side in node.args)
+        first, second = (
+            {t for t in _unstaged(side.to_terms(context={})) if t.degree} for side in node.args
+        )
         if symbol == "-" and second and not first & second:
             name = ":".join(_text(alias) for alias in _factors(min(second)))
             raise ValueError(
@@ -204,11 +207,6 @@ def _check_operators(left: PyTree, right: PyTree) -> None:
                 f"In a formula, {symbol} crosses terms, and `{name}` crossed with itself is only "
                 f"`{name}`. For a power, write I({name}**2)."
             )
-
-
-def _terms_in(node: PyTree) -> Iterable[PyTree]:
-    terms = node.to_terms(context={})
-    return getattr(terms, "root", terms)
 
 
 def _effect(term: Term, expressions: Mapping[str, Expression]) -> Term:

@@ -134,7 +134,7 @@ def _weigh(
             deviations = x if state["center"] is None else x - state["center"]
             state["scale"] = np.sqrt(counts @ deviations**2 / (counts.sum() - state["ddof"]))
     elif "alpha" in state:  # the three-term recurrence of orthogonal polynomials
-        before, now, last = 0.0, np.ones(len(x)), 1.0
+        before, now, last = np.zeros(len(x)), np.ones(len(x)), 1.0
         for k in range(given["degree"] + 1):
             norm = state["norms2"][k] = counts @ now**2
             alpha = state["alpha"][k] = counts @ (x * now**2) / norm

@@ -69,7 +69,8 @@ def _describe_factor(factor: Factor) -> dict[str, PyTree]:
 def _factor(saved: Mapping[str, PyTree], transforms: Mapping[str, PyTree]) -> Factor:
     text, constants = saved["text"], saved["constants"]
     # A file that does not say otherwise was fitted on columns that had been made floats.
-    kept = {"is_exact": False} | {name: saved[name] for name in _EXPRESSION if name in saved}
+    kept = {name: saved[name] for name in _EXPRESSION if name in saved}
+    kept.setdefault("is_exact", False)
     expression = Expression(**kept, reads="row" if saved["by_row"] else "order")
     if not expression.is_column:
         expression = replace(expression, outside={**constants, **transforms})
