@@ -103,6 +103,8 @@ def test_rows_that_are_split_at_every_event_may_use_their_times():
         (OLS, "y ~ x - z", {}, r"write I\(... - z\)"),
         (OLS, "y ~ x * x", {}, r"write I\(x\*\*2\)"),
         (OLS, "y ~ . - zz", {}, "no column 'zz'"),
+        (OLS, "y ~ x | .", {}, "A dot cannot stand for absorbed"),
+        (OLS, "y ~ [x ~ [z ~ w]]", {}, "cannot be nested"),
         (OLS, "y ~ x:y", {}, "on both sides"),
         (OLS, "y ~ [x ~ y]", {}, "on both sides"),
         (OLS, "y ~ x + w + [x ~ z]", {}, "`x` stands outside the brackets"),

@@ -2,6 +2,7 @@
 
 import datetime
 from decimal import Decimal
+from pathlib import Path
 
 import formulaic
 import numpy as np
@@ -142,6 +143,7 @@ def test_decimals_and_dates(convert):
         ("I(~flag)", {"flag": [0]}, ~FRAME.flag),
         ("I(k & 1)", {"k": [3.0]}, FRAME.k % 2 == 1),
         ("C(dose, contr.treatment(0.3))", {"dose": [0.7]}, FRAME.dose == np.float32(0.7)),
+        ("I(dose > 0.1)", {"dose": [0.1, float(np.float32(0.1))]}, FRAME.dose < 0.2),
         ("C(wait)", {"wait": ["240h"]}, FRAME.wait.dt.days == 10),
     ],
 )
@@ -150,6 +152,14 @@ def test_typed_rows_and_saved_fits_get_the_fitted_types(text, new, group, tmp_pa
     fit.save(tmp_path / "fit.npz")
     for one in fit, load(tmp_path / "fit.npz"):
         close(one.predict(new), FRAME.y[group].mean())
+
+
+def test_a_fit_that_was_saved_with_its_columns_as_floats_predicts_as_it_did():
+    fit = load(Path(__file__).parent / "stored" / "estimate-version-2-floats.npz")
+    assert fit.names[1:] == ("I(a + b)", "I(dose > 0.1)", "C(size)[T.0.699999988079071]")
+    new = pd.DataFrame({"a": [True], "b": [True], "dose": [0.1], "size": [0.7]})
+    new = new.astype({"dose": np.float32, "size": np.float32})
+    close(fit.predict(new), np.dot(fit.theta, [1, 1, 1, 1]))
 
 
 def test_margins_follow_the_order_of_categories():

@@ -112,10 +112,16 @@ def as_fitted(column: pd.Series, kind: ColumnType, name: str) -> pd.Series:
             return _as_times(column, pd.api.types.pandas_dtype(kind))
     except (ValueError, TypeError) as error:
         raise TypeError(f"`{name}` was fitted as {kind}, which new rows lack: {error}") from error
+    column = pd.Series(np.nan, column.index) if kind != "object" and column.isna().all() else column
     if kind.startswith(("bool", "int", "uint", "float")) and column.dtype.kind in "biuf":
-        dtype, present = kind.removesuffix("ean"), column.dropna()
+        dtype, values = kind.removesuffix("ean"), column.dropna().to_numpy()
         with np.errstate(all="ignore"):
-            is_exact = np.array_equal(present.to_numpy().astype(dtype), present.to_numpy())
+            changed = values[values.astype(dtype) != values]
+            # A 0.7 that is typed in means the 0.7 of a float32 column.
+            is_typed = (
+                dtype == "float32" and float(str(np.float32(x))) == x for x in pd.unique(changed)
+            )
+            is_exact = all(is_typed)
         if is_exact and column.hasnans and not kind.startswith("float"):
             return column.astype("boolean" if dtype == "bool" else "Int64")
         return column.astype(dtype) if is_exact else column

@@ -49,6 +49,10 @@ def parse(
     right, *absorbed = formula.rhs if isinstance(formula.rhs, tuple) else [formula.rhs]
     if isinstance(formula.lhs, tuple) or absorbed[1:] or any(map(_stages, absorbed)):
         raise ValueError(_ONE_BAR)
+    if any(_stages(stage.rhs) for stage in _stages(right)):
+        raise ValueError("Brackets cannot be nested. List all the instruments: [x + w ~ z + v].")
+    if absorbed and "." in _symbols(tree.args[1].args[1]):
+        raise ValueError("A dot cannot stand for absorbed effects. Name each of them.")
     _check_operators(*tree.args)
     expressions: dict[str, Expression] = {}
 
