@@ -84,7 +84,7 @@ def test_many_levels_give_a_sparse_design():
 
 def test_a_sparse_fit_is_the_within_estimator():
     frame = draw(2000).assign(id=np.arange(2000) % 250)
-    fit = estimate(OLS, frame, formula="y ~ x + C(id)")
+    fit = estimate(OLS, frame, formula="y ~ x + C(id)", correction="HC0")
     within = frame[["x", "y"]] - frame.groupby("id")[["x", "y"]].transform("mean")
     slope = within.x @ within.y / (within.x @ within.x)
     errors = within.y - slope * within.x
@@ -128,7 +128,7 @@ def batches(frame):
 def test_one_mask_serves_every_column_of_every_kind_of_table(convert):
     frame, lost = with_gaps()
     table = convert(frame)
-    fit = estimate(OLS, table, formula=SAME_WIDTH, weights="w", clusters="firm")
+    fit = estimate(OLS, table, formula=SAME_WIDTH, weights="w", clusters="firm", correction="HC0")
     kept = FRAME.drop(index=lost)
     X = np.column_stack([kept.g == "b", kept.g == "c"])
     data = jaxroot.Weighted((np.c_[kept.x, X], kept.y.to_numpy()), sampling=kept.w.to_numpy())
@@ -170,7 +170,8 @@ def test_with_no_formula_rows_are_dropped_too():
 def test_a_stream_has_one_set_of_levels_and_one_mean():
     frame = FRAME.sort_values(["g", "x"])
     text = "y ~ scale(x) + g"
-    streamed, whole = (estimate(OLS, data, formula=text) for data in (batches(frame), frame))
+    options = {"formula": text, "correction": "HC0"}
+    streamed, whole = (estimate(OLS, data, **options) for data in (batches(frame), frame))
     assert_same(streamed, whole)
     assert_same(streamed.margins(), whole.margins())
     np.testing.assert_allclose(streamed.loglik, whole.loglik)
