@@ -7,37 +7,36 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from jaxroot.absorbed.dummies import AnyDummies, dummies_of
+from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.computed import Computed
 from jaxroot.estimation.arrays import named
 from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.forms import form_of
-from jaxroot.estimation.formulas.design import Design
-from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.factor import Factor
-from jaxroot.estimation.formulas.formula import Formula, frames_of
+from jaxroot.estimation.forms import form_of, linear_part
+from jaxroot.estimation.formulas.columns import has_order
+from jaxroot.estimation.formulas.design import Design, Factor
+from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.estimation.formulas.rows import complete_rows, numbers, weights_in
-from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses
+from jaxroot.estimation.formulas.rows import DroppedRows, Selection
+from jaxroot.estimation.sample import ID_ROLES, Encoded
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
+_SAMPLED, _WIDEST_CHECKED = 2048, 512  # rows and columns, in the search for a rounded column
 
 
 @dataclass(frozen=True, eq=False)
 class StreamedFrames:
     """The complete rows of a Stream's batches."""
 
-    stream: Stream
-    names: Sequence[str]
-    expressions: Sequence[Expression]
+    batches: Stream  # of frames
+    selection: Selection
     ids: Mapping[str, pd.Series]  # as the first pass gave them
 
     def __iter__(self) -> Iterator[Frame]:
         seen = 0
-        for frame in frames_of(self.stream, self.names):
-            if not len(frame := complete_rows(frame, self.expressions, Losses(True))):
-                continue
+        for frame in filter(len, map(self.selection.complete, self.batches)):
             for name, ids in self.ids.items():
                 if not np.array_equal(ids.iloc[seen : seen + len(frame)], frame[name]):
                     raise ValueError(
@@ -56,10 +55,11 @@ class FormulaSample:
     frames: list[Frame] | StreamedFrames
     roles: Mapping[str, Sequence[str]]  # the columns of the weights, the ids and so on
     id_columns: Mapping[str, pd.Series]
-    losses: Losses
+    losses: DroppedRows
     is_owned: bool
     dtype: DType
     assembly: Assembly
+    rounded: Sequence[str]  # the variables that are fractions in float32
 
     @property
     def ids(self) -> dict[str, PyTree]:
@@ -89,9 +89,47 @@ class FormulaSample:
     def empty_columns(self) -> list[str]:
         """Those of the design that are zero in every row, as an interaction's can be."""
         design, factors = self.formula.design, self.formula.factors
-        matrices = (design.matrix(factors, part, bool) for f in self.frames for part in f.chunks())
+        frames = (frame.without(~frame.counted) for frame in self.frames)
+        matrices = (design.matrix(factors, part, bool) for f in frames for part in f.chunks())
         used = sum(np.ravel(matrix.sum(axis=0)) for matrix in matrices)
         return [design.names[place] for place in np.flatnonzero(used == 0)]
+
+    def check_rounding(self) -> None:
+        """Refuse a column that the others determine, but for the rounding of float32."""
+        names = self.formula.names
+        places = [i for name in self.rounded for i in self.formula.part_using(name)[1]]
+        is_checked = form_of(self.H).is_built_in and not is_penalised(self.H)
+        if not (places and is_checked) or len(names) > _WIDEST_CHECKED:
+            return
+        is_short = np.isin(np.arange(len(names)), places)
+        for most_rows in _SAMPLED, np.inf:  # more rows can only determine a column better
+            R: Array = np.zeros((len(names), len(names)))
+            squares = np.zeros(len(names))
+            for X, left in self._dense_blocks(most_rows):
+                R, squares = np.linalg.qr(np.vstack([R, left]), "r"), squares + (X**2).sum(axis=0)
+            # The largest column goes last, since its rounding is the largest too.
+            order = np.lexsort([squares, is_short])
+            own = np.linalg.qr(R[:, order], "r").diagonal() ** 2
+            is_lost = is_short[order] & (own <= np.finfo(np.float32).eps ** 2 * squares[order])
+            if not is_lost.any():
+                return
+        raise ValueError(
+            f"No coefficient can be estimated for `{names[order[is_lost][0]]}`, which the other "
+            "columns and any effects determine, but for its rounding in float32. Leave it out; or "
+            "if its values are exact, convert it to float64."
+        )
+
+    def _dense_blocks(self, most_rows: float) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Rows of the design, and what the effects leave of them. A sample keeps levels whole."""
+        formula, effects = self.formula, self.formula.effects
+        for frame in self.frames:
+            codes = frame.codes(effects[0]) if effects else np.arange(len(frame))
+            frame = frame.without(~frame.counted | (codes % int(len(frame) / most_rows + 1) > 0))
+            for part in [frame] if effects and len(frame) else frame.chunks():
+                X = formula.design.row_maker(formula.factors, part, float)(slice(None))
+                X = np.c_[np.ones((len(X), int(formula.adds_intercept))), X]
+                ones = np.ones(len(X))
+                yield X, Projection(dummies_in(part, effects), ones).residuals(X) if effects else X
 
     @property
     def _ids(self) -> dict[str, PyTree]:
@@ -100,17 +138,19 @@ class FormulaSample:
             for role in ID_ROLES
             if role in self.roles
         }
+        if "time" in ways and not has_order(time := ways["time"][0]) and hasattr(time, "cat"):
+            ways["time"] = (time.astype(time.cat.categories.dtype),)
         return {role: some if some[1:] else some[0] for role, some in ways.items()}
 
     def _encoded(self, frame: Frame, lazily: bool = False) -> Encoded:
         y, trials = self.formula.outcome.encode(frame)
         weights = {
-            role: weights_in(frame, self.roles[role][0], self.dtype)
+            role: frame.weights(self.roles[role][0], self.dtype)
             for role in ("weights", "frequency")
             if role in self.roles
         }
         formula = self.formula
-        offset = numbers(frame, formula.offset, self.dtype) if formula.offset else None
+        offset = frame.numbers(formula.offset, self.dtype) if formula.offset else None
         X = self._matrix(formula.design, formula.factors, frame, lazily)
         Z = self._matrix(*self.instruments, frame, lazily) if self.instruments else None
         # Times that are only ranked keep their digits.
@@ -138,6 +178,15 @@ class FormulaSample:
         roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
         roles = {role: value for role, value in roles.items() if value is not None} | self._ids
         for role in {"treatment", "observed"} & self.roles.keys():
-            roles[role] = numbers(frame, self.roles[role][0], self.dtype)
+            roles[role] = frame.numbers(self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
         return self.assembly.data(self.H, parts, roles, self.formula.effect_ids(frame))
+
+
+def dummies_in(frame: Frame, effects: Sequence[Sequence[str]]) -> AnyDummies:
+    codes = list(map(frame.codes, effects))
+    return dummies_of(codes, [int(one.max()) + 1 for one in codes])
+
+
+def is_penalised(H: PyTree) -> bool:
+    return any(np.any(getattr(linear_part(H) or H, name, 0)) for name in ("l1", "l2"))
