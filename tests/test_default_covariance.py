@@ -255,6 +255,7 @@ def test_effects_count_by_their_rank(effects):
     expected = sm.OLS(table.y, np.hstack([X[:, :2], axes[:, sizes > 1e-8]])).fit(cov_type="HC1")
     fit = estimate(LS, table, formula=f"y ~ d + x | {effects}", correction="HC1")
     assert fit.df == expected.df_resid
+    assert fit.aic == pytest.approx(expected.aic + 2)  # which counts the dispersion too
     np.testing.assert_allclose(fit.stderr, expected.bse[:2], 1e-7)
 
 
@@ -307,3 +308,22 @@ def test_a_joint_test_says_which_distribution_it_used():
     assert (test.f_statistic, test.f_df) == pytest.approx((expected.fvalue, expected.df_denom))
     assert repr(test).startswith(f"WaldTest(F={test.f_statistic}, df=(2, 57.0)")
     assert repr(estimate(LS, (X, y), correction="HC0").wald([1, 2])).startswith("WaldTest(χ²=")
+
+
+def test_a_prediction_has_degrees_of_freedom_of_its_own():
+    table = pd.DataFrame({"g": ["rare"] * 3 + ["common"] * 57, "y": skewed()[1]})
+    found = estimate(LS, table, formula="y ~ g").predict(table.iloc[[0, -1]], level=0.95)
+    groups = table.y[:3], table.y[3:]
+    expected = [scipy.stats.ttest_1samp(y, 0).confidence_interval() for y in groups]
+    np.testing.assert_allclose(found.iloc[1][["lower", "upper"]], expected[1])
+    # The rare level's mean is no parameter, so its 2 degrees of freedom are approximated.
+    critical = (found.upper - found.estimate) / found.stderr
+    assert scipy.stats.t.isf(0.025, 2.25) < critical.iloc[0] < scipy.stats.t.isf(0.025, 2)
+
+
+@pytest.mark.long
+def test_a_quantile_at_the_edge_of_the_data_has_no_variance():
+    X, y = skewed()
+    with pytest.warns(UserWarning, match="Too few rows"):
+        fit = estimate(models.quantile(0.98), (X[:, :1], y))
+    assert np.isnan(fit.stderr).all() and "beyond a jump" in fit.summary()

@@ -186,3 +186,8 @@ def test_long_unsigned_integers_stay_unsigned(float32, convert):
     bits = np.random.default_rng(0).integers(2**32, size=40, dtype=np.uint32)
     fit = jaxroot.solve(lambda x, theta: x / 2.0**32 - theta, convert(bits), 0.0)
     assert fit.theta == pytest.approx(np.mean(bits / 2**32), 1e-5)
+
+
+def test_a_row_of_a_frame_has_no_names():
+    with pytest.raises(TypeError, match=r"by name.*dict\(frame\)"):
+        jaxroot.solve(lambda row, theta: row["pay"] - theta, frame, 0.0)

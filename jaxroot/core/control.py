@@ -181,8 +181,15 @@ def in_float64(tree: T) -> T:
 
 
 def on_device(array: Array, dtype: DType) -> Array:
-    """A JAX array for a user to keep. It shares no memory with `array`."""
-    return array.astype(dtype) if is_traced(array) else jax.device_put(np.array(array, dtype))
+    """An array for a user to keep. It shares no memory with `array`."""
+    if is_traced(array):
+        return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+    return placed(np.array(array, dtype), dtype)
+
+
+def placed(tree: T, dtype: DType) -> T:
+    """`jax.device_put`, unless `dtype` is float64 and x64 is off: NumPy then keeps the digits."""
+    return jax.device_put(tree) if jax.dtypes.canonicalize_dtype(dtype) == dtype else tree
 
 
 def on_tracers(function: Callable[[Array], Array], tree: T) -> T:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, DType, PyTree
-from jaxroot.core.control import is_traced
+from jaxroot.core.control import is_traced, placed
 
 
 class Estimate:
@@ -64,7 +64,7 @@ class Layout:
             )
             for (start, end), shape in zip(itertools.pairwise(ends), self.shapes, strict=True)
         ]
-        return self.tree.unflatten(leaves if traced else jax.device_put(leaves))
+        return self.tree.unflatten(leaves if traced else placed(leaves, self.dtype))
 
     def flatten_equations(self, value: PyTree) -> Array:
         """What H returned, in the order of θ. Axes of length 1 do not have to match."""

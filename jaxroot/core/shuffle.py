@@ -55,6 +55,8 @@ def scrambled(word: Array) -> Array:
 
 def as_key(key: Array) -> Array:
     """A typed key, from one, a raw key, a seed or None."""
+    if isinstance(key, int | np.integer) and 0 <= key < 2**32:
+        key = np.uint32(key)  # with x64 off, int32 would overflow
     key = jnp.asarray(0 if key is None else key)
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return key

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxroot.core.arrays import Array, DType, put, solve_lower, xp
-from jaxroot.core.control import surely
+from jaxroot.core.control import select, surely
 from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.data.slab import Batch
@@ -104,7 +104,10 @@ def orthogonalise(basis: Array, gram: Array) -> tuple[Array, Array]:
     """One round: a better basis from the Gram matrix in this one, and the sizes of its columns."""
     size = xp.sqrt(or_one(xp.diagonal(gram)))
     shift = 10 * len(gram) * epsilon(gram) * np.eye(len(gram), dtype=gram.dtype)
-    factor = xp.linalg.cholesky(gram / size / size[:, None] + shift)
+    scaled = gram / size / size[:, None]
+    factor = xp.linalg.cholesky(scaled + shift)
+    # The rounding in a sum over many rows can exceed that shift.
+    factor = select(~all_finite(factor), lambda: xp.linalg.cholesky(scaled + 100 * shift), factor)
     return solve_lower(factor, (basis / size).T).T, size
 
 

@@ -171,7 +171,15 @@ def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
         value = layout.flatten_equations(value)
         return (value,) if loss is None else (value, jnp.asarray(loss, layout.dtype))
 
-    return trace_on_rows(model, schema, layout, call, thaw=True)
+    try:
+        return trace_on_rows(model, schema, layout, call, thaw=True)
+    except TypeError as error:
+        if "string indexing" not in str(error) or not any(schema.columns):
+            raise
+        raise TypeError(
+            "H reads a column by name, but a row of a frame is an array in the order of its "
+            "columns. Pass a dict of the columns instead, such as dict(frame) in pandas."
+        ) from error
 
 
 def cross_moments(

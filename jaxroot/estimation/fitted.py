@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxroot.absorbed.effects import Effects
+from jaxroot.absorbed.levels import Factor, read_effects
+from jaxroot.absorbed.leverage import rank
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import on_host
@@ -216,8 +218,9 @@ def _likelihood(
         return None
     if absorbed := effects():
         (rows,), (frame,) = batches, sample.frames  # type: ignore[attr-defined]
-        batches = [rows.shifted(absorbed.at(sample.formula.effect_ids(frame)))]  # type: ignore[attr-defined]
-        free += 1 + sum(int(np.isfinite(values).sum()) - 1 for values in absorbed.values.values())
+        ids = read_effects(sample.formula.effect_ids(frame))  # type: ignore[attr-defined]
+        batches, every = [rows.shifted(absorbed.at(ids))], np.ones(len(frame), bool)
+        free += rank([Factor.of(name, own, every) for name, own in ids.items()], every)
     blocks = (block for rows in batches for block in rows.blocks())
     parts = [_sums(as_glm(H), predictor.eta(theta, rows), rows) for rows in blocks]
     *sums, sampled = np.sum(parts, axis=0)

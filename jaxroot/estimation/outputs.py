@@ -27,7 +27,8 @@ class Bands(NamedTuple):
 
     cov: np.ndarray
     factored: Factored | None
-    critical: float
+    critical: float  # which is safe for any prediction
+    critical_for: Callable[[Array], Array]  # for each row of a matrix of contrasts
     is_robust: bool
     has_lags: bool
 
@@ -59,7 +60,9 @@ def with_intervals(
     def compute(rows: Encoded) -> np.ndarray:
         eta, design = predictor.linear(theta, rows)
         spread = predictor.covariances(design, bands.cov, bands.factored)
-        return intervals(mean, eta, spread, bands.critical)
+        each = map(bands.critical_for, predictor.contrasts(design, len(bands.cov)))
+        critical = np.concatenate(list(each)).reshape(len(eta), -1).max(axis=1, keepdims=True)
+        return intervals(mean, eta, spread, critical)
 
     values, labels = _gather(predictor, fitted.segments("predict", new, offset), compute, mean, 4)
     index = labels[0].append(labels[1:]) if labels else None

@@ -1,7 +1,7 @@
 """From encoded rows and θ to means, with their derivatives and standard errors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -143,6 +143,14 @@ class Predictor:
             parts.append(np.array(sums).T)
         return np.where((abs(design) @ unknown > 0)[:, None, None], np.nan, np.concatenate(parts))
 
+    def contrasts(self, design: Array, size: int) -> Iterator[np.ndarray]:
+        """In blocks of rows, the derivative of each η in θ, with a row's outputs together."""
+        assert self.places is not None
+        step = max(_HELD // (size * self.places.shape[1]), 1)
+        pickers = np.eye(size + 1, size)[self.places].reshape(len(self.places), -1)
+        for start in range(0, design.shape[0], step):
+            yield (design[start : start + step] @ pickers).reshape(-1, size)
+
     def _on_curve(self, theta: PyTree, X: Array) -> tuple[Array, Array]:
         shared = jax.tree_util.Partial(self.curve), theta
         return in_float64(by_rows(_with_slopes, shared, np.asarray(X)))
@@ -168,7 +176,7 @@ def along(mean: Mean, eta: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, 
     return in_float64(by_rows(_along, jax.tree_util.Partial(mean.function), (eta, change)))
 
 
-def intervals(mean: Mean, eta: np.ndarray, spread: np.ndarray, critical: float) -> np.ndarray:
+def intervals(mean: Mean, eta: np.ndarray, spread: np.ndarray, critical: Array) -> np.ndarray:
     """Estimates, standard errors and limits, on a last axis. `spread` is each η's covariance.
 
     Limits are taken on the scale of η, of logs or of log odds, so as to stay in the mean's range.

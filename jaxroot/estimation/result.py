@@ -242,7 +242,12 @@ class Estimate(Inference):
         cov, factored = in_float64((self._whole("An interval").cov, self._factored))
         critical = float(critical_value(level, self._reference.least_df()))
         is_robust, has_lags = self.correction != "model", self.lags is not None
-        return outputs.Bands(cov, factored, critical, is_robust, has_lags)
+
+        def critical_for(contrasts: Array) -> Array:
+            df = self._reference.df_of(contrasts)
+            return np.broadcast_to(critical_value(level, df), len(contrasts))
+
+        return outputs.Bands(cov, factored, critical, critical_for, is_robust, has_lags)
 
     def _title(self) -> str:
         formula = self._fit.formula

@@ -97,6 +97,12 @@ class Root(NamedTuple):
         return self.smooth is not self.problem
 
     @property
+    def is_at_edge(self) -> Array:
+        """Whether too few rows lie beyond a jump to show how far θ varies."""
+        # A root can put one row on the jump for each parameter, and those may count on either side.
+        return self.beyond < max(_FEWEST_BEYOND, self.theta.size + 1)
+
+    @property
     def distance(self) -> Array:
         """The residual, unless H jumps: G is then not zero even at the root."""
         return None if self.jumps else self.residual
@@ -174,8 +180,7 @@ def examine(setup: Setup) -> Root:
 
 def supported(root: Root) -> Root:
     """Warn if a jump is at the edge of the data. Under `jit`, where none can be given, spoil it."""
-    # A root can put one row on the jump for each parameter, and those may count on either side.
-    few = root.beyond < max(_FEWEST_BEYOND, root.theta.size + 1)
+    few = root.is_at_edge
     if not surely(few):
         return root._replace(ok=root.ok & xp.logical_not(few))
     warnings.warn(

@@ -99,6 +99,8 @@ def sandwich(
 
     counts = dependence.counts(found.sums)
     cov, lone, ok, factored = found.matrix, found.leverage_one, root.ok & solved, None
+    if correction == "auto":
+        ok &= xp.logical_not(root.is_at_edge)
     if setup.problem.diagonal:
         ok &= is_near_in_contrasts(setup, root, cov)
     elif root.basis is not None or chosen is not None:
@@ -206,6 +208,7 @@ def _remarks(root: Root) -> tuple[str, ...]:
     if known(root.means) is None or root.problem.diagonal:
         return ()
     remarks = {
+        "Warning: too few rows lie beyond a jump of H to show its variance.": root.is_at_edge,
         "Warning: there are no more observations than parameters, so none shows the noise.": (
             root.means.n <= root.theta.size and not root.problem.structure.unique
         ),

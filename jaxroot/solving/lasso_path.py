@@ -179,8 +179,8 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
         return float(part.measure(theta, "loss", once=True).loss)
 
     for fold, rows in held_out.items():
-        training = on(~rows)
-        fits = _Fits(setup, whole.method, training, whole.tol, f", without the fold {fold!r}")
+        training, where = on(~rows), f", without the fold {fold!r}"
+        fits = _Fits(replace(setup, problem=training), whole.method, training, whole.tol, where)
         # Where rows are compared with each other, one's loss is what it adds to that of the rest.
         judged = problem if problem.holds else on(rows)
         losses.append([])

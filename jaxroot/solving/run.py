@@ -267,7 +267,7 @@ def _wanted(
     if is_known and not task.method.always_refreshes:
         fresh = (
             (halt == CERTAIN)
-            & (run.turns > 0 or not problem.is_penalised)
+            & ((run.turns > 0) | (not problem.is_penalised))
             & np.array([True, problem.is_penalised])
         )
         run = run._replace(fresh=run.fresh | fresh)

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.estimation.formulas.columns import has_order
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.inference.variances.periods import number_periods
+from jaxroot.inference.lags import number_periods
 
 _UNIT, _PERIOD = "`lag's unit`", "`lag's period`"
 _DATES = pd.DatetimeIndex, pd.PeriodIndex
