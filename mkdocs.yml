@@ -5,7 +5,7 @@ validation: { omitted_files: warn, unrecognized_links: warn, anchors: warn }
 exclude_docs: "*.py\n__pycache__/"
 hooks: [docs/hooks.py]
 extra_css: [style.css]
-watch: [jaxroot, README.md, CONTRIBUTING.md]
+watch: [jaxroot, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 theme:
   name: material
@@ -71,6 +71,7 @@ nav:
       - mathematics.md
       - performance.md
       - architecture.md
+      - CHANGELOG.md
       - CONTRIBUTING.md
   - Reference:
       - reference/README.md

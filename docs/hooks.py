@@ -9,7 +9,13 @@ from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
-OUTSIDE = ["README.md", "CONTRIBUTING.md", "notebooks/README.md", "notebooks/*.ipynb"]
+OUTSIDE = [
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "notebooks/README.md",
+    "notebooks/*.ipynb",
+]
 
 
 def on_files(files, config):
