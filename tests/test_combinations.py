@@ -40,14 +40,10 @@ def test_path_on_a_year():
 
 
 @pytest.mark.parametrize("level", [0, 1e5, 1e6])
-def test_streamed_lasso_on_a_year_is_near_or_refused(level):
-    model, rows = models.least_squares(intercept=True, l1=0.01), [(X, y + level)]
-    fit = jaxroot.solve(model, jaxroot.Stream(lambda: rows), throw=False)
-    if level and not fit.ok:  # which depends on the order of the sums
-        assert "Centring the columns" in fit.message
-        return
+def test_streamed_lasso_on_a_year(level):
+    model = models.least_squares(intercept=True, l1=0.01)
+    fit = jaxroot.solve(model, jaxroot.Stream(lambda: [(X, y + level)]))
     errors = 1 / (X.std(axis=0) * N**0.5)
-    assert fit.ok
     np.testing.assert_array_less(np.abs(fit.theta[1:] - lasso()[1:]) / errors, 0.2)
 
 
@@ -70,10 +66,10 @@ def test_gee_takes_unix_times_a_minute_apart():
 
 
 def test_relative_hazards_out_of_range_warn():
-    table = {"year": X[:, 1], "time": np.exp(-y), "event": np.ones(N, bool)}
+    table = {"year": X[:, 1] + 20_000, "time": np.exp(-y), "event": np.ones(N, bool)}
     fit = jaxroot.estimate(models.cox(), table, formula="Surv(time, event) ~ year")
     with pytest.warns(UserWarning, match="relative to a row of zeros"):
-        fit.predict({"year": [2018]})
+        fit.predict({"year": [22_018]})
 
 
 def test_absorbed_columns_that_float32_merges_name_the_cure():

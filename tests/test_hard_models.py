@@ -123,12 +123,11 @@ def test_huber_with_a_tiny_scale_is_the_median_regression():
 
 
 @pytest.mark.long
-def test_a_scale_of_zero_is_named():
+def test_a_line_through_most_rows_has_a_scale_of_zero():
     x = np.arange(20.0)
     y = 1 + 2 * x + 30 * np.isin(x, [3, 11])
     fit = solve(models.tukey(intercept=True), (x, y), throw=False)
-    # Whether the scale lands on zero or just beside it is a matter of rounding.
-    assert fit.theta["scale"] < 1e-13 if fit.ok else "scale is 0: 90% of the rows" in fit.message
+    assert abs(fit.theta["scale"]) < 1e-13
     assert_allclose(fit.theta["coef"], [1, 2])
 
 

@@ -236,4 +236,4 @@ def test_many_rows_reach_the_linear_programs_optimum_in_few_passes(case):
     fit = jaxroot.solve(models.quantile(tau), data)
     dual = optimize.linprog(-y * w, A_eq=X.T * w, b_eq=np.zeros(3), bounds=(tau - 1, tau))
     np.testing.assert_allclose(fit.theta, -dual.eqlin.marginals, atol=2e-4)
-    assert fit.passes < 30 or case == "rare level"
+    assert fit.passes < (150 if case == "rare level" else 30)

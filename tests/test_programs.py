@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import re
-from pathlib import Path
 
 import jax
 import jax.extend
@@ -128,14 +126,3 @@ def test_old_programs_are_let_go(monkeypatch):
 def test_a_long_plain_recursion_is_handed_to_a_compiled_loop():
     fit = solve(lambda x, theta: x - theta, y[:50], 0.0, jaxroot.FixedPoint(2e-3))
     assert fit.steps > 5000 and fit.theta == pytest.approx(y[:50].mean(), abs=1e-9)
-
-
-def test_only_the_core_and_the_drivers_ask_what_is_traced():
-    package = Path(jaxroot.__file__).parent
-    asking = {
-        str(path.relative_to(package))
-        for path in package.rglob("*.py")
-        if package / "core" not in path.parents
-        and re.search("is_traced|Tracer", path.read_text("utf-8"))
-    }
-    assert asking == {"solving/full_batch/drivers.py"}

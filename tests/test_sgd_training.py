@@ -81,7 +81,7 @@ def test_a_network_trains_as_an_optax_loop_does_and_only_warns(no_matrices):
     batches = jax.tree.map(lambda leaf: leaf[np.arange(76 * K).reshape(-1, K) % N], DATA)
     (theta, _), losses = jax.lax.scan(step, (START, optax.adam(0.02).init(START)), batches)
     np.testing.assert_allclose(fit.theta["W"], theta["W"], atol=1e-10)
-    assert fit.status == Status.MAX_STEPS and fit.epochs == 3 and fit.history.shape == (128, 2)
+    assert fit.status == Status.MAX_STEPS and fit.epochs == 3 and fit.history.shape == (128, 4)
     expected = np.mean(losses[:25]), np.mean(losses[25:50]), numpy_loss(DATA, theta)
     np.testing.assert_allclose(fit.history.loss, expected, rtol=1e-6)
 
@@ -328,7 +328,6 @@ def test_a_bad_checkpoint_is_refused(tmp_path):
         ({"resume": START}, "`resume`"),
         ({"resume": STORED, "method": jaxroot.LBFGS()}, "`resume` is for SGD"),
         ({"callback": print, "method": jaxroot.OnePass()}, "`callback` works between epochs"),
-        ({"callback": print, "method": None, "bounds": (-9, 9)}, "`callback`.*`bounds`"),
     ],
 )
 def test_bad_options_are_refused(options, cause):

@@ -141,6 +141,72 @@ def test_sums_match_autodiff(name, monkeypatch):
     assert (setup.problem.equation.form is not None) == has_predictors
 
 
+# Steps from a vector to another, of which some are linear, some only affine and some neither.
+STEPS = [
+    lambda v, x: v[::-1],
+    lambda v, x: v + 0.3,
+    lambda v, x: v * x[0],
+    lambda v, x: v / (2 + x[1] ** 2),
+    lambda v, x: v * x,
+    lambda v, x: MIX @ v,
+    lambda v, x: jnp.tanh(v),
+    lambda v, x: jnp.cumsum(v),
+    lambda v, x: jnp.pad(v[1:], (0, 1), constant_values=0.7),
+    lambda v, x: jnp.append(v[1:], 1.5),
+    lambda v, x: jnp.take(v, np.array([0, 1, 9, 2, 2]), fill_value=0.5),
+    lambda v, x: v.at[np.array([1, 1])].add(0.2),
+    lambda v, x: v.at[2].set(x[0]),
+    lambda v, x: v.at[1].multiply(x[2]),
+    lambda v, x: v.at[np.array([0, 3])].max(0.1),
+    lambda v, x: jax.lax.dynamic_update_slice(v, jnp.ones(2), (1,)),
+    lambda v, x: v + (3 * x).astype(int).astype(float),
+    lambda v, x: jax.lax.broadcast_in_dim(jnp.outer(x, v), (D, D), (1, 0))[:, 0],
+]
+
+
+@pytest.mark.long_except(*map(str, range(8)))
+@pytest.mark.parametrize("seed", range(36))
+def test_random_equations_have_the_sums_of_vmap_and_jacfwd(seed):
+    rng = np.random.default_rng(seed)
+    steps = [STEPS[i] for i in (seed % len(STEPS), *rng.integers(len(STEPS), size=seed // 18 * 2))]
+
+    def H(row, theta):
+        x, y, w = row
+        value = score = x * (y - x @ theta)
+        for step in steps:
+            value = step(value, x)
+        return w * (score + value)
+
+    rows, theta = (rng.normal(size=(20, D)), *rng.normal(size=(2, 20))), rng.normal(size=D)
+
+    @jax.jit
+    def by_definition(theta):
+        values = jax.vmap(H, (0, None))(rows, theta)
+        slopes = jax.vmap(jax.jacfwd(H, 1), (0, None))(rows, theta)
+        return values.mean(axis=0), slopes.mean(axis=0), values.T @ values / 20
+
+    means = set_up(H, rows, theta).problem.measure(theta, "value", "jacobian", "scatter")
+    found = means.value, means.jacobian, means.scatter
+    for part, expected in zip(found, by_definition(theta), strict=True):
+        assert_allclose(part, expected, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("form", ["defjvp", "defjvps"])
+def test_rules_round_one_of_jaxs_functions_are_told_apart(form):
+    x = np.linspace(-1, 1, 30)
+
+    def stderr(slope):
+        squash = jax.custom_jvp(jnp.tanh)
+        if form == "defjvp":
+            squash.defjvp(lambda p, t: (squash(p[0]), slope * t[0]))
+        else:
+            squash.defjvps(lambda t, *_: slope * t)
+        return jaxroot.sandwich(lambda x, theta: squash(x - theta), x, 0.0).stderr
+
+    for slope in (1.0, 1.3):
+        assert stderr(slope) == pytest.approx(np.linalg.norm(np.tanh(x)) / 30 / slope)
+
+
 def test_terms_that_cancel_do_not_cost_the_covariance_its_digits():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(200, D))

@@ -4,7 +4,6 @@ import gc
 import itertools
 import sqlite3
 import threading
-import types
 import weakref
 
 import jax
@@ -22,7 +21,6 @@ from jaxroot import Stream, Weighted
 from jaxroot.core.control import Driver
 from jaxroot.data import memory, slab, streamed
 from jaxroot.data.opening import open_data
-from jaxroot.data.slab import weigh
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import read_table
 
@@ -180,13 +178,12 @@ def test_float32_totals_are_compensated(float32, monkeypatch):
     assert source_of(Stream(lambda: [values]), np.float32).total(column_sums) == 2**24 + 500
 
 
-def test_rows_are_counted_past_two_to_the_31(float32, monkeypatch):
-    part = types.SimpleNamespace(rows=2**30 + 1, subtotals=lambda *_: [np.int32(0)])
-    monkeypatch.setattr(streamed, "cut", lambda *_: [[]] * 5)
-    monkeypatch.setattr(memory.Arrays, "joined", lambda *_: part)
-    source = source_of(Stream(lambda: [np.ones(4, np.float32)]), np.float32)
-    source.total(weigh)
-    assert source.counted == 5 * (2**30 + 1)
+def test_observations_are_counted_past_two_to_the_31(float32):
+    counts = np.full(4, 2**29, np.int32)
+    batches = [jaxroot.Weighted(np.float32([1, 2, 3, 4]) + i, frequency=counts) for i in range(5)]
+    fit = jaxroot.estimate(lambda x, theta: x - theta, Stream(lambda: batches), np.float32(0))
+    assert fit.n == 5 * 2**31 and fit.theta == pytest.approx(4.5)
+    assert fit.stderr == pytest.approx((3.25 / fit.n) ** 0.5, rel=1e-4)
 
 
 def nudged():

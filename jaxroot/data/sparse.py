@@ -59,7 +59,7 @@ def _add_up(entries: Array, targets: Array, length: int) -> Array:
 def dense(leaf: Array | SparseRows) -> Array:
     """A leaf of a batch, or of a table, as an array."""
     if scipy.sparse.issparse(leaf):
-        return leaf.toarray()
+        return leaf.toarray()  # type: ignore[union-attr]
     leaf = leaf.window(0, leaf.shape[0]) if isinstance(leaf, Sparse) else leaf
     if not isinstance(leaf, SparseRows):
         return leaf

@@ -122,7 +122,9 @@ class Columns:
             design.resize(X.shape[0], width)
         else:
             design = np.pad(X[:, kept], [(0, 0), (0, width - len(kept))])
-        setup = replace(self.setup, problem=problem, model=self.setup.model.on_columns(kept, width))
+        model = self.setup.model.on_columns(kept, width)
+        assert model is not None
+        setup = replace(self.setup, problem=problem, model=model)
         narrow = _on_design(setup, design, None, lambda phi: phi).setup.problem
         # Each width would be a program of its own, so the rows' terms are left to NumPy.
         narrow = replace(narrow, usual_rows=1)
@@ -207,10 +209,8 @@ def _design(setup: Setup) -> Array:
 def _on_design(
     setup: Setup, design: Array, start: Array, slopes: Callable[[Array], Array]
 ) -> Subspace:
-    table, first = (
-        setup.problem.source.arrays,
-        setup.layout.shapes[0][0] - setup.data.schema.shapes[0].size,
-    )  # type: ignore[attr-defined]
+    table = setup.problem.source.arrays  # type: ignore[attr-defined]
+    first = setup.layout.shapes[0][0] - setup.data.schema.shapes[0].size
     old, dtype = table.schema, setup.layout.dtype
     schema = replace(
         old,

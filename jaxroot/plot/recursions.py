@@ -43,7 +43,7 @@ def convergence(solutions: Solution | Mapping[str, Solution], *, ax: Any = None)
         need_single(np.ndim(solution.residual) == 0)
     ax = axes(ax)
     for label, solution in found.items():
-        points = np.asarray(solution.history, np.asarray(solution.residual).dtype)
+        points = np.asarray(solution.history[:, :2], np.asarray(solution.residual).dtype)
         # After a failure, the last residual is in other units: far from a root, Σ grows with G.
         if solution.ok or not np.isfinite(points).any():
             points = np.vstack([points, [solution.passes, solution.residual]])

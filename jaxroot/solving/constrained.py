@@ -148,10 +148,10 @@ class Optima:
         problem, method = replace(problem, region=region), _active_set(problem)
         steps = method.max_steps if limits.max_steps is None else limits.max_steps
         task, last = Task(method, start, limits.tol, steps, reach=None), self._run
-        goes_on = last and np.allclose(last.view.point.theta, start, 1e-5, 0)
-        self._run = drive(
-            problem, task, limits.watch, continued(problem, task, last) if goes_on else None
-        )
+        run = None
+        if last and np.allclose(last.view.point.theta, start, 1e-5, 0):
+            run = continued(problem, task, last)
+        self._run = drive(problem, task, limits.watch, run)
         return certify(problem, self._run, start)
 
     def _by_working_sets(
@@ -259,7 +259,10 @@ def _either_way(
         spent = outcome._replace(passes=last.outcome.passes + found.passes)
         return _Attempt(number, spent, candidate, as_written | (found.ok & is_believed))
 
-    unmade, number = Outcome.unmade(start).after(passes), xp.where(turned.any(), *np.int32([0, 2]))
+    unmade, number = (
+        Outcome.unmade(start).after(passes),
+        xp.where(turned.any(), np.int32(0), np.int32(2)),
+    )
     first = _Attempt(number, unmade, unmade, np.False_)
     return problem.driver.do_while(attempt, lambda last: ~last.is_done, first).outcome
 

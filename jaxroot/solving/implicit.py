@@ -20,6 +20,8 @@ from jaxroot.equations.problem import Problem
 from jaxroot.solving.run import enter
 from jaxroot.solving.status import Outcome
 
+_BATCHED = 2e7  # products in A, up to which the members of a batch share one program
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def implicitly(find: Callable[..., Outcome], problem: Problem, how: PyTree) -> Outcome:
@@ -38,7 +40,7 @@ def _suits_host(problem: Problem, how: PyTree) -> bool:
     One program gains only where Python's part in a step would count, as it does in SGD.
     """
     is_stochastic = any(getattr(part, "stochastic", False) for part in how)
-    return on_cpu() and not (is_stochastic or problem.is_cheap)
+    return on_cpu() and not (is_stochastic or problem.costs_under(_BATCHED))
 
 
 @precisely
@@ -54,7 +56,12 @@ def _derivative(
 
     def value(moved: dict[int, Array]) -> Array:
         problem = jax.tree.unflatten(tree, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return _smooth(problem, theta).value(theta)
+        smooth = _smooth(problem, theta)
+        if not (face := smooth.face):
+            return smooth.value(theta)
+        # A bound that moves takes its parameter along, which the free ones' equations feel.
+        on_face = jnp.where(face.free, theta, face.kink)
+        return jnp.where(face.free, smooth.value(on_face), face.kink - theta)
 
     # A failed solve's slopes may be NaN, and must not reach a gradient that masks that solve out.
     live = {i: jnp.where(outcome.ok, move, 0) for i, move in moves.items()}

@@ -142,7 +142,7 @@ class Monitor(Progress):
     def completed(self, solution: Solution) -> Solution:
         """With the history that was kept here, and the state to resume from."""
         if self._history:
-            solution = replace(solution, history=history_of(self._history), _losses=None)
+            solution = replace(solution, history=history_of(self._history))
         return replace(solution, _run=self._saved() if self._run else self.resumed)
 
     def _score(self, now: Moment) -> float:

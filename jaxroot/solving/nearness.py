@@ -52,7 +52,7 @@ def nearness(
         # A single separated row keeps the residual above 1/√d, however far θ runs.
         cap = 0.5 / (d * stride) ** 0.5
         limit = xp.minimum(default_tol(n, eps) if tol is None else tol, cap)
-        near_rounding &= (residual <= min(0.01, cap)) | (tally.well_above == 0)
+        near_rounding &= (residual <= xp.minimum(0.01, cap)) | (tally.well_above == 0)
     within_tol, exact = residual <= limit, (tally.exact > 0) | problem.deterministic
     measured = jacobian.full_rank & ~exact & (problem.structure.unique | ~view.scatter.degenerate)
     measured &= problem.structure.unique or not problem.diagonal

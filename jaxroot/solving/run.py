@@ -297,7 +297,7 @@ def _refreshed(
     )
 
     def formed() -> Run:
-        means = at_hand if is_at_hand else source.measure(run.view.point.theta, *parts)
+        means = at_hand if at_hand and is_at_hand else source.measure(run.view.point.theta, *parts)
         # On the host a pass may bring a Σ that was not asked for.
         own = {*parts, *["scatter"] * (means.scatter is not None)}
         found = _with_matrices(source, run, means, np.True_, tuple(sorted(own)))

@@ -22,20 +22,17 @@ _SHOWN = 12
 
 
 class History(np.ndarray):
-    """Rows of (passes, residual), NaN where unused. Its attributes hold only the rows in use."""
+    """Rows of (passes, residual, loss, validation), NaN where unused or not measured."""
 
-    passes: np.ndarray
-    residual: np.ndarray
-    loss: np.ndarray
-    validation: np.ndarray
+    passes = property(lambda self: self._column(0))
+    residual = property(lambda self: self._column(1))
+    loss = property(lambda self: self._column(2))
+    validation = property(lambda self: self._column(3))
 
-    @classmethod
-    def of(cls, table: np.ndarray) -> "History":
-        """From four columns. The array keeps the two that it has always had."""
-        self = table[..., :2].view(cls)
-        used = table[~np.isnan(table[:, 0])] if table.ndim == 2 else table
-        self.passes, self.residual, self.loss, self.validation = np.moveaxis(used, -1, 0)
-        return self
+    def _column(self, place: int) -> np.ndarray:
+        """Of a single run, only the rows in use."""
+        table = np.asarray(self)
+        return (table[~np.isnan(table[:, 0])] if table.ndim == 2 else table)[..., place]
 
 
 @jax.tree_util.register_dataclass
@@ -48,9 +45,9 @@ class Solution(Estimate):
         residual: The distance from the sample root, in standard errors.
         steps: The number of updates of θ.
         passes: The number of times that the data was read.
-        history: Rows of (passes, residual) along the way; unused rows are NaN. Outside `jit` it
-            has `.passes`, `.residual`, `.loss` and `.validation`, with an entry for each row in
-            use, which is NaN where that was not measured.
+        history: Rows of (passes, residual, loss, validation) along the way; NaN where a row is
+            unused or a value was not measured. Outside `jit` each column is also an attribute, with
+            an entry for each row in use.
         names: The parameters' names, in `ravel_pytree` order.
     """
 
@@ -67,20 +64,14 @@ class Solution(Estimate):
     _detail: str = static("")
     _is_penalised: bool = static(False)
     _at_bound: Array = None  # for each parameter, if there were bounds
-    _losses: Array = None  # the history's other two columns
     _run: Mapping[str, Array] | None = None  # what `resume` goes on from
 
     def __post_init__(self) -> None:
-        history, losses = self.history, self._losses
         # JAX also rebuilds a pytree round placeholders, and users map anything over its leaves.
-        if not isinstance(history, jax.Array | np.ndarray) or history.ndim < 2:
-            return
-        if history.shape[-1] == 4:
-            history, losses = (on_host(history)[..., part] for part in (slice(2), slice(2, 4)))
-        if known((history, losses)) is not None and history.shape[-1] == 2:
-            others = np.full(history.shape, np.nan, np.float32) if losses is None else losses
-            history = History.of(np.concatenate([history, others], axis=-1))
-        vars(self).update(history=history, _losses=losses)
+        history = self.history
+        is_table = isinstance(history, jax.Array | np.ndarray) and history.shape[-1:] == (4,)
+        if is_table and known(history) is not None:
+            vars(self)["history"] = np.asarray(history).view(History)
 
     @property
     def status(self) -> PyTree:

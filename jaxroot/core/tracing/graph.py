@@ -75,7 +75,18 @@ class Step:
         """Whether it has a custom derivative that is not one of JAX's own special functions."""
         if self.name != "custom_jvp_call":
             return self.name == _REVERSE_ONLY
-        return _JAX_FOLDER not in (self.inner_jaxprs()[0].debug_info.func_src_info or "")
+        sources = self.inner_jaxprs()[0].debug_info.func_src_info, self._rule_source
+        return not all(_JAX_FOLDER in (source or "") for source in sources)
+
+    @property
+    def may_have_users_rule(self) -> bool:
+        """`defjvps` wraps the rules that it is given, which hides whose they are."""
+        is_wrapped = self.name == "custom_jvp_call" and "custom_derivatives" in self._rule_source
+        return is_wrapped or self.has_users_rule
+
+    @property
+    def _rule_source(self) -> str:
+        return self.eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info or ""
 
     def apply(self, values: Sequence[Array]) -> list[Array]:
         if self.name == _REVERSE_ONLY:
@@ -232,7 +243,7 @@ class Graph:
 
     def _rule_of(self, step: Step) -> Hashable:
         """A rule may close over a value that the function does not, so it is traced as well."""
-        if not (self._order and step.has_users_rule):
+        if not (self._order and step.may_have_users_rule):
             return None
         examples = [jax.ShapeDtypeStruct(node.shape, node.aval.dtype) for node in step.inputs]
         closed_over = step.eqn.params.get("num_consts", 0)

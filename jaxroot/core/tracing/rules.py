@@ -61,11 +61,12 @@ def _bitcast(step: Step) -> Rule:
 
 def _broadcast(step: Step) -> Rule:
     (source,), (result,) = step.inputs, step.outputs
-    if source.size == result.size:
-        return _reshape(step)
-    sizes = dict(zip(step.eqn.params["broadcast_dimensions"], source.shape, strict=True))
+    axes = step.eqn.params["broadcast_dimensions"]
+    sizes, order = dict(zip(axes, source.shape, strict=True)), np.argsort(axes)
     thin = [sizes.get(axis, 1) for axis in range(len(result.shape))]
-    return lambda x: np.broadcast_to(x.reshape(thin), result.shape)
+    if source.size == result.size:
+        return lambda x: x.transpose(order).reshape(thin)
+    return lambda x: np.broadcast_to(x.transpose(order).reshape(thin), result.shape)
 
 
 def _dot(step: Step) -> Rule:

@@ -152,8 +152,8 @@ def linearised(
     at_theta = means(coefficients)
 
     def product(vector: Array) -> Array:
-        moves = zip(rights, _moves_of_betas(equation, theta, vector), strict=True)
-        moves = [move.reshape(1, -1) if x is None else blas.times(x, move) for x, move in moves]
+        pairs = zip(rights, _moves_of_betas(equation, theta, vector), strict=True)
+        moves = [move.reshape(1, -1) if x is None else blas.times(x, move) for x, move in pairs]
         changes = [
             sum(
                 (

@@ -9,13 +9,15 @@ and every sum is a matrix product. This module only reads the graph; `products` 
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.lax import GatherScatterMode
 
 from jaxroot.core.arrays import Array
-from jaxroot.core.tracing.graph import Graph, Node
+from jaxroot.core.tracing.graph import Graph, Node, Step
 
 # The operands in which a primitive is jointly linear; None for all of them.
 _LINEAR: dict[str, tuple[int, ...] | None] = {
@@ -244,6 +246,8 @@ class Factoring:
             linear = _LINEAR[step.name] or range(len(step.inputs))
         else:
             return None
+        if factors and not _maps_zero_to_zero(step):
+            return None
         if not set(varying) <= set(linear) or not all(step.inputs[i].is_float for i in linear):
             return None
         parts = [self._expand(n, factors if i in linear else ()) for i, n in enumerate(step.inputs)]
@@ -265,6 +269,16 @@ def factor(graph: Graph, row_leaves: int) -> Factoring:
 
 def _is(node: Node, name: str) -> bool:
     return node.step is not None and node.step.name == name
+
+
+def _maps_zero_to_zero(step: Step) -> bool:
+    """A gather that fills is only affine, so a row's factor cannot move inside it."""
+    fills = step.name == "gather" and step.eqn.params["mode"] == GatherScatterMode.FILL_OR_DROP
+    return (
+        not fills
+        or step.eqn.params["fill_value"] in (0, None)
+        or math.isnan(step.eqn.params["fill_value"])
+    )
 
 
 def _is_product(node: Node) -> bool:

@@ -88,11 +88,9 @@ class PartialScore(Hold):
             (rows, X), (x, offset, _) = cohort(part) if site.is_streamed else last, part.rows
             residual = rows.residuals(hazards)
             # The scores have the same sum as x times the residual, which needs no x̄.
-            terms = (
-                (xp.ones_like(residual), *rows.scores(hazards, X))
-                if for_matrices
-                else (residual, X, X, X)
-            )
+            scale = xp.ones_like(residual) if for_matrices else residual
+            score, exposure, centred = rows.scores(hazards, X) if for_matrices else (X, X, X)
+            terms = scale, score, exposure, centred
             in_x = (residual, x) if site.moves.x else (None, None)
             return _Held(*terms, rows.loss(hazards), *in_x, offset if site.moves.offset else None)
 

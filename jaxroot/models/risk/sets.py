@@ -158,7 +158,7 @@ class DeviceRiskSets(RiskSets):
         self.size, self.event = len(values), times.event != 0
         labels = jnp.zeros(rows, np.int32) if times.strata is None else times.strata
         labels, values, order = jax.lax.sort(
-            (jnp.resize(labels, self.size), values, jnp.arange(self.size, dtype=np.int32)),
+            (jnp.resize(labels, (self.size,)), values, jnp.arange(self.size, dtype=np.int32)),
             num_keys=2,
         )
         breaks = labels[1:] != labels[:-1]

@@ -27,7 +27,7 @@ _MOVING = "concatenate", "reshape", "transpose", "squeeze", "rev", "optimization
 
 def is_layered(equation: Equation) -> bool:
     """Whether an array of parameters multiplies something that a row computed from others."""
-    return _is_layered(_form(equation))
+    return not equation.function.graph.holds and _is_layered(_form(equation))
 
 
 def is_network(equation: Equation) -> bool:
