@@ -128,7 +128,7 @@ def batches(frame):
 def test_one_mask_serves_every_column_of_every_kind_of_table(convert):
     frame, lost = with_gaps()
     table = convert(frame)
-    fit = estimate(OLS, table, formula=SAME_WIDTH, weights="w", clusters="firm", correction="HC0")
+    fit = estimate(OLS, table, formula=SAME_WIDTH, weights="w", clusters="firm")
     kept = FRAME.drop(index=lost)
     X = np.column_stack([kept.g == "b", kept.g == "c"])
     data = jaxroot.Weighted((np.c_[kept.x, X], kept.y.to_numpy()), sampling=kept.w.to_numpy())

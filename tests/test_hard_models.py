@@ -123,11 +123,12 @@ def test_huber_with_a_tiny_scale_is_the_median_regression():
 
 
 @pytest.mark.long
-def test_a_line_through_most_rows_has_a_scale_of_zero():
+def test_a_scale_of_zero_is_named():
     x = np.arange(20.0)
     y = 1 + 2 * x + 30 * np.isin(x, [3, 11])
-    fit = solve(models.tukey(intercept=True), (x, y), throw=False)
-    assert abs(fit.theta["scale"]) < 1e-13
+    exact = {"coef": np.array([1.0, 2.0]), "scale": 0.0}
+    fit = solve(models.tukey(intercept=True), (x, y), exact, throw=False)
+    assert not fit.ok and "scale is 0: 90% of the rows" in fit.message
     assert_allclose(fit.theta["coef"], [1, 2])
 
 

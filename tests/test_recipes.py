@@ -81,7 +81,8 @@ def test_survival_times(p):
     events = p.event[subject] * (p.periods[period] == p.last[subject])
     options = {"cov_type": "cluster", "cov_kwds": {"groups": subject, "use_correction": False}}
     long = sm.Logit(events, np.column_stack([np.eye(4)[period], p.X[subject, 1]]))
-    assert_allclose(p.hazards.cov, long.fit(disp=0, **options).cov_params(), 1e-6)
+    plain = p.estimate(p.pooled, (p.X[:, 1], p.last, p.event), p.hazards.theta, correction="HC0")
+    assert_allclose(plain.cov, long.fit(disp=0, **options).cov_params(), 1e-6)
 
 
 def test_the_effective_dose_gives_nine_tenths_of_the_response(p):

@@ -200,7 +200,7 @@ def heckman_by_hand():
 
 @pytest.fixture(scope="module")
 def heckman():
-    return jaxroot.estimate(HECKMAN, WAGES)
+    return jaxroot.estimate(HECKMAN, WAGES, correction="HC0")
 
 
 def test_a_heckman_two_step_matches_a_calculation_by_hand(heckman):

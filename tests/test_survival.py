@@ -324,3 +324,15 @@ def test_what_cannot_be_honoured_is_refused():
     ):
         with pytest.raises((TypeError, ValueError), match="Cox model"):
             call()
+
+
+def test_a_formula_on_a_stream_gives_the_fit_of_its_table():
+    rng = np.random.default_rng(4)
+    table = pd.DataFrame({"x": rng.normal(size=90), "event": rng.random(90) < 0.8})
+    table["time"] = np.ceil(rng.exponential(5, 90))
+    whole, streamed = (
+        jaxroot.estimate(models.cox(), data, formula="Surv(time, event) ~ x")
+        for data in (table, jaxroot.Stream(lambda: [table[:50], table[50:]]))
+    )
+    np.testing.assert_allclose(streamed.to_frame(), whole.to_frame(), rtol=1e-7)
+    assert streamed.bic == pytest.approx(whole.bic)

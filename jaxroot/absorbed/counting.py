@@ -82,7 +82,10 @@ class Counted(Nuisance):
                 )
 
     def check_rows(self, option: str) -> None:
-        raise TypeError(f"{option} cannot read rows whose effects are absorbed. Pass an array.")
+        raise TypeError(
+            f"{option} cannot be used with absorbed effects, which mix the rows of each level. "
+            "Give the levels dummies in X; or for clusters, pass an array of ids."
+        )
 
     @property
     def remarks(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -235,6 +235,8 @@ def _is_sampled(data: PyTree) -> bool:
 
 
 def _events(H: PyTree, data: PyTree) -> float | None:
+    if isinstance(data, Stream):
+        return sum(_events(H, batch) or 0 for batch in data)
     given = data if isinstance(data, Weighted) else Weighted(data)
     rows = given.data.data if isinstance(given.data, Grouped) else given.data
     parts = form_of(H).keyed(rows)  # type: ignore[misc]

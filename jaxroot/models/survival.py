@@ -1,7 +1,7 @@
 """Cox's proportional hazards model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxroot.data.groups import factorised
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
 from jaxroot.equations.host import blas
+from jaxroot.equations.setup import set_up
 from jaxroot.models.forms import Form
 from jaxroot.models.linear import LinearModel, Relative
 from jaxroot.models.risk.curves import CurveErrors
@@ -133,8 +134,8 @@ class Cox(Relative):
     @precisely
     def loglik(self, theta: PyTree, data: PyTree) -> float:
         """The log partial likelihood."""
-        fit = self._at(theta, data)
-        return float(-fit.cohort.weight @ fit.cohort.loss(fit.hazards))
+        setup = set_up(replace(self, l1=None, l2=0.0), data, theta)
+        return -float(setup.problem.sums(setup.theta, "loss").loss)
 
     @precisely
     def residuals(self, theta: PyTree, data: PyTree) -> np.ndarray:
