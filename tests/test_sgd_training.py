@@ -63,7 +63,7 @@ def no_matrices(monkeypatch):
     sums = Problem.sums
 
     def checked(problem, theta, *parts, **options):
-        assert problem.diagonal or not {"jacobian", "scatter"} & set(parts)
+        assert problem.diagonal or not {"jacobian", "meat"} & set(parts)
         return sums(problem, theta, *parts, **options)
 
     monkeypatch.setattr(Problem, "sums", checked)

@@ -134,8 +134,8 @@ def test_sums_match_autodiff(name, monkeypatch):
         y, w = rng.integers(2, size=30), rng.integers(4, size=30)
         setup = set_up(H, jaxroot.Weighted((store(X), y), frequency=w), start)
         theta = 0.5 * rng.normal(size=setup.layout.size)
-        means = setup.problem.measure(theta, "value", "jacobian", "scatter")
-        found = means.value, means.jacobian, means.scatter
+        means = setup.problem.measure(theta, "value", "jacobian", "meat")
+        found = means.value, means.jacobian, means.meat
         for part, expected in zip(found, by_definition(X, y, w, theta), strict=True):
             assert_allclose(part, expected, rtol=1e-10, atol=1e-12)
     assert (setup.problem.equation.form is not None) == has_predictors
@@ -185,8 +185,8 @@ def test_random_equations_have_the_sums_of_vmap_and_jacfwd(seed):
         slopes = jax.vmap(jax.jacfwd(H, 1), (0, None))(rows, theta)
         return values.mean(axis=0), slopes.mean(axis=0), values.T @ values / 20
 
-    means = set_up(H, rows, theta).problem.measure(theta, "value", "jacobian", "scatter")
-    found = means.value, means.jacobian, means.scatter
+    means = set_up(H, rows, theta).problem.measure(theta, "value", "jacobian", "meat")
+    found = means.value, means.jacobian, means.meat
     for part, expected in zip(found, by_definition(theta), strict=True):
         assert_allclose(part, expected, rtol=1e-10, atol=1e-12)
 

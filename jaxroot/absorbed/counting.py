@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxroot.absorbed import leverage
-from jaxroot.absorbed.levels import Factor
+from jaxroot.absorbed.levels import Levels
 from jaxroot.core.arrays import Array, sum_by, xp
 from jaxroot.core.control import frozen, known, possibly, surely
 from jaxroot.equations.base import Model
@@ -33,7 +33,7 @@ def is_penalised(model: Model) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Counted(Nuisance):
-    factors: list[Factor]
+    factors: list[Levels]
     kept: np.ndarray
     present: np.ndarray  # the rows that came with any weight
     alone: np.ndarray  # those that were dropped as singletons
@@ -120,7 +120,7 @@ class Counted(Nuisance):
     def _rank(self) -> Array:
         return self._rank_of(self.factors)
 
-    def _rank_of(self, factors: Sequence[Factor]) -> Array:
+    def _rank_of(self, factors: Sequence[Levels]) -> Array:
         if len(factors) == 1:
             return factors[0].used(self.kept).sum()
         if known(self.kept) is not None:
@@ -131,7 +131,7 @@ class Counted(Nuisance):
         lost = sum(len(factor) - factor.used(self.kept).sum() for factor in factors)
         return leverage.rank(factors, np.ones(len(sets), bool)) - lost + gone * (len(factors) - 1)
 
-    def _is_nested(self, factor: Factor, ways: Sequence[Array]) -> bool:
+    def _is_nested(self, factor: Levels, ways: Sequence[Array]) -> bool:
         """Traced ids are not known to be."""
         kept = np.ones(len(factor.codes), bool) if known(self.kept) is None else self.kept
         return any(surely(factor.is_within(way, np.asarray(kept))) for way in ways)

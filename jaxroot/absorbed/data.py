@@ -13,7 +13,7 @@ from jaxroot.absorbed import index
 from jaxroot.absorbed.counting import is_linear
 from jaxroot.absorbed.effects import Effects
 from jaxroot.absorbed.levels import read_effects
-from jaxroot.absorbed.rows import Rows, absorb
+from jaxroot.absorbed.rows import AbsorbedRows, absorb
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import Driver, as_numbers, known, on_host, possibly
 from jaxroot.core.layout import theta_of
@@ -68,7 +68,7 @@ class Absorbed(Reducible):
     [2.]
     """
 
-    _last: tuple[PyTree, Rows] | None = None
+    _last: tuple[PyTree, AbsorbedRows] | None = None
 
     def __init__(self, data: PyTree, effects: Any) -> None:
         rows = data.data if isinstance(data, Weighted) else data
@@ -137,7 +137,7 @@ class Absorbed(Reducible):
         return self
 
     @precisely
-    def _absorbed(self, H: Any, *settings: PyTree) -> Rows:
+    def _absorbed(self, H: Any, *settings: PyTree) -> AbsorbedRows:
         """The work that is done once for a model, whatever its penalties."""
         _check_model(given := split_l1(as_model(H))[0])
         model: Model = given

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxroot.absorbed.dummies import Dummies
-from jaxroot.absorbed.levels import Factor, coded, read_effects
+from jaxroot.absorbed.levels import Levels, coded, read_effects
 from jaxroot.absorbed.projection import Projection
 from jaxroot.core.checks import RowError
 
@@ -27,7 +27,7 @@ class Effects:
     free: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, factors: Sequence[Factor], kept: np.ndarray, sums: np.ndarray) -> "Effects":
+    def of(cls, factors: Sequence[Levels], kept: np.ndarray, sums: np.ndarray) -> "Effects":
         """From the sum of the effects in each row that was kept."""
         dummies = Dummies([factor.codes for factor in factors], list(map(len, factors)))
         projection, noise = Projection(dummies, 1.0 * kept), np.zeros(dummies.size)

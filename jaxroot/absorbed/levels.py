@@ -12,13 +12,13 @@ from jaxroot.inference.clusters import numbered
 
 
 @dataclass(frozen=True)
-class Factor:
+class Levels:
     name: str
     labels: np.ndarray
     codes: np.ndarray  # each row's place among the labels
 
     @classmethod
-    def of(cls, name: str, ids: np.ndarray, present: np.ndarray) -> "Factor":
+    def of(cls, name: str, ids: np.ndarray, present: np.ndarray) -> "Levels":
         if len(ids) != len(present):
             raise ValueError(
                 f"`{name}` has {len(ids):,} ids, but the data has {len(present):,} rows."

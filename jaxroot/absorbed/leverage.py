@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from jaxroot.absorbed.dummies import dummies_of
-from jaxroot.absorbed.levels import Factor
+from jaxroot.absorbed.levels import Levels
 from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, pick, sum_by, xp
 from jaxroot.core.control import surely
@@ -20,7 +20,7 @@ _MOST = 0.9  # for a leverage that is approximate
 _SLIGHT = 0.004  # a cluster with no more of any level is not looked into
 
 
-def rank(factors: Sequence[Factor], kept: np.ndarray) -> int:
+def rank(factors: Sequence[Levels], kept: np.ndarray) -> int:
     """The rank of the effects' dummies on the rows that are `kept`."""
     levels = [numbered(factor.codes[kept], factor.name) for factor in factors]
     levels.sort(key=lambda codes: -codes.max())
@@ -40,13 +40,13 @@ def rank(factors: Sequence[Factor], kept: np.ndarray) -> int:
     return sizes[0] + int(found)
 
 
-def sets_of_levels(factors: Sequence[Factor]) -> tuple[int, np.ndarray]:
+def sets_of_levels(factors: Sequence[Levels]) -> tuple[int, np.ndarray]:
     """How many sets the rows fall into that share no level of two effects, and each row's."""
     count, labels = _components(factors[0].codes, factors[-1].codes)
     return count, labels[factors[0].codes]
 
 
-def basis(factors: Sequence[Factor], given: Sequence[Factor], weight: Array) -> Array:
+def basis(factors: Sequence[Levels], given: Sequence[Levels], weight: Array) -> Array:
     """Columns Z with ZᵀWZ = I, or zeros, that span what some effects add to the `given` ones."""
     columns = [factor.codes[:, None] == np.arange(len(factor)) for factor in factors]
     D = xp.zeros_like(weight)[:, None] + np.hstack(columns)
@@ -58,7 +58,7 @@ def basis(factors: Sequence[Factor], given: Sequence[Factor], weight: Array) -> 
     return D @ (axes * (sizes > epsilon(D) ** 0.55) / xp.sqrt(or_one(sizes)))
 
 
-def of_rows(factors: Sequence[Factor], weight: Array, count: Array) -> tuple[Array, bool]:
+def of_rows(factors: Sequence[Levels], weight: Array, count: Array) -> tuple[Array, bool]:
     """The diagonal of the effects' hat matrix, whose trace is `count`; and whether it is exact."""
     first, *others = sorted(factors, key=lambda factor: -len(factor))
     own = _shares(first, weight)
@@ -73,7 +73,7 @@ def of_rows(factors: Sequence[Factor], weight: Array, count: Array) -> tuple[Arr
 
 
 def of_clusters(
-    factors: Sequence[Factor], weight: Array, design: Array, clusters: Array, size: int
+    factors: Sequence[Levels], weight: Array, design: Array, clusters: Array, size: int
 ) -> Array:
     """The share of each cluster's design that the effects would fit, were it the only outcome."""
     mass = sum_by(clusters, weight, size)
@@ -94,7 +94,7 @@ def of_clusters(
     return xp.minimum(found, _MOST)
 
 
-def _shares(factor: Factor, weight: Array) -> Array:
+def _shares(factor: Levels, weight: Array) -> Array:
     return weight / or_one(pick(sum_by(factor.codes, weight, len(factor)), factor.codes))
 
 

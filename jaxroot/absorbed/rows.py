@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxroot.absorbed.counting import Counted, is_linear, is_penalised
 from jaxroot.absorbed.dummies import AnyDummies, dummies_of
 from jaxroot.absorbed.index import HandWritten, Index
-from jaxroot.absorbed.levels import Factor
+from jaxroot.absorbed.levels import Levels
 from jaxroot.absorbed.profile import Profile, Start, WithEffects, Within, profiled
 from jaxroot.absorbed.reduction import lost_combination, reduce, weights_of
 from jaxroot.core.arrays import Array, DType, is_numpy, xp
@@ -32,7 +32,7 @@ from jaxroot.models.instruments import TwoStage
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class AbsorbedRows:
     """For a linear model, (x̃, ỹ) and any z̃. For another, what `WithEffects` takes.
 
     A linear model's curvature is the same at every θ, so nothing is left for it to hold.
@@ -103,7 +103,7 @@ class Rows:
         self.memory.update({} if is_penalised(model) else {"checked": True})
 
 
-def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver) -> Rows:
+def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver) -> AbsorbedRows:
     """In NumPy's float64, unless the rows are traced or are on an accelerator."""
     schema = table.schema
     if not (len(table) and schema.shapes[0].size):
@@ -115,7 +115,7 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
 
     present = np.ones(len(table), bool) if table.count is None else table.count > 0
     checked = np.ones(len(table), bool) if known(present) is None else present
-    factors = [Factor.of(name, own, checked) for name, own in ids.items()]
+    factors = [Levels.of(name, own, checked) for name, own in ids.items()]
     table = replace(table, leaves=[dense(leaf) for leaf in table.leaves])
     on_device = driver is Driver.TRACED or not (on_cpu() or is_numpy(table.leaves))
     for leaf, label, columns in zip(table.leaves, schema.labels, schema.columns, strict=True):
@@ -159,7 +159,9 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     insist(n > X.shape[1] + used, lambda: _no_spare_rows(n, X.shape[1], used))
     reduced = Table(leaves, count, table.sampling, _schema(table, leaves))
     scale = weight.sum() / (weight * kept).sum()
-    rows = Rows(reduced, counted, dummies, index, weights_of(kept, weight), scale, found.noise[0])
+    rows = AbsorbedRows(
+        reduced, counted, dummies, index, weights_of(kept, weight), scale, found.noise[0]
+    )
     return rows
 
 
@@ -188,11 +190,11 @@ def _schema(table: Table, leaves: list[Array]) -> Any:
     )
 
 
-def _named(factors: Sequence[Factor]) -> str:
+def _named(factors: Sequence[Levels]) -> str:
     return " and ".join(factor.name for factor in factors)
 
 
-def _nothing_left(factors: Sequence[Factor]) -> ValueError:
+def _nothing_left(factors: Sequence[Levels]) -> ValueError:
     return ValueError(
         "No rows are left: each is alone in a level of an effect, or the effects predict its "
         f"outcome perfectly. Absorb coarser groups than {_named(factors)}."

@@ -22,7 +22,7 @@ _BLOCK = 2**14
 
 
 class Driver(enum.Enum):
-    """What turns a method's loop: Python, with NumPy's algebra, or `lax.while_loop`."""
+    """What runs a method's loop: Python, with NumPy's algebra, or `lax.while_loop`."""
 
     HOST = enum.auto()
     TRACED = enum.auto()
@@ -81,12 +81,12 @@ class Driver(enum.Enum):
         blanks = jax.tree.map(jnp.zeros_like, shapes)
         filled = [b if part is None else part for part, b in zip(state, blanks, strict=True)]
 
-        def turn(carry: tuple[Array, State]) -> tuple[Array, State]:
+        def iteration(carry: tuple[Array, State]) -> tuple[Array, State]:
             state = body(carry[1])
             return go_on(state), typed_as(state, shapes)
 
         first = True, typed_as(type(state)(*filled), shapes)
-        return lax.while_loop(lambda carry: carry[0], turn, first)[1]
+        return lax.while_loop(lambda carry: carry[0], iteration, first)[1]
 
 
 def is_traced(tree: PyTree) -> bool:

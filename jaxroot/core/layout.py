@@ -12,7 +12,7 @@ from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.control import is_traced, placed
 
 
-class Estimate:
+class HasTheta:
     """A result with a `theta`, which can be passed wherever a θ can."""
 
     theta: PyTree
@@ -24,7 +24,7 @@ class Estimate:
 
 def theta_of(given: PyTree) -> PyTree:
     """A θ, or the one that a result stands for."""
-    return given._point if isinstance(given, Estimate) else given
+    return given._point if isinstance(given, HasTheta) else given
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import as_key
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import compiled
+from jaxroot.data.row_order import LONGEST_EPOCH, Cursor, FirstEpochs, RowOrder, keys_at
 from jaxroot.data.slab import Kernel, Slab, power_of_two
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.tables.table import Schema, read_table
-from jaxroot.data.walk import LONGEST_EPOCH, Cursor, Laps, Walk, keys_at
 from jaxroot.data.weighted import Weighted
 
 # The most rows and numbers that one call from the host draws.
@@ -49,8 +49,8 @@ class Sampler:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Draws(Source, Walk):
-    """A Sampler's source, and once it has a key, its walk. No epoch repeats another."""
+class Draws(Source, RowOrder):
+    """A Sampler's source, and once it has a key, its order. No epoch repeats another."""
 
     draw: Traced
     wanted: int = static()  # the rows that `solve` draws
@@ -62,9 +62,9 @@ class Draws(Source, Walk):
 
     mean_weight = None
 
-    def first(self, rows: Array, key: Array) -> Laps:
+    def first(self, rows: Array, key: Array) -> FirstEpochs:
         """So many rows, as data to solve."""
-        return Laps.of(replace(self, key=key), rows)
+        return FirstEpochs.of(replace(self, key=key), rows)
 
     def capacity(self, least: int) -> int:
         if self.driver is Driver.TRACED:

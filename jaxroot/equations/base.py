@@ -27,7 +27,7 @@ class Structure:
     gauss_newton: RowFunction = None  # the value and loss of H, with the Jacobian −JᵀJ
     blocks: tuple["Block", ...] = ()
     unique: bool = static(False)  # A has full rank by construction, which saves checking a wide one
-    jumps: bool | None = static(None)  # at each of its switches, or nowhere; None if unknown
+    jumps: bool | None = static(None)  # at each of its indicators, or nowhere; None if unknown
 
     def map(self, function: Callable[..., RowFunction], of_block: PyTree = None) -> "Structure":
         """With `function` applied to each; or `of_block`, if given, to a block's equation."""

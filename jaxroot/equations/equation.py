@@ -26,7 +26,7 @@ class Means(NamedTuple):
     value: Array  # G = E[H]
     loss: Array
     jacobian: Array  # A = E[∂H/∂θ], or its diagonal
-    scatter: Array  # Σ = E[HHᵀ], or its diagonal; scaled so that G has covariance Σ/n
+    meat: Array  # Σ = E[HHᵀ], or its diagonal; scaled so that G has covariance Σ/n
 
 
 class Wanted(NamedTuple):
@@ -34,13 +34,13 @@ class Wanted(NamedTuple):
 
     loss: bool
     jacobian: bool
-    scatter: bool
+    meat: bool
     diagonal: bool  # of those two, and nothing else
     dtype: DType  # in which they are multiplied
 
     @property
     def matrices(self) -> bool:
-        return not self.diagonal and (self.jacobian or self.scatter)
+        return not self.diagonal and (self.jacobian or self.meat)
 
 
 class Sums(NamedTuple):
@@ -49,12 +49,12 @@ class Sums(NamedTuple):
     value: Array
     loss: Array = None
     jacobian: Array = None
-    scatter: Array = None
+    meat: Array = None
 
     def means(self) -> Means:
-        value, loss, jacobian, scatter = (None if x is None else x / self.mass for x in self[2:])
-        scatter = None if scatter is None else scatter * (self.n / self.mass)
-        return Means(self.n, value, loss, jacobian, scatter)
+        value, loss, jacobian, meat = (None if x is None else x / self.mass for x in self[2:])
+        meat = None if meat is None else meat * (self.n / self.mass)
+        return Means(self.n, value, loss, jacobian, meat)
 
 
 @jax.tree_util.register_dataclass
@@ -130,7 +130,7 @@ class Equation:
 
     @functools.cached_property
     def rows_width(self) -> int:
-        """The same for `rows` and `scatter`."""
+        """The same for `rows` and `meat`."""
         graph = self.function.graph
         ends = graph.outputs[0], *graph.inputs[-1 - len(self.sparse) :]
         return max(self._inner_width, *(node.size for node in ends))
@@ -148,11 +148,11 @@ class Equation:
         return max(self.value_width, self.jacobian_width if wanted.jacobian else self.rows_width)
 
     def sums(self, batch: Batch, theta: Array, wanted: Wanted) -> Sums:
-        jacobian, scatter = self.jacobian_diagonal, self.scatter_diagonal
+        jacobian, meat = self.jacobian_diagonal, self.meat_diagonal
         if not wanted.diagonal:
             jacobian = functools.partial(self.jacobian, dtype=wanted.dtype)
-            scatter = functools.partial(self.scatter, dtype=wanted.dtype)
-        parts = zip((self.loss, jacobian, scatter), wanted, strict=False)
+            meat = functools.partial(self.meat, dtype=wanted.dtype)
+        parts = zip((self.loss, jacobian, meat), wanted, strict=False)
         found = [add(batch, theta) if is_wanted else None for add, is_wanted in parts]
         return Sums(*weigh(batch), self.value(batch, theta), *found)
 
@@ -163,8 +163,8 @@ class Equation:
     def value(self, batch: Batch, theta: Array) -> Array:
         """Σ w·H."""
         if products := self._products(batch, theta):
-            return products.value(self._contagion(batch))
-        return contract("n,np->p", batch.weight + self._contagion(batch), self.rows(batch, theta))
+            return products.value(self._nan_guard(batch))
+        return contract("n,np->p", batch.weight + self._nan_guard(batch), self.rows(batch, theta))
 
     def loss(self, batch: Batch, theta: Array) -> Array:
         if not self.has_loss:
@@ -178,7 +178,7 @@ class Equation:
             return products.jacobian(dtype or theta.dtype)
         return jax.jacfwd(self.value, argnums=1)(batch, theta)
 
-    def scatter(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
+    def meat(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
         """Σ w·HHᵀ, with sampling weights squared."""
         rows = self.rows(batch, theta) * jnp.sqrt(batch.variance_weight)[:, None]
         rows = rows.astype(dtype or theta.dtype)
@@ -192,7 +192,7 @@ class Equation:
         estimate = probe * jax.jvp(lambda t: self.value(batch, t), (theta,), (probe,))[1]
         return jnp.full_like(theta, jnp.mean(estimate))
 
-    def scatter_diagonal(self, batch: Batch, theta: Array) -> Array:
+    def meat_diagonal(self, batch: Batch, theta: Array) -> Array:
         if products := self._products(batch, theta):
             return products.squares(batch.variance_weight)
         return batch.variance_weight @ self.rows(batch, theta) ** 2
@@ -205,7 +205,7 @@ class Equation:
 
     @functools.cached_property
     def _inner_width(self) -> int:
-        """The most that H makes of one row on the way, with a loop counted by all its turns."""
+        """The most that H makes of one row on the way, with a loop counted by its length."""
         form = factor(self.function.graph, len(self.sparse))
         made = (form.row_stage if self.form else form.graph.needs(form.graph.outputs)) & form.on_row
         return max([form.graph.work, *(node.size for node in made)])
@@ -217,7 +217,7 @@ class Equation:
     def _products(self, batch: Batch, theta: Array) -> Products | None:
         return Products(self.stages, batch, theta) if self.form else None
 
-    def _contagion(self, batch: Batch) -> Array:
+    def _nan_guard(self, batch: Batch) -> Array:
         """For each row 0, or NaN if what H reads is not finite: `y < θ` or a clip would hide that.
 
         A design passes its NaN on through the product, so needs no second read.

@@ -50,8 +50,8 @@ class _Rebased(Equation):
         batch = batch._replace(leaves=[dense(leaf) for leaf in batch.leaves])
         return jax.jacfwd(self.value, argnums=1)(batch, theta)
 
-    def scatter(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
-        own = super().scatter(batch, theta, dtype)
+    def meat(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
+        own = super().meat(batch, theta, dtype)
         return own + self.floor * xp.trace(own) / self.size * xp.eye(self.size, dtype=own.dtype)
 
     @property

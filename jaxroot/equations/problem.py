@@ -16,8 +16,8 @@ from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver
 from jaxroot.core.floats import epsilon, irregular
 from jaxroot.core.jacobian import DiagonalJacobian, Jacobian, Unfactored
+from jaxroot.core.meat import Meat
 from jaxroot.core.pytrees import static
-from jaxroot.core.scatter import Scatter
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
@@ -26,7 +26,7 @@ from jaxroot.equations.equation import Equation, Means, Sums, Wanted
 from jaxroot.equations.holding import Hold, held, holds_of
 from jaxroot.equations.host import host_products
 
-EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "scatter"
+EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "meat"
 
 # A kernel is twice as fast as BLAS, which reads the rows again for each product. From so many
 # numbers on, that repays compiling one: for G alone, and for A and Σ.
@@ -119,18 +119,18 @@ class Problem:
             return means
         jacobian = None if means.jacobian is None else self.face.restricted(means.jacobian, -1)
         return means._replace(
-            value=self.face.value(theta, means.value), jacobian=jacobian, scatter=None
+            value=self.face.value(theta, means.value), jacobian=jacobian, meat=None
         )
 
     def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:
         """By BLAS or by a kernel. A pass that is made only `once` never repays compiling one."""
         if self.holds:
-            ordinary = self.held(theta, for_matrices="jacobian" in parts or "scatter" in parts)
+            ordinary = self.held(theta, for_matrices="jacobian" in parts or "meat" in parts)
             return ordinary.sums(theta, *parts, once=True)
         equation, theta = self.equation, xp.asarray(theta, self.equation.dtype)
         loss = "loss" in parts and equation.has_loss
         dtype = np.float32 if self.matrices is Matrices.SINGLE else equation.dtype
-        wanted = Wanted(loss, "jacobian" in parts, "scatter" in parts, self.diagonal, dtype)
+        wanted = Wanted(loss, "jacobian" in parts, "meat" in parts, self.diagonal, dtype)
         outputs = equation.value_width
         repays = _KERNEL_REPAYS if self.size < _MANY_COLUMNS * outputs else _KERNEL_REPAYS_WIDER
         below = math.inf if once else repays[wanted.matrices] / outputs
@@ -184,18 +184,16 @@ class Problem:
             return Unfactored(matrix)
         return (DiagonalJacobian if self.diagonal else Jacobian).of(matrix, self._eps)
 
-    def factor_scatter(self, matrix: Array) -> Any:
-        return (
-            Unfactored(matrix) if self.region and not self.face else Scatter.of(matrix, self._eps)
-        )
+    def factor_meat(self, matrix: Array) -> Any:
+        return Unfactored(matrix) if self.region and not self.face else Meat.of(matrix, self._eps)
 
     def _with_free_parts(self, wanted: Wanted) -> Wanted:
         """On the host each set of parts is a program to compile, so they are asked for in few."""
-        if self.driver is Driver.TRACED or not (wanted.jacobian or wanted.scatter):
+        if self.driver is Driver.TRACED or not (wanted.jacobian or wanted.meat):
             return wanted
         wanted = wanted._replace(loss=self.equation.has_loss)
         is_slight = self.diagonal or self.source.rows is None or self.costs_under(2e8)
-        return wanted._replace(jacobian=True, scatter=True) if is_slight else wanted
+        return wanted._replace(jacobian=True, meat=True) if is_slight else wanted
 
     @property
     def _eps(self) -> float:

@@ -23,7 +23,7 @@ from jaxroot.core.shuffle import scrambled
 from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.predictors.factoring import Predictor, Term
+from jaxroot.equations.predictors.factoring import LinearPredictor, Term
 from jaxroot.equations.predictors.stages import Stages
 
 # Below this many parameters a dense update is as cheap. `rest` and the small terms are at most so.
@@ -104,7 +104,7 @@ class _Parts(Stages):
         self.small_terms = [term for term in form.terms if term.design is not self.leaf]
 
     @property
-    def dot(self) -> Predictor:
+    def dot(self) -> LinearPredictor:
         return self.dots[0]
 
     @property

@@ -140,7 +140,9 @@ def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
             function, layout = _trace_equation(model, schema, as_array), as_array
     function = function or _trace_equation(model, schema, layout)
     on_rows = functools.partial(trace_on_rows, schema=schema, layout=layout)
-    structure = model.structure(layout).map(on_rows, functools.partial(on_rows, thaw=True))
+    structure = model.structure(layout).map(
+        on_rows, functools.partial(on_rows, unblock_gradients=True)
+    )
     equation, matrices = Equation(function, schema.sparse), Matrices.for_size(layout.size)
     problem = Problem(equation, source_for(function), structure, matrices)
     nuisance = next((hold.nuisance for hold in problem.holds), Nuisance())
@@ -152,7 +154,7 @@ def trace_on_rows(
     schema: Schema,
     layout: Layout,
     call: Callable[..., PyTree] | None = None,
-    thaw: bool = False,
+    unblock_gradients: bool = False,
 ) -> Traced:
     """`function(row, θ)` as a function of a row's leaves and a flat θ."""
 
@@ -162,7 +164,12 @@ def trace_on_rows(
         return call(function, *args) if call else function(*args)
 
     theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
-    return trace(jax.tree_util.Partial(flat, function), list(schema.shapes), theta, thaw=thaw)
+    return trace(
+        jax.tree_util.Partial(flat, function),
+        list(schema.shapes),
+        theta,
+        unblock_gradients=unblock_gradients,
+    )
 
 
 def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
@@ -172,7 +179,7 @@ def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
         return (value,) if loss is None else (value, jnp.asarray(loss, layout.dtype))
 
     try:
-        return trace_on_rows(model, schema, layout, call, thaw=True)
+        return trace_on_rows(model, schema, layout, call, unblock_gradients=True)
     except TypeError as error:
         if "string indexing" not in str(error) or not any(schema.columns):
             raise

@@ -104,7 +104,9 @@ class Uneven(OfGroups):
     def _through(self, function: Callable[..., Any], rank: Array, *args: PyTree) -> PyTree:
         # Each trace keeps only the parts of θ that it reads, by which a stack orders its blocks.
         traces = [
-            trace(lambda group: function(group, *args), self._shapes(length), thaw=True)
+            trace(
+                lambda group: function(group, *args), self._shapes(length), unblock_gradients=True
+            )
             for length in self.lengths
         ]
         arrays = self.rows, self.starts, self.sizes
@@ -139,10 +141,10 @@ def _on_group(
         return traces[k].inline(group)
 
     functions = [functools.partial(padded, k) for k in range(len(lengths))]
-    return _switch(functions, lengths)(ends, rank, (traces, arrays))
+    return _indicator(functions, lengths)(ends, rank, (traces, arrays))
 
 
-def _switch(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, ...]) -> Any:
+def _indicator(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, ...]) -> Any:
     """`lax.switch` on a rank. Under vmap that would run every function on every group."""
 
     @jax.custom_batching.custom_vmap
@@ -158,7 +160,7 @@ def _switch(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, ...]
             found = (work if any(jax.tree.leaves(varies[2])) else _joining(work))(ends, rank, given)
         else:  # over directions in θ, say, and perhaps later over groups
             mapped = [jax.vmap(function, axes, axis_size=count) for function in functions]
-            found = _switch(mapped, lengths)(ends, rank, given)
+            found = _indicator(mapped, lengths)(ends, rank, given)
         return found, jax.tree.map(lambda _: True, found)
 
     # JAX's derivative of a rule for vmap does not outlast a vmap over the directions alone.
@@ -170,7 +172,7 @@ def _switch(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, ...]
         moves = enumerate(jax.tree.leaves(tangents[2]))
         moving = {i: move for i, move in moves if not isinstance(move, SymbolicZero)}
         along = [functools.partial(_along, function) for function in functions]
-        return differentiable(*primals), _switch(along, lengths)(ends, rank, (given, moving))
+        return differentiable(*primals), _indicator(along, lengths)(ends, rank, (given, moving))
 
     return differentiable
 

@@ -28,7 +28,7 @@ from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import as_model
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import form_of
-from jaxroot.estimation.sample import ID_ROLES, Encoded, Losses, ways_of
+from jaxroot.estimation.sample import ID_ROLES, Encoded, MissingRows, ways_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class ArraySample:
     H: PyTree
     data: PyTree
     ids: Mapping[str, PyTree]
-    losses: Losses
+    missing_rows: MissingRows
     in_memory: bool
 
     def prepared(self, lazily: bool = False) -> PyTree:
@@ -121,17 +121,17 @@ def read_arrays(
         if not (is_pair or form_of(H).keyed):
             raise TypeError(f"With no formula, `{role}` needs the data to be a pair (X, y).")
 
-    losses = Losses(drop)
+    missing_rows = MissingRows(drop)
     has_rows = not (data is None or isinstance(data, Stream | Sampler))
     in_memory = has_rows and not on_mesh and _is_on_host((H, data, roles))
     if in_memory and not (effects or isinstance(data, Grouped | Absorbed)):
         if "observed" in form_of(H).takes:
             data = _with_censored_filled(data, roles.get("observed"))
-        data, roles = _complete_rows(data, roles, losses)
+        data, roles = _complete_rows(data, roles, missing_rows)
         if form_of(H).outcome == "ranks" and isinstance(data, tuple | list):
             H = H.with_classes(np.ravel(data[1]))  # to label predictions
     data, ids = assembly.data(H, data, roles, effects), assembly.for_covariance(roles)
-    return ArraySample(H, data, ids, losses, in_memory)
+    return ArraySample(H, data, ids, missing_rows, in_memory)
 
 
 def without_unread(
@@ -219,7 +219,9 @@ def _is_on_host(tree: PyTree) -> bool:
     return known(arrays) is not None and all(len(array.devices()) == 1 for array in arrays)
 
 
-def _complete_rows(data: PyTree, roles: dict[str, PyTree], losses: Losses) -> tuple[PyTree, dict]:
+def _complete_rows(
+    data: PyTree, roles: dict[str, PyTree], missing_rows: MissingRows
+) -> tuple[PyTree, dict]:
     functions = {role: roles.pop(role) for role in list(roles) if callable(roles[role])}
     tree: PyTree
     found, tree = jax.tree.flatten_with_path({"data": data, **roles}, is_leaf=is_typed_out)
@@ -238,11 +240,11 @@ def _complete_rows(data: PyTree, roles: dict[str, PyTree], losses: Losses) -> tu
         check_length(array, label, rows, "the data")
         names = column_names(leaf)
         for place, missing in _missing_by_column(array):
-            losses.count(names[place] if names else label, missing, row_labels.item)
+            missing_rows.count(names[place] if names else label, missing, row_labels.item)
             lost |= missing
-    losses.add(row_labels[lost], np.flatnonzero(lost))
+    missing_rows.add(row_labels[lost], np.flatnonzero(lost))
     if lost.all():
-        raise losses.nothing_left()
+        raise missing_rows.nothing_left()
 
     def kept(leaf: PyTree, array: Array, label: str) -> PyTree:
         array = array[np.flatnonzero(~lost)] if lost.any() else array

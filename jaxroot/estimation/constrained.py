@@ -81,7 +81,7 @@ def lasso_path(
             rows = sample.prepared()
             bounds = bounds_by_name(bounds, reading, rows, None, mesh)
             found = path.lasso_path(sample.H, rows, l1, folds=folds, bounds=bounds, **options)
-    return replace(found, names=reading.names(found.names, None), _notes=sample.losses.notes)
+    return replace(found, names=reading.names(found.names, None), _notes=sample.missing_rows.notes)
 
 
 def bounds_by_name(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxroot.absorbed.effects import Effects
-from jaxroot.absorbed.levels import Factor, read_effects
+from jaxroot.absorbed.levels import Levels, read_effects
 from jaxroot.absorbed.leverage import rank
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
@@ -220,7 +220,7 @@ def _likelihood(
         (rows,), (frame,) = batches, sample.frames  # type: ignore[attr-defined]
         ids = read_effects(sample.formula.effect_ids(frame))  # type: ignore[attr-defined]
         batches, every = [rows.shifted(absorbed.at(ids))], np.ones(len(frame), bool)
-        free += rank([Factor.of(name, own, every) for name, own in ids.items()], every)
+        free += rank([Levels.of(name, own, every) for name, own in ids.items()], every)
     blocks = (block for rows in batches for block in rows.blocks())
     parts = [_sums(as_glm(H), predictor.eta(theta, rows), rows) for rows in blocks]
     *sums, sampled = np.sum(parts, axis=0)

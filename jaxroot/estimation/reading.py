@@ -113,11 +113,11 @@ class Reading:
         self, predictor: Predictor, remarks: Sequence[str], left_out: Array = None
     ) -> Fitted:
         """`left_out` are rows that the fit itself dropped."""
-        sample, losses = self.sample, self.sample.losses
-        notes = self.notes + losses.notes
+        sample, missing_rows = self.sample, self.sample.missing_rows
+        notes = self.notes + missing_rows.notes
         if self.assembly.is_grouped:
             notes += ("Each observation is a group of rows.",)
-        if losses.notes and re.search(r"\brows? \d", " ".join(remarks)):
+        if missing_rows.notes and re.search(r"\brows? \d", " ".join(remarks)):
             notes += (_RENUMBERED,)
         if left_out is not None and len(left_out):
             sample = sample.without(left_out)  # type: ignore[attr-defined]
@@ -132,18 +132,18 @@ class Reading:
         kept = None if known((sample.H, parts)) is None else sample.owned()
         if kept and self.formula:
             self.sample.check_rounding()  # type: ignore[attr-defined]
-        dropped = sample.losses.dropped
+        dropped = sample.missing_rows.dropped
         return Fitted(predictor, self.formula, columns, has_offset, kept, dropped, notes)
 
     @contextlib.contextmanager
     def counting_rows(self) -> Iterator[None]:
         """So that an error gives a row's place in the user's data."""
-        losses = self.sample.losses
+        missing_rows = self.sample.missing_rows
         try:
             yield
         except RowError as error:
             before, row, after = error.args
-            error.args = before, losses.original_row(row), after
+            error.args = before, missing_rows.original_row(row), after
             raise
         except SolveError as error:
             if empty := self.formula and self.sample.empty_columns():  # type: ignore[attr-defined]
@@ -155,7 +155,7 @@ class Reading:
             self._check_offset(error)
             raise
         except ValueError as error:
-            if losses.notes and re.search(r"\brows? \d", str(error)):
+            if missing_rows.notes and re.search(r"\brows? \d", str(error)):
                 error.add_note(_RENUMBERED)
             raise
         except (TypeError, AttributeError) as error:

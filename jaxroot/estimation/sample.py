@@ -36,7 +36,7 @@ class Encoded(NamedTuple):
 
 
 @dataclass(eq=False)
-class Losses:
+class MissingRows:
     """The rows that lack a value."""
 
     allowed: bool
@@ -98,7 +98,7 @@ class Sample(Protocol):
         """Those of `ID_ROLES` that were given, as `sandwich` takes them."""
 
     @property
-    def losses(self) -> Losses: ...
+    def missing_rows(self) -> MissingRows: ...
 
     def prepared(self, lazily: bool = False) -> PyTree:
         """As `solve` takes it. `lazily`, a large design is encoded a block at a time."""

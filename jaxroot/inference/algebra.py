@@ -102,7 +102,7 @@ def square_roots(stack: Array) -> tuple[Array, Array]:
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         return when(is_far(state[0]).any(), lambda: halve(*state), state)
 
-    # A fixed number of turns, most of them idle, can be differentiated in reverse.
+    # A fixed number of iterations, most of them idle, can be differentiated in reverse.
     product, root = repeat(_HALVINGS, step, (stack, stack))
     return root, ~is_far(product) & xp.isfinite(root).all(axis=(1, 2))
 

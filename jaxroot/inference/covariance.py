@@ -152,7 +152,7 @@ def _plain(
         sums = dependence.sums(problem.source, influence, apart)
         matrix = dependence.variance(problem.source, influence, sums)
     else:
-        matrix = transformed(root.jacobian.inverse, means.scatter / means.n, epsilon(root.theta))
+        matrix = transformed(root.jacobian.inverse, means.meat / means.n, epsilon(root.theta))
     lone = _leverage_one(setup, root, dependence, sums, chosen)
     return Covariance(matrix, "HC0" if correction == "HC0" else "HC1", None, lone, sums)
 
@@ -213,7 +213,7 @@ def _leverage_one(
     ]
     if not suspects:
         # With no rows to spare the fit is exact, which has a remark of its own.
-        suspect = is_suspect(means.scatter / means.n, means.value, rounding, eps)
+        suspect = is_suspect(means.meat / means.n, means.value, rounding, eps)
         suspects = [(None, suspect & (means.n > root.theta.size))]
     findings = []
     for way, suspect in suspects:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, in_float64, known, on_device, surely
 from jaxroot.core.floats import epsilon
-from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.layout import HasTheta, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision
@@ -90,7 +90,7 @@ _EXPONENTIATED = (
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Inference(Estimate):
+class Inference(HasTheta):
     """An estimate and how certain it is. It serves wherever a θ does.
 
     Attributes:

@@ -62,7 +62,7 @@ class Root(NamedTuple):
         smooth, beyond = differentiable_with_support(problem, theta)
         means = slopes = in_float64(smooth.measure(theta, *EVERYTHING))
         if smooth is not problem:
-            sharp = replace(problem, usual_rows=smooth.usual_rows).measure(theta, "scatter")
+            sharp = replace(problem, usual_rows=smooth.usual_rows).measure(theta, "meat")
             means = in_float64(sharp)._replace(jacobian=slopes.jacobian)
         check = judge(problem, means, theta, theta)
         return cls(
@@ -115,7 +115,7 @@ class Root(NamedTuple):
     @property
     def stderr(self) -> Array:
         """Plain standard errors, on the host."""
-        variances = np.sum(self.bread @ self.means.scatter * self.bread, axis=1)
+        variances = np.sum(self.bread @ self.means.meat * self.bread, axis=1)
         return np.sqrt(np.abs(variances) / self.means.n)
 
     def readout(self, chosen: Array = None) -> Array:
@@ -209,7 +209,7 @@ def _near_root(setup: Setup) -> Root:
         allowed = np.where(stderr > 1e6 * epsilon(setup.theta) * digits, stderr, digits)
         if np.all(np.abs(in_float64(exact.reported) - in_float64(setup.theta)) <= allowed):
             return exact
-    spread = root.check.view.scatter.spread + rounding(root.check.view, root.theta)
+    spread = root.check.view.meat.spread + rounding(root.check.view, root.theta)
     raise not_a_root(setup, root.residual, np.abs(root.means.value) / or_one(spread))
 
 
@@ -231,7 +231,7 @@ def find_exact_root(setup: Setup) -> Array:
 
 
 def refuse_nonfinite(setup: Setup, means: Means) -> None:
-    sums = means.value, means.jacobian, means.scatter
+    sums = means.value, means.jacobian, means.meat
     broken = xp.any(xp.stack([~xp.isfinite(x).reshape(len(x), -1).all(axis=1) for x in sums]), 0)
     if surely(broken.any()):
         fault = find_bad_row(setup, setup.theta)

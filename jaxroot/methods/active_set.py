@@ -23,7 +23,7 @@ _ROUNDS = 10  # of such solves in one step
 _RIDGE = 1e-2  # which keeps them from running along the null directions of B
 
 
-class Memory(NamedTuple):
+class ActiveSetState(NamedTuple):
     line: Line
     searching: Array
     box: Region
@@ -46,13 +46,13 @@ class ActiveSet(FullBatch):
     max_steps: ClassVar[int] = 1000
     patience: ClassVar[int] = 1
 
-    def start(self, view: View) -> Memory:
+    def start(self, view: View) -> ActiveSetState:
         zeros, no = xp.zeros_like(view.point.theta), np.False_
         curvature = None if self.always_refreshes else xp.zeros_like(view.jacobian.matrix)
         line, box = Line.along(zeros, zeros), Region(zeros, zeros)
-        return Memory(line, no, box, zeros, zeros[0], curvature, no, zeros[0])
+        return ActiveSetState(line, no, box, zeros, zeros[0], curvature, no, zeros[0])
 
-    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+    def propose(self, memory: ActiveSetState, view: View) -> tuple[ActiveSetState, Array]:
         memory = select(~memory.searching, lambda: self._aim(memory, view), memory)
         (lower, upper, *_), theta = memory.box, view.point.theta
         move = memory.line.step * memory.line.direction
@@ -60,7 +60,9 @@ class ActiveSet(FullBatch):
         inside = xp.where(move <= lower - theta, lower, theta + move)
         return memory, xp.where(move >= upper - theta, upper, inside)
 
-    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+    def review(
+        self, memory: ActiveSetState, view: View, trial: Point
+    ) -> tuple[ActiveSetState, Review]:
         def in_box(point: Point) -> Point:
             loss = None if point.loss is None else point.loss + memory.slope @ point.theta
             return Point(point.theta, region.oriented(point.value) - memory.slope, loss)
@@ -85,7 +87,7 @@ class ActiveSet(FullBatch):
             refresh &= ~keeps
         return memory, Review(accept, refresh, stuck=damping > _HOPELESS)
 
-    def _aim(self, memory: Memory, view: View) -> Memory:
+    def _aim(self, memory: ActiveSetState, view: View) -> ActiveSetState:
         region, (theta, value, loss) = view.region, view.point
         descent = self._admitted(region, theta, region.descent(theta, value))
         free, slope = ~region.at_kink(theta) | (descent != 0), region.slope(theta, descent)
@@ -96,7 +98,7 @@ class ActiveSet(FullBatch):
             )
 
         diagonal = matrix if matrix.ndim == 1 else xp.diagonal(matrix)
-        sizes = or_one(xp.where(diagonal == 0, view.scatter.spread**2, xp.abs(diagonal)))
+        sizes = or_one(xp.where(diagonal == 0, view.meat.spread**2, xp.abs(diagonal)))
         # Regularise B, so that a step along a null direction ends at a bound.
         share = memory.damping + epsilon(theta) ** 0.8
         if matrix.ndim == 1:

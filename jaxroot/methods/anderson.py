@@ -16,10 +16,10 @@ from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.methods.search import loss_noise
 
 
-class Memory(NamedTuple):
+class AndersonState(NamedTuple):
     moves: Array  # recent changes of θ; unused rows are zero
     changes: Array  # the changes of G that they caused
-    rescue: newton.Memory
+    rescue: newton.NewtonState
     rescuing: Array
 
 
@@ -39,11 +39,11 @@ class Anderson(FullBatch):
     def __post_init__(self) -> None:
         check_count(self.memory, "memory", least=0)
 
-    def start(self, view: View) -> Memory:
+    def start(self, view: View) -> AndersonState:
         zeros = xp.zeros_like(view.point.theta, shape=(self.memory, view.point.theta.size))
-        return Memory(zeros, zeros, newton.Newton().start(view), np.bool_(_is_wide(view)))
+        return AndersonState(zeros, zeros, newton.Newton().start(view), np.bool_(_is_wide(view)))
 
-    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+    def propose(self, memory: AndersonState, view: View) -> tuple[AndersonState, Array]:
         rescuing = memory.rescuing | ~_trusted(view)
         rescue, safe = select(
             rescuing,
@@ -57,7 +57,9 @@ class Anderson(FullBatch):
         )
         return memory._replace(rescue=rescue, rescuing=rescuing), trial
 
-    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+    def review(
+        self, memory: AndersonState, view: View, trial: Point
+    ) -> tuple[AndersonState, Review]:
         point = view.point
         rate = distance(view.jacobian, trial.value) / distance(view.jacobian, point.value)
         # With only a diagonal, progress is neither fast nor steady.
@@ -74,7 +76,7 @@ class Anderson(FullBatch):
             kept = xp.where(review.refresh, 0, past)
             return xp.concatenate([xp.where(review.accept, new, 0)[None], kept])[:-1]
 
-        return Memory(
+        return AndersonState(
             remember(memory.moves, trial.theta - point.theta),
             remember(memory.changes, trial.value - point.value),
             rescue,
@@ -82,7 +84,7 @@ class Anderson(FullBatch):
         ), review
 
 
-def _extrapolate(memory: Memory, view: View, length: Array | float) -> Array:
+def _extrapolate(memory: AndersonState, view: View, length: Array | float) -> Array:
     """Move to the mix of recent points with the least residual, and take a plain step from it."""
     jacobian, value = view.jacobian, view.point.value
     if not len(memory.moves):

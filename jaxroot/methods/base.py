@@ -22,7 +22,7 @@ class View(NamedTuple):
 
     point: Point
     jacobian: Any  # a `Jacobian`, or on a wide problem a `DiagonalJacobian`
-    scatter: Any  # a `Scatter`. In a region, both are `Unfactored`.
+    meat: Any  # a `Scatter`. In a region, both are `Unfactored`.
     steps: Array
     region: Any = None
     times: Any = None  # the product with A, which a wide problem does not form

@@ -20,7 +20,7 @@ from jaxroot.methods.stochastic import Stochastic, check_projection, flat_projec
 _FIRST_LENGTH, _LONGEST = 4, 2**30
 
 
-class Memory(NamedTuple):
+class EpochGDState(NamedTuple):
     mean: Array  # of the last whole epoch
     offsets: Array  # the sum of this epoch's points less `mean`, which keeps digits in float32
     done: Array
@@ -67,24 +67,26 @@ class EpochGD(Stochastic):
     def bind(self, layout: Layout) -> Method:
         return replace(self, projection=flat_projection(self.projection, layout))
 
-    def init(self, theta: Array) -> tuple[Array, Memory]:
+    def init(self, theta: Array) -> tuple[Array, EpochGDState]:
         theta = self.projection(theta)
-        return theta, Memory(theta, xp.zeros_like(theta), np.int32(0), np.int32(_FIRST_LENGTH))
+        return theta, EpochGDState(
+            theta, xp.zeros_like(theta), np.int32(0), np.int32(_FIRST_LENGTH)
+        )
 
     def rate(self, count: Counter, dtype: DType) -> Array:
         return jnp.asarray(_FIRST_LENGTH / (self.lam * self.batch_size), dtype)
 
     def update(
-        self, theta: Array, memory: Memory, total: Callable[[Array], Array], rate: Array
-    ) -> tuple[Array, Memory]:
+        self, theta: Array, memory: EpochGDState, total: Callable[[Array], Array], rate: Array
+    ) -> tuple[Array, EpochGDState]:
         length = memory.length.astype(theta.dtype)
         offsets, done = memory.offsets + (theta - memory.mean), memory.done + 1
         moved = self.projection(theta + rate / length * total(theta))
         mean = memory.mean + offsets / length
         longer = 2 * jnp.minimum(memory.length, _LONGEST // 2)
-        restart = mean, Memory(mean, jnp.zeros_like(theta), jnp.int32(0), longer)
+        restart = mean, EpochGDState(mean, jnp.zeros_like(theta), jnp.int32(0), longer)
         go_on = moved, memory._replace(offsets=offsets, done=done)
         return choose(done == memory.length, restart, go_on)
 
-    def answer(self, theta: Array, memory: Memory) -> Array:
+    def answer(self, theta: Array, memory: EpochGDState) -> Array:
         return memory.mean

@@ -16,7 +16,7 @@ from jaxroot.methods.base import FullBatch, Method, Point, Review, View
 from jaxroot.methods.recursion import Recursion
 
 
-class Memory(NamedTuple):
+class FixedPointState(NamedTuple):
     step: Array  # a tuned μ, or 0 before there is one
     least: Array  # the smallest ‖QG‖ so far
 
@@ -43,24 +43,26 @@ class FixedPoint(Recursion, FullBatch):
     def update(self, theta: Array, value: Array, count: Array) -> Array:
         return theta + self.step_at(count, theta.dtype) * times_Q(self.Q, value)
 
-    def start(self, view: View) -> Memory:
+    def start(self, view: View) -> FixedPointState:
         zero = xp.zeros((), view.point.theta.dtype)
-        return Memory(zero, zero + np.inf)
+        return FixedPointState(zero, zero + np.inf)
 
-    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+    def propose(self, memory: FixedPointState, view: View) -> tuple[FixedPointState, Array]:
         theta, value, _ = view.point
         push = times_Q(self.Q, value)
         least = xp.minimum(memory.least, xp.linalg.norm(push))
         if self.step is not None:
-            return Memory(memory.step, least), self.update(theta, value, view.steps)
+            return FixedPointState(memory.step, least), self.update(theta, value, view.steps)
 
         def first_step() -> Array:
             return 1 / or_one(largest_eigenvalue(self.Q, view.jacobian.matrix, irregular(theta)))
 
         step = when(memory.step == 0, first_step, memory.step)
-        return Memory(step, least), theta + step * push
+        return FixedPointState(step, least), theta + step * push
 
-    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+    def review(
+        self, memory: FixedPointState, view: View, trial: Point
+    ) -> tuple[FixedPointState, Review]:
         growth = xp.linalg.norm(times_Q(self.Q, trial.value)) / memory.least
         if self.step is not None:
             # A stable recursion can amplify errors for a while, but not until no digit is left.

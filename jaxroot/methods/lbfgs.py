@@ -17,7 +17,7 @@ from jaxroot.methods.search import Line
 _LEAP = 4
 
 
-class Memory(NamedTuple):
+class LBFGSState(NamedTuple):
     moves: Array  # s: a ring of recent changes of θ
     changes: Array  # y: the changes of the gradient that they caused
     overlaps: Array  # sᵢ·yⱼ, where pair j is the newer
@@ -43,14 +43,14 @@ class LBFGS(FullBatch):
     def __post_init__(self) -> None:
         check_count(self.memory, "memory")
 
-    def start(self, view: View) -> Memory:
+    def start(self, view: View) -> LBFGSState:
         theta, m = view.point.theta, self.memory
         shapes = (m, theta.size), (m, theta.size), (m, m), (m,)
         moves, changes, overlaps, weights = (untouched(theta, shape) for shape in shapes)
         line, zero = Line.along(theta, theta), np.int32(0)
-        return Memory(moves, changes, overlaps, weights, zero, line, np.False_, zero)
+        return LBFGSState(moves, changes, overlaps, weights, zero, line, np.False_, zero)
 
-    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+    def propose(self, memory: LBFGSState, view: View) -> tuple[LBFGSState, Array]:
         def aim() -> Line:
             downhill = _downhill(view, view.point.value)
             direction = _two_loops(memory, view, downhill)
@@ -58,7 +58,7 @@ class LBFGS(FullBatch):
             is_lost = ~(abs(direction @ downhill) < np.finfo(downhill.dtype).max ** 0.5)
             direction = select(
                 is_lost & (memory.failures > 0),
-                lambda: downhill / or_one(view.scatter.spread) ** 2,
+                lambda: downhill / or_one(view.meat.spread) ** 2,
                 direction,
             )
             # Where A is zero, nothing says which sign H was written with.
@@ -68,7 +68,7 @@ class LBFGS(FullBatch):
         line = when(~memory.searching, aim, memory.line)
         return memory._replace(line=line), line.trial(view.point)
 
-    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+    def review(self, memory: LBFGSState, view: View, trial: Point) -> tuple[LBFGSState, Review]:
         line, accept, failed = memory.line.judge(view.point, trial)
         move = trial.theta - view.point.theta
         change = _downhill(view, view.point.value - trial.value)
@@ -84,7 +84,9 @@ class LBFGS(FullBatch):
         overlaps = select(
             keep, lambda: put(memory.overlaps.T, slot, moves @ change).T, memory.overlaps
         )
-        memory = Memory(moves, changes, overlaps, weights, slot, line, ~accept & ~failed, failures)
+        memory = LBFGSState(
+            moves, changes, overlaps, weights, slot, line, ~accept & ~failed, failures
+        )
         # Curvature changes most in the first steps: form A again after 4, 16, 64, … of them.
         due = accept & xp.any(view.steps + 1 == 4 ** np.arange(1, 8))
         return memory, Review(accept, refresh=due | failed, stuck=failures > 2)
@@ -94,7 +96,7 @@ def _downhill(view: View, value: Array) -> Array:
     return view.jacobian.sign * value if view.point.loss is None else value
 
 
-def _first_step(memory: Memory, view: View, direction: Array) -> Array:
+def _first_step(memory: LBFGSState, view: View, direction: Array) -> Array:
     """1, unless that would throw θ many times its own size. The search can still lengthen it.
 
     Pairs that saw almost no curvature can leap to where A underflows, with no way back.
@@ -104,7 +106,7 @@ def _first_step(memory: Memory, view: View, direction: Array) -> Array:
     return xp.where((memory.weights[memory.newest] > 0) & (step > 0) & (step < 1), step, 1)
 
 
-def _two_loops(memory: Memory, view: View, downhill: Array) -> Array:
+def _two_loops(memory: LBFGSState, view: View, downhill: Array) -> Array:
     """The inverse Hessian that the stored pairs imply, times `downhill`.
 
     Each loop of Nocedal's recursion is a triangular system in the pairs' overlaps. Solving those

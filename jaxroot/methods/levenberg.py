@@ -16,7 +16,7 @@ from jaxroot.methods.base import FullBatch, Point, Review, View
 _FIRST_RADIUS = 0.3
 
 
-class Memory(NamedTuple):
+class LevenbergState(NamedTuple):
     scale: Array  # D: the most that the fit has responded to each parameter so far
     radius: Array  # bounds ‖D·step‖; 0 until the first step
     step: Array
@@ -32,11 +32,11 @@ class LevenbergMarquardt(FullBatch):
     max_steps: ClassVar[int] = 5000
     always_refreshes: ClassVar[bool] = True
 
-    def start(self, view: View) -> Memory:
+    def start(self, view: View) -> LevenbergState:
         zeros = xp.zeros_like(view.point.theta)
-        return Memory(zeros, zeros[0], zeros, zeros[0], np.int32(0))
+        return LevenbergState(zeros, zeros[0], zeros, zeros[0], np.int32(0))
 
-    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+    def propose(self, memory: LevenbergState, view: View) -> tuple[LevenbergState, Array]:
         theta, value, loss = view.point
         curvature = -view.jacobian.matrix
         scale = xp.maximum(memory.scale, xp.sqrt(xp.abs(xp.diagonal(curvature))))
@@ -44,9 +44,11 @@ class LevenbergMarquardt(FullBatch):
         radius = xp.where(memory.radius > 0, memory.radius, first)
         step = _within(radius, curvature, value, scale)
         promised = step @ (value - curvature @ step / 2)
-        return Memory(scale, radius, step, promised, memory.failures), theta + step
+        return LevenbergState(scale, radius, step, promised, memory.failures), theta + step
 
-    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+    def review(
+        self, memory: LevenbergState, view: View, trial: Point
+    ) -> tuple[LevenbergState, Review]:
         origin = view.point
         gain = origin.loss - trial.loss
         # Near the minimum the loss has no digits left to show a gain, but its slopes do.

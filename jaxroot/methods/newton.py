@@ -19,7 +19,7 @@ from jaxroot.methods.search import Line
 _NEWTON, _DAMPED, _OPPOSITE = range(3)
 
 
-class Memory(NamedTuple):
+class NewtonState(NamedTuple):
     line: Line
     searching: Array
     attempt: Array
@@ -46,25 +46,25 @@ class Newton(FullBatch):
         refuse_wide(layout.size, layout.dtype, self.name, "LBFGS() and Anderson() need none.")
         return self
 
-    def start(self, view: View) -> Memory:
+    def start(self, view: View) -> NewtonState:
         zeros = xp.zeros_like(view.point.theta)
-        return Memory(Line.along(zeros, zeros), np.bool_(False), np.int32(_NEWTON), zeros[0])
+        return NewtonState(Line.along(zeros, zeros), np.bool_(False), np.int32(_NEWTON), zeros[0])
 
-    def propose(self, memory: Memory, view: View) -> tuple[Memory, Array]:
+    def propose(self, memory: NewtonState, view: View) -> tuple[NewtonState, Array]:
         aim = _aim_by_diagonal if isinstance(view.jacobian, DiagonalJacobian) else _aim
         memory = select(~memory.searching, lambda: aim(memory, view), memory)
         return memory, memory.line.trial(view.point)
 
-    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+    def review(self, memory: NewtonState, view: View, trial: Point) -> tuple[NewtonState, Review]:
         line, accept, failed = memory.line.judge(view.point, trial, _worse(memory, view, trial))
         was_damped = accept & (memory.attempt > _NEWTON)
         damping = xp.where(was_damped, memory.damping / (4 * line.step), memory.damping)
         attempt = xp.where(accept, _NEWTON, memory.attempt + failed)
-        memory = Memory(line, ~accept & ~failed, attempt, damping)
+        memory = NewtonState(line, ~accept & ~failed, attempt, damping)
         return memory, Review(accept, refresh=accept, stuck=attempt > _OPPOSITE)
 
 
-def _aim(memory: Memory, view: View) -> Memory:
+def _aim(memory: NewtonState, view: View) -> NewtonState:
     jacobian, value = view.jacobian, view.point.value
     usable = jacobian.full_rank
     if view.point.loss is not None:
@@ -85,16 +85,16 @@ def _aim(memory: Memory, view: View) -> Memory:
         (step, covector, memory.damping),
     )
     step = xp.where(attempt == _OPPOSITE, -step, step)
-    return Memory(Line.along(step, covector, first), np.bool_(True), attempt, damping)
+    return NewtonState(Line.along(step, covector, first), np.bool_(True), attempt, damping)
 
 
 def _damped(view: View, damping: Array) -> tuple[Array, Array, Array]:
     """(|A| + λΣ)⁻¹G, its covector, and λ. Σ gives the step its units where A is zero."""
-    jacobian, scatter = view.jacobian, view.scatter
-    assert scatter.factor is not None
-    basis = xp.diag(1 / or_one(scatter.spread))
-    whitened = solve_lower(scatter.factor, basis)
-    basis = xp.where(jacobian.symmetric & ~scatter.degenerate, whitened, basis)
+    jacobian, meat = view.jacobian, view.meat
+    assert meat.factor is not None
+    basis = xp.diag(1 / or_one(meat.spread))
+    whitened = solve_lower(meat.factor, basis)
+    basis = xp.where(jacobian.symmetric & ~meat.degenerate, whitened, basis)
     matrix = xp.nan_to_num(basis @ jacobian.matrix @ basis.T, posinf=0, neginf=0)
     value = basis @ view.point.value
 
@@ -113,7 +113,7 @@ def _damped(view: View, damping: Array) -> tuple[Array, Array, Array]:
     return step, xp.where(is_gradient, step, value @ basis), damping
 
 
-def _aim_by_diagonal(memory: Memory, view: View) -> Memory:
+def _aim_by_diagonal(memory: NewtonState, view: View) -> NewtonState:
     """Jacobi's step, for methods that fall back on this one when A is too large to form."""
     step = view.jacobian.newton(view.point.value)
     step = xp.where(memory.attempt == _OPPOSITE, -step, step)
@@ -121,7 +121,7 @@ def _aim_by_diagonal(memory: Memory, view: View) -> Memory:
     return memory._replace(line=line, searching=np.bool_(True))
 
 
-def _worse(memory: Memory, view: View, trial: Point) -> Array:
+def _worse(memory: NewtonState, view: View, trial: Point) -> Array:
     """Whether a Newton step has not brought the root closer, as A promised."""
     jacobian = view.jacobian
     if isinstance(jacobian, DiagonalJacobian):

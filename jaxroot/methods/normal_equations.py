@@ -6,7 +6,7 @@ from typing import ClassVar
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.pytrees import settings
 from jaxroot.methods.base import Point, Review, View
-from jaxroot.methods.newton import Memory, Newton
+from jaxroot.methods.newton import Newton, NewtonState
 
 
 @settings
@@ -21,7 +21,7 @@ class NormalEquations(Newton):
     max_steps: ClassVar[int] = 30
     always_refreshes: ClassVar[bool] = False
 
-    def review(self, memory: Memory, view: View, trial: Point) -> tuple[Memory, Review]:
+    def review(self, memory: NewtonState, view: View, trial: Point) -> tuple[NewtonState, Review]:
         slow: Array = xp.abs(memory.line.remaining(view.point, trial)) > 0.1
         memory, review = super().review(memory, view, trial)
         return memory, review._replace(refresh=review.accept & slow)

@@ -23,7 +23,7 @@ from jaxroot.methods.base import Method
 Sums: TypeAlias = Any
 
 
-class Memory(NamedTuple):
+class OnePassState(NamedTuple):
     theta: Array
     plain: Sums  # over every row so far, linearised to θ
     proxy: Sums  # the same, with the pilot standing in for each batch
@@ -65,18 +65,18 @@ class OnePass(Method):
         return self
 
 
-def update(memory: Memory, batch: Sums, pilot: Sums, max_steps: Array) -> Memory:
+def update(memory: OnePassState, batch: Sums, pilot: Sums, max_steps: Array) -> OnePassState:
     """Take in a batch, and make a Newton step. Both sums are at the current θ."""
     plain = jax.tree.map(xp.add, memory.plain, batch)
     proxy = jax.tree.map(xp.add, memory.proxy, _scaled(pilot, batch.mass))
-    sums = corrected(Memory(memory.theta, plain, proxy, memory.steps), pilot)
+    sums = corrected(OnePassState(memory.theta, plain, proxy, memory.steps), pilot)
     moves = memory.steps < max_steps
     theta = memory.theta + xp.where(moves, Jacobian.of(sums.jacobian).newton(sums.value), 0)
     shift = theta - memory.theta
-    return Memory(theta, _moved(plain, shift), _moved(proxy, shift), memory.steps + moves)
+    return OnePassState(theta, _moved(plain, shift), _moved(proxy, shift), memory.steps + moves)
 
 
-def corrected(memory: Memory, pilot: Sums) -> Sums:
+def corrected(memory: OnePassState, pilot: Sums) -> Sums:
     """The sums that a second pass would find, given the pilot's at the current θ."""
     plain, now = memory.plain, _scaled(pilot, memory.plain.mass)
     sums = jax.tree.map(lambda plain, now, then: plain + (now - then), plain, now, memory.proxy)

@@ -29,7 +29,7 @@ class Decay(NamedTuple):
 
 @settings
 @dataclass(frozen=True)
-class Anchored(SGD):
+class SVRG(SGD):
     """SGD on H(θ) − H(θₐ) + G(θₐ), whose noise fades as the anchor θₐ nears the root (SVRG)."""
 
     anchor: Array = None
@@ -50,7 +50,7 @@ def from_pilot(method: SGD, view: View, rarity: Array, samples: Array) -> SGD:
     return _with_step(method, Decay(scale * first, samples / k, scale * most), Q)
 
 
-def anchored(method: SGD, view: View, rarity: Array, samples: Array, caution: Array) -> SGD:
+def svrg(method: SGD, view: View, rarity: Array, samples: Array, step_multiplier: Array) -> SGD:
     """A later epoch of `samples`, from a point at which G and A are known."""
     k, (Q, scale) = method.batch_size, _preconditioner(method, view)
     step = xp.minimum(0.25 / rarity, 0.5 / k)
@@ -58,12 +58,12 @@ def anchored(method: SGD, view: View, rarity: Array, samples: Array, caution: Ar
         # An epoch shrinks the error by e^(−step·samples), and adds a share √(step·rarity) of noise.
         step = xp.minimum(step, xp.maximum(0.7 * xp.log(samples / rarity), 2) / samples)
     chosen = {field.name: getattr(method, field.name) for field in fields(method)}
-    chosen |= {"step": caution * scale * step, "Q": Q, "reduction": "sum"}
+    chosen |= {"step": step_multiplier * scale * step, "Q": Q, "reduction": "sum"}
     chosen |= {"average": False, "burn_in": 0}
-    return Anchored(**chosen, anchor=view.point._replace(loss=None))
+    return SVRG(**chosen, anchor=view.point._replace(loss=None))
 
 
-def from_diagonal(method: SGD, diagonal: Array, penalty: Array, caution: Array) -> SGD:
+def from_diagonal(method: SGD, diagonal: Array, penalty: Array, step_multiplier: Array) -> SGD:
     """For a wide problem, from the diagonal of A alone, of which `penalty` is in every entry.
 
     Q stays a number, so that a penalty shrinks every parameter alike and sparse updates are cheap.
@@ -74,7 +74,7 @@ def from_diagonal(method: SGD, diagonal: Array, penalty: Array, caution: Array) 
     # The trace is the mean curvature of one row, and bounds that of G.
     trace = or_one(xp.sum(xp.maximum(sizes - penalty, 0)) + penalty)
     knee = trace / xp.maximum(trace / d, penalty)
-    step = Decay(caution * 0.5 / trace, knee / k, caution / (k * trace))
+    step = Decay(step_multiplier * 0.5 / trace, knee / k, step_multiplier / (k * trace))
     return _with_step(method, step, sign if method.Q is None else method.Q)
 
 

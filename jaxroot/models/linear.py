@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, known, surely
-from jaxroot.core.layout import Estimate, Layout, theta_of
+from jaxroot.core.layout import HasTheta, Layout, theta_of
 from jaxroot.core.members import surely_all
 from jaxroot.core.pytrees import static
 from jaxroot.data import sparse
@@ -126,7 +126,7 @@ class LinearModel(Shrinkable):
         check_same_index([X, offset])
         given, X = X, as_array(X, "X")
         X = X[:, None] if X.ndim == 1 else X
-        if isinstance(theta, Estimate):
+        if isinstance(theta, HasTheta):
             self._check_columns(getattr(theta, "names", ()), given)
             theta = theta_of(theta)
         theta = self._checked(theta, X.shape[1])

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, known, surely
-from jaxroot.core.layout import Estimate, Layout, theta_of
+from jaxroot.core.layout import HasTheta, Layout, theta_of
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.density import Density
@@ -109,7 +109,7 @@ class Parametric(Density, Shrinkable):
 
     def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """η for each row of X. `theta` may be a `Solution`."""
-        if isinstance(theta, Estimate):
+        if isinstance(theta, HasTheta):
             names = getattr(theta, "names", ())
             self.linear._check_columns(names[: theta_of(theta)["coef"].size], X)
         return self.linear.linear_predictor(theta_of(theta)["coef"], X, offset)

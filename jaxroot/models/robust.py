@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_positive
 from jaxroot.core.floats import epsilon
-from jaxroot.core.layout import Estimate, Layout, theta_of
+from jaxroot.core.layout import HasTheta, Layout, theta_of
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Model, Structure
 from jaxroot.equations.penalty import Shrinkable
@@ -140,7 +140,7 @@ class WithScale(Shrinkable):
 
     def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """The fitted value for each row of X."""
-        if isinstance(theta, Estimate):
+        if isinstance(theta, HasTheta):
             self.model._check_columns(getattr(theta, "names", ())[:-1], X)
             theta = theta_of(theta)
         return self.model.predict(theta["coef"], X, offset)

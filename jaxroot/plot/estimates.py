@@ -193,5 +193,7 @@ def _units(fit: "Estimate", data: PyTree, count: int) -> tuple[str, Sequence[Any
     if fit._fit.formula:
         frames = fit._fit.frames("influence", None, None)
         return "row", [label for frame in frames for label in frame.labels]
-    lost = np.concatenate([np.zeros(0, int), *fit._fit.training("influence", "").losses.positions])
+    lost = np.concatenate(
+        [np.zeros(0, int), *fit._fit.training("influence", "").missing_rows.positions]
+    )
     return "position", np.delete(np.arange(count + len(lost)), lost).tolist()

@@ -83,8 +83,8 @@ class Estimator(Solved):
         if self.predictor is not None:
             return metrics.r2_score(y, self.predict(X), sample_weight=sample_weight)
         setup = set_up(self.H, self._data(X, y, sample_weight, reset=False), self.solution_)
-        means = setup.problem.measure(setup.theta, "scatter")
-        return -float(setup.problem.factor_scatter(means.scatter).length(means.value) ** 2)
+        means = setup.problem.measure(setup.theta, "meat")
+        return -float(setup.problem.factor_meat(means.meat).length(means.value) ** 2)
 
     def _data(self, given: Array, y: Array, weights: Array, reset: bool) -> PyTree:
         if y is None:

@@ -17,7 +17,7 @@ from jaxroot.core.tracing.graph import Node, Traced, trace
 from jaxroot.equations.base import Block, Structure
 from jaxroot.equations.problem import Matrices, Problem
 from jaxroot.methods.base import Method
-from jaxroot.solving.progress import Limits, Watch
+from jaxroot.solving.progress import Limits, Observer
 from jaxroot.solving.status import Outcome, recorded
 
 
@@ -35,7 +35,7 @@ def solve_in_order(
     def advance(stage: list[Block], whole: Outcome) -> Outcome:
         places = np.concatenate([block.places for block in stage])
         budget = None if limits.max_steps is None else limits.max_steps - whole.steps
-        own = Limits(limits.tol, budget, _Within(limits.watch, whole, places))
+        own = Limits(limits.tol, budget, _Within(limits.observer, whole, places))
         part = find(_restricted(problem, stage, whole.theta), whole.theta[places], None, own)
         return _merged(whole, part, places)
 
@@ -119,10 +119,10 @@ def _merged(whole: Outcome, part: Outcome, places: np.ndarray) -> Outcome:
 
 
 @dataclass(frozen=True)
-class _Within(Watch):
+class _Within(Observer):
     """Shows a `Watch` the whole θ while one stage moves."""
 
-    watch: Watch
+    observer: Observer
     before: Outcome
     places: np.ndarray
 
@@ -130,4 +130,4 @@ class _Within(Watch):
         self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
     ) -> None:
         whole, before = put(self.before.theta, self.places, theta), self.before
-        self.watch.update(whole, before.steps + steps, before.passes + passes, residual, rows)
+        self.observer.update(whole, before.steps + steps, before.passes + passes, residual, rows)

@@ -108,7 +108,7 @@ def _doubtful(problem: Problem, run: Run, start: Array, failed: Array) -> Array:
     first, now = (xp.abs(xp.diagonal(A)) for A in (run.first_jacobian, run.view.jacobian.matrix))
     doubtful = failed | (now < epsilon(theta) ** 0.25 * first)
     if not problem.deterministic:
-        doubtful |= run.view.scatter.spread == 0
+        doubtful |= run.view.meat.spread == 0
     return doubtful & (theta != start) & all_finite(value) & (run.halt != DIVERGED)
 
 
@@ -138,7 +138,7 @@ def _diagnose(
 
     settled = (halt == SETTLED) | (~jacobian.full_rank & (run.residual < 0.01))
     unsolved = xp.abs(
-        value * jacobian.units if problem.deterministic else ratio(value, run.view.scatter.spread)
+        value * jacobian.units if problem.deterministic else ratio(value, run.view.meat.spread)
     )
     broken = ~xp.isfinite(jacobian.matrix).reshape(value.size, -1).all(axis=1)
     singular = settled | (~jacobian.full_rank & (halt == SPENT))

@@ -25,6 +25,7 @@ _FORMAT = archive.Format(
 
 Saved: TypeAlias = Mapping[str, np.ndarray]
 
+_STORED_AS = {"step_multiplier": "caution"}  # the keys of the format are fixed
 _ALWAYS = "origin", "steps", "history", "epoch", "state.theta"
 
 
@@ -105,6 +106,7 @@ def _by_path(tree: PyTree) -> dict[str, Array]:
     named: dict[str, Array] = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
+        name = _STORED_AS.get(name, name)
         while name in named:
             name += "'"
         named[name] = leaf

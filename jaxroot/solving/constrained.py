@@ -16,7 +16,7 @@ from jaxroot.core.region import Region
 from jaxroot.core.status import Status
 from jaxroot.data.sampler import Draws
 from jaxroot.equations.equation import Means
-from jaxroot.equations.jumps.probing import jumping, switches_of
+from jaxroot.equations.jumps.probing import indicators_of, jumping
 from jaxroot.equations.jumps.slope import HIDDEN_JUMP, broadly_smoothed, has_hidden_jump
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import Problem
@@ -117,7 +117,7 @@ class Optima:
         lower, upper = (
             xp.where(is_intercept, *x) for x in zip((-np.inf, np.inf), region, strict=False)
         )
-        inner = limits._replace(watch=limits.watch.through(centring.outward))
+        inner = limits._replace(observer=limits.observer.through(centring.outward))
         free = region._replace(lower=lower, upper=upper)
         found = self._find(centring.problem, free, centring.inward(start), inner)
         found = found._replace(theta=centring.outward(found.theta))
@@ -137,7 +137,7 @@ class Optima:
 
     def _find(self, problem: Problem, region: Region, start: Array, limits: Limits) -> Outcome:
         if not problem.equation.has_loss or (
-            switches_of(problem.equation).steps and possibly(jumping(problem, start).any())
+            indicators_of(problem.equation).steps and possibly(jumping(problem, start).any())
         ):
             return _either_way(problem, region, start, limits, self._method.names)
         start, passes = warm_up(problem, start, limits)
@@ -151,7 +151,7 @@ class Optima:
         run = None
         if last and np.allclose(last.view.point.theta, start, 1e-5, 0):
             run = continued(problem, task, last)
-        self._run = drive(problem, task, limits.watch, run)
+        self._run = drive(problem, task, limits.observer, run)
         return certify(problem, self._run, start)
 
     def _by_working_sets(
@@ -180,7 +180,7 @@ class Optima:
 
             narrow, places, widen = self._method.columns.restricted(problem, working)
             own_region = jax.tree.map(lambda x, at=places: np.where(at < 0, 0, x[at]), region)
-            inner = limits.spending(steps)._replace(watch=limits.watch.through(widen))
+            inner = limits.spending(steps)._replace(observer=limits.observer.through(widen))
             self._run = None
             found = self._directly(
                 narrow, own_region, np.where(places < 0, 0, theta[places]), inner

@@ -9,7 +9,7 @@ from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import choose, loop
 from jaxroot.core.floats import all_finite, epsilon, or_one, ratio
 from jaxroot.core.status import Status
-from jaxroot.equations.jumps.focusing import focused
+from jaxroot.equations.jumps.preprocessing import preprocessed
 from jaxroot.equations.jumps.smoothing import (
     Survey,
     barrier,
@@ -46,7 +46,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Course:
+class Continuation:
     """What the stages share."""
 
     smooth: Problem
@@ -59,7 +59,7 @@ class Course:
     stride: int = 1
     share: float = 1.0  # of all the rows, that `smooth` has
 
-    def on(self, smooth: Problem) -> "Course":
+    def on(self, smooth: Problem) -> "Continuation":
         """The same on some of the rows."""
         share = smooth.source.rows / self.smooth.source.rows  # type: ignore[operator]
         return replace(self, smooth=smooth, share=share)
@@ -83,7 +83,7 @@ class Course:
         loose = xp.maximum(self.rough, 0.1 * xp.min(ratio(stage.wanted, self.widest)))
         tol = xp.where(stage.last, self.fine, loose)
         task = Task(method, stage.guess.astype(self.widest.dtype), tol, steps)
-        run = drive(with_bandwidths(self.smooth, stage.wanted), task, self.limits.watch)
+        run = drive(with_bandwidths(self.smooth, stage.wanted), task, self.limits.observer)
         spread = self.survey(run.view.point.theta, stage.wanted)
         return _after(stage, run, spread, self.widest, self.share)
 
@@ -95,46 +95,46 @@ class Course:
 def narrow(
     problem: Problem, jumps: Array, start: Array, method: FullBatch, limits: Limits
 ) -> Outcome:
-    """`jumps` says which switches to smooth. Only the first root has its rank checked."""
+    """`jumps` says which indicators to smooth. Only the first root has its rank checked."""
     smooth, spent = smoothed(problem, np.zeros(len(jumps), start.dtype), barrier), np.float32(0)
 
-    def course(stride: int, limits: Limits) -> Course:
+    def state(stride: int, limits: Limits) -> Continuation:
         surveyed = problem.thinned(stride) if stride > 1 else problem
         spread = survey(surveyed, start, np.ones(len(jumps), start.dtype))
         widest, rough, fine = _first(spread._replace(n=spread.n * stride), jumps, limits.tol)
-        return Course(
+        return Continuation(
             with_bandwidths(smooth, widest), surveyed, method, limits, widest, rough, fine, stride
         )
 
     if (stride := first_stride(problem)) > 1 and limits.max_steps is None:
-        quick = _on_few_rows(problem, course(stride, limits._replace(max_steps=_FEW_STEPS)), start)
+        quick = _on_few_rows(problem, state(stride, limits._replace(max_steps=_FEW_STEPS)), start)
         if quick.ok:
             return quick
         spent = quick.passes
-    whole = course(1, limits)
+    whole = state(1, limits)
     return whole.follow(whole.set_out(start)).outcome.after(spent)
 
 
-def _on_few_rows(problem: Problem, course: Course, start: Array) -> Outcome:
+def _on_few_rows(problem: Problem, state: Continuation, start: Array) -> Outcome:
     """The wide stages on a subsample, the rest on the rows in doubt, and the last again on all."""
-    sample = course.on(replace(course.smooth, source=course.surveyed.source))
+    sample = state.on(replace(state.smooth, source=state.surveyed.source))
     stage = sample.set_out(start)
     if not stage.outcome.ok:
         return stage.outcome
-    spread = course.survey(stage.outcome.theta, course.widest)
-    error = spread.quantile(0.95) * xp.sqrt(start.size * course.stride / spread.n)
+    spread = state.survey(stage.outcome.theta, state.widest)
+    error = spread.quantile(0.95) * xp.sqrt(start.size * state.stride / spread.n)
     stage = sample.follow(stage, until=error)
     theta, last = stage.outcome.theta, with_bandwidths(sample.smooth, stage.bandwidths)
     check = judge(last, last.measure(theta, *EVERYTHING), theta, start)
     root_of_cov = xp.linalg.cholesky(check.cov / check.n)
     if not (stage.going and check.view.jacobian.full_rank and all_finite(root_of_cov)):
         return Outcome.unmade(start).after(stage.outcome.passes)
-    few = course.on(focused(problem, course.smooth, theta, root_of_cov, course.widest))
+    few = state.on(preprocessed(problem, state.smooth, theta, root_of_cov, state.widest))
     stage = few.follow(stage._replace(outcome=stage.outcome.after(2), guess=theta))
     if not stage.outcome.ok:
         return stage.outcome
     same = {"guess": stage.outcome.theta, "wanted": stage.bandwidths}
-    return course.advance(stage._replace(**same, last=np.True_, enough=np.False_)).outcome
+    return state.advance(stage._replace(**same, last=np.True_, enough=np.False_)).outcome
 
 
 def _first(spread: Survey, jumps: Array, tol: Array) -> tuple[Array, Array, Array]:
@@ -179,7 +179,7 @@ def _after(stage: Stage, run: Run, spread: Survey, widest: Array, share: float) 
         steps=old.steps + run.view.steps,
         passes=passes,
         history=recorded(old.history, passes, run.residual),
-        blame=xp.abs(run.view.point.value / or_one(run.view.scatter.spread)),
+        blame=xp.abs(run.view.point.value / or_one(run.view.meat.spread)),
     )
     moved = outcome._replace(theta=run.view.point.theta, residual=run.residual)
     outcome = choose(found | ~stage.enough, moved, outcome)

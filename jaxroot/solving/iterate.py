@@ -11,7 +11,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import Driver, known, loop, on_host
-from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.layout import HasTheta, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled, precisely
 from jaxroot.equations.faults import find_bad_row
@@ -21,14 +21,14 @@ from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.placing import on_best_device
-from jaxroot.solving.run import RUNNING, Run, Task, begin, enter, in_one_program, turn
+from jaxroot.solving.run import RUNNING, Run, Task, begin, enter, in_one_program, iteration
 from jaxroot.solving.solve import check_method
 from jaxroot.solving.stochastic.path import stochastic_path
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
-class Path(Estimate):
+class Path(HasTheta):
     """Iterates: each leaf of `theta` has a leading axis, with one entry for each of `steps`.
 
     Where a θ is wanted, it stands for its `last` iterate.
@@ -137,7 +137,7 @@ def _searched(
         # Trials are not updates. A method that has halted stays where it is.
         run = loop(
             lambda run: (run.halt == RUNNING) & (run.view.steps == state[1].view.steps),
-            functools.partial(turn, problem, task),
+            functools.partial(iteration, problem, task),
             state[1],
         )
         return run.view.point.theta, run

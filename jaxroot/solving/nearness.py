@@ -9,7 +9,7 @@ from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import in_blocks, loop
 from jaxroot.core.floats import all_finite, epsilon, ratio
 from jaxroot.core.jacobian import distance
-from jaxroot.core.scatter import Scatter
+from jaxroot.core.meat import Meat
 from jaxroot.equations.equation import Means
 from jaxroot.equations.jumps.slope import differentiable
 from jaxroot.equations.problem import EVERYTHING, Problem
@@ -54,7 +54,7 @@ def nearness(
         limit = xp.minimum(default_tol(n, eps) if tol is None else tol, cap)
         near_rounding &= (residual <= xp.minimum(0.01, cap)) | (tally.well_above == 0)
     within_tol, exact = residual <= limit, (tally.exact > 0) | problem.deterministic
-    measured = jacobian.full_rank & ~exact & (problem.structure.unique | ~view.scatter.degenerate)
+    measured = jacobian.full_rank & ~exact & (problem.structure.unique | ~view.meat.degenerate)
     measured &= problem.structure.unique or not problem.diagonal
     if problem.is_penalised:  # of two equal columns, a lasso may keep either
         measured = ~exact
@@ -84,10 +84,10 @@ def _tally(view: View, start: Array, noisier: float) -> _Tally:
     value, noise = view.point.value, rounding(view, start)
     error = xp.abs(value)
     rounded = error <= noise
-    exact = rounded & (view.scatter.spread <= 4 * noise)
+    exact = rounded & (view.meat.spread <= 4 * noise)
     far = max(0.25 / epsilon(view.point.theta) ** 0.5, 64 * noisier)
     states = exact, ~xp.isfinite(noise), ~rounded, ~(error <= 64 * noise), ~(error <= far * noise)
-    square = view.scatter.length(value * ~exact) ** 2
+    square = view.meat.length(value * ~exact) ** 2
     return _Tally(square, *(np.int32(0) + xp.count_nonzero(state) for state in states))
 
 
@@ -98,7 +98,7 @@ def default_tol(n: Array, eps: float) -> Array:
 def rounding(view: View, start: Array) -> Array:
     """How much of each G is rounding: of θ itself, and of the sum over rows."""
     theta = view.point.theta
-    return 4 * epsilon(theta) * (view.jacobian.bound(_size(theta, start)) + view.scatter.spread)
+    return 4 * epsilon(theta) * (view.jacobian.bound(_size(theta, start)) + view.meat.spread)
 
 
 class Check(NamedTuple):
@@ -124,7 +124,7 @@ class Check(NamedTuple):
     def cov(self) -> Array:
         """V = A⁻¹ΣA⁻ᵀ; None on a wide problem."""
         inverse = getattr(self.view.jacobian, "inverse", None)
-        return None if inverse is None else inverse @ self.means.scatter @ inverse.T
+        return None if inverse is None else inverse @ self.means.meat @ inverse.T
 
 
 def inspect(problem: Problem, theta: Array, start: Array, tol: Array = None) -> Check:
@@ -136,7 +136,7 @@ def inspect(problem: Problem, theta: Array, start: Array, tol: Array = None) -> 
 
 def judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Array = None) -> Check:
     """By default `tol` is one standard error. Without rows there is no noise to stop at."""
-    matrices = problem.factor_jacobian(means.jacobian), problem.factor_scatter(means.scatter)
+    matrices = problem.factor_jacobian(means.jacobian), problem.factor_meat(means.meat)
     view = View(Point(theta, means.value, None), *matrices, np.int32(0))
     limit = tol if problem.deterministic or tol is not None else 1.0
     near = nearness(problem, view, means.n, start, limit)
@@ -157,16 +157,16 @@ def margin(check: Check) -> Array:
 
 def centred_residual(check: Check, *values: Array) -> Array:
     """The least for any of these Gs, with Σ centred: otherwise it is at most √(n/d) for any θ."""
-    if check.means.scatter.ndim == 1:
+    if check.means.meat.ndim == 1:
         return xp.sqrt(xp.mean(errors(check) ** 2))
-    ruler = _ruler(check)
-    share = xp.min(xp.stack([ruler.length(value) ** 2 for value in values]))
+    meat = _meat_with_rounding(check)
+    share = xp.min(xp.stack([meat.length(value) ** 2 for value in values]))
     return xp.sqrt(check.n * share / xp.maximum(1 - share, 1e-12) / check.theta.size)
 
 
 def errors(check: Check) -> Array:
     """Each G by itself, in standard errors."""
-    value, variance = check.means.value, check.view.scatter.spread**2
+    value, variance = check.means.value, check.view.meat.spread**2
     stderr = xp.sqrt(xp.maximum(variance - value**2, 0) / check.n + margin(check) ** 2)
     return ratio(xp.abs(value), stderr)
 
@@ -179,16 +179,20 @@ def is_reached(problem: Problem, check: Check, counted: Array = True) -> tuple[A
     """
     if problem.diagonal:
         return problem.structure.unique | (xp.max(errors(check)) < 0.375), np.int32(0)
-    jacobian, ruler, value = check.view.jacobian, _ruler(check), counted * check.means.value
-    assert ruler.factor is not None
-    measurable = xp.min(xp.diagonal(ruler.factor)) ** 2 > 1e4 * epsilon(check.theta)
+    jacobian, meat, value = (
+        check.view.jacobian,
+        _meat_with_rounding(check),
+        counted * check.means.value,
+    )
+    assert meat.factor is not None
+    measurable = xp.min(xp.diagonal(meat.factor)) ** 2 > 1e4 * epsilon(check.theta)
     first = distance(jacobian, value)
     noise = xp.abs(jacobian.inverse) @ rounding(check.view, check.theta)
 
     def passes(state: tuple[Array, Array, Array]) -> Array:
         limit, step = 0.75 / (state[0] + 2), distance(jacobian, state[2])
         shrinks = (step <= limit * first) | (step <= xp.linalg.norm(noise / jacobian.units))
-        return (measurable | shrinks) & (xp.sqrt(check.n) * ruler.length(state[2]) <= limit)
+        return (measurable | shrinks) & (xp.sqrt(check.n) * meat.length(state[2]) <= limit)
 
     def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         theta = state[1] + jacobian.newton(state[2])
@@ -207,19 +211,19 @@ def on_face(problem: Problem, view: View, factored: bool) -> tuple[Problem, View
     jacobian = (smooth if factored else problem).factor_jacobian(
         face.restricted(view.jacobian.matrix, -1)
     )
-    scatter = smooth.factor_scatter(face.restricted(view.scatter.matrix, 1))
-    return smooth, View(Point(theta, face.value(theta, value), loss), jacobian, scatter, view.steps)
+    meat = smooth.factor_meat(face.restricted(view.meat.matrix, 1))
+    return smooth, View(Point(theta, face.value(theta, value), loss), jacobian, meat, view.steps)
 
 
-def _ruler(check: Check) -> Scatter:
+def _meat_with_rounding(check: Check) -> Meat:
     """Σ, widened by what is forgiven."""
-    widened = check.means.scatter + check.n * xp.diag(margin(check) ** 2)
-    return Scatter.of(widened, epsilon(check.theta))
+    widened = check.means.meat + check.n * xp.diag(margin(check) ** 2)
+    return Meat.of(widened, epsilon(check.theta))
 
 
 def _undiluted(residual: Array, view: View, n: Array, start: Array) -> Array:
     """A wide residual in which empty columns, or many solved equations, cannot hide one."""
-    value, spread = xp.abs(view.point.value), view.scatter.spread
+    value, spread = xp.abs(view.point.value), view.meat.spread
     used = xp.maximum(xp.sum(spread > 0, dtype=spread.dtype), 1)
     each = xp.sqrt(n) * ratio(xp.where(value <= rounding(view, start), 0, value), spread)
     # The largest of that many standard normal errors is about √(2·ln used) by chance alone.

@@ -34,7 +34,7 @@ class Moment(NamedTuple):
     loss: Array  # None if it is not known
 
 
-class Watch:
+class Observer:
     """Is told how a run on the host is going. This one does not care."""
 
     pauses = False  # whether it must see every epoch or step
@@ -49,21 +49,21 @@ class Watch:
     def pause(self, now: Moment, run: PyTree = None) -> None:
         """An epoch has ended, and `run` is all that it takes to go on."""
 
-    def through(self, outward: Callable[[Array], Array]) -> "Watch":
+    def through(self, outward: Callable[[Array], Array]) -> "Observer":
         """For a run in other parameters, from which `outward` gives θ."""
         return _Through(self, outward)
 
 
-class _Through(Watch):
-    def __init__(self, watch: Watch, outward: Callable[[Array], Array]) -> None:
-        self._watch, self._outward, self.pauses = watch, outward, watch.pauses
+class _Through(Observer):
+    def __init__(self, observer: Observer, outward: Callable[[Array], Array]) -> None:
+        self._observer, self._outward, self.pauses = observer, outward, observer.pauses
 
     def update(self, theta: Array, *counts: Array) -> None:  # type: ignore[override]
-        if type(self._watch) is not Watch:
-            self._watch.update(self._outward(theta), *counts)
+        if type(self._observer) is not Observer:
+            self._observer.update(self._outward(theta), *counts)
 
 
-class Progress(Watch):
+class Progress(Observer):
     """Keeps the last iterate, and shows a bar: unasked, only to a person who is kept waiting."""
 
     def __init__(self, progress: bool | None = False) -> None:
@@ -137,7 +137,7 @@ class Progress(Watch):
 class Limits(NamedTuple):
     tol: Array = None  # None for the method's default, as is `max_steps`
     max_steps: Array = None
-    watch: Watch = Watch()
+    observer: Observer = Observer()
 
     def spending(self, steps: Array) -> "Limits":
         return self if self.max_steps is None else self._replace(max_steps=self.max_steps - steps)

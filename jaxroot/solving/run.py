@@ -1,7 +1,7 @@
-"""The one full-batch loop. Python turns it on the host, and `lax.while_loop` in a trace.
+"""The one full-batch loop. Python runs it on the host, and `lax.while_loop` in a trace.
 
-Each turn evaluates one trial point. A and Σ are formed only when the method asks for them or the
-run seems finished, so that a root is judged by its own A and Σ.
+Each iteration evaluates one trial point. A and Σ are formed only when the method asks for them or
+the run seems finished, so that a root is judged by its own A and Σ.
 """
 
 import contextlib
@@ -33,14 +33,14 @@ from jaxroot.equations.equation import Means
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.solving.nearness import Nearness, nearness, on_face
-from jaxroot.solving.progress import Watch
+from jaxroot.solving.progress import Observer
 from jaxroot.solving.status import no_history, recorded
 
 T = TypeVar("T")
 
 RUNNING, CERTAIN, SETTLED, STUCK, DIVERGED, SPENT, NONFINITE = range(7)
-_MATRICES = "jacobian", "scatter"
-# A plain recursion on few rows may take 10⁵ turns that each cost less than Python's part in them.
+_MATRICES = "jacobian", "meat"
+# A plain recursion on few rows may take 10⁵ iterations, each cheaper than Python's overhead.
 # After this many, compiling the loop is likely to pay.
 _LONG_RUN = 500
 # With fewer products than this, A and Σ cost less than a second program would to compile. Beyond
@@ -74,7 +74,7 @@ class Run(NamedTuple):
     residual: Array
     closest: Array  # the least distance to the root since nearing the level of rounding
     stalls: Array  # passes since `closest` fell
-    turns: Array
+    iterations: Array
     passes: Array
     history: Array
     halt: Array
@@ -89,7 +89,7 @@ class HeadStart(NamedTuple):
     """A and Σ from a subsample, and what they cost in passes of the run that begins with them."""
 
     jacobian: PyTree
-    scatter: PyTree
+    meat: PyTree
     passes: Array
 
 
@@ -107,26 +107,28 @@ def enter(function: Callable[..., T], problem: Problem, *args: PyTree, **static:
         return function(problem, *on_host(args), **static)
 
 
-def drive(problem: Problem, task: Task, watch: Watch, run: Run | None = None) -> Run:
-    """Take turns until the run halts."""
+def drive(problem: Problem, task: Task, observer: Observer, run: Run | None = None) -> Run:
+    """Iterate until the run halts."""
     run = run or begin(problem, task)
     if problem.driver is Driver.TRACED:
-        return _turns(problem, task, run, np.iinfo(np.int32).max)
-    is_plain = task.method.max_steps > 20 * _LONG_RUN and not watch.pauses
+        return _iterations(problem, task, run, np.iinfo(np.int32).max)
+    is_plain = task.method.max_steps > 20 * _LONG_RUN and not observer.pauses
     while run.halt == RUNNING:
-        if is_plain and run.turns >= _LONG_RUN and (small := in_one_program(problem)):
+        if is_plain and run.iterations >= _LONG_RUN and (small := in_one_program(problem)):
             # It comes up for air now and then, to report and to hear Ctrl-C.
-            run = on_host(compiled(_turns)(small, task, run, run.turns + 4 * _LONG_RUN))
+            run = on_host(compiled(_iterations)(small, task, run, run.iterations + 4 * _LONG_RUN))
         else:
-            run = turn(problem, task, run)
-        watch.update(run.view.point.theta, run.view.steps, run.passes, run.residual, run.n)
+            run = iteration(problem, task, run)
+        observer.update(run.view.point.theta, run.view.steps, run.passes, run.residual, run.n)
     return run
 
 
-def _turns(problem: Problem, task: Task, run: Run, until: Array) -> Run:
+def _iterations(problem: Problem, task: Task, run: Run, until: Array) -> Run:
     run = typed_as(run, jax.eval_shape(functools.partial(begin, problem, task)))
-    step = functools.partial(turn, problem, task)
-    return Driver.TRACED.loop(lambda run: (run.halt == RUNNING) & (run.turns < until), step, run)
+    step = functools.partial(iteration, problem, task)
+    return Driver.TRACED.loop(
+        lambda run: (run.halt == RUNNING) & (run.iterations < until), step, run
+    )
 
 
 def in_one_program(problem: Problem) -> Problem | None:
@@ -141,9 +143,9 @@ def in_one_program(problem: Problem) -> Problem | None:
 def begin(problem: Problem, task: Task, head_start: HeadStart | None = None) -> Run:
     theta = task.start if problem.region is None else problem.region.clip(task.start)
     zero, count = np.zeros((), theta.dtype)[()], np.int32(0)
-    jacobian, scatter, passes = head_start or _placeholders(problem, theta)
+    jacobian, meat, passes = head_start or _placeholders(problem, theta)
     point = Point(theta, xp.zeros_like(theta), zero if problem.equation.has_loss else None)
-    view = View(point, jacobian, scatter, count)
+    view = View(point, jacobian, meat, count)
     return Run(
         view,
         task.method.start(view),
@@ -154,7 +156,7 @@ def begin(problem: Problem, task: Task, head_start: HeadStart | None = None) -> 
         residual=zero + np.inf,
         closest=zero + np.inf,
         stalls=count,
-        turns=count,
+        iterations=count,
         passes=passes,
         history=no_history(),
         halt=np.int32(RUNNING),
@@ -169,12 +171,12 @@ def continued(problem: Problem, task: Task, last: Run) -> Run:
     return _conclude(problem, task, run._replace(fresh=np.ones(2, bool)), said, near)
 
 
-def turn(problem: Problem, task: Task, old: Run) -> Run:
+def iteration(problem: Problem, task: Task, old: Run) -> Run:
     """One pass at the trial point, the method's review of it, and the next trial."""
     needed, spare = _matrices_for(problem, task, old)
     means = problem.measure(old.trial, "loss", *needed, *spare)
     run, said = _review(problem, task, old, means)
-    # Under `vmap`, members that have halted still take turns.
+    # Under `vmap`, members that have halted still iterate.
     is_running = old.halt == RUNNING
     if needed:
         run = _with_matrices(problem, run, means, said.accept & is_running, needed)
@@ -213,7 +215,7 @@ def _matrices_for(problem: Problem, task: Task, run: Run) -> tuple[tuple[str, ..
 
 
 def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, Review]:
-    trial, begun = Point(run.trial, means.value, means.loss), run.turns > 0
+    trial, begun = Point(run.trial, means.value, means.loss), run.iterations > 0
     # θ₀ is accepted unseen. It is shown as a move of zero, which leaves a method's tables of past
     # moves as they were: on a wide problem, choosing between two of those costs more than a pass.
     before = run.view._replace(point=choose(begun, run.view.point, trial))
@@ -235,7 +237,7 @@ def _with_matrices(
     """With these `parts` of the means factored, if `flag`."""
 
     def factored() -> dict[str, PyTree]:
-        factors = {"jacobian": problem.factor_jacobian, "scatter": problem.factor_scatter}
+        factors = {"jacobian": problem.factor_jacobian, "meat": problem.factor_meat}
         return {part: factors[part](getattr(means, part)) for part in parts}
 
     view = run.view._replace(
@@ -250,7 +252,7 @@ def _with_stalls(problem: Problem, run: Run, near: Nearness) -> Run:
         return xp.where(gap < run.closest, 0, run.stalls + 1), xp.minimum(gap, run.closest)
 
     afresh = np.int32(0), np.full((), np.inf, run.trial.dtype)
-    stalls, closest = select(near.near_rounding & (run.turns > 0), count, afresh)
+    stalls, closest = select(near.near_rounding & (run.iterations > 0), count, afresh)
     return run._replace(stalls=stalls, closest=closest)
 
 
@@ -267,7 +269,7 @@ def _wanted(
     if is_known and not task.method.always_refreshes:
         fresh = (
             (halt == CERTAIN)
-            & ((run.turns > 0) | (not problem.is_penalised))
+            & ((run.iterations > 0) | (not problem.is_penalised))
             & np.array([True, problem.is_penalised])
         )
         run = run._replace(fresh=run.fresh | fresh)
@@ -290,7 +292,7 @@ def _refreshed(
     """With the `wanted` ones among `parts` formed at the accepted point, in one pass."""
     source = task.subsample or problem
     # A fresh diagonal Σ costs little more, and spares too early an audit.
-    flags = {"jacobian": wanted[0], "scatter": wanted[1] | (wanted[0] & problem.diagonal)}
+    flags = {"jacobian": wanted[0], "meat": wanted[1] | (wanted[0] & problem.diagonal)}
     parts = tuple(part for part in parts if possibly(flags[part]))
     is_at_hand = (
         at_hand and not task.subsample and all(getattr(at_hand, x) is not None for x in parts)
@@ -299,7 +301,7 @@ def _refreshed(
     def formed() -> Run:
         means = at_hand if at_hand and is_at_hand else source.measure(run.view.point.theta, *parts)
         # On the host a pass may bring a Σ that was not asked for.
-        own = {*parts, *["scatter"] * (means.scatter is not None)}
+        own = {*parts, *["meat"] * (means.meat is not None)}
         found = _with_matrices(source, run, means, np.True_, tuple(sorted(own)))
         return found._replace(
             passes=run.passes + np.float32((not is_at_hand) / task.stride(problem))
@@ -318,8 +320,10 @@ def _conclude(problem: Problem, task: Task, run: Run, said: Review, near: Nearne
         memory=memory,
         trial=xp.asarray(trial, task.start.dtype),
         residual=near.residual,
-        turns=run.turns + 1,
-        history=recorded(run.history, run.passes, near.residual, run.turns, run.view.point.loss),
+        iterations=run.iterations + 1,
+        history=recorded(
+            run.history, run.passes, near.residual, run.iterations, run.view.point.loss
+        ),
         halt=halt,
     )
 
@@ -362,7 +366,7 @@ def _halt(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) 
         SETTLED: settled,  # and `certify` takes a closer look
         DIVERGED: said.diverged,
         STUCK: said.stuck | unfair,
-        SPENT: (view.steps >= task.max_steps) | (run.turns / 50 > task.max_steps),
+        SPENT: (view.steps >= task.max_steps) | (run.iterations / 50 > task.max_steps),
     }
     halt = np.int32(RUNNING)
     for reason, holds in reversed(reasons.items()):
@@ -387,8 +391,8 @@ def _fades(problem: Problem, task: Task, run: Run) -> Array:
 def _placeholders(problem: Problem, theta: Array) -> HeadStart:
     """Ones in place of A and Σ, shaped after those of a single parameter."""
     one = np.ones((1,) if problem.diagonal else (1, 1), theta.dtype)
-    jacobian, scatter = jax.tree.map(
+    jacobian, meat = jax.tree.map(
         lambda part: xp.ones_like(theta, part.dtype, shape=theta.shape * part.ndim),
-        (problem.factor_jacobian(one), problem.factor_scatter(one)),
+        (problem.factor_jacobian(one), problem.factor_meat(one)),
     )
-    return HeadStart(jacobian, scatter, np.float32(0))
+    return HeadStart(jacobian, meat, np.float32(0))

@@ -13,7 +13,7 @@ from jaxroot.core.floats import epsilon
 from jaxroot.core.status import Status
 from jaxroot.equations import orthogonal
 from jaxroot.equations.base import Structure
-from jaxroot.equations.jumps.probing import jumping, switches_of
+from jaxroot.equations.jumps.probing import indicators_of, jumping
 from jaxroot.equations.jumps.slope import broadly_smoothed
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Method
@@ -73,7 +73,7 @@ def _can_restart(problem: Problem) -> bool:
         return False
     # Smoothing a jump would take longer to compile than the solve itself.
     like = problem.with_function(restart)
-    return problem.driver is Driver.HOST or not switches_of(like.equation).steps
+    return problem.driver is Driver.HOST or not indicators_of(like.equation).steps
 
 
 class _Attempts(NamedTuple):
@@ -110,7 +110,7 @@ def _in_two_attempts(method: Method, problem: Problem, start: Array, limits: Lim
 
 
 def _attempt(method: Method, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    search = _across_jumps if switches_of(problem.equation).steps else run_method
+    search = _across_jumps if indicators_of(problem.equation).steps else run_method
     return _in_any_basis(search, method, problem, start, limits)
 
 
@@ -136,7 +136,9 @@ def _in_any_basis(
         _, basis, usable = orthogonal.rebase(smooth, start := outcome.theta)
     if not usable:
         return outcome
-    inner = limits.spending(outcome.steps)._replace(watch=limits.watch.through(basis.__matmul__))
+    inner = limits.spending(outcome.steps)._replace(
+        observer=limits.observer.through(basis.__matmul__)
+    )
     phi = orthogonal.coordinates(basis, start)
     # A direction that only a penalty holds has no noise of its own to measure G by.
     rebased = orthogonal.in_basis(problem, basis, floor=0.01 * problem.structure.unique)

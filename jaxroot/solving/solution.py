@@ -11,7 +11,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import frozen, known, on_host
-from jaxroot.core.layout import Estimate, Layout
+from jaxroot.core.layout import HasTheta, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.status import Status
 from jaxroot.equations.setup import Setup
@@ -37,7 +37,7 @@ class History(np.ndarray):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False)
-class Solution(Estimate):
+class Solution(HasTheta):
     """The end of a solve. It serves wherever a θ does.
 
     Attributes:

@@ -28,7 +28,7 @@ from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
 from jaxroot.solving.monitor import Failed, Monitor, Stopped
 from jaxroot.solving.placing import ON_THE_HOST, narrowest, on_best_device, widened
-from jaxroot.solving.progress import Limits, Watch, is_repeated_ctrl_c
+from jaxroot.solving.progress import Limits, Observer, is_repeated_ctrl_c
 from jaxroot.solving.run import enter
 from jaxroot.solving.search import default_method, find_root
 from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError, solution_of
@@ -37,7 +37,7 @@ from jaxroot.solving.stochastic.epochs import solve_in_epochs
 from jaxroot.solving.stochastic.single_pass import solve_in_one_pass
 from jaxroot.solving.training import Training, Validation
 
-_UNWATCHED = Watch()
+_UNOBSERVED = Observer()
 # The first kind that a method is of decides how it is run.
 _SEARCHES: dict[type, Callable[..., Outcome]] = {
     OnePass: solve_in_one_pass,
@@ -120,32 +120,34 @@ def solve(
         held_out = None if validation is None else Validation.of(H, validation, setup, mesh)
         narrow = narrowest(placed, bound)
         how = narrow.setup.theta, bound, tol, max_steps
-        watch = Monitor(progress, training, held_out, setup, narrow, method)
+        observer = Monitor(progress, training, held_out, setup, narrow, method)
         try:
-            with contextlib.closing(watch):
-                outcome = widened(enter(_find, narrow.setup.problem, *how, watch=watch), narrow)
+            with contextlib.closing(observer):
+                outcome = widened(
+                    enter(_find, narrow.setup.problem, *how, observer=observer), narrow
+                )
         except Stopped as stop:
-            return watch.stopped(str(stop))
+            return observer.stopped(str(stop))
         except Failed as failure:
             cause = failure.__cause__
-            raise SolveError(watch.cut_off(f"{failure} {_named(cause)}")) from cause
+            raise SolveError(observer.cut_off(f"{failure} {_named(cause)}")) from cause
         except KeyboardInterrupt as error:
             if is_repeated_ctrl_c():
                 raise
-            raise Interrupted(watch.cut_off("Interrupted")) from error
+            raise Interrupted(observer.cut_off("Interrupted")) from error
         except Exception as error:
             # Only a reader can fail part of the way, and before a step there is nothing to lose.
-            if watch.last is None or not watch.has_reader:
+            if observer.last is None or not observer.has_reader:
                 raise
-            solution = watch.cut_off(_named(error))
+            solution = observer.cut_off(_named(error))
             if throw:
                 kind = DataError if isinstance(error, ValueError) else SolveError
                 raise kind(solution) from error
             return solution
-    if watch.has_better and outcome.status not in (Status.DIVERGED, Status.NONFINITE):
-        return watch.stopped("The run went on past its best.")
+    if observer.has_better and outcome.status not in (Status.DIVERGED, Status.NONFINITE):
+        return observer.stopped("The run went on past its best.")
     asked = max_steps is not None or getattr(method, "epochs", None) is not None
-    solution = report(setup, method, bound, outcome, throw, watch.completed, asked)
+    solution = report(setup, method, bound, outcome, throw, observer.completed, asked)
     if placed is setup:
         return solution
     return replace(solution, _detail=f"{solution.message} {ON_THE_HOST}")
@@ -194,9 +196,9 @@ def _find(
     method: Method,
     tol: Array,
     max_steps: Array,
-    watch: Watch = _UNWATCHED,
+    observer: Observer = _UNOBSERVED,
 ) -> Outcome:
-    limits = Limits(tol, max_steps, watch)
+    limits = Limits(tol, max_steps, observer)
     search = next(search for kind, search in _SEARCHES.items() if isinstance(method, kind))
     return search(problem, start, method, limits)
 

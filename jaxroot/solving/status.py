@@ -10,7 +10,7 @@ from jaxroot.core.status import Status
 # What `method=None` may choose. An outcome's `choice` indexes this.
 CHOICES = ("Newton", "Anderson", "LBFGS", "NormalEquations")
 
-_EVERY_TURN, _PER_DOUBLING, _SLOTS = 48, 6, 128
+_EVERY_ITERATION, _PER_DOUBLING, _SLOTS = 48, 6, 128
 
 
 class Intervals(NamedTuple):
@@ -61,11 +61,11 @@ def history_of(rows: list[Array]) -> Array:
 
 
 def recorded(
-    history: Array, passes: Array, residual: Array, turn: Array = None, loss: Array = None
+    history: Array, passes: Array, residual: Array, iteration: Array = None, loss: Array = None
 ) -> Array:
-    """Every early turn has a slot. Later ones share slots that are evenly spaced in log(turn)."""
-    turn = xp.sum(~xp.isnan(history[:, 0])) if turn is None else turn
-    late = _EVERY_TURN + _PER_DOUBLING * xp.log2(xp.maximum(turn / _EVERY_TURN, 1))
-    slot = xp.minimum(xp.minimum(turn, late), _SLOTS - 1).astype(np.int32)
+    """Every early iteration has a slot. Later ones share slots, evenly spaced on a log scale."""
+    iteration = xp.sum(~xp.isnan(history[:, 0])) if iteration is None else iteration
+    late = _EVERY_ITERATION + _PER_DOUBLING * xp.log2(xp.maximum(iteration / _EVERY_ITERATION, 1))
+    slot = xp.minimum(xp.minimum(iteration, late), _SLOTS - 1).astype(np.int32)
     row = [passes, residual, np.nan if loss is None else loss, np.nan]
     return put(history, slot, xp.array(row, np.float32))

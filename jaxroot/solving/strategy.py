@@ -58,7 +58,7 @@ def _judged_run(
     run = drive(
         problem,
         Task(method, start, limits.tol, steps, None if problem.region else 30.0),
-        limits.watch,
+        limits.observer,
     )
     return run, certify(problem, run, start)
 
@@ -149,11 +149,11 @@ def _from_subsample(problem: Problem, start: Array, limits: Limits, stride: int)
         sample = _in_single(sample)
         # The first A and Σ are soon outdated, so half of the subsample will do for them.
         means = sample.thinned(2).measure(start, *EVERYTHING[2:])
-        matrices = sample.factor_jacobian(means.jacobian), sample.factor_scatter(means.scatter)
+        matrices = sample.factor_jacobian(means.jacobian), sample.factor_meat(means.meat)
         head_start = HeadStart(*matrices, np.float32(1 / 2))
     task = Task(method, start, 0.3, 40, reach=None)
-    first = drive(sample, task, limits.watch, begin(sample, task, head_start))
-    head_start = HeadStart(first.view.jacobian, first.view.scatter, first.passes / stride)
+    first = drive(sample, task, limits.observer, begin(sample, task, head_start))
+    head_start = HeadStart(first.view.jacobian, first.view.meat, first.passes / stride)
     is_root = first.found & ~is_lost_in_rounding(sample, first, start)
     return when(
         is_root & first.view.jacobian.full_rank,
@@ -174,8 +174,8 @@ def _after_one_step(problem: Problem, start: Array, limits: Limits) -> Outcome:
 
     def finish() -> Outcome:
         sample = rough.thinned(max((problem.source.rows or 0) // (4096 + 4 * problem.size), 1))
-        scatter = sample.factor_scatter(sample.measure(theta, "scatter").scatter)
-        head_start = HeadStart(jacobian, scatter, np.float32(1))
+        meat = sample.factor_meat(sample.measure(theta, "meat").meat)
+        head_start = HeadStart(jacobian, meat, np.float32(1))
         return _finish(problem, sample, theta, head_start, limits.spending(1)).after(0, 1)
 
     has_room = True if limits.max_steps is None else limits.max_steps > 0
@@ -196,7 +196,7 @@ def _finish(
     task = Task(Anderson(), start, limits.tol, steps, reach=None, subsample=sample)
     # So near the root, the loss is not worth its cost.
     lean = replace(problem, equation=problem.equation.without_loss())
-    run = drive(lean, task, limits.watch, begin(lean, task, head_start))
+    run = drive(lean, task, limits.observer, begin(lean, task, head_start))
     failed = Outcome.unmade(start).after(run.passes)
     is_found = run.found & run.view.jacobian.full_rank
 

@@ -64,11 +64,11 @@ class Noise:
         """The fixed point P = −μ·S⁻¹(C(P) + W)."""
         from scipy.sparse.linalg import gmres
 
-        Q, (G, scatter) = self._linear.Q, self._moments()
-        first = step * self._lyapunov.solve(Q @ scatter @ Q.T)
+        Q, (G, meat) = self._linear.Q, self._moments()
+        first = step * self._lyapunov.solve(Q @ meat @ Q.T)
         if lags:
-            scatter = long_run_covariance(self._setup.problem, self._setup.theta, G, lags)
-            independent, first = first, step * self._lyapunov.solve(Q @ scatter @ Q.T)
+            meat = long_run_covariance(self._setup.problem, self._setup.theta, G, lags)
+            independent, first = first, step * self._lyapunov.solve(Q @ meat @ Q.T)
             self._check_mixing(step, np.diagonal(first), np.diagonal(independent))
         if not first.any():
             return first
@@ -135,8 +135,8 @@ class Noise:
         problem, theta = self._setup.problem, self._setup.theta
         if problem.deterministic:
             return np.zeros(len(self._M)), np.zeros_like(self._M)
-        means = problem.measure(theta, "value", "scatter")
-        G, second = np.asarray(means.value, float), np.asarray(means.scatter, float)
+        means = problem.measure(theta, "value", "meat")
+        G, second = np.asarray(means.value, float), np.asarray(means.meat, float)
         check_finite(self._setup, second)
         noise = np.sqrt(np.diagonal(second) * max(25 / float(means.n), 0.01))
         rounding = 100 * self._linear.eps * np.abs(self._linear.A) @ np.abs(np.asarray(theta))

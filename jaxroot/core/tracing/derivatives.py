@@ -23,21 +23,23 @@ def inner_jaxprs(eqn: Any) -> list[Any]:
     return [getattr(value, "jaxpr", value) for value in values if _is_jaxpr(value)]
 
 
-def thawed(eqn: Any) -> Any:
+def without_stop_gradient(eqn: Any) -> Any:
     """The equation with every `stop_gradient` in it made a copy. A custom rule is left alone."""
     if eqn.primitive.name == "stop_gradient":
         return eqn.replace(primitive=primitives.copy_p)
     if eqn.primitive.name in _CUSTOM or not contains(eqn, "stop_gradient"):
         return eqn
 
-    def thaw(value: PyTree) -> PyTree:
+    def unblock_gradients(value: PyTree) -> PyTree:
         if not _is_jaxpr(value):
-            return tuple(map(thaw, value)) if type(value) is tuple else value
+            return tuple(map(unblock_gradients, value)) if type(value) is tuple else value
         jaxpr: Any = getattr(value, "jaxpr", value)
-        new = jaxpr.replace(eqns=[thawed(inner) for inner in jaxpr.eqns])
+        new = jaxpr.replace(eqns=[without_stop_gradient(inner) for inner in jaxpr.eqns])
         return new if jaxpr is value else core.ClosedJaxpr(new, value.consts)
 
-    return eqn.replace(params={name: thaw(value) for name, value in eqn.params.items()})
+    return eqn.replace(
+        params={name: unblock_gradients(value) for name, value in eqn.params.items()}
+    )
 
 
 def with_forward_mode(function: Function, values: Sequence[Array]) -> list[Array]:

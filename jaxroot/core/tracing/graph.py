@@ -25,8 +25,8 @@ from jaxroot.core.tracing.derivatives import (
     contains,
     inner_jaxprs,
     refuse_unsupported,
-    thawed,
     with_forward_mode,
+    without_stop_gradient,
 )
 from jaxroot.core.tracing.programs import compiled
 
@@ -113,22 +113,22 @@ _REVERSE_ONLY = "custom_vjp_call"
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # JAX joins arrays this many at a time. XLA would fuse them all, which is very slow to compile.
 _LONG_JOIN = 16
-_TURNS = 100  # a guess at the length of a `while_loop`
+_ITERATIONS = 100  # a guess at the length of a `while_loop`
 
 
 class Graph:
     """A jaxpr with nested `jit` calls inlined and repeated steps merged.
 
-    Its inputs are the jaxpr's constants followed by its arguments. With `thaw`, `stop_gradient`
-    steps are left out. Two graphs are equal only if their custom derivatives are, to `order`.
+    Its inputs are the jaxpr's constants followed by its arguments. With `unblock_gradients`, it has
+    no `stop_gradient`. Two graphs are equal only if their custom derivatives are, to `order`.
     """
 
     _key: Hashable
     _hash: int
 
-    def __init__(self, jaxpr: Any, thaw: bool = False, order: int = 2) -> None:
+    def __init__(self, jaxpr: Any, unblock_gradients: bool = False, order: int = 2) -> None:
         self.steps: list[Step] = []
-        self._thaw, self._order = thaw, order
+        self._unblock_gradients, self._order = unblock_gradients, order
         self._seen: dict[Hashable, list[Node]] = {}
         self._count = 0
         self.inputs = [self._node(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
@@ -156,7 +156,7 @@ class Graph:
         """Roughly how many numbers the graph's loops handle, whose results do not show it."""
         total = 0
         for step in self.steps:
-            times = step.eqn.params.get("length") or (_TURNS if step.name == "while" else 0)
+            times = step.eqn.params.get("length") or (_ITERATIONS if step.name == "while" else 0)
             for inner in step.inner_graphs():
                 sizes = [node.size for each in inner.steps for node in each.outputs]
                 total += times * max(sizes, default=0) + max(times, 1) * inner.work
@@ -223,7 +223,7 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _add(self, eqn: Any, inputs: list[Node]) -> list[Node]:
-        if eqn.primitive.name == "stop_gradient" and self._thaw:
+        if eqn.primitive.name == "stop_gradient" and self._unblock_gradients:
             return inputs
         if eqn.primitive.name == "jit":
             inner = eqn.params["jaxpr"]
@@ -232,7 +232,7 @@ class Graph:
             return self._inline(inner.jaxpr, literals + inputs)
         if eqn.primitive.name.startswith(("remat", "checkpoint")) and contains(eqn, HOLD):
             return self._inline(inner_jaxprs(eqn)[0], inputs)
-        step = Step(thawed(eqn) if self._thaw else eqn, inputs)
+        step = Step(without_stop_gradient(eqn) if self._unblock_gradients else eqn, inputs)
         step.outputs = [self._node(var.aval, step) for var in eqn.outvars]
         numbers, params = tuple(node.number for node in inputs), step.eqn.params
         key = eqn.primitive, numbers, _fingerprint(params, self._order), self._rule_of(step)
@@ -289,12 +289,14 @@ class Traced:
 _run = compiled(Traced.inline)
 
 
-def trace(function: Callable[..., PyTree], *examples: PyTree, thaw: bool = False) -> Traced:
+def trace(
+    function: Callable[..., PyTree], *examples: PyTree, unblock_gradients: bool = False
+) -> Traced:
     """Trace `function` on arguments like `examples`.
 
     If it is a pytree, such as a `jax.tree_util.Partial`, its numbers become leaves of the result.
-    An equation needs `thaw`: its root depends on its values alone, so A must be their true slope,
-    whatever it holds under `stop_gradient`.
+    An equation needs `unblock_gradients`: its root depends on its values alone, so A must be their
+    true slope, whatever it holds under `stop_gradient`.
     """
     leaves, tree = jax.tree.flatten(function)
     numbers = {i: leaf for i, leaf in enumerate(leaves) if _is_number(leaf)}
@@ -308,7 +310,7 @@ def trace(function: Callable[..., PyTree], *examples: PyTree, thaw: bool = False
         closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
     refuse_unsupported(closed.jaxpr)
     constants = [*closed.consts, *numbers.values()]
-    return Traced(constants, Graph(closed.jaxpr, thaw), jax.tree.structure(result))
+    return Traced(constants, Graph(closed.jaxpr, unblock_gradients), jax.tree.structure(result))
 
 
 def _is_number(leaf: PyTree) -> bool:

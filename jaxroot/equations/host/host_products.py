@@ -38,7 +38,7 @@ class _Terms(NamedTuple):
     n: Array
     mass: Array
     variance_mass: Array
-    contagion: Array
+    nan_guard: Array
     terms: list[Array]
     loss: Array
     slopes: PyTree
@@ -68,7 +68,7 @@ def sums(
         terms = add_up(map(add_table, tables))
     terms = jax.tree.map(lambda total: np.asarray(total, theta.dtype), terms)
     found, size = _after(equation, theta, terms, diagonal=wanted.diagonal)
-    return None if size is not None and np.any(found.scatter.diagonal() < _KEPT * size) else found
+    return None if size is not None and np.any(found.meat.diagonal() < _KEPT * size) else found
 
 
 def _add(
@@ -90,9 +90,7 @@ def _add(
     terms = [(leaves.get(t.design), c) for t, c in zip(form.terms, coefficients, strict=True)]
     rights = [leaves.get(predictor.design) for predictor in form.predictors]
 
-    designs = {
-        id(x): x for x, _ in terms if wanted.diagonal and (wanted.jacobian or wanted.scatter)
-    }
+    designs = {id(x): x for x, _ in terms if wanted.diagonal and (wanted.jacobian or wanted.meat)}
     squared = {key: blas.squared(x) for key, x in designs.items()}
 
     def block(left: Design, slope: Array, right: Design) -> Array:
@@ -118,13 +116,13 @@ def _add(
         n=mass(table.count),
         mass=mass(weight),
         variance_mass=mass(variance_weight),
-        contagion=np.float64(0 if all(map(all_finite, others)) else np.nan),
+        nan_guard=np.float64(0 if all(map(all_finite, others)) else np.nan),
         terms=[blas.total(x, weight, c) for x, c in terms],
         loss=mass(blas.product(weight, loss)) if wanted.loss else None,
         slopes=[blocks(x, row) for (x, _), row in zip(terms, slopes, strict=True)]
         if wanted.jacobian
         else None,
-        squares=squares() if wanted.scatter else None,
+        squares=squares() if wanted.meat else None,
     )
 
 
@@ -216,20 +214,20 @@ def _one_row(common: PyTree, row: PyTree, *, loss: bool, slopes: bool, diagonal:
 
 @interpreted
 def _after(equation: Equation, theta: Array, sums: _Terms, *, diagonal: bool) -> tuple[Sums, Array]:
-    stages, mass, jacobian, scatter, size = equation.stages, sums.mass, None, None, None
+    stages, mass, jacobian, meat, size = equation.stages, sums.mass, None, None, None
     share = 1 / or_one(mass)
     means, slopes = jax.tree.map(lambda total: total * share, (sums.terms, sums.slopes))
     if slopes is not None:
         jacobian = mass * (stages.diagonal if diagonal else stages.jacobian)(theta, means, slopes)
     if sums.squares and diagonal:
-        scatter = stages.squares(theta, sums.squares, sums.variance_mass)
+        meat = stages.squares(theta, sums.squares, sums.variance_mass)
     elif sums.squares:
-        scatter, size = _scatter(stages, theta, sums.variance_mass, *sums.squares)
-    value = (mass + sums.contagion) * stages.assemble(theta, means)
-    return Sums(sums.n, mass, value, sums.loss, jacobian, scatter), size
+        meat, size = _meat(stages, theta, sums.variance_mass, *sums.squares)
+    value = (mass + sums.nan_guard) * stages.assemble(theta, means)
+    return Sums(sums.n, mass, value, sums.loss, jacobian, meat), size
 
 
-def _scatter(
+def _meat(
     stages: Stages, theta: Array, weight: Array, first: list[Array], gram: Array
 ) -> tuple[Array, Array]:
     """Σ w·HHᵀ for H = h + Lz, from Σ w·z and Σ w·zzᵀ; and its diagonal if nothing cancelled."""

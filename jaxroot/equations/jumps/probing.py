@@ -14,7 +14,7 @@ from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import row_dtype
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.jumps.switches import Switches, find_switches
+from jaxroot.equations.jumps.indicators import Indicators, find_indicators
 from jaxroot.equations.problem import Problem
 
 # Each probe moves its own copy of θ, so rows are thinned to about this many numbers in all.
@@ -23,23 +23,23 @@ _WORK = 32  # evaluations of H for each probe, roughly
 _PROBES = 16  # for each row, at most
 
 
-def switches_of(equation: Equation) -> Switches:
-    return find_switches(equation.function.graph, len(equation.sparse))
+def indicators_of(equation: Equation) -> Indicators:
+    return find_indicators(equation.function.graph, len(equation.sparse))
 
 
 def gaps(equation: Equation, row: list[Array], theta: Array) -> Array:
     row = [leaf.astype(row_dtype(leaf.dtype)) for leaf in row]
-    return switches_of(equation).gaps([*equation.function.constants, *row, theta])
+    return indicators_of(equation).gaps([*equation.function.constants, *row, theta])
 
 
 def jumping(problem: Problem, theta: Array) -> Array:
-    """For each gap, whether H jumps at its switch in some row."""
-    sizes = switches_of(problem.equation).sizes
+    """For each gap, whether H jumps at its indicator in some row."""
+    sizes = indicators_of(problem.equation).sizes
     if problem.structure.jumps:
         return np.ones(sum(sizes), bool)
     counts = _on_some_rows(problem, _count_jumps, theta, min(sum(sizes), _PROBES))
-    by_switch = xp.stack([part.sum() for part in xp.split(counts, np.cumsum(sizes)[:-1])])
-    return by_switch[np.repeat(np.arange(len(sizes)), sizes)] > 0
+    by_indicator = xp.stack([part.sum() for part in xp.split(counts, np.cumsum(sizes)[:-1])])
+    return by_indicator[np.repeat(np.arange(len(sizes)), sizes)] > 0
 
 
 def jumps_anywhere(problem: Problem, theta: Array) -> Array:
@@ -60,7 +60,7 @@ def _on_some_rows(
 
 
 def _count_jumps(batch: Batch, equation: Equation, theta: Array) -> Array:
-    total = sum(switches_of(equation).sizes)
+    total = sum(indicators_of(equation).sizes)
     probes = min(total, _PROBES)
     which = (jnp.arange(len(batch.count))[:, None] * probes + jnp.arange(probes)) % total
 

@@ -10,7 +10,7 @@ from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import frozen, insist, possibly, surely
 from jaxroot.core.tracing.graph import trace
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
+from jaxroot.equations.jumps.probing import indicators_of, jumping, jumps_anywhere
 from jaxroot.equations.jumps.smoothing import density_bandwidths, gaussian, smoothed, survey
 from jaxroot.equations.problem import Problem
 
@@ -32,11 +32,11 @@ def differentiable(problem: Problem, theta: Array) -> Problem:
 
 def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem, Array]:
     """Also the fewest rows that lie on one side of a jump: infinite if there is no jump."""
-    switches, theta, fewest = switches_of(problem.equation), frozen(theta), np.float64(np.inf)
-    if switches.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
+    indicators, theta, fewest = indicators_of(problem.equation), frozen(theta), np.float64(np.inf)
+    if indicators.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
         widths, fewest = _bandwidths(frozen(problem), theta, jumps)
         problem = smoothed(problem, widths, gaussian)
-    if not switches.hidden or problem.structure.jumps is False:
+    if not indicators.hidden or problem.structure.jumps is False:
         return problem, fewest
     seen = insist(
         ~jumps_anywhere(frozen(problem), theta),
@@ -46,16 +46,16 @@ def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem
 
 
 def has_hidden_jump(problem: Problem, theta: Array) -> Array:
-    """Whether H is found to jump, other than at the switches that can be smoothed."""
-    is_suspect = switches_of(problem.equation).hidden and problem.structure.jumps is not False
+    """Whether H is found to jump, other than at the indicators that can be smoothed."""
+    is_suspect = indicators_of(problem.equation).hidden and problem.structure.jumps is not False
     return is_suspect and jumps_anywhere(*frozen((broadly_smoothed(frozen(problem), theta), theta)))
 
 
 def broadly_smoothed(problem: Problem, theta: Array) -> Problem:
-    """Each switch spread over its mean gap, so that most rows have a slope."""
-    if not (switches := switches_of(problem.equation)).steps:
+    """Each indicator spread over its mean gap, so that most rows have a slope."""
+    if not (indicators := indicators_of(problem.equation)).steps:
         return problem
-    unit = survey(problem, theta, np.ones(sum(switches.sizes), theta.dtype)).mean
+    unit = survey(problem, theta, np.ones(sum(indicators.sizes), theta.dtype)).mean
     return replace(smoothed(problem, unit, gaussian), structure=problem.structure)
 
 

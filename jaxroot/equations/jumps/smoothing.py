@@ -18,8 +18,8 @@ from jaxroot.data.sparse import dense
 from jaxroot.data.windows import on_few_rows
 from jaxroot.equations.base import Structure
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.jumps.probing import gaps, switches_of
-from jaxroot.equations.jumps.switches import Kernel
+from jaxroot.equations.jumps.indicators import Kernel
+from jaxroot.equations.jumps.probing import gaps, indicators_of
 from jaxroot.equations.problem import Problem
 
 # A histogram of |gap|/unit, with this many bins to each doubling.
@@ -61,12 +61,12 @@ def first_stride(problem: Problem) -> int:
 def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:
     """The problem with smoothed steps. It has no loss, since H's own no longer matches."""
     equation = problem.equation
-    switches = switches_of(equation)
+    indicators = indicators_of(equation)
 
     def H(
         constants: list[Array], shift: Array, bandwidths: Array, row: list[Array], theta: Array
     ) -> PyTree:
-        return (switches.smooth([*constants, *row, theta], bandwidths, kernel) + shift,)
+        return (indicators.smooth([*constants, *row, theta], bandwidths, kernel) + shift,)
 
     shift = np.zeros(problem.size, equation.dtype)
     bound = jax.tree_util.Partial(H, equation.function.constants, shift, bandwidths)

@@ -33,7 +33,7 @@ _PICKS = "slice", "dynamic_slice", "gather", "split", "reshape", "squeeze"
 _MAX_VISITS = 200
 
 
-class Predictor(NamedTuple):
+class LinearPredictor(NamedTuple):
     """`value` = `design` · `coefficients`; with no design, a function of θ that rows use as is."""
 
     value: Node
@@ -42,7 +42,7 @@ class Predictor(NamedTuple):
     transposed: bool = False
 
 
-class Factor(NamedTuple):
+class Multiplier(NamedTuple):
     """A number for each row that multiplies or divides a term."""
 
     node: Node
@@ -54,7 +54,7 @@ class Term(NamedTuple):
 
     design: Node | None
     base: Node | None
-    factors: tuple[Factor, ...]
+    factors: tuple[Multiplier, ...]
 
     @property
     def parts(self) -> list[Node]:
@@ -113,7 +113,7 @@ class Factoring:
         plain = all(node in self.row and self.only_in_products(node) for node in self.designs)
         return plain and bool(self.dots)
 
-    def depends(self, term: Term, predictor: Predictor) -> bool:
+    def depends(self, term: Term, predictor: LinearPredictor) -> bool:
         return predictor.value in self.graph.needs(term.parts, (p.value for p in self.predictors))
 
     def only_in_products(self, leaf: Node) -> bool:
@@ -126,7 +126,7 @@ class Factoring:
         is_data = node in self.on_row and node not in self._on_theta
         return is_data and len(node.shape) == 1 and node.size > 1 and node.is_float
 
-    def _as_dot(self, outputs: list[Node]) -> Predictor | None:
+    def _as_dot(self, outputs: list[Node]) -> LinearPredictor | None:
         """Recognise `x @ β` and `sum(x * β)`."""
         if len(outputs) != 1 or (step := outputs[0].step) is None:
             return None
@@ -144,10 +144,10 @@ class Factoring:
             return None
         for x, beta, axis in [(*operands, axes[1]), (*operands[::-1], axes[0])]:
             if self._is_design(x) and beta not in self.on_row and len(beta.shape) <= 2:
-                return Predictor(outputs[0], x, beta, transposed=axis == 1)
+                return LinearPredictor(outputs[0], x, beta, transposed=axis == 1)
         return None
 
-    def _predictors_of(self, parts: list[Node]) -> list[Predictor]:
+    def _predictors_of(self, parts: list[Node]) -> list[LinearPredictor]:
         """Every way in which θ reaches `parts`.
 
         Those with no design are what the rows read; or, if that is less, the entries of θ that it
@@ -164,11 +164,11 @@ class Factoring:
         cuts = (self.graph.needs(parts, end) & end & self._on_theta for end in ends)
         found = min(cuts, key=lambda cut: sum(node.size for node in cut))
         return [
-            dots.get(node) or Predictor(node, None, node)
+            dots.get(node) or LinearPredictor(node, None, node)
             for node in sorted(found, key=lambda node: node.number)
         ]
 
-    def _expand(self, node: Node, factors: tuple[Factor, ...]) -> Assemble:
+    def _expand(self, node: Node, factors: tuple[Multiplier, ...]) -> Assemble:
         """Write `node` × `factors` as Λ of some terms, which are added to `self.terms`."""
         if node not in self.on_row:
             return self._shared_times(node, factors)
@@ -192,30 +192,30 @@ class Factoring:
         self.terms.append(term)
         return lambda _, means: (means[index].T if transposed else means[index]).reshape(shape)
 
-    def _shared_times(self, node: Node, factors: tuple[Factor, ...]) -> Assemble:
+    def _shared_times(self, node: Node, factors: tuple[Multiplier, ...]) -> Assemble:
         self.shared.append(node)
         if not factors:
             return lambda shared, _: shared[node]
         scale = self._term(Term(None, None, factors), ())
         return lambda shared, means: shared[node] * scale(shared, means)
 
-    def _as_design(self, node: Node, factors: tuple[Factor, ...]) -> Assemble | None:
+    def _as_design(self, node: Node, factors: tuple[Multiplier, ...]) -> Assemble | None:
         if factors and self._is_design(node):
             return self._term(Term(node, None, factors), node.shape)
         return None
 
-    def _as_scaled(self, node: Node, factors: tuple[Factor, ...]) -> Assemble | None:
+    def _as_scaled(self, node: Node, factors: tuple[Multiplier, ...]) -> Assemble | None:
         """Recognise an array times, or over, one number of the row."""
         orders = [(0, 1), (1, 0)] if _is_product(node) else [(0, 1)] if _is(node, "div") else []
         for i, j in orders:
             assert node.step
             array, number = node.step.inputs[i], _unstretched(node.step.inputs[j])
             if number.size == 1 and number in self.on_row and array.size == node.size:
-                inner = self._expand(array, (*factors, Factor(number, _is(node, "div"))))
+                inner = self._expand(array, (*factors, Multiplier(number, _is(node, "div"))))
                 return lambda shared, means: inner(shared, means).reshape(node.shape)
         return None
 
-    def _as_outer(self, node: Node, factors: tuple[Factor, ...]) -> Assemble | None:
+    def _as_outer(self, node: Node, factors: tuple[Multiplier, ...]) -> Assemble | None:
         """Recognise the outer product of a design and a short vector."""
         if not (node.step and _is_product(node) and len(node.shape) == 2):
             return None
@@ -233,7 +233,7 @@ class Factoring:
                 return self._term(Term(x, other, factors), node.shape, transposed=x is not first)
         return None
 
-    def _as_linear(self, node: Node, factors: tuple[Factor, ...]) -> Assemble | None:
+    def _as_linear(self, node: Node, factors: tuple[Multiplier, ...]) -> Assemble | None:
         """Pass through a step that is linear in everything that differs between rows."""
         step = node.step
         # Centred or otherwise derived data is better used as a design than taken apart.

@@ -11,7 +11,7 @@ from jaxroot.core.floats import contract, or_one
 from jaxroot.core.tracing.graph import Node
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import SparseRows, dense
-from jaxroot.equations.predictors.factoring import Predictor, Term
+from jaxroot.equations.predictors.factoring import LinearPredictor, Term
 from jaxroot.equations.predictors.stages import Stages
 
 Design: TypeAlias = Array | SparseRows | None
@@ -32,8 +32,8 @@ class Products:
         for dot in form.dots:  # one may be the design of the next
             self.dots[dot.value] = self._dot(dot)
 
-    def value(self, contagion: Array) -> Array:
-        return self.mass * self.stages.assemble(self.theta, self._means(contagion))
+    def value(self, nan_guard: Array) -> Array:
+        return self.mass * self.stages.assemble(self.theta, self._means(nan_guard))
 
     def loss(self) -> Array:
         return self.mass * (self.share @ self._each_row(self.form.graph.outputs[1]))
@@ -64,7 +64,7 @@ class Products:
         sums = [self._of_squares(term, weight[:, None] * c**2) for term, c in pairs]
         return self.stages.squares(self.theta, sums, jnp.sum(weight))
 
-    def _dot(self, dot: Predictor) -> Array:
+    def _dot(self, dot: LinearPredictor) -> Array:
         (beta,) = self.stages.betas(self.theta, [dot])
         design = self._design(dot.design)
         assert design is not None
@@ -91,9 +91,9 @@ class Products:
             return None
         return self.leaves[node] if node in self.leaves else self._each_row(node)
 
-    def _means(self, contagion: Array = 0) -> list[Array]:
+    def _means(self, nan_guard: Array = 0) -> list[Array]:
         pairs = zip(self.form.terms, self._over_rows(self.stages.coefficients), strict=True)
-        share = (self.share + contagion)[:, None]
+        share = (self.share + nan_guard)[:, None]
         return [_transposed_times(self._design(t.design), share * c) for t, c in pairs]
 
     def _of_squares(self, term: Term, coefficients: Array) -> Array:
@@ -102,7 +102,7 @@ class Products:
             design = design.squared() if isinstance(design, SparseRows) else design**2
         return _transposed_times(design, coefficients)
 
-    def _block(self, term: Term, predictor: Predictor, slope: Array, dtype: DType) -> Array:
+    def _block(self, term: Term, predictor: LinearPredictor, slope: Array, dtype: DType) -> Array:
         """The mean of xₜ ⊗ slope ⊗ xⱼ, as a (p·m, q, k) array."""
         rows, _, k = slope.shape
         left, right = (

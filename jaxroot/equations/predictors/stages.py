@@ -9,7 +9,7 @@ import numpy as np
 from jaxroot.core.arrays import Array
 from jaxroot.core.floats import irregular
 from jaxroot.core.tracing.graph import Node
-from jaxroot.equations.predictors.factoring import Factoring, Predictor, Term
+from jaxroot.equations.predictors.factoring import Factoring, LinearPredictor, Term
 
 PROBES = 4  # directions from which the diagonal of a row's slopes is found
 
@@ -26,7 +26,9 @@ class Stages:
         """Values that are the same for every row."""
         return self.graph.evaluate(nodes, self.constants | {self.graph.inputs[-1]: theta})
 
-    def betas(self, theta: Array, predictors: Sequence[Predictor] | None = None) -> list[Array]:
+    def betas(
+        self, theta: Array, predictors: Sequence[LinearPredictor] | None = None
+    ) -> list[Array]:
         """Each predictor's coefficients, as a (q, k) matrix."""
         predictors = predictors or self.form.predictors
         values = self.shared([p.coefficients for p in predictors], theta)
@@ -102,7 +104,7 @@ class Stages:
         form, nodes = self.form, [predictor.value for predictor in self.form.predictors]
         etas = dict(zip(nodes, self.graph.evaluate(nodes, given), strict=True))
 
-        def own(term: Term, predictor: Predictor) -> Array | None:
+        def own(term: Term, predictor: LinearPredictor) -> Array | None:
             node, m = predictor.value, term.base.size if term.base else 1
             size = (term.design.size if term.design else 1) * m
             meets = predictor.design is term.design and predictor.coefficients.size == size

@@ -71,7 +71,7 @@ class Coding:
 
 
 @dataclass(eq=False)
-class Summary:
+class FactorSummary:
     """Gathers, batch by batch, what makes an expression a `Factor`."""
 
     expression: Expression
@@ -145,7 +145,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Block:
+class TermBlock:
     """The products of one column from each coding, with the first varying fastest."""
 
     term: Term
@@ -159,11 +159,11 @@ class Block:
 
 @dataclass(frozen=True)
 class Design:
-    blocks: tuple[Block, ...]
+    blocks: tuple[TermBlock, ...]
 
     @classmethod
     def of(
-        cls, terms: Sequence[Term], summaries: Mapping[str, Summary], spanned: Sequence[Term]
+        cls, terms: Sequence[Term], summaries: Mapping[str, FactorSummary], spanned: Sequence[Term]
     ) -> Self:
         """`spanned` are terms that need no columns, since the model or the effects have them."""
         spans = {text for text, summary in summaries.items() if summary.first.spans_intercept}
@@ -177,7 +177,7 @@ class Design:
                 raise ValueError(f"The effects absorb `{':'.join(term)}`. Leave it out.")
             for part in own:
                 codings = (summaries[text].coding(reduced) for text, reduced in part.items())
-                blocks.append(Block(term, tuple(codings)))
+                blocks.append(TermBlock(term, tuple(codings)))
         return cls(tuple(blocks))
 
     @functools.cached_property
@@ -248,7 +248,7 @@ def _products(
     return (np.multiply(a, b, dtype=float) for a, b in pairs)
 
 
-def _sparse(block: Block, factors: Mapping[str, Factor], frame: Frame) -> Array:
+def _sparse(block: TermBlock, factors: Mapping[str, Factor], frame: Frame) -> Array:
     def columns(coding: Coding) -> Array:
         values = factors[coding.factor].encode(frame)
         if factors[coding.factor].levels is None:

@@ -11,9 +11,9 @@ import pandas as pd
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.estimation.formulas.columns import ColumnType, as_fitted
-from jaxroot.estimation.formulas.design import Block, Design, Factor
+from jaxroot.estimation.formulas.design import Design, Factor, TermBlock
 from jaxroot.estimation.formulas.frame import Frame, frames_of
-from jaxroot.estimation.formulas.outcome import Outcome
+from jaxroot.estimation.formulas.outcome import Response
 from jaxroot.estimation.formulas.rows import Selection, depends_on_other_rows
 from jaxroot.estimation.formulas.syntax import Term, term_named
 from jaxroot.estimation.sample import Encoded
@@ -24,7 +24,7 @@ class Formula:
     """A column's name in `backticks` stands for an array that was given beside the table."""
 
     text: str
-    outcome: Outcome
+    outcome: Response
     factors: Mapping[str, Factor]  # those of the design
     design: Design  # of X, which lacks the intercept if the model adds it
     adds_intercept: bool
@@ -151,8 +151,8 @@ class Formula:
         return Stream(frames)
 
     @functools.cached_property
-    def _blocks_using(self) -> dict[str, list[Block]]:
-        found: dict[str, list[Block]] = {name: [] for name in self.variables}
+    def _blocks_using(self) -> dict[str, list[TermBlock]]:
+        found: dict[str, list[TermBlock]] = {name: [] for name in self.variables}
         for block in self.design.blocks:
             for name in {x for text in block.term for x in self.factors[text].expression.columns}:
                 found[name].append(block)

@@ -17,7 +17,7 @@ from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import as_glm, form_of, is_binomial, linear_part, with_intercept
 from jaxroot.estimation.formulas.code import spelt
 from jaxroot.estimation.formulas.columns import ColumnType, as_series, type_of
-from jaxroot.estimation.formulas.design import Design, Factor, Summary
+from jaxroot.estimation.formulas.design import Design, Factor, FactorSummary
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import (
@@ -258,9 +258,9 @@ def _first_pass(
     selection: Selection,
     id_names: Sequence[str],
     drop: bool,
-) -> tuple[Frame, dict[str, Summary], dict[str, pd.Series], DroppedRows]:
+) -> tuple[Frame, dict[str, FactorSummary], dict[str, pd.Series], DroppedRows]:
     """The last frame that has rows, what the expressions hold, the ids, and the rows left out."""
-    summaries = {expression.text: Summary(expression) for expression in selection.expressions}
+    summaries = {expression.text: FactorSummary(expression) for expression in selection.expressions}
     ids: dict[str, list[pd.Series]] = {name: [] for name in id_names}
     dropped, first_row, last = DroppedRows(drop), 0, None
     for frame in selection.first_pass(source, dropped):
@@ -291,7 +291,7 @@ def _refuse_series(table: PyTree, expressions: Iterable[Expression]) -> None:
 
 
 def _refuse_constants(
-    summaries: Mapping[str, Summary], outcomes: Sequence[str], has_intercept: bool
+    summaries: Mapping[str, FactorSummary], outcomes: Sequence[str], has_intercept: bool
 ) -> None:
     """With no intercept, a constant number may stand for one."""
     for text, summary in summaries.items():
@@ -303,7 +303,7 @@ def _refuse_constants(
 
 
 def _absorbed(
-    terms: Sequence[Term], parsed: Parsed, summaries: Mapping[str, Summary], frame: Frame
+    terms: Sequence[Term], parsed: Parsed, summaries: Mapping[str, FactorSummary], frame: Frame
 ) -> list[Term]:
     """The parts of interactions that an effect absorbs, as a unit's does a flag for treatment."""
     crossed = [t for t in terms if t[1:] and any(summaries[text].seen for text in t)]
@@ -322,7 +322,7 @@ def _absorbed(
 
 
 def _types(
-    frame: Frame, summaries: Collection[Summary], ids: Sequence[str]
+    frame: Frame, summaries: Collection[FactorSummary], ids: Sequence[str]
 ) -> dict[str, ColumnType]:
     """The types on which a row's encoding depends. A factor's levels need no categories."""
     expressions = [summary.expression for summary in summaries]

@@ -23,7 +23,7 @@ _JUMP = 1e-4  # the second difference, as a share of a column's size, that no sm
 _HELD = 2**22  # numbers in the slopes of the effects that share one product with the design
 
 
-class Effects(NamedTuple):
+class MarginalEffects(NamedTuple):
     names: tuple[str, ...]
     values: np.ndarray
     slopes: np.ndarray  # their Jacobian in θ
@@ -97,7 +97,7 @@ class Averager:
         frames: Iterable[Frame],
         names: str | Sequence[str] | None,
         at: Mapping[str, PyTree],
-    ) -> Effects:
+    ) -> MarginalEffects:
         """`frames` is read twice."""
         variables, remarks = self._variables(frames, names)
         settings = self._settings(at)
@@ -118,7 +118,7 @@ class Averager:
         if fixed := [f"{name} = {settings[0][name]}" for name in at if name not in varying]:
             remarks += (f"In every row, {' and '.join(fixed)}.",)
         totals = totals.reshape(len(labels), -1) / mass
-        return Effects(tuple(labels), totals[:, 0], totals[:, 1:], remarks)
+        return MarginalEffects(tuple(labels), totals[:, 0], totals[:, 1:], remarks)
 
     def _weighted(self, frames: Iterable[Frame]) -> Iterator[Frame]:
         return filter(len, (f.without(self.formula.weight(f) == 0) for f in filter(len, frames)))

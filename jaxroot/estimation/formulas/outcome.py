@@ -10,7 +10,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.estimation.forms import as_glm, form_of, is_binomial
 from jaxroot.estimation.formulas.code import columns_in, spelt
 from jaxroot.estimation.formulas.columns import listing
-from jaxroot.estimation.formulas.design import Factor, Summary
+from jaxroot.estimation.formulas.design import Factor, FactorSummary
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.syntax import Parsed
@@ -20,7 +20,7 @@ _MOST_RANKS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class Response:
     """`kind` is "numbers", "labels", "events" (1, against all else), "successes" or "times"."""
 
     factors: tuple[Factor, ...]
@@ -52,8 +52,8 @@ def as_labels(expression: Expression, H: PyTree) -> Expression:
 
 
 def read_outcome(
-    H: PyTree, texts: Sequence[str], summaries: Mapping[str, Summary], trials: str | None
-) -> tuple[Outcome, PyTree, tuple[str, ...]]:
+    H: PyTree, texts: Sequence[str], summaries: Mapping[str, FactorSummary], trials: str | None
+) -> tuple[Response, PyTree, tuple[str, ...]]:
     """The outcome, the model that takes it, and what the table should say of it."""
     factors = tuple(summaries[text].factor for text in texts)
     name = factors[0].expression.labelled_column or texts[0]
@@ -63,7 +63,7 @@ def read_outcome(
     if is_timed:
         if form.outcome not in ("times", "any"):
             raise ValueError("Surv(...) needs a survival model: models.cox or models.aft.")
-        return Outcome(factors, "times"), H, ()
+        return Response(factors, "times"), H, ()
     if any(factor.levels for factor in factors):
         if len(factors) > 1 or trials:
             raise ValueError(f"`{name}` must be numbers, to count successes or be one of several.")
@@ -78,7 +78,7 @@ def read_outcome(
                 'or a formula like "cbind(successes, failures) ~ x".'
             )
         note = "The outcome is the share of successes, and each row is weighted by its trials."
-        return Outcome(factors, "successes", trials), as_glm(H), (note,)
+        return Response(factors, "successes", trials), as_glm(H), (note,)
     if width > 1 and form.is_built_in:
         raise ValueError(
             f"This model has one outcome, but the left of the formula has {width} columns. To add "
@@ -86,7 +86,7 @@ def read_outcome(
         )
     is_flag = width == 1 and summaries[texts[0]].first.data.dtype == bool
     notes = (f"The event is {name} = True.",) * is_flag
-    return Outcome(factors, "events" if isinstance(H, Logistic) else "numbers"), H, notes
+    return Response(factors, "events" if isinstance(H, Logistic) else "numbers"), H, notes
 
 
 def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
@@ -106,14 +106,14 @@ def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
             )
 
 
-def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Outcome, PyTree, tuple[str, ...]]:
+def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree, tuple[str, ...]]:
     levels, classes = factor.levels or (), getattr(H, "classes", None)
     found = f"The outcome `{name}` has {len(levels):,} levels: {listing(levels)}."
     if classes and set(classes) == set(levels):
         levels = classes
     elif classes and not (isinstance(H, Softmax) and classes == tuple(range(len(levels)))):
         raise ValueError(f"{found} But the model's `classes` are {listing(classes)}.")
-    outcome = Outcome((replace(factor, levels=levels),), "labels")
+    outcome = Response((replace(factor, levels=levels),), "labels")
     if isinstance(H, Softmax):
         notes = (f"The reference class is {name} = {levels[0]!r}.",) * H.reference
         return outcome, replace(H, classes=levels), notes
@@ -129,7 +129,7 @@ def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Outcome, PyTree, t
     return outcome, replace(H, classes=None) if isinstance(H, Logistic) else H, (note,)
 
 
-def _base_first(summary: Summary, H: PyTree) -> Factor:
+def _base_first(summary: FactorSummary, H: PyTree) -> Factor:
     """The level that C() names as the base is the one that the others are set against."""
     factor, levels = summary.factor, summary.factor.levels or ()
     if summary.first.contrasts is None:
@@ -146,7 +146,7 @@ def _base_first(summary: Summary, H: PyTree) -> Factor:
     return replace(factor, levels=(base, *(level for level in levels if level != base)))
 
 
-def _check_ranks(H: PyTree, summary: Summary, name: str) -> None:
+def _check_ranks(H: PyTree, summary: FactorSummary, name: str) -> None:
     levels = summary.factor.levels or ()
     if len(levels) > _MOST_RANKS and not H.classes:
         raise ValueError(f"`{name}` has {len(levels):,} values, too many for classes. Group them.")

@@ -12,13 +12,13 @@ from jaxroot.estimation.formulas.columns import Level, levels_of
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.frame import Frame, Values, any_in_row
 from jaxroot.estimation.formulas.transforms import repeated
-from jaxroot.estimation.sample import Losses
+from jaxroot.estimation.sample import MissingRows
 
 _TRIED = 500  # rows on which an expression is tested for reading other rows
 
 
 @dataclass(eq=False)
-class DroppedRows(Losses):
+class DroppedRows(MissingRows):
     uncounted: int = 0  # those that count for nothing, and that the fit cannot encode
 
     @property

@@ -55,7 +55,7 @@ class FormulaSample:
     frames: list[Frame] | StreamedFrames
     roles: Mapping[str, Sequence[str]]  # the columns of the weights, the ids and so on
     id_columns: Mapping[str, pd.Series]
-    losses: DroppedRows
+    missing_rows: DroppedRows
     is_owned: bool
     dtype: DType
     assembly: Assembly
@@ -75,11 +75,13 @@ class FormulaSample:
 
     def without(self, rows: np.ndarray) -> "FormulaSample":
         """Less some rows, by their positions among those that are left."""
-        (frame,), losses = self.frames, copy.deepcopy(self.losses)
+        (frame,), missing_rows = self.frames, copy.deepcopy(self.missing_rows)
         lost = np.bincount(rows, minlength=len(frame)) > 0
-        losses.add(frame.labels[lost].to_numpy(), np.asarray(frame.positions)[lost])
+        missing_rows.add(frame.labels[lost].to_numpy(), np.asarray(frame.positions)[lost])
         ids = {name: ids[~lost].reset_index(drop=True) for name, ids in self.id_columns.items()}
-        return replace(self, frames=[frame.without(lost)], id_columns=ids, losses=losses)
+        return replace(
+            self, frames=[frame.without(lost)], id_columns=ids, missing_rows=missing_rows
+        )
 
     def owned(self) -> "FormulaSample":
         if self.is_owned:

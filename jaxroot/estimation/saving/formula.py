@@ -10,10 +10,10 @@ import scipy.sparse
 from jaxroot.core.arrays import PyTree
 from jaxroot.data.io.archive import Refusal
 from jaxroot.estimation.formulas.code import COLUMN
-from jaxroot.estimation.formulas.design import Block, Coding, Design, Factor
+from jaxroot.estimation.formulas.design import Coding, Design, Factor, TermBlock
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.formula import Formula
-from jaxroot.estimation.formulas.outcome import Outcome
+from jaxroot.estimation.formulas.outcome import Response
 from jaxroot.estimation.formulas.transforms import KNOWN
 from jaxroot.estimation.saving.packing import packed
 
@@ -47,9 +47,11 @@ def describe(formula: Formula) -> dict[str, PyTree]:
 
 def restore(saved: Mapping[str, PyTree], transforms: Mapping[str, PyTree]) -> Formula:
     outcomes = tuple(_factor(one, transforms) for one in saved["outcome"])
-    blocks = (Block(one["term"], tuple(map(_coding, one["codings"]))) for one in saved["blocks"])
+    blocks = (
+        TermBlock(one["term"], tuple(map(_coding, one["codings"]))) for one in saved["blocks"]
+    )
     return Formula(
-        outcome=Outcome(outcomes, saved["outcome_kind"], saved["trials"]),
+        outcome=Response(outcomes, saved["outcome_kind"], saved["trials"]),
         factors={one["text"]: _factor(one, transforms) for one in saved["factors"]},
         design=Design(tuple(blocks)),
         **{name: saved[name] for name in _PLAIN if name in saved},

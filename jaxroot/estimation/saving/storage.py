@@ -165,8 +165,9 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
 def _solution(saved: Mapping[str, PyTree]) -> Solution:
     history = np.asarray(saved["history"])  # before version 3, it has two columns
     history = np.pad(history, [(0, 0), (0, 4 - history.shape[1])], constant_values=np.nan)
+    saved = {**saved, "history": history}
     return Solution(
-        **{name: saved[name] for name in ("theta", *_COUNTS)} | {"history": history},
+        **{name: saved[name] for name in ("theta", *_COUNTS)},
         names=saved["names"],
         _status=np.int32(saved["status"]),
         _intervals=None,

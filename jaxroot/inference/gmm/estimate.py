@@ -31,8 +31,8 @@ from jaxroot.inference.algebra import correlations, transformed
 from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.gmm.objective import (
+    KeptMoments,
     Objective,
-    Selection,
     given_weight,
     inverse_root,
     measure_moments,
@@ -125,7 +125,7 @@ def gmm(
     n, eps = end.means.n, epsilon(start)
     S, counts = plan.spread(end.theta, end.means)
     value, slopes = end.means.value, end.means.jacobian
-    selection = Selection.of(found.means, eps)
+    selection = KeptMoments.of(found.means, eps)
     selection = selection._replace(kept=selection.kept & end.kept)
     confirmed = selection.confirm(fixed, found.theta, found.means)
     by_sandwich = plan.steps == 1 or covariance == "sandwich"
@@ -240,7 +240,7 @@ def _set_up(
     moments = setup.model if is_model else moments
     if is_model and hasattr(moments, "instruments"):
         moments = jax.tree_util.Partial(lambda model, *args: model.moments(*args), moments)
-    function = trace_on_rows(moments, schema, layout, call, thaw=True)
+    function = trace_on_rows(moments, schema, layout, call, unblock_gradients=True)
     source = setup.given(function, settings).problem.source
     objective = Objective(Equation(function, schema.sparse), source)
     return replace(setup, problem=objective), objective

@@ -38,17 +38,17 @@ class Objective(Problem):
 
     def measure(self, theta: Array, *parts: str, once: bool = False) -> Means:
         """The means for H = −DᵀWg, where D = ∂ḡ/∂θ."""
-        moments = Problem.measure(self, theta, "jacobian", *{"scatter"}.intersection(parts))
+        moments = Problem.measure(self, theta, "jacobian", *{"meat"}.intersection(parts))
         value, slopes = self.whiten @ moments.value, self.whiten @ moments.jacobian
-        jacobian = scatter = None
+        jacobian = meat = None
         if "jacobian" in parts:
             width, multiplier = self.equation.rows_width * self.size, value @ self.whiten
             bend = self.source.total(_curvature, self.equation, theta, multiplier, width=width)
             jacobian = -slopes.T @ slopes - bend / self.mass
-        if moments.scatter is not None:
-            scatter = slopes.T @ (self.whiten @ moments.scatter @ self.whiten.T) @ slopes
-            scatter = scatter - 2 * xp.diag(xp.minimum(xp.diagonal(scatter), 0))  # by rounding
-        return Means(moments.n, -value @ slopes, value @ value / 2, jacobian, scatter)
+        if moments.meat is not None:
+            meat = slopes.T @ (self.whiten @ moments.meat @ self.whiten.T) @ slopes
+            meat = meat - 2 * xp.diag(xp.minimum(xp.diagonal(meat), 0))  # by rounding
+        return Means(moments.n, -value @ slopes, value @ value / 2, jacobian, meat)
 
 
 def measure_moments(objective: Objective, theta: Array) -> Means:
@@ -104,22 +104,22 @@ def inverse_root(S: Array, kept: Array, eps: float) -> PyTree:
     return xp.where(flat.any() | ~xp.isfinite(S).all(), np.nan, root)
 
 
-class Selection(NamedTuple):
+class KeptMoments(NamedTuple):
     kept: Array
     remainders: Array  # each row takes from a moment its regression on those kept before it
 
     @classmethod
-    def of(cls, means: Means, eps: float) -> "Selection":
+    def of(cls, means: Means, eps: float) -> "KeptMoments":
         """A moment with no noise is kept if it has a slope of its own, since it constrains θ."""
-        size, spread = len(means.value), or_one(xp.sqrt(xp.diagonal(means.scatter)))
+        size, spread = len(means.value), or_one(xp.sqrt(xp.diagonal(means.meat)))
         slopes = means.jacobian / spread[:, None]
         slopes = spread[:, None] * slopes / or_one(xp.linalg.norm(slopes, axis=0))
-        gram, scale = correlations(means.scatter + slopes @ slopes.T)
+        gram, scale = correlations(means.meat + slopes @ slopes.T)
         whole = cls(np.ones(size, bool), np.eye(size, dtype=gram.dtype))
         if size == slopes.shape[1]:
             return whole
 
-        def eliminate(j: Array, state: tuple[Array, Selection]) -> tuple[Array, Selection]:
+        def eliminate(j: Array, state: tuple[Array, KeptMoments]) -> tuple[Array, KeptMoments]:
             rest, (kept, mix) = state
             new, places = rest[j, j] > 20 * eps * xp.abs(mix[j]).sum() ** 2, np.arange(size)
             shares = xp.where(new & (places > j), rest[:, j] / rest[j, j], 0)[:, None]
@@ -138,9 +138,7 @@ class Selection(NamedTuple):
         rows = Influence(objective.equation, theta, mix, objective.mass)
         S = means.n * Dependence().variance(objective.source, rows, [])
         left = xp.diagonal(S) - S**2 @ (self.kept / or_one(xp.diagonal(S)))
-        sizes = xp.sqrt(xp.diagonal(means.scatter)) + xp.abs(means.jacobian) @ abs(
-            in_float64(theta)
-        )
+        sizes = xp.sqrt(xp.diagonal(means.meat)) + xp.abs(means.jacobian) @ abs(in_float64(theta))
         nothing = left <= (8 * epsilon(theta) * xp.abs(mix) @ sizes) ** 2
         doubtful = ~self.kept & ~(nothing & (means.n > self.kept.sum()))
         return insist(

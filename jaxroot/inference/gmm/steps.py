@@ -16,12 +16,12 @@ from jaxroot.core.control import Driver, frozen, in_float64, insist, possibly
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.equations.equation import Means
-from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
+from jaxroot.equations.jumps.probing import indicators_of, jumping, jumps_anywhere
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.gmm.objective import Objective, Selection, inverse_root, measure_moments
+from jaxroot.inference.gmm.objective import KeptMoments, Objective, inverse_root, measure_moments
 from jaxroot.inference.influence import Influence
 from jaxroot.inference.leverage import Leverage, LeverageOne, is_suspect, joined, search
 from jaxroot.inference.shares import Jacobians
@@ -39,7 +39,7 @@ _RESTING = 1e-4  # standard errors in its last round, for it to have a derivativ
 _ROUNDS = 200  # the most for steps="iterate"
 
 
-class Round(NamedTuple):
+class GMMStep(NamedTuple):
     theta: Array
     means: Means  # of the moments, at θ
     whiten: Array  # the root of the W that gave θ
@@ -62,17 +62,17 @@ class Plan:
     steps: Any
     max_steps: int | None
 
-    def run(self, start: Array, means: Means) -> Round:
+    def run(self, start: Array, means: Means) -> GMMStep:
         size = len(means.value)
         most = _ROUNDS if self.steps == "iterate" else self.steps
 
-        def settled(state: Round) -> PyTree:
+        def settled(state: GMMStep) -> PyTree:
             return (state.steps > 1) & state.still & (self.steps == "iterate")
 
         zero, no = np.int32(0), np.False_
         identity = xp.eye(size, dtype=means.n.dtype)
         path = xp.tile(start, (1 if self.steps == "iterate" else most, 1))
-        state = Round(start, means, identity, np.ones(size, bool), zero, zero, no, ~no, path, ~no)
+        state = GMMStep(start, means, identity, np.ones(size, bool), zero, zero, no, ~no, path, ~no)
         end = self.objective.driver.do_while(
             self._round, lambda s: s.ok & (s.steps < most) & ~settled(s), state
         )
@@ -90,7 +90,7 @@ class Plan:
         """S, the covariance of √n·ḡ; and the numbers of clusters."""
         dependence = self.dependence
         if not (dependence.groupings or dependence.lags or self.center):
-            return means.scatter, ()
+            return means.meat, ()
         objective, dtype = self.objective, theta.dtype
         identity, centre = np.eye(len(means.value), dtype=dtype), self.center * means.value
         rows = Influence(objective.equation, theta, identity, objective.mass, centre.astype(dtype))  # type: ignore[arg-type]
@@ -106,14 +106,14 @@ class Plan:
     def first_weight(self, means: Means, kept: Array) -> Array:
         if self.first is not None:
             return self.first
-        return xp.diag(or_one(xp.diagonal(means.scatter)) ** -0.5 * kept)
+        return xp.diag(or_one(xp.diagonal(means.meat)) ** -0.5 * kept)
 
     def efficient_weight(self, theta: Array, means: Means, kept: Array) -> Array:
         return inverse_root(self.spread(theta, means)[0], kept, epsilon(theta))
 
-    def _round(self, state: Round) -> Round:
+    def _round(self, state: GMMStep) -> GMMStep:
         eps = epsilon(state.theta)
-        kept = Selection.of(state.means, eps).kept
+        kept = KeptMoments.of(state.means, eps).kept
         whiten = self.first_weight(state.means, kept)
         if self.steps != 1 and possibly(state.steps > 0):
             efficient = self.efficient_weight(state.theta, state.means, kept)
@@ -122,7 +122,7 @@ class Plan:
         means = measure_moments(self.objective, theta)
 
         # The move in standard errors, beyond what rounding θ accounts for.
-        scale = or_one(xp.sqrt(xp.diagonal(means.scatter) / means.n))
+        scale = or_one(xp.sqrt(xp.diagonal(means.meat) / means.n))
         rounding = 16 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(theta))
         moved = xp.abs(means.jacobian @ (in_float64(theta) - in_float64(state.theta)))
         still = xp.all(moved <= 10 * eps**0.55 * scale + rounding)
@@ -133,7 +133,7 @@ class Plan:
         whiten = whiten.astype(state.whiten.dtype)
         kept = kept | (state.steps == 0) & (self.first is not None)
         steps, rounds = state.steps + done, state.rounds + 1
-        return Round(theta, means, whiten, kept, steps, rounds, still, ok, path, scaled)
+        return GMMStep(theta, means, whiten, kept, steps, rounds, still, ok, path, scaled)
 
     def _minimise(self, start: Array, whiten: Array) -> tuple[Array, Array]:
         objective = replace(self.objective, whiten=whiten.astype(start.dtype))
@@ -153,7 +153,7 @@ def _by_newton(objective: Objective, start: Array, max_steps: Array) -> Outcome:
 Weighting = Callable[[Array, Means], Array]  # the root of W, from a θ and the moments there
 
 
-def attach_derivative(plan: Plan, start: Array, end: Round) -> Round:
+def attach_derivative(plan: Plan, start: Array, end: GMMStep) -> GMMStep:
     """`end`, which was found from frozen inputs, as a function of the plan's live ones."""
     measure = functools.partial(measure_moments, plan.objective)
     efficient = functools.partial(plan.efficient_weight, kept=end.kept)
@@ -192,11 +192,11 @@ _ROOT = 0.01  # the largest residual of a just-identified estimate
 
 def is_smooth(objective: Objective, theta: Array) -> PyTree:
     """Autodiff sees no jump, so would give the wrong D."""
-    switches = switches_of(objective.equation)
+    indicators = indicators_of(objective.equation)
     jumps: Array = np.False_
-    if switches.steps:
+    if indicators.steps:
         jumps = jumping(objective, theta).any()
-    if switches.hidden:
+    if indicators.hidden:
         jumps = jumps | jumps_anywhere(objective, theta)
     insist(
         ~jumps,
@@ -210,22 +210,22 @@ def is_smooth(objective: Objective, theta: Array) -> PyTree:
 
 
 def leverage_one(
-    plan: Plan, end: Round, cov: Array, bread: Array, information: Jacobian
+    plan: Plan, end: GMMStep, cov: Array, bread: Array, information: Jacobian
 ) -> LeverageOne:
     """Which parameters rest on a single row or cluster. `cov` is that of ḡ."""
     means, eps, ways = end.means, epsilon(end.theta), _ways(plan)
     rounding = 128 * eps * xp.abs(means.jacobian) @ xp.abs(in_float64(end.theta))
-    cov = cov if len(ways) == 1 else means.scatter / means.n
+    cov = cov if len(ways) == 1 else means.meat / means.n
     suspected = is_suspect(cov, means.value, rounding, eps) | (len(ways) > 1)
     suspected &= means.n > len(bread)
     return _search(plan, end.theta, bread, information, [*ways] or [None], suspected)
 
 
-def is_root(objective: Objective, end: Round, kept: Array) -> Array:
+def is_root(objective: Objective, end: GMMStep, kept: Array) -> Array:
     """With no spare moments, a minimum above zero is no answer."""
     some, means = xp.argsort(~kept, stable=True)[: end.theta.size], end.means
     means = means._replace(
-        value=means.value[some], jacobian=means.jacobian[some], scatter=means.scatter[some][:, some]
+        value=means.value[some], jacobian=means.jacobian[some], meat=means.meat[some][:, some]
     )
     check = judge(objective, means, end.theta, end.theta)
     return insist(

@@ -36,9 +36,9 @@ class _Held(NamedTuple):
     exposure: Array
     centred: Array
     loss: Array
-    residual: Array
-    x: Array
-    offset: Array
+    residual: Array = None
+    x: Array = None
+    offset: Array = None
 
 
 class Baseline(Nuisance):
@@ -90,9 +90,9 @@ class PartialScore(Hold):
             # The scores have the same sum as x times the residual, which needs no x̄.
             scale = xp.ones_like(residual) if for_matrices else residual
             score, exposure, centred = rows.scores(hazards, X) if for_matrices else (X, X, X)
-            terms = scale, score, exposure, centred
-            in_x = (residual, x) if site.moves.x else (None, None)
-            return _Held(*terms, rows.loss(hazards), *in_x, offset if site.moves.offset else None)
+            fixed = _Held(scale, score, exposure, centred, rows.loss(hazards))
+            moved = fixed._replace(residual=residual, x=x) if site.moves.x else fixed
+            return moved._replace(offset=offset) if site.moves.offset else moved
 
         return held
 

@@ -70,7 +70,7 @@ def mean_loss(problem: Problem, theta: Array) -> float:
 def _rough_means(problem: Problem, theta: Array) -> Means:
     equation = problem.equation
     if not layers.is_layered(equation):
-        means = problem.by_diagonal().measure(theta, "loss", "scatter", once=True)
+        means = problem.by_diagonal().measure(theta, "loss", "meat", once=True)
     else:
         width = layers.width(equation) if layers.suits(equation) else equation.value_width
         theta = xp.asarray(theta, equation.dtype)
@@ -83,9 +83,9 @@ def _rough_sums(batch: Batch, equation: Equation, theta: Array) -> Sums:
         network = layers.Layers(equation, batch, theta)
         value, loss, squares = network.value(), network.loss(), network.squares()
     else:
-        sums = equation.value, equation.loss, equation.scatter_diagonal
+        sums = equation.value, equation.loss, equation.meat_diagonal
         value, loss, squares = (total(batch, theta) for total in sums)
-    return Sums(*weigh(batch), value, loss if equation.has_loss else None, scatter=squares)
+    return Sums(*weigh(batch), value, loss if equation.has_loss else None, meat=squares)
 
 
 class Finding(NamedTuple):
@@ -135,7 +135,7 @@ def conclude(problem: Problem, check: Check, sound: Array, start: Array, asked: 
 
 def fall_short(problem: Problem, check: Check, sound: Array, start: Array) -> Finding:
     """A run that found no root is compared with its start."""
-    is_rough = check.means.scatter.ndim == 1
+    is_rough = check.means.meat.ndim == 1
     stride = (problem.source.rows or 0) // _SAMPLE if problem.driver is Driver.HOST else 0
     if is_rough and stride > 1:
         first = inspect_roughly(problem.thinned(stride), start, start)
@@ -146,7 +146,7 @@ def fall_short(problem: Problem, check: Check, sound: Array, start: Array) -> Fi
 
 
 def _compared(problem: Problem, first: Check, check: Check, sound: Array) -> Finding:
-    value, spread = check.means.value, first.view.scatter.spread
+    value, spread = check.means.value, first.view.meat.spread
     if layers.is_layered(problem.equation):  # a unit may be all but idle at the start
         spread = xp.max(spread)
     broken, growth = ~xp.isfinite(first.means.value), xp.where(spread > 0, abs(value) / spread, 0)
@@ -158,4 +158,4 @@ def _compared(problem: Problem, first: Check, check: Check, sound: Array) -> Fin
 
 
 def _unsolved(check: Check) -> Array:
-    return xp.abs(ratio(check.view.point.value, check.view.scatter.spread))
+    return xp.abs(ratio(check.view.point.value, check.view.meat.spread))

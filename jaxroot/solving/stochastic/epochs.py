@@ -20,9 +20,9 @@ from jaxroot.solving.search import warm_up
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic import layers, scan
 from jaxroot.solving.stochastic.checking import affordable, conclude, fall_short
-from jaxroot.solving.stochastic.course import Budget, Course, Round
 from jaxroot.solving.stochastic.intervals import from_average
 from jaxroot.solving.stochastic.pilot import Pilot
+from jaxroot.solving.stochastic.state import Budget, EpochState, RunConfig
 from jaxroot.solving.stochastic.tuning import Tuning, later, tune
 from jaxroot.solving.stochastic.updates import ENDLESS, Updater
 
@@ -36,36 +36,43 @@ _AVERAGEABLE = 300
 
 
 def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: Limits) -> Outcome:
-    problem, epochs, laps = affordable(problem), getattr(method, "epochs", None), 1
+    problem, epochs, epochs_per_pass = affordable(problem), getattr(method, "epochs", None), 1
     asked = epochs is not None or limits.max_steps is not None
     if isinstance(draws := problem.source, Draws):
         rows = float(draws.wanted) * (1 if epochs is None else epochs)
         rows = rows if limits.max_steps is None else limits.max_steps * float(method.batch_size)
         problem = replace(problem, source=(source := draws.first(rows, method.key)))
-        epochs = laps = len(source.sources)
+        epochs = epochs_per_pass = len(source.sources)
     is_tuned = isinstance(method, SGD) and method.tunes_itself
     has_pilot = is_tuned and not problem.diagonal
     start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
     with contextlib.closing(Updater(problem, method)) as updater:
         budget = _budget(epochs, asked, limits)
         can_converge = not layers.is_network(problem.equation)
-        course = Course(
-            problem, updater, start, budget, limits.watch, laps, has_pilot, can_converge
+        config = RunConfig(
+            problem,
+            updater,
+            start,
+            budget,
+            limits.observer,
+            epochs_per_pass,
+            has_pilot,
+            can_converge,
         )
         if not (isinstance(method, SGD) and is_tuned):
-            return _outcome(course, method, _as_given(course, method)).after(spent)
+            return _outcome(config, method, _as_given(config, method)).after(spent)
         tuning = tune(method, problem, start, updater)
         if asked and _has_no_single_root(problem, tuning.pilot):
-            course = replace(course, problem=problem.by_diagonal(), can_converge=False)
-            tuning = tune(method, course.problem, start, updater)
+            config = replace(config, problem=problem.by_diagonal(), can_converge=False)
+            tuning = tune(method, config.problem, start, updater)
         if problem.structure.starts:  # H may be undefined at the zeros that the pilot replaced
-            course = replace(course, start=tuning.start)
-        return _self_tuned(course, method, tuning).after(tuning.passes + spent)
+            config = replace(config, start=tuning.start)
+        return _self_tuned(config, method, tuning).after(tuning.passes + spent)
 
 
 def _budget(epochs: Array, asked: bool, limits: Limits) -> Budget:
     """For a resumed run, `epochs` and `max_steps` are so many more."""
-    saved, fixed = limits.watch.resumed or {}, epochs is not None
+    saved, fixed = limits.observer.resumed or {}, epochs is not None
     begun, updates = int(saved.get("epoch", 0)), Counter(np.int32(ENDLESS))
     if limits.max_steps is not None:
         updates = Counter.of(limits.max_steps + int(saved.get("steps", 0)))
@@ -73,22 +80,22 @@ def _budget(epochs: Array, asked: bool, limits: Limits) -> Budget:
     return Budget(updates, last, fixed, asked, limits.tol, begun)
 
 
-def _as_given(course: Course, method: Stochastic) -> Round:
-    budget, k, on_the_host = course.budget, method.batch_size, course.problem.driver is Driver.HOST
-    is_lazy = course.updater.lazy_form(method) is not None
+def _as_given(config: RunConfig, method: Stochastic) -> EpochState:
+    budget, k, on_the_host = config.budget, method.batch_size, config.problem.driver is Driver.HOST
+    is_lazy = config.updater.lazy_form(method) is not None
     # Adding up the loss of each batch costs far less than a check would.
-    has_loss = on_the_host and course.problem.equation.has_loss and not is_lazy
-    nothing = np.zeros((), course.start.dtype) if has_loss else None
+    has_loss = on_the_host and config.problem.equation.has_loss and not is_lazy
+    nothing = np.zeros((), config.start.dtype) if has_loss else None
     # Where an average or a lazy θ is brought up to date changes its last bits.
     is_even = method.averages_from is None and not is_lazy
 
-    def last(now: Round) -> Array:
+    def last(now: EpochState) -> Array:
         if budget.epochs is not None or now.check is None:
             return ENDLESS if budget.epochs is None else budget.epochs
         return budget.begun + xp.clip(xp.ceil(_UPDATES * (k / now.check.n)), _EPOCHS, ENDLESS)
 
-    def next_stop(now: Round) -> Array:
-        if course.watch.pauses:
+    def next_stop(now: EpochState) -> Array:
+        if config.observer.pauses:
             stride = 1
         elif not budget.fixed:  # checks cost a pass each, so they grow apart
             stride = xp.maximum(now.epoch // 2, 1)
@@ -98,25 +105,25 @@ def _as_given(course: Course, method: Stochastic) -> Round:
             stride = ENDLESS
         return xp.minimum(now.epoch + stride, last(now)).astype(np.int32)
 
-    def turn(old: Round) -> Round:
-        now = course.run(
+    def epoch(old: EpochState) -> EpochState:
+        now = config.run(
             method, old._replace(state=old.state._replace(loss=nothing)), next_stop(old)
         )
         loss, samples = now.state.loss, k * now.state.count.minus(old.state.count, np.float32)
         theta = scan.estimate(method, now.state)
         now = now._replace(state=now.state._replace(loss=None))
-        go_on = course.can_go_on(now, last(now)) & now.state.sound
-        if budget.fixed and on_the_host and go_on and not course.watch.wants_check:
-            course.pause(now, theta, np.nan, loss / samples if has_loss else None)
+        go_on = config.can_go_on(now, last(now)) & now.state.sound
+        if budget.fixed and on_the_host and go_on and not config.observer.wants_check:
+            config.pause(now, theta, np.nan, loss / samples if has_loss else None)
             return now._replace(go_on=go_on)
-        now = course.checked(now, check := course.inspect(theta))
-        course.pause(now, theta, check.residual, check.loss)
+        now = config.checked(now, check := config.inspect(theta))
+        config.pause(now, theta, check.residual, check.loss)
         return now._replace(
             go_on=go_on & all_finite(check.means.value) & (budget.fixed | ~check.within)
         )
 
-    first = course.begin(Round(scan.begin(method, course.start)))
-    return course.problem.driver.do_while(turn, lambda now: now.go_on, first)
+    first = config.begin(EpochState(scan.begin(method, config.start)))
+    return config.problem.driver.do_while(epoch, lambda now: now.go_on, first)
 
 
 def _has_no_single_root(problem: Problem, pilot: Pilot | None) -> bool:
@@ -126,39 +133,39 @@ def _has_no_single_root(problem: Problem, pilot: Pilot | None) -> bool:
     return surely((pilot.status != Status.CONVERGED) & (pilot.status != Status.NONFINITE))
 
 
-def _self_tuned(course: Course, method: SGD, tuning: Tuning) -> Outcome:
+def _self_tuned(config: RunConfig, method: SGD, tuning: Tuning) -> Outcome:
     """An averaged epoch, and if that is not enough, more from the best point so far."""
-    pilot, budget, walk = tuning.pilot, course.budget, course.updater.walk
+    pilot, budget, row_order = tuning.pilot, config.budget, config.updater.row_order
     state = scan.begin(tuning.method, tuning.start)
 
-    def first_turn(now: Round) -> Round:
+    def first_epoch(now: EpochState) -> EpochState:
         skip = np.False_
-        if pilot is not None and budget.epochs is None and walk is not None:
-            skip = _is_short(walk.length, pilot)
+        if pilot is not None and budget.epochs is None and row_order is not None:
+            skip = _is_short(row_order.length, pilot)
         most = choose(skip, Counter(), budget.updates)
-        now = course.run(tuning.method, now, np.int32(course.laps), most)
-        check = course.inspect(scan.estimate(tuning.method, now.state))
-        worse = _is_poor(now.state.sound, check, pilot) | (not course.can_converge)
-        retreat = when(worse, lambda: course.inspect(tuning.start), check)
-        now = _review(course, now._replace(checks=worse.astype(np.int32), check=retreat), check)
+        now = config.run(tuning.method, now, np.int32(config.epochs_per_pass), most)
+        check = config.inspect(scan.estimate(tuning.method, now.state))
+        worse = _is_poor(now.state.sound, check, pilot) | (not config.can_converge)
+        retreat = when(worse, lambda: config.inspect(tuning.start), check)
+        now = _review(config, now._replace(checks=worse.astype(np.int32), check=retreat), check)
         return now._replace(go_on=now.go_on | skip)
 
-    def turn(now: Round) -> Round:
-        again = later(method, tuning, now.check.view, now.check.n, now.caution)
+    def epoch(now: EpochState) -> EpochState:
+        again = later(method, tuning, now.check.view, now.check.n, now.step_multiplier)
         state = scan.begin(again, now.check.theta)._replace(count=now.state.count)
-        new = course.run(again, now._replace(state=state), now.epoch + 1)
-        check = course.inspect(scan.estimate(again, new.state))
+        new = config.run(again, now._replace(state=state), now.epoch + 1)
+        check = config.inspect(scan.estimate(again, new.state))
         # On the edge of a projection's set G is not zero, so its size shows no progress.
         trusted = new.state.sound & (method.projection is not None)
         new = new._replace(state=new.state._replace(average=now.state.average))
-        return _review(course, new, check, trusted)
+        return _review(config, new, check, trusted)
 
     def run() -> Outcome:
-        now = course.begin(Round(state, caution=np.ones((), course.start.dtype)))
-        now = turn(now) if now.check else first_turn(now)
-        if possibly(budget.epochs != course.laps):
-            now = loop(lambda now: now.go_on, turn, now)
-        return _outcome(course, tuning.method, now).after(pilot.read / now.check.n if pilot else 0)
+        now = config.begin(EpochState(state, step_multiplier=np.ones((), config.start.dtype)))
+        now = epoch(now) if now.check else first_epoch(now)
+        if possibly(budget.epochs != config.epochs_per_pass):
+            now = loop(lambda now: now.go_on, epoch, now)
+        return _outcome(config, tuning.method, now).after(pilot.read / now.check.n if pilot else 0)
 
     if pilot is None:
         return run()
@@ -185,19 +192,21 @@ def _is_poor(sound: Array, check: Check, pilot: Pilot | None) -> Array:
     return ~(sound & check.view.jacobian.full_rank & (check.residual < expected))
 
 
-def _review(course: Course, now: Round, new: Check, trusted: Array = False) -> Round:
+def _review(config: RunConfig, now: EpochState, new: Check, trusted: Array = False) -> EpochState:
     """Keep the better of the best point and a `new` one, and take more care after a setback."""
-    scatter, budget = now.check.view.scatter, course.budget
-    nearer = scatter.length(new.view.point.value) <= scatter.length(now.check.view.point.value)
-    if new.loss is not None and not course.can_converge:  # a network's G grows as it learns
+    meat, budget = now.check.view.meat, config.budget
+    nearer = meat.length(new.view.point.value) <= meat.length(now.check.view.point.value)
+    if new.loss is not None and not config.can_converge:  # a network's G grows as it learns
         nearer = new.loss <= now.check.loss
     better = (nearer | new.within | trusted) & new.view.jacobian.full_rank
     check = choose(better, new, now.check)
-    caution = xp.where(better, xp.minimum(2 * now.caution, 1), now.caution / 4)
+    step_multiplier = xp.where(
+        better, xp.minimum(2 * now.step_multiplier, 1), now.step_multiplier / 4
+    )
     # The estimate is the best point that was checked, whatever became of this epoch.
-    now = now._replace(state=now.state._replace(sound=np.True_), caution=caution)
-    now = course.checked(now, check)
-    course.pause(now, check.theta, check.residual, check.loss)
+    now = now._replace(state=now.state._replace(sound=np.True_), step_multiplier=step_multiplier)
+    now = config.checked(now, check)
+    config.pause(now, check.theta, check.residual, check.loss)
 
     close = check.within
     # The residual is a mean over the parameters, and could hide one.
@@ -207,22 +216,22 @@ def _review(course: Course, now: Round, new: Check, trusted: Array = False) -> R
         tol = 1.0 if budget.tol is None else budget.tol
         close &= check.certain | xp.all(gap <= 0.8 * tol * stderr) | (now.checks > 3)
     last = budget.begun + _TUNED_EPOCHS if budget.epochs is None else budget.epochs
-    usable = all_finite(check.view.point.value) & (caution > 1e-6)
-    return now._replace(go_on=course.can_go_on(now, last) & (budget.fixed | ~close) & usable)
+    usable = all_finite(check.view.point.value) & (step_multiplier > 1e-6)
+    return now._replace(go_on=config.can_go_on(now, last) & (budget.fixed | ~close) & usable)
 
 
-def _outcome(course: Course, method: Stochastic, end: Round) -> Outcome:
+def _outcome(config: RunConfig, method: Stochastic, end: EpochState) -> Outcome:
     check, state = end.check, end.state
-    course.updater.close()
-    ending = course.problem, check, state.sound, course.start
+    config.updater.close()
+    ending = config.problem, check, state.sound, config.start
     status, blame, passes = (
-        conclude(*ending, course.budget.asked) if course.can_converge else fall_short(*ending)
+        conclude(*ending, config.budget.asked) if config.can_converge else fall_short(*ending)
     )
-    once = isinstance(course.updater.walk, Draws) or method.order != "replace"
-    once &= (end.checks == 1) & (course.read(end.cursor) - course.updater.samples.weighings <= 1)
+    once = isinstance(config.updater.row_order, Draws) or method.order != "replace"
+    once &= (end.checks == 1) & (config.read(end.cursor) - config.updater.samples.weighings <= 1)
     intervals = from_average(
         state.average, method.batch_size, check, once, status == Status.CONVERGED
     )
-    theta = choose(status == Status.NONFINITE, course.start, check.theta)
-    counts = state.count.whole(), course.passes(end), end.history
+    theta = choose(status == Status.NONFINITE, config.start, check.theta)
+    counts = state.count.whole(), config.passes(end), end.history
     return Outcome(theta, status, check.residual, *counts, blame, intervals=intervals).after(passes)

@@ -9,9 +9,9 @@ from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import Driver, frozen, insist
 from jaxroot.core.counter import Counter
 from jaxroot.core.status import Status
+from jaxroot.data.row_order import LONGEST_EPOCH, Cursor
 from jaxroot.data.sampler import Draws
 from jaxroot.data.slab import power_of_two
-from jaxroot.data.walk import LONGEST_EPOCH, Cursor
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import Stochastic

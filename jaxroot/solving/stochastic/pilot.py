@@ -12,9 +12,9 @@ from jaxroot.core.control import choose, possibly
 from jaxroot.core.floats import contract, irregular, or_one
 from jaxroot.core.krylov import dominant
 from jaxroot.core.status import Status
+from jaxroot.data.row_order import LONGEST_EPOCH, RowOrder, Span
 from jaxroot.data.slab import Batch, on_cpu
 from jaxroot.data.source import Chain, Source
-from jaxroot.data.walk import LONGEST_EPOCH, Span, Walk
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.newton import Newton
@@ -40,13 +40,13 @@ class Pilot(NamedTuple):
 class Prefix:
     """The start of a pass, held so that it can be summed over again and again."""
 
-    def __init__(self, walks: Iterator[Walk]) -> None:
-        self.walks, self.held = walks, [next(walks)]
+    def __init__(self, row_orders: Iterator[RowOrder]) -> None:
+        self.row_orders, self.held = row_orders, [next(row_orders)]
         self.ended = self.full = False
 
     @property
     def samples(self) -> Array:
-        return sum(walk.length for walk in self.held)
+        return sum(row_order.length for row_order in self.held)
 
     def hold(self, samples: Array) -> Array:
         """Read on until more than `samples` are held. Returns whether no more can be."""
@@ -54,19 +54,19 @@ class Prefix:
             if len(self.held) > (HELD_PARTS if on_cpu() else 1):
                 self.full = True
                 return np.True_
-            walk = next(self.walks, None)
-            self.held += [] if walk is None else [walk]
-            self.ended = walk is None
+            row_order = next(self.row_orders, None)
+            self.held += [] if row_order is None else [row_order]
+            self.ended = row_order is None
         return self.samples <= samples
 
     def split(self, samples: Array) -> tuple[Source, list[Span]]:
         """The first `samples` as a source, and the rest of what is held."""
         first: list[Source] = []
         rest = []
-        for walk in self.held:
-            cut = xp.minimum(samples, walk.length).astype(np.int32)
-            first.append(Span(walk, np.int32(0), cut))
-            rest.append(Span(walk, cut, walk.length))
+        for row_order in self.held:
+            cut = xp.minimum(samples, row_order.length).astype(np.int32)
+            first.append(Span(row_order, np.int32(0), cut))
+            rest.append(Span(row_order, cut, row_order.length))
             samples = samples - cut
         return Chain(first), rest
 
@@ -126,8 +126,8 @@ def _rarity(problem: Problem, check: Check) -> Array:
 
     For a dummy that is 1 in a share p of the rows, it is about 1/p.
     """
-    scatter, equation = check.view.scatter, problem.equation
-    whiten = solve_lower(scatter.factor, xp.diag(1 / or_one(scatter.spread))).astype(equation.dtype)
+    meat, equation = check.view.meat, problem.equation
+    whiten = solve_lower(meat.factor, xp.diag(1 / or_one(meat.spread))).astype(equation.dtype)
     width = equation.rows_width
     moments, mass = problem.source.total(
         _fourth_moments, equation, check.theta, whiten, width=width

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from jaxroot.core.preconditioner import times_Q
+from jaxroot.data.row_order import row_orders_over
 from jaxroot.data.sampler import Draws
-from jaxroot.data.walk import walks_over
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.sgd import SGD
@@ -32,8 +32,8 @@ def safe_step(setup: Setup, method: SGD) -> float | None:
         diagonal = problem.by_diagonal().measure(start, "jacobian").jacobian
         trace = np.abs(times_Q(method.Q, diagonal)).sum()
         return 2 * method.divisor / (method.batch_size * trace) if trace > 0 else None
-    with contextlib.closing(walks_over(problem.source, "shuffle", method.key)) as walks:
-        sample = Prefix(walks).split(np.int32(_NUMBERS // problem.size))[0]
+    with contextlib.closing(row_orders_over(problem.source, "shuffle", method.key)) as row_orders:
+        sample = Prefix(row_orders).split(np.int32(_NUMBERS // problem.size))[0]
     part = replace(problem, source=sample)
     root = find_root(part, start, Newton(), Limits(0.1, 50))
     points = [start, root.theta] if root.ok else [start]

@@ -13,9 +13,9 @@ from numpy.lib.stride_tricks import as_strided
 from jaxroot.core.arrays import Array, xp
 from jaxroot.data.flat import Flat
 from jaxroot.data.memory import Arrays
+from jaxroot.data.row_order import ArrayOrder, Cursor, RowOrder, row_order_over, row_orders_over
 from jaxroot.data.slab import Slab, on_cpu
 from jaxroot.data.tables.table import Table
-from jaxroot.data.walk import Cursor, RowWalk, Walk, walk_over, walks_over
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.stochastic import layers
@@ -27,14 +27,14 @@ _PICKED = 2**16  # samples in a slab that holds only their places
 
 
 def samples_for(problem: Problem, method: Stochastic) -> "Samples":
-    if (walk := walk_over(problem.source, method.order, method.key)) is None:
+    if (row_order := row_order_over(problem.source, method.order, method.key)) is None:
         return StreamedSamples(problem, method)
     rows, equation = problem.source, problem.equation
     if isinstance(rows, Arrays) and on_cpu() and layers.is_network(equation):
         numbers = sum(leaf.size for leaf in rows.arrays.leaves)
         if layers.suits(equation) and _FEW < numbers <= _IN_PLACE:
-            return SamplesInPlace(walk, method.batch_size)
-    return Samples(walk, method.batch_size)
+            return SamplesInPlace(row_order, method.batch_size)
+    return Samples(row_order, method.batch_size)
 
 
 class Samples:
@@ -42,26 +42,26 @@ class Samples:
 
     weighings = 0  # passes that were spent on the weights
 
-    def __init__(self, walk: Walk, k: int) -> None:
-        self.walk, self.k, self.mean_weight = walk, k, walk.mean_weight
+    def __init__(self, row_order: RowOrder, k: int) -> None:
+        self.row_order, self.k, self.mean_weight = row_order, k, row_order.mean_weight
 
     def capacity(self, least: int) -> int:
-        return self.walk.capacity(least)
+        return self.row_order.capacity(least)
 
     def ahead(self, cursor: Cursor, epoch: Array, begun: Array, least: int) -> Array:
         """The whole batches in the next slab. It ends before `epoch`, once the run has `begun`."""
-        length, most = self.walk.length, self.capacity(least) // least * least
-        laps = xp.minimum(epoch - cursor.epoch, most // xp.maximum(length, 1) + 2)
-        samples = (laps - 1) * length + xp.minimum(length - cursor.position, most)
+        length, most = self.row_order.length, self.capacity(least) // least * least
+        epochs_per_pass = xp.minimum(epoch - cursor.epoch, most // xp.maximum(length, 1) + 2)
+        samples = (epochs_per_pass - 1) * length + xp.minimum(length - cursor.position, most)
         return xp.maximum(xp.minimum(samples, most) // self.k, ~begun)
 
     def take(self, cursor: Cursor, batches: Array, least: int) -> tuple[Slab, Cursor]:
-        slab = self.walk.take(cursor, batches * self.k, self.walk.capacity(least))
-        return slab, cursor.plus(batches * self.k, self.walk.length)
+        slab = self.row_order.take(cursor, batches * self.k, self.row_order.capacity(least))
+        return slab, cursor.plus(batches * self.k, self.row_order.length)
 
     def passes(self, cursor: Cursor) -> Array:
         return xp.asarray(
-            cursor.epoch + cursor.position / xp.maximum(self.walk.length, 1), np.float32
+            cursor.epoch + cursor.position / xp.maximum(self.row_order.length, 1), np.float32
         )
 
     def seek(self, cursor: Cursor) -> None:
@@ -82,11 +82,11 @@ class SamplesInPlace(Samples):
     program for each shape of the data.
     """
 
-    walk: RowWalk
+    row_order: ArrayOrder
 
-    def __init__(self, walk: Walk, k: int) -> None:
-        super().__init__(walk, k)
-        self._rows: Arrays = walk.rows  # type: ignore[attr-defined]
+    def __init__(self, row_order: RowOrder, k: int) -> None:
+        super().__init__(row_order, k)
+        self._rows: Arrays = row_order.rows  # type: ignore[attr-defined]
         self._leaves = [_whole(leaf) for leaf in self._rows.arrays.leaves]
 
     def capacity(self, least: int) -> int:
@@ -94,12 +94,12 @@ class SamplesInPlace(Samples):
 
     def take(self, cursor: Cursor, batches: Array, least: int) -> tuple[Slab, Cursor]:
         samples, size = int(batches) * self.k, self.capacity(least)
-        chosen = self.walk.choose(cursor, samples)
+        chosen = self.row_order.choose(cursor, samples)
         index, count = jax.tree.map(lambda x: np.pad(x, (0, size - samples), "edge"), chosen)
         leaves = [_Picked(x.values, x.skipped, x.shape, index) for x in self._leaves]
         sampling = None if self._rows.sampling is None else self._rows.sampling[index]
         slab = Slab(list(leaves), count, sampling, size, self._rows.dtype)
-        return slab, cursor.plus(samples, self.walk.length)
+        return slab, cursor.plus(samples, self.row_order.length)
 
 
 @jax.tree_util.register_dataclass
@@ -130,11 +130,11 @@ def _whole(array: np.ndarray) -> Flat:
 class StreamedSamples(Samples):
     """The same for data that is read part by part, which keeps its own place."""
 
-    walk: RowWalk
+    row_order: ArrayOrder
 
     def __init__(self, problem: Problem, method: Stochastic) -> None:
-        self._open = functools.partial(walks_over, problem.source, method.order, method.key)
-        self._walks: Generator[Walk, None, None] | None = None
+        self._open = functools.partial(row_orders_over, problem.source, method.order, method.key)
+        self._row_orders: Generator[RowOrder, None, None] | None = None
         self._epoch = self._position = self._length = self._read = self._epoch_length = 0
         self._waiting: list[Table] = []  # the start of an unfinished batch
         self.k, self.mean_weight = method.batch_size, None
@@ -143,15 +143,15 @@ class StreamedSamples(Samples):
         while (held := sum(map(len, self._waiting)) + self._length - self._position) < self.k:
             if self._position < self._length:
                 self._waiting.append(self._pick(self._length - self._position))
-            if self._walks is None and self._epoch >= epoch and begun:
+            if self._row_orders is None and self._epoch >= epoch and begun:
                 return 0
             self._read_on()
-        return min(held, self.walk.capacity(least) // least * least) // self.k
+        return min(held, self.row_order.capacity(least) // least * least) // self.k
 
     def take(self, cursor: Cursor, batches: Array, least: int) -> tuple[Slab, Cursor]:
         picked = self._pick(int(batches) * self.k - sum(map(len, self._waiting)))
         tables, self._waiting = [*self._waiting, picked], []
-        slab = self.walk.rows.slab_of(tables, self.walk.capacity(least))  # type: ignore[attr-defined]
+        slab = self.row_order.rows.slab_of(tables, self.row_order.capacity(least))  # type: ignore[attr-defined]
         return slab, Cursor(np.int32(self._epoch), np.int64(self._used))
 
     def passes(self, cursor: Cursor) -> Array:
@@ -169,12 +169,12 @@ class StreamedSamples(Samples):
         self._position = self._length - (self._read - int(cursor.position))
 
     def rest(self, cursor: Cursor) -> Cursor:
-        is_between = self._walks is None and not self._waiting
+        is_between = self._row_orders is None and not self._waiting
         return Cursor(np.int32(self._epoch)) if is_between else cursor
 
     def close(self) -> None:
-        if self._walks is not None:
-            self._walks.close()
+        if self._row_orders is not None:
+            self._row_orders.close()
 
     @property
     def _used(self) -> int:
@@ -182,29 +182,31 @@ class StreamedSamples(Samples):
         return self._read - self._length + self._position
 
     def _pick(self, samples: int) -> Table:
-        chosen = self.walk.choose(Cursor(np.int32(self._epoch), np.int32(self._position)), samples)
+        chosen = self.row_order.choose(
+            Cursor(np.int32(self._epoch), np.int32(self._position)), samples
+        )
         self._position += samples
-        return self.walk.rows.picked(*chosen)  # type: ignore[attr-defined]
+        return self.row_order.rows.picked(*chosen)  # type: ignore[attr-defined]
 
     def _read_on(self) -> None:
-        self._walks = self._walks or self._open()
-        walk, self._position, self._length = next(self._walks, None), 0, 0
-        if walk is None:
+        self._row_orders = self._row_orders or self._open()
+        row_order, self._position, self._length = next(self._row_orders, None), 0, 0
+        if row_order is None:
             if not self._read:
                 raise ValueError("The data has no rows that count.")
-            self._walks, self._epoch = None, self._epoch + 1
+            self._row_orders, self._epoch = None, self._epoch + 1
             self._epoch_length, self._read = self._read, 0
-        elif walk.mean_weight is not None and self.mean_weight is None:
+        elif row_order.mean_weight is not None and self.mean_weight is None:
             # A pass is spent on the mean weight, which sets the scale of every step.
             sums = [
-                (walk.length, walk.mean_weight),
-                *((w.length, w.mean_weight) for w in self._walks),
+                (row_order.length, row_order.mean_weight),
+                *((w.length, w.mean_weight) for w in self._row_orders),
             ]
             lengths, means = np.transpose(sums)
             self.mean_weight = (lengths @ means / max(lengths.sum(), 1)).astype(
-                walk.mean_weight.dtype
+                row_order.mean_weight.dtype
             )
-            self._walks, self.weighings = None, 1
+            self._row_orders, self.weighings = None, 1
         else:
-            self.walk, self._length = walk, int(walk.length)  # type: ignore[assignment]
+            self.row_order, self._length = row_order, int(row_order.length)  # type: ignore[assignment]
             self._read += self._length

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array
 from jaxroot.core.status import Status
-from jaxroot.data.walk import LONGEST_EPOCH, walks_over
+from jaxroot.data.row_order import LONGEST_EPOCH, row_orders_over
 from jaxroot.equations.problem import Problem
 from jaxroot.methods import tuned
 from jaxroot.methods.base import View
@@ -38,14 +38,14 @@ def tune(method: SGD, problem: Problem, start: Array, updater: Updater) -> Tunin
         penalty = np.abs(np.asarray(form.decay if form else 0, start.dtype))
         first = tuned.from_diagonal(method, diagonal, penalty, np.ones((), start.dtype))
         return Tuning(first, start, None, diagonal, penalty, 1)
-    with contextlib.closing(walks_over(problem.source, "shuffle", method.key)) as walks:
-        prefix = Prefix(walks)
+    with contextlib.closing(row_orders_over(problem.source, "shuffle", method.key)) as row_orders:
+        prefix = Prefix(row_orders)
         pilot = find_pilot(problem, prefix, start, None, _INFORMATIVE)
     passes: Array = 0
     if prefix.full and pilot.status != Status.CONVERGED:  # as on a long stream that is sorted
         pilot = find_pilot(problem, prefix, start, LONGEST_EPOCH, _INFORMATIVE, whole=True)
         passes = np.float32(pilot.read) / prefix.samples
-    if updater.walk is None:  # what was held was read once, however often it was summed
+    if updater.row_order is None:  # what was held was read once, however often it was summed
         pilot = pilot._replace(read=np.float32(prefix.samples))
     first = tuned.from_pilot(method, pilot.check.view, pilot.rarity, pilot.samples)
     theta = pilot.check.theta
@@ -54,9 +54,9 @@ def tune(method: SGD, problem: Problem, start: Array, updater: Updater) -> Tunin
     )
 
 
-def later(method: SGD, tuning: Tuning, view: View, samples: Array, caution: Array) -> SGD:
+def later(method: SGD, tuning: Tuning, view: View, samples: Array, step_multiplier: Array) -> SGD:
     """The method for an epoch after the first, which starts at the point of `view`."""
     if tuning.pilot is None:
         plain = replace(method, burn_in=0)
-        return tuned.from_diagonal(plain, tuning.diagonal, tuning.penalty, caution)
-    return tuned.anchored(method, view, tuning.pilot.rarity, samples, caution)
+        return tuned.from_diagonal(plain, tuning.diagonal, tuning.penalty, step_multiplier)
+    return tuned.svrg(method, view, tuning.pilot.rarity, samples, step_multiplier)

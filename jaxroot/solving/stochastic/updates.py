@@ -9,8 +9,8 @@ import numpy as np
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import Driver, loop, on_host, select
 from jaxroot.core.counter import Counter
+from jaxroot.data.row_order import Cursor
 from jaxroot.data.slab import Slab
-from jaxroot.data.walk import Cursor
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.separable import Separable
 from jaxroot.methods.stochastic import Stochastic
@@ -34,7 +34,9 @@ class Updater:
     def __init__(self, problem: Problem, method: Stochastic, most: int = ENDLESS) -> None:
         """`most` is a bound on the updates of a traced run, if one is known."""
         self.problem, self.samples = problem, samples_for(problem, method)
-        self.walk = None if isinstance(self.samples, StreamedSamples) else self.samples.walk
+        self.row_order = (
+            None if isinstance(self.samples, StreamedSamples) else self.samples.row_order
+        )
         self.size = scan.chunk_updates(method, problem.equation, most)
         self.report: Callable[[State, Cursor], None] = lambda *_: None
 

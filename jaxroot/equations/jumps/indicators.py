@@ -1,6 +1,6 @@
 """The steps of a traced H at which it might jump, and H with those steps smoothed.
 
-A switch is a comparison or a `sign` that depends on both the row and θ. It turns where its gap
+An indicator is a comparison or a `sign` that depends on both the row and θ. It turns where its gap
 g(row, θ) crosses zero. Smoothing takes it to be on with probability K(g/h), and averages what
 follows over on and off. Whether H really jumps there is a question for `probing`.
 """
@@ -23,15 +23,15 @@ Kernel = Callable[[Array], Array]
 _SIDES = {"gt": 1, "ge": 1, "lt": -1, "le": -1, "sign": 1}
 _STAIRS = {"floor", "ceil", "round", "rem", "sort", "top_k"}
 _POINTS = {"eq", "ne", "is_finite"}  # these differ only on a set of measure zero
-# An array of switches can be followed through these steps; a single one through any.
+# An array of indicators can be followed through these steps; a single one through any.
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"}
 _ELEMENTWISE = {"select_n", "convert_element_type", "and", "or", "not", "xor", "eq", "ne", "copy"}
 _ELEMENTWISE |= {"add", "sub", "mul", "neg", "abs", "max", "min", *_SIDES}
-_MOST_AT_ONCE = 5  # a step is evaluated for every combination of the switches that reach it
+_MOST_AT_ONCE = 5  # a step is evaluated for every combination of the indicators that reach it
 
 
 class _Undecided(NamedTuple):
-    """A boolean or integer, for each way that some switches could fall."""
+    """A boolean or integer, for each way that some indicators could fall."""
 
     chances: dict[Hashable, Array]
     values: dict[tuple[bool, ...], Array]
@@ -40,11 +40,11 @@ class _Undecided(NamedTuple):
         return self.values[tuple(fallen[key] for key in self.chances)]
 
 
-class Switches:
+class Indicators:
     """For a graph whose inputs end with a row's leaves and then θ.
 
     Attributes:
-        steps: The switches that can be smoothed.
+        steps: The indicators that can be smoothed.
         hidden: Whether H might also jump in a way that cannot be.
     """
 
@@ -71,7 +71,7 @@ class Switches:
         return [step.outputs[0].size for step in self.steps]
 
     def gaps(self, inputs: Sequence[Array]) -> Array:
-        """The gaps of all the switches, end to end."""
+        """The gaps of all the indicators, end to end."""
         given = dict(zip(self.graph.inputs, inputs, strict=True))
         nodes = [node for step in self.steps for node in _sides(step)[1]]
         values = dict(zip(nodes, self.graph.evaluate(nodes, given), strict=True))
@@ -79,7 +79,7 @@ class Switches:
         return jnp.concatenate(gaps).astype(inputs[-1].dtype)
 
     def smooth(self, inputs: Sequence[Array], bandwidths: Array, kernel: Kernel) -> Array:
-        """H, smoothed. A switch whose bandwidth is zero stays sharp."""
+        """H, smoothed. An indicator whose bandwidth is zero stays sharp."""
         values: dict[Node, Array] = dict(zip(self.graph.inputs, inputs, strict=True))
         undecided: dict[Node, _Undecided] = {}
         parts = jnp.split(bandwidths, np.cumsum(self.sizes)[:-1])
@@ -105,7 +105,7 @@ class Switches:
         return self.graph.evaluate(self.graph.outputs[:1], values)[0]
 
     def _awkward(self, found: list[Step]) -> set[Step]:
-        """The switches that `smooth` cannot follow as far as a float, or whose gap has no grad."""
+        """Those that `smooth` cannot follow as far as a float, or whose gap has no grad."""
         looped = self.graph.reached_from(
             node for step in self.graph.steps if step.name == "while" for node in step.outputs
         )
@@ -114,18 +114,18 @@ class Switches:
         for step in self._live:
             if step in found:
                 continue
-            switches = set().union(*(reaching.get(node, ()) for node in step.inputs))
-            if len(switches) > _MOST_AT_ONCE:
-                awkward |= switches
+            indicators = set().union(*(reaching.get(node, ()) for node in step.inputs))
+            if len(indicators) > _MOST_AT_ONCE:
+                awkward |= indicators
             elif step.name not in _MOVES | _ELEMENTWISE:
-                awkward |= {switch for switch in switches if switch.outputs[0].size > 1}
-            reaching.update((node, switches) for node in step.outputs if not node.is_float)
+                awkward |= {indicator for indicator in indicators if indicator.outputs[0].size > 1}
+            reaching.update((node, indicators) for node in step.outputs if not node.is_float)
         return awkward
 
 
 @functools.lru_cache(maxsize=64)
-def find_switches(graph: Graph, row_leaves: int) -> Switches:
-    return Switches(graph, row_leaves)
+def find_indicators(graph: Graph, row_leaves: int) -> Indicators:
+    return Indicators(graph, row_leaves)
 
 
 def _branch(
@@ -163,7 +163,7 @@ def _average(values: dict[tuple[bool, ...], Array], chances: list[Array], sharp:
 
 
 def _sides(step: Step) -> PyTree:
-    """For a switch, its side as in `_SIDES` and the values that it compares; otherwise None."""
+    """For an indicator, its side as in `_SIDES` and the values that it compares; otherwise None."""
     if step.name in _SIDES:
         return _SIDES[step.name], step.inputs
     if step.name == "eq":  # the gradient of max(a, b) asks whether a == max(a, b)

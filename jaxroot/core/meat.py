@@ -1,4 +1,4 @@
-"""Σ = E[HHᵀ], factored once: the yardstick that turns G into standard errors."""
+"""Σ = E[HHᵀ], factored once: the meat of the sandwich, which turns G into standard errors."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,14 @@ from jaxroot.core.arrays import Array, solve_lower, xp
 from jaxroot.core.floats import all_finite, epsilon, or_one
 
 
-class Scatter(NamedTuple):
+class Meat(NamedTuple):
     spread: Array  # each equation's root mean square
     factor: Array | None  # Cholesky factor of the correlations; None if only `spread` is known
     divisor: Array  # the spread, but tiny where that is zero or has overflowed
     degenerate: Array  # some combination of the equations has no noise to measure by
 
     @classmethod
-    def of(cls, second_moments: Array, eps: float | None = None) -> "Scatter":
+    def of(cls, second_moments: Array, eps: float | None = None) -> "Meat":
         """Factor Σ, given whole or as its diagonal, whose entries have relative error `eps`."""
         if second_moments.ndim == 1:
             spread = xp.sqrt(second_moments)

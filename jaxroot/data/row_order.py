@@ -34,11 +34,11 @@ class Cursor(NamedTuple):
 
     def plus(self, samples: Array, length: Array) -> "Cursor":
         position, length = self.position + xp.asarray(samples, np.int32), xp.maximum(length, 1)
-        laps = position // length
-        return Cursor(self.epoch + laps, position - laps * length)
+        epochs_per_pass = position // length
+        return Cursor(self.epoch + epochs_per_pass, position - epochs_per_pass * length)
 
 
-class Walk:
+class RowOrder:
     """Epochs of `length` samples, in some order."""
 
     driver: Driver
@@ -56,8 +56,8 @@ class Walk:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class RowWalk(Walk):
-    """A row of frequency f is ⌈f⌉ samples, so whole frequencies walk as repeated rows do."""
+class ArrayOrder(RowOrder):
+    """A row of frequency f is ⌈f⌉ samples, so whole frequencies are drawn as repeated rows do."""
 
     rows: Rows
     length: Array
@@ -67,7 +67,7 @@ class RowWalk(Walk):
     order: str = static()
 
     @classmethod
-    def of(cls, rows: Rows, order: str, key: Array, number: int = 0) -> "RowWalk":
+    def of(cls, rows: Rows, order: str, key: Array, number: int = 0) -> "ArrayOrder":
         """Each `number` gives another order."""
         count, sampling = on_host((rows.count, rows.sampling))
         length, ends, weights = np.int32(rows.rows), None, sampling
@@ -128,20 +128,20 @@ def _replaced(key: Array, cursor: Cursor, length: Array, *, size: int) -> Array:
     return jax.vmap(lambda key: jax.random.randint(key, (), 0, length, jnp.int32))(keys)
 
 
-def walks_over(source: Source, order: str, key: Array) -> Generator[Walk, None, None]:
-    """One pass, as a walk over each part. Only rows of the same part are shuffled together."""
-    if isinstance(source, Laps):
-        yield from source.walks()
+def row_orders_over(source: Source, order: str, key: Array) -> Generator[RowOrder, None, None]:
+    """One pass, as an order over each part. Only rows of the same part are shuffled together."""
+    if isinstance(source, FirstEpochs):
+        yield from source.row_orders()
         return
     for number, part in enumerate(source.parts()):
-        yield RowWalk.of(part, order, key, number)
+        yield ArrayOrder.of(part, order, key, number)
 
 
-def walk_over(source: Source, order: str, key: Array) -> Walk | None:
-    """A walk over all of a source, or None if that has to be read part by part."""
-    if isinstance(source, Laps):
-        return source.walk
-    return None if source.rows is None else next(walks_over(source, order, key))
+def row_order_over(source: Source, order: str, key: Array) -> RowOrder | None:
+    """An order over all of a source, or None if that has to be read part by part."""
+    if isinstance(source, FirstEpochs):
+        return source.row_order
+    return None if source.rows is None else next(row_orders_over(source, order, key))
 
 
 @jax.tree_util.register_dataclass
@@ -149,28 +149,30 @@ def walk_over(source: Source, order: str, key: Array) -> Walk | None:
 class Span(Source):
     """The samples from `first` up to `last` of one epoch, to be solved like any other data."""
 
-    walk: Walk
+    row_order: RowOrder
     first: Array
     last: Array
     epoch: Array = np.int32(0)
 
     @property
     def driver(self) -> Driver:  # type: ignore[override]
-        return self.walk.driver
+        return self.row_order.driver
 
     def parts(self) -> Iterator[Rows]:
         """None is stored, so a search for a faulty row finds none."""
         return iter(())
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
-        walk = self.walk
-        if not isinstance(walk, RowWalk) or not walk.rows.tables():
+        row_order = self.row_order
+        if not isinstance(row_order, ArrayOrder) or not row_order.rows.tables():
             return None
-        size = walk.capacity(1)
+        size = row_order.capacity(1)
 
         def table(start: int) -> Table:
-            chosen = walk.choose(Cursor(self.epoch, np.int32(start)), min(size, self.last - start))
-            return walk.rows.picked(*chosen)  # type: ignore[attr-defined]
+            chosen = row_order.choose(
+                Cursor(self.epoch, np.int32(start)), min(size, self.last - start)
+            )
+            return row_order.rows.picked(*chosen)  # type: ignore[attr-defined]
 
         # A pilot is summed many times over, and picking its rows costs more than that does.
         starts = range(self.first, self.last, size)
@@ -182,13 +184,13 @@ class Span(Source):
         )
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
-        size = self.walk.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
+        size = self.row_order.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
         count = (self.last - self.first + size - 1) // size
 
         def slab(number: Array) -> Slab:
             start = xp.asarray(self.first + number * size, np.int32)
             samples = xp.clip(self.last - start, 0, size)
-            return self.walk.take(Cursor(self.epoch, start), samples, size)
+            return self.row_order.take(Cursor(self.epoch, start), samples, size)
 
         if self.driver is Driver.HOST and count <= _KEPT_SLABS:
             slab = self._kept.setdefault(size, functools.cache(slab))
@@ -203,19 +205,26 @@ class Span(Source):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Laps(Chain):
-    """The first epochs of a walk that never repeats a sample, as data with a fixed root."""
+class FirstEpochs(Chain):
+    """The first epochs of an order that never repeats a sample, as data with a fixed root."""
 
     @classmethod
-    def of(cls, walk: PyTree, samples: Array) -> "Laps":
-        laps = max(-(-int(known(samples) or 1) // LONGEST_EPOCH), 1)
-        walk = replace(walk, length=xp.clip(samples // laps, 1, LONGEST_EPOCH).astype(np.int32))
-        return cls([Span(walk, np.int32(0), walk.length, np.int32(lap)) for lap in range(laps)])
+    def of(cls, row_order: PyTree, samples: Array) -> "FirstEpochs":
+        epochs_per_pass = max(-(-int(known(samples) or 1) // LONGEST_EPOCH), 1)
+        row_order = replace(
+            row_order, length=xp.clip(samples // epochs_per_pass, 1, LONGEST_EPOCH).astype(np.int32)
+        )
+        return cls(
+            [
+                Span(row_order, np.int32(0), row_order.length, np.int32(lap))
+                for lap in range(epochs_per_pass)
+            ]
+        )
 
     @property
-    def walk(self) -> PyTree:
-        return self.sources[0].walk  # type: ignore[attr-defined]
+    def row_order(self) -> PyTree:
+        return self.sources[0].row_order  # type: ignore[attr-defined]
 
-    def walks(self) -> Iterator[Walk]:
+    def row_orders(self) -> Iterator[RowOrder]:
         for lap in range(len(self.sources)):
-            yield replace(self.walk, first_epoch=np.int32(lap))
+            yield replace(self.row_order, first_epoch=np.int32(lap))

@@ -1,4 +1,4 @@
-"""The state of a run in epochs: how it goes on, is shown to a watch, and is taken up again."""
+"""The state of a run in epochs: how it goes on, is shown to an observer, and is taken up again."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +9,12 @@ from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import Driver, choose
 from jaxroot.core.counter import Counter
 from jaxroot.core.floats import epsilon
-from jaxroot.data.walk import Cursor
+from jaxroot.data.row_order import Cursor
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.checkpoint import Saved, restored
 from jaxroot.solving.nearness import Check, inspect
-from jaxroot.solving.progress import Moment, Watch
+from jaxroot.solving.progress import Moment, Observer
 from jaxroot.solving.status import no_history, recorded
 from jaxroot.solving.stochastic import scan
 from jaxroot.solving.stochastic.checking import inspect_cheaply, inspect_roughly
@@ -33,14 +33,14 @@ class Budget(NamedTuple):
     begun: int  # the epochs that earlier calls ran
 
 
-class Round(NamedTuple):
+class EpochState(NamedTuple):
     """Where a run stands between epochs."""
 
     state: State
     cursor: Cursor = Cursor()
     epoch: Array = np.int32(0)  # how many are done
     checks: Array = np.int32(0)
-    caution: Array = None  # what a self-tuned step is multiplied by
+    step_multiplier: Array = None  # what a self-tuned step is multiplied by
     history: Array = no_history()
     check: Check = None  # type: ignore[assignment]  # the latest, or of a self-tuned run the best
     go_on: Array = None
@@ -52,21 +52,21 @@ class Round(NamedTuple):
 
 
 @dataclass
-class Course:
+class RunConfig:
     """What does not change during a run."""
 
     problem: Problem
     updater: Updater
     start: Array
     budget: Budget
-    watch: Watch
-    laps: int  # the epochs of the walk in one pass
+    observer: Observer
+    epochs_per_pass: int  # the epochs of the order in one pass
     needs_matrices: bool  # at every check, to tune the next epoch by
     can_converge: bool  # false where no check that it can afford would show a root
 
-    def begin(self, first: Round) -> Round:
+    def begin(self, first: EpochState) -> EpochState:
         """`first`, unless a run is resumed."""
-        if (saved := self.watch.resumed) is None:
+        if (saved := self.observer.resumed) is None:
             return first
         now = restored(first.to_save(), saved)
         if "check.theta" in saved:
@@ -80,8 +80,8 @@ class Course:
         return look(self.problem, theta, self.start, self.budget.tol)
 
     def run(
-        self, method: Stochastic, now: Round, until: Array, most: Counter | None = None
-    ) -> Round:
+        self, method: Stochastic, now: EpochState, until: Array, most: Counter | None = None
+    ) -> EpochState:
         """Until so many epochs are done, or the `most` updates."""
         most = most or self.budget.updates
         self.updater.report = lambda state, cursor: self._report(
@@ -92,37 +92,37 @@ class Course:
         epoch = xp.maximum(choose(is_cut, now.epoch, until), cursor.epoch).astype(np.int32)
         return now._replace(state=state, cursor=cursor, epoch=epoch)
 
-    def checked(self, now: Round, check: Check) -> Round:
+    def checked(self, now: EpochState, check: Check) -> EpochState:
         now = now._replace(check=check, checks=now.checks + 1)
         row = self.passes(now), check.residual, now.checks - 1, check.loss
         self._report(now, check.theta)
         return now._replace(history=recorded(now.history, *row))
 
-    def pause(self, now: Round, theta: Array, residual: Array, loss: Array) -> None:
-        """Show the watch the end of an epoch. It may stop the run by raising."""
+    def pause(self, now: EpochState, theta: Array, residual: Array, loss: Array) -> None:
+        """Show the observer the end of an epoch. It may stop the run by raising."""
         if self.problem.driver is Driver.HOST and now.state.sound:
             counts = now.state.count.whole(), self.passes(now)
-            self.watch.pause(Moment(theta, *counts, residual, loss), now.to_save())
+            self.observer.pause(Moment(theta, *counts, residual, loss), now.to_save())
 
-    def can_go_on(self, now: Round, last: Array) -> Array:
+    def can_go_on(self, now: EpochState, last: Array) -> Array:
         return (now.epoch < last) & (self.budget.updates.minus(now.state.count, np.float32) > 0)
 
     def read(self, cursor: Cursor) -> Array:
         """The passes that went into updates."""
-        return self.updater.samples.passes(cursor) / np.float32(self.laps)
+        return self.updater.samples.passes(cursor) / np.float32(self.epochs_per_pass)
 
-    def passes(self, now: Round) -> Array:
+    def passes(self, now: EpochState) -> Array:
         return self.read(now.cursor) + now.checks
 
-    def _report(self, now: Round, theta: Array) -> None:
+    def _report(self, now: EpochState, theta: Array) -> None:
         check = now.check
         residual, n = (check.residual, check.n) if check else (np.inf, self.problem.source.rows)
-        self.watch.update(theta, now.state.count.whole(), self.passes(now), residual, n)
+        self.observer.update(theta, now.state.count.whole(), self.passes(now), residual, n)
 
     def _verified(self, saved: Saved) -> Check:
         check = self.inspect(saved["check.theta"])
         gap = np.linalg.norm(check.means.value - saved["check.G"])
-        if not gap <= epsilon(check.theta) ** 0.5 * np.linalg.norm(check.view.scatter.spread):
+        if not gap <= epsilon(check.theta) ** 0.5 * np.linalg.norm(check.view.meat.spread):
             raise ValueError(
                 "`resume` holds a run of another equation, or on other data: the mean of H is not "
                 "what that run found at the same θ. To start a new run from its θ, pass its "

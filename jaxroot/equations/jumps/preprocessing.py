@@ -25,7 +25,7 @@ _FAR = 4  # standard errors
 _THINNED = 64
 
 
-def focused(
+def preprocessed(
     problem: Problem, smooth: Problem, theta: Array, root_of_cov: Array, bandwidths: Array
 ) -> Problem:
     """`smooth` on fewer rows, for a root that lies within θ's standard errors."""
