@@ -309,3 +309,10 @@ REFUSED = {
 def test_refusals(message):
     with pytest.raises((ValueError, TypeError), match=message):
         REFUSED[message]()
+
+
+def test_an_exposure_that_was_not_logged_is_named():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(60, 2)), rng.poisson(3, 60), rng.uniform(5e3, 9e4, 60)
+    with pytest.raises(jaxroot.SolveError, match="log of an exposure"):
+        jaxroot.solve(models.poisson(), jaxroot.Absorbed(rows, np.arange(60) % 6))

@@ -185,7 +185,8 @@ class Within(Hold):
     failure = (
         "No root was found for the effects. Check that some η makes s(η, y) sum to zero in every "
         "group, inside the range of the link: a log or logit link is the safest. A hand-written s "
-        "must be smooth, and fall or rise with η throughout."
+        "must be smooth, and fall or rise with η throughout. An offset is on the scale of η, so "
+        "under a log link it is the log of an exposure."
     )
 
     def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], tuple[Array, Array]]:

@@ -44,6 +44,8 @@ def reduce(
     else:
         *matrices, y, offset = leaves
         eta, kept, alone = _start(*frozen((y, offset, weight, count)), dummies, frozen(index))
+        # Where no start was found, the solver is to blame the effects, and not the data.
+        eta = xp.where(xp.isfinite(eta), eta, frozen(offset))
         if not is_numpy(eta):  # the offset keeps its derivative
             eta = eta + (offset - frozen(offset))
         rest = [like_kept(y.copy(), kept), like_kept(eta, kept)]
