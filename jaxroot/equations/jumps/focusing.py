@@ -17,7 +17,7 @@ from jaxroot.data.source import one_in
 from jaxroot.data.sparse import dense
 from jaxroot.data.windows import on_few_rows
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.jumps.probing import gaps
+from jaxroot.equations.jumps.probing import gap_errors, gaps
 from jaxroot.equations.jumps.smoothing import with_bandwidths, with_shift
 from jaxroot.equations.problem import Problem
 
@@ -63,6 +63,5 @@ def _of_batch(given: PyTree, batch: Batch) -> Array:
 
 def _is_near(given: tuple[Equation, Array, Array, Array], row: list[Array]) -> Array:
     equation, theta, root_of_cov, jumps = given
-    gap, slope = jax.linearize(lambda theta: gaps(equation, row, theta), theta)
-    variance = jnp.sum(jax.vmap(slope)(root_of_cov.T) ** 2, axis=0)
-    return jnp.any(jumps & (gap**2 <= _FAR**2 * variance))
+    stderr = gap_errors(equation, theta, root_of_cov, row)
+    return jnp.any(jumps & (jnp.abs(gaps(equation, row, theta)) <= _FAR * stderr))

@@ -32,6 +32,12 @@ def gaps(equation: Equation, row: list[Array], theta: Array) -> Array:
     return switches_of(equation).gaps([*equation.function.constants, *row, theta])
 
 
+def gap_errors(equation: Equation, theta: Array, root_of_cov: Array, row: list[Array]) -> Array:
+    """The standard error of each gap, if θ has the covariance RRᵀ."""
+    _, slope = jax.linearize(lambda theta: gaps(equation, row, theta), theta)
+    return jnp.linalg.norm(jax.vmap(slope)(root_of_cov.T), axis=0)
+
+
 def jumping(problem: Problem, theta: Array) -> Array:
     """For each gap, whether H jumps at its switch in some row."""
     sizes = switches_of(problem.equation).sizes

@@ -11,7 +11,13 @@ from jaxroot.core.control import frozen, insist, possibly, surely
 from jaxroot.core.tracing.graph import trace
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.jumps.probing import jumping, jumps_anywhere, switches_of
-from jaxroot.equations.jumps.smoothing import density_bandwidths, gaussian, smoothed, survey
+from jaxroot.equations.jumps.smoothing import (
+    density_bandwidths,
+    gaussian,
+    induced,
+    smoothed,
+    survey,
+)
 from jaxroot.equations.problem import Problem
 
 HIDDEN_JUMP = (
@@ -27,15 +33,24 @@ def differentiable(problem: Problem, theta: Array) -> Problem:
     That is `problem` itself unless H jumps. If it jumps in a way that cannot be smoothed, this
     raises, or under `jit` returns an equation of NaN.
     """
-    return differentiable_with_support(problem, theta)[0]
+    return _differentiable(problem, theta, by_row=False)[0]
 
 
 def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem, Array]:
-    """Also the fewest rows that lie on one side of a jump: infinite if there is no jump."""
+    """For a covariance, which repays the passes that give each row its own bandwidth.
+
+    Also the fewest rows that lie on one side of a jump: infinite if there is no jump.
+    """
+    return _differentiable(problem, theta, by_row=not problem.diagonal)
+
+
+def _differentiable(problem: Problem, theta: Array, by_row: bool) -> tuple[Problem, Array]:
     switches, theta, fewest = switches_of(problem.equation), frozen(theta), np.float64(np.inf)
     if switches.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
-        widths, fewest = _bandwidths(frozen(problem), theta, jumps)
-        problem = smoothed(problem, widths, gaussian)
+        widths, tied, fewest = _bandwidths(frozen(problem), theta, jumps)
+        problem = (
+            induced(problem, theta, widths, tied) if by_row else smoothed(problem, widths, gaussian)
+        )
     if not switches.hidden or problem.structure.jumps is False:
         return problem, fewest
     seen = insist(
@@ -59,7 +74,7 @@ def broadly_smoothed(problem: Problem, theta: Array) -> Problem:
     return replace(smoothed(problem, unit, gaussian), structure=problem.structure)
 
 
-def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, Array]:
+def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, Array, Array]:
     # Measuring in units of the mean gap makes the result the same in any units of the data.
     unit = survey(problem, theta, np.ones(len(jumps), theta.dtype)).mean
     spread = survey(problem, theta, unit)
@@ -69,10 +84,11 @@ def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, Ar
             "Many rows lie exactly on a jump of H, as with the quantile of whole numbers. Standard "
             "errors and derivatives assume continuous data there, so do not rely on them. Adding "
             "uniform noise to the responses (jittering) makes them continuous.",
-            stacklevel=4,
+            stacklevel=5,
         )
     beyond = xp.round(spread.n * xp.minimum(spread.on, 1 - spread.on))
-    return xp.where(jumps, widths, 0).astype(theta.dtype), xp.where(jumps, beyond, np.inf).min()
+    fewest = xp.where(jumps, beyond, np.inf).min()
+    return xp.where(jumps, widths, 0).astype(theta.dtype), tied, fewest
 
 
 def _scaled(problem: Problem, factor: Array) -> Problem:

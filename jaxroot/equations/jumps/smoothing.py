@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxroot.core.arrays import Array, PyTree, add_at, xp
+from jaxroot.core.control import frozen
 from jaxroot.core.floats import or_one
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.memory import Arrays
@@ -18,7 +19,7 @@ from jaxroot.data.sparse import dense
 from jaxroot.data.windows import on_few_rows
 from jaxroot.equations.base import Structure
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.jumps.probing import gaps, switches_of
+from jaxroot.equations.jumps.probing import gap_errors, gaps, switches_of
 from jaxroot.equations.jumps.switches import Kernel
 from jaxroot.equations.problem import Problem
 
@@ -26,6 +27,7 @@ from jaxroot.equations.problem import Problem
 _PER_OCTAVE, _OCTAVES = 8, 64
 _BINS = 2 * _OCTAVES * _PER_OCTAVE
 _FEWEST_IN_PEAK = 20  # rows: with fewer, a narrow window adds more noise than it removes bias
+_REFINEMENTS = 3  # of each row's bandwidth: more change the errors little
 
 
 def barrier(u: Array) -> Array:
@@ -46,7 +48,7 @@ def gaussian(u: Array) -> Array:
     95% intervals for a 0.9 quantile of 300 rows then cover 89%. In the dent they count for 0.4.
     """
     u = jnp.clip(u, -40, 40)
-    dent = 0.6 * (2 * math.pi) ** -0.5 * u * jnp.exp(-((u / 0.005) ** 2))
+    dent = 0.6 * (2 * math.pi) ** -0.5 * u * jnp.exp(-((u / 0.015) ** 2))
     return lax.erfc(-u * 0.5**0.5) / 2 - dent
 
 
@@ -58,15 +60,19 @@ def first_stride(problem: Problem) -> int:
     return stride if stride >= 4 else 1
 
 
-def smoothed(problem: Problem, bandwidths: Array, kernel: Kernel) -> Problem:
-    """The problem with smoothed steps. It has no loss, since H's own no longer matches."""
+def smoothed(problem: Problem, bandwidths: PyTree, kernel: Kernel) -> Problem:
+    """The problem with smoothed steps. It has no loss, since H's own no longer matches.
+
+    `bandwidths` has an entry for each gap, or is a `Partial` that finds them from a row.
+    """
     equation = problem.equation
     switches = switches_of(equation)
 
     def H(
-        constants: list[Array], shift: Array, bandwidths: Array, row: list[Array], theta: Array
+        constants: list[Array], shift: Array, bandwidths: PyTree, row: list[Array], theta: Array
     ) -> PyTree:
-        return (switches.smooth([*constants, *row, theta], bandwidths, kernel) + shift,)
+        widths = bandwidths(row) if callable(bandwidths) else bandwidths
+        return (switches.smooth([*constants, *row, theta], widths, kernel) + shift,)
 
     shift = np.zeros(problem.size, equation.dtype)
     bound = jax.tree_util.Partial(H, equation.function.constants, shift, bandwidths)
@@ -83,6 +89,34 @@ def with_bandwidths(smooth: Problem, bandwidths: Array) -> Problem:
 def with_shift(smooth: Problem, shift: Array) -> Problem:
     """A `smoothed` problem with a constant added to H."""
     return _with_constant(smooth, -2, shift)
+
+
+def induced(problem: Problem, theta: Array, pilot: Array, tied: Array) -> Problem:
+    """Brown and Wang's induced smoothing: a row's bandwidth is the standard error of its gap.
+
+    One bandwidth is too wide for rows with little noise, and too narrow for those with much. The
+    errors depend on A, so the two are found in turn, from the `pilot` bandwidths. `tied` gaps keep
+    those: they have no density, so their errors would shrink to zero.
+    """
+
+    def widths(
+        equation: Equation, at: Array, pilot: Array, free: Array, R: Array, row: PyTree
+    ) -> Array:
+        stderr = gap_errors(equation, at, R, row)
+        return jnp.where(free & (stderr > 0) & jnp.isfinite(stderr), stderr, pilot)
+
+    def refine(_: Array, R: Array) -> Array:
+        means = _with_constant(fixed, -1, R).measure(theta, "jacobian", "scatter")
+        A, scatter = problem.factor_jacobian(means.jacobian), problem.factor_scatter(means.scatter)
+        R = A.newton(scatter.factor.T * scatter.spread).T / xp.sqrt(means.n)
+        return xp.where(A.full_rank, R, 0).astype(theta.dtype)
+
+    R, free = np.zeros((theta.size, theta.size), theta.dtype), (pilot > 0) & ~tied
+    by_row = jax.tree_util.Partial(widths, frozen(problem.equation), theta, pilot, free, R)
+    smooth = smoothed(problem, by_row, gaussian)
+    # Reading the whole row makes a pass look d times as costly, but these few repay no compiling.
+    fixed = frozen(smooth := replace(smooth, usual_rows=-(-smooth.usual_rows // theta.size)))
+    return _with_constant(smooth, -1, problem.driver.repeat(_REFINEMENTS, refine, R))
 
 
 def _with_constant(smooth: Problem, place: int, value: Array) -> Problem:
