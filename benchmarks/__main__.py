@@ -34,6 +34,7 @@ SUITE = [
     "batch_sizes",
     "coverage",
     "default_coverage",
+    "quantile_errors",
     "few_clusters",
     "groups_coverage",
     "effects_coverage",
