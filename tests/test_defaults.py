@@ -1,11 +1,12 @@
 """Defaults that must hold on awkward input, and failures that must name their cause."""
 
+import jax
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import signal, stats
 
 import jaxroot
-from jaxroot import models
+from jaxroot import SGD, models, solve
 
 pytestmark = pytest.mark.filterwarnings("ignore:No root within")
 
@@ -27,3 +28,17 @@ def test_a_quantiles_errors_follow_noise_that_grows_with_x():
         stderr = jaxroot.estimate(model, (X, x * rng.normal(size=1000))).stderr
         ratios.append(stderr / np.sqrt(np.diag(bread @ X.T @ X @ bread) / 4))
     assert np.sqrt(np.mean(np.log(ratios)[:, 1] ** 2)) < 0.4
+
+
+def test_the_default_interval_allows_for_dependence_in_the_order_given():
+    def fit(x, order="cycle"):
+        method = SGD(lambda t: 0.5 * (t + 1.0) ** -0.6, order=order, average=True, epochs=1)
+        return solve(mean, x, 0.0, method, tol=100)
+
+    noise = np.random.default_rng(0).normal(size=(200, 5000))
+    chains = signal.lfilter([1], [1, -0.9], noise)
+    lower, upper = jax.jit(jax.vmap(fit))(chains).interval()
+    assert 0.9 <= np.mean((lower < 0) & (upper > 0)) <= 0.99
+    for order, kind in ("cycle", "random-scaling"), ("shuffle", "plug-in"):
+        one = fit(chains[0], order)
+        assert one.interval() == one.interval(kind=kind)

@@ -16,7 +16,7 @@ from jaxroot.core.pytrees import static
 from jaxroot.core.status import Status
 from jaxroot.equations.setup import Setup
 from jaxroot.solving.status import CHOICES, Intervals, Outcome
-from jaxroot.solving.stochastic.intervals import offered, random_scaling_quantile
+from jaxroot.solving.stochastic.intervals import default_kind, offered, random_scaling_quantile
 
 _SHOWN = 12
 
@@ -121,7 +121,7 @@ class Solution(Estimate):
 
     @property
     def cov(self) -> PyTree:
-        """The covariance that a single-pass method brings. Otherwise, use `sandwich`."""
+        """The covariance that a single pass brings, for independent rows. Or use `sandwich`."""
         return self._offered("cov")
 
     @property
@@ -132,14 +132,12 @@ class Solution(Estimate):
     def interval(self, level: float = 0.95, kind: str | None = None) -> tuple[PyTree, PyTree]:
         """Each parameter's (lower, upper) limits from a single pass, with the structure of θ.
 
-        `kind` is "plug-in" or "random-scaling"; by default the first, if the run offers it. Under
+        `kind` is "plug-in" or "random-scaling". The first takes the rows to be independent. It is
+        the default if the run offers it, unless SGD took them in their own order ("cycle"). Under
         `jit` or `vmap` a run that offers no interval gives NaN.
         """
         check_level(level)
-        if kind is None:
-            kind = (
-                "random-scaling" if self._intervals and self._intervals.cov is None else "plug-in"
-            )
+        kind = default_kind(self._intervals) if kind is None else kind
         if kind == "plug-in":
             half = -NormalDist().inv_cdf((1 - float(level)) / 2) * self._stderr()
         elif kind == "random-scaling":

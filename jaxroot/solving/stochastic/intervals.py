@@ -9,6 +9,7 @@ import scipy
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import known
 from jaxroot.methods.averaging import Average
+from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.nearness import Check
 from jaxroot.solving.status import Intervals
 
@@ -32,15 +33,22 @@ def random_scaling_quantile(level: float) -> float:
 
 
 def from_average(
-    average: Average | None, k: int, check: Check, once: Array, ok: Array
+    average: Average | None, method: Stochastic, check: Check, once: Array, ok: Array
 ) -> Intervals | None:
     """What is kept of a run of SGD. It read its rows `once`, or else nothing is valid."""
     if average is None:
         return None
     updates, V = average.count.real(average.mean.dtype), check.cov
     valid = xp.where(once & ok & (updates > 1), 1, np.nan).astype(updates.dtype)
-    cov = None if V is None else valid * V / xp.minimum(k * updates, check.n)
-    return Intervals(np.True_ & once, cov, valid * average.random_scale())
+    cov = None if V is None else valid * V / xp.minimum(method.batch_size * updates, check.n)
+    in_order = np.True_ if method.order == "cycle" else None
+    return Intervals(np.True_ & once, cov, valid * average.random_scale(), in_order)
+
+
+def default_kind(intervals: Intervals | None) -> str:
+    """Σ leaves out the covariances between rows, which the path of the iterates takes in."""
+    needs_path = intervals and (intervals.cov is None or intervals.in_order is not None)
+    return "random-scaling" if needs_path else "plug-in"
 
 
 def offered(intervals: Intervals | None, name: str, failure: str) -> Array:
@@ -68,6 +76,7 @@ def offered(intervals: Intervals | None, name: str, failure: str) -> Array:
     if np.isnan(part).any():
         raise ValueError(
             "This run kept too little of its path for an interval: nearly all of it was burn-in, "
-            f"or its updates were sparse. {_SANDWICH}"
+            f"or its updates were sparse. {_SANDWICH} If rows depend on their neighbours, give it "
+            "`lags`."
         )
     return part
