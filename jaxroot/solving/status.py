@@ -19,6 +19,7 @@ class Intervals(NamedTuple):
     single_pass: Array  # whether no row was used twice, without which nothing here is valid
     cov: Array = None
     random_scale: Array = None
+    in_order: Array = None  # true if the rows were not shuffled, so may depend on each other
 
 
 class Outcome(NamedTuple):

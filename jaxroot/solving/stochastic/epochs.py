@@ -169,7 +169,7 @@ def _self_tuned(course: Course, method: SGD, tuning: Tuning) -> Outcome:
         status=pilot.status,
         residual=check.residual,
         blame=pilot.blame,
-        intervals=from_average(state.average, method.batch_size, check, np.False_, np.False_),
+        intervals=from_average(state.average, method, check, np.False_, np.False_),
     )
     return select(pilot.status == Status.CONVERGED, run, failed)
 
@@ -220,9 +220,7 @@ def _outcome(course: Course, method: Stochastic, end: Round) -> Outcome:
     )
     once = isinstance(course.updater.walk, Draws) or method.order != "replace"
     once &= (end.checks == 1) & (course.read(end.cursor) - course.updater.samples.weighings <= 1)
-    intervals = from_average(
-        state.average, method.batch_size, check, once, status == Status.CONVERGED
-    )
+    intervals = from_average(state.average, method, check, once, status == Status.CONVERGED)
     theta = choose(status == Status.NONFINITE, course.start, check.theta)
     counts = state.count.whole(), course.passes(end), end.history
     return Outcome(theta, status, check.residual, *counts, blame, intervals=intervals).after(passes)
