@@ -1,5 +1,9 @@
 """Defaults that must hold on awkward input, and failures that must name their cause."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -42,3 +46,39 @@ def test_the_default_interval_allows_for_dependence_in_the_order_given():
     for order, kind in ("cycle", "random-scaling"), ("shuffle", "plug-in"):
         one = fit(chains[0], order)
         assert one.interval() == one.interval(kind=kind)
+
+
+FORKS = """
+import os, signal, jax
+import numpy as np
+import jaxroot
+
+jax.config.update("jax_enable_x64", True)
+x = np.arange(5.0)
+by_hand = lambda: jaxroot.solve(lambda x, theta: x - theta, x, 0.0).theta
+built_in = lambda: jaxroot.solve(jaxroot.models.least_squares(), (np.c_[x, x**0], np.sin(x))).theta[0]
+
+def in_child(fit):
+    if not os.fork():
+        signal.alarm(60)
+        try:
+            print(round(float(fit()), 3), flush=True)
+        except RuntimeError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+
+in_child(by_hand)
+built_in()
+in_child(built_in)
+in_child(by_hand)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_forked_child_fits_or_names_spawn():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output([sys.executable, "-c", FORKS], env=environment, text=True)
+    before_jax, with_no_program, after_jax = output.splitlines()
+    slope = np.polyfit(np.arange(5), np.sin(np.arange(5)), 1)[0]
+    assert (before_jax, with_no_program) == ("2.0", f"{slope:.3f}") and "spawn" in after_jax

@@ -16,6 +16,7 @@ from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver, known
 from jaxroot.core.layout import Layout, theta_of
 from jaxroot.core.tracing.graph import Traced, trace
+from jaxroot.core.tracing.programs import first_process
 from jaxroot.data.groups import is_grouped, read_groups
 from jaxroot.data.opening import Opened, open_data
 from jaxroot.data.slab import Batch
@@ -143,6 +144,7 @@ def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
     structure = model.structure(layout).map(on_rows, functools.partial(on_rows, thaw=True))
     equation, matrices = Equation(function, schema.sparse), Matrices.for_size(layout.size)
     problem = Problem(equation, source_for(function), structure, matrices)
+    first_process()  # placing the data has started XLA, even for a fit that compiles nothing
     nuisance = next((hold.nuisance for hold in problem.holds), Nuisance())
     return Setup(problem, layout.flatten(theta), layout, model, opened, nuisance)
 

@@ -7,6 +7,7 @@ when it has long gone unused.
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import ParamSpec, TypeVar
@@ -22,6 +23,8 @@ P = ParamSpec("P")
 KEPT = 128
 
 _lock = threading.Lock()
+# The process that holds XLA's threads. A forked child inherits the answer, but not the threads.
+first_process = functools.cache(os.getpid)
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -29,6 +32,11 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **static: P.kwargs) -> T:
+        if first_process() != os.getpid():
+            raise RuntimeError(
+                "This process was forked after JAX had started, so would wait for ever for XLA's "
+                'threads. Start workers with multiprocessing.get_context("spawn").'
+            )
         leaves, tree = jax.tree.flatten(args)
         shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
         with _lock:  # or two threads would each compile it
