@@ -5,12 +5,13 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import signal, stats
 
 import jaxroot
-from jaxroot import SGD, models, solve
+from jaxroot import SGD, Status, models, solve
 
 pytestmark = pytest.mark.filterwarnings("ignore:No root within")
 
@@ -82,3 +83,14 @@ def test_a_forked_child_fits_or_names_spawn():
     before_jax, with_no_program, after_jax = output.splitlines()
     slope = np.polyfit(np.arange(5), np.sin(np.arange(5)), 1)[0]
     assert (before_jax, with_no_program) == ("2.0", f"{slope:.3f}") and "spawn" in after_jax
+
+
+@pytest.mark.parametrize(("dtype", "epochs"), [(float, None), (float, 420), (np.float32, 60)])
+def test_a_run_whose_squares_overflow_has_diverged(dtype, epochs):
+    """Each update multiplies |θ| by √1.01."""
+
+    def game(noise, theta):
+        return jnp.array([-theta[1], theta[0]]) + noise
+
+    fit = solve(game, ROWS.astype(dtype), np.ones(2, dtype), SGD(0.1, epochs=epochs), throw=False)
+    assert fit.status == Status.DIVERGED and fit.residual > 1

@@ -84,7 +84,7 @@ def _tally(view: View, start: Array, noisier: float) -> _Tally:
     value, noise = view.point.value, rounding(view, start)
     error = xp.abs(value)
     rounded = error <= noise
-    exact = rounded & (view.scatter.spread <= 4 * noise)
+    exact = rounded & (view.scatter.spread <= 4 * noise) & xp.isfinite(noise)  # Σ may overflow
     far = max(0.25 / epsilon(view.point.theta) ** 0.5, 64 * noisier)
     states = exact, ~xp.isfinite(noise), ~rounded, ~(error <= 64 * noise), ~(error <= far * noise)
     square = view.scatter.length(value * ~exact) ** 2
