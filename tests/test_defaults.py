@@ -94,3 +94,52 @@ def test_a_run_whose_squares_overflow_has_diverged(dtype, epochs):
 
     fit = solve(game, ROWS.astype(dtype), np.ones(2, dtype), SGD(0.1, epochs=epochs), throw=False)
     assert fit.status == Status.DIVERGED and fit.residual > 1
+
+
+def td_loss(row, theta):
+    x, reward, after = row
+    return (jax.lax.stop_gradient(reward + 0.9 * after @ theta) - x @ theta) ** 2 / 2
+
+
+def transitions():
+    rng = np.random.default_rng(0)
+    states = np.eye(4)[np.cumsum(rng.integers(0, 3, 2001)) % 4]
+    return states[:-1], states[:-1] @ np.arange(4.0) + rng.normal(size=2000), states[1:]
+
+
+@pytest.mark.parametrize("how", ["default", "jit", "inner jit", "Newton", "tuned SGD"])
+def test_a_semi_gradient_has_the_root_of_lstd(how):
+    x, reward, after = data = transitions()
+    H = jaxroot.from_loss(jax.jit(td_loss) if how == "inner jit" else td_loss)
+    method = {"Newton": jaxroot.Newton(), "tuned SGD": SGD()}.get(how)
+
+    def fit(data):
+        return solve(H, data, np.zeros(4), method)
+
+    found = (jax.jit(fit) if how == "jit" else fit)(data)
+    assert found.ok
+    expected = np.linalg.solve(x.T @ (x - 0.9 * after), x.T @ reward)
+    np.testing.assert_allclose(found.theta, expected, 0.03 if how == "tuned SGD" else 1e-7)
+
+
+def test_the_loss_of_a_semi_gradient_is_still_reported():
+    x, reward, after = data = transitions()
+    H = jaxroot.from_loss(td_loss)
+    fit = solve(H, data, np.zeros(4), SGD(0.01, epochs=1), validation=data)
+    expected = np.mean((reward + (0.9 * after - x) @ np.asarray(fit.theta)) ** 2) / 2
+    np.testing.assert_allclose([fit.history.loss[-1], fit.history.validation[-1]], expected, 1e-6)
+    assert np.isfinite(solve(H, data, np.zeros(4), validation=data).history.validation).any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_softmax_keeps_its_loss_and_a_greedy_target_does_not(dtype):
+    def softmax(row, W):
+        return -jax.nn.log_softmax(row[0] @ W)[row[1]] + jax.nn.logsumexp(W)
+
+    def greedy(row, W):
+        target = 1 + jnp.where(row[2], 0, jax.lax.stop_gradient(jnp.max(row[0] @ W)))
+        return (target - (row[0] @ W)[row[1]]) ** 2
+
+    row, W = (np.ones(2, dtype), jnp.int32(1), np.True_), jnp.zeros((2, 3), dtype)
+    np.testing.assert_allclose(jaxroot.from_loss(softmax).with_loss(row, W)[1], np.log(18), 1e-6)
+    assert jax.eval_shape(jaxroot.from_loss(greedy).with_loss, row, W)[1] is None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model
 from jaxroot.equations.parts import OnParts, Selectable
+from jaxroot.equations.semigradient import is_semigradient
 
 
 @jax.tree_util.register_dataclass
@@ -41,14 +43,32 @@ class _Loss(Selectable):
     loss: Callable[..., Array]
 
     def with_loss(self, *args: PyTree) -> tuple[PyTree, Array]:  # type: ignore[override]
-        def scalar(theta: PyTree) -> Array:
-            value = jnp.asarray(self.loss(*args[:-1], theta))
-            if value.size != 1:
-                raise ValueError(f"The loss must be one number, but has shape {value.shape}.")
-            return value.reshape(())
-
-        value, gradient = jax.value_and_grad(scalar)(args[-1])
+        value, gradient = jax.value_and_grad(self.scalar, len(args) - 1)(*args)
         return jax.tree.map(jnp.negative, gradient), value
+
+    def scalar(self, *args: PyTree) -> Array:
+        value = jnp.asarray(self.loss(*args))
+        if value.size != 1:
+            raise ValueError(f"The loss must be one number, but has shape {value.shape}.")
+        return value.reshape(())
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _CheckedLoss(_Loss):
+    """The root of a semi-gradient is no minimum of its loss, so solvers are not given that."""
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        return super().with_loss(*args)[0]
+
+    def with_loss(self, *args: PyTree) -> tuple[PyTree, Array]:  # type: ignore[override]
+        H, value = super().with_loss(*args)
+        return H, None if is_semigradient(partial(self.scalar, *args[:-1]), args[-1]) else value
+
+
+def keeping_loss(H: Any) -> Any:
+    """H with its loss even if it is a semi-gradient, for a caller that only reports the loss."""
+    return _Loss(H.loss) if isinstance(H, _CheckedLoss) else H
 
 
 def is_hand_written(model: Model) -> bool:
@@ -58,7 +78,8 @@ def is_hand_written(model: Model) -> bool:
 def from_loss(loss: Callable[..., Array]) -> Model:
     """The equation H = −∇loss of one row's `loss(row, θ)`, or of `loss(θ)` with no data.
 
-    Solvers also use the loss itself, to make sure that each step goes downhill.
+    Solvers also use the loss itself, to make sure that each step goes downhill. If
+    `stop_gradient` changes the gradient they do not, and find the root of that semi-gradient.
 
     >>> H = jaxroot.from_loss(lambda x, theta: (x - theta) ** 2 / 2)
     >>> print(jaxroot.solve(H, np.array([1.0, 2.0, 6.0]), 0.0).theta)
@@ -66,7 +87,7 @@ def from_loss(loss: Callable[..., Array]) -> Model:
     """
     if not callable(loss):
         raise TypeError(f"from_loss needs a function, not {type(loss).__name__}.")
-    return _Loss(loss)
+    return _CheckedLoss(loss)
 
 
 class OfGroups(Selectable):

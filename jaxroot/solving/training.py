@@ -16,6 +16,7 @@ from jaxroot.data.groups import is_grouped
 from jaxroot.data.sampler import Draws, Sampler
 from jaxroot.data.tables.table import Schema
 from jaxroot.equations.faults import find_bad_row
+from jaxroot.equations.model import keeping_loss
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import Method
@@ -84,7 +85,8 @@ class Validation:
 
     @classmethod
     def of(cls, H: Any, rows: PyTree, setup: Setup, mesh: Mesh | None) -> "Validation":
-        if not setup.problem.equation.has_loss or setup.problem.deterministic:
+        reported = keeping_loss(H)
+        if (reported is H and not setup.problem.equation.has_loss) or setup.problem.deterministic:
             raise ValueError(
                 "`validation` needs a loss for each row: make H with jaxroot.from_loss, or use a "
                 "built-in model that has one."
@@ -92,7 +94,7 @@ class Validation:
         if isinstance(rows, Sampler | Reducible):
             raise TypeError("`validation` must be arrays or a Stream, with no absorbed effects.")
         try:
-            held = set_up(H, rows, setup.layout.unflatten(setup.theta), mesh)
+            held = set_up(reported, rows, setup.layout.unflatten(setup.theta), mesh)
         except (TypeError, ValueError, IndexError) as error:
             raise ValueError(f"{_unlike(setup)} With it: {error}") from error
         if held.problem.driver is Driver.TRACED:
