@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.equations.base import Likelihood
-from jaxroot.equations.model import OfGroups, from_loss
+from jaxroot.equations.model import OfGroups, from_loss, keeping_loss
 from jaxroot.equations.parts import Selectable
 from jaxroot.equations.setup import set_up
 
@@ -21,7 +21,7 @@ class Density(Selectable):
         raise NotImplementedError
 
     def with_loss(self, *args: PyTree) -> tuple[PyTree, Array | None]:  # type: ignore[override]
-        return from_loss(lambda *args: -self.logpdf(*args)).with_loss(*args)
+        return keeping_loss(from_loss(lambda *args: -self.logpdf(*args))).with_loss(*args)
 
     def likelihood(self) -> Likelihood:
         return Likelihood()

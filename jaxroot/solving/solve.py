@@ -15,6 +15,7 @@ from jaxroot.core.control import Driver
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.sampler import Draws
+from jaxroot.equations.model import keeping_loss
 from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
@@ -105,7 +106,7 @@ def solve(
     training = Training.of(callback, validation, patience, resume, checkpoint)
     if theta0 is None and training.resume:
         theta0 = resume if isinstance(resume, Solution) else blank_theta(training.resume)
-    H, l1 = split_l1(H)
+    H, l1 = split_l1(keeping_loss(H) if isinstance(method, SGD) and not method.tunes_itself else H)
     setup = set_up(H, data, theta0, mesh)
     if bounds is not None or l1 is not None:
         setup, method = constrained(setup.given(tol, max_steps, l1, bounds), method, bounds, l1)
