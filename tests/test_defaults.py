@@ -11,7 +11,7 @@ import pytest
 from scipy import signal, stats
 
 import jaxroot
-from jaxroot import SGD, Status, models, solve
+from jaxroot import SGD, FixedPoint, Status, models, solve
 
 pytestmark = pytest.mark.filterwarnings("ignore:No root within")
 
@@ -143,3 +143,15 @@ def test_a_softmax_keeps_its_loss_and_a_greedy_target_does_not(dtype):
     row, W = (np.ones(2, dtype), jnp.int32(1), np.True_), jnp.zeros((2, 3), dtype)
     np.testing.assert_allclose(jaxroot.from_loss(softmax).with_loss(row, W)[1], np.log(18), 1e-6)
     assert jax.eval_shape(jaxroot.from_loss(greedy).with_loss, row, W)[1] is None
+
+
+def test_a_Q_may_have_one_number_for_each_part_of_theta():
+    def step(Q):
+        start = {"a": 1.0, "b": np.ones(2)}
+        H = lambda theta: jax.tree.map(jnp.negative, theta)  # noqa: E731
+        return jaxroot.iterate(H, None, start, FixedPoint(0.1, Q), 1).last
+
+    np.testing.assert_allclose(np.hstack(jax.tree.leaves(step({"a": 1, "b": 2}))), [0.9, 0.8, 0.8])
+    for Q in {"a": 1.0, "b": np.eye(2)}, {"a": 1.0}:
+        with pytest.raises(ValueError, match=r"is a diagonal.*'b': \(2,\)"):
+            step(Q)

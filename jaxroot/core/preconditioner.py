@@ -1,11 +1,12 @@
 """The Q of the recursion θ ← θ + μ·Q·H: None, a number, a diagonal, a matrix or a function."""
 
+import contextlib
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import is_traced, on_host
 from jaxroot.core.krylov import dominant
 from jaxroot.core.layout import Layout
@@ -26,9 +27,7 @@ def flat_Q(Q: Preconditioner, layout: Layout) -> Preconditioner:
             return layout.flatten_equations(Q(layout.unflatten(value)))
 
         return trace(jax.tree_util.Partial(flat, Q), jax.ShapeDtypeStruct((d,), layout.dtype))
-    if Layout.of(Q, layout.dtype) == layout:
-        Q = layout.flatten(Q)
-    Q = xp.asarray(on_host(Q), layout.dtype)
+    Q = _as_array(on_host(Q), layout)
     if Q.shape not in [(), (d,), (d, d)]:
         raise ValueError(f"Q must have shape {(d, d)}, or {(d,)} for a diagonal, not {Q.shape}.")
     if not is_traced(Q) and not _invertible(Q):
@@ -59,6 +58,23 @@ def largest_eigenvalue(Q: Preconditioner, jacobian: Array, start: Array) -> Arra
 @compiled
 def _slope_times(Q: Traced, vectors: Array) -> Array:
     return jax.vmap(lambda vector: jax.jvp(Q, (0 * vector,), (vector,))[1])(vectors)
+
+
+def _as_array(Q: PyTree, layout: Layout) -> Array:
+    """In a diagonal with the structure of θ, one number may stand for a whole part."""
+    places = layout.tree.unflatten(range(len(layout.shapes)))
+    if not jax.tree_util.all_leaves([Q]) or Layout.of(Q, layout.dtype) == layout:
+        with contextlib.suppress(TypeError, ValueError):  # a list may be the rows of a matrix
+            parts = zip(jax.tree.leaves(jax.tree.broadcast(Q, places)), layout.shapes, strict=True)
+            return layout.flatten([xp.broadcast_to(part, shape) for part, shape in parts])
+    try:
+        return xp.asarray(Q, layout.dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"A Q with the structure of θ is a diagonal: each part is a number or has θ's shape, "
+            f"{layout.tree.unflatten(layout.shapes)}, but Q has {jax.tree.map(np.shape, Q)}. For "
+            f"blocks, give a function of H, or one matrix of shape {(layout.size, layout.size)}."
+        ) from error
 
 
 def _invertible(Q: np.ndarray) -> bool:
