@@ -155,3 +155,13 @@ def test_a_Q_may_have_one_number_for_each_part_of_theta():
     for Q in {"a": 1.0, "b": np.eye(2)}, {"a": 1.0}:
         with pytest.raises(ValueError, match=r"is a diagonal.*'b': \(2,\)"):
             step(Q)
+
+
+@pytest.mark.parametrize("method", [SGD, FixedPoint])
+def test_a_schedule_that_cannot_run_is_named(method):
+    with pytest.raises(ValueError, match=r"inf at t = 0.*\(t \+ 1\)"):
+        solve(mean, ROWS, np.zeros(2), method(lambda t: 0.1 / t))
+    with pytest.raises(TypeError, match=r"jnp\.maximum"):
+        solve(mean, ROWS, np.zeros(2), method(lambda t: 0.1 / max(t, 1)))
+    path = jaxroot.iterate(mean, np.ones(3), 0.0, method(lambda t: t / 2), 2)
+    np.testing.assert_allclose(path.theta, [0, 0.5])

@@ -1,16 +1,19 @@
 """The step μ and the matrix Q of the recursion θ ← θ + μ·Q·H."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxroot.core.arrays import Array, DType, xp
 from jaxroot.core.checks import check_positive
-from jaxroot.core.control import on_host
+from jaxroot.core.control import is_traced, on_host
 from jaxroot.core.layout import Layout
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
-from jaxroot.core.tracing.graph import trace
+from jaxroot.core.tracing.graph import Traced, trace
+from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.methods.base import Method
 
 
@@ -28,7 +31,7 @@ class Recursion(Method):
     def bind(self, layout: Layout) -> Method:
         step = self.step
         if callable(step):
-            step = trace(step, jax.ShapeDtypeStruct((), jnp.result_type(int)))
+            step = _schedule(step)
         elif step is not None:
             step = xp.asarray(on_host(step), layout.dtype)
         return replace(self, step=step, Q=flat_Q(self.Q, layout))
@@ -39,3 +42,23 @@ class Recursion(Method):
             self.step(xp.asarray(count, jnp.result_type(int))) if callable(self.step) else self.step
         )
         return xp.asarray(step, dtype)
+
+
+def _schedule(step: Callable[[Array], Array]) -> Traced:
+    zero = np.zeros((), jnp.result_type(int))
+    try:
+        schedule = trace(step, zero)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            "A `step` schedule is traced, so must use jax.numpy: jnp.where for `if`, jnp.maximum "
+            "for `max`, and jnp.sqrt for math.sqrt or np.sqrt."
+        ) from error
+    if not is_traced(schedule):
+        with jax.core.eval_context():
+            first = interpreted(Traced.inline)(schedule, zero)
+        if not np.all(np.isfinite(first) & (first >= 0)):
+            raise ValueError(
+                f"The `step` schedule gives {first} at t = 0. It counts the updates already made, "
+                "and must be finite and not negative: write 0.1 / (t + 1) for 0.1 / t."
+            )
+    return schedule
