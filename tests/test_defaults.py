@@ -1,5 +1,6 @@
 """Defaults that must hold on awkward input, and failures that must name their cause."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy import signal, stats
 
@@ -165,3 +167,27 @@ def test_a_schedule_that_cannot_run_is_named(method):
         solve(mean, ROWS, np.zeros(2), method(lambda t: 0.1 / max(t, 1)))
     path = jaxroot.iterate(mean, np.ones(3), 0.0, method(lambda t: t / 2), 2)
     np.testing.assert_allclose(path.theta, [0, 0.5])
+
+
+def train(optimizer, **options):
+    return solve(mean, ROWS, np.ones(2), SGD(optimizer=optimizer, epochs=1), **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda make: make, optax.inject_hyperparams])
+def test_another_optimizer_with_a_like_state_is_refused(wrap):
+    first = train(wrap(optax.adam)(0.01))
+    for other in optax.adamax, optax.lamb, optax.adamw, optax.yogi:
+        with pytest.raises(ValueError, match="optimizers differ"):
+            train(wrap(other)(0.01), resume=first)
+    np.testing.assert_array_equal(train(wrap(optax.adam)(0.0), resume=first).theta, first.theta)
+
+
+def test_a_run_resumes_with_another_schedule_or_version_of_optax(tmp_path):
+    file = tmp_path / "run.npz"
+    first = train(optax.adam(optax.cosine_decay_schedule(0.1, 500)), checkpoint=file)
+    np.testing.assert_array_equal(train(optax.adam(lambda t: 0.0), resume=file).theta, first.theta)
+    with np.load(file) as archive:
+        arrays = dict(archive)
+    header = json.loads(arrays["header"].tobytes()) | {"optax": "0", "optimizer": ["renamed"]}
+    np.savez(file, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    np.testing.assert_array_equal(train(optax.adam(lambda t: 0.0), resume=file).theta, first.theta)

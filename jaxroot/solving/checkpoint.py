@@ -4,8 +4,11 @@ docs/training.md describes the format. A file of any earlier version must go on 
 """
 
 import ast
+import contextlib
+import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import TypeAlias
 
 import jax
@@ -14,6 +17,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
 from jaxroot.data.io import archive
+from jaxroot.methods.base import Method
 
 _FORMAT = archive.Format(
     name="jaxroot.checkpoint",
@@ -28,11 +32,11 @@ Saved: TypeAlias = Mapping[str, np.ndarray]
 _ALWAYS = "origin", "steps", "history", "epoch", "state.theta"
 
 
-def saved(run: PyTree, layout: Layout) -> dict[str, np.ndarray]:
-    """The leaves of `run` by their paths, and a header that says what θ looks like."""
+def saved(run: PyTree, layout: Layout, method: Method) -> dict[str, np.ndarray]:
+    """The leaves of `run` by their paths, and a header that says what θ and the optimizer are."""
     tree = repr(layout.tree.unflatten(range(len(layout.shapes))))
     arrays = {name: _plain(leaf) for name, leaf in _by_path(run).items()}
-    return arrays | _FORMAT.header(tree=tree, **_described(layout))
+    return arrays | _FORMAT.header(tree=tree, **_described(layout), **_optimizer(method))
 
 
 def restored(like: PyTree, run: Saved) -> PyTree:
@@ -82,6 +86,19 @@ def check_layout(run: Saved, layout: Layout) -> None:
         )
 
 
+def check_optimizer(run: Saved, method: Method) -> None:
+    """Adam's state fits Adamax and LAMB too. Names may change with optax's version."""
+    header, own = _FORMAT.header_of(run), _optimizer(method)
+    if "optimizer" not in header or header["optax"] != own["optax"]:
+        return
+    if differing := set(header["optimizer"]) ^ set(own["optimizer"]):
+        raise ValueError(
+            "`resume` holds a run of another method: the two optimizers differ in "
+            f"{', '.join(sorted(differing))}. Give the same kind; a step may change. To start a "
+            "fresh optimizer, pass the solution as theta0."
+        )
+
+
 def write(path: Path, run: Saved) -> None:
     # The same name each time replaces what a killed run left.
     archive.write(path, run, str(jax.process_index()), compressed=False)
@@ -98,6 +115,31 @@ def _described(layout: Layout) -> dict[str, PyTree]:
     places = _by_path({"theta": layout.tree.unflatten(range(len(layout.shapes)))})
     shapes = {name: list(layout.shapes[place]) for name, place in places.items()}
     return {"dtype": np.dtype(layout.dtype).name, "shapes": shapes}
+
+
+def _optimizer(method: Method) -> dict[str, PyTree]:
+    """The optax transformations that its update closes over, apart from schedules.
+
+    Behaviour would not tell them apart: LAMB is Adam with another step for each leaf.
+    """
+    pending, seen = [getattr(getattr(method, "optimizer", None), "update", None)], set()
+    while pending:
+        part = pending.pop()
+        if isinstance(part, tuple | dict):
+            pending.extend(part.values() if isinstance(part, dict) else part)
+        elif isinstance(part, FunctionType) and part not in seen:
+            seen.add(part)
+            for cell in part.__closure__ or ():
+                with contextlib.suppress(ValueError):  # a variable that was never assigned
+                    pending.append(cell.cell_contents)
+    modules = {f: f"{f.__module__}".split(".") for f in seen}
+    names = {
+        f.__qualname__.split(".")[0]
+        for f, module in modules.items()
+        if module[0] == "optax" and "schedules" not in module
+    }
+    version = getattr(sys.modules.get("optax"), "__version__", None)
+    return {"optax": version, "optimizer": sorted(names)}
 
 
 def _by_path(tree: PyTree) -> dict[str, Array]:

@@ -71,6 +71,7 @@ class Training(NamedTuple):
         if self.resume is None:
             return setup
         checkpoint.check_layout(self.resume, setup.layout)
+        checkpoint.check_optimizer(self.resume, method)
         return replace(setup, theta=self.resume["origin"])
 
     def _given(self, *names: str) -> str | None:
