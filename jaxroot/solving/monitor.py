@@ -162,4 +162,4 @@ class Monitor(Progress):
             "history": np.array(self._history, np.float32).reshape(-1, 4),
             "best": best if self._validation else None,
         }
-        return checkpoint.saved(self._run._asdict() | own, self._setup.layout)
+        return checkpoint.saved(self._run._asdict() | own, self._setup.layout, self._method)
