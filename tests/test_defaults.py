@@ -59,7 +59,8 @@ import jaxroot
 jax.config.update("jax_enable_x64", True)
 x = np.arange(5.0)
 by_hand = lambda: jaxroot.solve(lambda x, theta: x - theta, x, 0.0).theta
-built_in = lambda: jaxroot.solve(jaxroot.models.least_squares(), (np.c_[x, x**0], np.sin(x))).theta[0]
+data = np.c_[x, x**0], np.sin(x)
+built_in = lambda: jaxroot.solve(jaxroot.models.least_squares(), data).theta[0]
 
 def in_child(fit):
     if not os.fork():
