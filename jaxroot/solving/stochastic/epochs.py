@@ -176,7 +176,7 @@ def _self_tuned(config: RunConfig, method: SGD, tuning: Tuning) -> Outcome:
         status=pilot.status,
         residual=check.residual,
         blame=pilot.blame,
-        intervals=from_average(state.average, method.batch_size, check, np.False_, np.False_),
+        intervals=from_average(state.average, method, check, np.False_, np.False_),
     )
     return select(pilot.status == Status.CONVERGED, run, failed)
 
@@ -229,9 +229,7 @@ def _outcome(config: RunConfig, method: Stochastic, end: EpochState) -> Outcome:
     )
     once = isinstance(config.updater.row_order, Draws) or method.order != "replace"
     once &= (end.checks == 1) & (config.read(end.cursor) - config.updater.samples.weighings <= 1)
-    intervals = from_average(
-        state.average, method.batch_size, check, once, status == Status.CONVERGED
-    )
+    intervals = from_average(state.average, method, check, once, status == Status.CONVERGED)
     theta = choose(status == Status.NONFINITE, config.start, check.theta)
     counts = state.count.whole(), config.passes(end), end.history
     return Outcome(theta, status, check.residual, *counts, blame, intervals=intervals).after(passes)
