@@ -37,7 +37,8 @@ class Levels:
 
     def is_within(self, clusters: Array, kept: Array) -> Array:
         """Whether the kept rows of each level lie in a single cluster."""
-        homes = raise_at(np.full(len(self), -1, np.int32), self.codes, xp.where(kept, clusters, -1))
+        own = xp.where(kept, clusters, -1)
+        homes = raise_at(np.full(len(self), -1, own.dtype), self.codes, own)  # quick in one type
         return xp.all(~kept | (homes[self.codes] == clusters))
 
 

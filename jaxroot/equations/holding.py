@@ -114,7 +114,16 @@ def _held(
     def read(table: Table) -> tuple[list[Part], list[PyTree]]:
         return _read(function, _dense(table), theta)
 
-    is_streamed, first = source.rows is None, read(next(source.parts()).table)
+    # The constants are kept too, so that no others can take their ids.
+    name = graph, *map(id, function.constants)
+    memory = source.memory.setdefault(name, {"constants": function.constants})
+    is_streamed, table = source.rows is None, next(source.parts()).table
+    if "parts" in memory:
+        first = memory["parts"], read(table[:1])[1]
+    else:
+        first = read(table)
+        if source.is_numpy and not is_streamed and _are_rows_fixed(function, table, theta):
+            memory["parts"] = first[0]
 
     def parts(number: int) -> Iterable[Part]:
         found = (read(part.table) for part in source.parts()) if is_streamed else [first]
@@ -123,10 +132,7 @@ def _held(
     gathered = []
     for number, (step, shared) in enumerate(zip(steps, first[1], strict=True)):
         moves = jax.tree.map(moving.__contains__, _inputs(step)[0])
-        # The constants are kept too, so that no others can take their ids.
-        name = graph, number, *map(id, function.constants)
-        own_memory = source.memory.setdefault(name, {"constants": function.constants})
-        own = functools.partial(parts, number)
+        own, own_memory = functools.partial(parts, number), memory.setdefault(number, {})
         site = Site(own, shared, moves, source.memory, own_memory, is_streamed)
         gathered.append(step.eqn.params["hold"].gather(site, for_matrices))
 
@@ -172,6 +178,16 @@ def _read(function: Traced, table: Table, theta: Array) -> tuple[list[Part], lis
     return parts, shared
 
 
+def _are_rows_fixed(function: Traced, table: Table, theta: Array) -> bool:
+    """Whether what the rows give each hold is the same at every θ, so need be read only once."""
+
+    def of_rows(function: Traced, leaves: list[Array], theta: Array) -> PyTree:
+        return [(rows, slopes) for rows, _, slopes in _evaluate_inputs(function, leaves, theta)]
+
+    graph = trace(jax.tree_util.Partial(of_rows, function), _dense(table[:1]).leaves, theta).graph
+    return graph.reached_from(graph.inputs[-1:]).isdisjoint(graph.outputs)
+
+
 def _evaluate_inputs(function: Traced, leaves: list[Array], theta: Array) -> PyTree:
     graph, steps = function.graph, function.graph.holds
     blank = {node: jnp.zeros(node.shape, node.aval.dtype) for s in steps for node in s.outputs}
@@ -192,7 +208,8 @@ def _evaluate_inputs(function: Traced, leaves: list[Array], theta: Array) -> PyT
             value = graph.evaluate(graph.outputs[:1], given | blank | {step.outputs[0]: output})[0]
             return value.sum() / output.size
 
-        ways = (ones := blank[step.outputs[0]] + 1), jnp.abs(irregular(ones))
+        ones = np.ones(step.outputs[0].shape, theta.dtype)
+        ways = ones, np.abs(irregular(ones))
         return inputs, shared, [jax.jvp(mean_of_H, (way - 1,), (way,))[1] for way in ways]
 
     return [jax.vmap(functools.partial(of_row, s), out_axes=(0, None, 0))(leaves) for s in steps]

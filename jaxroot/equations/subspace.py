@@ -20,6 +20,7 @@ from jaxroot.core.control import frozen, in_float64, possibly
 from jaxroot.core.floats import all_finite, epsilon
 from jaxroot.data.memory import Arrays
 from jaxroot.data.opening import Opened
+from jaxroot.data.slab import power_of_two
 from jaxroot.data.sparse import Sparse, round_up
 from jaxroot.data.tables.table import Table, row_dtype, sparse_view
 from jaxroot.equations.problem import Problem
@@ -106,18 +107,11 @@ class Columns:
         first = shape[0] - X.shape[1]
         kept = np.flatnonzero(working.reshape(shape[0], -1)[first:].any(axis=1))
         # A few round widths share the work of tracing.
-        width = (
-            4 ** math.ceil(math.log(max(len(kept), 16), 4))
-            if scipy.sparse.issparse(X)
-            else round_up(max(len(kept), 32))
-        )
-        if is_sparse := scipy.sparse.issparse(X):
-            memory = problem.source.memory
-            by_columns = (
-                memory["columns"]
-                if "columns" in memory
-                else memory.setdefault("columns", X.tocsc())
-            )
+        is_sparse, width = scipy.sparse.issparse(X), round_up(max(len(kept), 32))
+        if is_sparse:
+            width = power_of_two(2 * max(len(kept), 64) - 1)
+            if (by_columns := problem.source.memory.get("columns")) is None:
+                by_columns = problem.source.memory["columns"] = X.tocsc()
             design = by_columns[:, kept].tocsr()
             design.resize(X.shape[0], width)
         else:

@@ -60,7 +60,7 @@ class Root(NamedTuple):
     def at(cls, problem: Problem, theta: Array) -> "Root":
         given, problem = problem, problem.held(theta)
         smooth, beyond = differentiable_with_support(problem, theta)
-        means = slopes = in_float64(smooth.measure(theta, *EVERYTHING))
+        means = slopes = in_float64(smooth.measure(theta, *EVERYTHING, once=bool(given.holds)))
         if smooth is not problem:
             sharp = replace(problem, usual_rows=smooth.usual_rows).measure(theta, "meat")
             means = in_float64(sharp)._replace(jacobian=slopes.jacobian)

@@ -80,6 +80,11 @@ class Run(NamedTuple):
     halt: Array
 
     @property
+    def lacks_matrices(self) -> Array:
+        """Whether A and Σ are placeholders, as they are unless another run has handed them on."""
+        return (self.passes == 0) & (self.iterations == 0)
+
+    @property
     def found(self) -> Array:
         """Whether G became small, which `certify` has yet to confirm as a root."""
         return (self.halt == CERTAIN) | (self.halt == SETTLED)
@@ -194,7 +199,7 @@ def iteration(problem: Problem, task: Task, old: Run) -> Run:
     is_new = run.fresh[0] & (said.accept | ~old.fresh[0])
     if task.reach is not None and surely(is_new & (run.view.steps > 0)):
         said = said._replace(stuck=said.stuck | _fades(problem, task, run))
-    first = choose(old.passes == 0, run.view.jacobian.matrix, run.first_jacobian)
+    first = choose(old.lacks_matrices, run.view.jacobian.matrix, run.first_jacobian)
     return _conclude(
         problem, task, run._replace(first_jacobian=first, passes=run.passes + 1), said, near
     )
@@ -208,9 +213,9 @@ def _matrices_for(problem: Problem, task: Task, run: Run) -> tuple[tuple[str, ..
     length = max(len(problem.equation.function.graph.steps) / 100, 1)
     is_slight, is_traced = problem.costs_under(_SLIGHT * length**2), problem.driver is Driver.TRACED
     if task.subsample or not task.method.always_refreshes:
-        is_first = surely(run.passes == 0)
+        is_first = surely(run.lacks_matrices)
         return (), _MATRICES * (not is_traced and (is_first or is_slight))
-    has_both = surely(run.passes == 0) or is_slight or problem.diagonal
+    has_both = surely(run.lacks_matrices) or is_slight or problem.diagonal
     return _MATRICES[: 1 + (has_both or (is_traced and problem.is_cheap))], ()
 
 
@@ -265,8 +270,8 @@ def _wanted(
         # This θ is within a few of the subsample's standard errors of where A and Σ were formed.
         run = run._replace(fresh=run.fresh | (halt == CERTAIN) | (halt == STUCK))
     # A new A would add nothing to the verdict, or would be the same.
-    is_known = structure.unique or structure.regression is not None or problem.is_penalised
-    if is_known and not task.method.always_refreshes:
+    is_known = structure.unique or structure.regression is not None
+    if problem.is_penalised or (is_known and not task.method.always_refreshes):
         fresh = (
             (halt == CERTAIN)
             & ((run.iterations > 0) | (not problem.is_penalised))
@@ -274,7 +279,7 @@ def _wanted(
         )
         run = run._replace(fresh=run.fresh | fresh)
 
-    audit = (run.passes == 0) | ((halt != RUNNING) & ~_is_early(task, run, near))
+    audit = run.lacks_matrices | ((halt != RUNNING) & ~_is_early(task, run, near))
     # With its own Σ no residual can exceed √n, so this Σ no longer measures anything.
     outdated = False if problem.deterministic else near.residual**2 > 4 * run.n
     is_renewed = said.refresh & (problem.is_penalised and not task.method.always_refreshes)
