@@ -1,85 +1,161 @@
-"""What absorbed effects mean for a covariance: degrees of freedom, remarks and refusals."""
+"""What absorbed effects use up of the data: degrees of freedom, and a part of each leverage."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 
-from jaxroot.absorbed import leverage
-from jaxroot.absorbed.levels import Levels
-from jaxroot.core.arrays import Array, sum_by, xp
-from jaxroot.core.control import frozen, known, possibly, surely
-from jaxroot.equations.base import Model
-from jaxroot.equations.nuisance import Nuisance, NuisanceLeverage
-from jaxroot.models import families
-from jaxroot.models.generalised import GLM
-from jaxroot.models.instruments import TwoStage
-from jaxroot.models.regression import LeastSquares
+from jaxroot.absorbed.projection import Dummies, Projection, dummies_of
+from jaxroot.core.arrays import Array, pick, raise_at, sum_by, xp
+from jaxroot.core.control import frozen, in_float64, insist, largest, select, surely
+from jaxroot.core.floats import epsilon, or_one
+from jaxroot.data.groups import factorize
+from jaxroot.data.source import Rows
+from jaxroot.equations.nuisance import Nuisance
+from jaxroot.inference.clusters import Grouping, cells_of
+from jaxroot.inference.influence import Shares
+from jaxroot.inference.leverage import Leverage
+from jaxroot.inference.root import Root
 
-_FEW_ROWS = 50  # in a level. A logit's slopes are too large by about one part in so many.
 # Effects become columns, which makes degrees of freedom exact, up to so many of each.
 _COLUMNS, _PRODUCTS = 320, 2**27
+_HELD = 2**24  # numbers of dense dummies, up to which each row's leverage is exact
+_FACTORED = 1500  # levels of the second and later effects, up to which the rank of three is exact
+_MOST = 0.9  # for a leverage that is approximate
 
 
-def is_linear(model: Model) -> bool:
-    return isinstance(model, LeastSquares | TwoStage)
+@dataclass(frozen=True)
+class Levels:
+    """Each row's level in one effect."""
+
+    name: str
+    labels: np.ndarray
+    codes: np.ndarray  # each row's place among the labels
+
+    @classmethod
+    def of(cls, name: str, ids: np.ndarray, present: np.ndarray) -> "Levels":
+        if len(ids) != len(present):
+            raise ValueError(
+                f"`{name}` has {len(ids):,} ids, but the data has {len(present):,} rows."
+            )
+        ids = ids if present.all() else np.where(present, ids, ids[present.argmax()])
+        return cls(name, *factorize(ids, f"`{name}`", dtype=np.int32))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def totals(self, values: Array) -> Array:
+        return sum_by(self.codes, values, len(self))
+
+    def used(self, kept: Array) -> Array:
+        """Whether each level has one of these rows."""
+        return self.totals(kept.astype(np.int32)) > 0
+
+    def shares(self, weight: Array) -> Array:
+        """Each row's, of its level's weight."""
+        return weight / or_one(pick(self.totals(weight), self.codes))
+
+    def joined(self, other: "Levels", rows: np.ndarray) -> "Levels":
+        """The sets of levels of two effects that these rows connect."""
+        size, ends = len(self) + len(other), (self.codes[rows], other.codes[rows] + len(self))
+        graph = scipy.sparse.csr_array((np.ones(len(ends[0]), bool), ends), (size, size))
+        count, sets = scipy.sparse.csgraph.connected_components(graph, directed=False)
+        return Levels("", np.arange(count), sets[self.codes])
 
 
-def is_penalised(model: Model) -> bool:
-    return possibly(xp.all(getattr(model, "l2", 0) > 0))
+def rank(factors: Sequence[Levels], rows: np.ndarray) -> int:
+    """The rank of the effects' dummies on some rows."""
+    factors = sorted(factors, key=len, reverse=True)
+    # Two effects share one parameter for each set of levels that their rows connect.
+    own = [
+        factor.used(rows).sum()
+        - max((x.joined(factor, rows).used(rows).sum() for x in factors[:j]), default=0)
+        for j, factor in enumerate(factors)
+    ]
+    rest = list(itertools.compress(factors[1:], own[1:]))
+    if len(rest) < 2 or sum(map(len, rest)) > _FACTORED:
+        return int(sum(own))
+    dummies = Dummies([x.codes for x in (factors[0], *rest)], [*map(len, (factors[0], *rest))])
+    schur = Projection(dummies, 1.0 * rows).schur.matrix().toarray()  # type: ignore[union-attr]
+    spread = np.sqrt(or_one(dummies.totals(1.0 * rows)[dummies.first :]))
+    return int(own[0] + np.sum(np.linalg.eigvalsh(schur / spread / spread[:, None]) > 1e-10))
 
 
 @dataclass(frozen=True, eq=False)
 class Counted(Nuisance):
     factors: list[Levels]
-    kept: np.ndarray
-    present: np.ndarray  # the rows that came with any weight
-    alone: np.ndarray  # those that were dropped as singletons
-    model: Model
+    kept: Array
+    possible: np.ndarray  # the same; or if that is traced, the rows that it may have
     curvature: Callable[[Array], Array]  # from the slopes to each row's weight in the projection
+    remarks: tuple[str, ...] = ()
 
     by_fewest_clusters = True
 
-    @functools.cached_property
-    def sizes(self) -> list[Array]:
-        return [factor.used(self.kept).sum() for factor in self.factors]
-
-    def count(self, ways: Sequence[Array]) -> int:
-        """Their rank. As in fixest, those that are nested in clusters count as one intercept."""
-        if any(known(way) is None for way in ways):
-            # Only the largest effect that is nested is then left out.
-            within = [[f.is_within(way, self.kept) for way in ways] for f in self.factors]
-            return self._rank - xp.max(xp.array(within).any(axis=1) * (xp.array(self.sizes) - 1))
-        nested = [factor for factor in self.factors if self._is_nested(factor, ways)]
-        return self._rank - (self._rank_of(nested) - 1 if nested else 0)
-
-    def leverage(
-        self, theta: Array, design: Callable[[], Array], way: Any, may_add_columns: bool
-    ) -> NuisanceLeverage | None:
-        # A cluster that holds whole levels takes their effects with it, and moves no others.
-        nested = [f for f in self.factors if way and self._is_nested(f, [way.codes])]
-        if not (crossed := [f for f in self.factors if not any(f is one for one in nested)]):
-            return None
-        weight = frozen(self.curvature(theta) / self.kept.sum())
-        width = theta.size + sum(map(len, crossed))
-        if may_add_columns and width <= _COLUMNS and len(weight) * width**2 <= _PRODUCTS:
-            return NuisanceLeverage(leverage.basis(crossed, nested, weight), weight)
-        if way:
-            each = leverage.of_clusters(crossed, weight, frozen(design()), way.codes, way.size)
-            return NuisanceLeverage(each=each, is_exact=False)
-        each, is_exact = leverage.of_rows(crossed, weight, self._rank)
-        return NuisanceLeverage(each=each, is_exact=is_exact)
-
-    def check_nested(self, option: str, ways: Sequence[Array]) -> None:
+    def nested(self, clusters: Array) -> tuple[Array, ...]:
+        """Whether each effect's levels each lie in a single cluster."""
+        own, found = xp.where(self.possible, clusters, -1), []
         for factor in self.factors:
-            if not self._is_nested(factor, ways):
-                raise ValueError(
-                    f"With absorbed effects, {option} needs clusters in which every effect is "
-                    f"nested, and {factor.name} is not. Give it dummies in X instead, or use "
-                    'correction="auto".'
+            homes = raise_at(np.full(len(factor), -1, own.dtype), factor.codes, own)
+            found.append(xp.all(~self.possible | (homes[factor.codes] == clusters)))
+        return tuple(found)
+
+    def count(self, ways: Sequence[Grouping]) -> Array:
+        """Their rank. As in fixest, those that are nested in clusters count as one intercept."""
+        if not ways:
+            return self._rank
+        nested, count = xp.array([way.nested for way in ways]).any(axis=0), self._rank
+        # Traced ids may turn out to hold any set of the effects.
+        for some in itertools.product([False, True], repeat=len(self.factors)):
+            if factors := list(itertools.compress(self.factors, some)):
+                own = (
+                    (lambda: self._rank) if all(some) else functools.partial(self._rank_of, factors)
                 )
+                count = count + 1 - select(xp.all(nested == np.array(some)), own, 1)
+        return count
+
+    def added_to(
+        self, leverage: Leverage, root: Root, way: Grouping | None, slight: float
+    ) -> Leverage:
+        # A cluster that holds whole levels takes their effects with it, and moves no others.
+        within = [bool(way and surely(way.nested[i])) for i in range(len(self.factors))]
+        nested = list(itertools.compress(self.factors, within))
+        if not (crossed := [x for x, own in zip(self.factors, within, strict=True) if not own]):
+            return leverage
+        source, weight = (
+            root.problem.source,
+            frozen(self.curvature(root.reported) / self.kept.sum()),
+        )
+        table, width = next(source.parts()).table, root.theta.size + sum(map(len, crossed))
+        X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
+        X = X if root.basis is None else X @ root.basis
+        # Columns need every row's place, and an H that is a multiple of its row of the design.
+        suits_columns = isinstance(source, Rows) and not root.problem.structure.unique
+        if suits_columns and width <= _COLUMNS and len(weight) * width**2 <= _PRODUCTS:
+            return _with_columns(
+                leverage, in_float64(X), _basis(crossed, nested, weight), weight, root.jacobian.sign
+            )
+        if way:
+            each, is_exact = _of_clusters(crossed, weight, frozen(X), way, slight), False
+        else:
+            each, is_exact = _of_rows(crossed, weight, self._rank)
+            each = each if table.count is None else each / or_one(table.count)
+        # A row that the effects fit exactly has nothing left to correct.
+        each = xp.where(each < 1 - epsilon(root.theta) ** 0.5, each, 0)
+        return leverage._replace(absorbed=each, nearly=leverage.nearly or not is_exact)
+
+    def check_nested(self, option: str, ways: Sequence[Grouping]) -> None:
+        for i, factor in enumerate(self.factors):
+            insist(
+                xp.array([way.nested[i] for way in ways]).any(),
+                lambda name=factor.name: ValueError(  # type: ignore[misc]
+                    f"With absorbed effects, {option} needs clusters in which every effect is "
+                    f"nested, and {name} is not. Give it dummies in X instead, or use "
+                    'correction="auto".'
+                ),
+            )
 
     def check_rows(self, option: str) -> None:
         raise TypeError(
@@ -87,51 +163,92 @@ class Counted(Nuisance):
             "Give the levels dummies in X; or for clusters, pass an array of ids."
         )
 
-    @property
-    def remarks(self) -> tuple[str, ...]:  # type: ignore[override]
-        if known(self.kept) is None:
-            return (f"Absorbed: {', '.join(factor.name for factor in self.factors)}.",)
-        pairs = zip(self.factors, self.sizes, strict=True)
-        remarks = [f"Absorbed: {', '.join(f'{f.name} ({size:,} levels)' for f, size in pairs)}."]
-        reasons = {
-            "alone in a level": self.alone,
-            "whose outcome the effects predict perfectly": self.present & ~self.kept & ~self.alone,
-        }
-        for reason, rows in reasons.items():
-            if count := int(rows.sum()):
-                remarks.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}.")
-        if self._is_biased and (each := self.kept.sum() / max(self.sizes)) < _FEW_ROWS:
-            remarks.append(
-                f"Warning: with {each:.1f} rows a level, the noise in the effects can bias this "
-                "model's slopes by more than their standard errors. Least squares, Poisson and "
-                "conditional logistic regression have no such bias."
-            )
-        return tuple(remarks)
-
-    @property
-    def _is_biased(self) -> bool:
-        """Whether the model has the problem of incidental parameters."""
-        model = self.model
-        if isinstance(model, GLM) and model.link == model.family.canonical:
-            return not issubclass(model.family, families.Gaussian | families.Poisson)
-        return not is_linear(model)
-
     @functools.cached_property
     def _rank(self) -> Array:
         return self._rank_of(self.factors)
 
     def _rank_of(self, factors: Sequence[Levels]) -> Array:
-        if len(factors) == 1:
-            return factors[0].used(self.kept).sum()
-        if known(self.kept) is not None:
-            return leverage.rank(factors, np.asarray(self.kept))
-        # A dropped level takes a parameter with it, unless all that it was linked to went too.
-        count, sets = leverage.sets_of_levels(factors)
-        gone = count - xp.sum(sum_by(sets, self.kept.astype(np.int32), count) > 0)
-        lost = sum(len(factor) - factor.used(self.kept).sum() for factor in factors)
-        return leverage.rank(factors, np.ones(len(sets), bool)) - lost + gone * (len(factors) - 1)
+        def dropped(levels: Levels) -> Array:
+            return levels.used(self.possible).sum() - levels.used(self.kept).sum()
 
-    def _is_nested(self, factor: Levels, ways: Sequence[Array]) -> bool:
-        """Traced ids are not known to be."""
-        kept = np.ones(len(factor.codes), bool) if known(self.kept) is None else self.kept
-        return any(surely(factor.is_within(way, np.asarray(kept))) for way in ways)
+        def lost() -> Array:
+            """A dropped level takes a parameter with it, unless all that it was linked to went too."""
+            sets = factors[0].joined(factors[-1], self.possible)
+            return sum(map(dropped, factors)) - dropped(sets) * (len(factors) - 1)
+
+        return rank(factors, self.possible) - select(xp.any(self.kept != self.possible), lost, 0)
+
+
+def _with_columns(leverage: Leverage, X: Array, Z: Array, weight: Array, sign: Array) -> Leverage:
+    """With the effects as more columns Z of the design, where ZᵀWZ = I."""
+    influence, extra = leverage.rows.influence, Z.shape[1]
+    is_extra = np.repeat([0, 1], [len(leverage.units), extra]).astype(Z.dtype)
+    bread = xp.pad(influence.bread, (0, extra)) + sign * np.diag(is_extra)
+    rows = replace(leverage.rows, influence=replace(influence, bread=bread))
+    rows = rows.then(_widened, X, Z, sign * weight * influence.mass)
+    return leverage._replace(rows=rows, units=xp.pad(leverage.units, (0, extra)) + is_extra)
+
+
+def _widened(X: Array, Z: Array, weight: Array, places: Array, rows: Shares) -> Shares:
+    """Each row's H = x̂·s gains Z·s. So its Ω = −w·x̂x̃ᵀ is first factored in that very way."""
+    x, z = pick(X, places), pick(Z, places)
+    curvature = (pick(weight, places) / or_one(rows.copies))[:, None]
+
+    def along(vectors: Array, directions: Array) -> Array:
+        return (xp.sum(vectors * directions, -1) / or_one(xp.sum(directions**2, -1)))[..., None]
+
+    left = -xp.sum(along(rows.V, x[:, None]) * rows.U, axis=1)
+    value = xp.hstack([rows.value, along(rows.value, left) * curvature * z])
+    U, V = xp.hstack([left, curvature * z])[:, None], -xp.hstack([x, z])[:, None]
+    return rows._replace(value=value, U=U, V=V, N=V * rows.sampling[:, None, None])
+
+
+def _basis(factors: Sequence[Levels], given: Sequence[Levels], weight: Array) -> Array:
+    """Columns Z with ZᵀWZ = I, or zeros, that span what some effects add to the `given` ones."""
+    columns = [factor.codes[:, None] == np.arange(len(factor)) for factor in factors]
+    D = xp.zeros_like(weight)[:, None] + np.hstack(columns)
+    D = D / or_one(xp.sqrt(xp.abs(weight @ D)))
+    if given:
+        levels = [xp.zeros_like(weight, np.int32) + factor.codes for factor in given]
+        D = Projection(dummies_of(levels, list(map(len, given))), weight).remove(D)[0]
+    sizes, axes = xp.linalg.eigh(D.T * weight @ D)
+    return D @ (axes * (sizes > epsilon(D) ** 0.55) / xp.sqrt(or_one(sizes)))
+
+
+def _of_rows(factors: Sequence[Levels], weight: Array, count: Array) -> tuple[Array, bool]:
+    """The diagonal of the effects' hat matrix, whose trace is `count`; and whether it is exact."""
+    first, *others = sorted(factors, key=lambda factor: -len(factor))
+    own = first.shares(weight)
+    if not others:
+        return own, True
+    if len(weight) * (size := sum(map(len, others))) <= min(_HELD, 128 * _HELD / size):
+        return own + weight * xp.sum(_basis(others, [first], weight) ** 2, axis=1), True
+    # As if the effects were balanced, and then scaled to their rank.
+    more = (1 - own) * sum(factor.shares(weight) for factor in others)
+    more = more * (count - own.sum()) / or_one(more.sum())
+    return own + xp.minimum(more, _MOST * (1 - own)), False
+
+
+def _of_clusters(
+    factors: Sequence[Levels], weight: Array, X: Array, way: Grouping, slight: float
+) -> Array:
+    """The share of each cluster's design that the effects would fit, were it the only outcome."""
+    bound = sum_by(way.codes, sum(factor.shares(weight) for factor in factors), way.size)
+    average = sum(factor.used(weight != 0).sum() for factor in factors) / xp.sum(weight != 0)
+    if not len(rows := largest(pick(bound, way.codes), slight)):
+        return xp.minimum(bound, average)
+    scale = 1 / or_one(xp.einsum("n,nd,nd->d", weight, X, X))
+    clusters, X, own, fitted = way.codes[rows], X[rows], weight[rows], 0
+    for factor in factors:
+        cells, size = (
+            cells_of(clusters, levels := factor.codes[rows]),
+            min(len(rows), way.size * len(factor)),
+        )
+        # Each row takes an equal part of its cell's.
+        members = or_one(sum_by(cells, xp.ones_like(own), size))
+        parts = pick(sum_by(cells, X, size, own) ** 2 @ scale / members, cells)
+        fitted += sum_by(clusters, parts / or_one(pick(factor.totals(weight), levels)), way.size)
+    whole = sum_by(clusters, xp.einsum("nd,nd,d->n", X, X, scale), way.size, own)
+    return xp.where(
+        bound > slight, xp.minimum(fitted / or_one(whole), _MOST), xp.minimum(bound, average)
+    )

@@ -10,12 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.absorbed import index
-from jaxroot.absorbed.counting import is_linear
-from jaxroot.absorbed.effects import Effects
-from jaxroot.absorbed.levels import read_effects
-from jaxroot.absorbed.rows import AbsorbedRows, absorb
+from jaxroot.absorbed.effects import Effects, read_effects
+from jaxroot.absorbed.rows import AbsorbedRows, absorb, is_linear
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import Driver, as_numbers, known, on_host, possibly
+from jaxroot.core.control import Driver, as_numbers, insist, is_traced, on_host
 from jaxroot.core.layout import theta_of
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.opening import Opened, check_mesh
@@ -29,7 +27,7 @@ from jaxroot.equations.model import as_model, is_hand_written
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.problem import Problem
-from jaxroot.equations.setup import Resampling, Setup, set_up_opened
+from jaxroot.equations.setup import Setup, set_up_opened
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM
 from jaxroot.models.linear import LinearModel
@@ -77,7 +75,7 @@ class Absorbed(Reducible):
                 "Absorbed takes arrays in memory: (X, y), (X, y, offset) or (X, y, Z), or a "
                 f"Weighted of those. It cannot take this {type(rows).__name__}."
             )
-        if known((effects,)) is None:
+        if is_traced(effects):
             raise TypeError(
                 "The ids decide how many effects there are, so they cannot be traced. Close over "
                 "them, or make the `Absorbed` outside the function and pass it in."
@@ -87,8 +85,7 @@ class Absorbed(Reducible):
 
     def dropped(self, H: Any) -> np.ndarray:
         """The positions of the rows that a fit of H leaves out, other than those of weight zero."""
-        counted = self._absorbed(H).counted
-        return np.flatnonzero(counted.present & ~counted.kept)
+        return np.flatnonzero(self._absorbed(H).dropped)
 
     @precisely
     def linear_predictor(self, H: Any, theta: PyTree) -> Array:
@@ -96,23 +93,22 @@ class Absorbed(Reducible):
         rows = self._absorbed(H, theta)
         X, y = rows.table.leaves[:2]
         theta = _slopes(theta, X)
-        eta = X @ theta + self._read(H).leaves[1] - y if rows.index is None else rows.eta(theta)
+        eta = X @ theta + self._read(H).leaves[1] - y if is_linear(rows.model) else rows.eta(theta)
         return xp.where(rows.counted.kept, eta, np.nan)
 
     @precisely
     def effects(self, H: Any, theta: PyTree) -> Effects:
         """The effects that go with the slopes `theta`, which may be a `Solution`."""
-        counted, (X, _, *offset) = self._absorbed(H).counted, on_host(self._read(H).leaves)
+        rows, (X, _, *offset) = self._absorbed(H), on_host(self._read(H).leaves)
         X = X.reshape(X.shape[0], -1)
         sums = self.linear_predictor(H, theta) - X @ _slopes(theta, X).astype(float)
-        sums -= dense(offset[0]) if offset and isinstance(counted.model, LinearModel) else 0
-        return Effects.of(counted.factors, counted.kept, sums)
+        sums -= dense(offset[0]) if offset and isinstance(rows.model, LinearModel) else 0
+        return Effects.of(rows.counted.factors, rows.counted.kept, sums)
 
     def set_up(self, model: Model, theta: PyTree, mesh: Mesh | None) -> Setup:
         rows = self._absorbed(model)
-        opened = Opened(
-            rows.table.schema, functools.partial(rows.place, check_mesh(mesh)), rows.table.leaves
-        )
+        place = functools.partial(rows.place, check_mesh(mesh))
+        opened = Opened(rows.table.schema, place, rows.table.leaves)
         setup = set_up_opened(rows.equation(model), opened, theta)
 
         def on_resample(counts: Array) -> Problem:
@@ -122,10 +118,8 @@ class Absorbed(Reducible):
             data = self.tree_unflatten(_Ids(self.ids), [replace(given, frequency=counts)])
             return data.set_up(model, theta, mesh).problem
 
-        resampling = Resampling(on_resample, rows.changes_with)
-        return replace(
-            setup, nuisance=rows.counted, resampling=resampling, penalty_scale=rows.penalty_scale
-        )
+        scale = rows.penalty_scale
+        return replace(setup, nuisance=rows.counted, resampled=on_resample, penalty_scale=scale)
 
     def tree_flatten(self) -> tuple[PyTree, _Ids]:
         return [self.data], _Ids(self.ids)
@@ -187,8 +181,10 @@ def _same(first: PyTree, second: PyTree) -> bool:
 
 
 def _slopes(theta: PyTree, X: Array) -> Array:
-    if isinstance(theta, Solution) and not possibly(theta.ok):
-        raise ValueError(f"The solve failed, so its θ is not a root. {theta.message}")
+    if isinstance(fit := theta, Solution):
+        insist(
+            fit.ok, lambda: ValueError(f"The solve failed, so its θ is not a root. {fit.message}")
+        )
     theta = as_numbers(theta_of(theta))
     if theta.shape != X.shape[1:]:
         raise ValueError(f"θ must have shape {X.shape[1:]}, as X's rows do, not {theta.shape}.")

@@ -6,10 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxroot.absorbed.dummies import Dummies
-from jaxroot.absorbed.levels import Levels, coded, read_effects
-from jaxroot.absorbed.projection import Projection
+from jaxroot.absorbed.counting import Levels
+from jaxroot.absorbed.projection import Dummies, Projection
 from jaxroot.core.checks import RowError
+from jaxroot.data.groups import as_ids, factorize
+from jaxroot.inference.clusters import split
+
+
+def read_effects(effects: Any) -> dict[str, np.ndarray]:
+    """Copies of the ids, by name."""
+    if not (named := split(effects, "effects")):
+        raise ValueError("`effects` needs at least one array of ids.")
+    return {name: as_ids(ids, f"`{name}`").copy() for name, ids in named.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +85,7 @@ class Effects:
     def _places(self, name: str, ids: np.ndarray) -> np.ndarray:
         levels = self.levels[name]
         kind = None if ids.dtype.kind == levels.dtype.kind else object
-        codes = coded(np.concatenate([ids, levels], dtype=kind), name)
+        codes = factorize(np.concatenate([ids, levels], dtype=kind), f"`{name}`")[1]
         places = np.full(codes.max() + 1, -1)
         places[codes[len(ids) :]] = np.arange(len(levels))
         if (unseen := (places := places[codes[: len(ids)]]) < 0).any():

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroot.absorbed.dummies import blocks, over_rows
+from jaxroot.absorbed.projection import blocks, over_rows
 from jaxroot.core.arrays import Array, DType, PyTree, is_numpy, xp
 from jaxroot.core.control import frozen, insist
 from jaxroot.core.floats import irregular, or_one
@@ -56,7 +56,7 @@ def _as_list(function: Traced, row: list[Array]) -> list[Array]:
 
 
 class Slopes(NamedTuple):
-    """From η and y, the score s and the curvature −∂s/∂η; and its expectation, if that differs."""
+    """A weight times the score s(η, y) and the curvature −∂s/∂η; and its mean, if that differs."""
 
     function: Traced
     sign: Array  # that makes s fall as η rises, since the sign of a user's H is arbitrary
@@ -65,16 +65,18 @@ class Slopes(NamedTuple):
     def eps(self) -> float:
         return float(np.finfo(self.function.graph.outputs[0].aval.dtype).eps)
 
-    def __call__(self, eta: Array, y: Array) -> list[Array]:
-        return [self.sign * x for x in on_rows(self.function, eta, y)]
+    def __call__(self, eta: Array, y: Array, weight: Array = None) -> list[Array]:
+        weight = xp.ones_like(eta) if weight is None else weight
+        return on_rows(self.function, eta, y, self.sign * weight)
 
 
-def _slopes(model: LinearModel, eta: Array, y: Array) -> tuple[Array, ...]:
+def _slopes(model: LinearModel, eta: Array, y: Array, weight: Array) -> list[Array]:
     score, slope = families.slope(lambda eta: model.score(eta, y), eta)
-    if not isinstance(model, GLM) or model.family.canonical == model.link:
-        return score, -slope
-    per_response = families.slope(lambda y: model.score(eta, y), jnp.ones_like(eta))[1]
-    return score, -slope, per_response * families.slope(families.LINKS[model.link].mean, eta)[1]
+    found = [score, -slope]
+    if isinstance(model, GLM) and model.family.canonical != model.link:
+        per_response = families.slope(lambda y: model.score(eta, y), jnp.ones_like(eta))[1]
+        found.append(per_response * families.slope(families.LINKS[model.link].mean, eta)[1])
+    return [jnp.where(weight != 0, x, 0) * weight for x in found]
 
 
 @jax.tree_util.register_dataclass
@@ -90,9 +92,8 @@ class Index:
     @classmethod
     def of(cls, model: LinearModel, leaves: list[Array], dtype: DType) -> "Index":
         y, zeros = leaves[1], xp.zeros_like(leaves[1], dtype)
-        slopes = Slopes(
-            traced_on_rows(Partial(_slopes, model), zeros, y, dtype=dtype), dtype.type(1)
-        )
+        function = traced_on_rows(Partial(_slopes, model), zeros, y, zeros, dtype=dtype)
+        slopes = Slopes(function, dtype.type(1))
         if isinstance(model, HandWritten):
             sign = xp.where(xp.nansum(frozen(slopes(zeros, y)[1])) < 0, -1, 1)
             sign = xp.where(frozen(model).has_its_form(frozen(leaves), dtype), sign, np.nan)
@@ -100,9 +101,8 @@ class Index:
         if not isinstance(model, GLM):
             return cls(slopes, None, "logit", 0)
         predictor = traced_on_rows(families.LINKS[model.link].predictor, zeros, dtype=dtype)
-        return cls(
-            slopes, predictor, model.link, 0.5 if model.family is families.Binomial else 0.05
-        )
+        pull = 0.5 if model.family is families.Binomial else 0.05
+        return cls(slopes, predictor, model.link, pull)
 
     def edges(self, y: Array) -> Array:
         """−1 for a row that is best fitted by η = −∞, as a count of zero is; +1 for +∞; or 0."""

@@ -7,11 +7,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxroot.absorbed.dummies import AnyDummies, dummies_of, like_kept
 from jaxroot.absorbed.index import Slopes
-from jaxroot.absorbed.projection import Projection
-from jaxroot.core.arrays import Array, PyTree, is_numpy, xp
-from jaxroot.core.control import choose, differentiable_root, frozen, loop, select
+from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
+from jaxroot.core.arrays import Array, PyTree, is_numpy, pick, xp
+from jaxroot.core.control import (
+    choose,
+    differentiable_root,
+    following,
+    frozen,
+    in_float64,
+    loop,
+    select,
+)
 from jaxroot.core.floats import or_one
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
@@ -48,8 +55,7 @@ class Profile(NamedTuple):
     dummies: AnyDummies
 
     def at(self, eta: Array) -> Predictors:
-        found = self.slopes(eta, self.y)
-        return Predictors(eta, *(xp.where(self.weight > 0, x, 0) * self.weight for x in found))
+        return Predictors(eta, *self.slopes(eta, self.y, self.weight))
 
     def towards(self, eta: Array, guess: Array) -> Array:
         """From a valid η towards the regression of a `guess`, which need not fit the model."""
@@ -135,6 +141,17 @@ def _positive(at: Predictors) -> Array:
     return select(flat.any(), repaired, at.curvature)
 
 
+def weights_of(kept: Array, weight: Array) -> Array:
+    """With a mean of 1 over the rows that are kept."""
+    weight = kept * weight
+    return weight * (kept.sum() / or_one(weight.sum()))
+
+
+def like_kept(values: Array, kept: Array) -> Array:
+    """The other rows take the value of one that is kept, so that H is finite there."""
+    return select(~kept.all(), lambda: xp.where(kept, values, pick(values, kept.argmax())), values)
+
+
 class Start(NamedTuple):
     """Predictors that are a root for the effects at the slopes `beta`, and how they move."""
 
@@ -147,9 +164,8 @@ class Start(NamedTuple):
 def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta: Array) -> Start:
     """The root at `beta`, from the `origin` or from the last one, whichever is nearer."""
     if not is_numpy(origin.eta):
-        given = origin.eta + origin.X @ beta
         found = frozen(profile).shifted(*frozen((origin.eta, origin.X @ beta)))
-        eta, dummies = given + (found - frozen(given)), profile.dummies
+        eta, dummies = following(found, origin.eta + origin.X @ beta), profile.dummies
         inverse = Projection(dummies, frozen(profile.at(eta).curvature)).fit
         effects = differentiable_root(
             lambda effects: -dummies.totals(profile.at(dummies.add(effects, to=eta)).score),
@@ -193,12 +209,9 @@ class Within(Hold):
         (part,), (beta, slopes) = site.parts(), site.shared
         memory = site.memory.setdefault("effects", {})
         X, y, offset, levels = part.rows
-        dummies = memory.get("dummies") or dummies_of(levels.T, self.sizes)
-        weight = part.weight
-        if is_numpy(X):
-            weight, memory["dummies"] = weight.astype(float, copy=False), dummies
-        kept = weight > 0
-        profile = Profile(slopes, y, weight * (kept.sum() / weight.sum()), dummies)
+        dummies = memory["dummies"] = memory.get("dummies") or dummies_of(levels.T, self.sizes)
+        kept = part.weight > 0
+        profile = Profile(slopes, y, weights_of(kept, in_float64(part.weight)), dummies)
         found = profiled(profile, Start(0 * beta, offset, X), memory, beta)
         # The scores sum to zero in every level, so any x̃ gives the same G.
         if for_matrices and found.made_by != self:
@@ -206,10 +219,11 @@ class Within(Hold):
             found, at = found._replace(X=X), profile.at(found.eta)
             memory.update({"last": found} if is_last else {})  # the old x̃ goes before the new
             weight = at.expected if self.by_expected and at.expected is not None else at.curvature
-            found = found._replace(X=Projection(dummies, weight).residuals(X), made_by=self)
+            left = Projection(dummies, weight).residuals(X)
+            left *= kept[:, None]
+            found = found._replace(X=left, made_by=self)
             memory.update({"last": found} if is_last and np.isfinite(found.X[0]).all() else {})
-        _, eta, left, _ = found
-        held = left if left is X else like_kept(left, kept), like_kept(eta - left @ beta, kept)
+        held = found.X, like_kept(found.eta - found.X @ beta, kept)
         return lambda _: held
 
     def row(self, inputs: PyTree, shared: PyTree, held: PyTree, held_at: PyTree) -> PyTree:

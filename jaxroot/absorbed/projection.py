@@ -5,23 +5,144 @@ leaves the Schur complement S = B − CᵀN⁻¹C for the others, which conjugat
 """
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
+import jax
 import numpy as np
 import scipy
 
-from jaxroot.absorbed.dummies import AnyDummies, DeviceDummies, Dummies, over_rows
-from jaxroot.core.arrays import Array, is_numpy, xp
-from jaxroot.core.control import add_up, differentiable_root, frozen, loop
+from jaxroot.core.arrays import Array, is_numpy, sum_by, xp
+from jaxroot.core.control import add_up, differentiable_root, following, frozen, loop, on_tracers
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.krylov import conjugate_gradients
+from jaxroot.core.pytrees import static
+from jaxroot.data import cores
 from jaxroot.data.tables.table import Table, sparse_view
 
+T = TypeVar("T")
+
+_BLOCK = 2**13  # rows that stay in cache
 TIGHT = 1e-10
 _PATIENCE, _MOST_STEPS = 25, 100_000  # before S is factored, and in all
 _RIDGE, _ROUNDING = 450, 45  # in multiples of eps
 _ROUNDS = 20
 _PRODUCTS, _FACTORING = 5e8, 3e10  # the most multiplications spent to form S, and to factor it
+
+
+def over_rows(work: Callable[[slice], T], rows: int, width: int = 4) -> list[T]:
+    """`work` on a run of the rows for each core."""
+    runs = cores.shares(rows, width)
+    return cores.in_parallel(lambda run: work(slice(run.start, run.stop)), runs)
+
+
+def blocks(run: slice, size: int = _BLOCK) -> Iterator[slice]:
+    return (slice(at, min(at + size, run.stop)) for at in range(run.start, run.stop, size))
+
+
+def dummies_of(levels: Sequence[Array], sizes: Sequence[int]) -> "AnyDummies":
+    """From each row's level in each effect, and the numbers of levels."""
+    if is_numpy(*levels):
+        return Dummies(levels, sizes)
+    order, spans = _spans(sizes)
+    return DeviceDummies([levels[i] + spans[i].start for i in order], max(sizes), sum(sizes))
+
+
+def _spans(sizes: Sequence[int]) -> tuple[list[int], list[slice]]:
+    """The effects from the largest down, and each one's columns of D."""
+    order = sorted(range(len(sizes)), key=lambda i: -sizes[i])
+    ends = dict(zip(order, np.cumsum([sizes[i] for i in order]).tolist(), strict=True))
+    return order, [slice(ends[i] - size, ends[i]) for i, size in enumerate(sizes)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DeviceDummies:
+    """Like `Dummies`, by gathers and scatters."""
+
+    columns: list[Array]
+    first: int = static()
+    size: int = static()
+
+    def totals(self, values: Array, weight: Array = None) -> Array:
+        return sum(sum_by(column, values, self.size, weight) for column in self.columns)
+
+    def add(self, effects: Array, to: Array) -> Array:
+        return sum((effects[column] for column in self.columns), to)
+
+
+class Dummies:
+    """D = [D₁ D₂]: the `first` columns are the largest effect's, and D₂ has the others'."""
+
+    def __init__(self, levels: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
+        order, self.spans = _spans(sizes)
+        self.rows, self.first, self.size = len(levels[0]), max(sizes), sum(sizes)
+        index = np.int32 if self.rows * len(levels) < 2**31 else np.int64
+        self.columns = [np.add(levels[i], self.spans[i].start, dtype=index) for i in order]
+        self._steps = np.arange(self.rows + 1, dtype=index)
+        self.is_loose = False  # whether its levels were found to have few links between them
+
+    def totals(self, values: np.ndarray, weight: Array = None) -> np.ndarray:
+        """DᵀW·values."""
+        weight = self._ones if weight is None else weight
+
+        def part(run: slice) -> Array:
+            turned = (self._turned(weight[run], column[run]) for column in self.columns)
+            return functools.reduce(operator.iadd, (matrix @ values[run] for matrix in turned))
+
+        return functools.reduce(operator.iadd, over_rows(part, self.rows, values[0].size))
+
+    def add(self, effects: np.ndarray, to: np.ndarray) -> np.ndarray:
+        """Add D·effects in place."""
+
+        def part(run: slice) -> None:
+            for rows in blocks(run):
+                for column in self.columns:
+                    to[rows] += effects.take(column[rows], axis=0)
+
+        over_rows(part, self.rows, to[0].size)
+        return to
+
+    def links(self, weight: np.ndarray) -> Array:
+        """D₁ᵀWD₂, as a sparse matrix."""
+        pattern, members = self._cells
+        parts = members @ weight, pattern.indices, pattern.indptr
+        return sparse_view(scipy.sparse.csr_array, parts, pattern.shape)
+
+    def others(self, weight: np.ndarray) -> Array:
+        """D₂ᵀWD₂, as a sparse matrix."""
+        turned: Array = sum(self._turned(self._ones, column) for column in self.columns[1:])
+        return (turned[self.first :] * weight).tocsr() @ turned[self.first :].T
+
+    @functools.cached_property
+    def _cells(self) -> tuple[Array, Array]:
+        """Where D₁ᵀD₂ is not zero, and a matrix that sums the rows of each such cell."""
+        members = self._turned(self._steps[:-1], self.columns[0]).tocsr()[: self.first]
+        rows, each = members.data, len(self.columns) - 1
+        levels = np.stack([column[rows] for column in self.columns[1:]], axis=1) - self.first
+        parts = np.repeat(rows, each), levels.ravel(), members.indptr * each
+        pairs = scipy.sparse.csr_array(parts, shape=(self.first, self.size - self.first))
+        pairs.sort_indices()
+        is_new = np.append(np.diff(pairs.indices, prepend=-1) != 0, True)
+        is_new[pairs.indptr] = True
+        starts = np.flatnonzero(is_new).astype(rows.dtype)
+        sums = np.ones(pairs.nnz) if each > 1 else self._ones, pairs.data.copy(), starts
+        pairs.sum_duplicates()
+        return pairs, sparse_view(scipy.sparse.csr_array, sums, (pairs.nnz, self.rows))
+
+    @functools.cached_property
+    def _ones(self) -> np.ndarray:
+        return np.ones(self.rows)
+
+    def _turned(self, entries: np.ndarray, column: np.ndarray) -> Array:
+        """One factor's part of Dᵀ for some rows, with these entries for its ones."""
+        parts = entries, column, self._steps[: len(column) + 1]
+        return sparse_view(scipy.sparse.csc_array, parts, (self.size, len(column)))
+
+
+AnyDummies: TypeAlias = Dummies | DeviceDummies
 
 
 class Projection:
@@ -30,13 +151,11 @@ class Projection:
     def __init__(self, dummies: AnyDummies, weight: Array) -> None:
         self.dummies, self.weight, weight = dummies, weight, frozen(weight)
         first, rest = xp.split(dummies.totals(weight), [dummies.first])
-        self._inverse, self._mass = (
-            _inverted(first, first > 0)[:, None],
-            or_one(xp.abs(rest))[:, None],
-        )
+        self._inverse = _inverted(first, first > 0)[:, None]
+        self._mass = or_one(xp.abs(rest))[:, None]
         if rest.size:
             kind = _SparseSchur if isinstance(dummies, Dummies) else _RowSchur
-            self._schur = kind(dummies, weight, self._inverse, rest)  # type: ignore[arg-type]
+            self.schur = kind(dummies, weight, self._inverse, rest)  # type: ignore[arg-type]
 
     def fit(
         self, totals: Array, squares: Array = 0, tol: float = TIGHT, must_converge: bool = True
@@ -50,25 +169,31 @@ class Projection:
             return self._inverse * first
         squares = squares + self._inverse.T @ first**2
         first = self._inverse * first
-        rest, is_met = self._solve(rest - self._schur.down(first), squares, tol)
+        rest, is_met = self._solve(rest - self.schur.down(first), squares, tol)
         rest = xp.where(is_met | (not must_converge), rest, np.nan)
-        return xp.vstack([first - self._inverse * self._schur.up(rest), rest])
+        return xp.vstack([first - self._inverse * self.schur.up(rest), rest])
 
     def residuals(self, X: Array) -> Array:
         """What the regression leaves of each column."""
-        dummies, left = self.dummies, self.remove(frozen(X).astype(self.weight.dtype))[0]
-        if is_numpy(left):
-            return left
-        left = X + (left - frozen(X))
-        effects = differentiable_root(
-            lambda effects: dummies.totals(dummies.add(effects, to=left), self.weight),
-            xp.zeros_like(X, shape=(dummies.size, X.shape[1])),
-            functools.partial(self.fit, must_converge=False),
-        )
-        return dummies.add(effects, to=left)
+        return self.differentiable(self.remove(X)[0], X)
+
+    def differentiable(self, left: Array, X: Array) -> Array:
+        """What `remove` left of X, as a function of X and of the weights."""
+
+        def attach(left: Array) -> Array:
+            effects = differentiable_root(
+                lambda effects: self.dummies.totals(self.dummies.add(effects, left), self.weight),
+                xp.zeros_like(left, shape=(self.dummies.size, X.shape[1])),
+                functools.partial(self.fit, must_converge=False),
+            )
+            return self.dummies.add(effects, to=left)
+
+        return on_tracers(attach, following(left, X))
 
     def remove(self, X: Array) -> tuple[Array, Array, Array]:
-        """The same with no derivative, and each column's norm before and after. X is used up."""
+        """The residuals with no derivative, and each column's norm before and after."""
+        # A copy by rows, which products with the dummies then read in place.
+        X = frozen(X).flatten().astype(self.weight.dtype, copy=False).reshape(X.shape)
         weight = frozen(self.weight)
 
         def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -92,7 +217,7 @@ class Projection:
 
     def _solve(self, target: Array, squares: Array, tol: float) -> tuple[Array, Array]:
         """S⁻¹·target. S is singular, so each round solves with a ridge for what is still left."""
-        schur, eps = self._schur, epsilon(target)
+        schur, eps = self.schur, epsilon(target)
         goal = max(tol, eps) ** 2 * schur.scales.T @ target**2
         per_mass = (schur.scales > 0) / self._mass
 
@@ -118,8 +243,14 @@ class _RowSchur:
     """On a device, where each product reads the rows' levels."""
 
     def __init__(self, dummies: DeviceDummies, weight: Array, inverse: Array, rest: Array) -> None:
-        self._dummies, self._weight, self._inverse = dummies, weight, inverse
-        self._first, self._others = dummies.split()
+        (first, *others), size, self._weight, self._inverse = (
+            dummies.columns,
+            dummies.first,
+            weight,
+            inverse,
+        )
+        self._first = DeviceDummies([first], 0, size)
+        self._others = DeviceDummies([column - size for column in others], 0, len(rest))
         self.scales = _inverted(rest, rest > 0)[:, None]
 
     def up(self, V: Array) -> Array:
@@ -184,16 +315,20 @@ class _SparseSchur:
         self._dummies.is_loose |= not done
         return found
 
+    def matrix(self) -> Array:
+        """S, as a sparse matrix."""
+        return self._B - self._C.T @ (self._C * self._inverse).tocsr()
+
     def _factored(self, ridge: Array) -> tuple[Callable, Callable]:
         """Products with S, and with a rough inverse.
 
         Few links between levels, as with firms that few workers move between, are what slows
         conjugate gradients. They also make S and its factors sparse.
         """
-        C, live = self._C, scipy.sparse.diags_array(1.0 * (self.scales[:, 0] > 0))
-        if np.sum(np.diff(C.indptr) ** 2.0) > _PRODUCTS:
+        live = scipy.sparse.diags_array(1.0 * (self.scales[:, 0] > 0))
+        if np.sum(np.diff(self._C.indptr) ** 2.0) > _PRODUCTS:
             return self.times, self.scales.__mul__
-        S = (live @ (self._B - C.T @ (C * self._inverse).tocsr()) @ live).tocsr()
+        S = (live @ self.matrix() @ live).tocsr()
         ridged = S + scipy.sparse.diags_array(ridge)
         order = scipy.sparse.csgraph.reverse_cuthill_mckee(ridged, symmetric_mode=True)
         places = np.argsort(order)

@@ -1,6 +1,7 @@
-"""The rows of one fit once its effects are absorbed, and the checks on them."""
+"""The rows of one fit: which are dropped, and what the effects leave of the others."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,15 +10,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.absorbed.counting import Counted, is_linear, is_penalised
-from jaxroot.absorbed.dummies import AnyDummies, dummies_of
+from jaxroot.absorbed.counting import Counted, Levels
 from jaxroot.absorbed.index import HandWritten, Index
-from jaxroot.absorbed.levels import Levels
-from jaxroot.absorbed.profile import Profile, Start, WithEffects, Within, profiled
-from jaxroot.absorbed.reduction import lost_combination, reduce, weights_of
-from jaxroot.core.arrays import Array, DType, is_numpy, xp
+from jaxroot.absorbed.profile import (
+    Profile,
+    Start,
+    WithEffects,
+    Within,
+    like_kept,
+    profiled,
+    weights_of,
+)
+from jaxroot.absorbed.projection import AnyDummies, Projection, blocks, dummies_of, over_rows
+from jaxroot.core.arrays import Array, DType, is_numpy, sum_by, xp
 from jaxroot.core.checks import check_finite, refuse_wide
-from jaxroot.core.control import Driver, insist, known, surely
+from jaxroot.core.control import (
+    Driver,
+    add_up,
+    choose,
+    following,
+    frozen,
+    insist,
+    is_traced,
+    loop,
+    select,
+)
+from jaxroot.core.floats import or_one
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data import cores
 from jaxroot.data.memory import place
@@ -28,7 +46,17 @@ from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
 from jaxroot.equations.base import Model
 from jaxroot.equations.parameters import listed
+from jaxroot.inference.algebra import triangle
+from jaxroot.models import families
+from jaxroot.models.generalised import GLM
 from jaxroot.models.instruments import TwoStage
+from jaxroot.models.regression import LeastSquares
+
+_FEW_ROWS = 50  # in a level. A logit's slopes are too large by about one part in so many.
+
+
+def is_linear(model: Model) -> bool:
+    return isinstance(model, LeastSquares | TwoStage)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,69 +66,78 @@ class AbsorbedRows:
     A linear model's curvature is the same at every θ, so nothing is left for it to hold.
     """
 
-    table: Table
+    model: Model
+    table: Table  # rows that were dropped keep their places, with no weight
     counted: Counted
-    dummies: AnyDummies
-    index: Index | None
-    weight: Array  # with a mean of 1 over the rows that are kept
+    dropped: Array  # though they came with some weight
+    profile: Profile  # with no `slopes` for a linear model
     penalty_scale: Array
-    noise: Array  # the size at which each column of X is only rounding
+    noise: Array  # the size at which each column of X is only rounding; None on a device
     memory: dict[Any, Any] = field(default_factory=dict)
 
     def equation(self, given: Any) -> Model:
         """A penalty weighs against the mean loss of all the rows, as it would with dummies."""
-        model: Any = self.counted.model if isinstance(self.counted.model, HandWritten) else given
-        self._check_columns(model)
-        if not isinstance(model, TwoStage) and not surely(xp.all(model.l2 == 0)):
-            model = replace(model, l2=model.l2 * self.penalty_scale)
-        sizes = tuple(map(len, self.counted.factors))
-        return model if self.index is None else WithEffects(model, self.index.slopes, Within(sizes))
+        model: Any = self.model if isinstance(self.model, HandWritten) else given
+        if self.noise is not None:  # in a compiled program such a column is zeros, and A singular
+            self._check_columns(xp.all(getattr(model, "l2", 0) > 0))
+        if not isinstance(model, TwoStage):
+            l2 = choose(xp.all(model.l2 == 0), model.l2, model.l2 * self.penalty_scale)
+            model = replace(model, l2=l2)
+        hold = Within(tuple(map(len, self.counted.factors)))
+        return model if is_linear(model) else WithEffects(model, self.profile.slopes, hold)
 
     def place(self, mesh: Mesh | None, dtype: DType, driver: Driver) -> Source:
         table = self.table
         source = Sharded.of(table, dtype, driver, mesh) if mesh else place(table, dtype, driver)
-        if source.is_numpy and is_numpy(table.leaves):
-            # The next call, such as `sandwich`, then finds the effects where this one left them.
-            source.memory["effects"] = self.memory
-            self.memory["dummies"] = self.dummies
+        # The next call, such as `sandwich`, then finds the effects where this one left them.
+        source.memory["effects"], self.memory["dummies"] = self.memory, self.profile.dummies
         return source
 
     def eta(self, beta: Array) -> Array:
-        X, y, offset, _ = self.table.leaves
-        return profiled(self._profile(y), Start(0 * beta, offset, X), self.memory, beta).eta
+        X, _, offset, _ = self.table.leaves
+        return profiled(self.profile, Start(0 * beta, offset, X), self.memory, beta).eta
 
     def curvature(self, beta: Array) -> Array:
-        if self.index is None:
-            return self.weight
-        return self._profile(self.table.leaves[1]).at(self.eta(beta)).curvature
+        return (
+            self.profile.weight
+            if is_linear(self.model)
+            else self.profile.at(self.eta(beta)).curvature
+        )
 
-    def changes_with(self, clusters: Array) -> bool:
-        """Whether drawing these clusters changes x̃. Drawing whole levels does not."""
-        factors, kept = self.counted.factors, self.counted.kept
-        return clusters is None or not all(factor.is_within(clusters, kept) for factor in factors)
-
-    def _profile(self, y: Array) -> Profile:
-        assert self.index
-        return Profile(self.index.slopes, y, self.weight, self.dummies)
-
-    def _check_columns(self, model: Any) -> None:
-        """In a compiled program such a column is zeros, which makes A singular."""
-        X, schema, factors = self.table.leaves[0], self.table.schema, self.counted.factors
-        if not is_numpy(X) or "checked" in self.memory:
-            return
-        names, empty = model.names(schema.row[:2], schema.columns), ~X.any(axis=0)
-        lost = listed(names, 1.0 * empty) if empty.any() else None
-        if not (lost or is_penalised(model)):
-            lost = lost_combination(X, self.noise, self.weight, self.dummies, names)
-        if lost:
+    def _check_columns(self, is_penalised: Array) -> None:
+        def refusal(lost: str) -> ValueError:
+            factors, X = self.counted.factors, self.table.leaves[0]
             how = "a sum of terms that are each constant" if factors[1:] else "constant"
             hint = " If the columns are only nearly collinear, centre them or use float64."
-            raise ValueError(
+            return ValueError(
                 f"No coefficient can be estimated for {lost}, which is {how} within every group "
                 f"of {_named(factors)}, so the effects absorb it. Leave it out of X, as you should "
                 "an intercept; or absorb coarser groups." + hint * (X.dtype == np.float32)
             )
-        self.memory.update({} if is_penalised(model) else {"checked": True})
+
+        names = self.model.names(self.table.schema.row[:2], self.table.schema.columns) or ()
+        if (empty := np.isinf(self.noise)).any():
+            raise refusal(listed(names, 1.0 * empty))
+        is_whole = select(~is_penalised, lambda: self._lost is None, True) | is_penalised
+        insist(is_whole, lambda: refusal(f"a combination of {listed(names, self._lost**2)}"))
+
+    @functools.cached_property
+    def _lost(self) -> Array:
+        """Any combination of what is left of the columns that is only rounding."""
+        X, weight = self.table.leaves[0], self.profile.weight
+
+        def scaled(run: slice) -> Iterator[np.ndarray]:
+            return (X[rows] * np.sqrt(weight[rows, None]) for rows in blocks(run))
+
+        gram = add_up(over_rows(lambda run: add_up(x.T @ x for x in scaled(run)), *X.shape))
+        norms = np.sqrt(or_one(gram.diagonal()))
+        slight = max(1e-4, np.max(self.noise / norms))
+        if np.linalg.eigvalsh(gram / np.outer(norms, norms))[0] > slight**2:
+            return None
+        # The weakest combination may be nothing but the errors of separate projections.
+        axis = np.linalg.svd(triangle(scaled(slice(0, len(X)))) / norms)[2][-1]
+        left = Projection(self.profile.dummies, weight).remove(X @ (axis / norms)[:, None])[2]
+        return axis if left[0] <= np.linalg.norm(axis / norms * self.noise) else None
 
 
 def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver) -> AbsorbedRows:
@@ -114,8 +151,8 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     refuse_wide(schema.shapes[0].size, dtype, "Absorbing effects", "Absorb X's large factors too.")
 
     present = np.ones(len(table), bool) if table.count is None else table.count > 0
-    checked = np.ones(len(table), bool) if known(present) is None else present
-    factors = [Levels.of(name, own, checked) for name, own in ids.items()]
+    possible = np.ones(len(table), bool) if is_traced(present) else np.asarray(present)
+    factors = [Levels.of(name, own, possible) for name, own in ids.items()]
     table = replace(table, leaves=[dense(leaf) for leaf in table.leaves])
     on_device = driver is Driver.TRACED or not (on_cpu() or is_numpy(table.leaves))
     for leaf, label, columns in zip(table.leaves, schema.labels, schema.columns, strict=True):
@@ -128,54 +165,148 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
         weight = weight if given is None else weight * given.astype(exact)
 
     X, y, *rest = table.leaves
-    X, index = X.reshape(len(X), -1), None
-    dummies = dummies_of(levels, list(map(len, factors)))
-    with cores.one_blas_thread():
-        if isinstance(model, TwoStage):
-            leaves = [X, y[:, None], rest[0].reshape(len(X), -1)]
-        elif is_linear(model):
-            leaves = [X, (y.astype(exact) - rest[0] if rest else y)[:, None]]
-        else:
-            leaves = [X, y, rest[0].astype(exact) if rest else 0 * weight]
-            index = Index.of(model, [X, y, *rest], dtype)
-        found = (compiled(reduce) if on_device else reduce)(
-            leaves, weight, table.count, dummies, index
-        )
-
-    kept, leaves = found.kept, found.leaves
-    insist(kept.any(), lambda: _nothing_left(factors))
-    if index is None:
-        leaves[1] = leaves[1][:, 0]
-        leaves[2:] = [_instruments(Z, X.shape[1], schema.columns[2]) for Z in leaves[2:]]
+    X, dummies = X.reshape(len(X), -1), dummies_of(levels, list(map(len, factors)))
+    index = None if is_linear(model) else Index.of(model, [X, y, *rest], dtype)
+    if isinstance(model, TwoStage):
+        leaves = [X, y[:, None], rest[0].reshape(len(X), -1)]
+    elif index:
+        leaves = [X, y, rest[0].astype(exact) if rest else 0 * weight]
     else:
-        leaves.append(xp.stack(levels, axis=1))
-    leaves = [x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for x in leaves]
-    count = table.count
-    if not surely(xp.all(kept == present)):
-        count = kept.astype(dtype) if count is None else kept * count
+        leaves = [X, (y.astype(exact) - rest[0] if rest else y)[:, None]]
+    with cores.one_blas_thread():
+        run = compiled(_reduced) if on_device else _reduced
+        leaves, kept, alone, noises = run(leaves, weight, table.count, dummies, index)
+    advice = (
+        "No rows are left: each is alone in a level of an effect, or the effects predict its "
+        f"outcome perfectly. Absorb coarser groups than {_named(factors)}."
+    )
+    insist(kept.any(), lambda: ValueError(advice))
 
-    counted = Counted(factors, kept, present, found.alone, model, lambda beta: rows.curvature(beta))
+    if isinstance(model, TwoStage) and not on_device:
+        leaves[2] = _instruments(leaves[2], np.isinf(noises[2]), X.shape[1], schema.columns[2])
+    leaves = [*leaves, xp.stack(levels, 1)] if index else [leaves[0], leaves[1][:, 0], *leaves[2:]]
+    leaves = [x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for x in leaves]
+    count, dropped = table.count, present & ~kept
+    remarks: tuple[str, ...] = (f"Absorbed: {', '.join(ids)}.",)
+    if driver is Driver.HOST:  # where values can be looked at
+        possible, remarks = np.asarray(kept), _remarks(model, factors, kept, alone, dropped)
+    if driver is Driver.TRACED or dropped.any():
+        count = kept.astype(dtype) if count is None else kept * count
+    counted = Counted(factors, kept, possible, lambda beta: rows.curvature(beta), remarks)
     n, used = kept.sum() if count is None else count.sum(), counted.count(())
     insist(n > X.shape[1] + used, lambda: _no_spare_rows(n, X.shape[1], used))
-    reduced = Table(leaves, count, table.sampling, _schema(table, leaves))
-    scale = weight.sum() / (weight * kept).sum()
-    rows = AbsorbedRows(
-        reduced, counted, dummies, index, weights_of(kept, weight), scale, found.noise[0]
-    )
+    table = Table(leaves, count, table.sampling, _schema(table, leaves))
+    profile = Profile(index and index.slopes, leaves[1], weights_of(kept, weight), dummies)  # type: ignore[arg-type]
+    scale, noise = weight.sum() / (weight * kept).sum(), None if on_device else noises[0]
+    rows: AbsorbedRows = AbsorbedRows(model, table, counted, dropped, profile, scale, noise)
     return rows
 
 
-def _instruments(Z: Array, regressors: int, names: Sequence[str] | None) -> Array:
+def _reduced(
+    leaves: list[Array], weight: Array, count: Array, dummies: AnyDummies, index: Index | None
+) -> tuple[list[Array], Array, Array, list[Array]]:
+    """`leaves` are matrices from which the effects are removed, and with an `index`, y and offset.
+
+    That offset gains the effects that go with slopes of zero. Also the rows that are kept, those
+    that were alone, and each column's rounding, which is infinite if it has nothing else left.
+    """
+    present, rest = frozen(weight) > 0, []
+    if index is None:
+        matrices, (kept, alone) = leaves, informative(dummies, present, count, present * np.int8(0))
+    else:
+        *matrices, y, offset = leaves
+        eta, kept, alone = _start(*frozen((y, offset, weight, count)), dummies, frozen(index))
+        # Where no start was found, the solver is to blame the effects, and not the data.
+        eta = following(xp.where(xp.isfinite(eta), eta, frozen(offset)), offset)
+        rest = [like_kept(y, kept), like_kept(eta, kept)]
+
+    projection, found, noises = Projection(dummies, weights_of(kept, weight)), [], []
+    for X in matrices:
+        left, before, after = projection.remove(X)
+        noise = max(4 * np.finfo(X.dtype).eps if X.dtype.kind == "f" else 0, 1e-13) * before
+        left = projection.differentiable(left, X)
+        left *= kept[:, None] & (after > noise)
+        found.append(left)
+        noises.append(xp.where(after > noise, noise, np.inf))
+    return found + rest, kept, alone, noises
+
+
+def informative(
+    dummies: AnyDummies, kept: Array, count: Array, edges: Array
+) -> tuple[Array, Array]:
+    """The rows that stay; and which of the others went as the only observation of a level.
+
+    A level also goes if all its rows have `edges` of +1, or all −1: its effect is then infinite.
+    Dropping a level of one effect can leave a level of another in either state.
+    """
+    sizes = np.int8(1) if count is None else np.int8(1) + (frozen(count) > 1)
+
+    def drop(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        kept, alone, going = state[0], state[1], xp.zeros_like(state[0])
+        for levels in dummies.columns:
+            cells = levels + dummies.size * (edges.astype(np.int32) + 1)
+            low, middle, high = sum_by(
+                cells, (kept * sizes).astype(np.int32), 3 * dummies.size
+            ).reshape(3, -1)
+            total = low + middle + high
+            going |= kept & ((total == 1) | (total == xp.maximum(low, high)))[levels]
+            alone = alone | kept & (total == 1)[levels]
+        return kept & ~going, alone, going.any()
+
+    return loop(lambda state: state[2], drop, (kept, xp.zeros_like(kept), np.True_))[:2]
+
+
+def _start(
+    y: Array, offset: Array, weight: Array, count: Array, dummies: AnyDummies, index: Index
+) -> tuple[Array, Array, Array]:
+    """Each row's η for slopes of zero, and the rows that have a finite one at any slopes."""
+    edges = index.edges(y)
+    kept, alone = informative(dummies, weight > 0, count, edges)
+    profile = Profile(index.slopes, y, weights_of(kept, weight), dummies)
+    level, guess = index.guess(y, profile.weight)
+    # The effects can take whatever part of the offset would overflow the link.
+    eta = level + Projection(dummies, profile.weight).remove(offset[:, None])[0][:, 0]
+    eta = eta if guess is None else profile.towards(eta, guess)
+
+    def settle(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        eta, kept, alone, _ = state
+        found = profile._replace(weight=weights_of(kept, weight)).settle(eta, edges)
+        kept, more = informative(dummies, kept & ~found.running, count, edges)
+        return found.at.eta, kept, alone | more, found.running.any()
+
+    return loop(lambda state: state[3] & state[1].any(), settle, (eta, kept, alone, np.True_))[:3]
+
+
+def _instruments(Z: Array, empty: Array, regressors: int, names: Sequence[str] | None) -> Array:
     """Less those that the effects absorb, which a compiled program keeps as zeros."""
-    if not is_numpy(Z) or not (empty := ~Z.any(axis=0)).any():
-        return Z
-    if np.sum(~empty) < regressors:
+    if empty.any() and np.sum(~empty) < regressors:
         names = names or [f"z[{i}]" for i in range(len(empty))]
         raise ValueError(
             f"The effects absorb {', '.join(np.array(names)[empty])}, which leaves fewer "
             "instruments than regressors. An instrument must vary within the groups."
         )
-    return Z[:, ~empty]
+    return Z[:, ~empty] if empty.any() else Z
+
+
+def _remarks(
+    model: Model, factors: Sequence[Levels], kept: Array, alone: Array, dropped: Array
+) -> tuple[str, ...]:
+    sizes = {factor.name: int(factor.used(kept).sum()) for factor in factors}
+    remarks = [f"Absorbed: {', '.join(f'{name} ({n:,} levels)' for name, n in sizes.items())}."]
+    reasons = "alone in a level", "whose outcome the effects predict perfectly"
+    for reason, rows in zip(reasons, (alone, dropped & ~alone), strict=True):
+        if count := int(rows.sum()):
+            remarks.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}.")
+    is_biased = not is_linear(model)  # by the problem of incidental parameters
+    if isinstance(model, GLM) and model.link == model.family.canonical:
+        is_biased = not issubclass(model.family, families.Gaussian | families.Poisson)
+    if is_biased and (each := kept.sum() / max(sizes.values())) < _FEW_ROWS:
+        remarks.append(
+            f"Warning: with {each:.1f} rows a level, the noise in the effects can bias this "
+            "model's slopes by more than their standard errors. Least squares, Poisson and "
+            "conditional logistic regression have no such bias."
+        )
+    return tuple(remarks)
 
 
 def _schema(table: Table, leaves: list[Array]) -> Any:
@@ -192,13 +323,6 @@ def _schema(table: Table, leaves: list[Array]) -> Any:
 
 def _named(factors: Sequence[Levels]) -> str:
     return " and ".join(factor.name for factor in factors)
-
-
-def _nothing_left(factors: Sequence[Levels]) -> ValueError:
-    return ValueError(
-        "No rows are left: each is alone in a level of an effect, or the effects predict its "
-        f"outcome perfectly. Absorb coarser groups than {_named(factors)}."
-    )
 
 
 def _no_spare_rows(n: Array, slopes: int, effects: Array) -> ValueError:

@@ -153,6 +153,19 @@ def possibly(flag: Array) -> bool:
     return is_traced(flag) or bool(flag)
 
 
+def largest(sizes: Array, floor: Array, most: int | None = None, room: int | None = None) -> Array:
+    """The places of the `most` largest `sizes` that are above `floor`.
+
+    A traced program has a fixed shape, so takes as many as it has `room` for, whatever the floor.
+    """
+    most = len(sizes) if most is None else most
+    if is_traced(sizes):
+        most = min(most, room or most)
+        return np.arange(len(sizes)) if most >= len(sizes) else jnp.argsort(-sizes)[:most]
+    above = np.flatnonzero(sizes > floor)
+    return above if len(above) <= most else np.sort(above[np.argsort(-sizes[above])[:most]])
+
+
 def insist(holds: Array, error: Callable[[], Exception]) -> Array:
     """Raise unless `holds`. A traced flag cannot raise, so is returned to spoil the result."""
     if not possibly(holds):
@@ -199,6 +212,11 @@ def on_tracers(function: Callable[[Array], Array], tree: T) -> T:
 def frozen(tree: T) -> T:
     """`lax.stop_gradient`, which leaves concrete values as they are."""
     return on_tracers(lax.stop_gradient, tree)
+
+
+def following(value: Array, live: Array) -> Array:
+    """A `value` that was found from frozen inputs, with the derivative of `live`."""
+    return value + (live - lax.stop_gradient(live)) if is_traced(live) else value
 
 
 def typed_as(tree: T, like: PyTree) -> T:

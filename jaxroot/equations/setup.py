@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,13 +36,6 @@ from jaxroot.equations.uneven import OnlyRanks, Uneven
 _PADDING, _FEW_ROWS = 4, 2**15
 
 
-class Resampling(NamedTuple):
-    """For rows that were transformed in a way that depends on their weights."""
-
-    problem: Callable[[Array], Problem]  # from other frequencies
-    is_needed: Callable[[Array], bool]  # if these clusters are drawn; None stands for the rows
-
-
 @dataclass(frozen=True)
 class Setup:
     """A problem, and what is needed to speak of it in the user's terms."""
@@ -54,7 +46,8 @@ class Setup:
     model: Model
     data: Opened
     nuisance: Nuisance = Nuisance()
-    resampling: Resampling | None = None
+    # The problem for other frequencies, if the rows were transformed in a way that depends on them.
+    resampled: Callable[[Array], Problem] | None = None
     penalty_scale: Array = 1.0  # all the rows' weight, over that of those that are kept
 
     def given(self, *settings: PyTree) -> "Setup":
@@ -73,8 +66,8 @@ class Setup:
 
     def reweighted(self, counts: Array) -> Problem:
         """The problem on the same rows in memory, with these frequencies."""
-        if self.resampling:
-            return self.resampling.problem(counts)
+        if self.resampled:
+            return self.resampled(counts)
         source = self.problem.source.map(lambda table: replace(table, count=counts))
         return replace(self.problem, source=source)
 

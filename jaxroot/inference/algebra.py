@@ -1,6 +1,7 @@
 """Covariance algebra that does not depend on units."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,14 @@ def correlations(cov: Array) -> tuple[PyTree, PyTree]:
 def least_eigenvalue(cov: Array) -> PyTree:
     """Of the correlations, so that units do not matter."""
     return xp.linalg.eigvalsh(xp.nan_to_num(correlations(cov)[0]))[0]
+
+
+def triangle(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """R with RᵀR = XᵀX, from X's rows in blocks. It keeps the digits that XᵀX loses."""
+    found: list[np.ndarray] = []
+    for block in blocks:
+        found = [np.linalg.qr(np.vstack([*found, block]), "r")]
+    return found[0]
 
 
 def inverses(stack: Array) -> Array:

@@ -1,30 +1,47 @@
-"""Influence values, and the bootstraps: by random multiples of those, or by solving again."""
+"""Influence values, and the bootstraps, in which each draw gives every row or cluster a weight.
+
+A draw's error is the sum of the influences times those weights; or, for a refit, it comes from
+solving again with them as frequencies. A resample's root is a few standard errors from the
+sample's, so Newton's plain steps reach nearly all of them, many at a time.
+"""
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from numpy.random import Generator
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
 from jaxroot.core.control import Driver, in_float64, insist, on_device
+from jaxroot.core.floats import epsilon
 from jaxroot.core.shuffle import key_words
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.inference.clusters import read_clusters
-from jaxroot.inference.covariance import corrected_rows, covariance, leverage_at, spent
+from jaxroot.data.memory import Arrays, table_of
+from jaxroot.data.slab import Batch, power_of_two
+from jaxroot.data.tables.table import Table
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.orthogonal import in_basis
+from jaxroot.equations.setup import Setup
+from jaxroot.inference.clusters import Grouping, read_clusters
+from jaxroot.inference.covariance import CORRECTIONS, corrected_rows, covariance, leverage_at, spent
 from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.influence import Influence, Influences, influence_blocks
-from jaxroot.inference.leverage import POWERS, Leverage
-from jaxroot.inference.refits import refitted
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
-from jaxroot.inference.wild import WEIGHTS, wild_reference
+from jaxroot.inference.wild import WEIGHTS, Wild
+from jaxroot.solving.nearness import default_tol, margin
+from jaxroot.solving.progress import Limits
+from jaxroot.solving.run import enter
+from jaxroot.solving.search import find_root
 
 _HELD = 2**22  # numbers for the draws that are worked on at once
+_DRAWS, _STEPS = 128, 8  # the most refits that are solved together, and Newton's steps for them
+_LAST_STEP = 1e-4  # standard errors: Newton's method leaves an error of about its square
+_FLATTER = 1e3  # a resample's A may be so many times flatter than the sample's in some direction
 _INSTEAD = "`sandwich` with `parameters=` needs none."
 
 
@@ -73,18 +90,18 @@ def influence(
     >>> print(jaxroot.influence(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 3.0))
     [-2. -1.  3.]
     """
-    if correction not in ("HC0", "HC2", "HC3"):
-        raise ValueError(f'`correction` must be "HC0", "HC2" or "HC3", not {correction!r}.')
+    check_choice(correction, "correction", ("HC0", "HC2", "HC3"))
     setup, solved = set_up_at_root(H, data, theta, mesh)
     refuse_wide(setup.layout.size, setup.layout.dtype, "`influence`", _INSTEAD)
     root = examine(setup)
-    if power := POWERS.get(correction):
-        blocks = _jackknifed(leverage_at(setup, root, None, 1), power)
-    else:
-        blocks = _plain_rows(root)
-    parts = [_in_theta(root, block.values) * root.means.n for block in blocks]
-    values = xp.where(root.ok & solved, xp.concatenate(parts), np.nan)
-    return setup.layout.unflatten(values.astype(setup.layout.dtype))
+    power = CORRECTIONS[correction].power
+    rows = (
+        _jackknifed(setup, root, power) if power else (x.leaves[0] for x in root.influence.rows())
+    )
+    values = xp.concatenate([_in_theta(root, part) * root.means.n for part in rows])
+    return setup.layout.unflatten(
+        xp.where(root.ok & solved, values, np.nan).astype(setup.layout.dtype)
+    )
 
 
 @precisely
@@ -121,58 +138,58 @@ def bootstrap(
         check_choice(wild, "wild", tuple(WEIGHTS))
         if clusters is None:
             raise ValueError("`wild` needs `clusters`. For independent rows, pass np.arange(n).")
-    refit = refit and not wild
     setup, solved = set_up_at_root(H, data, theta, mesh)
     layout, key = setup.layout, key_words(key)
     refuse_wide(layout.size, layout.dtype, "`bootstrap`", _INSTEAD)
-    if refit and setup.problem.source.rows is None:
+    if refit and not wild and setup.problem.source.rows is None:
         raise ValueError("Refits need the data in memory. `refit=False` does not.")
     groupings = read_clusters(clusters, setup, data, mesh)
     if len(groupings) > 1:
         raise ValueError("`bootstrap` draws clusters one way. For several, use `sandwich`.")
     if wild:
-        setup.nuisance.check_nested("`wild`", [way.codes for way in groupings])
-    root = examine(setup)
-    if Driver.for_inputs(root, solved, key, [g.codes for g in groupings]) is Driver.TRACED:
+        setup.nuisance.check_nested("`wild`", groupings)
+    if setup.given(solved, key, [way.codes for way in groupings]).problem.driver is Driver.TRACED:
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
-    generator = np.random.default_rng(key.ravel())
-    dependence, reference = Dependence(groupings), None
-    found = covariance(setup, root, dependence, "HC0", apart=True)
-    counts, lone = dependence.counts(found.sums), found.leverage_one
-    remarks = setup.nuisance.remarks + lone.remarks(setup.names)
-    if wild:
-        given = leverage_at(setup, root, groupings[0]), groupings[0], found.sums[0].sums
-        reference = wild_reference(root, *given, WEIGHTS[wild], draws, generator)
-        draws, remarks = len(reference.weights), remarks + reference.remarks()
-    if refit:
-        errors = refitted(setup, root, groupings, draws, generator) - in_float64(root.reported)
-    elif reference:
-        errors = _in_theta(root, reference.weights @ reference.influences)
+    root, dependence, generator = (
+        examine(setup),
+        Dependence(groupings),
+        np.random.default_rng(key.ravel()),
+    )
+    found, (way,), reference = (
+        covariance(setup, root, dependence, "HC0", apart=True),
+        dependence.units,
+        None,
+    )
+    remarks = setup.nuisance.remarks + found.leverage_one.remarks(setup.names, [way])
+    if wild and way:
+        given = leverage_at(setup, root, way), way, found.sums, WEIGHTS[wild], draws, generator
+        reference = Wild.drawn(root, *given)
+        errors, remarks = reference.weights @ reference.influences, remarks + reference.remarks()
+    elif refit:
+        errors = _refitted(setup, root, way, draws, generator) - in_float64(root.theta)
     else:
-        rows = (block.values * np.sqrt(block.count)[:, None] for block in _plain_rows(root))
-        units = [found.sums[0].sums] if groupings else rows
-        errors = _in_theta(root, _multiplied(units, draws, generator))
+        rows = (x.leaves[0] * np.sqrt(x.count)[:, None] for x in root.influence.rows())
+        errors = _multiplied([found.sums] if way else rows, draws, generator)
     # No draw fits the absorbed effects again, so their part of the noise is put back.
-    factor = 1 if reference else spent(setup, root, dependence, 0)
-    replicates = in_float64(root.reported) + errors * factor**0.5
+    factor = 1 if wild else spent(root.means.n, setup.nuisance.count(groupings), 0, dependence)
+    replicates = in_float64(root.reported) + _in_theta(root, errors) * factor**0.5
 
     good = replicates[np.isfinite(replicates).all(axis=1)]
+    failed, draws = len(replicates) - len(good), len(replicates)
     if len(good) < max(2, draws / 2):
-        raise ValueError(
-            f"{_failures(draws - len(good), draws)} Too few are left: use refit=False."
-        )
-    if failed := draws - len(good):
+        raise ValueError(f"{_failures(failed, draws)} Too few are left: use refit=False.")
+    if failed:
         warnings.warn(_failures(failed, draws), stacklevel=4)
     # The wild statistics are studentised by the variance that the replicates would settle on.
-    cov = _in_theta(root, _in_theta(root, found.sums[0].squares).T) if wild else np.cov(good.T)
+    cov = (sums := _in_theta(root, found.sums)).T @ sums if wild else np.atleast_2d(np.cov(good.T))
     kind = f"wild {wild.capitalize()} " if wild else "" if refit else "multiplier "
     return Bootstrap(
         theta=layout.unflatten(root.reported),
-        cov=on_device(lone.hide(np.atleast_2d(cov)), layout.dtype),
+        cov=on_device(found.leverage_one.hide(cov), layout.dtype),
         n=root.means.n,
-        df=np.float64(counts[0] - 1) if counts else None,
-        n_clusters=counts,
+        df=found.df,
+        n_clusters=found.counts,
         residual=root.distance,
         names=setup.names,
         remarks=remarks,
@@ -183,21 +200,14 @@ def bootstrap(
     )
 
 
-def _plain_rows(root: Root) -> Iterator[Influences]:
-    return (block for _, block in influence_blocks(root.problem.source, Influence.at(root)))
-
-
-def _jackknifed(leverage: Leverage, power: float) -> Iterator[Influences]:
-    for block, lone in corrected_rows(leverage, power):
-        exists = insist(~xp.any(lone.touched), lambda lone=lone: _no_jackknife(lone.culprit))  # type: ignore[misc]
-        yield block._replace(values=xp.where(exists, block.values, np.nan))
-
-
-def _no_jackknife(row: str) -> ValueError:
-    return ValueError(
-        f"{row} has leverage 1: it alone determines some combination of the parameters, so there "
+def _jackknifed(setup: Setup, root: Root, power: float) -> Iterator[Array]:
+    text = (
+        "Row {} has leverage 1: it alone determines some combination of the parameters, so there "
         'is no fit without it. Drop it with the parameter that fits it, or use correction="HC0".'
     )
+    for block, lone in corrected_rows(leverage_at(setup, root, None, 1), power):
+        exists = insist(~xp.any(lone.touched), lambda x=lone: ValueError(text.format(x.unit)))  # type: ignore[misc]
+        yield xp.where(exists, block.leaves[0], np.nan)
 
 
 def _failures(failed: int, draws: int) -> str:
@@ -207,13 +217,95 @@ def _failures(failed: int, draws: int) -> str:
     )
 
 
-def _in_theta(root: Root, rows: PyTree) -> PyTree:
+def _in_theta(root: Root, rows: Array) -> Array:
     return rows if root.basis is None else rows @ root.basis.T
 
 
-def _multiplied(units: Array, draws: int, generator: np.random.Generator) -> PyTree:
-    total, size = 0, max(_HELD // draws, 1)
-    for block in units:
-        for part in np.split(block, range(size, len(block), size)):
-            total = total + generator.standard_normal((len(part), draws)).T @ part
-    return total
+def _multiplied(units: Iterable[Array], draws: int, generator: Generator) -> Array:
+    size = max(_HELD // draws, 1)
+    parts = (part for block in units for part in np.split(block, range(size, len(block), size)))
+    return sum(generator.standard_normal((len(part), draws)).T @ part for part in parts)
+
+
+def _refitted(
+    setup: Setup, root: Root, way: Grouping | None, draws: int, generator: Generator
+) -> Array:
+    """The (draws, d) roots, with NaN where none was found."""
+    size, (table,) = root.theta.size, map(table_of, setup.problem.source.parts())
+    step = min(power_of_two(4 * _HELD // (len(table) + 20 * size**2)), _DRAWS)
+    # Drawing whole levels of the effects leaves the rows without them as they are.
+    is_transformed = setup.resampled and not (way and all(way.nested))
+    is_ordinary = not (root.jumps or setup.problem.holds or is_transformed)
+    found = []
+    for first in range(0, draws, step):
+        counts = _resamples(table, way, step, generator).astype(root.theta.dtype)
+        roots = _by_newton(root, table, counts) if is_ordinary else np.full((step, size), np.nan)
+        for draw in np.flatnonzero(np.isnan(roots[: draws - first, 0])):
+            roots[draw] = _refit(setup, root, counts[draw])
+        found.append(roots)
+    return np.concatenate(found)[:draws]
+
+
+def _resamples(table: Table, way: Grouping | None, draws: int, generator: Generator) -> Array:
+    """Each row's frequency in so many draws."""
+    count = np.ones(len(table)) if table.count is None else in_float64(table.count)
+    if not way and np.any(count % 1):
+        raise ValueError(
+            "Resampling needs frequency weights that are whole. `refit=False` does not."
+        )
+    units = 1.0 * (np.bincount(way.codes, count) > 0) if way else count
+    if np.any(units != 1):
+        drawn = generator.multinomial(int(units.sum()), units / units.sum(), draws)
+    else:  # counting uniform picks is six times as fast
+        picks = generator.integers(len(units), size=(draws, len(units)))
+        drawn = np.array([np.bincount(x, minlength=len(units)) for x in picks])
+    return drawn[:, way.codes] * count if way else drawn
+
+
+def _refit(setup: Setup, root: Root, counts: Array) -> Array:
+    try:
+        problem = setup.reweighted(counts)
+    except ValueError:  # such a resample determines no root
+        return np.nan
+    problem = problem if root.basis is None else in_basis(problem, root.basis.astype(counts.dtype))
+    outcome = enter(find_root, problem, root.theta, None, limits=Limits())
+    return outcome.theta if outcome.ok else np.nan
+
+
+def _by_newton(root: Root, table: Table, counts: Array) -> Array:
+    equation, dtype, n = root.problem.equation, root.theta.dtype, root.means.n
+    source = Arrays(replace(table, leaves=[*table.leaves, counts.T], count=None), dtype)
+    thetas = np.tile(root.theta, (len(counts), 1))
+    # Steps are measured by the sample's own A and Σ, in which they are of order 1.
+    inverse, units = root.jacobian.inverse, root.jacobian.units
+    tol = max(default_tol(n, epsilon(root.theta)), _LAST_STEP)
+    goal = tol * np.sqrt(np.abs(np.diagonal(root.check.cov)) / n)
+    goal = goal + np.abs(inverse) @ margin(root.check)
+    going = np.ones(len(counts), bool)
+    reached = ~going
+    width = max(len(counts) * max(equation.jacobian_width, equation.value_width) // 4, 1)
+    for _ in range(_STEPS):
+        values, slopes, mass = in_float64(source.total(_sums, equation, thetas, width=width))
+        relative = inverse @ (slopes / mass[:, None, None]) * units / units[:, None]
+        going &= np.isfinite(relative).all(axis=(1, 2))
+        going[going] = np.abs(np.linalg.slogdet(relative[going])[1]) < np.inf
+        undo = np.linalg.inv(relative[going])
+        chords = (values / mass[:, None])[going] @ inverse.T / units
+        steps = -units * np.einsum("bij,bj->bi", undo, chords)
+        thetas[going] += steps.astype(dtype)
+        usable = np.abs(undo).max(axis=(1, 2)) < _FLATTER
+        reached[going] = usable & (np.abs(steps) <= goal).all(axis=1)
+        going[going] = usable & ~reached[going]
+        if not going.any():
+            break
+    return np.where(reached[:, None], in_float64(thetas), np.nan)
+
+
+def _sums(batch: Batch, equation: Equation, thetas: Array) -> tuple[Array, Array, Array]:
+    *leaves, counts = batch.leaves
+
+    def one(count: Array, theta: Array) -> tuple[Array, Array, Array]:
+        own = batch._replace(leaves=leaves, count=batch.count * count)
+        return equation.value(own, theta), equation.jacobian(own, theta), own.weight.sum()
+
+    return jax.vmap(one, (1, 0))(counts, thetas)

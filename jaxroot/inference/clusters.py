@@ -1,6 +1,7 @@
-"""From cluster ids as users hold them to consecutive numbers."""
+"""From ids as users hold them to clusters with consecutive numbers."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, put, xp
-from jaxroot.core.control import known
+from jaxroot.core.control import is_traced
 from jaxroot.core.tracing.graph import Traced, trace
+from jaxroot.data.groups import as_ids, factorize
 from jaxroot.data.processes.cluster import Cluster
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
-from jaxroot.data.tables.frames import check_same_index
+from jaxroot.data.tables.frames import check_same_index, column_names
 from jaxroot.data.tables.table import is_typed_out
 from jaxroot.equations.setup import Setup
 
@@ -24,12 +26,14 @@ _MOST_WAYS = 6
 
 @dataclass(frozen=True)
 class Grouping:
-    """One term of a multiway covariance: a way of clustering, or an intersection of some."""
+    """Rows that are summed together: by a way of clustering, or by an intersection of some."""
 
     codes: Array  # each row's cluster. Those with several rows come first.
     size: int  # the number of codes; if they are traced, a bound
     shared: int  # how many clusters may have several rows
     ids: tuple[Array, ...]  # the user's, for each way that is intersected
+    nested: tuple[Array, ...]  # for each absorbed effect, whether no level spans two clusters
+    option: str = "clusters"  # the argument to blame if the ids do not match the rows
     is_complete: Array = True  # whether no id is missing, which traced ones may be
 
     @property
@@ -49,19 +53,29 @@ def read_clusters(clusters: Any, setup: Setup, data: PyTree, mesh: Mesh | None) 
     """The terms of the inclusion–exclusion sum (Cameron, Gelbach and Miller), single ways first."""
     if clusters is None:
         return []
-    given = _from_rows(clusters, setup) if callable(clusters) else _split(clusters)
+    given = _from_rows(clusters, setup) if callable(clusters) else [*split(clusters, "").values()]
     if not 1 <= len(given) <= _MOST_WAYS:
         raise ValueError(f"`clusters` takes 1 to {_MOST_WAYS} arrays of ids, not {len(given):,}.")
     ways = read_ids(given, "clusters", setup, data, None if callable(clusters) else mesh)
-    coded = [(numbered(ids, "clusters"), ids) for ids in ways]
-    groupings = [
-        _intersect(*zip(*some, strict=True))
-        for size in range(1, len(ways) + 1)
-        for some in itertools.combinations(coded, size)
-    ]
-    if any(grouping.size < 2 for grouping in groupings):
-        raise one_cluster()
-    return groupings
+    coded = [(ids, ids if is_traced(ids) else factorize(ids, "`clusters`")[1]) for ids in ways]
+    sizes = range(1, len(ways) + 1)
+    terms = (some for size in sizes for some in itertools.combinations(coded, size))
+    return [_intersection(setup, *zip(*some, strict=True)) for some in terms]
+
+
+def split(given: Any, option: str) -> dict[str, Any]:
+    """Each array of ids by name: from one array, or from a tuple, dict, matrix or frame of them."""
+    if isinstance(given, Mapping):
+        return {str(name): ids for name, ids in given.items()}
+    if hasattr(given, "columns"):
+        return {str(name): given[name] for name in getattr(given, "column_names", given.columns)}
+    if isinstance(given, tuple | list):
+        parts = given if not given or np.ndim(given[0]) else [given]
+    else:
+        parts = list(given.T) if np.ndim(given) == 2 else [given]
+    plain = [f"{option}[{i}]" for i in range(len(parts))]
+    names = [(column_names(ids) or [name])[0] for name, ids in zip(plain, parts, strict=True)]
+    return dict(zip(names if len(set(names)) == len(names) else plain, parts, strict=True))
 
 
 def read_ids(
@@ -69,7 +83,7 @@ def read_ids(
 ) -> list[Array]:
     """Arrays with an entry for each row of the data, from the argument named `option`."""
     check_same_index([*jax.tree.leaves(data, is_leaf=is_typed_out), *given])
-    ways = [_as_ids(way, option) for way in given]
+    ways = [jnp.ravel(jnp.asarray(x)) if is_traced(x) else as_ids(x, f"`{option}`") for x in given]
     if mesh is not None and len(Cluster(mesh).processes) > 1:
         ways = [np.concatenate(way) for way in zip(*Cluster(mesh).exchange(ways), strict=True)]
     rows = setup.problem.source.rows or len(ways[0])
@@ -79,7 +93,20 @@ def read_ids(
     return ways
 
 
-def wrong_length(ids: int, rows: str, option: str = "clusters") -> ValueError:
+def cells_of(*keys: Array) -> Array:
+    """A code from zero for each different combination of some numbers."""
+    order = xp.lexsort(keys[::-1])
+    changes = xp.stack([xp.diff(xp.take(key, order)) != 0 for key in keys]).any(axis=0)
+    return put(order, order, xp.cumsum(xp.pad(changes, (1, 0))))
+
+
+def ranks_within(codes: np.ndarray) -> np.ndarray:
+    """How many earlier entries have the same code."""
+    order = np.argsort(codes, kind="stable")
+    return put(order, order, np.arange(len(codes)) - np.searchsorted(codes[order], codes[order]))
+
+
+def wrong_length(ids: int, rows: str, option: str) -> ValueError:
     return ValueError(f"`{option}` has {ids:,} ids, but the data has {rows} rows.")
 
 
@@ -88,34 +115,6 @@ def one_cluster() -> ValueError:
         "All the rows are in one cluster, whose sum is zero at a root, so it says nothing of the "
         "variance. `clusters` needs at least two, and is reliable with 30 or more."
     )
-
-
-def _split(clusters: Any) -> list[Array]:
-    if hasattr(clusters, "schema") and hasattr(clusters, "column_names"):  # Arrow
-        return list(clusters.columns)
-    if hasattr(clusters, "columns"):
-        return [clusters[name] for name in clusters.columns]
-    if isinstance(clusters, tuple | list):
-        return list(clusters) if clusters and np.ndim(clusters[0]) else [clusters]
-    return list(clusters.T) if np.ndim(clusters) == 2 else [clusters]
-
-
-def _as_ids(way: Any, option: str) -> PyTree:
-    ids: Any
-    if isinstance(way, str):
-        raise TypeError(f"`{option}` takes the ids themselves, such as frame[{way!r}].")
-    if known(way) is None:
-        ids = jnp.asarray(way)
-    elif isinstance(way, list | tuple) or np.ma.is_masked(way):
-        # NumPy would turn a NaN among strings into text, and large integers among floats into one.
-        ids = np.array(way.tolist() if np.ma.is_masked(way) else way, object)
-    elif hasattr(way, "to_pylist") and way.null_count:
-        ids = np.array(way.to_pylist(), object)  # NumPy may read Arrow's null as some category
-    else:
-        ids = np.asarray(way)
-    if not ids.ndim or ids.size != len(ids):
-        raise ValueError(f"`{option}` needs one id for each row, but has shape {ids.shape}.")
-    return ids.reshape(-1)
 
 
 def _from_rows(function: Any, setup: Setup) -> list[Array]:
@@ -131,45 +130,14 @@ def _each_row(function: Traced, batch: Batch) -> PyTree:
     return jax.vmap(function)([dense(leaf) for leaf in batch.leaves])
 
 
-def numbered(ids: Array, option: str) -> Array:
-    """A code from zero for each different id."""
-    if known(ids) is None:
-        return jnp.unique(ids, return_inverse=True, size=len(ids))[1]
-    if ids.dtype.kind == "i" and len(ids) and int(ids.max()) - int(ids.min()) <= 4 * len(ids):
-        shifted = np.subtract(ids, ids.min(), dtype=np.intp)  # small integers need no sorting
-        return (np.cumsum(np.bincount(shifted) > 0) - 1)[shifted]
-    if ids.dtype.kind in "OT":
-        found: dict[Any, int] = {}
-        codes = np.array([found.setdefault(one, len(found)) for one in ids.tolist()], int)
-        missing = np.array([_is_missing(one) for one in found], bool)[codes]
-    else:
-        codes = np.unique(ids, return_inverse=True)[1]
-        missing = ~np.isfinite(ids) if ids.dtype.kind in "fmM" else np.zeros(0, bool)
-    if missing.any():
-        raise ValueError(
-            f"`{option}` holds {ids[missing.argmax()]} in row {missing.argmax()}. Every row needs "
-            "a value: drop those with a missing id, or give them one."
+def _intersection(setup: Setup, ids: tuple[Array, ...], keys: Sequence[Array]) -> Grouping:
+    if is_traced(keys):
+        codes, whole = cells_of(*keys), jnp.array([jnp.isfinite(x).all() for x in keys]).all()
+        return Grouping(
+            codes, *[len(codes)] * 2, ids, setup.nuisance.nested(codes), is_complete=whole
         )
-    return codes
-
-
-def _is_missing(one: Any) -> bool:
-    try:
-        return one is None or bool(one != one)
-    except TypeError:  # pandas' NA is neither equal nor unequal to itself
-        return True
-
-
-def _intersect(ways: tuple[Array, ...], ids: tuple[Array, ...]) -> Grouping:
-    codes, rows = ways[0], len(ways[0])
-    if known(ways) is None:
-        if len(ways) > 1:
-            pairs = jnp.stack(ways, axis=1)
-            codes = jnp.unique(pairs, axis=0, return_inverse=True, size=rows)[1].reshape(-1)
-        is_complete = jnp.array([jnp.isfinite(x).all() for x in ids if known(x) is None]).all()
-        return Grouping(codes, rows, rows, ids, is_complete)
-    for other in ways[1:]:
-        codes = np.unique(codes * (other.max() + 1) + other, return_inverse=True)[1]
-    alone = np.bincount(codes) == 1
-    places = np.argsort(np.argsort(alone, kind="stable"))
-    return Grouping(places[codes], len(alone), int(np.sum(~alone)), ids)
+    codes = cells_of(*keys) if keys[1:] else keys[0]
+    if len(alone := np.bincount(codes) == 1) < 2:
+        raise one_cluster()
+    codes = np.argsort(np.argsort(alone, kind="stable"))[codes]
+    return Grouping(codes, len(alone), int(np.sum(~alone)), ids, setup.nuisance.nested(codes))

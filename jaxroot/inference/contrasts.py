@@ -1,7 +1,13 @@
-"""Linear and other functions of the parameters, and statements about several at once."""
+"""Contrasts of the parameters, as users give them: by name or position, as text, or as functions."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+import ast
+import contextlib
+import difflib
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,56 +15,121 @@ import numpy as np
 import scipy
 from jax.flatten_util import ravel_pytree
 
-from jaxroot.core.arrays import Array, DType, PyTree, xp
-from jaxroot.core.checks import check_count, check_level, refuse_wide
-from jaxroot.core.control import (
-    as_numbers,
-    in_float64,
-    insist,
-    known,
-    on_device,
-    on_host,
-)
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.checks import WIDE, refuse_wide
+from jaxroot.core.control import as_numbers, insist, is_traced, on_host
 from jaxroot.core.floats import all_finite
 from jaxroot.core.layout import Layout
-from jaxroot.core.shuffle import as_key
-from jaxroot.core.tracing.programs import compiled
-from jaxroot.equations.parameters import names_of
-from jaxroot.inference.algebra import correlations, least_eigenvalue
-from jaxroot.inference.naming import Directory, picking, positions, refuse_many
-from jaxroot.inference.reference import Reference
+from jaxroot.equations.parameters import Names, names_of
+
+_HELD = 2**26  # numbers in a matrix of contrasts
+# Where a block's name ends: before a dot outside brackets, or before a last pair of brackets.
+_MEMBER = re.compile(r"(?<=.)(\.(?![^(\[]*[)\]])|\[[^\]]*\]$)")
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_SIGN = re.compile(r"\*\*|==|[-+*/=,()]")
+_ENDING = re.compile(r"(?=[-+*/=,)])|$")  # what may follow a name or a number
+# What was meant as a name: text in backticks, or up to a sign that is outside brackets.
+_MEANT = re.compile(r"`[^`]*`?|(\([^)]*\)|\[[^\]]*\]|[^-+*/=,)])+")
 
 
-class _Test(NamedTuple):
-    statistic: Array
-    df: int
-    pvalue: Array
+class UnknownName(KeyError, ValueError):
+    """Bad input, and also what a failed look-up with brackets should raise."""
+
+    __str__ = ValueError.__str__
 
 
-@jax.tree_util.register_pytree_node_class
-class WaldTest(_Test):
-    """The tuple (statistic, df, pvalue), with the statistic on the scale of χ²(df).
+def positions(chosen: Array, names: Sequence[str], blocks: bool = False) -> list[int]:
+    """The flat positions of parameters that are given by name or position, or as `blocks`."""
+    found, directory = [], Directory(names)
+    for one in [chosen] if np.ndim(chosen) == 0 else chosen:
+        if isinstance(one, str):
+            found += (blocks and directory.block(one)) or [directory[one]]
+        elif np.ndim(one) or np.asarray(one).dtype.kind not in "iu":
+            raise TypeError(f"A parameter is chosen by its name or flat position, not by {one!r}.")
+        elif not -len(names) <= one < len(names):
+            raise ValueError(f"There is no parameter {one}: θ has {len(names):,} entries.")
+        else:
+            found.append(int(one) % len(names))
+    if not found:
+        raise ValueError("No parameter was chosen.")
+    return found
 
-    Where the inference uses t, `pvalue` is that of `f_statistic` in F(df, `f_df`). Elsewhere those
-    two are None.
-    """
 
-    f_statistic: Array = None
-    f_df: Array = None
+def picking(places: Sequence[int], size: int) -> np.ndarray:
+    """The matrix that picks these entries of a vector."""
+    refuse_many(len(places), size)
+    matrix = np.zeros((len(places), size))
+    matrix[np.arange(len(places)), places] = 1
+    return matrix
 
-    def __repr__(self) -> str:
-        if self.f_df is None:
-            return f"WaldTest(χ²={self.statistic}, df={self.df}, pvalue={self.pvalue})"
-        return f"WaldTest(F={self.f_statistic}, df=({self.df}, {self.f_df}), pvalue={self.pvalue})"
 
-    def tree_flatten(self) -> tuple[PyTree, None]:
-        return (*self, self.f_statistic, self.f_df), None
+def refuse_many(count: int, size: int) -> None:
+    if count > (most := min(WIDE, max(_HELD // size, 1))):
+        raise ValueError(
+            f"{count:,} contrasts of {size:,} parameters need {count * (size + count) * 8e-9:,.1f} "
+            f"GB for each of several matrices. Ask for at most {most:,} at a time."
+        )
 
-    @classmethod
-    def tree_unflatten(cls, _: None, parts: PyTree) -> "WaldTest":
-        test = cls(*parts[:3])
-        test.f_statistic, test.f_df = parts[3:]
-        return test
+
+class Directory:
+    """From names to flat positions. Spaces within brackets matter only to tell names apart."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._is_long = isinstance(names, Names) and len(names) > WIDE
+        self._places: dict[str, list[int]] = {}
+        self._blocks: dict[str, list[int]] = {}
+        for place, name in enumerate(() if self._is_long else names):
+            self._places.setdefault(_squeezed(name), []).append(place)
+            for end in _MEMBER.finditer(name):
+                self._blocks.setdefault(name[: end.start()], []).append(place)
+
+    def find(self, name: str) -> int | None:
+        alike = self._places.get(_squeezed(name), [])
+        if len(alike) == 1:
+            return alike[0]
+        places = _likely_places(name, self._names) if self._is_long else alike
+        return next((place for place in places if self._names[place] == name), None)
+
+    def block(self, name: str) -> list[int]:
+        """The parameter of this name; or else all those named like name.x or name[0]."""
+        if (place := self.find(name)) is not None:
+            return [place]
+        if not self._is_long:
+            return self._blocks.get(name, [])
+        places: list[int] = []
+        first = 0
+        for prefix, axes in self._names.blocks:  # type: ignore[attr-defined]
+            own = range(first, first := first + math.prod(map(len, axes)))
+            places += own if name and f"{prefix}.".startswith(f"{name}.") else ()
+        return places
+
+    def __getitem__(self, name: str) -> int:
+        if (place := self.find(name)) is None:
+            near = difflib.get_close_matches(name, self._names[:1000], cutoff=0)
+            raise UnknownName(f"No parameter is named {name!r}. The nearest names: {near}.")
+        return place
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[(\[].*[)\]]", lambda inside: "".join(inside[0].split()), name)
+
+
+def _likely_places(name: str, names: Array) -> Iterator[int]:
+    """Read the labels back from a name, since writing out millions of names is slow."""
+    first = 0
+    for prefix, axes in names.blocks:
+        labels = name[len(prefix) + 1 : -1] if prefix else name
+        shape = tuple(map(len, axes))
+        with contextlib.suppress(ValueError):
+            position = [
+                axis.index(int(label))
+                if isinstance(axis, range)
+                else [*map(str, axis)].index(label)
+                for axis, label in zip(axes, labels.rsplit(", ", len(axes) - 1), strict=False)
+            ]
+            yield first + (int(np.ravel_multi_index(position, shape)) if axes else 0)
+        first += math.prod(shape)
 
 
 def checked_matrix(matrix: Array, size: int) -> PyTree:
@@ -78,9 +149,8 @@ def checked_matrix(matrix: Array, size: int) -> PyTree:
 
 
 def as_matrix(restriction: Array, names: Sequence[str]) -> PyTree:
-    if known(restriction) is None or np.ndim(restriction) == 2:
-        return checked_matrix(restriction, len(names))
-    if np.asarray(restriction).dtype.kind == "f" and np.size(restriction):
+    is_matrix = is_traced(restriction) or np.ndim(restriction) == 2
+    if is_matrix or (np.asarray(restriction).dtype.kind == "f" and np.size(restriction)):
         return checked_matrix(restriction, len(names))
     places = positions(restriction, names, blocks=True)
     if len(set(places)) < len(places):
@@ -88,56 +158,88 @@ def as_matrix(restriction: Array, names: Sequence[str]) -> PyTree:
     return picking(places, len(names))
 
 
-def wald(
-    estimate: Array,
-    cov: Array,
-    value: PyTree,
-    reference: Reference,
-    dtype: DType,
-    mixing: Array = None,
-) -> WaldTest:
-    """With a `mixing`, `cov` and `reference` are those of mixing·estimate."""
-    rank = len(estimate)
-    value = xp.concatenate([xp.ravel(as_numbers(x).astype(float)) for x in jax.tree.leaves(value)])
-    if value.size not in (1, rank):
-        raise ValueError(f"`value` has {value.size} entries, but there are {rank} restrictions.")
-    testable = least_eigenvalue(cov) > 10 * rank * jnp.finfo(dtype).eps
-    insist(
-        ~(~testable & all_finite(cov)),
-        lambda: ValueError(
-            f"The covariance of these {rank} restrictions is not positive definite. Some repeat "
-            "others or do not vary, or there are too few clusters to test so many."
-        ),
-    )
-    matrix, spread = correlations(cov)
-    miss = estimate - value if mixing is None else mixing @ (estimate - value)
-    gap = miss / spread
-    statistic = xp.where(testable, gap @ xp.linalg.inv(matrix) @ gap, np.nan)
-    found = statistic, *reference.joint_test(miss, statistic)
-    statistic, *rest = jax.tree.map(lambda x: on_device(x, dtype), found)
-    return WaldTest.tree_unflatten(None, (statistic, rank, *rest))
+def read_restrictions(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The R and r of R·θ = r, from text such as "a - 2*b = 1, c = d". It is parsed, never run.
+
+    Each node stands for linear functions of θ, one in each row: its slopes, then a constant.
+    """
+    tokens, leaves = zip(*_tokens(text, names), ("", None), strict=True)
+    source = " ".join(token or f"_{i}" for i, token in enumerate(tokens[:-1]))
+    unreadable = ValueError(f'Cannot read {text!r}. Write equations such as "a - 2*b = 1, c = d".')
+    try:
+        tree = ast.parse(source, mode="eval").body
+    except SyntaxError:
+        raise unreadable from None
+    found: dict[ast.AST, np.ndarray] = {}
+    for node in reversed([x for x in ast.walk(tree) if isinstance(x, ast.expr)]):
+        match node:
+            case ast.Name(name):
+                found[node] = leaves[int(name[1:])]
+            case ast.UnaryOp(sign, operand):
+                found[node] = -found[operand] if isinstance(sign, ast.USub) else found[operand]
+            case ast.BinOp(left, operator, right):
+                found[node] = _combined(text, found[left], operator, found[right])
+            case ast.Compare(left, _, others):
+                pairs = itertools.pairwise(found[side] for side in (left, *others))
+                found[node] = np.vstack([_combined(text, a, ast.Sub(), b) for a, b in pairs])
+            case ast.Tuple([_, *_] as equations) if node is tree:
+                found[node] = np.vstack([found[one] for one in equations])
+            case _:
+                raise unreadable
+    if not np.isfinite(rows := found[tree]).all():
+        raise ValueError(f"{text!r} divides by zero, or holds a number that is too large.")
+    if not rows[:, :-1].any(axis=1).all():
+        raise ValueError(
+            f"An equation in {text!r} involves no parameter. A name that is a number goes in "
+            "backticks, as in `2020` = 0."
+        )
+    return rows[:, :-1], -rows[:, -1]
 
 
-def sup_t(cov: Array, df: Array, level: float, key: Array, draws: int) -> Array:
-    """The `level` quantile of the largest |t| statistic."""
-    check_level(level)
-    check_count(draws, "draws", least=100)
-    matrix = correlations(in_float64(cov))[0]
-    sizes, axes = xp.linalg.eigh(xp.nan_to_num(matrix))
-    factor = on_device(axes * xp.sqrt(xp.maximum(sizes, 0)), cov.dtype)
-    return _simulate_sup_t(factor, df, level, as_key(key), thousands=-(-draws // 1000))
+def _tokens(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+    """Python's signs, and the linear function of each name or number.
+
+    Names may hold signs and spaces, so the longest that fits is taken.
+    """
+    directory, size = Directory(names), len(names)
+    while text := text.strip():
+        for end in reversed([found.start() for found in _ENDING.finditer(text)]):
+            word = text[:end].strip()
+            if (number := _NUMBER.fullmatch(word)) or (places := directory.block(word)):
+                break
+        else:
+            if sign := _SIGN.match(text):
+                yield "==" if sign[0] == "=" else sign[0], None
+                text = text[sign.end() :]
+                continue
+            meant: Any = _MEANT.match(text)
+            word, end = meant[0].strip().strip("`"), meant.end()
+            places = directory.block(word) or [directory[word]]  # which raises, with suggestions
+        if number and word[0] == "-":
+            yield "-", None
+        yield (
+            "",
+            picking([size], size + 1) * abs(float(word)) if number else picking(places, size + 1),
+        )
+        text = text[end:]
 
 
-@compiled
-def _simulate_sup_t(factor: Array, df: Array, level: float, key: Array, *, thousands: int) -> Array:
-    def largest(key: Array) -> Array:
-        top, bottom = jax.random.split(key)
-        sizes = jnp.abs(jax.random.normal(top, (1000, len(factor)), factor.dtype) @ factor.T)
-        if df is None:
-            return sizes.max(axis=1)
-        return sizes.max(axis=1) / jnp.sqrt(jax.random.chisquare(bottom, df, (1000,)) / df)
-
-    return jnp.quantile(jax.lax.map(largest, jax.random.split(key, thousands)), level)
+def _combined(text: str, left: Array, operator: ast.operator, right: Array) -> Array:
+    if isinstance(operator, ast.Add | ast.Sub):
+        if len(left) != len(right) and min(len(left), len(right)) > 1:
+            raise ValueError(
+                f"{text!r} combines a block of {len(left)} parameters with one of {len(right)}. "
+                "Name the parameters to compare."
+            )
+        return left + right if isinstance(operator, ast.Add) else left - right
+    if isinstance(operator, ast.Mult) and not left[:, :-1].any():
+        left, right = right, left
+    if isinstance(operator, ast.Pow) or right[:, :-1].any():
+        raise ValueError(
+            f"{text!r} is not linear. Pass a function instead, as in "
+            'wald(lambda b: b["x"] / b["z"], value=1).'
+        )
+    return left * right[0, -1] if isinstance(operator, ast.Mult) else left / right[0, -1]
 
 
 def linearised(
@@ -166,7 +268,7 @@ def derived_names(
     value: Layout, slopes: Array, theta: Layout, names: Sequence[str]
 ) -> Sequence[str]:
     """Entries that each transform one parameter keep its name, unless they have new keys."""
-    if known(slopes) is not None:
+    if not is_traced(slopes):
         uses = np.asarray(slopes) != 0
         if value == theta and not (uses & ~np.eye(len(uses), dtype=bool)).any():
             return names

@@ -1,46 +1,62 @@
-"""The covariance of a root: A⁻¹ΣA⁻ᵀ/n, with Σ as the dependence between the rows requires."""
+"""The covariance of a root: the variance of Σψ, where ψ = −A⁻¹H/n is a row's influence."""
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import in_float64, insist, on_host, possibly
-from jaxroot.core.floats import epsilon, or_one
+from jaxroot.core.arrays import Array, PyTree, put, xp
+from jaxroot.core.control import in_float64, insist, largest, on_host
+from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch
-from jaxroot.data.source import Rows
 from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, RowFunction
 from jaxroot.equations.orthogonal import in_basis
 from jaxroot.equations.setup import Setup, trace_on_rows
 from jaxroot.inference.algebra import transformed
 from jaxroot.inference.clusters import Grouping
-from jaxroot.inference.corrected import ECONOMICAL, EXHAUSTIVE, corrected
-from jaxroot.inference.dependence import ClusterSums, Dependence
-from jaxroot.inference.influence import Influence, Influences, total_weight
-from jaxroot.inference.lags import Lags
+from jaxroot.inference.dependence import Dependence, Lags, Term
+from jaxroot.inference.influence import Shares
 from jaxroot.inference.leverage import (
     NEARLY,
-    POWERS,
     Leverage,
     LeverageOne,
+    Screened,
     is_suspect,
     joined,
     search,
+    search_wide,
 )
-from jaxroot.inference.reference import Reference
+from jaxroot.inference.reference import Satterthwaite, Student, Tally
 from jaxroot.inference.root import Root
-from jaxroot.inference.shares import Jacobians
-from jaxroot.inference.wide import leverage_one_in_contrasts
 from jaxroot.solving.nearness import margin
 
-WITH_OWN_DF = "auto", "CR2", "CR3"
+NEGLIGIBLE = 0.004  # a leverage that moves no standard error by 0.2%, and no t quantile by 0.5%
 _FEW_EFFECTS = 0.02  # for each observation. They move HC0's errors by 1%, and are not counted.
+_FIRST_ROWS = 64  # in which Ω's symmetry is looked at
+
+
+class Correction(NamedTuple):
+    name: str
+    power: float = 0  # the p of (I − M)⁻ᵖψ
+    kept: int = 0  # the most units that count exactly in Satterthwaite's df; 0 if it is not used
+    room: int = 0  # the most numbers that a result keeps of its clusters
+    floor: float = 0  # the leverage below which a unit is taken to be average
+
+
+CORRECTIONS = {
+    "HC0": Correction("HC0"),
+    "HC1": Correction("HC1"),
+    "HC2": Correction("HC2", 0.5),
+    "HC3": Correction("HC3", 1),
+    "CR2": Correction("CR2", 0.5, 2**25, 2**25),
+    "CR3": Correction("CR3", 1, 2**25, 2**25),
+}
 
 
 class Covariance(NamedTuple):
@@ -50,8 +66,9 @@ class Covariance(NamedTuple):
     correction: str  # the one that was used
     df: Array = None
     leverage_one: LeverageOne = LeverageOne()
-    sums: list[ClusterSums] = []  # noqa: RUF012
-    reference: Reference | None = None  # if it is no plain t
+    counts: tuple[Array, ...] = ()  # of the clusters of each way
+    sums: Array = None  # the influence of each cluster of the first
+    reference: Student | None = None  # if it is no plain t
 
 
 def covariance(
@@ -60,209 +77,92 @@ def covariance(
     dependence: Dependence,
     correction: str,
     chosen: Array = None,
+    adjust: bool = False,
     apart: bool = False,
 ) -> Covariance:
     """`chosen` holds the combinations of θ that will be reported, if not θ itself.
 
-    Clusters of one row have no place in the result's `sums`, unless they are kept `apart`.
+    To `adjust` is to multiply by G/(G − 1). `sums` leaves out single rows unless they are `apart`.
     """
-    n, effects = root.means.n, setup.nuisance.count([way.codes for way in dependence.ways])
-    spare = n - root.theta.size - effects
-    dependence = dependence._replace(by_fewest=setup.nuisance.by_fewest_clusters)
-    if correction == "model":
-        likelihood = checked_likelihood(setup)
-        df = _checked_spare(root, spare, correction) if likelihood.dispersion else None
-        return Covariance(model_based(setup, root, likelihood) * _unless_nan(df), correction, df)
+    is_default, n, readout = correction == "auto", root.means.n, root.readout(chosen)
+    rule = _default(root, dependence) if is_default else CORRECTIONS[correction]
+    effects = setup.nuisance.count(dependence.ways)
+    df = None if correction == "HC0" else _spare(root, effects, correction)
+    leverage_of = functools.partial(leverage_at, setup, root, power=rule.power)
+    references: list[Satterthwaite] = []
 
-    df = None if correction == "HC0" else _checked_spare(root, spare, correction)
-    # A quantile's Ω is a density, which is too noisy in one row to be a leverage.
-    is_quantile = root.jumps and root.problem.equation.has_loss
-    has_leverage = not (root.problem.diagonal or dependence.lags or is_quantile)
-    if correction in POWERS or (correction == "auto" and has_leverage):
-        found = _with_leverage(setup, root, dependence, correction, chosen)
+    if rule.power and not dependence.lags:
+        plain = dependence.terms(root.influence, apart=True) if dependence.groupings else [None]
+        pairs = enumerate(zip(dependence.groupings or [None], plain, strict=True))
+        each = [
+            _corrected(root, leverage_of(way), way, own, readout, rule, i)
+            for i, (way, own) in pairs
+        ]
+        terms, singles = [term for term, _, _ in each], each[: len(dependence.units)]
+        lone, references = joined(x[1] for x in singles), [x[2] for x in singles if x[2]]
     else:
-        found = _plain(setup, root, dependence, correction, chosen, apart)
-        factor = spent(setup, root, dependence, root.theta.size * (correction != "HC0"))
-        found = found._replace(matrix=found.matrix * factor)
+        if rule.power:
+            rows = (block for block, _ in corrected_rows(leverage_of(None), rule.power))
+            terms = dependence.terms(root.influence, rows=rows)
+        elif dependence.is_independent and not root.problem.diagonal:  # A⁻¹ΣA⁻ᵀ/n
+            inverse, meat = root.jacobian.inverse, root.means.meat
+            terms = [Term(transformed(inverse, meat / n, epsilon(root.theta)))]
+        else:
+            terms = dependence.terms(root.influence, apart)
+        lone = _leverage_one(setup, root, dependence, terms, readout, rule.power)
 
-    if found.df is not None:
-        found = found._replace(df=xp.where(found.leverage_one.touched, np.nan, found.df))
-    elif counts := dependence.counts(found.sums):
-        found = found._replace(df=xp.min(xp.array(counts)) - 1.0)
-    elif lags := dependence.lags:
-        found = _with_lags(found._replace(df=lags.df or df), n, lags, correction)
-    else:
-        found = found._replace(df=df)
-    return found._replace(matrix=found.matrix * _unless_nan(df))
+    adjust = adjust or (is_default and not rule.power)
+    matrix = dependence.variance(terms, adjust, setup.nuisance.by_fewest_clusters)
+    if not rule.power:
+        matrix = matrix * spent(n, effects, root.theta.size * (rule.name == "HC1"), dependence)
+    if df is not None:
+        matrix = matrix * (1 + 0 * df)  # NaN with no rows to spare
 
-
-def spent(setup: Setup, root: Root, dependence: Dependence, parameters: int) -> Array:
-    """The factor for the degrees of freedom that so many `parameters` and any effects use up."""
-    n, ways = root.means.n, [way.codes for way in dependence.ways]
-    used = parameters + setup.nuisance.count(ways)
-    if not parameters:
-        # Effects with few rows a level take their part of each residual however large n is.
-        return xp.where(used > _FEW_EFFECTS * n, (n - bool(ways)) / (n - used), 1)
-    return (n - bool(ways)) / (n - used)
-
-
-def leverage_at(setup: Setup, root: Root, way: Grouping | None, power: float = 0) -> Leverage:
-    """A penalty holds leverages below 1, but if it is slight only a jackknife sees the noise."""
-    problem = root.problem
-    rows = Jacobians.of(problem.source, problem.equation, root.smooth.equation, root.theta)
-    leverage = Leverage.of(rows, Influence.at(root), root.jacobian, lambda: root.check.cov)
-    if problem.structure.unique and power < 1:
-        leverage = leverage._replace(margin=NEARLY)
-
-    def design() -> Array:
-        table = next(problem.source.parts()).table
-        X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
-        return X if root.basis is None else X @ root.basis
-
-    # Columns need every row's place, and an H that is a multiple of its row of the design.
-    may_add_columns = isinstance(problem.source, Rows) and not problem.structure.unique
-    if not (nuisance := setup.nuisance.leverage(root.reported, design, way, may_add_columns)):
-        return leverage
-    if (
-        nuisance.each is not None
-        and not way
-        and (count := next(problem.source.parts()).table.count) is not None
-    ):
-        nuisance = nuisance._replace(each=nuisance.each / or_one(count))
-    return leverage.with_nuisance(nuisance, design(), root.jacobian.sign)
+    counts, lone = dependence.counts(terms), _with_faint(lone, root, readout)
+    if references:
+        df = xp.where(lone.touched, np.nan, xp.stack([x.df for x in references]).min(axis=0))
+    elif counts:
+        df = xp.min(xp.array(counts)) - 1.0
+    elif dependence.lags:
+        df = dependence.lags.df or df
+        matrix, df = (
+            _with_few_windows(matrix, df, n, dependence.lags) if is_default else (matrix, df)
+        )
+    name = "HC1" if rule.kept and not references else rule.name
+    reference = references[0] if references and len(terms) == 1 else None
+    return Covariance(matrix, name, df, lone, counts, terms[0].sums, reference)
 
 
-def corrected_rows(leverage: Leverage, power: float) -> Iterator[tuple[Influences, LeverageOne]]:
-    """All the rows in order, and which of them have leverage 1."""
-    size = leverage.rows.theta.size
-    for units in leverage.of_units(None):
-        (values,) = units.corrected(power, units.influence[:, None])
-        lone = LeverageOne.among(units, leverage, np.eye(size, len(leverage.bread)), None)
-        yield Influences(values[:, 0, :size], units.copies, units.copies), lone
-
-
-def _plain(
-    setup: Setup, root: Root, dependence: Dependence, correction: str, chosen: Array, apart: bool
-) -> Covariance:
-    """The variance of Σψ, where ψ = −A⁻¹H/n is a row's influence."""
-    problem, means, sums = root.problem, root.means, []
-    if problem.diagonal or dependence.groupings or dependence.lags:
-        dependence = dependence._replace(adjust=dependence.adjust or correction == "auto")
-        influence = Influence.at(root)
-        sums = dependence.sums(problem.source, influence, apart)
-        matrix = dependence.variance(problem.source, influence, sums)
-    else:
-        matrix = transformed(root.jacobian.inverse, means.meat / means.n, epsilon(root.theta))
-    lone = _leverage_one(setup, root, dependence, sums, chosen)
-    return Covariance(matrix, "HC0" if correction == "HC0" else "HC1", None, lone, sums)
-
-
-def _with_leverage(
-    setup: Setup, root: Root, dependence: Dependence, correction: str, chosen: Array
-) -> Covariance:
-    effort = ECONOMICAL if correction == "auto" else EXHAUSTIVE
-    if correction == "auto" and dependence.groupings:
-        # Several ways need the jackknife, since their intersection's term is taken away.
-        correction = "CR3" if dependence.groupings[1:] else "CR2"
-    source, power, sums = root.problem.source, POWERS.get(correction, 0.5), []
-    if dependence.groupings or dependence.lags:
-        sums = dependence.sums(source, Influence.at(root), apart=True)
-    if dependence.lags:
-        rows = corrected_rows(leverage_at(setup, root, None, power), power)
-        matrix = dependence.along_rows(block for block, _ in rows)
-        lone = _leverage_one(setup, root, dependence, sums, chosen, power)
-        return Covariance(matrix, correction, None, lone, sums)
-
-    effort = effort if correction in WITH_OWN_DF else effort._replace(units=1)
-    readout, terms = root.readout(chosen), []
-    for way, own in zip(dependence.groupings, sums, strict=True) if sums else [(None, None)]:
-        leverage = leverage_at(setup, root, way, power)
-        terms.append(corrected(root, leverage, way, own, readout, power, effort))
-        if not way or len(way.ids) == 1:
-            lone = _in_theta(terms[-1].leverage_one, root, leverage, readout)
-            terms[-1] = terms[-1]._replace(leverage_one=lone)
-    singles, squares = terms[: len(dependence.ways) or 1], [term.squares for term in terms]
-    matrix = dependence.across_ways(squares, sums) if sums else squares[0]
-    lone = joined(term.leverage_one for term in singles)
-    if correction not in WITH_OWN_DF:
-        return Covariance(matrix, correction, None, lone, sums)
-    if not sums and terms[0].is_average:
-        return Covariance(matrix, "HC1", None, lone)
-    df = xp.min(xp.stack([term.reference.df for term in singles]), axis=0)
-    name = "HC2" if correction == "auto" else correction
-    return Covariance(matrix, name, df, lone, sums, None if terms[1:] else terms[0].reference)
-
-
-def _leverage_one(
-    setup: Setup,
-    root: Root,
-    dependence: Dependence,
-    sums: list[ClusterSums],
-    chosen: Array,
-    power: float = 0,
-) -> LeverageOne:
-    """Which entries of θ, or of chosen·θ, rest on a single row, cluster or period."""
-    ways = [way for way in dependence.cells if len(way.ids) == 1]
-    if root.problem.diagonal:
-        return leverage_one_in_contrasts(root, ways)
-    means, inverse, eps = root.means, root.jacobian.inverse, epsilon(root.theta)
-    rounding, readout = margin(root.check), root.readout(chosen)
-    suspects: list[tuple[Grouping | None, Array]] = [
-        (way, is_suspect(own.squares, inverse @ means.value, xp.abs(inverse) @ rounding, eps))
-        for way, own in zip(ways, sums, strict=False)
-    ]
-    if not suspects:
-        # With no rows to spare the fit is exact, which has a remark of its own.
-        suspect = is_suspect(means.meat / means.n, means.value, rounding, eps)
-        suspects = [(None, suspect & (means.n > root.theta.size))]
-    findings = []
-    for way, suspect in suspects:
-        # A penalty leaves residuals, and effects spread one unit's over others.
-        effects = setup.nuisance.count([way.codes] if way else [])
-        suspect = suspect | (root.problem.structure.unique and power < 1) | (effects > 1)
-        if possibly(suspect):
-            leverage = leverage_at(setup, root, way, power)
-            findings.append(
-                _in_theta(search(leverage, way, suspect, readout), root, leverage, readout)
-            )
-    return joined([LeverageOne(), *findings])
-
-
-def _in_theta(lone: LeverageOne, root: Root, leverage: Leverage, readout: Array) -> LeverageOne:
-    lone = lone._replace(nearly=leverage.margin is NEARLY)
-    if root.basis is None or not lone.nearly:
-        return lone
-    # The basis stretches the directions that only the penalty holds, until they hide the others.
-    # They carry no noise, so a result that barely varies beside them is in doubt too.
-    units, variances = root.jacobian.units, xp.sum(readout @ root.check.cov * readout, axis=1)
-    typical = xp.trace(root.check.cov / xp.outer(units, units)) / len(units)
-    faint = variances < NEARLY**2 * typical * xp.sum((readout * units) ** 2, axis=1)
-    return lone._replace(touched=lone.touched | faint & lone.found)
-
-
-def _with_lags(found: Covariance, n: Array, lags: Lags, correction: str) -> Covariance:
-    """By default, allow for how few windows of lags + 1 periods the data has."""
-    if correction != "auto":
-        return found
-    periods, width = lags.periods or n, lags.count + 1
-    # The squares of Bartlett's weights add up to this, and a mean takes one window's variance.
-    df = xp.minimum(periods * 3 * width / (2 * width**2 + 1), found.df)
-    factor = (periods - (not lags.cells)) / xp.maximum(periods - width, 1)
-    return found._replace(matrix=found.matrix * factor, df=df)
-
-
-def _checked_spare(root: Root, spare: Array, correction: str) -> Array:
-    """The degrees of freedom that are left. Where there are none, the default gives NaN."""
-    message = (
-        "correction={!r} needs more observations than parameters, but there are {:,.12g} and {:,}."
+def model_based(setup: Setup, root: Root) -> Covariance:
+    """φ·(−Σ w·Ω)⁻¹, which holds if the likelihood is the true one."""
+    problem, jacobian, likelihood, df = (
+        setup.problem,
+        root.jacobian,
+        checked_likelihood(setup),
+        None,
     )
-    given = correction, root.means.n, root.theta.size
-    insist((spare > 0) | (correction == "auto"), lambda: ValueError(message.format(*given)))
-    return xp.where(spare > 0, spare, np.nan)[()]
+    on_rows = functools.partial(trace_on_rows, schema=setup.data.schema, layout=setup.layout)
+    if likelihood.information:
 
+        def flat(function: RowFunction, *args: PyTree) -> tuple[Array]:
+            return (setup.layout.flatten_equations(function(*args)),)
 
-def _unless_nan(df: Array) -> Array:
-    return 1 if df is None else 1 + 0 * df
+        expected = problem.with_function(on_rows(likelihood.information, call=flat))
+        if root.basis is not None:
+            expected = in_basis(expected, root.basis.astype(root.theta.dtype))
+        slopes = in_float64(expected.measure(root.theta, "jacobian").jacobian)
+        jacobian = problem.factor_jacobian(slopes)
+    cov = -(jacobian.inverse + jacobian.inverse.T) / 2 / root.mass
+    if likelihood.dispersion:
+        df = _spare(root, setup.nuisance.count(()), "model")
+        pearson = problem.with_function(on_rows(likelihood.dispersion)).held(root.reported, False)
+        given = pearson.equation.function, root.reported
+        squares = pearson.source.total(_weighted_sum, *given, width=problem.equation.rows_width)
+        cov = cov * in_float64(squares) / df
+    message = "The expected information is singular at this θ."
+    holds = insist(jacobian.full_rank, lambda: ValueError(message))
+    holds &= xp.all(on_host(likelihood.penalty == 0))
+    return Covariance(cov * xp.where(holds, 1, np.nan), "model", df)
 
 
 def checked_likelihood(setup: Setup) -> Likelihood:
@@ -276,32 +176,190 @@ def checked_likelihood(setup: Setup) -> Likelihood:
     return likelihood
 
 
-def model_based(setup: Setup, root: Root, likelihood: Likelihood) -> Array:
-    """φ·(−Σ w·Ω)⁻¹, which holds if the likelihood is the true one."""
-    problem, jacobian = setup.problem, root.jacobian
-    on_rows = functools.partial(trace_on_rows, schema=setup.data.schema, layout=setup.layout)
-    if likelihood.information:
+def spent(n: Array, effects: Array, parameters: int, dependence: Dependence) -> Array:
+    """The factor for the degrees of freedom that so many effects and parameters use up."""
+    # Effects with few rows a level take their part of each residual however large n is.
+    counts = (effects > _FEW_EFFECTS * n) | (parameters > 0)
+    return xp.where(counts, (n - bool(dependence.ways)) / (n - effects - parameters), 1)
 
-        def flat(function: RowFunction, *args: PyTree) -> tuple[Array]:
-            return (setup.layout.flatten_equations(function(*args)),)
 
-        expected = problem.with_function(on_rows(likelihood.information, call=flat))
-        if root.basis is not None:
-            expected = in_basis(expected, root.basis.astype(root.theta.dtype))
-        jacobian = problem.factor_jacobian(
-            in_float64(expected.measure(root.theta, "jacobian").jacobian)
-        )  # type: ignore[assignment]
-    cov = -(jacobian.inverse + jacobian.inverse.T) / 2 / in_float64(total_weight(problem.source))
-    if likelihood.dispersion:
-        pearson = problem.with_function(on_rows(likelihood.dispersion)).held(root.reported, False)
-        given = pearson.equation.function, root.reported
-        squares = pearson.source.total(_weighted_sum, *given, width=problem.equation.rows_width)
-        spare = root.means.n - root.theta.size - setup.nuisance.count(())
-        cov = cov * in_float64(squares) / spare
-    insist(
-        jacobian.full_rank, lambda: ValueError("The expected information is singular at this θ.")
+def leverage_at(setup: Setup, root: Root, way: Grouping | None, power: float = 0) -> Leverage:
+    """A penalty holds leverages below 1, but if it is slight only a jackknife sees the noise."""
+    leverage = Leverage.of(root.influence, root.jacobian, root.metric)
+    leverage = leverage._replace(nearly=root.problem.structure.unique and power < 1)
+    return setup.nuisance.added_to(leverage, root, way, NEGLIGIBLE if power else NEARLY / 2)
+
+
+def corrected_rows(leverage: Leverage, power: float) -> Iterator[tuple[Batch, LeverageOne]]:
+    """All the rows' influences in order, and which of them have leverage 1."""
+    readout = leverage.widened(np.eye(size := leverage.rows.influence.theta.size))
+    for units in leverage.of_units(None):
+        (values,) = units.corrected(power, units.influence[:, None])
+        block = Batch([values[:, 0, :size]], units.copies, None, units.places)
+        yield block, leverage.ones(units, readout)
+
+
+def _default(root: Root, dependence: Dependence) -> Correction:
+    # A quantile's Ω is a density, which is too noisy in one row to be a leverage.
+    is_quantile = root.jumps and root.problem.equation.has_loss
+    if root.problem.diagonal or dependence.lags or is_quantile:
+        return CORRECTIONS["HC1"]
+    # Several ways need the jackknife, since their intersection's term is taken away.
+    name = ("HC2", "CR2", "CR3")[min(len(dependence.ways), 2)]
+    return CORRECTIONS[name]._replace(kept=512, room=2**20, floor=NEGLIGIBLE)
+
+
+def _spare(root: Root, effects: Array, correction: str) -> Array:
+    """The degrees of freedom that are left. Where there are none, the default gives NaN."""
+    n, size = root.means.n, root.theta.size
+    spare = n - size - effects
+    text = (
+        "correction={!r} needs more observations than parameters, but there are {:,.12g} and {:,}."
     )
-    return cov * xp.where(jacobian.full_rank & xp.all(on_host(likelihood.penalty == 0)), 1, np.nan)
+    insist(
+        (spare > 0) | (correction == "auto"), lambda: ValueError(text.format(correction, n, size))
+    )
+    return xp.where(spare > 0, spare, np.nan)[()]
+
+
+def _with_few_windows(matrix: Array, df: Array, n: Array, lags: Lags) -> tuple[Array, Array]:
+    """Allow for how few windows of lags + 1 periods the data has."""
+    periods, width = lags.cells.size if lags.cells else n, lags.count + 1
+    # The squares of Bartlett's weights add up to this, and a mean takes one window's variance.
+    df = xp.minimum(periods * 3 * width / (2 * width**2 + 1), df)
+    return matrix * (periods - (not lags.shared_cells)) / xp.maximum(periods - width, 1), df
+
+
+def _leverage_one(
+    setup: Setup,
+    root: Root,
+    dependence: Dependence,
+    terms: list[Term],
+    readout: Array,
+    power: float,
+) -> LeverageOne:
+    """Which of the results readout·θ rest on a single row, cluster or period."""
+    if root.problem.diagonal:
+        return search_wide(root, dependence.units)
+    given = root.influence, root.means, margin(root.check)
+    suspects = []
+    for way, term in zip(dependence.units, terms, strict=False):
+        # A penalty or a correction leaves residuals, and effects spread one unit's over others.
+        is_hidden = (root.problem.structure.unique and power < 1) or bool(power and way)
+        is_hidden |= ~xp.array(way.nested).all() if way else setup.nuisance.count(()) > 1
+        suspects.append(is_suspect(way, term.squares, *given) | is_hidden)
+    return search(dependence.units, suspects, lambda x: leverage_at(setup, root, x, power), readout)
+
+
+def _with_faint(lone: LeverageOne, root: Root, readout: Array) -> LeverageOne:
+    """A basis stretches the directions that only a penalty holds, until they hide the others.
+
+    They carry no noise, so a result that barely varies beside them is in doubt too.
+    """
+    if root.basis is None or not lone.nearly:
+        return lone
+    units, variances = root.jacobian.units, xp.sum(readout @ root.check.cov * readout, axis=1)
+    typical = xp.trace(root.check.cov / xp.outer(units, units)) / len(units)
+    faint = variances < NEARLY**2 * typical * xp.sum((readout * units) ** 2, axis=1)
+    return lone._replace(touched=lone.touched | faint)
+
+
+def _corrected(
+    root: Root,
+    leverage: Leverage,
+    way: Grouping | None,
+    plain: Term | None,
+    readout: Array,
+    rule: Correction,
+    kind: int,
+) -> tuple[Term, LeverageOne, Satterthwaite | None]:
+    """For the clusters of a `way`, from their `plain` term; or else for the rows.
+
+    There are no degrees of freedom unless the rule asks for them, and some unit is not average.
+    """
+    size, sign, influence = root.theta.size, root.jacobian.sign, leverage.rows.influence
+    is_score = _is_score(root, leverage) if rule.kept else np.True_
+    line = largest(xp.ravel(~is_score), 0)  # a score needs no line for HHᵀ
+    leverage = leverage._replace(rows=leverage.rows.then(_with_working_model, is_score, line, sign))
+    screened = leverage.screened(way, rule.floor, root.means.n) if rule.floor else None
+    results, lone = leverage.widened(readout), LeverageOne()
+    # The terms stay in a basis that is well conditioned, where contrasts keep their digits.
+    kept = results if root.basis is None else leverage.widened(np.eye(size))
+    most = min(rule.kept, max(4 * rule.room // kept.size, 1))
+    tally = Tally(kept, None if root.basis is None else readout, rule.power, most)
+    before = after = np.zeros((size, size), influence.bread.dtype)
+    for units in leverage.of_units(way, screened and screened.chosen):
+        old = units.influence[:, :size]
+        new = units.corrected(rule.power, units.influence[:, None])[0][:, 0, :size]
+        before = before + old.T * units.copies @ old if screened else before
+        after = after + new.T * units.copies @ new
+        lone = joined([lone, leverage.ones(units, results, kind)])
+        if rule.kept:
+            tally.add(units)
+
+    rest, df, working = 0, 1, 0 * influence.bread
+    if screened:
+        if plain:
+            rest, df = _average_clusters(leverage, screened, plain.sums, rule.power)
+        else:
+            rest, df = _average_rows(root, leverage, screened, before, xp.trace(tally.M + working))
+        working = (np.eye(size) - tally.M) @ influence.bread * sign * screened.sampling
+        working = xp.where(is_score, (working + working.T) / 2 / influence.mass, rest)
+    term, room = (plain or Term(0))._replace(squares=after + rest), rule.room * (way is not None)
+    has_df = rule.kept and (way or tally.count)
+    return term, lone, tally.reference(working, df, 0 if screened else room) if has_df else None
+
+
+def _average_rows(
+    root: Root, leverage: Leverage, screened: Screened, chosen: Array, used: Array
+) -> tuple[Array, Array]:
+    """HC1 and its df, given the `chosen` rows' Σ ψψᵀ and the parameters that they have `used`."""
+    copies = put(screened.copies, screened.chosen, 0)
+    squares, n = root.check.cov / root.means.n - chosen, copies.sum()
+    if leverage.absorbed is not None:
+        weights, n = copies / (1 - leverage.absorbed), copies @ (1 - leverage.absorbed)
+        squares = sum(x.leaves[0].T * weights[x.index] @ x.leaves[0] for x in root.influence.rows())
+    df = xp.maximum(n - root.theta.size + used, 1)
+    return squares * n / df, df
+
+
+def _average_clusters(
+    leverage: Leverage, screened: Screened, sums: Array, power: float
+) -> tuple[Array, Array]:
+    """The same for clusters. Each has M = s·I, where s is its share of the weight."""
+    is_light = put(xp.ones_like(screened.weight), screened.chosen, 0)
+    share = is_light * screened.weight / leverage.rows.influence.mass
+    left = 1 - share if leverage.absorbed is None else (1 - share) * (1 - leverage.absorbed)
+    odds = share**2 / (1 - share)
+    variance = xp.sum(share**2 - odds**2) + xp.sum(odds) ** 2
+    df = xp.maximum(xp.sum(share) ** 2 / or_one(variance), 1)
+    return sums.T * (is_light / or_one(left) ** (2 * power)) @ sums, df
+
+
+def _is_score(root: Root, leverage: Leverage) -> Array:
+    """Whether each row's Ω is symmetric and A is definite, as for the slope of a loss."""
+    if root.smooth.equation.has_loss:
+        return np.True_
+    chosen = np.arange(min(root.problem.source.rows or _FIRST_ROWS, _FIRST_ROWS))
+    _, first = next(replace(leverage.rows, steps=()).of_rows(chosen))
+    a = irregular(np.ones(2 * root.theta.size)).reshape(2, -1) * root.jacobian.units
+    left, right = (x @ a.T.astype(x.dtype) for x in (first.U, first.V))
+    gaps = xp.sum(left[:, :, 0] * right[:, :, 1] - left[:, :, 1] * right[:, :, 0], axis=1)
+    slack = epsilon(root.theta) ** 0.5 * xp.abs(left).max() * xp.abs(right).max()
+    return root.jacobian.definite & (xp.abs(gaps).max() <= slack)
+
+
+def _with_working_model(
+    is_score: Array, line: Array, sign: Array, _: Array, rows: Shares
+) -> Shares:
+    """A score's variance is proportional to its information. Another H's is HHᵀ, in one more line."""
+    value, U, V, N, *_ = rows = rows._replace(N=xp.where(sign > 0, -rows.N, rows.N))
+    if not len(line):
+        return rows
+    value = xp.where(is_score, 0, value[:, None])
+    lines = (U, value), (V, xp.zeros_like(V[:, :1])), (xp.where(is_score, N, 0), value)
+    U, V, N = (xp.concatenate(pair, axis=1) for pair in lines)
+    return rows._replace(U=U, V=V, N=N)
 
 
 def _weighted_sum(batch: Batch, function: Traced, theta: Array) -> Array:

@@ -1,28 +1,66 @@
-"""The variance of a sum of influences: of independent rows, of clusters, or with lags."""
+"""The variance of a sum of influences: of independent rows, of clusters, or over time."""
 
-from collections.abc import Iterable, Sequence
+import datetime
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, add_at, xp
-from jaxroot.core.control import in_float64, insist, known
-from jaxroot.data.memory import Arrays
-from jaxroot.data.source import Source
+from jaxroot.core.checks import check_count
+from jaxroot.core.control import in_float64, insist, is_traced
+from jaxroot.data import cores
+from jaxroot.data.groups import factorize
+from jaxroot.data.slab import Batch
+from jaxroot.data.tables.series import check_time_order, long_run_squares, once_each
 from jaxroot.equations.host.host_groups import sums_by_group
-from jaxroot.inference.clusters import Grouping, one_cluster, wrong_length
-from jaxroot.inference.influence import Influence, Influences, check_order, influence_blocks
-from jaxroot.inference.lags import Lags
+from jaxroot.equations.setup import Setup
+from jaxroot.inference.clusters import Grouping, one_cluster, ranks_within, read_ids, wrong_length
+from jaxroot.inference.influence import Influence
+
+_FULL = 0.5  # the least share of a grid's points that must be used, for it to be the calendar
 
 
-class ClusterSums(NamedTuple):
-    sums: PyTree  # for each cluster that is kept apart
-    rest: Array  # Σ ssᵀ over the other clusters, which are single rows
-    count: Array  # the clusters that have any weight
+class Term(NamedTuple):
+    """One term of a variance, from the influences s of some units."""
+
+    squares: Array  # Σ ssᵀ
+    sums: Array = None  # s, for each cluster that is kept apart
+    weights: Array = None  # of those clusters
+    units: Array = None  # how many clusters have any weight
+
+
+@dataclass(frozen=True)
+class Lags:
+    """Newey and West's. A panel's groups lie end to end in time, too far apart for any lag."""
+
+    count: int
+    cells: Grouping | None = None  # of one group and period; None for one series in order
+    places: Array = None  # each cell's on that line of time, in increasing order
+    is_timed: bool = False  # whether those come from times, or only from the rows' order
+    df: float | None = None
+    remarks: tuple[str, ...] = ()
 
     @property
-    def squares(self) -> Array:
-        return self.sums.T @ self.sums + self.rest
+    def shared_cells(self) -> Grouping | None:
+        return self.cells if self.cells and self.cells.size < len(self.cells.codes) else None
+
+    def squares(self, rows: Iterable[Batch]) -> Array:
+        """Bartlett's weights count the windows of lags + 1 periods that two cells share."""
+        if not self.cells:
+            return long_run_squares(((x.leaves[0], x.count) for x in rows), self.count)
+        if not self.is_timed:
+            rows = (x._replace(leaves=[once_each(x.leaves[0], x.count)]) for x in rows)
+        (cells,) = sum_by([self.cells], rows)
+        # A window's sum changes only when a cell enters or leaves it.
+        running = xp.cumsum(xp.pad(cells.sums, [(1, 0), (0, 0)]), axis=0)
+        leaving = self.places + self.count + 1
+        events = np.union1d(self.places, leaving)
+        entered, left = (np.searchsorted(x, events[:-1], "right") for x in (self.places, leaving))
+        windows = running[entered] - running[left]
+        return (windows.T * np.diff(events).astype(windows.dtype)) @ windows / (self.count + 1)
 
 
 class Dependence(NamedTuple):
@@ -30,8 +68,6 @@ class Dependence(NamedTuple):
 
     groupings: Sequence[Grouping] = ()
     lags: Lags | None = None
-    adjust: bool = False  # whether G clusters get the factor G/(G − 1)
-    by_fewest: bool = False  # whether all the terms take that of the smallest way
 
     @property
     def ways(self) -> list[Grouping]:
@@ -39,90 +75,241 @@ class Dependence(NamedTuple):
         return [way for way in self.groupings if len(way.ids) == 1]
 
     @property
-    def cells(self) -> Sequence[Grouping]:
-        """The groupings whose rows are summed before any are multiplied."""
-        return [self.lags.cells] if self.lags and self.lags.cells else self.groupings
+    def units(self) -> Sequence[Grouping | None]:
+        """The kinds of unit whose rows are summed before any are multiplied. None is the rows."""
+        return self.ways or [self.lags and self.lags.shared_cells]
 
-    def sums(self, source: Source, influence: Influence, apart: bool = False) -> list[ClusterSums]:
-        """For each of `cells`, in one pass. Single rows take no room, unless kept `apart`."""
-        if self.groupings or (self.lags and self.lags.uses_order):
-            check_order(source, influence, self.lags.option if self.lags else "clusters")
-        if not self.cells:
-            return []
-        found = _by_products(source, influence, self.cells)
-        found = found or _by_blocks(source, influence, self.cells, apart)
-        insist(xp.min(xp.array([one.count for one in found])) >= 2, one_cluster)
-        return found
+    @property
+    def is_independent(self) -> bool:
+        return not (self.groupings or (self.lags and (self.lags.count or self.lags.cells)))
 
-    def variance(self, source: Source, influence: Influence, sums: list[ClusterSums]) -> Array:
-        """Of the sum of the influences, given what `sums` found."""
-        if self.groupings:
-            return self.across_ways([one.squares for one in sums], sums)
-        return self.along_rows(block for _, block in influence_blocks(source, influence))
+    def terms(
+        self, influence: Influence, apart: bool = False, rows: Iterator[Batch] | None = None
+    ) -> list[Term]:
+        """One for each grouping, or else a single one. `rows` may stand in for the influence's.
 
-    def along_rows(self, blocks: Iterable[Influences]) -> Array:
-        """The same without clusters, from all the rows in order."""
-        if self.lags and self.lags.uses_order:
-            return self.lags.variance(blocks)
-        return sum((block.values.T * block.count) @ block.values for block in blocks)
+        Clusters of one row take no room, unless they are kept `apart`.
+        """
+        rows = rows or influence.rows()
+        if self.is_independent:
+            return [Term(sum(x.leaves[0].T * x.count @ x.leaves[0] for x in rows))]
+        _check_order(influence, "lags" if self.lags else "clusters")
+        if self.lags:
+            return [Term(self.lags.squares(rows))]
+        return _by_products(influence, self.groupings) or sum_by(self.groupings, rows, apart)
 
-    def across_ways(self, squares: Sequence[Array], sums: list[ClusterSums]) -> Array:
-        """Inclusion and exclusion, over each grouping's sum of squares."""
-        total, fewest = 0, xp.min(xp.array([one.count for one in sums]))
-        for way, own, one in zip(self.groupings, squares, sums, strict=True):
-            count = fewest if self.by_fewest else one.count
-            factor = xp.where(count > 1, count / (count - 1) if self.adjust else 1, np.nan)
-            total = total + way.sign * factor.astype(own.dtype) * own
+    def counts(self, terms: Sequence[Term]) -> tuple[Array, ...]:
+        """How many clusters each way has."""
+        return tuple(term.units for term in terms[: len(self.ways)])
+
+    def variance(
+        self, terms: Sequence[Term], adjust: bool = False, by_fewest: bool = False
+    ) -> Array:
+        """By inclusion and exclusion. To `adjust` is to multiply a term by G/(G − 1)."""
+        if not self.groupings:
+            return terms[0].squares
+        total, fewest = 0, xp.min(xp.array([term.units for term in terms]))
+        for way, term in zip(self.groupings, terms, strict=True):
+            count = fewest if by_fewest else term.units
+            factor = xp.where(count > 1, count / (count - 1) if adjust else 1, np.nan)
+            total = total + way.sign * factor.astype(term.squares.dtype) * term.squares
         return total
 
-    def counts(self, sums: list[ClusterSums]) -> tuple[Array, ...]:
-        """How many clusters each way has."""
-        return tuple(one.count for one in sums[: len(self.ways)])
+
+def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = True) -> list[Term]:
+    """Each cluster's sum of count·values, for several groupings in one pass."""
+    sizes, ids, seen = (
+        [x.size if apart else x.shared for x in groupings],
+        len(groupings[0].codes),
+        0,
+    )
+    totals: list[Array] = []  # the weights, and then the sums
+    squares, singles = [0] * len(sizes), [0] * len(sizes)  # of clusters that are not kept
+    with cores.one_blas_thread():
+        for block in rows:
+            if (seen := seen + len(block.count)) > ids:
+                raise wrong_length(ids, "more", groupings[0].option)
+            both = xp.column_stack([block.weight, block.leaves[0] * block.count[:, None]])
+            totals = totals or [np.zeros((size, both.shape[1])) for size in sizes]
+            for i, grouping in enumerate(groupings):
+                codes, kept = grouping.codes[seen - len(both) : seen], slice(None)
+                if sizes[i] < grouping.size:
+                    rest = both[~(kept := codes < sizes[i])]
+                    squares[i] += rest[:, 1:].T @ rest[:, 1:]
+                    singles[i] += xp.sum(rest[:, 0] > 0)
+                totals[i] = add_at(totals[i], codes[kept], both[kept])
+    if seen < ids:
+        raise wrong_length(ids, f"{seen:,}", groupings[0].option)
+    return list(map(_term, groupings, totals, squares, singles))
 
 
-def _by_blocks(
-    source: Source, influence: Influence, groupings: Sequence[Grouping], apart: bool
-) -> list[ClusterSums]:
-    width, ids, rows = len(influence.bread), len(groupings[0].codes), 0
-    sums = [np.zeros((g.size if apart else g.shared, width)) for g in groupings]
-    weights = [np.zeros(g.size) for g in groupings]
-    rests: list[Array] = [0] * len(groupings)
-    for span, block in influence_blocks(source, influence):
-        if (rows := span.stop) > ids:
-            raise wrong_length(ids, "more")
-        values = block.values * block.count[:, None]
-        for i, grouping in enumerate(groupings):
-            codes, shared = grouping.codes[span], slice(None)
-            weights[i] = _tallied(weights[i], codes, block.weight)
-            if len(sums[i]) < grouping.size:
-                shared = codes < len(sums[i])
-                rests[i] = rests[i] + values[~shared].T @ values[~shared]
-            sums[i] = add_at(sums[i], codes[shared], values[shared])
-    if rows < ids:
-        raise wrong_length(ids, f"{rows:,}")
-    counts = [(w > 0).sum() * g.is_complete for w, g in zip(weights, groupings, strict=True)]
-    return list(map(ClusterSums, sums, rests, counts))
+def _term(grouping: Grouping, totals: Array, squares: Array = 0, singles: Array = 0) -> Term:
+    weights, sums = totals[:, 0], totals[:, 1:]
+    units = (xp.sum(weights > 0) + singles) * grouping.is_complete
+    insist(units >= 2, one_cluster)
+    return Term(sums.T @ sums + squares, sums, weights, units)
 
 
-def _by_products(
-    source: Source, influence: Influence, groupings: Sequence[Grouping]
-) -> list[ClusterSums] | None:
+def _by_products(influence: Influence, groupings: Sequence[Grouping]) -> list[Term]:
     """The same with no row of H formed, where H allows it."""
-    ways = [(way.codes, way.size) for way in groupings]
-    if influence.wide or not isinstance(source, Arrays) or known((ways, influence)) is None:
-        return None
-    tables, theta = source.tables(), np.asarray(influence.theta)
-    if not (found := tables and sums_by_group(influence.equation, next(tables), theta, ways)):
-        return None
-    bread, centre, mass = in_float64((influence.bread, influence.centre, influence.mass))
-    return [
-        ClusterSums((sums @ bread.T - weight[:, None] * centre) / mass, 0, (weight > 0).sum())
-        for weight, sums in found
-    ]
+    problem, ways = influence.problem, [(way.codes, way.size) for way in groupings]
+    tables = problem.source.rows and not problem.diagonal and problem.source.tables()
+    found = tables and sums_by_group(problem.equation, next(tables), influence.theta, ways)
+    terms = []
+    for way, (weight, sums) in zip(groupings, found or (), strict=False):
+        sums = (sums @ influence.bread.T - weight[:, None] * influence.centre) / influence.mass
+        terms.append(_term(way, np.column_stack([in_float64(weight), sums])))
+    return terms
 
 
-def _tallied(totals: Array, codes: Array, weight: Array) -> Array:
-    if known((totals, codes, weight)) is None:
-        return add_at(totals, codes, weight)
-    np.add.at(totals, codes, weight)  # a count over all the clusters would cost more than a block
-    return totals
+def _check_order(influence: Influence, option: str) -> None:
+    """A Stream may shuffle its rows on each pass, which a use of their order cannot allow."""
+    if influence.problem.source.rows is not None:
+        return
+    first, second = (next(influence.rows()).leaves[0] for _ in range(2))
+    if not np.allclose(first[: len(second)], second[: len(first)], 1e-3, 1e-3 * abs(first).max()):
+        raise ValueError(f"`{option}` needs a Stream that gives its rows in one order each pass.")
+
+
+def check_lags(
+    lags: int | str | None, clusters: PyTree, time: Array, groups: Array, data: PyTree
+) -> None:
+    if lags is None:
+        if time is not None or groups is not None:
+            raise ValueError(
+                '`time` and `groups` are for `lags=`, which may be "auto". To allow any dependence '
+                "within groups, use `clusters=`."
+            )
+        return
+    if clusters is not None:
+        raise ValueError(
+            "Give `clusters` or `lags`, not both. Clusters already allow any dependence over time "
+            "within each; for shocks that they share, use `lags` with `time=`."
+        )
+    if not isinstance(lags, str):
+        check_count(lags, "lags", least=0)
+    elif lags != "auto":
+        raise ValueError(f'`lags` must be a whole number or "auto", not {lags!r}.')
+    if lags and time is None:
+        check_time_order(data, groups)
+
+
+def read_lags(
+    lags: int | str | None,
+    time: Array,
+    groups: Array,
+    setup: Setup,
+    data: PyTree,
+    mesh: Mesh | None,
+    n: Array,
+) -> Lags | None:
+    if lags is None:
+        return None
+    if time is None and groups is None:
+        rows = setup.problem.source.rows if is_traced(n) else round(float(n))
+        return Lags(_chosen(lags, rows or 0, "rows"))
+    given = {name: way for name, way in (("groups", groups), ("time", time)) if way is not None}
+    if is_traced(given):
+        raise TypeError("`time` and `groups` cannot be traced. Close over them as NumPy arrays.")
+    ids = {name: read_ids([way], name, setup, data, mesh)[0] for name, way in given.items()}
+    if len({len(way) for way in ids.values()}) > 1:
+        raise ValueError("`time` and `groups` have different lengths.")
+    return _panel(lags, ids, setup)
+
+
+def _panel(asked: int | str, ids: dict[str, np.ndarray], setup: Setup) -> Lags:
+    units: Array = factorize(ids["groups"], "`groups`")[1] if "groups" in ids else 0
+    if is_timed := "time" in ids:
+        times, codes = factorize(ids["time"], "`time`")
+        periods, remark = number_periods(times)
+        periods, remarks = periods[codes], [remark] * bool(remark)
+    else:
+        periods, remarks = ranks_within(units), []
+    span = int(periods.max()) + 1
+    lags = _chosen(asked, span, "periods")
+    places, codes = np.unique(units * (span + lags) + periods, return_inverse=True)
+    size, df = len(places), None
+    if "groups" in ids:
+        remarks.append(f"Lags run within each of {np.max(units) + 1:,} groups.")
+        if lags and 2 * np.sum(np.diff(places) <= lags) < size - np.max(units) - 1:
+            remarks.append(
+                f"Warning: most rows are more than {lags} periods from the next of their group, so "
+                "the lags do little. Number the periods, or use `clusters=`."
+            )
+    elif size < len(codes):
+        remarks.append(f"Driscoll–Kraay: the rows are summed in each of {size:,} periods.")
+        df = size - 1.0
+    labels = codes if "groups" in ids else ids["time"]
+    cells = Grouping(codes, size, size, (labels,), setup.nuisance.nested(codes), [*ids][-1])
+    return Lags(lags, cells, places, is_timed, df, tuple(remarks))
+
+
+def _chosen(lags: int | str, length: int, units: str) -> int:
+    """Newey and West's rule of thumb, if `lags` is "auto"."""
+    if isinstance(lags, str):
+        return min(int(4 * (length / 100) ** (2 / 9)), length - 1)
+    if lags >= length:
+        raise ValueError(f"`lags` must be less than the {length:,} {units}, not {lags:,}.")
+    return int(lags)
+
+
+def number_periods(distinct: np.ndarray) -> tuple[np.ndarray, str]:
+    """The period of each of some different times, from zero; and a remark on any gaps."""
+    if len(distinct) < 2:
+        raise ValueError("`time` is the same in every row, so there is nothing to lag.")
+    times = _as_numbers(distinct)
+    periods = _on_grid(times - times.min())
+    if periods is None or len(times) < _FULL * (periods.max() + 1):
+        return np.unique(times, return_inverse=True)[1], (
+            "The times are not evenly spaced, so each distinct time is one period after the last."
+        )
+    empty = int(periods.max()) + 1 - len(np.unique(periods))
+    return periods, f"Periods with no rows, which lags count too: {empty:,}." if empty else ""
+
+
+def _on_grid(times: np.ndarray) -> np.ndarray | None:
+    if times.dtype.kind != "f" or (np.all(times % 1 == 0) and times.max() < 2**62):
+        whole = times.astype(np.int64)
+        return whole // max(np.gcd.reduce(whole), 1)
+    # Fractions such as 2001.083 are rounded, so each gap is counted by itself.
+    ordered, places = np.unique(times, return_inverse=True)
+    steps = np.diff(ordered) / np.diff(ordered).min()
+    if np.abs(steps - steps.round()).max() > 0.1 or steps.sum() > 2**62:
+        return None
+    return np.cumsum([0, *steps.round()]).astype(np.int64)[places]
+
+
+def _as_numbers(times: np.ndarray) -> np.ndarray:
+    if times.dtype.kind == "O":
+        times = _from_objects(times.tolist())
+    if times.dtype.kind == "M":
+        return _by_calendar(times)
+    if times.dtype.kind not in "iufm":
+        raise TypeError(
+            f"`time` must hold numbers, dates or periods, not {times[:1].tolist()[0]!r}. Convert "
+            "text with pandas.to_datetime."
+        )
+    return times.astype(float if times.dtype.kind == "f" else np.int64)
+
+
+def _from_objects(times: list) -> np.ndarray:
+    if all(hasattr(time, "ordinal") for time in times):  # pandas' periods
+        return np.array([time.ordinal for time in times])
+    if all(isinstance(time, datetime.datetime) for time in times):
+        # Over a change of the clocks, days are even by the wall and hours by UTC.
+        by_wall = len({time.time() for time in times}) == 1 or times[0].tzinfo is None
+        times = [(t if by_wall else t.astimezone(datetime.UTC)).replace(tzinfo=None) for t in times]
+    return np.array(times, "M8[us]" if all(isinstance(t, datetime.date) for t in times) else None)
+
+
+def _by_calendar(times: np.ndarray) -> np.ndarray:
+    """Months differ in length, and data with no weekends has a week of five days."""
+    months, days = times.astype("M8[M]"), times.astype("M8[D]")
+    if len(np.unique(days)) < len(days):
+        return times.astype(np.int64)
+    if len(np.unique(months)) == len(months) and np.diff(np.sort(days)).min().astype(int) > 20:
+        is_weeks = np.ptp(np.diff(np.sort(days))).astype(int) == 0
+        return (days if is_weeks else months).astype(np.int64)
+    if np.is_busday(days).all() and np.diff(np.sort(days)).min().astype(int) == 1:
+        return np.busday_count(days.min(), days)
+    return days.astype(np.int64)

@@ -6,6 +6,7 @@ instrument, testing that is Anderson and Rubin's score test. With more, Moreira'
 likelihood ratio gives the part of it that bears on b the most weight.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,8 +15,7 @@ import jax
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, xp
-from jaxroot.core.checks import check_level
+from jaxroot.core.arrays import Array
 from jaxroot.core.control import in_float64
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.tracing.graph import trace
@@ -25,9 +25,10 @@ from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.covariance import covariance
+from jaxroot.inference.algebra import transformed, triangle
+from jaxroot.inference.covariance import Covariance, covariance
 from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.reference import JointTest, Reference, Student, upper_tail
+from jaxroot.inference.reference import Curve, JointTest, Student, upper_tail
 from jaxroot.inference.root import Root
 
 # Below about this F, a 5% t test can reject too often (Lee, McCrary, Moreira and Porter, 2022).
@@ -35,8 +36,6 @@ STRONG = 100
 _BLOCK = 2**20  # numbers that are factored at a time
 _DENSE = 2**27  # numbers of a sparse design that are made dense, at most
 _NODES = 48  # of the quadrature for a conditional p value
-# Standard errors from the estimate, between which an interval's end is looked for.
-_SEARCHED = np.concatenate([np.arange(0, 8, 0.125), np.geomspace(8, 1e8, 160)])
 
 
 class ScoreTest(NamedTuple):
@@ -70,24 +69,13 @@ class ScoreTest(NamedTuple):
         rest = np.maximum(ratio - others * ratio / or_one(ratio + strength), 0)
         return upper_tail(rest, 1, self.df).mean(axis=0)
 
-    def last_accepted(self, side: float, level: float) -> float:
-        """How many standard errors the values that are not rejected reach on one side."""
-        (accepted,) = np.nonzero(self.pvalues(side * _SEARCHED) > 1 - level)
-        if not len(accepted) or accepted[-1] == len(_SEARCHED) - 1:
-            return np.inf if len(accepted) else 0.0
-        low, high = _SEARCHED[accepted[-1] :][:2]
-        return scipy.optimize.brentq(
-            lambda b: self.pvalues(np.array([side * b]))[0] - 1 + level, low, high
-        )
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class WeakInstruments(Reference):
+class WeakInstruments(Student):
     """Score tests for the estimates that are a multiple of one weakly identified coefficient."""
 
-    others: Reference | None  # for the rest; None for t
-    df: Array = None
+    others: Student | None = None  # for the rest; None for t
     tests: Sequence[ScoreTest] = ()
     loadings: Array = None  # each estimate's on those coefficients, and whether it has any other
 
@@ -95,77 +83,74 @@ class WeakInstruments(Reference):
     def name(self) -> str:
         return self._others.name
 
-    def of(self, matrix: Array) -> "WeakInstruments":
-        others = self._others.of(matrix)
-        loadings = np.column_stack(
-            [matrix @ self.loadings[:, :-1], np.abs(matrix) @ self.loadings[:, -1]]
-        )
-        return WeakInstruments(self.others and others, others.df, self.tests, loadings)
-
     def df_of(self, matrix: Array) -> Array:
         return self._others.df_of(matrix)
 
-    def pvalues(self, estimate: Array, stderr: Array) -> Array:
-        found = np.array(self._others.pvalues(estimate, stderr))
-        for i, test, sign in self._tested(stderr):
-            found[i] = test.pvalues(-sign * estimate[i : i + 1] / stderr[i])[0]
-        return found
+    def of(self, matrix: Array) -> "WeakInstruments":
+        others, own, rest = self._others.of(matrix), self.loadings[:, :-1], self.loadings[:, -1]
+        loadings = np.column_stack([matrix @ own, np.abs(matrix) @ rest])
+        return WeakInstruments(others.df, self.others and others, self.tests, loadings)
 
-    def reach(self, level: float, stderr: Array) -> tuple[Array, Array]:
-        check_level(level)
-        found = np.array(self._others.reach(level, stderr))
-        for i, test, sign in self._tested(stderr):
-            found[:, i] = [stderr[i] * test.last_accepted(side, level) for side in (-sign, sign)]
-        return found[0], found[1]
+    def curves(self, stderr: Array) -> Iterator[tuple[int, Curve]]:
+        uses = np.asarray(self.loadings) != 0
+        for i in np.flatnonzero((uses.sum(axis=1) == 1) & ~uses[:, -1] & (stderr > 0)).tolist():
+            a, p, covs, df = in_float64(self.tests[j := uses[i].argmax()])
+            # For a negative multiple, b changes sign.
+            sign = np.sign(self.loadings[i, j])
+            yield (
+                i,
+                ScoreTest(a, sign * p, covs * np.array([1, sign, 1])[:, None, None], df).pvalues,
+            )
 
     def joint_test(self, gap: Array, statistic: Array) -> JointTest:
-        found = self._others.joint_test(gap, statistic)
-        if len(gap) > 1 or not self._tested(statistic[None]):
-            return found
-        ((_, test, sign),) = self._tested(statistic[None])
-        (pvalue,) = test.pvalues(-sign * np.sign(gap) * np.sqrt(statistic))
-        return JointTest(pvalue, scipy.special.stdtrit(test.df, pvalue / 2) ** 2, test.df)
+        for i, curve in self.curves(statistic[None]) if len(gap) == 1 else ():
+            (pvalue,) = curve(-np.sign(gap) * np.sqrt(statistic))
+            df = self.tests[np.flatnonzero(self.loadings[i])[0]].df
+            return JointTest(pvalue, scipy.special.stdtrit(df, pvalue / 2) ** 2, df)
+        return self._others.joint_test(gap, statistic)
 
     @property
-    def _others(self) -> Reference:
+    def _others(self) -> Student:
         return self.others or Student(in_float64(self.df))
 
-    def _tested(self, stderr: Array) -> list[tuple[int, ScoreTest, float]]:
-        uses = np.asarray(self.loadings) != 0
-        places = np.flatnonzero((uses.sum(axis=1) == 1) & ~uses[:, -1] & (stderr > 0))
-        return [
-            (i, in_float64(self.tests[j]), np.sign(self.loadings[i, j]))
-            for i, j in zip(places.tolist(), uses[places].argmax(axis=1), strict=True)
-        ]
 
-
-class Strength(NamedTuple):
-    """Of the instruments for the column at `place`. It has a `test` if they are weak."""
-
-    place: int
-    f: float
-    test: ScoreTest | None
-
-    def remark(self, names: Sequence[str]) -> str:
-        text = f"First-stage F for {names[self.place]}: {self.f:,.1f}."
-        return text + bool(self.test) * (
-            f" Below {STRONG} a t test can mislead, so its p value and interval are from the score "
-            "test, and the interval may be lopsided or unbounded."
-        )
-
-
-def strengths(setup: Setup, root: Root, dependence: Dependence, stderr: Array) -> list[Strength]:
-    """For each endogenous column of two-stage least squares."""
-    model: Any = setup.model
+def with_score_tests(
+    setup: Setup, root: Root, dependence: Dependence, found: Covariance, chosen: Array
+) -> tuple[Student | None, tuple[str, ...]]:
+    """The reference distribution for chosen·θ, and a remark for each endogenous column."""
     source, size = setup.problem.source, root.theta.size
     is_too_large = any(setup.problem.equation.sparse) and (source.rows or 0) * size > _DENSE
-    if is_too_large or jax.process_count() > 1:
-        return []
+    if not hasattr(setup.model, "instruments") or is_too_large or jax.process_count() > 1:
+        return found.reference, ()
+    cov = transformed(root.readout(), found.matrix, epsilon(root.theta))
+    tests, remarks = {}, []
+    for place, f, test in _strengths(setup, root, dependence, np.sqrt(np.abs(cov.diagonal()))):
+        remarks.append(f"First-stage F for {setup.names[place]}: {f:,.1f}.")
+        if test:
+            tests[place] = test
+            remarks[-1] += (
+                f" Below {STRONG} a t test can mislead, so its p value and interval are from the "
+                "score test, and the interval may be lopsided or unbounded."
+            )
+    readout = np.eye(size) if chosen is None else chosen
+    rest = np.abs(np.delete(readout, [*tests], axis=1)).sum(axis=1)
+    loadings = np.column_stack([readout[:, [*tests]], rest])
+    weak = WeakInstruments(found.df, found.reference, tuple(tests.values()), loadings)
+    return weak if tests else found.reference, tuple(remarks)
+
+
+def _strengths(
+    setup: Setup, root: Root, dependence: Dependence, stderr: Array
+) -> Iterator[tuple[int, float, ScoreTest | None]]:
+    """Each endogenous column's place and first-stage F; and its test, if the F is small."""
+    model: Any = setup.model
+    source, size = setup.problem.source, root.theta.size
 
     def matrix(table: Table) -> np.ndarray:
         return model.side_by_side([np.asarray(dense(x)[:]) for x in table.leaves])
 
-    R = _triangle(source, matrix)
+    blocks = (block for part in source.parts() for block in _blocks(part.table))
+    R = triangle(matrix(x) * (_weight(x) / root.mass)[:, None] ** 0.5 for x in blocks)
     X, Z, noise = R[:, :size], R[:, size + 1 :], epsilon(root.theta) ** 0.7
     scales = or_one(np.linalg.norm(Z, axis=0))
     span, sizes, axes = np.linalg.svd(Z / scales, full_matrices=False)
@@ -180,10 +165,9 @@ def strengths(setup: Setup, root: Root, dependence: Dependence, stderr: Array) -
         problem = _regression(source, lambda table: matrix(table) @ weights, root, len(chosen.T))
         own = Root.at(problem, (fitted @ outcome).astype(root.theta.dtype))
         found = covariance(setup, own, dependence, "auto", chosen)
-        cov = found.leverage_one.hide(chosen @ found.matrix @ chosen.T)
-        return cov, np.min(found.df)
+        return found.leverage_one.hide(chosen @ found.matrix @ chosen.T), np.min(found.df)
 
-    found, theta = [], in_float64(root.reported)
+    residual = np.append(-in_float64(root.reported), 1)
     for place in np.flatnonzero((left > noise * np.linalg.norm(X, axis=0)) & (stderr > 0)).tolist():
         # The other columns take the instruments that they need, as in Sanderson and Windmeijer's F.
         others = np.delete(np.arange(size), place)
@@ -191,26 +175,12 @@ def strengths(setup: Setup, root: Root, dependence: Dependence, stderr: Array) -
         chosen, column = Q[:, size - 1 :].T, np.eye(size + 1)[place] * stderr[place]
         column[others] = -np.linalg.solve(T[: size - 1], Q[:, : size - 1].T @ fitted @ column)
         p, (pp, df) = chosen @ fitted @ column, cov_of(column, chosen)
-        f, test = p @ p / np.trace(pp), None
-        if f < STRONG:
-            residual = np.append(-theta, 1)
+        if (f := p @ p / np.trace(pp)) < STRONG:
             aa, both = (cov_of(x, chosen)[0] for x in (residual, residual + column))
             covs = np.array([aa, (both - aa - pp) / 2, pp])
-            test = _score_test(chosen @ fitted @ residual, p, covs, df)
-        found += [Strength(place, f, test)] * bool(np.isfinite(f))
-    return found
-
-
-def with_score_tests(
-    others: Reference | None, df: Array, found: Sequence[Strength], readout: Array
-) -> Reference | None:
-    """The reference distribution for readout·θ."""
-    if not (weak := [one for one in found if one.test]):
-        return others
-    places = [one.place for one in weak]
-    rest = np.abs(np.delete(readout, places, axis=1)).sum(axis=1)
-    loadings = np.column_stack([readout[:, places], rest])
-    return WeakInstruments(others, df, tuple(one.test for one in weak), loadings)  # type: ignore[misc]
+            yield place, f, _score_test(chosen @ fitted @ residual, p, covs, df)
+        elif np.isfinite(f):
+            yield place, f, None
 
 
 def _score_test(a: Array, p: Array, covs: Array, df: Array) -> ScoreTest:
@@ -223,17 +193,9 @@ def _score_test(a: Array, p: Array, covs: Array, df: Array) -> ScoreTest:
     return ScoreTest(a, p, covs * df / (df - size + 1), df - size + 1)
 
 
-def _triangle(source: Source, matrix: Callable[[Table], np.ndarray]) -> np.ndarray:
-    """R, with RᵀR the weighted mean of the rows' squares. It keeps the digits that those lose."""
-    found: list[Array] = []
-    mass = 0.0
-    for block in (block for part in source.parts() for block in _blocks(part.table)):
-        weight = np.ones(len(block))
-        for given in (block.count, block.sampling):
-            weight = weight if given is None else weight * given
-        found = [xp.linalg.qr(np.vstack([*found, matrix(block) * weight[:, None] ** 0.5]), "r")]
-        mass += weight.sum()
-    return found[0] / mass**0.5
+def _weight(table: Table) -> np.ndarray:
+    given = (x for x in (table.count, table.sampling) if x is not None)
+    return math.prod(given, start=np.ones(len(table)))
 
 
 def _blocks(table: Table) -> Iterator[Table]:

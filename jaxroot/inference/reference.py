@@ -1,7 +1,18 @@
-"""Reference distributions: what a t or Wald statistic is compared with."""
+"""Reference distributions: what a t or Wald statistic is compared with.
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+Satterthwaite's degrees of freedom are for leverage-corrected errors. Unit g has the influence ψ_g,
+and leaves ψ_g − M_g·Σψ in the residuals. For contrasts C, the estimated variance is Σ t_g·t_gᵀ,
+where t_g = R_g(ψ_g − M_g·Σψ) and R_g = C(I − M_g)⁻ᵖ. If the ψ_g are independent with the working
+covariances W_g, whose sum is W, then
+
+    Cov(t_g, t_h) = δ_gh·R_g W_g R_gᵀ − U_g S_hᵀ − S_g U_hᵀ,
+
+with S_g = R_g M_g and U_g = R_g W_g − S_g W/2. The degrees of freedom are those of the Wishart
+distribution with the same mean and total variance (Pustejovsky and Tipton).
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -9,9 +20,18 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, pick, xp
 from jaxroot.core.checks import check_level
-from jaxroot.core.control import in_float64, known
+from jaxroot.core.control import in_float64, insist, is_traced, largest
+from jaxroot.core.floats import or_one
+from jaxroot.inference.algebra import correlations, matmul, times
+from jaxroot.inference.leverage import Units
+
+# Standard errors from the estimate, between which an interval's end is looked for.
+_SEARCHED = np.concatenate([np.arange(0, 8, 0.125), np.geomspace(8, 1e8, 160)])
+
+# The p values of a true value that is each of so many standard errors above the estimate.
+Curve = Callable[[np.ndarray], np.ndarray]
 
 
 class JointTest(NamedTuple):
@@ -20,18 +40,19 @@ class JointTest(NamedTuple):
     f_df: Array = None
 
 
-class Reference(ABC):
-    """The distribution of some estimates' statistics. Arrays are flat, with an entry for each."""
+@dataclass(frozen=True)
+class Student:
+    """t and F, or with no `df` the normal and χ². Estimates may each have a `df` of their own."""
+
+    df: Array = None
 
     @property
-    @abstractmethod
-    def df(self) -> Array:
-        """As `Inference.df`."""
-
-    @property
-    @abstractmethod
     def name(self) -> str:
         """For a table's title."""
+        if self.df is None:
+            return "normal"
+        df = "each row's" if np.ndim(self.df) else f"{round(float(self.df), 1):,.12g}"
+        return f"t with {df} degrees of freedom"
 
     def least_df(self) -> Array:
         """One number that is safe for every estimate."""
@@ -39,66 +60,190 @@ class Reference(ABC):
 
     def df_of(self, matrix: Array) -> Array:
         """Degrees of freedom that are safe for each of many linear combinations."""
-        return self.least_df()
+        if not np.ndim(df := in_float64(self.df)):
+            return df
+        return xp.min(xp.where(matrix != 0, df, xp.nanmax(df)), axis=1)
 
-    @abstractmethod
-    def of(self, matrix: Array) -> "Reference":
+    def of(self, matrix: Array) -> "Student":
         """The distribution for these linear combinations of the estimates."""
+        return Student(self.df_of(matrix))
 
-    @abstractmethod
     def pvalues(self, estimate: Array, stderr: Array) -> Array:
         """For each being zero."""
+        found = upper_tail((estimate / stderr) ** 2, 1, self.df)
+        for i, curve in self.curves(stderr):
+            found[i] = curve(-estimate[i : i + 1] / stderr[i])[0]
+        return found
 
-    @abstractmethod
     def reach(self, level: float, stderr: Array) -> tuple[Array, Array]:
         """How far each interval goes below and above its estimate."""
+        critical = critical_value(level, self.df)
+        below, above = critical * stderr, critical * stderr
+        for i, curve in self.curves(stderr):
+            below[i], above[i] = (stderr[i] * _last_accepted(curve, x, level) for x in (-1, 1))
+        return below, above
 
-    @abstractmethod
     def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         """For the Wald `statistic` of a hypothesis that is `gap` below the estimates."""
-
-
-@dataclass(frozen=True)
-class Student(Reference):
-    """t and F, or with no `df` the normal and χ². Estimates may each have a `df` of their own."""
-
-    df: Array = None
-    batched: int = 0  # the axes that `vmap` has put in front
-
-    @property
-    def name(self) -> str:
-        if self.df is None:
-            return "normal"
-        df = "each row's" if self._differs else f"{round(float(self.df), 1):,.12g}"
-        return f"t with {df} degrees of freedom"
-
-    def of(self, matrix: Array) -> Reference:
-        return Student(self.df_of(matrix)) if self._differs else self
-
-    def df_of(self, matrix: Array) -> Array:
-        if not self._differs:
-            return self.df
-        return xp.min(xp.where(matrix != 0, self.df, xp.nanmax(self.df)), axis=1)
-
-    def pvalues(self, estimate: Array, stderr: Array) -> Array:
-        return upper_tail((estimate / stderr) ** 2, 1, self._each)
-
-    def reach(self, level: float, stderr: Array) -> tuple[Array, Array]:
-        half = critical_value(level, self._each) * stderr
-        return half, half
-
-    def joint_test(self, gap: Array, statistic: Array) -> JointTest:
-        df = self.df.min() if self._differs else self.df
+        df = self.df.min() if np.ndim(self.df) else self.df
         pvalue = upper_tail(statistic, len(gap), df)
         return JointTest(pvalue) if df is None else JointTest(pvalue, statistic / len(gap), df)
 
-    @property
-    def _differs(self) -> bool:
-        return self.df is not None and self.df.ndim > self.batched
+    def curves(self, stderr: Array) -> Iterable[tuple[int, Curve]]:
+        """The estimates that have a test of their own. Their intervals hold what it accepts."""
+        return ()
 
-    @property
-    def _each(self) -> Array:
-        return self.df if self.df is None or self._differs else self.df[..., None]
+
+class UnitTerms(NamedTuple):
+    """Each array has the units on its first axis and the estimates on its second."""
+
+    own: Array  # R W Rᵀ
+    U: Array
+    S: Array
+
+    def of(self, matrix: Array) -> "UnitTerms":
+        return UnitTerms(matrix @ self.own @ matrix.T, matrix @ self.U, matrix @ self.S)
+
+    def each_df(self) -> Array:
+        mean, variance = _moments(self.own.diagonal(axis1=1, axis2=2), self.U, self.S)
+        return mean**2 / variance
+
+    def joint_df(self) -> Array:
+        mean, spread = correlations(self._within().sum(axis=0))
+        white = self.of(xp.linalg.inv(xp.linalg.cholesky(mean)) / spread)
+        within = white._within()
+        left = xp.concatenate([white.U, white.S], axis=2)
+        right = xp.concatenate([white.S, white.U], axis=2)
+        # The sum over all pairs of units misses the δ term where g is h.
+        variance = _over_pairs(left, right) + _spread(within) - _spread(white.own - within)
+        return len(mean) * (len(mean) + 1) / variance
+
+    def _within(self) -> Array:
+        """Cov(t_g, t_g)."""
+        cross = self.U @ self.S.mT
+        return self.own - cross - cross.mT
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Satterthwaite(Student):
+    """With the `terms` of few clusters it is exact for any contrast. If not, two matrices bound it.
+
+    A unit of leverage h has at most the share h of any contrast's variance, so the contrast c has
+    at least cᵀWc / cᵀBc degrees of freedom, where B = Σ W_g·h/(1 − h). That is loose where
+    many regressors share the leverage, and the least among c's parameters is then a better guide.
+    """
+
+    W: Array = None
+    B: Array = None
+    terms: UnitTerms | None = None
+    basis: Array = None  # from the coordinates of those three to the estimates, if they differ
+
+    name = "t with Satterthwaite's degrees of freedom"
+
+    def of(self, matrix: Array) -> "Satterthwaite":
+        basis, terms = self._through(matrix), in_float64(self.terms)
+        return replace(
+            self, df=terms.of(basis).each_df() if terms else self.df_of(matrix), basis=basis
+        )
+
+    def df_of(self, matrix: Array) -> Array:
+        least, rows = super().df_of(matrix), self._through(matrix)
+        if self.W is None:
+            return least
+        top, bottom = (xp.sum(rows @ x * rows, axis=1) for x in in_float64((self.W, self.B)))
+        is_mixed = (xp.sum(matrix != 0, axis=1) > 1) & (bottom > 0)
+        return xp.maximum(least, xp.where(is_mixed, top / or_one(bottom), 0))
+
+    def joint_test(self, gap: Array, statistic: Array) -> JointTest:
+        if (terms := in_float64(self.terms)) is None:
+            return super().joint_test(gap, statistic)
+        if self.basis is not None:
+            # Only the span of the contrasts matters, and an orthogonal one keeps its digits.
+            scale = correlations(xp.nan_to_num(terms.own.sum(axis=0)))[1]
+            terms = terms.of(xp.linalg.qr((in_float64(self.basis) * scale).T)[0].T / scale)
+        rank, eta = len(gap), terms.joint_df()
+        df = eta - rank + 1
+        message = f"There are too few clusters to test {rank} restrictions at once."
+        insist(~((df <= 0) & xp.isfinite(statistic)), lambda: ValueError(message))
+        return Student(df).joint_test(gap, statistic * df / eta)
+
+    def _through(self, matrix: Array) -> Array:
+        return matrix if self.basis is None else matrix @ in_float64(self.basis)
+
+
+class _Kept(NamedTuple):
+    """Some units of large leverage."""
+
+    size: Array  # a bound on that
+    copies: Array
+    left: Array
+    parts: Array  # in each result's working variance
+    own: Array
+    RW: Array
+    S: Array
+
+
+class Tally:
+    """What the degrees of freedom for basis·readout·θ need of the units, as they pass by.
+
+    The `most` units of largest leverage are kept. The others count as if their residuals were
+    correlated only by having one sum.
+    """
+
+    def __init__(self, readout: Array, basis: Array, power: float, most: int) -> None:
+        self._readout, self._basis, self._power, self._most = readout, basis, power, most
+        self._results = readout if basis is None else basis @ readout
+        self._kept: _Kept | None = None
+        self.count = 0
+        self.M = self._W = self._B = self._squares = np.float32(0)  # sums over the units
+
+    def add(self, units: Units) -> None:
+        copies, kept = units.copies, self._kept
+        parts = xp.sum(times(units.L, self._results.T) * times(units.N, self._results.T), axis=1)
+        size = xp.sqrt(xp.abs(xp.sum(units.m * units.m.mT, axis=(1, 2))))  # bounds the eigenvalues
+        odds = xp.minimum(size / xp.maximum(1 - size, 1e-3), 1)
+        self.count += len(copies)
+        self.M = self.M + _summed(units.L, units.R, copies)
+        self._W = self._W + _summed(units.L, units.N, copies)
+        self._B = self._B + _summed(units.L, units.N, copies * odds)
+        self._squares = self._squares + copies / units.left @ parts**2
+
+        floor = kept.size.min() if kept and len(kept.size) == self._most else -1
+        if not len(top := largest(size, floor, self._most)):
+            return
+        units, size, parts = jax.tree.map(lambda x: pick(x, top), (units, size, parts))
+        L, N = (times(x, self._readout.T) for x in units.corrected(self._power, units.L, units.N))
+        own = L.mT @ N * units.left[:, None, None]
+        new = _Kept(size, units.copies, units.left, parts, own, L.mT @ units.N, L.mT @ units.R)
+        if kept:
+            new = _Kept(*map(xp.concatenate, zip(kept, new, strict=True)))
+        if len(new.size) > self._most:
+            top = largest(new.size, -1, self._most)
+            new = _Kept(*(pick(x, top) for x in new))
+        self._kept = new
+
+    def reference(self, rest: Array, rest_df: Array, room: int) -> Satterthwaite:
+        """Units that were not added have the working covariance `rest`, with `rest_df`.
+
+        The result keeps the terms if they are of all the units, and have `room`.
+        """
+        W, results = self._W + rest, self._results
+        mean, average = (xp.sum(matmul(results, x) * results, axis=1) for x in (W, rest))
+        others, spread, terms = self._squares, 0, None
+        if kept := self._kept:
+            terms = UnitTerms(kept.own, kept.RW - times(kept.S, W) / 2, kept.S)
+            own, U, S = terms if self._basis is None else terms.of(self._basis)
+            exact, spread = _moments(own.diagonal(axis1=1, axis2=2), U, S, kept.copies, kept.left)
+            mean = mean - kept.copies @ kept.parts + exact
+            others = xp.maximum(others - kept.copies / kept.left @ kept.parts**2, 0)
+        is_whole = self.count <= self._most
+        others = 0 if is_whole else others / (1 - xp.minimum(others / or_one(mean**2), 0.5))
+        # A variance of zero has no noise to count by.
+        df = xp.maximum(mean**2 / or_one(others + spread + average**2 / rest_df), 1)
+        readout, is_whole = self._readout, is_whole and sum(x.size for x in terms or ()) <= room
+        W, B = (matmul(matmul(readout, x), readout.T) for x in (W, self._B + rest / rest_df))
+        return Satterthwaite(df, W, B, terms if is_whole else None, self._basis)
 
 
 def critical_value(level: Array, df: Array) -> PyTree:
@@ -108,7 +253,7 @@ def critical_value(level: Array, df: Array) -> PyTree:
     tail, df = in_float64((tail, df))
     if df is None:
         return -xp.special.ndtri(tail)
-    if known((tail, df)):
+    if not is_traced((tail, df)):
         return -scipy.special.stdtrit(df, tail)
     df, tail = jax.lax.stop_gradient(jnp.broadcast_arrays(df, tail))
     return -jax.pure_callback(
@@ -126,3 +271,52 @@ def upper_tail(chi_square: Array, rank: Array, df: Array) -> PyTree:
     if df is None:
         return xp.special.gammaincc(rank / 2, chi_square / 2)
     return xp.special.betainc(df / 2, rank / 2, df / (df + chi_square))
+
+
+def _last_accepted(curve: Curve, side: int, level: float) -> float:
+    """How many standard errors the values that a test does not reject reach on one side."""
+
+    def excess(sizes: Array) -> Array:
+        return curve(side * np.atleast_1d(sizes)) - (1 - level + 1e-12)
+
+    accepted = np.flatnonzero(np.concatenate([*map(excess, np.array_split(_SEARCHED, 7))]) > 0)
+    if not len(accepted) or accepted[-1] == len(_SEARCHED) - 1:
+        return np.inf if len(accepted) else 0.0
+    return scipy.optimize.brentq(lambda b: excess(b)[0], *_SEARCHED[accepted[-1] :][:2], xtol=1e-9)
+
+
+def _summed(left: Array, right: Array, weights: Array) -> Array:
+    """Σ weight·leftᵀ·right over a stack."""
+    weighted = left * weights[:, None, None]
+    return matmul(weighted.reshape(-1, left.shape[2]).T, right.reshape(-1, right.shape[2]))
+
+
+def _moments(own: Array, U: Array, S: Array, copies: Array = None, left: Array = 1) -> list[Array]:
+    """The mean of each estimate's variance, and half its variance."""
+    copies = xp.ones_like(own[:, 0]) if copies is None else copies
+    cross = 2 * xp.sum(U * S, axis=2)
+    U, S = (x.swapaxes(0, 1) * xp.sqrt(copies)[:, None] for x in (U, S))
+    if len(own) <= U.shape[2]:
+        products = U @ S.mT
+        pairs = xp.sum((products + products.mT) ** 2, axis=(1, 2))
+    else:
+        mixed = U.mT @ S
+        pairs = 2 * xp.sum((U.mT @ U) * (S.mT @ S) + mixed * mixed.mT, axis=(1, 2))
+    within = own - cross
+    return [copies @ within, copies / left @ within**2 - copies @ cross**2 + pairs]
+
+
+def _spread(P: Array) -> Array:
+    """Σ tr(P²) + (tr P)² over a stack of matrices."""
+    return xp.sum(P * P.mT) + xp.sum(xp.trace(P, axis1=-2, axis2=-1) ** 2)
+
+
+def _over_pairs(left: Array, right: Array) -> Array:
+    """The `_spread` of left_g·right_hᵀ over all g and h, by whichever product is the smaller."""
+    count, rank, width = left.shape
+    if count <= rank * width:
+        products = left.reshape(-1, width) @ right.reshape(-1, width).T
+        return _spread(products.reshape(count, rank, count, rank).transpose(0, 2, 1, 3))
+    flat = (x.reshape(count, -1) for x in (left, right))
+    first, second = ((x.T @ x).reshape(rank, width, rank, width) for x in flat)
+    return xp.sum(first * (second + second.transpose(2, 1, 0, 3)))

@@ -8,17 +8,17 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import as_numbers, in_float64, known, on_device, surely
+from jaxroot.core.control import as_numbers, in_float64, insist, is_traced, on_device
 from jaxroot.core.floats import epsilon
 from jaxroot.core.layout import HasTheta, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision
-from jaxroot.inference import contrasts
+from jaxroot.inference import contrasts, joint
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed, without
-from jaxroot.inference.contrasts import WaldTest, derived_names, linearised
-from jaxroot.inference.naming import Directory, positions, read_restrictions
-from jaxroot.inference.reference import Reference, Student
+from jaxroot.inference.contrasts import Directory, derived_names, linearised, positions
+from jaxroot.inference.joint import WaldTest
+from jaxroot.inference.reference import Student
 
 
 class Summary(str):
@@ -31,27 +31,6 @@ class Summary(str):
 
     def _repr_html_(self) -> str:
         return self.markup
-
-
-@dataclass(frozen=True)
-class SummaryTable:
-    title: str
-    names: Sequence[str]
-    columns: dict[str, np.ndarray]
-    notes: Sequence[str]
-
-    def render(self, most: int | None = None) -> Summary:
-        """At `most` this many rows are written out."""
-        names, notes = self.names[:most], list(self.notes)
-        if hidden := len(self.names) - len(names):
-            notes.insert(0, f"… and {hidden:,} more: see .summary()")
-        rows = [["", *self.columns]] + [
-            [name, *(_number(label, values[i]) for label, values in self.columns.items())]
-            for i, name in enumerate(names)
-        ]
-        summary = Summary("\n".join([self.title, *aligned(rows), *notes]))
-        summary.markup = as_html(self.title, rows, notes)
-        return summary
 
 
 def _number(label: str, value: float) -> str:
@@ -117,7 +96,7 @@ class Inference(HasTheta):
     correction: str = static()
     lags: int | None = static(None)
     remarks: tuple[str, ...] = static(())
-    _own_reference: Reference | None = None  # where `df` does not say all
+    _own_reference: Student | None = None  # where `df` does not say all
     _factored: Factored | None = None  # where `cov` is too badly conditioned to compute with
 
     # Without this, Python would iterate by calling `__getitem__` with 0, 1, 2, …
@@ -164,7 +143,7 @@ class Inference(HasTheta):
         The critical value is simulated, from a fixed seed unless there is a `key`.
         """
         cov, df = self._single("band").cov, self._reference.least_df()
-        half = in_float64(contrasts.sup_t(cov, df, level, key, draws)) * self._stderr()
+        half = in_float64(joint.sup_t(cov, df, level, key, draws)) * self._stderr()
         return self._shaped(self._flat() - half), self._shaped(self._flat() + half)
 
     @precisely
@@ -191,29 +170,26 @@ class Inference(HasTheta):
         self._single("wald")
         if callable(restriction):
             return self.delta(restriction).wald(value=value)
-        estimate, cov, reference = self._flat(), in_float64(self.cov), self._reference
-        if self._factored is not None and restriction is None:
-            restriction = np.eye(len(cov))
-        mixing = None
-        if restriction is not None:
-            matrix, constant = self._restrictions(restriction, value)
-            estimate = matrix @ estimate - constant
-            if self._factored is not None and len(matrix) > 1:
+        estimate, cov, reference, mixing = self._flat(), in_float64(self.cov), self._reference, None
+        if restriction is not None or self._factored:
+            given = np.eye(len(cov)) if restriction is None else restriction
+            matrix, constant = self._restrictions(given, value)
+            estimate, reference = matrix @ estimate - constant, reference.of(matrix)
+            if self._factored and len(matrix) > 1:
                 mixing = self._factored.orthonormalising(matrix)
-                matrix = mixing @ matrix
-            cov, reference = self._cov_of(matrix), reference.of(matrix)
-        return contrasts.wald(estimate, cov, value, reference, self.cov.dtype, mixing)
+            cov = self._cov_of(matrix if mixing is None else mixing @ matrix)
+        return joint.wald(estimate, cov, value, reference, self.cov.dtype, mixing)
 
     def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Summary:
         """A table of estimates, standard errors, tests and intervals, as a string.
 
         With `exponentiate` it shows exp(θ), such as odds ratios, and the same tests.
         """
-        return self._table(level, exponentiate).render()
+        return self._summary(level, exponentiate)
 
     def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> PyTree:
         """The table as a pandas DataFrame, indexed by the parameters' names."""
-        columns = self._table(level, exponentiate).columns.values()
+        columns = self._columns(level, exponentiate).values()
         labels = ["estimate", "stderr", "z", "pvalue", "lower", "upper", "df"]
         import pandas
 
@@ -222,14 +198,14 @@ class Inference(HasTheta):
     def __repr__(self) -> str:
         if not self._is_printable:
             return f"{type(self).__name__}(theta={self.theta!r}, cov={self.cov!r})"
-        return str(self._table(0.95).render(_SHOWN))
+        return str(self._summary(most=_SHOWN))
 
     def _repr_html_(self) -> str | None:
-        return self._table(0.95).render(_SHOWN).markup if self._is_printable else None
+        return self._summary(most=_SHOWN).markup if self._is_printable else None
 
     @property
     def _is_printable(self) -> bool:
-        return getattr(self.cov, "ndim", 0) == 2 and known(self) is not None
+        return getattr(self.cov, "ndim", 0) == 2 and not is_traced(self)
 
     @property
     def _layout(self) -> Layout:
@@ -251,9 +227,12 @@ class Inference(HasTheta):
             restriction = ", ".join(restriction)
         if not isinstance(restriction, str) or restriction in self:
             return contrasts.as_matrix(restriction, self.names), 0
-        matrix, constant = read_restrictions(restriction, self.names)
-        if constant.any() and surely(xp.any(as_numbers(value) != 0)):
-            raise ValueError(f"{restriction!r} gives its own values, so takes no `value`.")
+        matrix, constant = contrasts.read_restrictions(restriction, self.names)
+        is_single = ~constant.any() | xp.all(as_numbers(value) == 0)
+        insist(
+            is_single,
+            lambda: ValueError(f"{restriction!r} gives its own values, so takes no `value`."),
+        )
         return matrix, constant
 
     def _linearised(self, theta: PyTree, slopes: Array, names: Sequence[str]) -> "Inference":
@@ -289,9 +268,11 @@ class Inference(HasTheta):
         return xp.concatenate(rows, axis=-1)
 
     @property
-    def _reference(self) -> Reference:
-        batched = self.cov.ndim - 2
-        return (not batched and self._own_reference) or Student(in_float64(self.df), batched)
+    def _reference(self) -> Student:
+        df, batched = in_float64(self.df), self.cov.ndim - 2
+        if not batched:
+            return self._own_reference or Student(df)
+        return Student(df[..., None] if np.ndim(df) == batched else df)
 
     @precisely
     def _stderr(self) -> PyTree:
@@ -318,7 +299,7 @@ class Inference(HasTheta):
         return np.exp(self._flat()), np.exp(self._flat()) * self._stderr()
 
     @precisely
-    def _table(self, level: float, exponentiate: bool = False) -> SummaryTable:
+    def _columns(self, level: float, exponentiate: bool) -> dict[str, np.ndarray]:
         ends = self._single("summary")._ends(level)
         lower, upper = np.exp(ends) if exponentiate else ends
         estimate, stderr = self._estimates(exponentiate)
@@ -330,10 +311,23 @@ class Inference(HasTheta):
             f"{50 - 50 * level:.6g}%": lower,
             f"{50 + 50 * level:.6g}%": upper,
         }
-        if np.ndim(self.df):
-            columns["df"] = np.asarray(self.df)
+        return columns | {"df": np.asarray(self.df)} if np.ndim(self.df) else columns
+
+    def _summary(
+        self, level: float = 0.95, exponentiate: bool = False, most: int | None = None
+    ) -> Summary:
+        """At `most` so many rows are written out."""
+        columns, names, title = self._columns(level, exponentiate), self.names[:most], self._title()
         notes = [_EXPONENTIATED] * bool(exponentiate) + self._notes()
-        return SummaryTable(self._title(), self.names, columns, notes)
+        if hidden := len(self.names) - len(names):
+            notes.insert(0, f"… and {hidden:,} more: see .summary()")
+        rows = [["", *columns]] + [
+            [name, *(_number(label, values[i]) for label, values in columns.items())]
+            for i, name in enumerate(names)
+        ]
+        summary = Summary("\n".join([title, *aligned(rows), *notes]))
+        summary.markup = as_html(title, rows, notes)
+        return summary
 
     def _title(self) -> str:
         parts = [f"{float(self.n):,.12g} observation{'s' * bool(self.n != 1)}"]

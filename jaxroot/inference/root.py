@@ -9,14 +9,7 @@ import scipy
 from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import (
-    frozen,
-    in_float64,
-    insist,
-    known,
-    possibly,
-    surely,
-)
+from jaxroot.core.control import Driver, frozen, in_float64, insist, known, possibly, surely, when
 from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.jacobian import Jacobian
 from jaxroot.equations.equation import Means
@@ -27,9 +20,18 @@ from jaxroot.equations.parameters import listed
 from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup, set_up
+from jaxroot.inference.influence import Influence
 from jaxroot.solving.certify import flat_directions
 from jaxroot.solving.messages import explain
-from jaxroot.solving.nearness import Check, centred_residual, is_reached, judge, margin, rounding
+from jaxroot.solving.nearness import (
+    Check,
+    centred_residual,
+    errors,
+    is_reached,
+    judge,
+    margin,
+    rounding,
+)
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.run import enter
 from jaxroot.solving.search import default_method, find_root
@@ -39,6 +41,7 @@ from jaxroot.solving.solution import Solution
 NEAR = 2.0
 _TYPED = 1e-4  # the relative error of a θ that was typed out
 _FEWEST_BEYOND = 5  # rows on each side of a jump
+_FARTHEST = 4.0  # standard errors from the root, for any one contrast of a wide problem
 
 
 class Root(NamedTuple):
@@ -46,34 +49,44 @@ class Root(NamedTuple):
 
     problem: Problem
     smooth: Problem  # the problem whose Jacobian is A
+    moving: Problem  # `smooth` with nothing held, for G at other points
     check: Check  # in float64, on the host
+    mass: Array  # the total weight
     reported: Array
     smoothed: Array  # the G of `smooth`
-    moving: Problem  # `smooth` with nothing held, for G at other points
+    beyond: Array  # the fewest rows on one side of a jump
+    residual: Array
     basis: Array = None
-    residual: Array = None
     ok: Array = True  # only ever false when traced: otherwise a failure raises
-    beyond: Array = np.inf  # the fewest rows on one side of a jump
     wide_bread: Array = None  # on a wide problem, −contrasts·A⁻¹
 
     @classmethod
-    def at(cls, problem: Problem, theta: Array) -> "Root":
-        given, problem = problem, problem.held(theta)
+    def at(cls, given: Problem, theta: Array) -> "Root":
+        problem = given.held(theta)
         smooth, beyond = differentiable_with_support(problem, theta)
-        means = slopes = in_float64(smooth.measure(theta, *EVERYTHING, once=bool(given.holds)))
+        sums = smooth.sums(theta, *EVERYTHING, once=bool(given.holds))
+        means = slopes = in_float64(sums.means())
         if smooth is not problem:
             sharp = replace(problem, usual_rows=smooth.usual_rows).measure(theta, "meat")
             means = in_float64(sharp)._replace(jacobian=slopes.jacobian)
-        check = judge(problem, means, theta, theta)
-        return cls(
-            problem,
-            smooth,
-            check,
-            theta,
-            slopes.value,
-            given if given.holds else smooth,
-            beyond=beyond,
-        )
+        check, moving = judge(problem, means, theta, theta), given if given.holds else smooth
+        # The rows that lie on a jump keep G from zero at the root. Smoothing spreads them out.
+        residual = centred_residual(*frozen((check, means.value, slopes.value)))
+        mass = in_float64(sums.mass)
+        return cls(problem, smooth, moving, check, mass, theta, slopes.value, beyond, residual)
+
+    @property
+    def influence(self) -> Influence:
+        """On φ; or on the contrasts of a wide problem."""
+        bread = self.wide_bread if self.problem.diagonal else -self.jacobian.inverse
+        smooth = self.smooth.equation if self.jumps else None
+        return Influence(self.problem, self.theta, bread, self.mass, smooth)
+
+    @property
+    def metric(self) -> Array:
+        """A minimiser moves along A⁻¹ to meet a restriction. For another H, V gives the nearest θ."""
+        jacobian = self.jacobian
+        return when(~jacobian.definite, lambda: self.check.cov, -jacobian.sign * jacobian.inverse)
 
     @property
     def theta(self) -> Array:
@@ -124,12 +137,6 @@ class Root(NamedTuple):
             return np.eye(self.theta.size) if chosen is None else chosen
         return self.basis if chosen is None else chosen @ self.basis
 
-    def judged(self) -> "Root":
-        # The rows that lie on a jump keep G from zero at the root. Smoothing spreads them out.
-        return self._replace(
-            residual=centred_residual(*frozen((self.check, self.means.value, self.smoothed)))
-        )
-
     def is_reached(self) -> Array:
         # An equation that jumps has no exact zero to close in on.
         counted = xp.abs(self.means.value - self.smoothed) <= margin(self.check)
@@ -173,74 +180,30 @@ def why_no_errors(H: Any, theta: PyTree) -> str | None:
     )
 
 
-def examine(setup: Setup) -> Root:
-    """G, A and Σ at the setup's θ, which is refused unless it is near an isolated root."""
-    return supported(_near_root(setup))
+def examine(setup: Setup, contrasts: Array = None) -> Root:
+    """G, A and Σ at the setup's θ, which is refused unless it is near an isolated root.
+
+    A wide problem has only the diagonals of A and Σ, and −contrasts·A⁻¹.
+    """
+    root = Root.at(setup.at_root(), setup.theta)
+    if setup.problem.driver is Driver.HOST:
+        root = _settled(setup, root)
+    else:
+        is_near = root.jacobian.full_rank & (root.residual <= NEAR) & root.is_reached()
+        root = root._replace(ok=is_near & xp.logical_not(root.is_at_edge))
+    return _with_wide_bread(setup, root, contrasts) if setup.problem.diagonal else root
 
 
-def supported(root: Root) -> Root:
-    """Warn if a jump is at the edge of the data. Under `jit`, where none can be given, spoil it."""
-    few = root.is_at_edge
-    if not surely(few):
-        return root._replace(ok=root.ok & xp.logical_not(few))
-    warnings.warn(
-        f"Too few rows lie beyond a jump of H ({root.beyond:.0f} of {root.means.n:,.12g}), as with "
-        "an extreme quantile. They cannot show how far the estimate varies, so standard errors and "
-        "intervals may be far too small. Use more rows, or a quantile nearer the middle.",
-        stacklevel=5,
+def is_near_in_contrasts(setup: Setup, root: Root, cov: Array) -> Array:
+    """A mean over a million equations says little of a few parameters, so look at those too."""
+    bread, value = root.wide_bread, root.means.value
+    moved = xp.abs(root.means.jacobian * root.theta)
+    rounding = epsilon(root.theta) ** 0.5 * xp.abs(bread) @ moved
+    gap = xp.abs(bread @ value) / or_one(xp.sqrt(xp.abs(xp.diagonal(cov))) + rounding)
+    return insist(
+        gap.max() <= _FARTHEST,
+        lambda: _not_a_root(setup, gap.max(), np.abs(bread[gap.argmax()] * value)),
     )
-    return root
-
-
-def _near_root(setup: Setup) -> Root:
-    root = _measure(setup)
-    is_near = root.jacobian.full_rank & (root.residual <= NEAR)
-    if possibly(is_near):
-        if not possibly(reached := root.is_reached()):
-            find_exact_root(setup)
-        return root._replace(ok=is_near & (reached if possibly(reached) else True))
-
-    # Rounding θ to a few digits upsets an exact fit, or an equation with no noise. Such a θ
-    # stands for the root beside it. Rows that are tied on a jump keep G large even at the root.
-    step = root.bread @ root.means.value
-    if root.jumps or np.all(np.abs(step) <= np.maximum(root.stderr, _last_digits(root))):
-        exact = _measure(replace(setup, theta=find_exact_root(setup)))
-        stderr, digits = exact.stderr, _last_digits(exact)
-        allowed = np.where(stderr > 1e6 * epsilon(setup.theta) * digits, stderr, digits)
-        if np.all(np.abs(in_float64(exact.reported) - in_float64(setup.theta)) <= allowed):
-            return exact
-    spread = root.check.view.meat.spread + rounding(root.check.view, root.theta)
-    raise not_a_root(setup, root.residual, np.abs(root.means.value) / or_one(spread))
-
-
-def not_a_root(setup: Setup, residual: float, blame: np.ndarray) -> ValueError:
-    return ValueError(
-        f"θ is not near a root of this data: the residual is {residual:.3g} standard errors, "
-        f"mostly in the equation for {listed(setup.names, blame**2)}. Pass what `solve` returns "
-        "for the same H, data and weights."
-    )
-
-
-def find_exact_root(setup: Setup) -> Array:
-    """Let the solver settle a doubtful case, and say what is wrong if it fails."""
-    method = default_method(setup.problem.structure)
-    outcome = enter(find_root, setup.problem, setup.theta, method, limits=Limits())
-    if not outcome.ok:
-        raise ValueError(f"θ is not near a root of this data. {explain(setup, method, outcome)[0]}")
-    return outcome.theta
-
-
-def refuse_nonfinite(setup: Setup, means: Means) -> None:
-    sums = means.value, means.jacobian, means.meat
-    broken = xp.any(xp.stack([~xp.isfinite(x).reshape(len(x), -1).all(axis=1) for x in sums]), 0)
-    if surely(broken.any()):
-        fault = find_bad_row(setup, setup.theta)
-        raise ValueError(
-            fault.message
-            if fault
-            else f"At this θ, H, its square or its Jacobian is NaN or infinite in the equation for "
-            f"{listed(setup.names, broken.astype(float))}, or no row has any weight."
-        )
 
 
 def singular(setup: Setup, jacobian: np.ndarray) -> ValueError:
@@ -252,18 +215,102 @@ def singular(setup: Setup, jacobian: np.ndarray) -> ValueError:
     )
 
 
-def _measure(setup: Setup) -> Root:
-    problem, theta = setup.at_root(), setup.theta
-    root = plain = Root.at(problem, theta)
-    refuse_nonfinite(setup, root.means)
-    if can_rebase(problem) and surely(root.error > epsilon(theta) ** 0.55):
+def _settled(setup: Setup, root: Root) -> Root:
+    """On the host, where a fault can be named, and the solver can settle a doubtful case."""
+    root = _conditioned(setup, root)
+    if not root.residual <= NEAR:
+        root = _beside(setup, root)
+    elif not root.is_reached():
+        _exact_root(setup)
+    if root.is_at_edge:
+        warnings.warn(
+            f"Too few rows lie beyond a jump of H ({root.beyond:.0f} of {root.means.n:,.12g}), as "
+            "with an extreme quantile. They cannot show how far the estimate varies, so standard "
+            "errors and intervals may be far too small. Use more rows, or a quantile nearer the "
+            "middle.",
+            stacklevel=5,
+        )
+    return root
+
+
+def _conditioned(setup: Setup, plain: Root) -> Root:
+    """With finite sums and an A of full rank, in another basis if A would lose too many digits."""
+    sums = plain.means.value, plain.means.jacobian, plain.means.meat
+    broken = np.any([~np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in sums], axis=0)
+    if broken.any():
+        fault = find_bad_row(setup, setup.theta)
+        raise ValueError(
+            fault.message
+            if fault
+            else f"At this θ, H, its square or its Jacobian is NaN or infinite in the equation for "
+            f"{listed(setup.names, broken.astype(float))}, or no row has any weight."
+        )
+    root, theta = plain, setup.theta
+    if can_rebase(setup.problem) and root.error > epsilon(theta) ** 0.55:
+        problem = setup.at_root()
         _, basis, full_rank = rebase(replace(root.smooth, structure=problem.structure), theta)
         if full_rank:
             rebased, basis = in_basis(problem, basis), in_float64(basis)
             phi = scipy.linalg.solve_triangular(basis, in_float64(theta)).astype(theta.dtype)
             root = Root.at(rebased, phi)._replace(reported=theta, basis=basis)
-    insist(root.jacobian.full_rank, lambda: singular(setup, plain.means.jacobian))
-    return root.judged()
+    if not root.jacobian.full_rank:
+        raise singular(setup, plain.means.jacobian)
+    return root
+
+
+def _beside(setup: Setup, root: Root) -> Root:
+    """Rounding θ to a few digits upsets an exact fit, or an equation with no noise.
+
+    Such a θ stands for the root beside it. Rows that are tied on a jump keep G large even there.
+    """
+    if setup.problem.diagonal:
+        raise _not_a_root(setup, root.residual, errors(root.check))
+    step = root.bread @ root.means.value
+    if root.jumps or np.all(np.abs(step) <= np.maximum(root.stderr, _last_digits(root))):
+        moved = replace(setup, theta=_exact_root(setup))
+        exact = _conditioned(moved, Root.at(moved.at_root(), moved.theta))
+        stderr, digits = exact.stderr, _last_digits(exact)
+        allowed = np.where(stderr > 1e6 * epsilon(setup.theta) * digits, stderr, digits)
+        if np.all(np.abs(in_float64(exact.reported) - in_float64(setup.theta)) <= allowed):
+            return exact
+    spread = root.check.view.meat.spread + rounding(root.check.view, root.theta)
+    raise _not_a_root(setup, root.residual, np.abs(root.means.value) / or_one(spread))
+
+
+def _with_wide_bread(setup: Setup, root: Root, contrasts: Array) -> Root:
+    """Rows of A⁻¹ from products alone."""
+    slopes, units, ok, rows = root.means.jacobian, root.jacobian.units, root.ok, []
+
+    def refusal() -> ValueError:
+        unused = f" No row moves {listed(setup.names, 1.0 * (slopes == 0))}."
+        return ValueError(
+            "The Jacobian is singular or too badly conditioned to solve with at this θ."
+            f"{'' if slopes.all() else unused} Drop redundant columns, or add a penalty."
+        )
+
+    # A singular A cannot reach an arbitrary target.
+    arbitrary = np.random.default_rng(0).normal(size=units.size) / units
+    for target in [*([] if root.problem.structure.unique else [arbitrary]), *contrasts]:
+        row, converged = root.smooth.invert(root.theta, target, units, transposed=True)
+        ok &= insist(converged, refusal)
+        rows.append(-in_float64(row))
+    return root._replace(ok=ok, wide_bread=xp.stack(rows[-len(contrasts) :]))
+
+
+def _not_a_root(setup: Setup, residual: float, blame: np.ndarray) -> ValueError:
+    return ValueError(
+        f"θ is not near a root of this data: the residual is {residual:.3g} standard errors, "
+        f"mostly in the equation for {listed(setup.names, blame**2)}. Pass what `solve` returns "
+        "for the same H, data and weights."
+    )
+
+
+def _exact_root(setup: Setup) -> Array:
+    method = default_method(setup.problem.structure)
+    outcome = enter(find_root, setup.problem, setup.theta, method, limits=Limits())
+    if not outcome.ok:
+        raise ValueError(f"θ is not near a root of this data. {explain(setup, method, outcome)[0]}")
+    return outcome.theta
 
 
 def _last_digits(root: Root) -> np.ndarray:

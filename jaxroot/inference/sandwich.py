@@ -7,25 +7,21 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.checks import refuse_wide
-from jaxroot.core.control import in_float64, insist, known, on_device
+from jaxroot.core.checks import check_choice, refuse_wide
+from jaxroot.core.control import Driver, in_float64, insist, on_device
 from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup
-from jaxroot.inference import contrasts as combinations
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
 from jaxroot.inference.clusters import read_clusters
-from jaxroot.inference.covariance import Covariance, checked_likelihood, covariance
-from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.instruments import Strength, strengths, with_score_tests
-from jaxroot.inference.lags import check_lags, read_lags
-from jaxroot.inference.naming import picking, positions
+from jaxroot.inference.contrasts import checked_matrix, picking, positions
+from jaxroot.inference.covariance import CORRECTIONS, checked_likelihood, covariance, model_based
+from jaxroot.inference.dependence import Dependence, check_lags, read_lags
+from jaxroot.inference.instruments import with_score_tests
 from jaxroot.inference.result import Inference
-from jaxroot.inference.root import Root, examine, set_up_at_root
-from jaxroot.inference.wide import examine_wide, is_near_in_contrasts
+from jaxroot.inference.root import Root, examine, is_near_in_contrasts, set_up_at_root
 
-CORRECTIONS = ("auto", "HC0", "HC1", "HC2", "HC3", "CR2", "CR3", "model")
 _FEW_DF = 5  # below which t's tails depend on those of the noise
 
 
@@ -79,65 +75,62 @@ def sandwich(
     check_options(correction, clusters, lags, cluster_adjust)
     check_lags(lags, clusters, time, groups, data)
     setup, solved = set_up_at_root(H, data, theta, mesh)
-    setup = setup.given(contrasts)
-    dtype, eps = setup.layout.dtype, epsilon(setup.theta)
     chosen, names = _chosen(setup, parameters, contrasts, correction)
     groupings = read_clusters(clusters, setup, data, mesh)
+    setup, dtype = setup.given(chosen, [way.codes for way in groupings]), setup.layout.dtype
     if correction == "model":
         checked_likelihood(setup)
-    adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-    dependence = Dependence(groupings, adjust=adjust)
 
-    root = examine_wide(setup, chosen) if setup.problem.diagonal else examine(setup)
-    timing = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
-    dependence = dependence._replace(lags=timing)
-    found = covariance(setup, root, dependence, correction, chosen)
-    instruments: list[Strength] = []
-    is_reviewed = correction == "auto" and known(found.matrix) is not None
-    if is_reviewed and hasattr(setup.model, "instruments"):
-        found, instruments = _with_instruments(setup, root, dependence, found, chosen)
+    root = examine(setup, chosen)
+    dependence = Dependence(
+        groupings, read_lags(lags, time, groups, setup, data, mesh, root.means.n)
+    )
+    if correction == "model":
+        found = model_based(setup, root)
+    else:
+        adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
+        found = covariance(setup, root, dependence, correction, chosen, adjust)
 
-    counts = dependence.counts(found.sums)
     cov, lone, ok, factored = found.matrix, found.leverage_one, root.ok & solved, None
+    is_multiway = len(found.counts) > 1
     if correction == "auto":
         ok &= xp.logical_not(root.is_at_edge)
     if setup.problem.diagonal:
         ok &= is_near_in_contrasts(setup, root, cov)
     elif root.basis is not None or chosen is not None:
-        readout = root.readout(chosen)
-        cov = transformed(readout, cov, eps)
-        if root.basis is not None and len(counts) < 2:
+        cov = transformed(readout := root.readout(chosen), cov, epsilon(root.theta))
+        if root.basis is not None and not is_multiway:
             factored = Factored(readout, found.matrix)
-    if len(counts) > 1:
+    if is_multiway:
         cov = _repaired(cov) if repair else _checked(lone.hide(cov), names)
 
-    estimate = (
-        root.reported if chosen is None else on_device(chosen @ in_float64(root.reported), dtype)
-    )
+    remarks, reference = dependence.lags.remarks if dependence.lags else (), found.reference
+    if setup.problem.driver is Driver.HOST:  # where values can be looked at
+        remarks = _warnings(root) + remarks + lone.remarks(names, dependence.units)
+        if correction == "auto":
+            reference, strengths = with_score_tests(setup, root, dependence, found, chosen)
+            remarks += _on_few_units(found.df, names) + strengths
+    estimate = root.reported
     return Inference(
-        theta=setup.layout.unflatten(estimate) if chosen is None else estimate,
+        theta=setup.layout.unflatten(estimate)
+        if chosen is None
+        else on_device(chosen @ in_float64(estimate), dtype),
         cov=on_device(xp.where(ok, lone.hide((cov + cov.T) / 2), np.nan), dtype),
         n=root.means.n,
         df=found.df,
-        n_clusters=counts,
+        n_clusters=found.counts,
         residual=root.distance,
-        remarks=setup.nuisance.remarks
-        + _remarks(root)
-        + (timing.remarks if timing else ())
-        + lone.remarks(names)
-        + (_on_few_units(found.df, names) if is_reviewed else ())
-        + tuple(one.remark(setup.names) for one in instruments),
+        remarks=setup.nuisance.remarks + remarks,
         names=names,
-        correction=_described(found.correction, cluster_adjust, repair and len(counts) > 1),
-        lags=timing.count if timing else None,
-        _own_reference=found.reference,
+        correction=_described(found.correction, cluster_adjust, repair and is_multiway),
+        lags=dependence.lags and dependence.lags.count,
+        _own_reference=reference,
         _factored=factored,
     )
 
 
 def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:
-    if not isinstance(correction, str) or correction not in CORRECTIONS:
-        raise ValueError(f"`correction` must be one of {CORRECTIONS}, not {correction!r}.")
+    check_choice(correction, "correction", ("auto", *CORRECTIONS, "model"))
     if correction == "model" and (clusters is not None or lags is not None):
         raise ValueError(
             'correction="model" takes the rows to be independent, so has no `clusters` or `lags`.'
@@ -151,16 +144,6 @@ def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any
         raise ValueError('correction="auto" chooses its own factor, so takes no `cluster_adjust`.')
     if cluster_adjust and clusters is None:
         raise ValueError("`cluster_adjust` needs `clusters`.")
-
-
-def _with_instruments(
-    setup: Setup, root: Root, dependence: Dependence, found: Covariance, chosen: Array
-) -> tuple[Covariance, list[Strength]]:
-    cov = transformed(root.readout(), found.matrix, epsilon(root.theta))
-    each = strengths(setup, root, dependence, np.sqrt(np.abs(cov.diagonal())))
-    readout = np.eye(len(cov)) if chosen is None else chosen
-    reference = with_score_tests(found.reference, found.df, each, readout)
-    return found._replace(reference=reference), each
 
 
 def _chosen(
@@ -177,7 +160,7 @@ def _chosen(
         places = positions(parameters, setup.names)
         return picking(places, size), tuple(setup.names[i] for i in places)
     if contrasts is not None:
-        matrix = combinations.checked_matrix(contrasts, size)
+        matrix = checked_matrix(contrasts, size)
         return matrix, tuple(f"contrast[{i}]" for i in range(len(matrix)))
     instead = "Ask for a few standard errors with `parameters=[…]` or `contrasts=`."
     refuse_wide(size, dtype, "A full covariance", instead)
@@ -204,8 +187,8 @@ def _repaired(cov: Array) -> PyTree:
     return xp.where(least_eigenvalue(cov) < 0, repaired, cov)
 
 
-def _remarks(root: Root) -> tuple[str, ...]:
-    if known(root.means) is None or root.problem.diagonal:
+def _warnings(root: Root) -> tuple[str, ...]:
+    if root.problem.diagonal:
         return ()
     remarks = {
         "Warning: too few rows lie beyond a jump of H to show its variance.": root.is_at_edge,

@@ -6,18 +6,19 @@ estimate's error, and studentises with what is left of each once M_g·δ is take
 squares no step is approximate, and this is the restricted wild cluster bootstrap.
 """
 
+import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array
-from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.leverage import Leverage
-from jaxroot.inference.reference import JointTest, Reference
+from jaxroot.inference.reference import Curve, JointTest, Student
 from jaxroot.inference.root import Root
 
 WEIGHTS = {
@@ -28,12 +29,11 @@ _HELD = 2**22  # numbers for the draws that are worked on at once
 _KEPT = 2**25  # numbers in an array that a result keeps
 _FEW = 12  # clusters, for weights of ±1
 _TIED = 1 - 1e-9  # draws whose weights are all alike repeat the sample's statistic
-_SEARCHED = np.append(0, np.geomspace(0.5, 1e4, 45))  # for an interval's end, in standard errors
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Wild(Reference):
+@dataclass(frozen=True, kw_only=True)
+class Wild(Student):
     influences: Array  # ψ
     shares: Array  # M
     metric: Array  # B
@@ -42,9 +42,36 @@ class Wild(Reference):
 
     name = "bootstrap-t"
 
-    @property
-    def df(self) -> Array:
-        return np.float64(len(self.influences) - 1)
+    @classmethod
+    def drawn(
+        cls,
+        root: Root,
+        leverage: Leverage,
+        way: Grouping,
+        sums: Array,
+        choices: Array,
+        draws: int,
+        generator: np.random.Generator,
+    ) -> "Wild":
+        """`sums` holds each cluster's influence. With few clusters, every draw is made once."""
+        size = root.theta.size
+        if way.size * (each := max(size**2, draws)) > _KEPT:
+            raise ValueError(
+                f"The wild bootstrap keeps arrays of {each:,} numbers for each of {way.size:,} "
+                f'clusters, and the limit is {_KEPT:,} in all. With so many, correction="auto" is '
+                "as good."
+            )
+        M = np.empty((way.size, size, size))
+        for units in leverage.of_units(way):
+            M[units.places] = units.L.mT @ units.R
+        used = M.any(axis=(1, 2)) | sums.any(axis=1)  # not those whose rows all have weight 0
+        M, sums = M[used], sums[used]
+        if len(M) * np.log(len(choices)) <= np.log(draws) + 1e-9:
+            v = np.array([*itertools.product(choices, repeat=len(M))])
+        else:
+            v = np.vstack([np.ones(len(M)), generator.choice(choices, (draws - 1, len(M)))])
+        sums, df, C = sums - M @ sums.sum(axis=0), np.float64(len(M) - 1), root.readout()
+        return cls(df, influences=sums, shares=M, metric=root.metric, readout=C, weights=v)
 
     def least_df(self) -> Array:
         raise ValueError('The wild bootstrap has no `band`. correction="auto" in `sandwich` does.')
@@ -60,19 +87,14 @@ class Wild(Reference):
     def of(self, matrix: Array) -> "Wild":
         return replace(self, readout=matrix @ self.readout)
 
-    def pvalues(self, estimate: Array, stderr: Array) -> Array:
-        found = np.full(len(estimate), np.nan)
+    def curves(self, stderr: Array) -> Iterator[tuple[int, Curve]]:
+        self = in_float64(self)
         for i in np.flatnonzero(stderr > 0).tolist():
-            found[i] = self._curve(i).pvalue(estimate[i])
-        return found
-
-    def reach(self, level: float, stderr: Array) -> tuple[Array, Array]:
-        check_level(level)
-        found = np.stack([stderr, stderr])
-        for i in np.flatnonzero(stderr > 0).tolist():
-            curve = self._curve(i)
-            found[:, i] *= [curve.last_accepted(sign * stderr[i], level) for sign in (1, -1)]
-        return found[0], found[1]
+            readout = self.readout[i : i + 1]
+            parts = self.influences, -stderr[i] * self._pull(readout)[:, :, 0]
+            errors, left = zip(*(self._draw(self.weights, x, readout) for x in parts), strict=True)
+            both = np.concatenate(left, axis=2)
+            yield i, functools.partial(_pvalues, np.hstack(errors), both.mT @ both)
 
     def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         if not np.isfinite(statistic):
@@ -98,74 +120,13 @@ class Wild(Reference):
         fitted = np.tensordot(errors, readout @ self.shares, (1, 2))
         return errors @ readout.T, weights[:, :, None] * (scores @ readout.T) - fitted
 
-    def _curve(self, place: int) -> "_Curve":
-        self = in_float64(self)
-        readout = self.readout[place : place + 1]
-        parts = self.influences, self._pull(readout)[:, :, 0]
-        errors, left = zip(*(self._draw(self.weights, x, readout) for x in parts), strict=True)
-        both = np.concatenate(left, axis=2)
-        return _Curve(np.concatenate(errors, axis=1), both.mT @ both)
+
+def _pvalues(errors: Array, variances: Array, sizes: Array) -> Array:
+    """As functions of λ, the draws' t statistics are lines over the roots of quadratics."""
+    at = sizes[:, None] ** np.array([0, 1, 1, 2])
+    return _rank((at[:, :2] @ errors.T) ** 2 / np.abs(at @ variances.reshape(-1, 4).T))
 
 
-@dataclass(frozen=True)
-class _Curve:
-    """One estimate's t statistics as functions of λ: a line over the root of a quadratic."""
-
-    errors: Array
-    variances: Array
-
-    def pvalue(self, gap: float) -> float:
-        at = np.array([1, gap])
-        variances = self.variances.reshape(-1, 4) @ np.outer(at, at).ravel()
-        return _rank((self.errors @ at) ** 2 / np.abs(variances))
-
-    def last_accepted(self, unit: float, level: float) -> float:
-        """The largest λ/unit that is not rejected."""
-
-        def is_accepted(size: float) -> bool:
-            return size == 0 or self.pvalue(size * unit) > 1 - level + 1e-12
-
-        last = max(i for i, size in enumerate(_SEARCHED) if is_accepted(size))
-        if last == len(_SEARCHED) - 1:
-            return np.inf
-        low, high = _SEARCHED[last : last + 2]
-        for _ in range(24):
-            middle = (low + high) / 2
-            low, high = (middle, high) if is_accepted(middle) else (low, middle)
-        return low
-
-
-def wild_reference(
-    root: Root,
-    leverage: Leverage,
-    grouping: Grouping,
-    sums: Array,
-    choices: Array,
-    draws: int,
-    generator: np.random.Generator,
-) -> Wild:
-    """`sums` holds each cluster's influence. With few clusters, every draw is made once."""
-    count, jacobian, size = grouping.size, root.jacobian, root.theta.size
-    if count * (each := max(size**2, draws)) > _KEPT:
-        raise ValueError(
-            f"The wild bootstrap keeps arrays of {each:,} numbers for each of {count:,} clusters, "
-            f'and the limit is {_KEPT:,} in all. With so many, correction="auto" is as good.'
-        )
-    M = np.empty((count, size, size))
-    for units in leverage.of_units(grouping):
-        M[units.places] = units.L.mT @ units.R
-    used = M.any(axis=(1, 2)) | sums.any(axis=1)  # not those whose rows all have weight 0
-    M, sums = M[used], sums[used]
-    if len(M) * np.log(len(choices)) <= np.log(draws) + 1e-9:
-        weights = np.array([*itertools.product(choices, repeat=len(M))])
-    else:
-        weights = np.vstack([np.ones(len(M)), generator.choice(choices, (draws - 1, len(M)))])
-    # A minimiser moves along A⁻¹ to meet a restriction. For another H, V gives the nearest θ.
-    metric = -jacobian.sign * jacobian.inverse if jacobian.definite else root.check.cov
-    readout = np.eye(size) if root.basis is None else root.basis
-    return Wild(sums - M @ sums.sum(axis=0), M, metric, readout, weights)
-
-
-def _rank(statistics: Array) -> float:
+def _rank(statistics: Array) -> Array:
     """The share of the draws that are at least as extreme as the first."""
-    return float(np.mean(~(statistics < _TIED * statistics[0])))
+    return np.mean(~(statistics < _TIED * statistics[..., :1]), axis=-1)
