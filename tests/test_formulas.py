@@ -10,7 +10,7 @@ import scipy.sparse
 
 import jaxroot
 from jaxroot import Stream, estimate, models
-from jaxroot.data.tables.computed import Computed
+from jaxroot.data.tables.frames import Computed
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.formulas.learning import read_formula
 

@@ -84,8 +84,8 @@ def test_bad_groups_are_named():
     (X, y, ids), start = sample(EVEN), np.zeros(2)
     gap = np.where(np.arange(len(y)) == 7, np.nan, 0)
     for data, message in [
-        (Grouped((X, y), ids + gap), "group is missing in row 7"),
-        (Grouped((X, y), [None, *"a" * 199]), "group is missing in row 0"),
+        (Grouped((X, y), ids + gap), "`ids` holds nan in row 7"),
+        (Grouped((X, y), [None, *"a" * 199]), "`ids` holds nan in row 0"),
         (Grouped((X, y + gap), ids), f"nan in row 7, which is in group {ids[7]}"),
         (Grouped((X, y), ids[1:]), "199 rows"),
         (Weighted(Grouped((X, y), ids), sampling=y**2), "same throughout a group"),

@@ -11,7 +11,8 @@ import pytest
 import scipy.sparse
 from sklearn.datasets import load_svmlight_file
 
-from jaxroot.data.io.libsvm import libsvm_batches, libsvm_width, read_libsvm
+from jaxroot import Stream, read_libsvm
+from jaxroot.data.io.libsvm import libsvm_batches
 
 CLEAN = b"1 1:0.001 3:2\n-1\n1 2:-4 4:0.5\n"
 MATRIX = [[0.001, 0, 2, 0], [0, 0, 0, 0], [0, -4, 0, 0.5]]
@@ -49,6 +50,10 @@ def joined(batches):
     blocks, labels = zip(*batches, strict=True)
     assert all(len(y) for y in labels)
     return scipy.sparse.vstack(blocks, format="csr"), np.concatenate(labels)
+
+
+def libsvm_width(path, **options):
+    return next(iter(Stream.from_libsvm(path, **options)))[0].shape[1]
 
 
 def as_lists(X, y):
@@ -173,7 +178,7 @@ def test_a_file_without_rows_is_refused(write, content):
     ],
 )
 def test_bad_options_are_refused(write, options, error):
-    with pytest.raises(error, match=f"{next(iter(options))} must be"):
+    with pytest.raises(error, match=f"`{next(iter(options))}` must be"):
         read_libsvm(write(CLEAN), **options)
 
 

@@ -279,7 +279,7 @@ def test_stream_under_jit_is_refused():
 
 
 def test_memory_mapped_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxroot.data.io.files.BATCH_NUMBERS", 1000)
+    monkeypatch.setattr("jaxroot.data.stream.BATCH_NUMBERS", 1000)
     np.save(tmp_path / "X.npy", X)
     np.save(tmp_path / "y.npy", y)
     stream = Stream.from_arrays((np.load(tmp_path / "X.npy", mmap_mode="r"), tmp_path / "y.npy"))

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxroot.core.arrays import Array, raise_at, sum_by, xp
-from jaxroot.data.tables.frames import column_names, column_values
-from jaxroot.inference.clusters import numbered
+from jaxroot.data.groups import as_ids, factorize
+from jaxroot.data.tables.frames import column_names
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,8 @@ def read_effects(effects: Any) -> dict[str, np.ndarray]:
         named = dict(zip(names, parts, strict=True))
     if not named:
         raise ValueError("`effects` needs at least one array of ids.")
-    return {name: _as_ids(ids, name) for name, ids in named.items()}
-
-
-def _as_ids(given: Any, name: str) -> np.ndarray:
-    # NumPy would turn a NaN among strings into text, and read through a mask.
-    is_listed = isinstance(given, list | tuple) or np.ma.is_masked(given)
-    ids = np.array(np.ma.array(given, object).tolist(), object) if is_listed else given
-    if (ids := np.array(column_values(ids))).ndim != 1:
-        raise ValueError(
-            f"`{name}` needs an id for each row, like frame['firm'], but has shape {ids.shape}."
-        )
-    return ids
+    return {name: as_ids(ids, f"`{name}`").copy() for name, ids in named.items()}
 
 
 def coded(ids: np.ndarray, name: str) -> np.ndarray:
-    """A code from zero for each different id. Small integers need no sorting."""
-    if ids.dtype.kind != "i" or int(ids.max()) - int(ids.min()) > 4 * len(ids):
-        return numbered(ids, name).astype(np.int32)
-    shifted = np.subtract(ids, ids.min(), dtype=np.intp)
-    return (np.cumsum(np.bincount(shifted) > 0, dtype=np.int32) - 1)[shifted]
+    return factorize(ids, f"`{name}`", dtype=np.int32)[1]

@@ -1,15 +1,16 @@
 """Rows that belong together, and are one unit."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, pick
+from jaxroot.core.arrays import Array, DType, PyTree, pick
 from jaxroot.core.checks import RowError, check_finite
 from jaxroot.core.control import known
-from jaxroot.data.tables.frames import check_same_index
+from jaxroot.data.tables.frames import check_same_index, column_values
 from jaxroot.data.tables.table import Table, as_array, check_length, is_typed_out, read_table
 from jaxroot.data.weighted import Weighted
 
@@ -60,11 +61,7 @@ class Groups(NamedTuple):
                 "The ids of `Grouped` decide the shapes that H sees, so they cannot be traced. "
                 "Make it inside the function, from ids that are not an argument."
             )
-        # NumPy would turn a NaN among strings into text.
-        ids = np.array(ids, object) if isinstance(ids, list | tuple) else as_array(ids, "`ids`")
-        if ids.size != len(ids):
-            raise ValueError(f"`Grouped` needs one id for each row, not shape {ids.shape}.")
-        labels, codes = factorised(np.asarray(ids).reshape(-1), "The group")
+        labels, codes = factorize(as_ids(ids, "`Grouped`"), "`ids`", sort=True)
         return cls(labels, codes, np.argsort(codes, kind="stable"))
 
     @property
@@ -119,21 +116,31 @@ def read_groups(data: PyTree) -> tuple[Table, Groups, dict[str, Array]]:
     check_length(groups.codes, "`ids`", len(table), "the data")
 
     weights = {kind: as_array(w, f"`{kind}`") for kind, w in weights.items() if w is not None}
-    by_row = {k: np.asarray(w).reshape(-1) for k, w in weights.items() if _is_by_row(w, table)}
+    by_row = [kind for kind, given in weights.items() if len(given) == len(table)]
     for kind, given in weights.items():
-        if kind in by_row:
-            count = read_table(Weighted(groups.codes[:, None] < 0, **{kind: given})).count
-        elif known(given) is not None and given.shape == groups.labels.shape:
-            count = np.asarray(given)[groups.codes]
-        else:
-            continue
-        groups = groups._replace(members=groups.members[count[groups.members] != 0])
+        if known(given) is None:
+            if kind in by_row:
+                raise TypeError("Traced weights must have an entry for each group, not each row.")
+        elif kind in by_row or given.shape == groups.labels.shape:
+            count = read_table(Weighted(np.empty((len(given), 0), bool), **{kind: given})).count
+            count = count if kind in by_row else count[groups.codes]
+            groups = groups._replace(members=groups.members[count[groups.members] != 0])
     if not len(groups.members):
         raise ValueError("Every row has a weight of zero.")
-    weights |= {kind: groups.shared(w, f"The `{kind}` weight") for kind, w in by_row.items()}
-    _check_finite(table, groups)
-    plain = [x if known(x) is None else np.asarray(x) for x in table.leaves]
-    return replace(table, leaves=plain), groups, weights
+    for kind in by_row:
+        weights[kind] = groups.shared(np.asarray(weights[kind]).ravel(), f"The `{kind}` weight")
+
+    def remark(row: int) -> str:
+        return f", which is in group {groups.name(row)}"
+
+    def checked(leaf: Array, label: str, names: tuple[str, ...] | None) -> Array:
+        if known(leaf) is None:
+            return leaf
+        return check_finite(np.asarray(leaf), label, names, present, remark)
+
+    schema, present = table.schema, np.bincount(groups.members, minlength=len(table)) > 0
+    leaves = list(map(checked, table.leaves, schema.labels, schema.columns))
+    return replace(table, leaves=leaves), groups, weights
 
 
 def _times_in(rows: PyTree) -> Array:
@@ -143,40 +150,44 @@ def _times_in(rows: PyTree) -> Array:
     return None
 
 
-def _is_by_row(weights: Array, table: Table) -> bool:
-    if known(weights) is None and len(weights) == len(table):
-        raise TypeError("Weights that are traced must have an entry for each group, not each row.")
-    return len(weights) == len(table)
+def as_ids(given: PyTree, what: str) -> np.ndarray:
+    """A vector of ids, from a list, an array or a column of any library."""
+    if isinstance(given, list | tuple) or np.ma.is_masked(given):
+        # NumPy would turn a NaN among strings into text, and read through a mask.
+        given = np.array(np.ma.array(given, object).tolist(), object)
+    if not (ids := column_values(given)).ndim or ids.size != len(ids):
+        raise ValueError(
+            f"{what} needs an id for each row, like frame['firm'], but has shape {ids.shape}."
+        )
+    return ids.reshape(-1)
 
 
-def _check_finite(table: Table, groups: Groups) -> None:
-    def remark(row: int) -> str:
-        return f", which is in group {groups.name(row)}"
+def factorize(
+    ids: np.ndarray, what: str, sort: bool = False, dtype: DType = int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids, and each row's place among them.
 
-    schema, present = table.schema, np.bincount(groups.members, minlength=len(table)) > 0
-    for leaf, label, names in zip(table.leaves, schema.labels, schema.columns, strict=True):
-        if known(leaf) is not None:
-            check_finite(np.asarray(leaf), label, names, present, remark)
-
-
-def factorised(ids: np.ndarray, what: str) -> tuple[np.ndarray, np.ndarray]:
-    """The different ids, sorted if they can be, and each row's place among them."""
+    They are in order, except that Python's objects are left as they come unless `sort`.
+    """
+    if ids.dtype.kind == "i" and len(ids) and int(ids.max()) - int(ids.min()) <= 4 * len(ids):
+        shifted = np.subtract(ids, least := ids.min(), dtype=np.intp)  # which need no sorting
+        used = np.bincount(shifted) > 0
+        labels = (np.flatnonzero(used) + least).astype(ids.dtype)
+        return labels, (np.cumsum(used, dtype=dtype) - 1)[shifted]
     if ids.dtype.kind in "OT":
         found: dict[object, int] = {}
-        codes = np.array([found.setdefault(one, len(found)) for one in ids.tolist()], int)
+        codes = np.array([found.setdefault(one, len(found)) for one in ids.tolist()], dtype)
         labels = np.fromiter(found, object, len(found))
+        # pandas' NA is neither equal nor unequal to itself.
         missing = np.array([x is None or str(x != x) != "False" for x in found], bool)
     else:
         labels, codes = np.unique(ids, return_inverse=True)
-        missing = labels != labels
+        missing = ~np.isfinite(labels) if ids.dtype.kind in "fmM" else np.zeros(0, bool)
     if missing.any():
-        raise RowError(
-            f"{what} is missing", int(missing[codes].argmax()), ". Drop it, or give one."
-        )
-    if ids.dtype.kind not in "OT":
-        return labels, codes
-    try:
-        order = np.argsort(labels)
-    except TypeError:
-        return labels, codes
-    return labels[order], np.argsort(order)[codes]
+        row, cure = int(missing[codes].argmax()), ". Drop the rows with no id, or give them one."
+        raise RowError(f"{what} holds {ids[row]}", row, cure)
+    if sort and labels.dtype == object:
+        with contextlib.suppress(TypeError):  # numbers and text have no order
+            order = np.argsort(labels)
+            labels, codes = labels[order], np.argsort(order)[codes]
+    return labels, codes.astype(dtype, copy=False)

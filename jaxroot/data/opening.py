@@ -10,16 +10,14 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.core.control import Driver, insist, known
-from jaxroot.data.io.reader import FRESH, Reader, differ
 from jaxroot.data.memory import Arrays, Whole, place
-from jaxroot.data.processes.cluster import Cluster
-from jaxroot.data.processes.distributed import Distributed, own_rows
+from jaxroot.data.processes import Cluster, Distributed, own_rows
 from jaxroot.data.sampler import Draws, Sampler, traced_draw
 from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import Slab
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.stream import Stream
-from jaxroot.data.streamed import Streamed
+from jaxroot.data.streamed import FRESH, Reader, Streamed, differ
 from jaxroot.data.tables.table import Schema, Table, is_typed_out, read_table
 
 # `prepare(rows, whole)` is the model's check of all the rows, or of one batch.
@@ -77,8 +75,8 @@ def _open_sampler(data: Sampler, prepare: Prepare, mesh: Mesh | None) -> Opened:
 
 
 def _open_across(data: PyTree, prepare: Prepare, cluster: Cluster) -> Opened:
-    if jax.process_index() not in cluster.processes:
-        raise ValueError(f"`mesh` has no device of this process, number {jax.process_index()}.")
+    if len(cluster.processes) < jax.process_count():
+        raise ValueError("`mesh` must have devices of this process alone, or of every process.")
     if not jax.sharding.get_abstract_mesh().empty:
         raise ValueError("Over several processes, pass `mesh=` from outside `jax.set_mesh`.")
     if Driver.for_inputs(data) is Driver.TRACED:

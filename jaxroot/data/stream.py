@@ -1,12 +1,24 @@
 """Data that is read afresh on every pass."""
 
+import functools
+import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+
 from jaxroot.core.arrays import PyTree
-from jaxroot.data.io import files, parquet
+from jaxroot.data.io.libsvm import libsvm_batches
+from jaxroot.data.tables.table import check_length, is_typed_out
+from jaxroot.extras import require
+
+BATCH_NUMBERS = 2**20  # in a batch of arrays on disk, or of a Parquet file
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +53,23 @@ class Stream:
 
         Anything with a `shape` whose rows can be sliced will do, and `data` may be `Weighted`.
         """
-        return cls(files.array_batches(data))
+
+        def kept(leaf: PyTree) -> PyTree:
+            # Files are kept by name, so that a pickled Stream does not hold their contents.
+            return os.path.abspath(leaf) if isinstance(leaf, str | PathLike) else _sliceable(leaf)
+
+        data = jax.tree.map(kept, data, is_leaf=_is_array)
+        found = jax.tree.leaves_with_path(data)
+        if not (arrays := {"data" + jax.tree_util.keystr(k): _sliceable(x) for k, x in found}):
+            raise ValueError("The data holds no arrays.")
+        first, numbers = next(iter(arrays)), 0
+        for label, array in arrays.items():
+            if not array.shape:
+                raise TypeError(f"{label} is a single value, not an array of rows.")
+            check_length(array, label, rows := arrays[first].shape[0], first)
+            numbers += array.nnz if scipy.sparse.issparse(array) else math.prod(array.shape)
+        step = max(BATCH_NUMBERS * rows // max(numbers, 1), 1)
+        return cls(functools.partial(_slices, data, step))
 
     @classmethod
     def from_parquet(cls, path: str | PathLike[str] | Sequence[Any], columns: Any) -> "Stream":
@@ -54,7 +82,10 @@ class Stream:
         A folder is read in natural order (part.2 before part.10), and a list in its own. Folders
         named like `year=2020` give their files a column.
         """
-        return cls(parquet.parquet_batches(path, columns))
+        require("pyarrow", "io")
+        from jaxroot.data.io.parquet import parquet_batches
+
+        return cls(parquet_batches(path, columns, BATCH_NUMBERS))
 
     @classmethod
     def from_libsvm(
@@ -65,4 +96,32 @@ class Stream:
         With x64 off they are float32. Without `n_features`, the file is read once now to find its
         width.
         """
-        return cls(files.svm_batches(path, n_features, zero_based))
+        os.stat(path)  # a wrong path is reported now, not at the first pass
+        if n_features is None:
+            n_features = max(X.shape[1] for X, _ in libsvm_batches(path, None, zero_based))
+        return cls(functools.partial(_libsvm_pass, path, n_features, zero_based))
+
+
+def _is_array(value: PyTree) -> bool:
+    """Files' names stand for arrays, and are not the entries of one."""
+    return is_typed_out(value) and not any(isinstance(one, str) for one in value)
+
+
+def _sliceable(leaf: PyTree) -> Any:
+    if isinstance(leaf, str | PathLike):
+        return np.load(leaf, mmap_mode="r")
+    if scipy.sparse.issparse(leaf):
+        return leaf.tocsr()
+    return leaf if hasattr(leaf, "shape") else np.asarray(leaf)
+
+
+def _slices(data: PyTree, step: int) -> Iterator[PyTree]:
+    data = jax.tree.map(_sliceable, data)
+    for start in range(0, jax.tree.leaves(data)[0].shape[0], step):
+        yield jax.tree.map(lambda x, i=start: getattr(x, "iloc", x)[i : i + step], data)
+
+
+def _libsvm_pass(path: str | PathLike[str], width: int, zero_based: bool) -> Iterator[PyTree]:
+    dtype = jnp.result_type(float)  # text has no precision of its own to lose
+    for X, y in libsvm_batches(path, width, zero_based):
+        yield X.astype(dtype, copy=False), y.astype(dtype, copy=False)

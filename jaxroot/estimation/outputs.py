@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.data.groups import factorised
+from jaxroot.data.groups import factorize
 from jaxroot.estimation.fitted import Fitted, Segment
 from jaxroot.estimation.prediction import Predictor, intervals, means
 from jaxroot.estimation.sample import Encoded
@@ -166,7 +166,7 @@ def _cox_errors(fitted: Fitted, theta: PyTree, bands: Bands) -> Callable[..., np
         raise ValueError(
             "The bands of a Cox model's curves need independent rows, or one column of `clusters`."
         )
-    codes = None if ways[0] is None else factorised(np.asarray(ways[0]), "The cluster")[1]
+    codes = None if ways[0] is None else factorize(np.asarray(ways[0]), "The cluster")[1]
     return sample.H.curve_errors(theta, sample.prepared(), bands.cov, codes, bands.is_robust)
 
 

@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree, put, xp
 from jaxroot.core.control import known
 from jaxroot.core.tracing.graph import Traced, trace
-from jaxroot.data.processes.cluster import Cluster
+from jaxroot.data.groups import as_ids, factorize
+from jaxroot.data.processes import Cluster
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.frames import check_same_index
@@ -101,19 +102,11 @@ def _split(clusters: Any) -> list[Array]:
 
 
 def _as_ids(way: Any, option: str) -> PyTree:
-    ids: Any
     if isinstance(way, str):
         raise TypeError(f"`{option}` takes the ids themselves, such as frame[{way!r}].")
-    if known(way) is None:
-        ids = jnp.asarray(way)
-    elif isinstance(way, list | tuple) or np.ma.is_masked(way):
-        # NumPy would turn a NaN among strings into text, and large integers among floats into one.
-        ids = np.array(way.tolist() if np.ma.is_masked(way) else way, object)
-    elif hasattr(way, "to_pylist") and way.null_count:
-        ids = np.array(way.to_pylist(), object)  # NumPy may read Arrow's null as some category
-    else:
-        ids = np.asarray(way)
-    if not ids.ndim or ids.size != len(ids):
+    if known(way) is not None:
+        return as_ids(way, f"`{option}`")
+    if not (ids := jnp.asarray(way)).ndim or ids.size != len(ids):
         raise ValueError(f"`{option}` needs one id for each row, but has shape {ids.shape}.")
     return ids.reshape(-1)
 
@@ -135,29 +128,7 @@ def numbered(ids: Array, option: str) -> Array:
     """A code from zero for each different id."""
     if known(ids) is None:
         return jnp.unique(ids, return_inverse=True, size=len(ids))[1]
-    if ids.dtype.kind == "i" and len(ids) and int(ids.max()) - int(ids.min()) <= 4 * len(ids):
-        shifted = np.subtract(ids, ids.min(), dtype=np.intp)  # small integers need no sorting
-        return (np.cumsum(np.bincount(shifted) > 0) - 1)[shifted]
-    if ids.dtype.kind in "OT":
-        found: dict[Any, int] = {}
-        codes = np.array([found.setdefault(one, len(found)) for one in ids.tolist()], int)
-        missing = np.array([_is_missing(one) for one in found], bool)[codes]
-    else:
-        codes = np.unique(ids, return_inverse=True)[1]
-        missing = ~np.isfinite(ids) if ids.dtype.kind in "fmM" else np.zeros(0, bool)
-    if missing.any():
-        raise ValueError(
-            f"`{option}` holds {ids[missing.argmax()]} in row {missing.argmax()}. Every row needs "
-            "a value: drop those with a missing id, or give them one."
-        )
-    return codes
-
-
-def _is_missing(one: Any) -> bool:
-    try:
-        return one is None or bool(one != one)
-    except TypeError:  # pandas' NA is neither equal nor unequal to itself
-        return True
+    return factorize(ids, f"`{option}`")[1]
 
 
 def _intersect(ways: tuple[Array, ...], ids: tuple[Array, ...]) -> Grouping:

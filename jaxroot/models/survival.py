@@ -15,7 +15,7 @@ from jaxroot.core.floats import or_one
 from jaxroot.core.layout import theta_of
 from jaxroot.core.pytrees import settings, static
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.groups import factorised
+from jaxroot.data.groups import factorize
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
 from jaxroot.equations.host import blas
@@ -115,7 +115,7 @@ class Cox(Relative):
             return rows
         if "strata" in parts and known(rest["strata"]) is not None:
             labels = _column(rest["strata"], "strata")
-            parts["strata"] = factorised(labels, "`strata`")[1].astype(np.int32)
+            parts["strata"] = factorize(labels, "`strata`", sort=True, dtype=np.int32)[1]
         if known(times := _times(rest)._replace(strata=None)) is not None:
             times = as_ranks(Times(*map(_column, times, ("time", "event", "start", "strata"))))
             if not times.event.any():

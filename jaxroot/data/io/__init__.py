@@ -1,1 +1,1 @@
-"""Reading files, and the batches of a stream."""
+"""Reading and writing files."""

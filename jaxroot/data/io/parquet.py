@@ -1,27 +1,27 @@
 """Parquet files, a batch at a time."""
 
 import contextlib
+import copy
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import unquote
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 
-from jaxroot.data.io.files import BATCH_NUMBERS, MakeBatches
+from jaxroot.core.arrays import PyTree
 from jaxroot.data.tables.frames import Named, column_values, side_by_side
-from jaxroot.extras import require
-
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def parquet_batches(path: Any, columns: Any) -> MakeBatches:
-    tree: Any
-    groups, tree = jax.tree.flatten(columns, is_leaf=_is_matrix)
+def parquet_batches(path: Any, columns: PyTree, numbers: int) -> Callable[[], Iterator[PyTree]]:
+    """A `make_batches` for `Stream.from_parquet`, with about so many `numbers` in a batch."""
+    groups = jax.tree.leaves(columns, is_leaf=_is_matrix)
     names = jax.tree.leaves(groups)
     if not names or [] in groups or not all(isinstance(name, str) for name in names):
         raise TypeError(f'`columns` must hold names, as in (["a", "b"], "y"), not {columns!r}.')
@@ -29,38 +29,37 @@ def parquet_batches(path: Any, columns: Any) -> MakeBatches:
         return functools.partial(iter, ())  # one process's share of the files may be none
     source = os.fspath(path) if isinstance(path, str | os.PathLike) else list(map(os.fspath, path))
     # Given a schema, Arrow only lists the files and opens none.
-    unread = require("pyarrow", "io").schema([])
-    dataset = require("pyarrow.dataset", "io").dataset(source, unread, format="parquet")
+    dataset = ds.dataset(source, pa.schema([]), format="parquet")
     if not dataset.files:
         raise ValueError(f"There are no Parquet files in {source}.")
     paths = dataset.files if isinstance(source, list) else sorted(dataset.files, key=_natural)
-    with _opened(paths[0], dataset.filesystem) as file:
-        _stored(names, file, paths[0], _partitions(paths[:1])[0])
-    return functools.partial(_batches, paths, dataset.filesystem, tree, groups)
+    with _opened(paths[0], dataset.filesystem, names, _partitions(paths[:1], names)[0]):
+        pass  # a wrong file or name is reported now, not at the first pass
+    return functools.partial(_batches, paths, dataset.filesystem, copy.deepcopy(columns), numbers)
 
 
-def _batches(paths: list[str], filesystem: Any, tree: Any, groups: list[Any]) -> Iterator[Any]:
-    names = list(dict.fromkeys(jax.tree.leaves(groups)))
-    for path, keys in zip(paths, _partitions(paths), strict=True):  # at this pass's precision
-        with _opened(path, filesystem) as file:
-            stored = _stored(names, file, path, keys)
-            for batch in file.iter_batches(_batch_rows(file.metadata), columns=stored):
-                columns = {
-                    name: _column(batch, name) if name in stored else keys[name].repeat(len(batch))
-                    for name in names
-                }
-                yield tree.unflatten([_leaf(columns, group) for group in groups])
+def _batches(paths: list[str], filesystem: Any, columns: PyTree, numbers: int) -> Iterator[PyTree]:
+    names = list(dict.fromkeys(jax.tree.leaves(columns)))
+    for path, keys in zip(paths, _partitions(paths, names), strict=True):
+        with _opened(path, filesystem, names, keys) as file:
+            stored = [name for name in names if name in file.schema_arrow.names]
+            for batch in file.iter_batches(_batch_rows(file.metadata, numbers), columns=stored):
+                values = {name: value.repeat(len(batch)) for name, value in keys.items()}
+                values |= {name: _column(batch, name) for name in stored}
+                yield jax.tree.map(functools.partial(_leaf, values), columns, is_leaf=_is_matrix)
 
 
 @contextlib.contextmanager
-def _opened(path: str, filesystem: Any) -> Iterator[Any]:
+def _opened(path: str, filesystem: Any, names: list[str], keys: dict[str, Any]) -> Iterator[Any]:
     """One file at a time, through a small buffer: Arrow's scanner reads far ahead."""
     try:
-        with require("pyarrow.parquet", "io").ParquetFile(
-            path, buffer_size=2**16, pre_buffer=False, filesystem=filesystem
-        ) as file:
+        file = pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False, filesystem=filesystem)
+        with file:
+            present = list(dict.fromkeys([*file.schema_arrow.names, *keys]))
+            if missing := [name for name in names if name not in present]:
+                raise ValueError(f"{path} has no column {missing[0]!r}. Its columns are {present}.")
             yield file
-    except (require("pyarrow", "io").ArrowInvalid, OSError) as error:
+    except (pa.ArrowInvalid, OSError) as error:
         if isinstance(error, OSError) and error.errno is not None:
             raise  # The disk is at fault, not the file's contents.
         raise ValueError(f"{path} is empty, cut short or not a Parquet file: {error}") from error
@@ -70,19 +69,17 @@ def _natural(path: str) -> list[Any]:
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]
 
 
-def _partitions(paths: list[str]) -> list[dict[str, np.ndarray]]:
+def _partitions(paths: list[str], names: list[str]) -> list[dict[str, np.ndarray]]:
     """The columns that Hive's `name=value` folders give each file, in one type for all files."""
-    found = [
-        {unquote(name): unquote(text) for name, text in re.findall(r"([^/=]+)=([^/]*)/", path)}
-        for path in paths
-    ]
-    names = {name for keys in found for name in keys}
-    columns = {name: _typed([keys.get(name, _HIVE_NULL) for keys in found]) for name in names}
+    # Left to infer their types, Arrow would take fractions and long integers for text.
+    hive = ds.partitioning(pa.schema(dict.fromkeys(names, pa.string())), flavor="hive")
+    found = [ds.get_partition_keys(hive.parse(path)) for path in paths]
+    columns = {name: _typed([keys.get(name) for keys in found]) for name in set().union(*found)}
     return [{name: columns[name][i : i + 1] for name in keys} for i, keys in enumerate(found)]
 
 
-def _typed(texts: list[str]) -> np.ndarray:
-    values = np.array([np.nan if text == _HIVE_NULL else text for text in texts], object)
+def _typed(texts: list[str | None]) -> np.ndarray:
+    values = np.array([np.nan if text is None else text for text in texts], object)
     for dtype in (int, jnp.result_type(float)):
         with contextlib.suppress(ValueError, OverflowError):
             return values.astype(dtype)
@@ -93,21 +90,12 @@ def _is_matrix(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
-def _stored(wanted: list[str], file: Any, path: str, keys: dict[str, Any]) -> list[str]:
-    """Those of the `wanted` columns that are in the file itself, and not in its path."""
-    inside = file.schema_arrow.names
-    present = list(dict.fromkeys([*inside, *keys]))
-    if missing := [name for name in wanted if name not in present]:
-        raise ValueError(f"{path} has no column {missing[0]!r}. Its columns are {present}.")
-    return [name for name in wanted if name in inside]
-
-
-def _batch_rows(metadata: Any) -> int:
+def _batch_rows(metadata: Any, numbers: int) -> int:
     if not metadata.num_rows:
         return 1
     group = metadata.row_group(0)
     values = sum(group.column(i).num_values for i in range(group.num_columns))
-    return max(BATCH_NUMBERS * group.num_rows // max(values, 1), 256)
+    return max(numbers * group.num_rows // max(values, 1), 256)
 
 
 def _leaf(columns: dict[str, np.ndarray], group: str | list[str]) -> Any:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, pick, xp
-from jaxroot.core.control import known, surely
+from jaxroot.core.control import insist, known
 from jaxroot.data.tables.table import is_typed_out
 
 _TIMES = "date", "period", "timedelta"  # how pandas' names for kinds of time begin
@@ -45,10 +45,8 @@ def _is_sorted(index: PyTree, groups: Array) -> bool:
 
 def once_each(values: Array, count: Array) -> Array:
     single = (count == 0) | (count == 1)
-    if surely(~single.all()):
-        raise ValueError(
-            "`lags` needs `time=` with frequency weights: repeated rows have no order in time."
-        )
+    why = "`lags` needs `time=` with frequency weights: repeated rows have no order in time."
+    insist(single.all(), lambda: ValueError(why))
     return xp.where(single[:, None], values, np.nan)
 
 

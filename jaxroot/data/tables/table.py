@@ -1,5 +1,6 @@
 """From data as users hold it to checked arrays of equal length."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -14,11 +15,16 @@ import scipy
 
 from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
-from jaxroot.core.control import as_numbers, insist, known, on_host, surely
-from jaxroot.data.tables.absent import has_weight, overwritten, stand_in
-from jaxroot.data.tables.computed import Computed
-from jaxroot.data.tables.frames import Coded, check_same_index, column_names, frame_values, is_coded
-from jaxroot.data.weighted import Weighted
+from jaxroot.core.control import as_numbers, insist, known, on_host, on_tracers, select
+from jaxroot.data.tables.frames import (
+    Coded,
+    Computed,
+    check_same_index,
+    column_names,
+    frame_values,
+    is_coded,
+)
+from jaxroot.data.weighted import Weighted, has_weight, overwritten, stand_in
 
 
 @dataclass(frozen=True)
@@ -101,25 +107,21 @@ def read_table(
     for array, label in zip(arrays, labels, strict=True):
         check_length(array, label, n, labels[0])
     count, sampling = _read_weights(weights, n)
-    present = np.True_ if count is None else has_weight(count)
-    index = None
-    if surely(present.any() & ~present.all()):
-        arrays = list(map(on_host, arrays))
-        index = np.where(present, np.arange(n), stand_in(arrays, np.flatnonzero(present)))
-    arrays = [_without_absent(array, present, index) for array in arrays]
-    try:
-        leaves = _prepared(arrays, tree, prepare, labels, columns, warn)
-    except RowError as error:
-        before, row, after = error.args
-        error.args = before, row if index is None else index[row], after  # the row, not its copy
-        raise
-    if known(present) is None:  # concrete arrays were left for the model to check
-        leaves = [
-            leaf
-            if known(leaf) is None or scipy.sparse.issparse(leaf)
-            else overwritten(leaf, present)
-            for leaf in leaves
-        ]
+
+    def prepared(arrays: list[Array]) -> list[Array]:
+        if n:
+            arrays = tree.flatten_up_to(prepare(tree.unflatten(arrays)))
+        else:  # the types of an empty batch mean nothing
+            arrays = [np.empty(array.shape, np.float32) for array in arrays]
+        if warn and not jax.config.jax_enable_x64 and any(a.dtype == np.float64 for a in arrays):
+            warnings.warn(
+                "float64 data is cut to float32. To keep its precision, first call "
+                'jax.config.update("jax_enable_x64", True); to accept this, pass float32.',
+                stacklevel=3,
+            )
+        return list(map(_numeric, arrays, labels, columns))
+
+    leaves = prepared(arrays) if count is None else _with_stand_ins(prepared, arrays, count)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], row_dtype(leaf.dtype)) for leaf in leaves)
     sparse = tuple(scipy.sparse.issparse(leaf) for leaf in leaves)
     kinds = tuple(kind for kind in ("frequency", "sampling") if getattr(weights, kind) is not None)
@@ -133,34 +135,30 @@ def weightless_rows(data: PyTree) -> int:
     first = jax.tree.leaves(data.data, is_leaf=_is_one_array)[:1]
     shape = getattr(first[0], "shape", None) or np.shape(first[0]) if first else ()
     count = _read_weights(data, shape[0])[0] if shape else None
-    return len(count) if count is not None and surely(~count.any()) else 0
+    return len(count) if count is not None and not count.any() else 0
 
 
-def _without_absent(array: Array, present: Array, index: np.ndarray | None) -> Array:
-    if known(array) is None:
-        return array if surely(present.all()) else overwritten(array, present)
-    return array if index is None else _rows_of(array, index)
-
-
-def _prepared(
-    arrays: list[Array],
-    tree: Any,
-    prepare: Callable[[PyTree], PyTree],
-    labels: tuple[str, ...],
-    columns: tuple[tuple[str, ...] | None, ...],
-    warn: bool,
+def _with_stand_ins(
+    prepare: Callable[[list[Array]], list[Array]], arrays: list[Array], count: Array
 ) -> list[Array]:
-    if arrays[0].shape[0]:
-        arrays = tree.flatten_up_to(prepare(tree.unflatten(arrays)))
-    else:  # the types of an empty batch mean nothing
-        arrays = [np.empty(array.shape, np.float32) for array in arrays]
-    if warn and not jax.config.jax_enable_x64 and any(a.dtype == np.float64 for a in arrays):
-        warnings.warn(
-            "float64 data is cut to float32. To keep its precision, first call "
-            'jax.config.update("jax_enable_x64", True); to accept this, pass float32.',
-            stacklevel=3,
-        )
-    return [_numeric(*described) for described in zip(arrays, labels, columns, strict=True)]
+    """`prepare(arrays)`, with a row that counts in place of each that has no weight."""
+    present, is_concrete = has_weight(count), [known(array) is not None for array in arrays]
+    fill = functools.partial(overwritten, present=present)
+    if known(present) is None:  # so concrete arrays are left whole, for the model to check
+        leaves = zip(prepare(on_tracers(fill, arrays)), is_concrete, strict=True)
+        return [fill(x) if left and not scipy.sparse.issparse(x) else x for x, left in leaves]
+    if present.all() or not present.any():
+        return prepare(arrays)
+    arrays, rows = list(map(on_host, arrays)), np.flatnonzero(present)
+    chosen = stand_in(arrays, rows) if all(is_concrete) else rows[0]  # as `overwritten` chooses
+    index = np.where(present, np.arange(len(present)), chosen)
+    pairs = zip(arrays, is_concrete, strict=True)
+    try:
+        return prepare([_rows_of(x, index) if concrete else fill(x) for x, concrete in pairs])
+    except RowError as error:
+        before, row, after = error.args
+        error.args = before, index[row], after  # the row, not its copy
+        raise
 
 
 def row_dtype(stored: DType) -> PyTree:
@@ -328,7 +326,7 @@ def _weights(weights: Array, kind: str, n: int) -> PyTree:
         rule = "Weights must be finite and not negative"
         return RowError(f"{rule}, but {label} is {array[row]}", row, ".")
 
-    return array if surely(insist(valid.all(), refusal)) else xp.where(valid, array, np.nan)
+    return select(~insist(valid.all(), refusal), lambda: xp.where(valid, array, np.nan), array)
 
 
 def check_length(array: Array, label: str, n: int, other: str) -> None:

@@ -11,7 +11,7 @@ from jaxroot.absorbed.dummies import AnyDummies, dummies_of
 from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
-from jaxroot.data.tables.computed import Computed
+from jaxroot.data.tables.frames import Computed
 from jaxroot.estimation.arrays import named
 from jaxroot.estimation.assembly import Assembly
 from jaxroot.estimation.forms import form_of, linear_part

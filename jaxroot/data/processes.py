@@ -4,25 +4,86 @@ Each process adds up its own part on its own devices, and they meet once a pass.
 differ in length, in sparsity and in their number of batches, and none is padded to match another.
 """
 
+import functools
 import itertools
+import pickle
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.core.control import on_host
 from jaxroot.data.memory import Arrays, table_of
-from jaxroot.data.processes.cluster import Cluster
+from jaxroot.data.sharded import assemble
 from jaxroot.data.slab import Kernel, sum_over
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.streamed import Streamed, cut, digest
 from jaxroot.data.tables.table import Table
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """How the processes of a `jax.distributed` job talk. All must make the same calls."""
+
+    mesh: Mesh
+
+    @property
+    def processes(self) -> list[int]:
+        return sorted({device.process_index for device in self.mesh.devices.flat})
+
+    def add_up(self, tree: T) -> T:
+        """The sum of every process's `tree`, on the host."""
+        first = self.mesh.local_devices[0]
+
+        def spread(leaf: PyTree) -> jax.Array:
+            mine = np.asarray(leaf)[None]
+            zeros = np.zeros_like(mine)
+            return assemble([mine if d == first else zeros for d in self.mesh.devices.flat], mesh)
+
+        mesh = Mesh(self.mesh.devices.ravel(), ("rows",))
+        with jax.set_mesh(mesh):
+            summed = _summer(mesh)(jax.tree.map(spread, tree))
+            return jax.tree.map(lambda leaf: np.asarray(leaf.addressable_data(0)), summed)
+
+    def exchange(self, value: T) -> list[T]:
+        """Every process's `value`, in order."""
+        message = np.frombuffer(pickle.dumps(value), np.uint8)
+        # Lengths are powers of two, so that few programs are compiled. `loads` ignores the padding.
+        bits = process_allgather(np.int32(max(len(message).bit_length(), 10))).max()
+        padded = np.pad(message, (0, 2 ** int(bits) - len(message)))
+        return list(map(pickle.loads, process_allgather(padded)))
+
+    def together(self, work: Callable[[], T]) -> T:
+        """`work()`. If it fails on one process it fails on all, or they would wait for ever."""
+        failure = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = error
+        if not self.add_up(np.int32(failure is not None)):
+            return result
+        report = None if failure is None else (isinstance(failure, ValueError), repr(failure))
+        reports = zip(self.processes, self.exchange(report), strict=True)
+        if failure is not None:
+            raise failure
+        process, bad_value, text = next((number, *found) for number, found in reports if found)
+        raise (ValueError if bad_value else RuntimeError)(f"Process {process} failed: {text}")
+
+
+@functools.lru_cache(maxsize=8)
+def _summer(mesh: Mesh) -> Callable[[PyTree], PyTree]:
+    def add(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype), tree)
+
+    return jax.jit(add, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 class Distributed(Source):

@@ -1,1 +1,0 @@
-"""Rows that the processes of one `jax.distributed` job hold between them."""
