@@ -86,7 +86,7 @@ def test_a_value_that_is_undefined_spoils_only_its_row(right):
     for table in FRAME, in_batches(FRAME):
         X, reading = read(f"y ~ {right}", table)
         close(X, expected, atol=1e-12)
-        assert list(reading.sample.losses.dropped) == list(FRAME.index[FRAME.x <= 0])
+        assert list(reading.sample.missing_rows.dropped) == list(FRAME.index[FRAME.x <= 0])
 
 
 @pytest.mark.parametrize("convert", [lambda frame: frame, in_batches])

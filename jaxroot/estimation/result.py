@@ -12,9 +12,8 @@ from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision, for_caller, with_x64
-from jaxroot.estimation import outputs
+from jaxroot.estimation import outputs, saving
 from jaxroot.estimation.fitted import Fitted, LogLikelihood
-from jaxroot.estimation.saving import storage
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.contrasts import WaldTest
 from jaxroot.inference.gmm.estimate import GMM
@@ -211,7 +210,7 @@ class Estimate(Inference):
     @at_own_precision
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `jaxroot.load`. It holds no pickle, and not the fitted rows."""
-        storage.write(path, vars(self._single("save")) | {"_fitted": self._fit})
+        saving.write(path, vars(self._single("save")) | {"_fitted": self._fit})
 
     def __reduce__(self) -> tuple[PyTree, ...]:
         return _rebuilt, (jax.device_get(vars(self)),)
@@ -274,7 +273,7 @@ def load(path: str | PathLike[str], *, transforms: Mapping[str, PyTree] | None =
         transforms: Any other functions that the formula calls, by the names that it gives them,
             such as `{"logit": logit, "pd.cut": pd.cut}`.
     """
-    return _rebuilt(storage.read(path, transforms or {}))
+    return _rebuilt(saving.read(path, transforms or {}))
 
 
 def _rebuilt(members: dict[str, PyTree]) -> Estimate:

@@ -1,21 +1,26 @@
-"""The Python inside a formula: which names it uses, and a form of it that can be run."""
+"""The Python inside a formula, as a syntax tree: which names, columns and calls it has."""
 
 import ast
 import functools
 import keyword
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from jaxroot.core.arrays import PyTree
-from jaxroot.estimation.formulas.transforms import FILLING, KNOWN, SMOOTH
 
 COLUMN = "`"  # before a column's name in a syntax tree, where it sets it apart from a function's
 _QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow", ast.USub: "neg"}
-_OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
-_OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
+
+# What a saved formula may use. None reads a file, or calls a function by name as `agg` does.
+_ATTRIBUTES = """abs astype between clip fillna isin isna isnull notna notnull round max mean median
+    min std str lower upper strip startswith endswith len cat codes
+    dt year quarter month day dayofweek hour days total_seconds"""
+_SYNTAX = (
+    *(ast.Expression, ast.Constant, ast.Name, ast.Load, ast.Call, ast.keyword, ast.Attribute),
+    *(ast.BinOp, ast.operator, ast.UnaryOp, ast.unaryop, ast.Compare, ast.cmpop),
+    *(ast.List, ast.Tuple, ast.Dict, ast.Subscript, ast.Slice),
+)
 
 
 def with_aliases(text: str) -> tuple[str, dict[str, str]]:
@@ -39,47 +44,50 @@ def spelt(name: str) -> str:
 
 
 def tree_of(text: str, columns: Iterable[str]) -> ast.Expression:
+    """In which `np.log` is one name, and the names of columns are marked."""
     plain, quoted = with_aliases(text)
     names = {unicodedata.normalize("NFKC", name): name for name in columns}
     names |= {name: name for name in columns} | quoted
-    return _Naming(names).visit(ast.parse(plain.strip(), mode="eval"))
 
-
-class _Naming(ast.NodeTransformer):
-    """Makes one name of `np.log`, and marks the names of columns."""
-
-    def __init__(self, columns: Mapping[str, str]) -> None:
-        self.columns = columns
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
+    def named(local: set[str], node: PyTree) -> PyTree:
+        dotted = ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute) else None
+        if dotted and dotted.partition(".")[0] in local:
+            return node
+        if dotted in names:  # which may be like R's Sepal.Length
+            return ast.Name(COLUMN + names[dotted], node.ctx)
         match node:
             case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
                 return ast.Name(COLUMN + name, ast.Load())
-        function = node.func
-        self.generic_visit(node)
-        if isinstance(function, ast.Name):  # a column may share its name with a transform
-            node.func = function
+            case ast.Lambda():
+                local = local | _bound_names(node)
+        function = getattr(node, "func", None)
+        match mapped(functools.partial(named, local), node):
+            case ast.Call() if isinstance(function, ast.Name):  # a column may have its name
+                node.func = function
+            case ast.Attribute(ast.Name(root)) if not root.startswith(COLUMN):
+                return ast.Name(str(dotted), node.ctx)
         return node
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        is_column = node.id in self.columns
-        return ast.Name(COLUMN + self.columns[node.id], node.ctx) if is_column else node
+    tree = ast.parse(plain.strip(), mode="eval")
+    return named(_bound_names(tree) - names.keys(), tree)
 
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if (dotted := ast.unparse(node)) in self.columns:  # as in R's Sepal.Length
-            return ast.Name(COLUMN + self.columns[dotted], node.ctx)
-        self.generic_visit(node)
-        if isinstance(node.value, ast.Name) and not node.value.id.startswith(COLUMN):
-            return ast.Name(dotted, node.ctx)
-        return node
+
+def mapped(function: Callable[[PyTree], PyTree], node: PyTree) -> PyTree:
+    """The node, with `function` of each child in the child's place."""
+    transformer = ast.NodeTransformer()
+    transformer.visit = function  # type: ignore[method-assign, assignment]
+    return transformer.generic_visit(node)
+
+
+def _bound_names(tree: ast.AST) -> set[str]:
+    stored = (x for x in ast.walk(tree) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store))
+    return {x.id for x in stored} | {x.arg for x in ast.walk(tree) if isinstance(x, ast.arg)}
 
 
 def free_names(tree: ast.AST) -> dict[str, bool]:
     """Each name that the code does not bind itself, and whether it is only ever called."""
     names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
-    bound |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    called = [call.func for call in calls(tree)]
+    called, bound = [call.func for call in calls(tree)], _bound_names(tree)
     read = {node.id for node in names if node not in called}
     return {node.id: node.id not in read for node in names if node.id not in bound}
 
@@ -108,57 +116,15 @@ def branches(body: ast.expr) -> list[ast.expr]:
     return body.args[1:] if is_choice else []  # type: ignore[attr-defined]
 
 
-def _fills(call: ast.Call) -> bool:
-    return called_name(call) in FILLING
-
-
-@functools.lru_cache(maxsize=1024)
-def compiled(text: str, columns: tuple[str, ...], is_exact: bool) -> CodeType:
-    """Each call goes through "call". If `is_exact`, operators go through "operate" as well."""
-    tree = tree_of(text, columns)
-    # A transform's state is kept under the text of its call, so that is taken before any change.
-    keys = {call: ast.unparse(call).replace(COLUMN, "") for call in calls(tree)}
-    filled = {keys[one] for call in keys if _fills(call) for one in calls(call)}
-    filled |= {keys[one] for one in branches(tree.body) if isinstance(one, ast.Call)}
-    # The columns that each call needs a value in; or None if its own missing values are seen to.
-    needs = {call: None if keys[call] in filled else (*columns_in(call, _fills),) for call in keys}
-    widened = set(_smooth_columns(tree.body))
-
-    def through(hook: str, *args: PyTree) -> ast.Call:
-        given = [one if isinstance(one, ast.expr) else ast.Constant(one) for one in args]
-        return ast.Call(ast.Name(f"{hook}()", ast.Load()), given, [])
-
-    class Hooks(ast.NodeTransformer):
-        def visit(self, node: ast.AST) -> ast.AST:
-            match self.generic_visit(node):
-                case ast.Call(function, args, keywords):
-                    # A user's `scale = 2` does not hide the transform, but their function does.
-                    if isinstance(function, ast.Name) and function.id in KNOWN:
-                        function = through("transform", function.id)
-                    about = keys[node], called_name(node), needs[node]  # type: ignore
-                    return ast.Call(through("call", function, *about), args, keywords)
-                case ast.Name() as name if is_exact and node in widened:
-                    return through("widen", name)
-                case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
-                    is_exact and type(op) in _OPERATORS
-                ):
-                    return through("operate", _OPERATORS[type(op)], left, right)
-                case ast.UnaryOp(ast.USub(), operand) if is_exact:
-                    return through("operate", "neg", operand)
-            return node
-
-    Hooks().visit(tree)
-    return compile(ast.fix_missing_locations(tree), "<formula>", "eval")
-
-
-def _smooth_columns(node: ast.AST) -> Iterator[ast.AST]:
-    """The columns whose values reach the result through no comparison or function of the user's."""
-    match node:
-        case ast.Name(name) if name.startswith(COLUMN):
-            yield node
-        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.Pow(), right):
-            yield from (*_smooth_columns(left), *_smooth_columns(right))
-        case ast.UnaryOp(ast.USub(), operand):
-            yield from _smooth_columns(operand)
-        case ast.Call(ast.Name(), [first, *_]) if called_name(node) in SMOOTH:
-            yield from _smooth_columns(first)
+def first_unknown(tree: ast.AST, names: Container[str]) -> str | None:
+    """The first part of an expression that is not arithmetic on `names`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id not in names:
+            return node.id
+        if isinstance(node, ast.Attribute) and node.attr not in _ATTRIBUTES.split():
+            return f".{node.attr}"
+        if isinstance(node, ast.keyword) and (node.arg or "_").startswith("_"):
+            return ast.unparse(node)
+        if not isinstance(node, _SYNTAX):
+            return ast.unparse(node) or type(node).__name__
+    return None

@@ -1,12 +1,14 @@
-"""One column of a pandas, polars or Arrow table, as a pandas Series of the same values."""
+"""Columns of any library and results of expressions, as pandas' and NumPy's own types."""
 
+import inspect
 import re
-from typing import TypeAlias
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from jaxroot.core.arrays import PyTree
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.tables.frames import check_one_spelling
 
 Level: TypeAlias = str | float
@@ -16,6 +18,29 @@ ColumnType: TypeAlias = str | tuple[tuple[Level, ...], bool]
 _GAPS = "", ".", "?", "-", "na", "n/a", "nan", "null"
 _NUMERAL = re.compile(r"\s*[-+−(]?[$€£¥₹]?\s*(\d[\d.,'’\s]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?\s*")
 _FEW_CODES = 10  # more numbers than this, beside a little text, are a measurement
+
+
+class Values(NamedTuple):
+    """What an expression gives: numbers, a matrix of them, or labels."""
+
+    data: Array  # NumPy's, or a pandas Categorical
+    fields: tuple[str, ...] | None = None  # the names of a matrix's columns
+    spans_intercept: bool = False
+    contrasts: PyTree = None  # as given to C()
+    ordered: bool = False  # whether the user chose the order of the labels
+    undefined: np.ndarray | None = None  # rows whose value means nothing, as in `lag(x) > 0`
+
+    @property
+    def is_categorical(self) -> bool:
+        return isinstance(self.data, pd.Categorical)
+
+    def take(self, rows: np.ndarray | slice) -> "Values":
+        undefined = None if self.undefined is None else self.undefined[rows]
+        return self._replace(data=self.data[rows], undefined=undefined)
+
+    def missing(self) -> np.ndarray:
+        missing = any_in_row(pd.isna(self.data))
+        return missing if self.undefined is None else missing | self.undefined
 
 
 def as_series(column: PyTree, what: str) -> pd.Series:
@@ -70,6 +95,59 @@ def _from_arrow(column: PyTree) -> pd.Series:
     if getattr(column.type, "ordered", None) is False:  # its order is that of first appearance
         column = column.cast(column.type.value_type)
     return column.to_pandas(integer_object_nulls=True, date_as_object=False)
+
+
+def as_values(result: PyTree, text: str) -> Values:
+    """From what formulaic found for the expression `text`."""
+    described = getattr(result, "__formulaic_metadata__", None)
+    spans = bool(described and described.spans_intercept)
+    result = result.__wrapped__ if described else result
+    if isinstance(result, Mapping | pd.DataFrame):
+        matrix = np.array([result[key] for key in result], float).T
+        return Values(matrix, tuple(map(str, result)), spans)
+    if np.ndim(result) == 2:
+        fields = (described and described.column_names) or range(np.shape(result)[1])
+        return Values(np.asarray(result, float), tuple(map(str, fields)), spans)
+    column = as_series(result, f"`{text}`")
+    if described and described.encoder:
+        # formulaic keeps the arguments of C() and hashed() only in the closure of their encoder.
+        if not described.encoder.__module__.startswith("formulaic.transforms"):
+            raise ValueError(f"`{text}` has an encoder of its own. Return its columns instead.")
+        given = inspect.getclosurevars(described.encoder).nonlocals
+        levels = None if isinstance(given["levels"], int) else given["levels"]
+        return _labels(column, text, levels)._replace(
+            spans_intercept=spans, contrasts=given["contrasts"]
+        )
+    if described and described.kind.value == "categorical":
+        return _labels(column, text)._replace(spans_intercept=spans)
+    if column.dtype.kind in "mMc":
+        raise TypeError(
+            f"`{text}` holds {column.dtype} values. Make numbers of them, such as days since some "
+            f"date, or write C({text}) to give each a coefficient."
+        )
+    if column.dtype == object and pd.api.types.infer_dtype(column) == "integer":  # beyond 64 bits
+        column = column.astype(float)
+    if column.dtype.kind not in "biuf":
+        return _labels(column, text)
+    return Values(column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy())
+
+
+def _labels(column: pd.Series, text: str, levels: PyTree = None) -> Values:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        labels = column.array.copy()
+    else:
+        labels = pd.Categorical.from_codes(*pd.factorize(column))
+    if levels is not None:
+        labels = labels.rename_categories(pd.Index(levels_of(labels.categories), object))
+        levels = list(map(as_level, levels))
+        if others := [level for level in labels.dropna().unique() if level not in levels]:
+            raise ValueError(f"`{text}` meets {others[0]!r}, which is not among its `levels`.")
+        labels = labels.set_categories(pd.Index(levels, object))
+    return Values(labels, None, True, None, levels is not None or has_order(column))
+
+
+def any_in_row(mask: Array) -> np.ndarray:
+    return np.any(np.asarray(mask), axis=tuple(range(1, np.ndim(mask))))
 
 
 def as_level(value: PyTree) -> Level:

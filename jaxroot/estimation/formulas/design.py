@@ -16,9 +16,9 @@ from formulaic.utils.sentinels import UNSET
 
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.tables.frames import check_one_spelling
-from jaxroot.estimation.formulas.columns import Level, as_level, levels_of, listing
+from jaxroot.estimation.formulas.columns import Level, Values, as_level, levels_of, listing
 from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.frame import Frame, Values
+from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.rows import depends_on_other_rows
 from jaxroot.estimation.formulas.syntax import Term
 

@@ -2,40 +2,36 @@
 
 import ast
 import builtins
-import contextlib
 import copy
-import datetime
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
+from formulaic.utils.stateful_transforms import stateful_eval, stateful_transform
 
 from jaxroot.core.arrays import PyTree
-from jaxroot.estimation.formulas import code, panel
+from jaxroot.estimation.formulas import code, transforms
+from jaxroot.estimation.formulas.code import COLUMN
 from jaxroot.estimation.formulas.columns import (
-    as_level,
-    as_series,
-    has_order,
-    levels_of,
+    Values,
+    any_in_row,
+    as_values,
     refuse_numbers_as_text,
 )
-from jaxroot.estimation.formulas.frame import Frame, Values, any_in_row, no_column
-from jaxroot.estimation.formulas.transforms import (
-    FILLING,
-    KNOWN,
-    SHIFTING,
-    apply_stateful,
-    is_column,
-    is_stateful,
-)
+from jaxroot.estimation.formulas.frame import Frame, no_column
+from jaxroot.estimation.formulas.transforms import FILLING, KNOWN, SHIFTING, SMOOTH, is_stateful
 
 _PLAIN = np.float64, np.float32, np.int64
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow", ast.USub: "neg"}
+_OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+_OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
+_ARITHMETIC = ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.USub
+_SCOPES = ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp
 _CURES = {
     "strata": "Give strata as `strata=`, with the name of their column.",
     "cluster": "Give clusters as `clusters=`, with the name of their column.",
@@ -82,7 +78,7 @@ class Expression:
                         f"In `{text}`, ^ is Python's exclusive or. For a power, use **."
                     )
         for name, is_called in code.free_names(tree).items():
-            if name.startswith(code.COLUMN):
+            if name.startswith(COLUMN):
                 columns.append(cls.of(name[1:], True, available, scope).text)
             elif (value := _look_up(name, is_called, scope, available)) is not KNOWN.get(name, ...):
                 outside[name] = value if callable(value) else copy.deepcopy(value)
@@ -99,11 +95,20 @@ class Expression:
 
     @property
     def functions(self) -> list[PyTree]:
-        return [] if self.is_column else list(map(self._function, code.free_names(self.tree)))
+        return [] if self.is_column else list(map(self.function, code.free_names(self.tree)))
 
     @property
     def learns(self) -> bool:
         return self.reads == "rows" or any(map(is_stateful, self.functions))
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether its text alone shows that no row reads another."""
+        tree = self.tree
+        plain = ast.Name, ast.Constant, ast.Load, ast.Call, ast.keyword, ast.BinOp, ast.UnaryOp
+        is_plain = all(isinstance(node, plain + _ARITHMETIC) for node in ast.walk(tree.body))
+        called = set(map(code.called_name, code.calls(tree)))
+        return is_plain and not self.outside and called <= SMOOTH | {"C"}
 
     @property
     def own_row_columns(self) -> set[str]:
@@ -128,26 +133,32 @@ class Expression:
             return frame.computed[self.text]
         if self.is_plain_in(frame):
             return Values(frame.columns[self.text].to_numpy()[frame.rows])
-        undefined: list[np.ndarray] = []
-        result = frame[self.text] if self.is_column else self._run(frame, undefined)
-        values = _as_values(result, self.text)
+        run = _Evaluation(self, frame)
+        result = frame[self.text] if self.is_column else run.result()
+        values = as_values(result, self.text)
         if len(values.data) != len(frame):
             raise ValueError(f"`{self.text}` must give one value for each row of the data.")
         is_marked = hasattr(result, "__formulaic_metadata__")  # as by C()
         if values.is_categorical and not is_marked and (self.is_column or not values.ordered):
-            self._check_text(frame)
-        if undefined:
-            values = values._replace(undefined=np.any(undefined, axis=0))
+            run.check_text()
+        if run.undefined:
+            values = values._replace(undefined=np.any(run.undefined, axis=0))
         if values.is_categorical or not self.is_column:
             frame.computed[self.text] = values
         return values
 
-    def _function(self, name: str) -> PyTree:
+    def first_unsafe(self) -> str | None:
+        """The first part, if any, that is not arithmetic on its columns, values and transforms."""
+        names = {*KNOWN, *self.outside, *(COLUMN + name for name in self.columns)}
+        return None if self.is_column else code.first_unknown(self.tree, names)
+
+    def function(self, name: str) -> PyTree:
+        """A user's `scale = 2` does not hide the transform, but their function does."""
         return found if callable(found := self.outside.get(name)) else KNOWN.get(name)
 
     def _shifts(self, call: ast.Call) -> bool:
         if isinstance(call.func, ast.Name):
-            return self._function(call.func.id) is KNOWN["lag"]
+            return self.function(call.func.id) is KNOWN["lag"]
         return code.called_name(call) in SHIFTING
 
     def _optional(self, body: ast.expr) -> set[str]:
@@ -164,57 +175,131 @@ class Expression:
         filled = (code.columns_in(call) for call in code.calls(body) if fills(call))
         return set(self.columns) - needed.difference(*filled)
 
-    def _check_text(self, frame: Frame) -> None:
-        for name in self.columns:
-            refuse_numbers_as_text(name, frame[name])
 
-    def _run(self, frame: Frame, undefined: list[np.ndarray]) -> PyTree:
-        """`undefined` gains the rows for which a shift found no value."""
+class _Evaluation:
+    """formulaic runs an expression, once `_rewritten` has given each value in it an alias.
 
-        def shifted(result: PyTree, needs: tuple[str, ...] | None) -> PyTree:
-            undefined.extend([] if needs is None else [any_in_row(pd.isna(result))])
-            return result
+    By their own names, it could not tell a column `C` from the transform, nor read one named
+    `class`; and of two like calls of `center`, only one would keep what it learnt.
+    """
 
-        def call(function: PyTree, key: str, name: str, needs: PyTree) -> Callable[..., PyTree]:
-            def run(*args: PyTree, **options: PyTree) -> PyTree:
-                if is_stateful(function):
-                    state = self.state.setdefault(key, {})
-                    return apply_stateful(function, args, options, state, frame, key)
-                if function is KNOWN["lag"]:
-                    gaps = np.any([frame[column].isna() for column in needs or ()], axis=0)
-                    return shifted(panel.lag(frame, gaps, *args, **options), needs)
-                result = _without_overflow(function, *args, **options)
-                if name in (*SHIFTING, "diff") and is_column(result, frame):
-                    return shifted(result, needs)
-                given = getattr(function, "__self__", None), *args
-                is_statistic = np.isscalar(result) and any(isinstance(x, pd.Series) for x in given)
-                if is_statistic and self.reads == "row" and frame.counts is not None:
-                    self.reads = "rows"
-                return result
+    def __init__(self, expression: Expression, frame: Frame) -> None:
+        self.expression, self.frame = expression, frame
+        self.undefined: list[np.ndarray] = []  # the rows for which a shift found no value
+        self._aliased: dict[str, PyTree] = {}
+        self._columns: dict[tuple[str, bool], ast.Name] = {}
+        self._state: dict[str, PyTree] = {}
 
-            return run
-
-        names = {code.COLUMN + name: self._given(frame, name) for name in self.columns}
-        names |= {"call()": call, "transform()": self._function, "__builtins__": {}}
-        names |= {"operate()": _operate, "widen()": _widened}
-        program = code.compiled(self.text, self.columns, self.is_exact)
+    def result(self) -> PyTree:
+        tree = self.expression.tree
+        self._free, self._branches = code.free_names(tree), code.branches(tree.body)
+        source = ast.unparse(self._rewritten(tree.body, is_smooth=True))
         try:
             with np.errstate(all="ignore"):
-                return eval(program, {**KNOWN, **self.outside, **names})
+                return stateful_eval(source, self._aliased, None, self._state, None)
         except Exception as error:
-            self._check_text(frame)
-            raise ValueError(f"`{self.text}` could not be computed: {error}") from error
+            self.check_text()
+            raise ValueError(f"`{self.expression.text}` could not be computed: {error}") from error
 
-    def _given(self, frame: Frame, name: str) -> PyTree:
-        """A copy of a column, which the expression may write to."""
-        column = frame[name]
+    def check_text(self) -> None:
+        for name in self.expression.columns:
+            refuse_numbers_as_text(name, self.frame[name])
+
+    def _alias(self, value: PyTree) -> ast.Name:
+        self._aliased[name := f"_{len(self._aliased)}_"] = value
+        return ast.Name(name)
+
+    def _rewritten(self, node: PyTree, is_smooth: bool = False, is_filled: bool = False) -> PyTree:
+        """`is_smooth` if the value reaches the result through no threshold or unknown function.
+
+        `is_filled` if a call round it sees to its missing values.
+        """
+        is_smooth = is_smooth and isinstance(getattr(node, "op", ast.Add()), _ARITHMETIC)
+        inner = functools.partial(self._rewritten, is_filled=is_filled)
+        match node:
+            case ast.Name(name) if name.startswith(COLUMN):
+                if (key := (name[1:], is_smooth)) not in self._columns:
+                    self._columns[key] = self._alias(self._column(*key))
+                return self._columns[key]
+            case ast.Name(name) if name in self._free:
+                return self._alias(self.expression.outside.get(name, KNOWN.get(name)))
+            case ast.Constant(str() | bytes() as text):  # formulaic can misread quotes in it
+                return self._alias(text)
+            case ast.JoinedStr(parts):
+                parts = [x if isinstance(x, ast.Constant) else inner(x) for x in parts]
+                return ast.JoinedStr(parts)
+            case ast.Call():
+                return self._rewritten_call(node, is_smooth, is_filled or _fills(node))
+            case _ if isinstance(node, _SCOPES):
+                # formulaic gives the aliases as locals, which an inner scope cannot see.
+                inside, names = ast.unparse(code.mapped(inner, node)), ", ".join(self._aliased)
+                return ast.Name(f"(lambda {names}: {inside})({names})")
+        match code.mapped(
+            functools.partial(inner, is_smooth=is_smooth and hasattr(node, "op")), node
+        ):
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                operands = [left, right]
+            case ast.UnaryOp(op, operand):
+                operands = [operand]
+            case _:
+                return node
+        if not (self.expression.is_exact and type(op) in _OPERATORS):
+            return node
+        operate = functools.partial(transforms.operate, getattr(operator, _OPERATORS[type(op)]))
+        return ast.Call(self._alias(operate), operands, [])
+
+    def _rewritten_call(self, node: ast.Call, is_smooth: bool, is_filled: bool) -> ast.Call:
+        text, name = ast.unparse(node).replace(COLUMN, ""), code.called_name(node)
+        needs = None if is_filled or node in self._branches else code.columns_in(node, _fills)
+        is_named = isinstance(node.func, ast.Name) and node.func.id in self._free
+        function = self.expression.function(ast.unparse(node.func)) if is_named else None
+        is_smooth = is_smooth and is_named and name in SMOOTH
+        inner = functools.partial(self._rewritten, is_filled=is_filled)
+        args = [inner(one, is_smooth and place == 0) for place, one in enumerate(node.args)]
+        options = list(map(inner, node.keywords))
+        if not is_stateful(function):
+            called = inner(node.func) if function is None else self._alias(function)
+            run = self._alias(functools.partial(self._call, name, needs))
+            return ast.Call(run, [called, *args], options)
+        weighted = functools.partial(transforms.apply_stateful, function, self.frame, text)
+        call = ast.Call(self._alias(stateful_transform(weighted)), args, options)
+        self._state[ast.unparse(call)] = self.expression.state.setdefault(text, {})
+        return call
+
+    def _call(
+        self,
+        name: str,
+        needs: PyTree,
+        function: PyTree,
+        /,
+        *args: PyTree,
+        **options: PyTree,
+    ) -> PyTree:
+        """`needs` are the columns that it needs a value in; None if its own gaps are seen to."""
+        frame = self.frame
+        if is_lag := function is KNOWN["lag"]:
+            gaps = np.any([frame[column].isna() for column in needs or ()], axis=0)
+            result = transforms.lag(frame, gaps, *args, **options)
+        else:
+            result = transforms.without_overflow(function, *args, **options)
+        if (is_lag or name in (*SHIFTING, "diff")) and transforms.is_column(result, frame):
+            self.undefined += [] if needs is None else [any_in_row(pd.isna(result))]
+        given = getattr(function, "__self__", None), *args
+        is_statistic = np.isscalar(result) and any(isinstance(x, pd.Series) for x in given)
+        if is_statistic and self.expression.reads == "row" and frame.counts is not None:
+            self.expression.reads = "rows"
+        return result
+
+    def _column(self, name: str, is_smooth: bool) -> pd.Series:
+        """A copy, which the expression may write to."""
+        column, text, is_exact = self.frame[name], self.expression.text, self.expression.is_exact
         kind = column.dtype.kind if isinstance(column.dtype, np.dtype) else "O"
-        is_label = kind in "iu" and self.text.startswith(("C(", "hashed("))
-        if kind in "iuf" and not (self.is_exact or is_label):
-            return column.astype(float).copy()
-        # NumPy takes the log of a short integer in float16.
-        is_short = kind in "iu" and column.to_numpy().max(initial=0) < 2**63
-        return (column.astype(np.int64) if is_short else column).copy()
+        is_label = kind in "iu" and text.startswith(("C(", "hashed("))
+        if kind in "iuf" and not (is_exact or is_label):
+            column = column.astype(float)
+        elif kind in "iu" and column.to_numpy().max(initial=0) < 2**63:
+            column = column.astype(np.int64)  # NumPy takes the log of a short integer in float16
+        return (transforms.widened(column) if is_smooth and is_exact else column).copy()
 
 
 def _look_up(
@@ -236,88 +321,5 @@ def _look_up(
     )
 
 
-def _kind(value: PyTree) -> str:
-    return getattr(getattr(value, "dtype", None), "kind", "O")
-
-
-def _widened(value: PyTree, kinds: str = "bf") -> PyTree:
-    return value.astype(float) if _kind(value) in kinds else value
-
-
-def _operate(name: str, *operands: PyTree) -> PyTree:
-    """An operator as in mathematics: flags add up, and integers do not wrap round."""
-    has_times = "M" in map(_kind, operands)
-
-    def plain(value: PyTree) -> PyTree:
-        if has_times and isinstance(value, datetime.date):
-            return pd.Timestamp(value)
-        if _kind(value) == "b" and name in ("add", "sub", "neg"):
-            return value * 1
-        return (float if value % 1 else int)(value) if isinstance(value, Decimal) else value
-
-    if name == "pow" and np.any(np.less(operands[1], 0)):
-        operands = _widened(operands[0], "biu"), operands[1]
-    return _without_overflow(getattr(operator, name), *map(plain, operands))
-
-
-def _without_overflow(function: PyTree, /, *args: PyTree, **options: PyTree) -> PyTree:
-    """The function's result; or the same in floats, if its integers have wrapped round."""
-    result = function(*args, **options)
-    if _kind(result) not in "iu" or not np.size(result):
-        return result
-    with contextlib.suppress(Exception):  # it takes only integers, as indexing does
-        if isinstance(owner := getattr(function, "__self__", None), pd.Series):
-            function = getattr(_widened(owner, "iu"), function.__name__)
-        floats = function(*(_widened(one, "iu") for one in args), **options)
-        limits = np.iinfo(getattr(result.dtype, "numpy_dtype", result.dtype))
-        if np.nanmin(floats) < limits.min or np.nanmax(floats) > limits.max:
-            return floats
-    return result
-
-
-def _as_values(result: PyTree, text: str) -> Values:
-    described = getattr(result, "__formulaic_metadata__", None)
-    spans = bool(described and described.spans_intercept)
-    result = result.__wrapped__ if described else result
-    if isinstance(result, Mapping | pd.DataFrame):
-        matrix = np.array([result[key] for key in result], float).T
-        return Values(matrix, tuple(map(str, result)), spans)
-    if np.ndim(result) == 2:
-        fields = (described and described.column_names) or range(np.shape(result)[1])
-        return Values(np.asarray(result, float), tuple(map(str, fields)), spans)
-    column = as_series(result, f"`{text}`")
-    if described and described.encoder:
-        # formulaic keeps the arguments of C() and hashed() only in the closure of their encoder.
-        if not described.encoder.__module__.startswith("formulaic.transforms"):
-            raise ValueError(f"`{text}` has an encoder of its own. Return its columns instead.")
-        given = inspect.getclosurevars(described.encoder).nonlocals
-        levels = None if isinstance(given["levels"], int) else given["levels"]
-        return _labels(column, text, levels)._replace(
-            spans_intercept=spans, contrasts=given["contrasts"]
-        )
-    if described and described.kind.value == "categorical":
-        return _labels(column, text)._replace(spans_intercept=spans)
-    if column.dtype.kind in "mMc":
-        raise TypeError(
-            f"`{text}` holds {column.dtype} values. Make numbers of them, such as days since some "
-            f"date, or write C({text}) to give each a coefficient."
-        )
-    if column.dtype == object and pd.api.types.infer_dtype(column) == "integer":  # beyond 64 bits
-        column = column.astype(float)
-    if column.dtype.kind not in "biuf":
-        return _labels(column, text)
-    return Values(column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy())
-
-
-def _labels(column: pd.Series, text: str, levels: PyTree = None) -> Values:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        labels = column.array.copy()
-    else:
-        labels = pd.Categorical.from_codes(*pd.factorize(column))
-    if levels is not None:
-        labels = labels.rename_categories(pd.Index(levels_of(labels.categories), object))
-        levels = list(map(as_level, levels))
-        if others := [level for level in labels.dropna().unique() if level not in levels]:
-            raise ValueError(f"`{text}` meets {others[0]!r}, which is not among its `levels`.")
-        labels = labels.set_categories(pd.Index(levels, object))
-    return Values(labels, None, True, None, levels is not None or has_order(column))
+def _fills(call: ast.Call) -> bool:
+    return code.called_name(call) in FILLING

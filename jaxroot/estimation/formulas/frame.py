@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,32 +11,9 @@ import pandas as pd
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Named, check_same_index, column_names
-from jaxroot.estimation.formulas.columns import as_series, refuse_numbers_as_text
+from jaxroot.estimation.formulas.columns import Values, as_series, refuse_numbers_as_text
 
 _CHUNK = 2**16
-
-
-class Values(NamedTuple):
-    """What an expression gives: numbers, a matrix of them, or labels."""
-
-    data: Array  # NumPy's, or a pandas Categorical
-    fields: tuple[str, ...] | None = None  # the names of a matrix's columns
-    spans_intercept: bool = False
-    contrasts: PyTree = None  # as given to C()
-    ordered: bool = False  # whether the user chose the order of the labels
-    undefined: np.ndarray | None = None  # rows whose value means nothing, as in `lag(x) > 0`
-
-    @property
-    def is_categorical(self) -> bool:
-        return isinstance(self.data, pd.Categorical)
-
-    def take(self, rows: np.ndarray | slice) -> "Values":
-        undefined = None if self.undefined is None else self.undefined[rows]
-        return self._replace(data=self.data[rows], undefined=undefined)
-
-    def missing(self) -> np.ndarray:
-        missing = any_in_row(pd.isna(self.data))
-        return missing if self.undefined is None else missing | self.undefined
 
 
 @dataclass(frozen=True)
@@ -209,10 +186,6 @@ def no_column(name: str, available: Sequence[str]) -> ValueError:
     if not all(other.replace(".", "_").isidentifier() for other in available):
         cure += " In a formula, put `backticks` round a name with spaces or signs."
     return ValueError(f"The data has no column {name!r}. {cure}")
-
-
-def any_in_row(mask: Array) -> np.ndarray:
-    return np.any(np.asarray(mask), axis=tuple(range(1, np.ndim(mask))))
 
 
 def _column(table: PyTree, name: str, available: list[str]) -> PyTree:

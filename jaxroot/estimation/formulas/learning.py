@@ -28,7 +28,6 @@ from jaxroot.estimation.formulas.frame import (
     names_in,
 )
 from jaxroot.estimation.formulas.outcome import as_labels, read_outcome, refuse_times_as_terms
-from jaxroot.estimation.formulas.panel import with_periods
 from jaxroot.estimation.formulas.rows import DroppedRows, Selection
 from jaxroot.estimation.formulas.sample import (
     FormulaSample,
@@ -37,7 +36,7 @@ from jaxroot.estimation.formulas.sample import (
     is_penalised,
 )
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
-from jaxroot.estimation.formulas.transforms import KNOWN
+from jaxroot.estimation.formulas.transforms import KNOWN, with_periods
 from jaxroot.estimation.sample import ID_ROLES, ways_of
 from jaxroot.models.families import UNBOUNDED
 from jaxroot.models.instruments import TwoStage

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from jaxroot.data.stream import Stream
-from jaxroot.estimation.formulas.columns import Level, levels_of
+from jaxroot.estimation.formulas.columns import Level, Values, any_in_row, levels_of
 from jaxroot.estimation.formulas.expression import Expression
-from jaxroot.estimation.formulas.frame import Frame, Values, any_in_row
+from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.transforms import repeated
 from jaxroot.estimation.sample import MissingRows
 
@@ -154,7 +154,7 @@ def _values(expression: Expression, frame: Frame) -> Values:
 
 def _find_what_it_reads(expression: Expression, frame: Frame) -> None:
     """Settle `reads`, by whether rows keep their values in other company and in another order."""
-    if expression.is_column or expression.reads != "row":
+    if expression.is_column or expression.reads != "row" or expression.is_elementwise:
         return
     values = expression.values(frame)
 

@@ -1,17 +1,29 @@
-"""What a formula may call without being given it, and what those transforms learn from the rows."""
+"""What a formula may call without being given it, and how those calls differ from formulaic's.
+
+Transforms learn from weighted rows, `lag` stays within a unit, and integers do not wrap round.
+"""
 
 import builtins
+import contextlib
+import datetime
 import inspect
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.estimation.formulas.frame import Frame, any_in_row
+from jaxroot.estimation.formulas.columns import any_in_row, has_order
+from jaxroot.estimation.formulas.frame import Frame
+from jaxroot.inference.lags import number_periods
 
 _MOST_REPEATED = 2**25  # rows that a function of the user's may be shown in place of their counts
+_UNIT, _PERIOD = "`lag's unit`", "`lag's period`"
+_DATES = pd.DatetimeIndex, pd.PeriodIndex
+_CURE = "Name the units with `groups=` and the periods with `time=`. One series needs only `time=`."
 
 
 def cbind(*columns: Array) -> np.ndarray:
@@ -61,37 +73,33 @@ def is_stateful(function: object) -> bool:
 
 
 def apply_stateful(
-    function: Callable[..., PyTree],
-    args: tuple[PyTree, ...],
-    options: Mapping[str, PyTree],
-    state: dict[str, PyTree],
-    frame: Frame,
-    text: str,
+    function: PyTree, frame: Frame, text: str, /, *args: PyTree, _state: PyTree, **options: PyTree
 ) -> PyTree:
     """A transform such as `center`. It learns as if each row were there as often as it counts."""
     x, *rest = args
     if not is_column(x, frame):
-        return function(*args, **options, _state=state)
+        return function(*args, **options, _state=_state)
     is_formulaics = function in _FORMULAICS_LEARNERS and x.dtype.kind in "biuf"
     x = np.asarray(x.astype(float)) if is_formulaics else x
-    if frame.counts is not None and not state:
+    if frame.counts is not None and not _state:
         counts = frame.counts * ~(any_in_row(pd.isna(x)) if is_formulaics else np.False_)
         rows = np.flatnonzero(counts) if is_formulaics else repeated(counts, text)
-        some = [_pick(one, rows) if is_column(one, frame) else one for one in (x, *rest)]
-        named = {
-            k: _pick(one, rows) if is_column(one, frame) else one for k, one in options.items()
-        }
+
+        def picked(value: PyTree) -> PyTree:
+            return value.take(rows, axis=0) if is_column(value, frame) else value
+
+        some, named = list(map(picked, (x, *rest))), {k: picked(v) for k, v in options.items()}
         frame.take(rows).refuse_infinite(text, some[0])
-        result = function(*some, **named, _state=state)
+        result = function(*some, **named, _state=_state)
         if (counts == 1).all():
             return result
         if is_formulaics and (counts[rows] != 1).any():
-            _weigh(function, some, named, state, counts[rows].astype(float))
+            _weigh(function, some, named, _state, counts[rows].astype(float))
     is_bounded = function is KNOWN["bs"] and is_formulaics and frame.counts is not None
     if is_bounded and _arguments(function, args, options)["extrapolation"] == "raise":
         # A row that the knots were not learnt from may lie beyond them, and then has no value.
-        x = np.where((x < state["lower_bound"]) | (x > state["upper_bound"]), np.nan, x)
-    return function(x, *rest, **options, _state=state)
+        x = np.where((x < _state["lower_bound"]) | (x > _state["upper_bound"]), np.nan, x)
+    return function(x, *rest, **options, _state=_state)
 
 
 def repeated(counts: np.ndarray, what: str) -> np.ndarray:
@@ -106,10 +114,6 @@ def repeated(counts: np.ndarray, what: str) -> np.ndarray:
 
 def is_column(value: PyTree, frame: Frame) -> bool:
     return isinstance(value, pd.Series | np.ndarray) and value.shape[:1] == (len(frame),)
-
-
-def _pick(column: PyTree, rows: np.ndarray) -> PyTree:
-    return column.take(rows, axis=0)
 
 
 def _arguments(function: Callable[..., PyTree], args: PyTree, options: PyTree) -> dict[str, PyTree]:
@@ -151,3 +155,133 @@ def _weigh(
             x[order][np.searchsorted(ends, f(ranks), "right")] for f in (np.floor, np.ceil)
         )
         state["knots"][inner] = (low + ranks % 1 * (high - low)).tolist()
+
+
+def _kind(value: PyTree) -> str:
+    return getattr(getattr(value, "dtype", None), "kind", "O")
+
+
+def widened(value: PyTree, kinds: str = "bf") -> PyTree:
+    return value.astype(float) if _kind(value) in kinds else value
+
+
+def operate(function: Callable[..., PyTree], *operands: PyTree) -> PyTree:
+    """An operator as in mathematics: flags add up, and integers do not wrap round."""
+    has_times = "M" in map(_kind, operands)
+
+    def plain(value: PyTree) -> PyTree:
+        if has_times and isinstance(value, datetime.date):
+            return pd.Timestamp(value)
+        if _kind(value) == "b" and function in (operator.add, operator.sub, operator.neg):
+            return value * 1
+        return (float if value % 1 else int)(value) if isinstance(value, Decimal) else value
+
+    if function is operator.pow and np.any(np.less(operands[1], 0)):
+        operands = widened(operands[0], "biu"), operands[1]
+    return without_overflow(function, *map(plain, operands))
+
+
+def without_overflow(function: PyTree, /, *args: PyTree, **options: PyTree) -> PyTree:
+    """The function's result; or the same in floats, if its integers have wrapped round."""
+    result = function(*args, **options)
+    if _kind(result) not in "iu" or not np.size(result):
+        return result
+    with contextlib.suppress(Exception):  # it takes only integers, as indexing does
+        if isinstance(owner := getattr(function, "__self__", None), pd.Series):
+            function = getattr(widened(owner, "iu"), function.__name__)
+        floats = function(*(widened(one, "iu") for one in args), **options)
+        limits = np.iinfo(getattr(result.dtype, "numpy_dtype", result.dtype))
+        if np.nanmin(floats) < limits.min or np.nanmax(floats) > limits.max:
+            return floats
+    return result
+
+
+def lag(
+    frame: Frame, gaps: Array, column: PyTree, offset: int = 1, *, k: int | None = None
+) -> PyTree:
+    """The value so many periods earlier in its unit; NaN if that row is absent, or in `gaps`."""
+    units, periods = frame[_UNIT], frame[_PERIOD]
+    wanted = pd.MultiIndex.from_arrays([units, periods - (offset if k is None else k)])
+    rows = pd.MultiIndex.from_arrays([units, periods]).get_indexer(wanted)
+    rows = np.where(np.broadcast_to(gaps, rows.shape)[rows], -1, rows)
+    if np.ndim(column) == 2:
+        return np.where(rows[:, None] < 0, np.nan, np.asarray(column)[rows])
+    column = pd.Series(column)
+    # pandas' masked types keep flags and long integers whole beside a missing value.
+    column = column.convert_dtypes() if column.dtype.kind == "b" else column
+    return pd.Series(column.array.take(rows, allow_fill=True)).infer_objects()
+
+
+def with_periods(
+    frame: Frame, roles: Mapping[str, Sequence[str]], effects: Sequence[Sequence[str]]
+) -> tuple[Frame, str]:
+    """The whole table with what `lag` needs, and a note that says how it is read."""
+    groups = [*roles.get("groups", ()), *roles.get("unit", ())]
+    timed = [*roles.get("time", ()), *roles.get("period", ())]
+    absorbed = [name for term in effects for name in term]
+    names = groups or [*absorbed, *roles.get("clusters", ()), *roles.get("strata", ())]
+    units = {name: frame[name] for name in names if name not in timed}
+    time = frame[timed[0]] if timed else _time_in(frame.index, names, bool(groups))
+    if not groups and frame.index.nlevels > 1:
+        levels = map(frame.index.get_level_values, range(frame.index.nlevels))
+        units |= {one.name or f"index level {i}": pd.Series(one) for i, one in enumerate(levels)}
+    if time is None and units and not groups:
+        raise ValueError(
+            f"`lag` could run from one unit into the next, since the rows are grouped by "
+            f"`{next(iter(units))}`. {_CURE}"
+        )
+    codes = {name: pd.factorize(ids)[0] for name, ids in units.items()}
+    series = np.zeros(len(frame), int)
+    if time is None:
+        name, unit = next(iter(codes.items()), (None, series))
+        period = pd.Series(unit).groupby(unit).cumcount().to_numpy()
+    else:
+        period = _periods(time)
+        name, unit = _unit(codes if groups else {None: series, **codes}, period, time)
+    # A row with no unit or no period follows no other.
+    unit = np.where((unit < 0) | (period < 0), -1 - np.arange(len(unit)), unit)
+    within = f" within each {name.strip('`')}" if name else ""
+    order = "in the order of the rows" if time is None else f"by {time.name or 'the index'}"
+    columns = {_UNIT: pd.Series(unit), _PERIOD: pd.Series(period)}
+    return frame.joined(columns), f"lag() runs{within} {order.replace('`', '')}."
+
+
+def _time_in(index: pd.Index, units: Sequence[str], is_certain: bool) -> pd.Series | None:
+    """The level of the index that holds periods, if that is clear."""
+    if index.nlevels == 1:  # a series in order needs none
+        is_in_order = index.is_monotonic_increasing and index.is_unique
+        return pd.Series(index) if isinstance(index, _DATES) and not is_in_order else None
+    levels = list(map(index.get_level_values, range(index.nlevels)))
+    others = [level for level in levels if level.name not in units]
+    if len(dates := [level for level in levels if isinstance(level, _DATES)]) == 1:
+        return pd.Series(dates[0])
+    is_clear = len(others) == 1 and (is_certain or others[0] is levels[-1])
+    return pd.Series(others[0]) if is_clear else None
+
+
+def _periods(time: pd.Series) -> np.ndarray:
+    if has_order(time):
+        return time.cat.codes.to_numpy(int)
+    codes, distinct = pd.factorize(time)
+    return np.append(number_periods(np.asarray(distinct))[0], -1)[codes]
+
+
+def _unit(
+    codes: Mapping[PyTree, np.ndarray], period: np.ndarray, time: pd.Series
+) -> tuple[PyTree, np.ndarray]:
+    """The one way of grouping the rows under which no period is repeated."""
+    found: dict[bytes, PyTree] = {}
+    for name, unit in codes.items():
+        again = pd.MultiIndex.from_arrays([unit, period]).duplicated() & (unit >= 0) & (period >= 0)
+        if name is None and not again.any():
+            return name, unit
+        if not again.any() and not np.array_equal(unit, pd.factorize(time)[0]):
+            found.setdefault(unit.tobytes(), name)
+    if len(found) == 1:
+        return (name := found.popitem()[1]), codes[name]
+    if found:
+        raise ValueError(f"`lag` could run within {' or '.join(found.values())}. {_CURE}")
+    raise ValueError(
+        f"`lag` needs one row for each period of a unit, but {time[again].tolist()[0]!r} is "
+        f"repeated{f' within `{name}`' if name else ''}. {_CURE}"
+    )

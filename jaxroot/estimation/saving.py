@@ -3,19 +3,20 @@
 docs/reference/file-format.md describes it. A file of any earlier version must go on being read.
 """
 
+import contextlib
 import os
 from collections.abc import Mapping
 from os import PathLike
 
 import jax
 import numpy as np
+import scipy
 
 from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import PyTree
 from jaxroot.data.io import archive
 from jaxroot.estimation.fitted import Deferred, Fitted, LogLikelihood
 from jaxroot.estimation.prediction import Predictor, flat
-from jaxroot.estimation.saving.packing import packed, unpacked
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import ScoreTest, WeakInstruments
 from jaxroot.inference.reference import Reference
@@ -36,6 +37,8 @@ _INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks
 _GMM = "j_statistic", "j_df", "j_pvalue", "weight", "steps"
 _COUNTS = "residual", "steps", "passes", "history"
 _FITTED = "columns", "has_offset", "notes", "is_whole"
+_FORMULA = "text", "adds_intercept", "offset", "weights", "effects", "strata", "types"
+_EXPRESSION = "text", "columns", "is_column", "state", "optional", "is_exact"
 
 
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
@@ -56,21 +59,17 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
         "predictor": _describe_predictor(fitted.predictor),
         "solution": solution and _describe_solution(solution),
-        "formula": None,
+        "formula": fitted.formula and _describe_formula(fitted.formula),
     }
-    if fitted.formula:
-        from jaxroot.estimation.saving.formula import describe
-
-        document["formula"] = describe(fitted.formula)
     arrays: dict[str, np.ndarray] = {}
-    header = _FORMAT.header(fit=packed(document, arrays))
+    header = _FORMAT.header(fit=archive.packed(document, arrays))
     archive.write(path, header | arrays, os.urandom(4).hex(), compressed=True)
 
 
 def read(path: str | PathLike[str], transforms: Mapping[str, PyTree]) -> dict[str, PyTree]:
     """The fields of an `Estimate`, with NumPy's arrays."""
     with _FORMAT.reading(path) as arrays:
-        return _members(unpacked(_FORMAT.header_of(arrays)["fit"], arrays), transforms)
+        return _members(archive.unpacked(_FORMAT.header_of(arrays)["fit"], arrays), transforms)
 
 
 def _plain_theta(theta: PyTree) -> PyTree:
@@ -146,10 +145,7 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
     predictor, formula = Predictor(**document["predictor"]), document["formula"]
     if predictor.curve is not None or predictor.link not in (None, *MEANS):
         raise ValueError("its predictor is unknown")
-    if formula:
-        from jaxroot.estimation.saving.formula import restore
-
-        formula = restore(formula, transforms)
+    formula = formula and _formula(formula, transforms)
     kept = {name: document[name] for name in _FITTED}
     if document["loglik"] is not None:
         kept["likelihood"] = Deferred(LogLikelihood(*map(document.get, LogLikelihood._fields)))  # type: ignore[arg-type]
@@ -175,4 +171,67 @@ def _solution(saved: Mapping[str, PyTree]) -> Solution:
         _method=saved["method"],
         _is_penalised=saved.get("resting", ((), False))[1],
         _at_bound=np.isin(np.arange(len(saved["names"])), saved.get("resting", ((),))[0]),
+    )
+
+
+def _describe_formula(formula: PyTree) -> dict[str, PyTree]:
+    def coding(one: PyTree) -> dict[str, PyTree]:
+        matrix = one.matrix.tocoo()
+        entries = {"values": matrix.data, "rows": matrix.row, "columns": matrix.col}
+        return {"factor": one.factor, "labels": one.labels, "shape": matrix.shape} | entries
+
+    outcome, blocks = formula.outcome, formula.design.blocks
+    return {name: getattr(formula, name) for name in _FORMULA} | {
+        "outcome": list(map(_describe_factor, outcome.factors)),
+        "outcome_kind": outcome.kind,
+        "trials": outcome.trials,
+        "factors": list(map(_describe_factor, formula.factors.values())),
+        "blocks": [{"term": one.term, "codings": list(map(coding, one.codings))} for one in blocks],
+    }
+
+
+def _describe_factor(factor: PyTree) -> dict[str, PyTree]:
+    expression, constants = factor.expression, {}
+    for name, value in expression.outside.items():
+        with contextlib.suppress(TypeError):  # a function, which `load` must be given again
+            archive.packed(value, {})
+            constants[name] = value
+    kept = {name: getattr(expression, name) for name in _EXPRESSION}
+    kept |= {"constants": constants, "functions": sorted(expression.outside.keys() - constants)}
+    return kept | {"levels": factor.levels, "by_row": expression.reads == "row"}
+
+
+def _formula(saved: Mapping[str, PyTree], transforms: Mapping[str, PyTree]) -> PyTree:
+    # These import pandas and formulaic, which a fit with no formula does without.
+    from jaxroot.estimation.formulas.design import Coding, Design, Factor, TermBlock
+    from jaxroot.estimation.formulas.expression import Expression
+    from jaxroot.estimation.formulas.formula import Formula
+    from jaxroot.estimation.formulas.outcome import Response
+
+    def factor(one: Mapping[str, PyTree]) -> Factor:
+        # A file that does not say otherwise was fitted on columns that had been made floats.
+        kept: PyTree = {"is_exact": False} | {key: one[key] for key in _EXPRESSION if key in one}
+        kept["outside"] = {} if one["is_column"] else {**one["constants"], **transforms}
+        expression = Expression(**kept, reads="row" if one["by_row"] else "order")
+        # A function of the user's that hid a built-in transform must not give way to it.
+        hidden = (name for name in one["functions"] if name not in transforms)
+        if unknown := expression.first_unsafe() or next(hidden, None):
+            raise archive.Refusal(
+                f"The saved formula's `{one['text']}` uses `{unknown}`, which is not a known "
+                "transform, and `load` runs no code from a file. Give a function of yours as "
+                "`transforms={name: function}`; otherwise, fit again with that term as a column."
+            )
+        return Factor(expression, one["levels"])
+
+    def coding(one: Mapping[str, PyTree]) -> Coding:
+        entries = one["values"], (one["rows"], one["columns"])
+        return Coding(one["factor"], one["labels"], scipy.sparse.csr_array(entries, one["shape"]))
+
+    outcomes = tuple(map(factor, saved["outcome"]))
+    blocks = (TermBlock(one["term"], tuple(map(coding, one["codings"]))) for one in saved["blocks"])
+    return Formula(
+        outcome=Response(outcomes, saved["outcome_kind"], saved["trials"]),
+        factors={one["text"]: factor(one) for one in saved["factors"]},
+        design=Design(tuple(blocks)),
+        **{name: saved[name] for name in _FORMULA if name in saved},
     )

@@ -1,1 +1,0 @@
-"""A fit as one file, with no pickle in it."""
