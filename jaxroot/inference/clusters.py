@@ -14,7 +14,7 @@ from jaxroot.core.arrays import Array, PyTree, put, xp
 from jaxroot.core.control import is_traced
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.data.groups import as_ids, factorize
-from jaxroot.data.processes.cluster import Cluster
+from jaxroot.data.processes import Cluster
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.frames import check_same_index, column_names
