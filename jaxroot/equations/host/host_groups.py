@@ -1,14 +1,14 @@
-"""The sum of H over each group of rows, by sparse products where the designs lie."""
+"""What a covariance needs of single rows and of groups, by products where the designs lie."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 import scipy
 from jax.flatten_util import ravel_pytree
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import add_up, in_float64
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.data import cores
@@ -62,6 +62,58 @@ def sums_by_group(
     zeros = [np.zeros(shape, equation.dtype) for shape in shapes]
     affine = np.vstack(in_float64(_affine(equation, theta, zeros)))
     return [(total[:, 0], total @ affine) for total in totals]
+
+
+def row_products(
+    equation: Equation, theta: Array, left: Array, right: Array
+) -> Callable[[Table, int], list[Array]]:
+    """A function that gives each row's uᵀΩv, for each line u of `left` and v of `right`."""
+    form, (betas, shared) = equation.stages.form, before_rows(equation, theta)
+    zeros = [
+        np.zeros([x.size if x else 1 for x in (t.design, t.base)], theta.dtype) for t in form.terms
+    ]
+    direct, pulls, bends, moves = _along(equation, theta, zeros, left, right)
+    wanted = Wanted(False, True, False, False, equation.dtype)
+
+    def times(design: Array, stack: Array) -> Array:
+        return (
+            stack
+            if design is None
+            else (design @ stack.reshape(len(stack), -1)).reshape(-1, *stack.shape[1:])
+        )
+
+    @cores.one_blas_thread()
+    def of_table(table: Table, among: int) -> list[Array]:
+        leaves: dict = dict(zip(form.row, table.leaves, strict=True))
+        etas = [blas.times(leaves[dot.design], b) for dot, b in zip(form.dots, betas, strict=True)]
+        rows = etas, [leaves[node] for node in form.row_leaves]
+        coefficients, _, slopes = row_stage(equation, shared, rows, wanted, among)
+        changes = [
+            times(leaves.get(p.design), x) for p, x in zip(form.predictors, moves, strict=True)
+        ]
+        found = np.tile(direct, (len(table), 1))
+        for term, c, own, pull, bend in zip(
+            form.terms, coefficients, slopes, pulls, bends, strict=True
+        ):
+            pulled = times(design := leaves.get(term.design), pull)
+            for slope, change in zip(own, changes, strict=True):
+                found += 0 if slope is None else np.einsum("nmp,nmk,nkp->np", pulled, slope, change)
+            found += np.einsum("nmp,nm->np", times(design, bend), c) if bend.any() else 0
+        return [found]
+
+    return of_table
+
+
+@interpreted
+def _along(equation: Equation, theta: Array, zeros: list[Array], U: Array, V: Array) -> PyTree:
+    """Where uᵀH = h + Σ pull·term: the slope of h along v, the pulls, their slopes, and β's."""
+
+    def one(u: Array, v: Array) -> PyTree:
+        parts = jax.value_and_grad(lambda terms, at: u @ equation.stages.assemble(at, terms))
+        (_, pulls), (direct, bends) = jax.jvp(lambda at: parts(zeros, at), (theta,), (v,))
+        return direct, pulls, bends, jax.jvp(equation.stages.betas, (theta,), (v,))[1]
+
+    return jax.vmap(one, out_axes=-1)(U, V)
 
 
 def _totals(design: Array, values: Array, codes: Array, size: int) -> Array:
