@@ -204,7 +204,7 @@ def test_effects_too_many_for_columns(monkeypatch):
         np.testing.assert_allclose(fit.stderr, stderr, rtol)
         np.testing.assert_allclose(*(scipy.stats.t.isf(0.025, x) for x in (fit.df, df)), 0.03)
     expected = estimate(LS, table, **given).stderr
-    monkeypatch.setattr("jaxroot.absorbed.leverage._HELD", 0)
+    monkeypatch.setattr("jaxroot.absorbed.counting._HELD", 0)
     monkeypatch.setattr("jaxroot.inference.leverage._SLIGHT", 0)
     np.testing.assert_allclose(estimate(LS, table, **given).stderr, expected, 0.01)
 

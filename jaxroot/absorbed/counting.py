@@ -172,7 +172,7 @@ class Counted(Nuisance):
             return levels.used(self.possible).sum() - levels.used(self.kept).sum()
 
         def lost() -> Array:
-            """A dropped level takes a parameter with it, unless all that it was linked to went too."""
+            """A dropped level takes a parameter with it, unless its whole set went too."""
             sets = factors[0].joined(factors[-1], self.possible)
             return sum(map(dropped, factors)) - dropped(sets) * (len(factors) - 1)
 

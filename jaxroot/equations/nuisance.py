@@ -28,7 +28,7 @@ class Nuisance:
         return 0
 
     def added_to(self, leverage: Any, root: Any, way: Any, slight: float) -> Any:
-        """The `Leverage` of a way's clusters, or of rows, with theirs. A `slight` one may be rough."""
+        """A way's `Leverage`, or the rows', with theirs, which may be rough where `slight`."""
         return leverage
 
     def check_nested(self, option: str, ways: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.setup import set_up
 from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.reading import Reading, callers_scope
-from jaxroot.inference.naming import positions
+from jaxroot.inference.contrasts import positions
 from jaxroot.inference.result import Inference
 from jaxroot.solving import lasso_path as path
 from jaxroot.solving.solution import Solution

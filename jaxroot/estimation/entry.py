@@ -22,7 +22,7 @@ from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.result import Estimate
-from jaxroot.inference.naming import positions
+from jaxroot.inference.contrasts import positions
 from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import check_options, sandwich
 from jaxroot.methods.base import Method

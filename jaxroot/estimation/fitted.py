@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxroot.absorbed.effects import Effects
-from jaxroot.absorbed.levels import Levels, read_effects
-from jaxroot.absorbed.leverage import rank
+from jaxroot.absorbed.counting import Levels, rank
+from jaxroot.absorbed.effects import Effects, read_effects
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import on_host

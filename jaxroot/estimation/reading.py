@@ -22,7 +22,7 @@ from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.forms import form_of
 from jaxroot.estimation.prediction import Predictor
 from jaxroot.estimation.sample import Sample
-from jaxroot.inference.lags import check_lags
+from jaxroot.inference.dependence import check_lags
 from jaxroot.models.instruments import TwoStage
 from jaxroot.solving.solution import SolveError
 

@@ -15,8 +15,8 @@ from jaxroot.data.precision import at_own_precision, for_caller, with_x64
 from jaxroot.estimation import outputs, saving
 from jaxroot.estimation.fitted import Fitted, LogLikelihood
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
-from jaxroot.inference.contrasts import WaldTest
-from jaxroot.inference.gmm.estimate import GMM
+from jaxroot.inference.gmm import GMM
+from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.reference import critical_value
 from jaxroot.inference.result import Inference
 from jaxroot.models.forms import MEANS, Function

@@ -19,8 +19,7 @@ from jaxroot.estimation.fitted import Deferred, Fitted, LogLikelihood
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import ScoreTest, WeakInstruments
-from jaxroot.inference.reference import Reference
-from jaxroot.inference.satterthwaite import Satterthwaite, UnitTerms
+from jaxroot.inference.reference import Satterthwaite, Student, UnitTerms
 from jaxroot.models.forms import MEANS
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
@@ -96,18 +95,20 @@ def _describe_reference(reference: PyTree) -> dict[str, PyTree]:
     return {
         "satterthwaite": reference and reference.terms and tuple(reference.terms),
         "df_bound": reference and (reference.W, reference.B),
+        "df_basis": reference and reference.basis,
         "score_tests": tests,
     }
 
 
-def _reference(document: Mapping[str, PyTree]) -> Reference | None:
+def _reference(document: Mapping[str, PyTree]) -> Student | None:
     df, terms, bound = document["df"], document["satterthwaite"], document.get("df_bound")
     W, B = bound or (None, None)
-    found = Satterthwaite(df, W, B, terms and UnitTerms(*terms)) if terms or bound else None
+    terms, basis = terms and UnitTerms(*terms), document.get("df_basis")
+    found = Satterthwaite(df, W, B, terms, basis) if terms or bound else None
     if not document.get("score_tests"):
         return found
     loadings, *tests = document["score_tests"]
-    return WeakInstruments(found, df, tuple(ScoreTest(*test) for test in tests), loadings)
+    return WeakInstruments(df, found, tuple(ScoreTest(*test) for test in tests), loadings)
 
 
 def _describe_effects(effects: Effects) -> dict[str, PyTree]:

@@ -132,10 +132,9 @@ def _each_row(function: Traced, batch: Batch) -> PyTree:
 
 def _intersection(setup: Setup, ids: tuple[Array, ...], keys: Sequence[Array]) -> Grouping:
     if is_traced(keys):
-        codes, whole = cells_of(*keys), jnp.array([jnp.isfinite(x).all() for x in keys]).all()
-        return Grouping(
-            codes, *[len(codes)] * 2, ids, setup.nuisance.nested(codes), is_complete=whole
-        )
+        codes, is_whole = cells_of(*keys), jnp.array([jnp.isfinite(x).all() for x in keys]).all()
+        nested = setup.nuisance.nested(codes)
+        return Grouping(codes, len(codes), len(codes), ids, nested, is_complete=is_whole)
     codes = cells_of(*keys) if keys[1:] else keys[0]
     if len(alone := np.bincount(codes) == 1) < 2:
         raise one_cluster()

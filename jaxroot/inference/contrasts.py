@@ -1,4 +1,4 @@
-"""Contrasts of the parameters, as users give them: by name or position, as text, or as functions."""
+"""Contrasts of the parameters as users give them: by name or place, as text, or as functions."""
 
 import ast
 import contextlib

@@ -352,7 +352,7 @@ def _is_score(root: Root, leverage: Leverage) -> Array:
 def _with_working_model(
     is_score: Array, line: Array, sign: Array, _: Array, rows: Shares
 ) -> Shares:
-    """A score's variance is proportional to its information. Another H's is HHᵀ, in one more line."""
+    """A score's variance goes by its information. Another H's is HHᵀ, in one more line."""
     value, U, V, N, *_ = rows = rows._replace(N=xp.where(sign > 0, -rows.N, rows.N))
     if not len(line):
         return rows

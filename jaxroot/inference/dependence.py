@@ -77,7 +77,7 @@ class Dependence(NamedTuple):
     @property
     def units(self) -> Sequence[Grouping | None]:
         """The kinds of unit whose rows are summed before any are multiplied. None is the rows."""
-        return self.ways or [self.lags and self.lags.shared_cells]
+        return self.ways or [self.lags.shared_cells if self.lags else None]
 
     @property
     def is_independent(self) -> bool:

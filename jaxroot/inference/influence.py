@@ -190,11 +190,11 @@ def _blocks(
                 table = part.table[span if chosen is None else own[span]]
                 count = np.ones(len(table)) if table.count is None else table.count
                 found = on_table(table, len(own)), count, table.sampling
-                yield Batch(*in_float64(found), first + own[span])
+                yield Batch._make([*in_float64(found), first + own[span]])
         elif len(own):
             rows = part if chosen is None else part.subset(own)
             for span, found in rows.each_row(Partial(_with_weights, on_batch), 4 * width):
-                yield Batch(*in_float64(found), first + own[span])
+                yield Batch._make([*in_float64(found), first + own[span]])
         first += part.rows
 
 

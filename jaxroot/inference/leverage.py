@@ -234,7 +234,7 @@ def search(
     leverage_of: Callable[[Grouping | None], Leverage],
     readout: Array,
 ) -> LeverageOne:
-    """Look for leverage 1 among the units of each way that is suspect. A way of None is the rows."""
+    """Look for leverage 1 among the units of each way that is suspect. None is the rows."""
     nothing = LeverageOne(np.zeros(len(readout), bool))
 
     def look(kind: int) -> LeverageOne:

@@ -84,7 +84,7 @@ class Root(NamedTuple):
 
     @property
     def metric(self) -> Array:
-        """A minimiser moves along A⁻¹ to meet a restriction. For another H, V gives the nearest θ."""
+        """To meet a restriction a minimiser moves along A⁻¹, and another root along V."""
         jacobian = self.jacobian
         return when(~jacobian.definite, lambda: self.check.cov, -jacobian.sign * jacobian.inverse)
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxroot.absorbed.reduction import informative
+from jaxroot.absorbed.rows import informative
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.estimation.assembly import Assembly

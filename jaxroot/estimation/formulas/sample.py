@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from jaxroot.absorbed.dummies import AnyDummies, dummies_of
-from jaxroot.absorbed.projection import Projection
+from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Computed

@@ -18,7 +18,7 @@ from formulaic.transforms import TRANSFORMS
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.estimation.formulas.columns import any_in_row, has_order
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.inference.lags import number_periods
+from jaxroot.inference.dependence import number_periods
 
 _MOST_REPEATED = 2**25  # rows that a function of the user's may be shown in place of their counts
 _UNIT, _PERIOD = "`lag's unit`", "`lag's period`"
