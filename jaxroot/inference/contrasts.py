@@ -26,6 +26,7 @@ _HELD = 2**26  # numbers in a matrix of contrasts
 # Where a block's name ends: before a dot outside brackets, or before a last pair of brackets.
 _MEMBER = re.compile(r"(?<=.)(\.(?![^(\[]*[)\]])|\[[^\]]*\]$)")
 _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WIDTH = 8  # of each token, once it is written for Python's parser
 _SIGN = re.compile(r"\*\*|==|[-+*/=,()]")
 _ENDING = re.compile(r"(?=[-+*/=,)])|$")  # what may follow a name or a number
 # What was meant as a name: text in backticks, or up to a sign that is outside brackets.
@@ -163,29 +164,37 @@ def read_restrictions(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.n
 
     Each node stands for linear functions of θ, one in each row: its slopes, then a constant.
     """
-    tokens, leaves = zip(*_tokens(text, names), ("", None), strict=True)
-    source = " ".join(token or f"_{i}" for i, token in enumerate(tokens[:-1]))
-    unreadable = ValueError(f'Cannot read {text!r}. Write equations such as "a - 2*b = 1, c = d".')
+    tokens = list(_tokens(text, names))
+    source = "".join((sign or f"_{i}").ljust(_WIDTH) for i, (sign, _, _) in enumerate(tokens))
+
+    def unreadable(offset: int) -> ValueError:
+        where = next(
+            (repr(rest) for _, _, rest in tokens[offset // _WIDTH :] if offset >= 0), "its end"
+        )
+        return ValueError(
+            f'Cannot read {text!r} at {where}. Write equations such as "a - 2*b = 1, c = d".'
+        )
+
     try:
-        tree = ast.parse(source, mode="eval").body
-    except SyntaxError:
-        raise unreadable from None
+        tree: Any = ast.parse(f"[{source}]", mode="eval").body
+    except SyntaxError as error:
+        raise unreadable((error.offset or 0) - 2) from None
     found: dict[ast.AST, np.ndarray] = {}
     for node in reversed([x for x in ast.walk(tree) if isinstance(x, ast.expr)]):
         match node:
             case ast.Name(name):
-                found[node] = leaves[int(name[1:])]
+                found[node] = tokens[int(name[1:])][1]
             case ast.UnaryOp(sign, operand):
                 found[node] = -found[operand] if isinstance(sign, ast.USub) else found[operand]
             case ast.BinOp(left, operator, right):
                 found[node] = _combined(text, found[left], operator, found[right])
-            case ast.Compare(left, _, others):
+            case ast.Compare(left, _, others) if node in tree.elts:
                 pairs = itertools.pairwise(found[side] for side in (left, *others))
                 found[node] = np.vstack([_combined(text, a, ast.Sub(), b) for a, b in pairs])
-            case ast.Tuple([_, *_] as equations) if node is tree:
+            case ast.List([_, *_] as equations):
                 found[node] = np.vstack([found[one] for one in equations])
             case _:
-                raise unreadable
+                raise unreadable(node.col_offset - 1)
     if not np.isfinite(rows := found[tree]).all():
         raise ValueError(f"{text!r} divides by zero, or holds a number that is too large.")
     if not rows[:, :-1].any(axis=1).all():
@@ -196,8 +205,8 @@ def read_restrictions(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.n
     return rows[:, :-1], -rows[:, -1]
 
 
-def _tokens(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
-    """Python's signs, and the linear function of each name or number.
+def _tokens(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array, str]]:
+    """Python's signs, or the linear function of a name or number; each with the text from there.
 
     Names may hold signs and spaces, so the longest that fits is taken.
     """
@@ -209,18 +218,16 @@ def _tokens(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
                 break
         else:
             if sign := _SIGN.match(text):
-                yield "==" if sign[0] == "=" else sign[0], None
+                yield "==" if sign[0] == "=" else sign[0], None, text
                 text = text[sign.end() :]
                 continue
             meant: Any = _MEANT.match(text)
             word, end = meant[0].strip().strip("`"), meant.end()
             places = directory.block(word) or [directory[word]]  # which raises, with suggestions
         if number and word[0] == "-":
-            yield "-", None
-        yield (
-            "",
-            picking([size], size + 1) * abs(float(word)) if number else picking(places, size + 1),
-        )
+            yield "-", None, text
+        places, value = ([size], abs(float(word))) if number else (places, 1)
+        yield "", np.where(picking(places, size + 1), value, 0.0), text
         text = text[end:]
 
 
