@@ -9,7 +9,7 @@ from scipy import optimize, stats
 
 import jaxroot
 from jaxroot import models
-from jaxroot.equations.jumps.probing import switches_of
+from jaxroot.equations.jumps.probing import indicators_of
 from jaxroot.equations.jumps.slope import differentiable
 from jaxroot.equations.setup import set_up
 
@@ -184,7 +184,7 @@ def test_continuous_pieces_keep_the_exact_jacobian(H):
 )
 def test_smooth_graphs_are_not_even_probed(H):
     data, theta = ((np.ones((2, 2)), np.arange(2)), None) if hasattr(H, "l2") else (NORMAL, 0.0)
-    switches = switches_of(set_up(H, data, theta).problem.equation)
+    switches = indicators_of(set_up(H, data, theta).problem.equation)
     assert not switches.steps and not switches.hidden
 
 

@@ -85,6 +85,31 @@ def test_data_that_a_card_has_no_room_for_is_sent_on_each_pass(monkeypatch):
     assert counts[0] == 6 and counts[1] > 3 * fit.steps
 
 
+def test_a_design_with_no_room_stays_on_the_host_though_y_is_on_the_card(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("jaxroot.data.slab.ACCELERATOR_SLAB", 2**13)
+    monkeypatch.setattr("jaxroot.data.slab.device_room", lambda: 25_000)
+    (X, y), put, sent = logistic_data(n=1200), jax.device_put, []
+    monkeypatch.setattr(jax, "device_put", lambda x: (sent.extend(jax.tree.leaves(x)), put(x))[1])
+    fit = jaxroot.solve(logistic_H, (X, jnp.asarray(y)), np.zeros(4))
+    np.testing.assert_allclose(fit.theta, numpy_logistic(X, y), atol=1e-8)
+    assert max(map(np.size, sent)) < X.size
+
+
+def test_a_card_is_sent_the_rows_of_a_cox_model_once(monkeypatch):
+    X, event = logistic_data(n=300)
+    data, model = (
+        (X[:, 1:], np.ceil(3 * np.exp(X[:, 1] / 3 + np.arange(300) % 3)), event),
+        models.cox(),
+    )
+    expected = jaxroot.solve(model, data).theta
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    put, sent = jax.device_put, []
+    monkeypatch.setattr(jax, "device_put", lambda x: (sent.extend(jax.tree.leaves(x)), put(x))[1])
+    np.testing.assert_allclose(jaxroot.solve(model, data).theta, expected, atol=1e-7)
+    assert sum(isinstance(x, np.ndarray) and x.size >= 900 for x in sent) == 1
+
+
 def test_small_updates_run_on_the_host_and_say_so(monkeypatch):
     X, y = logistic_data(n=1200)
     expected = jaxroot.solve(logistic_H, (X, y), np.zeros(4), jaxroot.SGD())

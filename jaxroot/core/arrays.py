@@ -69,11 +69,15 @@ def solve_lower(factor: Array, target: Array) -> Array:
     return scipy.linalg.solve_triangular(factor, target, lower=True, check_finite=False)
 
 
+def solve_upper(factor: Array, target: Array) -> Array:
+    # Read backwards, it is lower triangular.
+    return solve_lower(factor[::-1, ::-1], target[::-1])[::-1]
+
+
 def solve_definite(matrix: Array, target: Array) -> Array:
     """NaN unless `matrix` is positive definite."""
     factor = xp.linalg.cholesky(matrix)
-    # The transposed factor is lower triangular too when read backwards.
-    return solve_lower(factor.T[::-1, ::-1], solve_lower(factor, target)[::-1])[::-1]
+    return solve_upper(factor.T, solve_lower(factor, target))
 
 
 def untouched(like: Array, shape: tuple[int, ...]) -> Array:

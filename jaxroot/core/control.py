@@ -238,15 +238,19 @@ def in_blocks(function: Callable[..., T], *args: PyTree) -> T:
     return add_up(map(block, range(0, max(map(np.size, leaves)), _BLOCK)))
 
 
-def by_blocks(function: Callable[..., T], *arrays: Array) -> T:
-    """For a function with results for each row of `arrays`: NumPy takes a cacheful at a time."""
+def by_blocks(function: Callable[..., T], spent: Array, *arrays: Array) -> T:
+    """`function(spent, *arrays)`, whose results have a row for each of theirs.
+
+    NumPy takes a cacheful at a time, and writes the first result over `spent`.
+    """
+    arrays = spent, *arrays
     step = max(2 * _BLOCK // max(math.prod(x.shape[1:]) for x in arrays), 1)
-    if not is_numpy(arrays) or (rows := len(arrays[0])) <= step:
+    if not is_numpy(arrays) or (rows := len(spent)) <= step:
         return function(*arrays)
     whole = None
     for start in range(0, rows, step):
         parts, tree = jax.tree.flatten(function(*(x[start : start + step] for x in arrays)))
-        whole = whole or [np.empty((rows, *x.shape[1:]), x.dtype) for x in parts]
+        whole = whole or [spent, *(np.empty((rows, *x.shape[1:]), x.dtype) for x in parts[1:])]
         for target, part in zip(whole, parts, strict=True):
             target[start : start + step] = part
     return jax.tree.unflatten(tree, whole or [])

@@ -19,7 +19,7 @@ from jaxroot.data import cores
 from jaxroot.data import slab as sizes
 from jaxroot.data.flat import Flat, can_view
 from jaxroot.data.slab import Kernel, Leaf, Slab, on_cpu, power_of_two, sum_over
-from jaxroot.data.source import Rows
+from jaxroot.data.source import Rows, Source
 from jaxroot.data.sparse import Room, Sparse
 from jaxroot.data.tables.table import Table
 
@@ -28,6 +28,7 @@ T = TypeVar("T")
 # A dense array that cannot be read in place is copied once if it has at most this many numbers.
 _KEPT = 2**22
 _REACH = 2**12  # the most rows in a chunk, and so the padding that is written
+_COPIES = 12  # of the rows, that such work as summing over risk sets may hold at once
 _TAKEN = 2**16  # rows that an accelerator is sent at a time, in a new order
 
 
@@ -251,10 +252,29 @@ class Whole(Rows):
 
 
 def place(table: Table, dtype: DType, driver: Driver) -> Rows:
+    """Rows that are on an accelerator stay there, if the rest has room to join them."""
     on_accelerator = not on_cpu() and any(isinstance(x, jax.Array) for x in table.leaves)
-    if driver is Driver.TRACED or on_accelerator:
+    if driver is Driver.TRACED or (on_accelerator and _host_bytes(table) <= sizes.device_room()):
         return Whole.of(table, dtype, driver)
     return Arrays(table.on_host(), dtype)
+
+
+def in_one_piece(source: Source) -> Source:
+    """For work on all the rows at once, which an accelerator can do if it has the room."""
+    if (
+        on_cpu()
+        or not isinstance(source, Arrays)
+        or any(map(scipy.sparse.issparse, source.table.leaves))
+    ):
+        return source
+    has_room = _COPIES * _host_bytes(source.table) < sizes.device_room()
+    return Whole.of(source.table, source.dtype, Driver.HOST) if has_room else source
+
+
+def _host_bytes(table: Table) -> int:
+    """With 4 for the column of each sparse entry."""
+    leaves = (leaf for leaf in table.leaves if not isinstance(leaf, jax.Array))
+    return sum(x.size * (x.dtype.itemsize + 4 * scipy.sparse.issparse(x)) for x in leaves)
 
 
 def table_of(rows: Rows) -> Table:

@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxroot.core.arrays import Array, PyTree, is_numpy, xp
 from jaxroot.core.control import frozen, insist
 from jaxroot.core.floats import irregular
-from jaxroot.core.tracing.graph import HOLD, Graph, Node, Step, Traced, trace
+from jaxroot.core.tracing.graph import HOLD, Graph, Step, Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.core.tracing.programs import KEPT, compiled
 from jaxroot.data.source import Source
@@ -236,9 +236,6 @@ def _filled(
     steps, (*constants, theta) = graph.holds, graph.inputs
     constants, row = constants[:-row_leaves], constants[-row_leaves:]
 
-    def example(node: Node) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(node.shape, node.aval.dtype, weak_type=node.aval.weak_type)
-
     def traced(used: list[int]) -> Traced:
         def H(given: PyTree, held_at: PyTree, leaves: PyTree, held: PyTree, at: Array) -> PyTree:
             values = {node: jnp.zeros(node.shape, node.aval.dtype) for node in row}
@@ -253,7 +250,7 @@ def _filled(
 
         nodes = constants, [_inputs(step)[1] for step in steps], [row[i] for i in used]
         columns = tree.unflatten(jax.ShapeDtypeStruct(shape, theta.aval.dtype) for shape in shapes)
-        return trace(H, *jax.tree.map(example, nodes), columns, example(theta))
+        return trace(H, *jax.tree.map(lambda node: node.example, nodes), columns, theta.example)
 
     whole = traced(list(range(row_leaves))).graph
     needed, leaves = whole.needs(whole.outputs), whole.inputs[-1 - len(shapes) - row_leaves :]

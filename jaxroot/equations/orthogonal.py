@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, DType, put, solve_lower, xp
+from jaxroot.core.arrays import Array, DType, put, solve_lower, solve_upper, xp
 from jaxroot.core.control import select, surely
 from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.tracing.graph import Traced, trace
@@ -24,6 +24,7 @@ from jaxroot.equations.problem import Problem
 _MOST_PARAMETERS = 256
 # Putting each of those in the basis costs d³, which up to this many is worth a digit more.
 _FEW_PARAMETERS = 32
+PASSES = 3  # one for each round
 
 
 @jax.tree_util.register_dataclass
@@ -70,9 +71,9 @@ def rebase(problem: Problem, theta: Array) -> tuple[Problem, Array, Array]:
     It can if A is definite at `theta`, by more than rounding in the data could account for.
     """
     basis, sizes = np.eye(theta.size, dtype=theta.dtype), []
-    for _ in range(3):
+    for _ in range(PASSES):
         rebased = in_basis(problem, basis)
-        slope = rebased.measure(coordinates(basis, theta), "jacobian").jacobian
+        slope = rebased.measure(solve_upper(basis, theta), "jacobian").jacobian
         basis, size = orthogonalise(basis, _gram(slope, problem.structure))
         sizes.append(size)
         if surely(~all_finite(basis)):
@@ -95,11 +96,6 @@ def _gram(slope: Array, structure: Structure) -> Array:
     return gram
 
 
-def coordinates(basis: Array, theta: Array) -> Array:
-    """φ = W⁻¹θ. W is lower triangular when read backwards."""
-    return solve_lower(basis[::-1, ::-1], theta[::-1])[::-1]
-
-
 def orthogonalise(basis: Array, gram: Array) -> tuple[Array, Array]:
     """One round: a better basis from the Gram matrix in this one, and the sizes of its columns."""
     size = xp.sqrt(or_one(xp.diagonal(gram)))
@@ -117,7 +113,7 @@ def in_basis(problem: Problem, basis: Array, floor: float = 0.0) -> Problem:
         bound = jax.tree_util.Partial(_least_squares, problem.structure.regression, basis)
     else:
         # θ = Wφ is rounded before H sees it.
-        magnified = np.abs(coordinates(basis, np.eye(len(basis)))) @ np.abs(basis)
+        magnified = np.abs(solve_upper(basis, np.eye(len(basis)))) @ np.abs(basis)
         problem = replace(problem, noise=float(np.nan_to_num(magnified.max(), nan=1)))
         bound = jax.tree_util.Partial(_any_equation, problem.equation.function, basis)
     rebased = problem.with_function(function := trace(bound, *problem.equation.arguments))

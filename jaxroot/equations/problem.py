@@ -123,7 +123,7 @@ class Problem:
         )
 
     def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:
-        """By BLAS or by a kernel. A pass that is made only `once` never repays compiling one."""
+        """By BLAS or by a kernel. One that is made only `once`, or seldom, repays no compiling."""
         if self.holds:
             ordinary = self.held(theta, for_matrices="jacobian" in parts or "meat" in parts)
             return ordinary.sums(theta, *parts, once=True)
@@ -133,7 +133,8 @@ class Problem:
         wanted = Wanted(loss, "jacobian" in parts, "meat" in parts, self.diagonal, dtype)
         outputs = equation.value_width
         repays = _KERNEL_REPAYS if self.size < _MANY_COLUMNS * outputs else _KERNEL_REPAYS_WIDER
-        below = math.inf if once else repays[wanted.matrices] / outputs
+        is_rare = once or 0 < self.usual_rows < (self.source.rows or 0)
+        below = math.inf if is_rare else repays[wanted.matrices] / outputs
         tables = equation.suits_blas and self.source.tables(below)
         if tables and (
             found := host_products.sums(equation, tables, theta, wanted, self.usual_rows)

@@ -18,6 +18,7 @@ from jaxroot.core.layout import Layout, theta_of
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import first_process
 from jaxroot.data.groups import is_grouped, read_groups
+from jaxroot.data.memory import in_one_piece
 from jaxroot.data.opening import Opened, open_data
 from jaxroot.data.slab import Batch
 from jaxroot.data.source import Source
@@ -145,7 +146,8 @@ def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
         on_rows, functools.partial(on_rows, unblock_gradients=True)
     )
     equation, matrices = Equation(function, schema.sparse), Matrices.for_size(layout.size)
-    problem = Problem(equation, source_for(function), structure, matrices)
+    source = in_one_piece(source_for(function)) if function.graph.holds else source_for(function)
+    problem = Problem(equation, source, structure, matrices)
     first_process()  # placing the data has started XLA, even for a fit that compiles nothing
     nuisance = next((hold.nuisance for hold in problem.holds), Nuisance())
     return Setup(problem, layout.flatten(theta), layout, model, opened, nuisance)

@@ -5,16 +5,15 @@ holds that span, the same model on the design X·B has a root φ with θ = B·φ
 columns that it keeps, and an intercept makes up for moving any column.
 """
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, solve_lower, xp
+from jaxroot.core.arrays import Array, solve_upper, xp
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import frozen, in_float64, possibly
 from jaxroot.core.floats import all_finite, epsilon
@@ -28,7 +27,8 @@ from jaxroot.equations.setup import Setup, set_up_opened
 
 _FEW_ROWS = 1024  # for which a dense solve takes under a second
 _GAIN = 0.8  # the largest share of the columns that is worth copying out
-_FEW_COLUMNS = 200  # of a sparse design, whose Gram matrix is quicker to factor than to iterate on
+# Within these, a sparse design's Gram matrix is quicker to form and factor than to iterate on.
+_FEW_COLUMNS, _FEW_PRODUCTS = 200, 2e6
 _FAR = 16  # standard deviations from zero
 _SAMPLE = 256  # rows to judge that by
 
@@ -36,15 +36,18 @@ _SAMPLE = 256  # rows to judge that by
 class Subspace(NamedTuple):
     setup: Setup
     widen: Callable[[Array], Array]  # from a flat φ to a flat θ
+    places: Array = None  # in θ of the entries of φ, if B only picks columns
+
+    def narrow(self, flat: Array) -> Array:
+        """Those entries of a flat θ. Any others of φ are padding."""
+        return np.pad(flat[self.places], (0, self.setup.theta.size - len(self.places)))
 
 
 def used_columns(setup: Setup) -> Subspace | None:
     """B picks out the columns of a wide sparse design that some row, or the start, uses."""
     if not scipy.sparse.issparse(X := _design(setup)) or not setup.problem.diagonal:
         return None
-    theta = setup.theta.reshape(setup.layout.shapes[0])
-    first = len(theta) - X.shape[1]
-    used = theta[first:].reshape(X.shape[1], -1).any(axis=1)
+    used = by_column(setup, setup.theta).any(axis=1)
     used[X.indices] = True
     kept = np.flatnonzero(used)
     # A round width lets other rows share the programs.
@@ -52,16 +55,41 @@ def used_columns(setup: Setup) -> Subspace | None:
         return None
     places = np.empty(len(used), X.indices.dtype)
     places[kept] = np.arange(len(kept))
-    narrow = sparse_view(type(X), (X.data, places.take(X.indices), X.indptr), (X.shape[0], width))
-    start = np.zeros_like(theta, shape=(first + width, *theta.shape[1:]))
-    start[:first], start[first:][: len(kept)] = theta[:first], theta[first:][kept]
+    parts = X.data, places.take(X.indices), X.indptr
+    return _on_columns(setup, sparse_view(type(X), parts, (X.shape[0], width)), kept)
 
-    def slopes(phi: Array) -> Array:
-        wide = np.zeros((len(used), *phi.shape[1:]), phi.dtype)
-        wide[kept] = phi[: len(kept)]
-        return wide
 
-    return _on_design(setup, narrow, start, slopes)
+def has_many_columns(setup: Setup) -> bool:
+    """Whether a lasso gains by working on a few of them at a time."""
+    problem = setup.problem
+    if not isinstance(problem.source, Arrays) or not setup.model.on_columns(np.arange(0), 0):
+        return False
+    most = _FEW_COLUMNS if problem.equation.sparse[0] else min(problem.source.rows, WIDE)
+    return problem.size > max(most, _FEW_COLUMNS)
+
+
+def working_set(setup: Setup, scores: Array, least: int) -> Subspace:
+    """B picks out at `least` so many columns: those whose parameters have the highest scores."""
+    X, memory = next(setup.problem.source.parts()).table.leaves[0], setup.problem.source.memory
+    # Each width is traced anew, which costs more than a few hundred spare columns do.
+    width = min(power_of_two(2 * least - 1) if least < 512 else round_up(least), X.shape[1])
+    kept = np.sort(np.argpartition(by_column(setup, scores).max(axis=1), -width)[-width:])
+    if not (is_sparse := scipy.sparse.issparse(X)):
+        design = X[:, kept]
+    elif "columns" in memory:
+        design = memory["columns"][:, kept].tocsr()
+    else:
+        design = memory.setdefault("columns", X.tocsc())[:, kept].tocsr()
+    found = _on_columns(replace(setup, model=setup.model.on_columns(kept, width)), design, kept)
+    if is_sparse and (width > 2 * _FEW_COLUMNS or width * design.nnz > _FEW_PRODUCTS):
+        return found._replace(setup=replace(found.setup, problem=found.setup.problem.by_diagonal()))
+    return found
+
+
+def by_column(setup: Setup, flat: Array) -> Array:
+    """The entries of a flat θ that are slopes, with a row for each column of the design."""
+    rows = flat.reshape(setup.layout.shapes[0][0], -1)
+    return rows[len(rows) - setup.data.schema.shapes[0].size :]
 
 
 def row_span(setup: Setup) -> Subspace | None:
@@ -76,63 +104,15 @@ def row_span(setup: Setup) -> Subspace | None:
     if not all_finite(factor):
         return None
 
-    def slopes(phi: Array) -> Array:
-        # The transposed factor is lower triangular too when read backwards.
-        return X.T @ solve_lower(factor.T[::-1, ::-1], phi[:n][::-1])[::-1]
-
     design = np.pad(factor * (sizes > 0), [(0, 0), (0, round_up(max(n, 32)) - n)])
-    return _on_design(setup, design, None, slopes)
+    narrow = _on_design(setup, design)
 
+    def widen(phi: Array) -> Array:
+        own = by_column(narrow, phi)
+        slopes = X.T @ solve_upper(factor.T, own[:n])
+        return np.append(phi[: phi.size - own.size], slopes)
 
-@dataclass(frozen=True, eq=False)
-class Columns:
-    """Picks working sets from the design of a lasso that has many columns, or more than rows."""
-
-    setup: Setup
-
-    @classmethod
-    def of(cls, setup: Setup) -> "Columns | None":
-        problem = setup.problem
-        if not isinstance(problem.source, Arrays) or not setup.model.on_columns(np.arange(0), 0):
-            return None
-        most = _FEW_COLUMNS if problem.equation.sparse[0] else min(problem.source.rows, WIDE)
-        return cls(setup) if problem.size > max(most, _FEW_COLUMNS) else None
-
-    def restricted(
-        self, problem: Problem, working: Array
-    ) -> tuple[Problem, Array, Callable[[Array], Array]]:
-        """On the columns that the `working` parameters have: the problem; each of its parameters'
-        places in θ, or −1 for padding; and the way back to θ."""
-        X, shape = problem.source.arrays.leaves[0], self.setup.layout.shapes[0]  # type: ignore[attr-defined]
-        first = shape[0] - X.shape[1]
-        kept = np.flatnonzero(working.reshape(shape[0], -1)[first:].any(axis=1))
-        # A few round widths share the work of tracing.
-        is_sparse, width = scipy.sparse.issparse(X), round_up(max(len(kept), 32))
-        if is_sparse:
-            width = power_of_two(2 * max(len(kept), 64) - 1)
-            if (by_columns := problem.source.memory.get("columns")) is None:
-                by_columns = problem.source.memory["columns"] = X.tocsc()
-            design = by_columns[:, kept].tocsr()
-            design.resize(X.shape[0], width)
-        else:
-            design = np.pad(X[:, kept], [(0, 0), (0, width - len(kept))])
-        model = self.setup.model.on_columns(kept, width)
-        assert model is not None
-        setup = replace(self.setup, problem=problem, model=model)
-        narrow = _on_design(setup, design, None, lambda phi: phi).setup.problem
-        # Each width would be a program of its own, so the rows' terms are left to NumPy.
-        narrow = replace(narrow, usual_rows=1)
-        narrow = narrow.by_diagonal() if is_sparse and narrow.size > 2 * _FEW_COLUMNS else narrow
-
-        outputs, rows = math.prod(shape[1:]), np.concatenate([np.arange(first), first + kept])
-        own = (rows[:, None] * outputs + np.arange(outputs)).ravel()
-
-        def widen(values: Array) -> Array:
-            whole = np.zeros(problem.size, values.dtype)
-            whole[own] = values[: len(own)]
-            return whole
-
-        return narrow, np.pad(own, (0, narrow.size - len(own)), constant_values=-1), widen
+    return Subspace(narrow, widen)
 
 
 class Centring(NamedTuple):
@@ -200,24 +180,31 @@ def _design(setup: Setup) -> Array:
     return source.arrays.leaves[0] if suits else None  # type: ignore[attr-defined]
 
 
-def _on_design(
-    setup: Setup, design: Array, start: Array, slopes: Callable[[Array], Array]
-) -> Subspace:
-    table = setup.problem.source.arrays  # type: ignore[attr-defined]
-    first = setup.layout.shapes[0][0] - setup.data.schema.shapes[0].size
-    old, dtype = table.schema, setup.layout.dtype
+def _on_columns(setup: Setup, design: Array, kept: Array) -> Subspace:
+    """`design` holds the `kept` columns, and then perhaps columns of zeros."""
+    inner, slopes = _on_design(setup, design), by_column(setup, setup.theta)
+    first, outputs = setup.theta.size - slopes.size, slopes.shape[1]
+    places = np.append(np.arange(first), first + outputs * kept[:, None] + np.arange(outputs))
+
+    def widen(flat: Array) -> Array:
+        whole = np.zeros(setup.theta.size, flat.dtype)
+        whole[places] = flat[: len(places)]
+        return whole
+
+    found = Subspace(inner, widen, places)
+    return found._replace(setup=replace(inner, theta=found.narrow(setup.theta)))
+
+
+def _on_design(setup: Setup, design: Array) -> Setup:
+    table, old = next(setup.problem.source.parts()).table, setup.data.schema
     schema = replace(
         old,
         shapes=(jax.ShapeDtypeStruct(design.shape[1:], design.dtype), *old.shapes[1:]),
         sparse=(scipy.sparse.issparse(design), *old.sparse[1:]),
         columns=(None, *old.columns[1:]),
     )
-    source = Arrays(replace(table, leaves=[design, *table.leaves[1:]], schema=schema), dtype)
-    narrow = set_up_opened(setup.model, Opened(schema, lambda *_: source), start)
-
-    def widen(flat: Array) -> Array:
-        phi = np.asarray(flat).reshape(narrow.layout.shapes[0])
-        rest = slopes(phi[first:])
-        return (np.concatenate([phi[:first], rest]) if first else rest).reshape(-1)
-
-    return Subspace(narrow, widen)
+    table = replace(table, leaves=[design, *table.leaves[1:]], schema=schema)
+    source = Arrays(table, setup.layout.dtype)
+    rows, *outputs = setup.layout.shapes[0]
+    start = np.zeros((rows - old.shapes[0].size + design.shape[1], *outputs), setup.layout.dtype)
+    return set_up_opened(setup.model, Opened(schema, lambda *_: source), start)

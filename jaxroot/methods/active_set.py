@@ -107,7 +107,8 @@ class ActiveSet(FullBatch):
                 (share + _RIDGE * ratio(size, first)) * sizes,
                 memory._replace(first=first),
             )
-            model = _by_products(lambda vector: -region.oriented(view.times(vector)), sizes, ridge)
+            times_A = view.linearised()
+            model = _by_products(lambda vector: -region.oriented(times_A(vector)), sizes, ridge)
         else:
             model = _formed(matrix, share * sizes, free, loss is not None)
         step = _step_within(model, descent, free, box.lower - theta, box.upper - theta)

@@ -22,10 +22,10 @@ class View(NamedTuple):
 
     point: Point
     jacobian: Any  # a `Jacobian`, or on a wide problem a `DiagonalJacobian`
-    meat: Any  # a `Scatter`. In a region, both are `Unfactored`.
+    meat: Any  # a `Meat`. In a region, both are `Unfactored`.
     steps: Array
     region: Any = None
-    times: Any = None  # the product with A, which a wide problem does not form
+    linearised: Any = None  # gives the product with A, which a wide problem does not form
 
 
 class Review(NamedTuple):

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, solve_lower, xp
+from jaxroot.core.arrays import Array, PyTree, solve_lower, solve_upper, xp
 from jaxroot.core.control import loop
 from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
@@ -74,9 +74,7 @@ def _within(radius: Array, curvature: Array, value: Array, scale: Array) -> Arra
         matrix = curvature + xp.diag(or_one(damping * scale**2 + ridge))
         units = 1 / xp.sqrt(xp.diagonal(matrix))
         factor = xp.linalg.cholesky(units[:, None] * matrix * units)
-        half = solve_lower(factor, units * value)
-        # The transposed factor is lower triangular too when read backwards.
-        step = units * solve_lower(factor.T[::-1, ::-1], half[::-1])[::-1]
+        step = units * solve_upper(factor.T, solve_lower(factor, units * value))
         length = xp.linalg.norm(scale * step)
         slope = solve_lower(factor, units * scale**2 * step / length)
         return count + 1, damping + (length / radius - 1) / (slope @ slope), step, length

@@ -49,6 +49,15 @@ def certify(problem: Problem, run: Run, start: Array) -> Outcome:
     return outcome
 
 
+def near_a_root(run: Run) -> Array:
+    """The status of a run that follows a certified root as its equation changes a little.
+
+    A may lose its rank on the way, as between the two middle values of an even number of rows.
+    """
+    failure = xp.where(run.halt == SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
+    return xp.where(run.found, int(Status.CONVERGED), failure).astype(np.int32)
+
+
 def is_lost_in_rounding(problem: Problem, run: Run, start: Array) -> Array:
     """Whether a G that is small has only faded away."""
     doubtful = _doubtful(problem, run, start, np.False_)

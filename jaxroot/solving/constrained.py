@@ -21,7 +21,7 @@ from jaxroot.equations.jumps.slope import HIDDEN_JUMP, broadly_smoothed, has_hid
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.equations.subspace import Centring, Columns
+from jaxroot.equations.subspace import Centring, Subspace, by_column, has_many_columns, working_set
 from jaxroot.methods.active_set import ActiveSet
 from jaxroot.methods.base import Method
 from jaxroot.methods.newton import Newton
@@ -42,7 +42,7 @@ class Constrained(Method):
     names: Sequence[str] = static()
     slopes: tuple[int, int | None] | None = static()  # their span in θ, if they can be centred
     bounds_intercept: bool = static()
-    columns: Columns | None = static(None)  # for a lasso that has many
+    wide: Setup | None = static(None)  # of a lasso that has many columns
 
     @property
     def name(self) -> str:
@@ -90,10 +90,10 @@ def constrained(
     region = Region(xp.where(is_valid & is_smooth, lower, np.nan), upper, l1)
     setup = replace(setup, problem=replace(setup.problem, region=region)).given(region)
     span = setup.model.centrable(layout)
-    columns = None if l1 is None else Columns.of(setup)
+    wide = setup if l1 is not None and has_many_columns(setup) else None
     limits = [] if span is None else [lower[: span.start], upper[: span.start]]
     is_bounded = any(possibly(xp.isfinite(side).any()) for side in limits)
-    return setup, Constrained(setup.names, span and (span.start, span.stop), is_bounded, columns)
+    return setup, Constrained(setup.names, span and (span.start, span.stop), is_bounded, wide)
 
 
 def find_optimum(problem: Problem, start: Array, method: Constrained, limits: Limits) -> Outcome:
@@ -108,6 +108,7 @@ class Optima:
         self._centring = Centring.of(self._given, method.slopes)
         self._run: Run | None = None
         self._gradient: tuple[Array, Array] | None = None  # a φ, and G there
+        self._working: Subspace | None = None
 
     def find(self, region: Region, start: Array, limits: Limits) -> Outcome:
         """Centring far columns moves the intercepts, so their bounds are checked after."""
@@ -123,7 +124,7 @@ class Optima:
         found = found._replace(theta=centring.outward(found.theta))
 
         def as_given() -> Outcome:
-            self._run = self._gradient = None
+            self._run = self._gradient = self._working = None
             return self._find(self._given, region, start, limits).after(found.passes)
 
         is_inside = found.ok & xp.all(region.clip(found.theta) == found.theta)
@@ -141,14 +142,12 @@ class Optima:
         ):
             return _either_way(problem, region, start, limits, self._method.names)
         start, passes = warm_up(problem, start, limits)
-        search = self._by_working_sets if self._method.columns else self._directly
+        search = self._by_working_sets if self._method.wide else self._directly
         return search(problem, region, region.clip(start), limits).after(passes)
 
     def _directly(self, problem: Problem, region: Region, start: Array, limits: Limits) -> Outcome:
-        problem, method = replace(problem, region=region), _active_set(problem)
-        steps = method.max_steps if limits.max_steps is None else limits.max_steps
-        task, last = Task(method, start, limits.tol, steps, reach=None), self._run
-        run = None
+        problem, last, run = replace(problem, region=region), self._run, None
+        task = Task.of(_active_set(problem), start, limits, reach=None)
         if last and np.allclose(last.view.point.theta, start, 1e-5, 0):
             run = continued(problem, task, last)
         self._run = drive(problem, task, limits.observer, run)
@@ -158,41 +157,45 @@ class Optima:
         self, problem: Problem, region: Region, start: Array, limits: Limits
     ) -> Outcome:
         """Solve on the columns in use and those most likely to enter, until no other would."""
-        assert self._method.columns
-        theta, passes, steps = start, 0.0, 0
-        working, found = (theta != 0) | (region.l1 == 0), None
+        assert self._method.wide
+        setup, theta = replace(self._method.wide, problem=problem), start
+        passes, steps, found = 0.0, 0, None
         while True:
             if self._gradient is None or not np.array_equal(self._gradient[0], theta):
                 self._gradient, passes = (theta, problem.value(theta)), passes + 1
             if not np.isfinite(value := self._gradient[1]).all():
                 return self._directly(problem, region, theta, limits)
-            urges = np.abs(value) - region.l1
-            waiting = np.flatnonzero((urges > 0) & ~working)
-            urges = np.abs(_part(region, waiting).descent(theta[waiting], value[waiting]))
-            if found:
-                # A copy of a column that is in use has what is left of that one's subgradient.
-                own = np.flatnonzero(working)
-                left = np.abs(_part(region, own).descent(theta[own], value[own]))
-                if not (urges > 1.01 * left.max(where=region.l1[own] > 0, initial=0)).any():
-                    return found.after(passes - found.passes, steps - found.steps)
-            most = max(_active_set(problem).entering, np.count_nonzero(theta))
-            working[waiting[np.argsort(-urges, kind="stable")[:most]]] = True
+            used = np.flatnonzero((np.abs(value) >= region.l1) | (theta != 0))
+            own = jax.tree.map(lambda values, at=used: values[at], region)
+            urges = np.abs(own.descent(theta[used], value[used]))
+            waits = ~np.isin(used, self._working.places if self._working else [])
+            # A copy of a column that is in use has what is left of that one's subgradient.
+            left = 1.01 * urges.max(where=~waits & (own.l1 > 0), initial=0) if found else 0
+            if not self._working or (waits & ((urges > left) | (theta[used] != 0))).any():
+                self._working = _working_set(
+                    setup, region, theta, value, np.count_nonzero(urges * (theta[used] == 0))
+                )
+                self._run = None
+            elif found:
+                return found._replace(passes=np.float32(passes), steps=steps)
 
-            narrow, places, widen = self._method.columns.restricted(problem, working)
-            own_region = jax.tree.map(lambda x, at=places: np.where(at < 0, 0, x[at]), region)
+            narrow, widen = self._working.narrow, self._working.widen
             inner = limits.spending(steps)._replace(observer=limits.observer.through(widen))
-            self._run = None
-            found = self._directly(
-                narrow, own_region, np.where(places < 0, 0, theta[places]), inner
-            )
+            part = self._working.setup.problem
+            found = self._directly(part, jax.tree.map(narrow, region), narrow(theta), inner)
             found = found._replace(theta=(theta := widen(found.theta)), blame=widen(found.blame))
-            passes, steps = passes + found.passes * len(places) / len(theta), steps + found.steps
+            passes, steps = passes + found.passes * part.size / len(theta), steps + found.steps
             if not found.ok:
-                return found.after(passes - found.passes, steps - found.steps)
+                return found._replace(passes=np.float32(passes), steps=steps)
 
 
-def _part(region: Region, places: Array) -> Region:
-    return jax.tree.map(lambda values: values[places], region)
+def _working_set(setup: Setup, region: Region, theta: Array, value: Array, urged: int) -> Subspace:
+    """The columns in use, and those nearest to entering: enough to serve the next few penalties."""
+    scores = np.abs(region._replace(l1=None).descent(theta, value)) - region.l1
+    scores[(theta != 0) | (region.l1 == 0)] = np.inf
+    used = np.count_nonzero(np.isinf(by_column(setup, scores)).any(axis=1))
+    entering = min(urged, max(_active_set(setup.problem).entering, used))
+    return working_set(setup, scores, int(used + max(entering, 32)))
 
 
 def _active_set(problem: Problem) -> ActiveSet:

@@ -8,7 +8,6 @@ import numpy as np
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import choose, loop
 from jaxroot.core.floats import all_finite, epsilon, or_one, ratio
-from jaxroot.core.status import Status
 from jaxroot.equations.jumps.preprocessing import preprocessed
 from jaxroot.equations.jumps.smoothing import (
     Survey,
@@ -21,9 +20,10 @@ from jaxroot.equations.jumps.smoothing import (
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.methods.base import FullBatch
 from jaxroot.methods.newton import Newton
+from jaxroot.solving.certify import near_a_root
 from jaxroot.solving.nearness import default_tol, judge
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.run import SPENT, Run, Task, drive
+from jaxroot.solving.run import Run, Task, drive
 from jaxroot.solving.status import Outcome, recorded
 from jaxroot.solving.strategy import run_method
 
@@ -77,12 +77,11 @@ class Continuation:
     def advance(self, stage: Stage) -> Stage:
         # Only a full A can follow the root once few rows are left inside the band.
         method = self.method if self.smooth.diagonal or self.smooth.region else Newton()
-        steps = self.limits.spending(stage.outcome.steps).max_steps
-        steps = method.max_steps if steps is None else steps
         # A root need only be well inside the next band.
         loose = xp.maximum(self.rough, 0.1 * xp.min(ratio(stage.wanted, self.widest)))
         tol = xp.where(stage.last, self.fine, loose)
-        task = Task(method, stage.guess.astype(self.widest.dtype), tol, steps)
+        limits = self.limits.spending(stage.outcome.steps)._replace(tol=tol)
+        task = Task.of(method, stage.guess.astype(self.widest.dtype), limits)
         run = drive(with_bandwidths(self.smooth, stage.wanted), task, self.limits.observer)
         spread = self.survey(run.view.point.theta, stage.wanted)
         return _after(stage, run, spread, self.widest, self.share)
@@ -170,12 +169,10 @@ def _plan(
 
 def _after(stage: Stage, run: Run, spread: Survey, widest: Array, share: float) -> Stage:
     old = stage.outcome
-    # A may lose its rank here, as between the two middle values of an even number of rows.
     found = run.found
-    failure = xp.where(run.halt == SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
     passes = old.passes + (run.passes + 1) * np.float32(share)
     outcome = old._replace(
-        status=xp.where(found | stage.enough, old.status, failure).astype(np.int32),
+        status=xp.where(stage.enough, old.status, near_a_root(run)),
         steps=old.steps + run.view.steps,
         passes=passes,
         history=recorded(old.history, passes, run.residual),

@@ -7,8 +7,7 @@ only a float64, this gains nothing, and does no harm.
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array
-from jaxroot.core.control import surely
+from jaxroot.core.arrays import Array, is_numpy
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
@@ -20,15 +19,16 @@ _MOST_NUMBERS = 2**20  # NumPy takes 5 ms for a product of so many
 _ENOUGH = 1e-9  # of each parameter
 
 
-def polished(problem: Problem, theta: Array, view: View, basis: Array = None) -> Array:
+def polished(problem: Problem, theta: Array, ok: Array, view: View, basis: Array = None) -> Array:
     """`view` is of the finished run, which was in terms of φ if θ = `basis`·φ."""
     regression, rows = problem.structure.regression, problem.source.rows or np.inf
-    if not regression or theta.dtype != np.float64 or rows * theta.size > _MOST_NUMBERS:
+    is_double = is_numpy(theta) and theta.dtype == np.float64  # JAX has nothing longer
+    if not (regression and is_double and rows * theta.size <= _MOST_NUMBERS):
         return theta
     doubt = abs(view.jacobian.inverse) @ rounding(view, view.point.theta)
-    if not surely(
-        view.jacobian.full_rank & ((basis is not None) | (doubt > _ENOUGH * abs(theta)).any())
-    ):
+    if not (ok and view.jacobian.full_rank):
+        return theta
+    if basis is None and not (doubt > _ENOUGH * abs(theta)).any():
         return theta
 
     read = jax.tree_util.Partial(_design, regression, theta)

@@ -33,7 +33,7 @@ from jaxroot.equations.equation import Means
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.solving.nearness import Nearness, nearness, on_face
-from jaxroot.solving.progress import Observer
+from jaxroot.solving.progress import Limits, Observer
 from jaxroot.solving.status import no_history, recorded
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ _LONG_RUN = 500
 # With fewer products than this, A and Σ cost less than a second program would to compile. Beyond
 # a hundred steps of H, compiling grows with their square.
 _SLIGHT = 2e6
+REACH = 30.0  # how far ahead to look when G seems to fade, in lengths of the way so far
 _THREADED = 1024  # parameters, above which factoring A gains more from BLAS's threads than it loses
 
 
@@ -54,10 +55,14 @@ class Task(NamedTuple):
     start: Array
     tol: Array
     max_steps: Array
-    # How far ahead to look, in lengths of the way so far, when G seems to fade; None for never.
-    reach: Array = 30.0
+    reach: Array = REACH  # None for a run that never looks ahead
     # For a run from the root of a subsample: A and Σ go on coming from that.
     subsample: Problem | None = None
+
+    @classmethod
+    def of(cls, method: FullBatch, start: Array, limits: Limits, **options: PyTree) -> "Task":
+        steps = method.max_steps if limits.max_steps is None else limits.max_steps
+        return cls(method, start, limits.tol, steps, **options)
 
     def stride(self, problem: Problem) -> int:
         """The rows for each one that A and Σ come from."""
@@ -178,7 +183,28 @@ def continued(problem: Problem, task: Task, last: Run) -> Run:
 
 def iteration(problem: Problem, task: Task, old: Run) -> Run:
     """One pass at the trial point, the method's review of it, and the next trial."""
-    needed, spare = _matrices_for(problem, task, old)
+    # Some methods need A at every accepted point. A diagonal Σ costs little beside a diagonal A.
+    needed = _MATRICES[: 1 + problem.diagonal] * (
+        task.method.always_refreshes and not task.subsample
+    )
+    length = max(len(problem.equation.function.graph.steps) / 100, 1)
+    is_slight = problem.costs_under(_SLIGHT * length**2)
+    if problem.driver is Driver.TRACED:  # where a pass of its own for Σ is more to compile
+        both = bool(needed) and (is_slight or problem.is_cheap)
+        return _iteration(problem, task, old, _MATRICES if both else needed)
+
+    # On the host a call costs more than small sums do, so both may come with G unasked.
+    spare = _MATRICES * bool(old.lacks_matrices or is_slight)
+    run = _iteration(problem, task, old, needed and (spare or needed), spare)
+    is_new = run.fresh[0] and run.view.jacobian is not old.view.jacobian and run.view.steps > 0
+    if task.reach is not None and run.halt == RUNNING and is_new and _fades(problem, task, run):
+        return run._replace(halt=np.int32(STUCK))
+    return run
+
+
+def _iteration(
+    problem: Problem, task: Task, old: Run, needed: tuple[str, ...], spare: tuple[str, ...] = ()
+) -> Run:
     means = problem.measure(old.trial, "loss", *needed, *spare)
     run, said = _review(problem, task, old, means)
     # Under `vmap`, members that have halted still iterate.
@@ -196,27 +222,10 @@ def iteration(problem: Problem, task: Task, old: Run) -> Run:
             )
             near = _how_near(problem, task, run)
 
-    is_new = run.fresh[0] & (said.accept | ~old.fresh[0])
-    if task.reach is not None and surely(is_new & (run.view.steps > 0)):
-        said = said._replace(stuck=said.stuck | _fades(problem, task, run))
     first = choose(old.lacks_matrices, run.view.jacobian.matrix, run.first_jacobian)
     return _conclude(
         problem, task, run._replace(first_jacobian=first, passes=run.passes + 1), said, near
     )
-
-
-def _matrices_for(problem: Problem, task: Task, run: Run) -> tuple[tuple[str, ...], ...]:
-    """Those that every accepted point needs; and those that come with G in case they are wanted.
-
-    On the host, a call costs more than its sums do. In a trace, each other pass is more to compile.
-    """
-    length = max(len(problem.equation.function.graph.steps) / 100, 1)
-    is_slight, is_traced = problem.costs_under(_SLIGHT * length**2), problem.driver is Driver.TRACED
-    if task.subsample or not task.method.always_refreshes:
-        is_first = surely(run.lacks_matrices)
-        return (), _MATRICES * (not is_traced and (is_first or is_slight))
-    has_both = surely(run.lacks_matrices) or is_slight or problem.diagonal
-    return _MATRICES[: 1 + (has_both or (is_traced and problem.is_cheap))], ()
 
 
 def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, Review]:
@@ -335,10 +344,8 @@ def _conclude(problem: Problem, task: Task, run: Run, said: Review, near: Nearne
 
 def _shown(problem: Problem, view: View) -> View:
     """With the parts that a method may ask for, and that no loop can carry."""
-    linearised = functools.cache(lambda: problem.linearised(view.point.theta))
-    if problem.driver is Driver.TRACED:  # what a loop's body makes cannot be kept for another
-        linearised = linearised.__wrapped__  # type: ignore[assignment]
-    return view._replace(region=problem.region, times=lambda vector: linearised()(vector))
+    linearised = functools.partial(problem.linearised, view.point.theta)
+    return view._replace(region=problem.region, linearised=linearised)
 
 
 def _how_near(problem: Problem, task: Task, run: Run) -> Nearness:

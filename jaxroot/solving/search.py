@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array
-from jaxroot.core.control import Driver, choose, select, surely, when
+from jaxroot.core.arrays import Array, solve_upper
+from jaxroot.core.control import Driver, choose, when
 from jaxroot.core.floats import epsilon
 from jaxroot.core.status import Status
 from jaxroot.equations import orthogonal
@@ -17,14 +17,20 @@ from jaxroot.equations.jumps.probing import indicators_of, jumping
 from jaxroot.equations.jumps.slope import broadly_smoothed
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Method
-from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.levenberg import LevenbergMarquardt
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.blocks import InOrder, solve_in_order
 from jaxroot.solving.continuation import narrow
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.status import Outcome
-from jaxroot.solving.strategy import Automatic, choice_of, run_method
+from jaxroot.solving.strategy import (
+    LACKS_DIGITS,
+    Attempt,
+    Automatic,
+    first_root,
+    plainest,
+    run_method,
+)
 
 
 def default_method(structure: Structure) -> Method:
@@ -60,7 +66,7 @@ def warm_up(problem: Problem, start: Array, limits: Limits) -> tuple[Array, Arra
         for function in problem.structure.starts:
             easier = replace(problem.with_function(function), structure=Structure())
             rough = limits._replace(tol=1e-3, max_steps=None)
-            outcome = _in_any_basis(run_method, _plainest(problem), easier, theta, rough)
+            outcome = _in_any_basis(run_method, plainest(problem), easier, theta, rough)
             theta, passes = outcome.theta, passes + outcome.passes
         return theta, passes
 
@@ -90,7 +96,7 @@ def _in_two_attempts(method: Method, problem: Problem, start: Array, limits: Lim
         before, is_second = state.outcome, state.count > 0
         first = when(
             is_second,
-            lambda: _attempt(_plainest(problem), like, start, rough),
+            lambda: _attempt(plainest(problem), like, start, rough),
             Outcome.unmade(start),
         )
         found = _attempt(method, problem, first.theta, limits.spending(before.steps))
@@ -117,50 +123,47 @@ def _attempt(method: Method, problem: Problem, start: Array, limits: Limits) -> 
 def _in_any_basis(
     search: Callable[..., Outcome], method: Method, problem: Problem, start: Array, limits: Limits
 ) -> Outcome:
-    """A search; and if it fails for want of digits in A, another in an orthogonal basis.
-
-    Only the host tries again, since a second run would double the compiling of every traced solve.
-    Least squares has its own way, in `run_method`.
-    """
-    outcome = search(method, problem, start, limits)
+    """Only the host tries again, since a second run would double what a trace compiles."""
+    attempts = [Attempt(lambda _: search(method, problem, start, limits))]
+    # Least squares has its own way into that basis.
     suits = isinstance(method, Automatic | Newton) and problem.structure.regression is None
-    lost = (outcome.status == Status.SINGULAR) | (outcome.status == Status.NO_ROOT)
-    if not (suits and orthogonal.can_rebase(problem) and surely(lost)):
-        return outcome
+    if suits and orthogonal.can_rebase(problem) and problem.driver is Driver.HOST:
+        again = functools.partial(_orthogonally, search, problem, start, limits)
+        attempts.append(Attempt(again, LACKS_DIGITS))
+    return first_root(attempts, start)
+
+
+def _orthogonally(
+    search: Callable[..., Outcome], problem: Problem, start: Array, limits: Limits, last: Outcome
+) -> Outcome:
+    """The search in an orthogonal basis, if the last one failed for want of digits in A."""
     smooth = broadly_smoothed(problem, start)
     slope = problem.factor_jacobian(smooth.measure(start, "jacobian").jacobian)
-    if slope.condition < epsilon(start) ** -0.5:  # type: ignore[union-attr]
-        return outcome
+    if slope.condition < epsilon(start) ** -0.5:
+        return last.unspent
     _, basis, usable = orthogonal.rebase(smooth, start)
     if not usable:  # with a dispersion, say, A is definite only near the root
-        _, basis, usable = orthogonal.rebase(smooth, start := outcome.theta)
+        _, basis, usable = orthogonal.rebase(smooth, start := last.theta)
     if not usable:
-        return outcome
-    inner = limits.spending(outcome.steps)._replace(
-        observer=limits.observer.through(basis.__matmul__)
-    )
-    phi = orthogonal.coordinates(basis, start)
+        return last.unspent
     # A direction that only a penalty holds has no noise of its own to measure G by.
     rebased = orthogonal.in_basis(problem, basis, floor=0.01 * problem.structure.unique)
-    found = search(Newton(), rebased, phi, inner)
-    found = found._replace(theta=basis @ found.theta, choice=outcome.choice)
-    return found.after(outcome.passes + 4, outcome.steps) if found.ok else outcome
+    inner = limits.spending(last.steps)._replace(observer=limits.observer.through(basis.__matmul__))
+    found = search(Newton(), rebased, solve_upper(basis, start), inner)
+    found = found._replace(theta=basis @ found.theta, choice=last.choice)
+    return found.after(1 + orthogonal.PASSES, last.steps) if found.ok else last.unspent
 
 
 def _across_jumps(method: Method, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    first = method if isinstance(method, FullBatch) else _plainest(problem)
+    first = method if isinstance(method, FullBatch) else plainest(problem)
     plain = functools.partial(run_method, method, problem, start, limits)
     jumps = jumping(problem, start)
     outcome = when(~jumps.any(), plain, Outcome.unmade(start))
-    if surely(~jumps.any() & ~outcome.ok):  # a jump may have no size at the start
-        jumps = jumping(problem, outcome.theta)
+    if problem.driver is Driver.HOST and not (jumps.any() or outcome.ok):
+        jumps = jumping(problem, outcome.theta)  # a jump may have no size at the start
 
     def smoothly() -> Outcome:
         found = narrow(problem, jumps, start, first, limits)._replace(may_be_minimum=np.True_)
-        return select(first is not method, lambda: found._replace(choice=choice_of(first)), found)
+        return found if first is method else found.by(first.name)
 
     return when(jumps.any(), smoothly, outcome)
-
-
-def _plainest(problem: Problem) -> FullBatch:
-    return LBFGS() if problem.diagonal else Newton()

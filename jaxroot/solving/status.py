@@ -46,6 +46,15 @@ class Outcome(NamedTuple):
     def ok(self) -> Array:
         return xp.equal(self.status, int(Status.CONVERGED))
 
+    @property
+    def unspent(self) -> "Outcome":
+        """For an attempt that hands on the outcome before it, whose passes are counted already."""
+        return self._replace(passes=np.float32(0))
+
+    def by(self, method: str) -> "Outcome":
+        """With the name of the method that `method=None` chose."""
+        return self._replace(choice=np.int32(CHOICES.index(method)))
+
     def after(self, passes: Array, steps: Array = 0) -> "Outcome":
         """With the work that came before it counted in."""
         total = xp.asarray(self.passes + passes, np.float32)

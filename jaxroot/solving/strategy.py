@@ -1,11 +1,17 @@
-"""Which runs make up a full-batch solve of a smooth equation."""
+"""Which runs make up a full-batch solve of a smooth equation: a list, tried until one finds a root.
 
+The quick ways come first. Those that mend one kind of failure come last.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import choose, surely, when
+from jaxroot.core.control import choose, when
 from jaxroot.core.floats import all_finite
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
@@ -21,8 +27,8 @@ from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.solving.certify import certify, is_lost_in_rounding
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.refinement import polished
-from jaxroot.solving.run import CERTAIN, HeadStart, Run, Task, begin, drive
-from jaxroot.solving.status import CHOICES, Outcome
+from jaxroot.solving.run import CERTAIN, REACH, HeadStart, Run, Task, begin, drive
+from jaxroot.solving.status import Outcome
 
 # From this many parameters on, a subsample's A and Σ are a large part of a solve.
 _MANY_PARAMETERS = 64
@@ -33,6 +39,9 @@ _IN_SINGLE = 192
 # Most problems that a diagonal suits are solved in fewer steps than this.
 _LONG_SEARCH = 100
 
+_FAILURES = tuple(status for status in Status if status != Status.CONVERGED)
+LACKS_DIGITS = Status.SINGULAR, Status.NO_ROOT  # what a run may end in if its A is too rough
+
 
 @settings
 @dataclass(frozen=True)
@@ -40,40 +49,75 @@ class Automatic(Method):
     """What `method=None` stands for."""
 
 
+class Attempt(NamedTuple):
+    """`run` is given the outcome of the attempt before, and counts only its own passes."""
+
+    run: Callable[[Outcome], Outcome]
+    mends: tuple[Status, ...] = _FAILURES  # those after which it is worth making
+
+
+def first_root(attempts: Iterable[Attempt], start: Array) -> Outcome:
+    first, *fallbacks = attempts
+    outcome = first.run(Outcome.unmade(start))
+    for run, mends in fallbacks:
+        is_wanted = xp.any(outcome.status == np.array(mends))
+        outcome = when(is_wanted, lambda run=run, x=outcome: run(x).after(x.passes), outcome)
+    return outcome
+
+
 def run_method(method: Method, problem: Problem, start: Array, limits: Limits) -> Outcome:
     """Solve with a bound method."""
-    runners = {Automatic: _automatic, NormalEquations: _direct, LevenbergMarquardt: _gauss_newton}
-    for kind, runner in runners.items():
-        if isinstance(method, kind):
-            return runner(method, problem, start, limits)  # type: ignore[operator]
-    if not isinstance(method, FullBatch):
+    return first_root(_attempts(method, problem, limits), start)
+
+
+def _attempts(method: Method, problem: Problem, limits: Limits) -> Iterator[Attempt]:
+    if isinstance(method, Automatic):
+        yield from _automatic(problem, limits)
+    elif isinstance(method, NormalEquations):
+        yield Attempt(lambda last: _refined(method, problem, problem, last.theta, limits))
+        if problem.structure.regression is not None:
+            unless_nan = tuple(set(_FAILURES) - {Status.NONFINITE})
+            yield Attempt(functools.partial(_orthogonally, method, problem, limits), unless_nan)
+    elif isinstance(method, LevenbergMarquardt):
+        yield from _gauss_newton(method, problem, limits)
+    elif isinstance(method, FullBatch):
+        yield Attempt(lambda last: _judged_run(method, problem, last.theta, limits)[1])
+    else:
         raise TypeError(f"{method!r} is not a method that `solve` can run.")
-    return _judged_run(method, problem, start, limits)[1]
 
 
 def _judged_run(
     method: FullBatch, problem: Problem, start: Array, limits: Limits
 ) -> tuple[Run, Outcome]:
-    steps = method.max_steps if limits.max_steps is None else limits.max_steps
-    run = drive(
-        problem,
-        Task(method, start, limits.tol, steps, None if problem.region else 30.0),
-        limits.observer,
-    )
+    task = Task.of(method, start, limits, reach=None if problem.region else REACH)
+    run = drive(problem, task, limits.observer)
     return run, certify(problem, run, start)
 
 
-def _automatic(_: Automatic, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    sparse = any(problem.equation.sparse)
+def _automatic(problem: Problem, limits: Limits) -> Iterator[Attempt]:
     # On sparse rows a dense A would cost far more than all the passes together.
-    if problem.diagonal or (problem.structure.unique and sparse and problem.size > 256):
-        return _by_diagonal(problem.by_diagonal(), start, limits)
-    if (steps := _steps_for_one_jacobian(problem)) < _LONG_SEARCH:
-        return _by_jacobian(problem, start, limits)
-    # Try without A for as long as A would take, which can at worst double the time.
-    budget = steps if limits.max_steps is None else xp.minimum(limits.max_steps, steps)
-    first = _by_diagonal(problem.by_diagonal(), start, limits._replace(max_steps=budget))
-    return when(~first.ok, lambda: _by_jacobian(problem, start, limits).after(first.passes), first)
+    is_sparse = problem.structure.unique and any(problem.equation.sparse) and problem.size > 256
+    if problem.diagonal or is_sparse:
+        yield Attempt(lambda last: _by_diagonal(problem, last.theta, limits))
+        return
+    if (steps := _steps_for_one_jacobian(problem)) >= _LONG_SEARCH:
+        # Try without A for as long as A would take, which can at worst double the time.
+        def briefly(last: Outcome) -> Outcome:
+            found = _by_diagonal(problem, last.theta, _at_most(limits, steps))
+            return choose(found.ok, found, last.after(found.passes))
+
+        yield Attempt(briefly)
+
+    is_direct = problem.structure.regression is not None
+    # A card multiplies so fast that a narrow A costs no more than reading the rows.
+    is_cheap = problem.is_cheap or (not on_cpu() and problem.size < _MANY_PARAMETERS)
+    is_cheap |= problem.source.rows is None
+    method = NormalEquations() if is_direct else Newton() if is_cheap else Anderson()
+    if not is_cheap and _subsample_stride(problem) > 1:
+        is_small = is_direct and problem.size <= _DIRECT
+        quick, name = (_after_one_step, method) if is_small else (_from_subsample, Anderson())
+        yield Attempt(lambda last: quick(problem, last.theta, limits).by(name.name))
+    yield Attempt(lambda last: run_method(method, problem, last.theta, limits).by(method.name))
 
 
 def _steps_for_one_jacobian(problem: Problem) -> int:
@@ -87,41 +131,13 @@ def _steps_for_one_jacobian(problem: Problem) -> int:
     return int((forming + d**3 / 2) / (rows * row + 2e6))
 
 
-def _by_jacobian(problem: Problem, start: Array, limits: Limits) -> Outcome:
-    direct = problem.structure.regression is not None
-    # A card multiplies so fast that a narrow A costs no more than reading the rows.
-    is_cheap = problem.is_cheap or (not on_cpu() and problem.size < _MANY_PARAMETERS)
-    if problem.source.rows is None or is_cheap:
-        return _chosen(NormalEquations() if direct else Newton(), problem, start, limits)
-    method = NormalEquations() if direct else Anderson()
-    if (stride := _subsample_stride(problem)) == 1:
-        return _chosen(method, problem, start, limits)
-    if direct and problem.size <= _DIRECT:
-        first = _after_one_step(problem, start, limits)._replace(choice=choice_of(method))
-    else:
-        first = _from_subsample(problem, start, limits, stride)
-        first = first._replace(choice=choice_of(Anderson()))
-    return when(
-        ~first.ok, lambda: _chosen(method, problem, first.theta, limits).after(first.passes), first
-    )
-
-
-def choice_of(method: Method) -> Array:
-    return np.int32(CHOICES.index(method.name))
-
-
-def _chosen(method: FullBatch, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    return run_method(method, problem, start, limits)._replace(choice=choice_of(method))
-
-
 def _by_diagonal(problem: Problem, start: Array, limits: Limits) -> Outcome:
-    if problem.equation.has_loss:
-        return _chosen(LBFGS(), problem, start, limits)
-    symmetric = problem.is_symmetric(start)
-    outcome = when(
-        symmetric, lambda: _chosen(LBFGS(), problem, start, limits), Outcome.unmade(start)
-    )
-    return when(~symmetric, lambda: _chosen(Anderson(20), problem, start, limits), outcome)
+    def run(method: FullBatch) -> Outcome:
+        return run_method(method, problem.by_diagonal(), start, limits).by(method.name)
+
+    is_gradient = np.True_ if problem.equation.has_loss else problem.is_symmetric(start)
+    outcome = when(is_gradient, lambda: run(LBFGS()), Outcome.unmade(start))
+    return when(~is_gradient, lambda: run(Anderson(20)), outcome)
 
 
 def _subsample_stride(problem: Problem) -> int:
@@ -137,14 +153,13 @@ def _subsample_stride(problem: Problem) -> int:
     return max(1, min((problem.source.rows or 0) // enough, most))
 
 
-def _from_subsample(problem: Problem, start: Array, limits: Limits, stride: int) -> Outcome:
+def _from_subsample(problem: Problem, start: Array, limits: Limits) -> Outcome:
     """Solve a subsample; then, from its root and with its A, all the rows.
 
     A failure is not explained, but leaves the best θ for another run to go on from.
     """
-    sample, method, head_start = problem.thinned(stride), Newton(), None
-    if problem.size >= _MANY_PARAMETERS or not sample.is_cheap:
-        method = Anderson()  # type: ignore[assignment]
+    sample, head_start = problem.thinned(stride := _subsample_stride(problem)), None
+    method = Newton() if problem.size < _MANY_PARAMETERS and sample.is_cheap else Anderson()
     if problem.size >= _MANY_PARAMETERS:
         sample = _in_single(sample)
         # The first A and Σ are soon outdated, so half of the subsample will do for them.
@@ -168,7 +183,7 @@ def _after_one_step(problem: Problem, start: Array, limits: Limits) -> Outcome:
     for rough in [_in_single(problem), problem] if is_large else [problem]:
         means = rough.measure(start, "jacobian", once=True)
         jacobian = rough.factor_jacobian(means.jacobian)
-        if surely(jacobian.full_rank) or rough is problem:
+        if rough is problem or jacobian.full_rank:
             break
     theta = start + jacobian.newton(means.value)
 
@@ -183,6 +198,11 @@ def _after_one_step(problem: Problem, start: Array, limits: Limits) -> Outcome:
     return when(usable, finish, Outcome.unmade(start).after(1))
 
 
+def _at_most(limits: Limits, steps: int) -> Limits:
+    given = steps if limits.max_steps is None else limits.max_steps
+    return limits._replace(max_steps=xp.minimum(given, steps))
+
+
 def _in_single(problem: Problem) -> Problem:
     is_double = problem.equation.dtype == np.float64
     return replace(problem, matrices=Matrices.SINGLE) if is_double else problem
@@ -192,8 +212,7 @@ def _finish(
     problem: Problem, sample: Problem, start: Array, head_start: HeadStart, limits: Limits
 ) -> Outcome:
     """Steps on all the rows, from near their root. Any further A and Σ come from `sample`."""
-    steps = 30 if limits.max_steps is None else xp.minimum(limits.max_steps, 30)
-    task = Task(Anderson(), start, limits.tol, steps, reach=None, subsample=sample)
+    task = Task.of(Anderson(), start, _at_most(limits, 30), reach=None, subsample=sample)
     # So near the root, the loss is not worth its cost.
     lean = replace(problem, equation=problem.equation.without_loss())
     run = drive(lean, task, limits.observer, begin(lean, task, head_start))
@@ -209,44 +228,48 @@ def _finish(
     return when(is_found, judged, failed)
 
 
-def _direct(method: NormalEquations, problem: Problem, start: Array, limits: Limits) -> Outcome:
-    def refined(solved: Problem, start: Array, basis: Array = None) -> Outcome:
-        # With noisy data a step can be within `tol` standard errors and still lack digits that QR
-        # has. The correction from the last residuals needs no further pass.
-        run, outcome = _judged_run(method, solved, start, limits)
-        theta, value, _ = run.view.point
-        theta = choose(run.halt == CERTAIN, theta + run.view.jacobian.newton(value), theta)
-        theta = theta if basis is None else basis @ theta
-        if surely(outcome.ok):
-            theta = polished(problem, theta, run.view, basis)
-        return outcome._replace(theta=theta)
+def _refined(
+    method: NormalEquations,
+    problem: Problem,
+    solved: Problem,
+    start: Array,
+    limits: Limits,
+    basis: Array = None,
+) -> Outcome:
+    """A run on `solved`, which is `problem` itself, or that in a `basis`."""
+    # With noisy data a step can be within `tol` standard errors and still lack digits that QR has.
+    # The correction from the last residuals needs no further pass.
+    run, outcome = _judged_run(method, solved, start, limits)
+    theta, value, _ = run.view.point
+    theta = choose(run.halt == CERTAIN, theta + run.view.jacobian.newton(value), theta)
+    theta = theta if basis is None else basis @ theta
+    return outcome._replace(theta=polished(problem, theta, outcome.ok, run.view, basis))
 
-    outcome = refined(problem, start)
-    if problem.structure.regression is None:
-        return outcome
 
-    def again() -> Outcome:
-        rebased, basis, usable = orthogonal.rebase(problem, start)
-        zeros, spent = xp.zeros_like(start), outcome.passes + 3
-        return when(usable, lambda: refined(rebased, zeros, basis).after(spent), outcome)
-
-    return when(~outcome.ok & (outcome.status != Status.NONFINITE), again, outcome)
+def _orthogonally(
+    method: NormalEquations, problem: Problem, limits: Limits, last: Outcome
+) -> Outcome:
+    rebased, basis, usable = orthogonal.rebase(problem, zeros := xp.zeros_like(last.theta))
+    again = functools.partial(_refined, method, problem, rebased, zeros, limits, basis)
+    return when(usable, again, last.unspent).after(orthogonal.PASSES)
 
 
 def _gauss_newton(
-    method: LevenbergMarquardt, problem: Problem, start: Array, limits: Limits
-) -> Outcome:
-    if problem.diagonal:
-        return run_method(LBFGS(), problem, start, limits)
-    if problem.structure.gauss_newton is None:  # H has been smoothed
-        return run_method(Newton(), problem, start, limits)
+    method: LevenbergMarquardt, problem: Problem, limits: Limits
+) -> Iterator[Attempt]:
+    if problem.diagonal or problem.structure.gauss_newton is None:  # as once H has been smoothed
+        yield from _attempts(plainest(problem), problem, limits)
+        return
     linearised = problem.with_function(problem.structure.gauss_newton)
-    first = _judged_run(method, linearised, start, limits)[1]
+    yield Attempt(lambda last: _judged_run(method, linearised, last.theta, limits)[1])
 
     # With large residuals JᵀJ is not the slope of G, which the check of a doubtful root relies on.
-    def exactly() -> Outcome:
-        second = run_method(Newton(), problem, first.theta, limits._replace(max_steps=10))
-        return choose(second.ok, second.after(first.passes, first.steps), first)
+    def exactly(last: Outcome) -> Outcome:
+        found = run_method(Newton(), problem, last.theta, limits._replace(max_steps=10))
+        return choose(found.ok, found.after(0, last.steps), last.unspent)
 
-    doubtful = (first.status == Status.SINGULAR) | (first.status == Status.NO_ROOT)
-    return when(doubtful, exactly, first)
+    yield Attempt(exactly, LACKS_DIGITS)
+
+
+def plainest(problem: Problem) -> FullBatch:
+    return LBFGS() if problem.diagonal else Newton()

@@ -49,6 +49,10 @@ class Node:
         return self.aval.size
 
     @property
+    def example(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.aval.dtype, weak_type=self.aval.weak_type)
+
+    @property
     def is_float(self) -> bool:
         return jnp.issubdtype(self.aval.dtype, jnp.floating)
 
@@ -290,13 +294,17 @@ _run = compiled(Traced.inline)
 
 
 def trace(
-    function: Callable[..., PyTree], *examples: PyTree, unblock_gradients: bool = False
+    function: Callable[..., PyTree],
+    *examples: PyTree,
+    unblock_gradients: bool = False,
+    order: int = 2,
 ) -> Traced:
     """Trace `function` on arguments like `examples`.
 
     If it is a pytree, such as a `jax.tree_util.Partial`, its numbers become leaves of the result.
     An equation needs `unblock_gradients`: its root depends on its values alone, so A must be their
-    true slope, whatever it holds under `stop_gradient`.
+    true slope, whatever it holds under `stop_gradient`. `order` is that of the highest derivative
+    that will be taken.
     """
     leaves, tree = jax.tree.flatten(function)
     numbers = {i: leaf for i, leaf in enumerate(leaves) if _is_number(leaf)}
@@ -310,7 +318,9 @@ def trace(
         closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
     refuse_unsupported(closed.jaxpr)
     constants = [*closed.consts, *numbers.values()]
-    return Traced(constants, Graph(closed.jaxpr, unblock_gradients), jax.tree.structure(result))
+    return Traced(
+        constants, Graph(closed.jaxpr, unblock_gradients, order), jax.tree.structure(result)
+    )
 
 
 def _is_number(leaf: PyTree) -> bool:

@@ -1,6 +1,7 @@
 """Weighted products of designs on the host. A design is dense, SciPy's CSR, or None for ones."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -43,17 +44,28 @@ def squared(design: Design) -> Design:
 
 def total(design: Design, weight: Array, values: Array) -> Array:
     """Σ w·x ⊗ values, as a (p, m) matrix in float64."""
-    values = _weighted(weight, values)
+    return totalling(design)(_weighted(weight, values))
+
+
+def totalling(design: Design) -> Callable[[Array], Array]:
+    """values ↦ Σ x ⊗ values."""
     if design is None:
-        return values.sum(axis=0, dtype=np.float64, keepdims=True)
+        return lambda values: values.sum(axis=0, dtype=np.float64, keepdims=True)
     if scipy.sparse.issparse(design):
         parts = design.data, design.indices, design.indptr
         transposed = sparse_view(scipy.sparse.csc_array, parts, design.shape[::-1])
-        return times(transposed, values.astype(np.float64, copy=False))
+        return lambda values: times(transposed, values.astype(np.float64, copy=False))
     if design.dtype == np.float64:
-        return times(design.T, values)
-    tiles = _tiles(len(values), 1)
-    return sum(times(design[rows].T, values[rows]).astype(np.float64) for rows in tiles)
+        return functools.partial(times, design.T)
+    tiles = list(_tiles(len(design), 1))
+    return lambda values: sum(times(design[i].T, values[i]).astype(np.float64) for i in tiles)
+
+
+def each_times(matrices: Array, vectors: Array) -> Array:
+    """Each row's matrix times its vector."""
+    if matrices.shape[2] == 1:
+        return matrices[..., 0] * vectors
+    return np.einsum("...mk,...k->...m", matrices, vectors)
 
 
 def block(left: Design, weight: Array, slope: Array, right: Design, dtype: DType) -> Array:

@@ -16,7 +16,7 @@ from jaxroot.data.slab import power_of_two
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation, Wanted
 from jaxroot.equations.host import blas
-from jaxroot.equations.host.host_products import before_rows, row_stage
+from jaxroot.equations.host.host_products import before_rows, predicted, row_stage
 
 _BLOCK = 2**21  # numbers of the data that are worked on at a time
 _MOST_TERMS = 512  # numbers in all the terms, for each of which Λ is evaluated
@@ -42,10 +42,8 @@ def sums_by_group(
 
     def add(rows: slice) -> list[Array]:
         part = table[rows]
-        leaves: dict = dict(zip(form.row, part.leaves, strict=True))
-        etas = [blas.times(leaves[dot.design], b) for dot, b in zip(form.dots, betas, strict=True)]
-        others = [leaves[node] for node in form.row_leaves]
-        found = row_stage(equation, shared, (etas, others), wanted, len(table))[0]
+        leaves, read = predicted(form, part, betas)
+        found = row_stage(equation, shared, read, wanted, len(table))[0]
         ones = np.ones((len(part), 1))
         weight = blas.product(blas.product(part.count, part.sampling), ones[:, 0])[:, None]
         terms = [(leaves.get(t.design, ones), c) for t, c in zip(form.terms, found, strict=True)]

@@ -16,15 +16,17 @@ from jax.flatten_util import ravel_pytree
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import add_up
 from jaxroot.core.floats import all_finite, or_one
-from jaxroot.core.tracing.graph import Node
+from jaxroot.core.tracing.graph import Node, Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
+from jaxroot.core.tracing.programs import KEPT
 from jaxroot.data import cores
 from jaxroot.data.slab import power_of_two
-from jaxroot.data.tables.table import Table, row_dtype
+from jaxroot.data.tables.table import Table
 from jaxroot.data.windows import by_rows
 from jaxroot.equations.equation import Equation, Sums, Wanted
 from jaxroot.equations.host import blas
 from jaxroot.equations.host.blas import Design
+from jaxroot.equations.predictors.factoring import Factoring
 from jaxroot.equations.predictors.stages import PROBES, Stages
 
 _BLOCK = 2**22  # numbers of the data that are worked on at a time
@@ -80,10 +82,8 @@ def _add(
     table: Table,
 ) -> _Terms:
     form = equation.stages.form
-    leaves: dict[Node | None, Design] = dict(zip(form.row, table.leaves, strict=True))
-    etas = [blas.predictor(leaves[x.design], b) for x, b in zip(form.dots, betas, strict=True)]
-    others = [leaves[node] for node in form.row_leaves]
-    coefficients, loss, slopes = row_stage(equation, shared, (etas, others), wanted, among)
+    leaves, rows = predicted(form, table, betas)
+    coefficients, loss, slopes = row_stage(equation, shared, rows, wanted, among)
 
     weight = blas.product(table.count, table.sampling)
     variance_weight = blas.product(weight, table.sampling)
@@ -116,7 +116,7 @@ def _add(
         n=mass(table.count),
         mass=mass(weight),
         variance_mass=mass(variance_weight),
-        nan_guard=np.float64(0 if all(map(all_finite, others)) else np.nan),
+        nan_guard=np.float64(0 if all(map(all_finite, rows[1])) else np.nan),
         terms=[blas.total(x, weight, c) for x, c in terms],
         loss=mass(blas.product(weight, loss)) if wanted.loss else None,
         slopes=[blocks(x, row) for (x, _), row in zip(terms, slopes, strict=True)]
@@ -131,41 +131,35 @@ def linearised(
 ) -> Callable[[Array], Array]:
     """v ↦ A·v. Each row's slopes are found once, so a product only multiplies the designs."""
     form, (betas, shared) = equation.stages.form, before_rows(equation, theta)
-    leaves: dict[Node | None, Design] = dict(zip(form.row, table.leaves, strict=True))
-    etas = [blas.predictor(leaves[x.design], b) for x, b in zip(form.dots, betas, strict=True)]
-    rows, wanted = (
-        (etas, [leaves[node] for node in form.row_leaves]),
-        Wanted(False, True, False, False, theta.dtype),
-    )
+    leaves, rows = predicted(form, table, betas)
+    wanted = Wanted(False, True, False, False, theta.dtype)
     coefficients, _, slopes = row_stage(equation, shared, rows, wanted, usual_rows or len(table))
     weight = blas.product(np.ones(len(table)), blas.product(table.count, table.sampling))
-    lefts, weight = [leaves.get(term.design) for term in form.terms], weight / weight.sum()
+    weight = (weight / weight.sum()).astype(theta.dtype)
+    totals = [blas.totalling(leaves.get(term.design)) for term in form.terms]
     rights = [leaves.get(predictor.design) for predictor in form.predictors]
-
-    def means(terms: list[Array]) -> list[Array]:
-        return [
-            blas.total(x, weight, c).astype(theta.dtype) for x, c in zip(lefts, terms, strict=True)
-        ]
-
-    at_theta = means(coefficients)
+    slopes = jax.tree.map(lambda slope: weight[:, None, None] * slope, slopes)
+    means = [total(weight[:, None] * c) for total, c in zip(totals, coefficients, strict=True)]
 
     def product(vector: Array) -> Array:
         pairs = zip(rights, _moves_of_betas(equation, theta, vector), strict=True)
-        moves = [move.reshape(1, -1) if x is None else blas.times(x, move) for x, move in pairs]
-        changes = [
-            sum(
-                (
-                    np.sum(s * m[:, None], axis=2)
-                    for s, m in zip(row, moves, strict=True)
-                    if s is not None
-                ),
-                0 * c,
-            )
-            for c, row in zip(coefficients, slopes, strict=True)
-        ]
-        return _move_of_value(equation, (theta, at_theta), (vector, means(changes)))
+        etas = [move.reshape(1, -1) if x is None else blas.times(x, move) for x, move in pairs]
+        moves = []
+        for total, mean, row in zip(totals, means, slopes, strict=True):
+            own = [
+                blas.each_times(s, eta) for s, eta in zip(row, etas, strict=True) if s is not None
+            ]
+            moves.append(total(functools.reduce(np.add, own)) if own else 0 * mean)
+        return _move_of_value(equation, (theta, means), (vector, moves))
 
     return product
+
+
+def predicted(form: Factoring, table: Table, betas: list[Array]) -> tuple[dict, PyTree]:
+    """The table's leaves by node; and what the row stage reads: each η, and the other leaves."""
+    leaves: dict[Node | None, Design] = dict(zip(form.row, table.leaves, strict=True))
+    etas = [blas.predictor(leaves[x.design], b) for x, b in zip(form.dots, betas, strict=True)]
+    return leaves, (etas, [leaves[node] for node in form.row_leaves])
 
 
 @interpreted
@@ -175,6 +169,7 @@ def _moves_of_betas(equation: Equation, theta: Array, vector: Array) -> list[Arr
 
 @interpreted
 def _move_of_value(equation: Equation, at: PyTree, moves: PyTree) -> Array:
+    at, moves = jax.tree.map(lambda x: x.astype(equation.dtype), (at, moves))
     return jax.jvp(equation.stages.assemble, at, moves)[1]
 
 
@@ -187,8 +182,10 @@ def row_stage(
     slopes = wanted.jacobian or len(equation.stages.form.terms) == equation.value_width <= 2
     width = max(equation.value_width, *(x[0].size for x in jax.tree.leaves(rows)))
     width *= min(width, PROBES if wanted.diagonal else width) if slopes else 1
-    parts = {"loss": loss, "slopes": slopes, "diagonal": wanted.diagonal}
-    return by_rows(_one_row, (equation, shared), rows, width=width, among=among, **parts)
+    function = _row_function(
+        equation.form, loss, slopes, wanted.diagonal, jax.config.jax_enable_x64
+    )
+    return by_rows(_one_row, (function, shared), rows, width=width, among=among)
 
 
 @interpreted
@@ -197,19 +194,27 @@ def before_rows(equation: Equation, theta: Array) -> tuple[list[Array], list[Arr
     return stages.betas(theta, stages.form.dots), stages.shared(stages.form.handed_on, theta)
 
 
-def _one_row(common: PyTree, row: PyTree, *, loss: bool, slopes: bool, diagonal: bool) -> PyTree:
-    (equation, shared), (etas, others) = common, row
-    stages, form = equation.stages, equation.stages.form
-    given = dict(zip(form.handed_on, shared, strict=True))
-    for node, leaf in zip(form.row_leaves, others, strict=True):
-        given[node] = leaf.astype(row_dtype(leaf.dtype))
-    for (node, *_), eta in zip(form.dots, etas, strict=True):
-        given[node] = eta.reshape(node.shape).astype(node.aval.dtype)
-    return (
-        stages.coefficients(given),
-        form.graph.evaluate(form.graph.outputs[1:], given)[0] if loss else None,
-        (stages.own_slopes if diagonal else stages.slopes)(given) if slopes else None,
-    )
+@functools.lru_cache(maxsize=KEPT)
+def _row_function(form: Factoring, loss: bool, slopes: bool, diagonal: bool, x64: bool) -> Traced:
+    """A graph with no design in it, so that designs of any width share one program."""
+    stages = Stages(form, [])
+    nodes = [*form.handed_on, *(dot.value for dot in form.dots), *form.row_leaves]
+
+    def function(values: list[Array]) -> PyTree:
+        given = dict(zip(nodes, values, strict=True))
+        return (
+            stages.coefficients(given),
+            form.graph.evaluate(form.graph.outputs[1:], given)[0] if loss else None,
+            (stages.own_slopes if diagonal else stages.slopes)(given) if slopes else None,
+        )
+
+    return trace(function, [node.example for node in nodes], order=0)
+
+
+def _one_row(common: tuple[Traced, list[Array]], row: PyTree) -> PyTree:
+    (function, shared), leaves = common, jax.tree.leaves(row)
+    pairs = zip(leaves, function.graph.inputs[-len(leaves) :], strict=True)
+    return function.inline(shared, [x.reshape(n.shape).astype(n.aval.dtype) for x, n in pairs])
 
 
 @interpreted

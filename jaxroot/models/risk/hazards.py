@@ -46,18 +46,17 @@ class Hazards(NamedTuple):
     log: Array
     inverse: Array  # the step that Λ takes, in units of exp(−top)
     g_inverse: Array
-    square: Array  # the inverse's
-    g_square: Array
-    g2_square: Array
+    square: Array = None  # the inverse's, which G and the loss do not need
+    g_square: Array = None
+    g2_square: Array = None
 
     @classmethod
-    def of(cls, totals: Totals, some: "Cohort") -> "Hazards":
+    def of(cls, totals: Totals, some: "Cohort", squares: bool = True) -> "Hazards":
         R, D = xp.where(totals.W > 0, totals.R, 1), totals.D
+        terms = _with_squares if squares else _tie_terms
         if totals.ties is None:
-            return cls(totals, *totals.W * _tie_terms(R, D, 1))
-        return cls(
-            totals, *totals.W * some.sets.over_ties(_tie_terms, R, D, totals.ties, some.copies)
-        )
+            return cls(totals, *totals.W * terms(R, D, 1))
+        return cls(totals, *totals.W * some.sets.over_ties(terms, R, D, totals.ties, some.copies))
 
     @property
     def log_steps(self) -> Array:
@@ -72,8 +71,12 @@ class Hazards(NamedTuple):
 
 def _tie_terms(R: Array, D: Array, g: Array) -> Array:
     inverse = 1 / (R + g * D)
-    square = inverse**2
-    return xp.stack([-xp.log(inverse), inverse, g * inverse, square, g * square, g * g * square])
+    return xp.stack([-xp.log(inverse), inverse, g * inverse])
+
+
+def _with_squares(R: Array, D: Array, g: Array) -> Array:
+    square = 1 / (R + g * D) ** 2
+    return xp.vstack([_tie_terms(R, D, g), square, g * square, g * g * square])
 
 
 class Cohort:
@@ -124,13 +127,13 @@ class Cohort:
         survived = (hazards.square * R + hazards.g_square * D).T
         own = (hazards.g_square * R + hazards.g2_square * D).T
 
-        def of_rows(x: Array, accrued: Array, expected: Array, dies: Array, slot: Array) -> Array:
+        def of_rows(accrued: Array, x: Array, expected: Array, dies: Array, slot: Array) -> Array:
             exposure = expected * x - accrued
             return dies * (x - means[slot]) - exposure, exposure
 
         expected, accrued = self.expected(hazards), self._accrued(hazards, survived, own)
         score, exposure = by_blocks(
-            of_rows, X, accrued, expected[:, None], self._dies[:, None], slot
+            of_rows, accrued, X, expected[:, None], self._dies[:, None], slot
         )
 
         # A column that is the same throughout each risk set must not be fitted to its rounding.

@@ -72,8 +72,12 @@ class RunningSums(NamedTuple):
 
     def over_slots(self, table: Array) -> Array:
         totals = np.zeros((len(self.risk), *table.shape[1:]))
-        for rows, ends, span, block, direction in self.pieces:
-            totals[rows] += _running(table[span], block, direction).take(ends, axis=0)
+        for number, (rows, ends, span, block, direction) in enumerate(self.pieces):
+            found = _running(table[span], block, direction).take(ends, axis=0)
+            if number == 0 and len(found) == len(totals):  # which saves a copy the size of X
+                totals = found
+            else:
+                totals[rows] += found
         return np.multiply(totals.T, self.risk, out=totals.T).T
 
 

@@ -82,7 +82,7 @@ class PartialScore(Hold):
             own = last[0].totals(last[1] if for_matrices else None)
             totals = own if totals is None else Totals.plus(totals, own)
         assert totals is not None
-        hazards = Hazards.of(totals, last[0])
+        hazards = Hazards.of(totals, last[0], for_matrices)
 
         def held(part: Part) -> _Held:
             (rows, X), (x, offset, _) = cohort(part) if site.is_streamed else last, part.rows
