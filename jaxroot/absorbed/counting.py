@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
 
+from jaxroot.absorbed.profile import Profile
 from jaxroot.absorbed.projection import Dummies, Projection, dummies_of
 from jaxroot.core.arrays import Array, pick, raise_at, sum_by, xp
 from jaxroot.core.control import frozen, in_float64, insist, largest, select, surely
@@ -89,7 +90,7 @@ class Counted(Nuisance):
     factors: list[Levels]
     kept: Array
     possible: np.ndarray  # the same; or if that is traced, the rows that it may have
-    curvature: Callable[[Array], Array]  # from the slopes to each row's weight in the projection
+    profile: Profile  # with no `slopes` for a linear model
     remarks: tuple[str, ...] = ()
 
     by_fewest_clusters = True
@@ -124,12 +125,12 @@ class Counted(Nuisance):
         nested = list(itertools.compress(self.factors, within))
         if not (crossed := [x for x, own in zip(self.factors, within, strict=True) if not own]):
             return leverage
-        source, weight = (
-            root.problem.source,
-            frozen(self.curvature(root.reported) / self.kept.sum()),
-        )
+        source, weight = root.problem.source, self.profile.weight
         table, width = next(source.parts()).table, root.theta.size + sum(map(len, crossed))
         X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
+        if self.profile.slopes:  # what the rows hold ends with an offset
+            weight = self.profile.at(X @ root.reported + table.leaves[-1]).curvature
+        weight = frozen(weight / self.kept.sum())
         X = X if root.basis is None else X @ root.basis
         # Columns need every row's place, and an H that is a multiple of its row of the design.
         suits_columns = isinstance(source, Rows) and not root.problem.structure.unique

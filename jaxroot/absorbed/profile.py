@@ -18,6 +18,7 @@ from jaxroot.core.control import (
     in_float64,
     loop,
     select,
+    when,
 )
 from jaxroot.core.floats import or_one
 from jaxroot.core.layout import Layout
@@ -65,19 +66,25 @@ class Profile(NamedTuple):
         found, has_fallen = self._search(self.at(eta), change)
         return choose(has_fallen, found.eta, eta)
 
-    def settle(self, eta: Array, edges: Array = 0) -> Settled:
+    def settle(self, eta: Array, edges: Array = None) -> Settled:
         """The root for the effects. Only rows at `edges`, as in `index`, can be running."""
 
         def step(state: tuple[Array, Array, Settled]) -> tuple[Array, Array, Settled]:
             steps, _, (now, _, _) = state
             change = self._step(now.score, curvature := _positive(now))
             is_near = now.score @ change <= self._enough(now, curvature)
-            running = (edges * change > _RUNNING) & (self.weight > 0)
-            has_faded = xp.all(~running | (xp.abs(now.score) < 1e-8 * self.weight))
-            # If the effects move these rows and no others, they can do so for ever.
-            is_still = xp.all(running | (xp.abs(change) < _STILL) | (self.weight == 0))
-            ok = (is_near & has_faded) | (running.any() & is_still)
-            new, has_fallen = self._search(now, change, is_near)
+            running = xp.zeros_like(change, bool) if edges is None else edges * change > _RUNNING
+            running &= self.weight > 0
+
+            def has_ended() -> Array:
+                has_faded = xp.all(~running | (xp.abs(now.score) < 1e-8 * self.weight))
+                # If the effects move these rows and no others, they can do so for ever.
+                is_still = xp.all(running | (xp.abs(change) < _STILL) | (self.weight == 0))
+                return (is_near & has_faded) | is_still
+
+            ok = select(running.any(), has_ended, is_near)
+            last = now._replace(eta=now.eta + change), np.True_  # whose scores are not needed
+            new, has_fallen = when(~ok, lambda: self._search(now, change, is_near), last)
             return steps + 1, has_fallen & ~ok, Settled(new, ok, running & ok)
 
         first = np.int32(0), np.True_, Settled(self.at(eta), np.False_, self.weight < 0)
@@ -162,7 +169,10 @@ class Start(NamedTuple):
 
 
 def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta: Array) -> Start:
-    """The root at `beta`, from the `origin` or from the last one, whichever is nearer."""
+    """The root at `beta`, from the `origin` or from the last one, whichever is nearer.
+
+    Predictors move along the last x̃, where the effects have the least to make up for.
+    """
     if not is_numpy(origin.eta):
         found = frozen(profile).shifted(*frozen((origin.eta, origin.X @ beta)))
         eta, dummies = following(found, origin.eta + origin.X @ beta), profile.dummies
@@ -177,10 +187,10 @@ def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta
     last = memory.get("last", origin)
     if last is not origin and np.array_equal(last.beta, beta):
         return last
-    sizes = np.abs(origin.X[:: len(origin.X) // 1000 + 1]).mean(axis=0)
-    start = min((last, origin), key=lambda start: sizes @ np.abs(beta - start.beta))
-    shift = start.X @ (beta - start.beta).astype(start.X.dtype)
-    found = Start(beta, profile.shifted(start.eta.astype(float, copy=False), shift), start.X)
+    sizes = np.abs(last.X[:: len(last.X) // 1000 + 1]).mean(axis=0)
+    start = min((origin, last), key=lambda start: sizes @ np.abs(beta - start.beta))
+    shift = last.X @ (beta - start.beta).astype(last.X.dtype)
+    found = Start(beta, profile.shifted(start.eta.astype(float, copy=False), shift), last.X)
     if np.isfinite(found.eta[0]):
         memory["last"] = found
     return found

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -34,6 +34,7 @@ from jaxroot.core.control import (
     is_traced,
     loop,
     select,
+    when,
 )
 from jaxroot.core.floats import or_one
 from jaxroot.core.tracing.programs import compiled
@@ -70,10 +71,9 @@ class AbsorbedRows:
     table: Table  # rows that were dropped keep their places, with no weight
     counted: Counted
     dropped: Array  # though they came with some weight
-    profile: Profile  # with no `slopes` for a linear model
     penalty_scale: Array
     noise: Array  # the size at which each column of X is only rounding; None on a device
-    memory: dict[Any, Any] = field(default_factory=dict)
+    memory: dict[str, Any]  # the hold's
 
     def equation(self, given: Any) -> Model:
         """A penalty weighs against the mean loss of all the rows, as it would with dummies."""
@@ -84,25 +84,24 @@ class AbsorbedRows:
             l2 = choose(xp.all(model.l2 == 0), model.l2, model.l2 * self.penalty_scale)
             model = replace(model, l2=l2)
         hold = Within(tuple(map(len, self.counted.factors)))
-        return model if is_linear(model) else WithEffects(model, self.profile.slopes, hold)
+        return model if is_linear(model) else WithEffects(model, self.counted.profile.slopes, hold)
 
     def place(self, mesh: Mesh | None, dtype: DType, driver: Driver) -> Source:
         table = self.table
+        if driver is Driver.TRACED and "last" in self.memory:  # a program has no memory
+            table = replace(table, leaves=[self._within.astype(dtype), *table.leaves[1:]])
         source = Sharded.of(table, dtype, driver, mesh) if mesh else place(table, dtype, driver)
         # The next call, such as `sandwich`, then finds the effects where this one left them.
-        source.memory["effects"], self.memory["dummies"] = self.memory, self.profile.dummies
+        source.memory["effects"] = self.memory
         return source
 
     def eta(self, beta: Array) -> Array:
         X, _, offset, _ = self.table.leaves
-        return profiled(self.profile, Start(0 * beta, offset, X), self.memory, beta).eta
+        return profiled(self.counted.profile, Start(0 * beta, offset, X), self.memory, beta).eta
 
-    def curvature(self, beta: Array) -> Array:
-        return (
-            self.profile.weight
-            if is_linear(self.model)
-            else self.profile.at(self.eta(beta)).curvature
-        )
+    @property
+    def _within(self) -> Array:
+        return self.memory["last"].X if "last" in self.memory else self.table.leaves[0]
 
     def _check_columns(self, is_penalised: Array) -> None:
         def refusal(lost: str) -> ValueError:
@@ -124,7 +123,7 @@ class AbsorbedRows:
     @functools.cached_property
     def _lost(self) -> Array:
         """Any combination of what is left of the columns that is only rounding."""
-        X, weight = self.table.leaves[0], self.profile.weight
+        X, weight = self._within, self.counted.profile.weight
 
         def scaled(run: slice) -> Iterator[np.ndarray]:
             return (X[rows] * np.sqrt(weight[rows, None]) for rows in blocks(run))
@@ -136,7 +135,9 @@ class AbsorbedRows:
             return None
         # The weakest combination may be nothing but the errors of separate projections.
         axis = np.linalg.svd(triangle(scaled(slice(0, len(X)))) / norms)[2][-1]
-        left = Projection(self.profile.dummies, weight).remove(X @ (axis / norms)[:, None])[2]
+        left = Projection(self.counted.profile.dummies, weight).remove(X @ (axis / norms)[:, None])[
+            2
+        ]
         return axis if left[0] <= np.linalg.norm(axis / norms * self.noise) else None
 
 
@@ -192,14 +193,16 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
         possible, remarks = np.asarray(kept), _remarks(model, factors, kept, alone, dropped)
     if driver is Driver.TRACED or dropped.any():
         count = kept.astype(dtype) if count is None else kept * count
-    counted = Counted(factors, kept, possible, lambda beta: rows.curvature(beta), remarks)
+    profile = Profile(index and index.slopes, leaves[1], weights_of(kept, weight), dummies)  # type: ignore[arg-type]
+    counted = Counted(factors, kept, possible, profile, remarks)
     n, used = kept.sum() if count is None else count.sum(), counted.count(())
     insist(n > X.shape[1] + used, lambda: _no_spare_rows(n, X.shape[1], used))
+    memory: dict[str, Any] = {"dummies": dummies}
+    if index and not on_device:  # the hold keeps the only x̃, and makes each new one from X itself
+        memory["last"], leaves[0] = Start(np.full(X.shape[1], np.nan), None, leaves[0]), X
     table = Table(leaves, count, table.sampling, _schema(table, leaves))
-    profile = Profile(index and index.slopes, leaves[1], weights_of(kept, weight), dummies)  # type: ignore[arg-type]
     scale, noise = weight.sum() / (weight * kept).sum(), None if on_device else noises[0]
-    rows: AbsorbedRows = AbsorbedRows(model, table, counted, dropped, profile, scale, noise)
-    return rows
+    return AbsorbedRows(model, table, counted, dropped, scale, noise, memory)
 
 
 def _reduced(
@@ -265,13 +268,19 @@ def _start(
     profile = Profile(index.slopes, y, weights_of(kept, weight), dummies)
     level, guess = index.guess(y, profile.weight)
     # The effects can take whatever part of the offset would overflow the link.
-    eta = level + Projection(dummies, profile.weight).remove(offset[:, None])[0][:, 0]
+    offset = when(
+        xp.any(offset != 0),
+        lambda: Projection(dummies, profile.weight).remove(offset[:, None])[0][:, 0],
+        offset,
+    )
+    eta = level + offset
     eta = eta if guess is None else profile.towards(eta, guess)
 
     def settle(state: tuple[Array, ...]) -> tuple[Array, ...]:
         eta, kept, alone, _ = state
         found = profile._replace(weight=weights_of(kept, weight)).settle(eta, edges)
-        kept, more = informative(dummies, kept & ~found.running, count, edges)
+        rest = functools.partial(informative, dummies, kept & ~found.running, count, edges)
+        kept, more = when(found.running.any(), rest, (kept, alone))
         return found.at.eta, kept, alone | more, found.running.any()
 
     return loop(lambda state: state[3] & state[1].any(), settle, (eta, kept, alone, np.True_))[:3]

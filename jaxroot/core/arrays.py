@@ -107,8 +107,8 @@ def add_at(totals: Array, index: Array, rows: Array) -> Array:
     """Add each of `rows` to the row of `totals` at its index. `totals` may be changed in place."""
     if _on_device((totals, index, rows)):
         return jnp.asarray(totals, rows.dtype).at[index].add(rows)
-    if rows.ndim == 1:
-        return totals + np.bincount(index, rows, len(totals))
+    if rows.ndim == 1 or len(totals) <= 2 * len(rows):  # so a sum for every index is no waste
+        return totals + sum_by(index, rows, len(totals))
     present, slots = np.unique(index, return_inverse=True)
     totals[present] += sum_by(slots, rows, len(present))
     return totals

@@ -157,7 +157,9 @@ def _by_products(influence: Influence, groupings: Sequence[Grouping]) -> list[Te
     found = tables and sums_by_group(problem.equation, next(tables), influence.theta, ways)
     terms = []
     for way, (weight, sums) in zip(groupings, found or (), strict=False):
-        sums = (sums @ influence.bread.T - weight[:, None] * influence.centre) / influence.mass
+        sums = sums @ influence.bread.T / influence.mass
+        if influence.centre is not None:
+            sums -= np.outer(weight / influence.mass, influence.centre)
         terms.append(_term(way, np.column_stack([in_float64(weight), sums])))
     return terms
 

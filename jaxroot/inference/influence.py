@@ -34,6 +34,7 @@ from jaxroot.equations.problem import Problem
 from jaxroot.inference.clusters import Grouping, ranks_within
 
 _HELD = 2**20  # numbers in each array of the units that are worked on at once
+_FEW_NUMBERS = 2**21  # in a pass that takes NumPy less time than XLA takes to compile it
 _ONCE = 64  # times as many rows are few for a pass that is made once as for a solver's
 _FEW_PARAMETERS = 32  # up to which a penalty's part in each Ω is worth a rank of d
 
@@ -48,7 +49,7 @@ class Influence:
     bread: Array
     mass: Array  # Σw
     smooth: Equation | None = None  # the equation whose Jacobian is Ω, if H jumps
-    centre: Array = 0.0
+    centre: Array = None
 
     def rows(self) -> Iterator[Batch]:
         """Each row's ψ, in order. A row with a frequency has that of one of its copies."""
@@ -60,20 +61,18 @@ class Influence:
 
         function = _pulled_back if problem.diagonal else _times_bread
         on_batch = Partial(function, equation, self.theta, on_device(bread, self.theta.dtype))
-        if problem.diagonal:
-            blocks = _blocks(problem.source, None, on_batch, equation.value_width * len(bread))
-        else:
-            blocks = _blocks(problem.source, on_table, on_batch, width)
-        for block in blocks:
-            share = sampling_of(block)[:, None] / self.mass
-            yield block._replace(leaves=[(block.leaves[0] - self.centre) * share])
+        width = equation.value_width * len(bread) if problem.diagonal else width
+        is_few = not problem.diagonal and (problem.source.rows or np.inf) * width <= _FEW_NUMBERS
+        for block in _blocks(problem.source, on_table if is_few else None, on_batch, width):
+            values = block.leaves[0] if self.centre is None else block.leaves[0] - self.centre
+            yield block._replace(leaves=[values * (sampling_of(block) / self.mass)[:, None]])
 
     def products(self, left: Array, right: Array) -> Iterator[Batch]:
         """Each row's uᵀΩv, for each line u of `left` and v of `right`. No dense row is formed."""
         equation, theta = self.smooth or self.problem.equation, self.theta
         given = equation, theta, left.astype(theta.dtype), right.astype(theta.dtype)
         on_table = row_products(*given) if equation.suits_blas else None
-        width = len(left) * equation.value_width
+        width = 4 * len(left) * equation.value_width
         return _blocks(self.problem.source, on_table, Partial(_row_products, *given), width)
 
     def product(self, weights: Array, vector: Array) -> Array:
@@ -193,7 +192,7 @@ def _blocks(
                 yield Batch._make([*in_float64(found), first + own[span]])
         elif len(own):
             rows = part if chosen is None else part.subset(own)
-            for span, found in rows.each_row(Partial(_with_weights, on_batch), 4 * width):
+            for span, found in rows.each_row(Partial(_with_weights, on_batch), width):
                 yield Batch._make([*in_float64(found), first + own[span]])
         first += part.rows
 

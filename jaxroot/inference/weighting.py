@@ -122,7 +122,9 @@ class Plan:
         """S, the covariance of √n·ḡ; and the numbers of clusters."""
         if self.dependence.is_independent and not self.center:
             return at.means.meat, ()
-        influence = replace(at.influence(self.setup.problem), centre=self.center * at.means.value)
+        influence = replace(
+            at.influence(self.setup.problem), centre=at.means.value if self.center else None
+        )
         terms = self.dependence.terms(influence)
         return at.means.n * self.dependence.variance(terms), self.dependence.counts(terms)
 

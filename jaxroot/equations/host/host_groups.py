@@ -74,11 +74,9 @@ def row_products(
     wanted = Wanted(False, True, False, False, equation.dtype)
 
     def times(design: Array, stack: Array) -> Array:
-        return (
-            stack
-            if design is None
-            else (design @ stack.reshape(len(stack), -1)).reshape(-1, *stack.shape[1:])
-        )
+        """With the rows on the last axis, where NumPy's loops are quick."""
+        flat = stack.reshape(len(stack), -1).T
+        return (flat if design is None else flat @ design.T).reshape(*stack.shape[1:], -1)
 
     @cores.one_blas_thread()
     def of_table(table: Table, among: int) -> list[Array]:
@@ -89,15 +87,17 @@ def row_products(
         changes = [
             times(leaves.get(p.design), x) for p, x in zip(form.predictors, moves, strict=True)
         ]
-        found = np.tile(direct, (len(table), 1))
+        found = np.repeat(direct[:, None], len(table), axis=1)
         for term, c, own, pull, bend in zip(
             form.terms, coefficients, slopes, pulls, bends, strict=True
         ):
             pulled = times(design := leaves.get(term.design), pull)
             for slope, change in zip(own, changes, strict=True):
-                found += 0 if slope is None else np.einsum("nmp,nmk,nkp->np", pulled, slope, change)
-            found += np.einsum("nmp,nm->np", times(design, bend), c) if bend.any() else 0
-        return [found]
+                if slope is not None:
+                    found += np.einsum("mpn,nmk,kpn->pn", pulled, slope, change)
+            if bend.any():
+                found += np.einsum("mpn,nm->pn", times(design, bend), c)
+        return [found.T]
 
     return of_table
 
