@@ -1,6 +1,7 @@
 """The rows of one fit: which are dropped, and what the effects leave of the others."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,7 +40,7 @@ from jaxroot.core.control import (
 from jaxroot.core.floats import or_one
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data import cores
-from jaxroot.data.memory import place
+from jaxroot.data.memory import Arrays, place
 from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import on_cpu
 from jaxroot.data.source import Source
@@ -58,6 +59,13 @@ _FEW_ROWS = 50  # in a level. A logit's slopes are too large by about one part i
 
 def is_linear(model: Model) -> bool:
     return isinstance(model, LeastSquares | TwoStage)
+
+
+class _SeldomRead(Arrays):
+    """A fit makes about three passes over these rows, which repay no compiling."""
+
+    def tables(self, below: float = math.inf) -> Iterator[Table] | None:
+        return super().tables()
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +99,7 @@ class AbsorbedRows:
         if driver is Driver.TRACED and "last" in self.memory:  # a program has no memory
             table = replace(table, leaves=[self._within.astype(dtype), *table.leaves[1:]])
         source = Sharded.of(table, dtype, driver, mesh) if mesh else place(table, dtype, driver)
+        source = _SeldomRead(source.table, dtype) if isinstance(source, Arrays) else source
         # The next call, such as `sandwich`, then finds the effects where this one left them.
         source.memory["effects"] = self.memory
         return source

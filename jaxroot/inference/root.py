@@ -61,11 +61,10 @@ class Root(NamedTuple):
     wide_bread: Array = None  # on a wide problem, −contrasts·A⁻¹
 
     @classmethod
-    def at(cls, given: Problem, theta: Array, once: bool = False) -> "Root":
-        """Rows that were made for this fit are read only `once`, which repays no compiling."""
+    def at(cls, given: Problem, theta: Array) -> "Root":
         problem = given.held(theta)
         smooth, beyond = differentiable_with_support(problem, theta)
-        sums = smooth.sums(theta, *EVERYTHING, once=once or bool(given.holds))
+        sums = smooth.sums(theta, *EVERYTHING, once=bool(given.holds))
         means = slopes = in_float64(sums.means())
         if smooth is not problem:
             sharp = replace(problem, usual_rows=smooth.usual_rows).measure(theta, "meat")
@@ -186,7 +185,7 @@ def examine(setup: Setup, contrasts: Array = None) -> Root:
 
     A wide problem has only the diagonals of A and Σ, and −contrasts·A⁻¹.
     """
-    root = Root.at(setup.at_root(), setup.theta, once=bool(setup.resampled))
+    root = Root.at(setup.at_root(), setup.theta)
     if setup.problem.driver is Driver.HOST:
         root = _settled(setup, root)
     else:
