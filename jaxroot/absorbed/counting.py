@@ -18,7 +18,7 @@ from jaxroot.data.source import Rows
 from jaxroot.equations.nuisance import Nuisance
 from jaxroot.inference.clusters import Grouping, cells_of
 from jaxroot.inference.influence import Shares
-from jaxroot.inference.leverage import Leverage
+from jaxroot.inference.leverage import NEGLIGIBLE, Leverage
 from jaxroot.inference.root import Root
 
 # Effects become columns, which makes degrees of freedom exact, up to so many of each.
@@ -118,7 +118,7 @@ class Counted(Nuisance):
         return count
 
     def added_to(
-        self, leverage: Leverage, root: Root, way: Grouping | None, slight: float
+        self, leverage: Leverage, root: Root, way: Grouping | None, rough: bool
     ) -> Leverage:
         # A cluster that holds whole levels takes their effects with it, and moves no others.
         within = [bool(way and surely(way.nested[i])) for i in range(len(self.factors))]
@@ -131,6 +131,8 @@ class Counted(Nuisance):
         if self.profile.slopes:  # what the rows hold ends with an offset
             weight = self.profile.at(X @ root.reported + table.leaves[-1]).curvature
         weight = frozen(weight / self.kept.sum())
+        if way and rough:
+            return leverage._replace(absorbed=xp.minimum(_bound(crossed, weight, way), _MOST))
         X = X if root.basis is None else X @ root.basis
         # Columns need every row's place, and an H that is a multiple of its row of the design.
         suits_columns = isinstance(source, Rows) and not root.problem.structure.unique
@@ -139,7 +141,7 @@ class Counted(Nuisance):
                 leverage, in_float64(X), _basis(crossed, nested, weight), weight, root.jacobian.sign
             )
         if way:
-            each, is_exact = _of_clusters(crossed, weight, frozen(X), way, slight), False
+            each, is_exact = _of_clusters(crossed, weight, frozen(X), way), False
         else:
             each, is_exact = _of_rows(crossed, weight, self._rank)
             each = each if table.count is None else each / or_one(table.count)
@@ -230,13 +232,16 @@ def _of_rows(factors: Sequence[Levels], weight: Array, count: Array) -> tuple[Ar
     return own + xp.minimum(more, _MOST * (1 - own)), False
 
 
-def _of_clusters(
-    factors: Sequence[Levels], weight: Array, X: Array, way: Grouping, slight: float
-) -> Array:
+def _bound(factors: Sequence[Levels], weight: Array, way: Grouping) -> Array:
+    """No cluster has more of the effects' leverage than its rows have between them."""
+    return sum_by(way.codes, sum(factor.shares(weight) for factor in factors), way.size)
+
+
+def _of_clusters(factors: Sequence[Levels], weight: Array, X: Array, way: Grouping) -> Array:
     """The share of each cluster's design that the effects would fit, were it the only outcome."""
-    bound = sum_by(way.codes, sum(factor.shares(weight) for factor in factors), way.size)
+    bound = _bound(factors, weight, way)
     average = sum(factor.used(weight != 0).sum() for factor in factors) / xp.sum(weight != 0)
-    if not len(rows := largest(pick(bound, way.codes), slight)):
+    if not len(rows := largest(pick(bound, way.codes), NEGLIGIBLE)):
         return xp.minimum(bound, average)
     scale = 1 / or_one(xp.einsum("n,nd,nd->d", weight, X, X))
     clusters, X, own, fitted = way.codes[rows], X[rows], weight[rows], 0
@@ -251,5 +256,5 @@ def _of_clusters(
         fitted += sum_by(clusters, parts / or_one(pick(factor.totals(weight), levels)), way.size)
     whole = sum_by(clusters, xp.einsum("nd,nd,d->n", X, X, scale), way.size, own)
     return xp.where(
-        bound > slight, xp.minimum(fitted / or_one(whole), _MOST), xp.minimum(bound, average)
+        bound > NEGLIGIBLE, xp.minimum(fitted / or_one(whole), _MOST), xp.minimum(bound, average)
     )

@@ -23,6 +23,7 @@ from jaxroot.core.control import (
 from jaxroot.core.floats import or_one
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
+from jaxroot.data import cores
 from jaxroot.equations.base import Likelihood, RowFunction, Structure
 from jaxroot.equations.holding import Hold, Part, Site
 from jaxroot.equations.parts import Selectable
@@ -215,6 +216,7 @@ class Within(Hold):
         "under a log link it is the log of an exposure."
     )
 
+    @cores.one_blas_thread()
     def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], tuple[Array, Array]]:
         (part,), (beta, slopes) = site.parts(), site.shared
         memory = site.memory.setdefault("effects", {})

@@ -27,8 +27,8 @@ class Nuisance:
         """The degrees of freedom that they use up."""
         return 0
 
-    def added_to(self, leverage: Any, root: Any, way: Any, slight: float) -> Any:
-        """A way's `Leverage`, or the rows', with theirs, which may be rough where `slight`."""
+    def added_to(self, leverage: Any, root: Any, way: Any, rough: bool) -> Any:
+        """A way's `Leverage`, or the rows', with theirs; or if `rough`, with a bound on it."""
         return leverage
 
     def check_nested(self, option: str, ways: Sequence[Any]) -> None:

@@ -24,6 +24,7 @@ from jaxroot.inference.dependence import Dependence, Lags, Term
 from jaxroot.inference.influence import Shares
 from jaxroot.inference.leverage import (
     NEARLY,
+    NEGLIGIBLE,
     Leverage,
     LeverageOne,
     Screened,
@@ -36,7 +37,6 @@ from jaxroot.inference.reference import Satterthwaite, Student, Tally
 from jaxroot.inference.root import Root
 from jaxroot.solving.nearness import margin
 
-NEGLIGIBLE = 0.004  # a leverage that moves no standard error by 0.2%, and no t quantile by 0.5%
 _FEW_EFFECTS = 0.02  # for each observation. They move HC0's errors by 1%, and are not counted.
 _FIRST_ROWS = 64  # in which Ω's symmetry is looked at
 
@@ -183,11 +183,13 @@ def spent(n: Array, effects: Array, parameters: int, dependence: Dependence) -> 
     return xp.where(counts, (n - bool(dependence.ways)) / (n - effects - parameters), 1)
 
 
-def leverage_at(setup: Setup, root: Root, way: Grouping | None, power: float = 0) -> Leverage:
+def leverage_at(
+    setup: Setup, root: Root, way: Grouping | None, power: float = 0, rough: bool = False
+) -> Leverage:
     """A penalty holds leverages below 1, but if it is slight only a jackknife sees the noise."""
     leverage = Leverage.of(root.influence, root.jacobian, root.metric)
     leverage = leverage._replace(nearly=root.problem.structure.unique and power < 1)
-    return setup.nuisance.added_to(leverage, root, way, NEGLIGIBLE if power else NEARLY / 2)
+    return setup.nuisance.added_to(leverage, root, way, rough)
 
 
 def corrected_rows(leverage: Leverage, power: float) -> Iterator[tuple[Batch, LeverageOne]]:
@@ -248,7 +250,8 @@ def _leverage_one(
         is_hidden = (root.problem.structure.unique and power < 1) or bool(power and way)
         is_hidden |= ~xp.array(way.nested).all() if way else setup.nuisance.count(()) > 1
         suspects.append(is_suspect(way, term.squares, *given) | is_hidden)
-    return search(dependence.units, suspects, lambda x: leverage_at(setup, root, x, power), readout)
+    leverage_of = functools.partial(leverage_at, setup, root, power=power)
+    return search(dependence.units, suspects, leverage_of, readout)
 
 
 def _with_faint(lone: LeverageOne, root: Root, readout: Array) -> LeverageOne:

@@ -180,7 +180,7 @@ def _lone(
 ) -> LeverageOne:
     """Which parameters rest on a single row or cluster."""
     leverage = Leverage.of(at.influence(setup.problem, bread), information, information.inverse)
-    return search(ways, [suspect] * len(ways), lambda _: leverage, np.eye(len(bread)))
+    return search(ways, [suspect] * len(ways), lambda *_, **__: leverage, np.eye(len(bread)))
 
 
 def _blame_a_lone_unit(plan: Plan, start: Moments, error: Exception) -> None:

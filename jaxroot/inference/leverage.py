@@ -28,6 +28,7 @@ from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.influence import Influence, Jacobians, Shares, sampling_of
 from jaxroot.inference.root import Root
 
+NEGLIGIBLE = 0.004  # a leverage that moves no standard error by 0.2%, and no t quantile by 0.5%
 # With a penalty, or where a leverage is only approximate, one within this of 1 counts as 1.
 NEARLY = 0.1
 _SUSPECT = 0.1  # a leverage that screening puts below this is not 1
@@ -182,7 +183,7 @@ class Leverage(NamedTuple):
             return sizes(parts), weight, 1.0 * (weight > 0), sums[:, 0].sum() / mass
         columns = ((sizes(x.leaves[0]), sampling_of(x), x.count) for x in blocks)
         found, sampling, copies = map(xp.concatenate, zip(*columns, strict=True))
-        return found * sampling, copies * sampling, copies, copies * sampling @ sampling / mass
+        return found * sampling, copies * sampling, copies, xp.sum(copies * sampling**2) / mass
 
     def _in_theta(self, places: Array, shares: Shares) -> Units:
         bread = self.rows.influence.bread.T / self.rows.influence.mass
@@ -231,16 +232,25 @@ def is_suspect(
 def search(
     ways: Sequence[Grouping | None],
     suspects: Iterable[Array],
-    leverage_of: Callable[[Grouping | None], Leverage],
+    leverage_of: Callable[..., Leverage],
     readout: Array,
 ) -> LeverageOne:
-    """Look for leverage 1 among the units of each way that is suspect. None is the rows."""
+    """Look for leverage 1 among the units of each way that is suspect. None is the rows.
+
+    A `rough` leverage may overstate what effects add to clusters, which is enough to screen by.
+    """
     nothing = LeverageOne(np.zeros(len(readout), bool))
 
     def look(kind: int) -> LeverageOne:
-        leverage = frozen(leverage_of(way := ways[kind]))
-        screened, results = leverage.screened(way, _SUSPECT), leverage.widened(readout)
-        found = leverage.of_units(way, screened and screened.chosen)
+        way = ways[kind]
+        leverage = frozen(leverage_of(way, rough=True))
+        screened = leverage.screened(way, _SUSPECT)
+        if way and (not screened or len(screened.chosen)):
+            leverage = frozen(leverage_of(way))
+        found, results = (
+            leverage.of_units(way, screened and screened.chosen),
+            leverage.widened(readout),
+        )
         return joined([nothing, *(leverage.ones(units, results, kind) for units in found)])
 
     return joined(when(x, functools.partial(look, i), nothing) for i, x in enumerate(suspects))
