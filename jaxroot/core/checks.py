@@ -35,7 +35,7 @@ def check_finite(
     if (fine := np.isfinite(values)).all():
         return values
     table, faulty = values.reshape(len(values), -1), ~fine.reshape(len(values), -1)
-    for row, column in np.argwhere(faulty & np.reshape(present, (-1, 1)))[:1]:
+    for row, column in np.argwhere(faulty & np.reshape(present, (-1, 1)))[:1].tolist():
         where = f", column {repr(columns[column]) if columns else column}" * (table.shape[1] > 1)
         after = f"{where}{remark(row)}. Drop or fill in missing and infinite values first."
         raise RowError(f"{label} holds {table[row, column]}", row, after)

@@ -80,7 +80,9 @@ def working_set(setup: Setup, scores: Array, least: int) -> Subspace:
         design = memory["columns"][:, kept].tocsr()
     else:
         design = memory.setdefault("columns", X.tocsc())[:, kept].tocsr()
-    found = _on_columns(replace(setup, model=setup.model.on_columns(kept, width)), design, kept)
+    model = setup.model.on_columns(kept, width)
+    assert model is not None
+    found = _on_columns(replace(setup, model=model), design, kept)
     if is_sparse and (width > 2 * _FEW_COLUMNS or width * design.nnz > _FEW_PRODUCTS):
         return found._replace(setup=replace(found.setup, problem=found.setup.problem.by_diagonal()))
     return found

@@ -189,7 +189,9 @@ class Optima:
                 return found._replace(passes=np.float32(passes), steps=steps)
 
 
-def _working_set(setup: Setup, region: Region, theta: Array, value: Array, urged: int) -> Subspace:
+def _working_set(
+    setup: Setup, region: Region, theta: Array, value: Array, urged: Array
+) -> Subspace:
     """The columns in use, and those nearest to entering: enough to serve the next few penalties."""
     scores = np.abs(region._replace(l1=None).descent(theta, value)) - region.l1
     scores[(theta != 0) | (region.l1 == 0)] = np.inf

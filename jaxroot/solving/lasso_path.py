@@ -168,7 +168,7 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
     )
     losses: list[list[float]] = []
     slopes = model.slopes(setup.layout)  # type: ignore[attr-defined]
-    ridge = np.reshape(model.l2, (-1, 1)) / 2  # type: ignore[attr-defined]
+    ridge = np.asarray(model.l2).reshape(-1, 1) / 2  # type: ignore[attr-defined]
 
     def on(rows: np.ndarray) -> Problem:
         return replace(

@@ -55,13 +55,16 @@ class Attempt(NamedTuple):
     run: Callable[[Outcome], Outcome]
     mends: tuple[Status, ...] = _FAILURES  # those after which it is worth making
 
+    def following(self, last: Outcome) -> Outcome:
+        is_wanted = xp.any(last.status == np.array(self.mends))
+        return when(is_wanted, lambda: self.run(last).after(last.passes), last)
+
 
 def first_root(attempts: Iterable[Attempt], start: Array) -> Outcome:
     first, *fallbacks = attempts
     outcome = first.run(Outcome.unmade(start))
-    for run, mends in fallbacks:
-        is_wanted = xp.any(outcome.status == np.array(mends))
-        outcome = when(is_wanted, lambda run=run, x=outcome: run(x).after(x.passes), outcome)
+    for attempt in fallbacks:
+        outcome = attempt.following(outcome)
     return outcome
 
 
