@@ -22,10 +22,12 @@ def run(quick: bool) -> list[dict]:
     for estimator in jaxroot.sklearn.Classifier(), jaxroot.sklearn.Regressor(), by_hand:
         jax.config.update("jax_enable_x64", estimator is by_hand)
         start = time.perf_counter()
+        unfit = {"check_regressor_multioutput": "`ridge` has one y"} if estimator is by_hand else {}
         with warnings.catch_warnings(action="ignore"):
-            statuses = [check["status"] for check in check_estimator(estimator)]
+            checks = check_estimator(estimator, expected_failed_checks=unfit)
+        statuses = [check["status"] for check in checks]
         rows.append(
             {"estimator": type(estimator).__name__, "seconds": time.perf_counter() - start}
-            | {status: statuses.count(status) for status in ("passed", "skipped")}
+            | {status: statuses.count(status) for status in ("passed", "skipped", "xfail")}
         )
     return rows

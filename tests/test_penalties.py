@@ -225,3 +225,13 @@ LASSO = models.least_squares(l1=0.1)
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("columns", [2, 40])
+def test_a_lasso_far_from_its_start_is_judged_by_the_noise_at_its_optimum(columns, float32):
+    rng = np.random.default_rng(columns)
+    X = rng.normal(size=(150_000, columns)).astype(np.float32)
+    y = (X[:, 0] / 5 + X[:, 1] / 2 + rng.normal(size=len(X))).astype(np.float32)
+    model = models.least_squares(intercept=True, l1=0.01)
+    near, far = (jaxroot.solve(model, (X, y + level)).theta for level in (0, 1e4))
+    np.testing.assert_allclose(far[1:], near[1:], atol=0.1 / len(X) ** 0.5)

@@ -22,6 +22,7 @@ _MARGIN = 32
 
 class Nearness(NamedTuple):
     residual: Array
+    square: Array  # GᵀΣ⁻¹G
     limit: Array
     within_tol: Array
     at_rounding: Array  # no θ that floats can hold would do better
@@ -60,6 +61,7 @@ def nearness(
         measured = ~exact
     return Nearness(
         residual.astype(theta.dtype),
+        tally.square,
         limit,
         within_tol,
         at_rounding=tally.unknown + tally.above == 0,

@@ -47,6 +47,7 @@ _LONG_RUN = 500
 # a hundred steps of H, compiling grows with their square.
 _SLIGHT = 2e6
 REACH = 30.0  # how far ahead to look when G seems to fade, in lengths of the way so far
+_DRIFT = 0.7  # a move of G that explains half of Σ, as R² would
 _THREADED = 1024  # parameters, above which factoring A gains more from BLAS's threads than it loses
 
 
@@ -83,6 +84,7 @@ class Run(NamedTuple):
     passes: Array
     history: Array
     halt: Array
+    drift: Array  # under a penalty, a bound on G's move since Σ was formed, in units of Σ
 
     @property
     def lacks_matrices(self) -> Array:
@@ -170,13 +172,16 @@ def begin(problem: Problem, task: Task, head_start: HeadStart | None = None) -> 
         passes=passes,
         history=no_history(),
         halt=np.int32(RUNNING),
+        drift=zero if problem.is_penalised else None,
     )
 
 
 def continued(problem: Problem, task: Task, last: Run) -> Run:
     """A run on the same equation in another region, which needs no pass to know its start."""
     run = begin(problem, task)._replace(view=last.view._replace(steps=np.int32(0)), n=last.n)
-    run = run._replace(memory=last.memory, first_jacobian=last.view.jacobian.matrix)
+    run = run._replace(
+        memory=last.memory, first_jacobian=last.view.jacobian.matrix, drift=last.drift
+    )
     near, said = _how_near(problem, task, run), Review(np.True_, np.False_, np.False_, np.False_)
     return _conclude(problem, task, run._replace(fresh=np.ones(2, bool)), said, near)
 
@@ -257,7 +262,10 @@ def _with_matrices(
     view = run.view._replace(
         **when(flag, factored, {part: getattr(run.view, part) for part in parts})
     )
-    return run._replace(view=view, fresh=run.fresh | (flag & np.isin(_MATRICES, parts)))
+    drift = run.drift * ~flag if problem.is_penalised and "meat" in parts else run.drift
+    return run._replace(
+        view=view, fresh=run.fresh | (flag & np.isin(_MATRICES, parts)), drift=drift
+    )
 
 
 def _with_stalls(problem: Problem, run: Run, near: Nearness) -> Run:
@@ -280,13 +288,11 @@ def _wanted(
         run = run._replace(fresh=run.fresh | (halt == CERTAIN) | (halt == STUCK))
     # A new A would add nothing to the verdict, or would be the same.
     is_known = structure.unique or structure.regression is not None
-    if problem.is_penalised or (is_known and not task.method.always_refreshes):
-        fresh = (
-            (halt == CERTAIN)
-            & ((run.iterations > 0) | (not problem.is_penalised))
-            & np.array([True, problem.is_penalised])
-        )
-        run = run._replace(fresh=run.fresh | fresh)
+    if problem.is_penalised:  # nor would a new Σ, unless it has had room to shrink
+        is_done = (halt == CERTAIN) & (run.iterations > 0)
+        run = run._replace(fresh=run.fresh | (is_done & xp.array([True, run.drift < _DRIFT])))
+    elif is_known and not task.method.always_refreshes:
+        run = run._replace(fresh=run.fresh | ((halt == CERTAIN) & np.array([True, False])))
 
     audit = run.lacks_matrices | ((halt != RUNNING) & ~_is_early(task, run, near))
     # With its own Σ no residual can exceed √n, so this Σ no longer measures anything.
@@ -339,6 +345,7 @@ def _conclude(problem: Problem, task: Task, run: Run, said: Review, near: Nearne
             run.history, run.passes, near.residual, run.iterations, run.view.point.loss
         ),
         halt=halt,
+        drift=run.drift + near.square**0.5 if problem.is_penalised else None,
     )
 
 
