@@ -18,6 +18,7 @@ from jaxroot import Absorbed, Grouped, models
 
 LS, WITHIN = models.least_squares(intercept=True), models.least_squares()
 LOGISTIC, POISSON = models.logistic(intercept=True), models.poisson(intercept=True)
+SEED = 7919
 UNEVEN = np.repeat(np.arange(12), [3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 32, 60])
 
 
@@ -132,6 +133,14 @@ def instrumented(rng, f, instruments=1, ids=None):
     return model, (X, u, np.column_stack([*Z, X[:, 1]])), options
 
 
+def two_instrumented(rng, f):
+    """Two endogenous columns, each with an instrument whose F is about `f`."""
+    n = 200
+    u, V, Z = rng.normal(size=n), rng.normal(size=(n, 2)), rng.normal(size=(n, 2))
+    X = Z * ((f - 1) / n) ** 0.5 + 0.7 * u[:, None] + 0.51**0.5 * V
+    return models.two_stage_least_squares(intercept=True), (X, u, Z), {}
+
+
 def of(function: Callable, *args, **options) -> Callable:
     return lambda rng: function(rng, *args, **options)
 
@@ -158,6 +167,9 @@ DESIGNS = {
         small, models.tobit(lower=0, intercept=True), lambda *x: [np.maximum(normal(*x) + 0.5, 0)]
     ),
     "median, 50 rows": of(small, models.quantile(intercept=True), lambda *x: [normal(*x)]),
+    "quantile 0.9, 200 rows": of(
+        small, models.quantile(0.9, intercept=True), lambda *x: [normal(*x)], 200
+    ),
     "Cox, 50 rows": of(small, models.cox(), survival),
     "binomial, a table of 4 rows": binomial_table,
     "least squares, 12 uneven clusters, 4 treated": clustered,
@@ -176,6 +188,7 @@ DESIGNS = {
     "one instrument, F near 2": of(instrumented, 2),
     "five instruments, F near 3": of(instrumented, 3, 5),
     "one instrument, F near 10, 20 clusters": of(instrumented, 10, 1, np.arange(200) // 10),
+    "two instruments for two columns, F near 3": of(two_instrumented, 3),
 }
 
 
@@ -191,7 +204,7 @@ def measure(name: str, replications: int) -> dict:
     # The score test and the reading of weights as trials look at the data, so are not traced.
     is_traced = "instrument" not in name and "table" not in name
     replications = replications if is_traced else replications // 4
-    draws = map(DESIGNS[name], [np.random.default_rng(0)] * (replications + 1))
+    draws = map(DESIGNS[name], [np.random.default_rng(SEED)] * (replications + 1))
     model, _, options = next(draws)
     fit = functools.partial(interval, model, **options)
     fit = jax.jit(fit) if is_traced else fit

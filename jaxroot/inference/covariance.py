@@ -128,6 +128,9 @@ def covariance(
         matrix, df = (
             _with_few_windows(matrix, df, n, dependence.lags) if is_default else (matrix, df)
         )
+    if is_default and root.jumps and not references:
+        # A is a density, which is found from about twice so many rows near the jump.
+        df = xp.minimum(df, 2 * xp.sqrt(root.beyond * xp.abs(1 - root.beyond / n)))
     name = "HC1" if rule.kept and not references else rule.name
     reference = references[0] if references and len(terms) == 1 else None
     return Covariance(matrix, name, df, lone, counts, terms[0].sums, reference)
