@@ -278,3 +278,22 @@ def test_the_bootstrap_counts_failed_refits():
     assert found.failed == np.isnan(found.replicates[:, 0]).sum()
     assert found.failed == pytest.approx(1000 * 0.99**200, abs=35)  # both rows are missed
     assert f"{found.failed} of 1,000" in found.summary()
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_screening_by_blas_finds_the_rows_that_a_kernel_does(is_sparse, monkeypatch):
+    """Here θ also reaches H outside its linear predictor, through a scale and a penalty."""
+
+    def H(row, theta):
+        return jnp.exp(theta[0]) * row[0] * (row[1] - row[0] @ theta) - theta / 100
+
+    rng = np.random.default_rng(0)
+    X, y = np.column_stack([np.ones(3000), rng.lognormal(size=(3000, 2))]), rng.normal(size=3000)
+    data = scipy.sparse.csr_array(X) if is_sparse else X, y
+    given = H, data, jaxroot.solve(H, (X, y), np.zeros(3))
+    monkeypatch.setattr("jaxroot.inference.leverage._SLIGHT", 0)
+    found = sandwich(*given, correction="auto")
+    monkeypatch.setattr("jaxroot.inference.influence.row_products", lambda *_: None)
+    expected = sandwich(*given, correction="auto")
+    assert found.correction == "HC2"
+    np.testing.assert_allclose([found.stderr, found.df], [expected.stderr, expected.df], 1e-9)

@@ -327,3 +327,30 @@ def test_a_quantile_at_the_edge_of_the_data_has_no_variance():
     with pytest.warns(UserWarning, match="Too few rows"):
         fit = estimate(models.quantile(0.98), (X[:, :1], y))
     assert np.isnan(fit.stderr).all() and "beyond a jump" in fit.summary()
+
+
+def test_degrees_of_freedom_do_not_depend_on_centring(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"t": rng.integers(-10, 11, 300), "y": rng.normal(size=300)})
+    given = {"formula": "y ~ t + I(t**2) + I(t**3)", "clusters": np.arange(300) % 15}
+    centred, years = (estimate(LS, table.assign(t=table.t + at), **given) for at in (0, 2010.0))
+    years.save(tmp_path / "fit.npz")
+    for fit in years, jaxroot.load(tmp_path / "fit.npz"):
+        for tested in None, [1, 2, 3]:
+            np.testing.assert_allclose(fit.wald(tested).f_df, centred.wald(tested).f_df, 1e-6)
+
+
+def test_the_order_of_the_blocks_does_not_choose_the_rows_that_count(monkeypatch):
+    rng = np.random.default_rng(0)
+    X, y = rng.uniform(1, 1.05, (1500, 1)), rng.normal(size=1500)
+    X, theta = np.column_stack([X, np.arange(1500) % 2]), np.zeros(2)
+    y = y - X @ np.linalg.lstsq(X, y)[0]
+    whole = sandwich(LS, (X, y), theta, correction="auto")
+    monkeypatch.setattr("jaxroot.inference.influence._HELD", 2**10)
+    np.testing.assert_allclose(sandwich(LS, (X, y), theta, correction="auto").df, whole.df, 1e-10)
+
+
+def test_a_quantile_has_the_degrees_of_freedom_of_its_density():
+    y = np.random.default_rng(0).normal(size=400)
+    fit = estimate(models.quantile(0.9), (np.ones((400, 1)), y))
+    assert fit.df == pytest.approx(2 * np.sqrt(400 * 0.9 * 0.1), 0.02)

@@ -204,5 +204,5 @@ def test_arrow_clusters():
     both = sandwich(linear_H, *fit(ARMS), clusters=pa.table({"a": ids, "b": column}))
     np.testing.assert_allclose(both.cov, sandwich(linear_H, *fit(ARMS), clusters=(ids, names)).cov)
     missing = pa.chunked_array([[*names[:3], None, *names[4:]]]).dictionary_encode()
-    with pytest.raises(ValueError, match="None in row 3"):
+    with pytest.raises(ValueError, match="nan in row 3"):
         sandwich(linear_H, *fit(ARMS), clusters=pa.table({"firm": missing}))

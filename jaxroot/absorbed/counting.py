@@ -110,11 +110,12 @@ class Counted(Nuisance):
         nested, count = xp.array([way.nested for way in ways]).any(axis=0), self._rank
         # Traced ids may turn out to hold any set of the effects.
         for some in itertools.product([False, True], repeat=len(self.factors)):
-            if factors := list(itertools.compress(self.factors, some)):
-                own = (
-                    (lambda: self._rank) if all(some) else functools.partial(self._rank_of, factors)
-                )
-                count = count + 1 - select(xp.all(nested == np.array(some)), own, 1)
+            factors, is_so = (
+                [*itertools.compress(self.factors, some)],
+                xp.all(nested == xp.array(some)),
+            )
+            own = (lambda: self._rank) if all(some) else functools.partial(self._rank_of, factors)
+            count = count + 1 - select(any(some) and is_so, own, 1)
         return count
 
     def added_to(
@@ -246,10 +247,8 @@ def _of_clusters(factors: Sequence[Levels], weight: Array, X: Array, way: Groupi
     scale = 1 / or_one(xp.einsum("n,nd,nd->d", weight, X, X))
     clusters, X, own, fitted = way.codes[rows], X[rows], weight[rows], 0
     for factor in factors:
-        cells, size = (
-            cells_of(clusters, levels := factor.codes[rows]),
-            min(len(rows), way.size * len(factor)),
-        )
+        cells = cells_of(clusters, levels := factor.codes[rows])
+        size = min(len(rows), way.size * len(factor))
         # Each row takes an equal part of its cell's.
         members = or_one(sum_by(cells, xp.ones_like(own), size))
         parts = pick(sum_by(cells, X, size, own) ** 2 @ scale / members, cells)

@@ -58,11 +58,6 @@ class Effects:
         levels = {factor.name: factor.labels[used[factor.name]] for factor in factors}
         return cls(levels, found, by_name(noise - explained))
 
-    @property
-    def count(self) -> int:
-        """The parameters that they stand for, if no effect is redundant given the others."""
-        return 1 + sum(len(levels) - 1 for levels in self.levels.values())
-
     def at(self, effects: Any) -> np.ndarray:
         """Their sum in new rows, for the offset of `model.predict`. Ids go as in `Absorbed`."""
         given = read_effects(effects)

@@ -243,12 +243,8 @@ class _RowSchur:
     """On a device, where each product reads the rows' levels."""
 
     def __init__(self, dummies: DeviceDummies, weight: Array, inverse: Array, rest: Array) -> None:
-        (first, *others), size, self._weight, self._inverse = (
-            dummies.columns,
-            dummies.first,
-            weight,
-            inverse,
-        )
+        (first, *others), size, self._weight = dummies.columns, dummies.first, weight
+        self._inverse = inverse
         self._first = DeviceDummies([first], 0, size)
         self._others = DeviceDummies([column - size for column in others], 0, len(rest))
         self.scales = _inverted(rest, rest > 0)[:, None]

@@ -94,14 +94,13 @@ def influence(
     setup, solved = set_up_at_root(H, data, theta, mesh)
     refuse_wide(setup.layout.size, setup.layout.dtype, "`influence`", _INSTEAD)
     root = examine(setup)
-    power = CORRECTIONS[correction].power
-    rows = (
-        _jackknifed(setup, root, power) if power else (x.leaves[0] for x in root.influence.rows())
-    )
+    if power := CORRECTIONS[correction].power:
+        rows = _jackknifed(setup, root, power)
+    else:
+        rows = (block.leaves[0] for block in root.influence.rows())
     values = xp.concatenate([_in_theta(root, part) * root.means.n for part in rows])
-    return setup.layout.unflatten(
-        xp.where(root.ok & solved, values, np.nan).astype(setup.layout.dtype)
-    )
+    values = xp.where(root.ok & solved, values, np.nan)
+    return setup.layout.unflatten(values.astype(setup.layout.dtype))
 
 
 @precisely
@@ -151,16 +150,9 @@ def bootstrap(
     if setup.given(solved, key, [way.codes for way in groupings]).problem.driver is Driver.TRACED:
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
-    root, dependence, generator = (
-        examine(setup),
-        Dependence(groupings),
-        np.random.default_rng(key.ravel()),
-    )
-    found, (way,), reference = (
-        covariance(setup, root, dependence, "HC0", apart=True),
-        dependence.units,
-        None,
-    )
+    root, dependence = examine(setup), Dependence(groupings)
+    found = covariance(setup, root, dependence, "HC0", apart=True)
+    (way,), reference, generator = dependence.units, None, np.random.default_rng(key.ravel())
     remarks = setup.nuisance.remarks + found.leverage_one.remarks(setup.names, [way])
     if wild and way:
         given = leverage_at(setup, root, way), way, found.sums, WEIGHTS[wild], draws, generator

@@ -59,6 +59,10 @@ CORRECTIONS = {
 }
 
 
+# The terms of the variance, any leverage of 1, and Satterthwaite's distribution for each way.
+_Squares = tuple[list[Term], LeverageOne, list[Satterthwaite]]
+
+
 class Covariance(NamedTuple):
     """In the root's basis; on a wide problem, of the contrasts that its bread is for."""
 
@@ -87,50 +91,23 @@ def covariance(
     is_default, n, readout = correction == "auto", root.means.n, root.readout(chosen)
     rule = _default(root, dependence) if is_default else CORRECTIONS[correction]
     effects = setup.nuisance.count(dependence.ways)
-    df = None if correction == "HC0" else _spare(root, effects, correction)
-    leverage_of = functools.partial(leverage_at, setup, root, power=rule.power)
-    references: list[Satterthwaite] = []
+    spare = None if correction == "HC0" else _spare(root, effects, correction)
 
-    if rule.power and not dependence.lags:
-        plain = dependence.terms(root.influence, apart=True) if dependence.groupings else [None]
-        pairs = enumerate(zip(dependence.groupings or [None], plain, strict=True))
-        each = [
-            _corrected(root, leverage_of(way), way, own, readout, rule, i)
-            for i, (way, own) in pairs
-        ]
-        terms, singles = [term for term, _, _ in each], each[: len(dependence.units)]
-        lone, references = joined(x[1] for x in singles), [x[2] for x in singles if x[2]]
-    else:
-        if rule.power:
-            rows = (block for block, _ in corrected_rows(leverage_of(None), rule.power))
-            terms = dependence.terms(root.influence, rows=rows)
-        elif dependence.is_independent and not root.problem.diagonal:  # A⁻¹ΣA⁻ᵀ/n
-            inverse, meat = root.jacobian.inverse, root.means.meat
-            terms = [Term(transformed(inverse, meat / n, epsilon(root.theta)))]
-        else:
-            terms = dependence.terms(root.influence, apart)
-        lone = _leverage_one(setup, root, dependence, terms, readout, rule.power)
-
+    squares = _by_leverage if rule.power and not dependence.lags else _by_sums
+    terms, lone, references = squares(setup, root, dependence, rule, readout, apart)
     adjust = adjust or (is_default and not rule.power)
     matrix = dependence.variance(terms, adjust, setup.nuisance.by_fewest_clusters)
     if not rule.power:
         matrix = matrix * spent(n, effects, root.theta.size * (rule.name == "HC1"), dependence)
-    if df is not None:
-        matrix = matrix * (1 + 0 * df)  # NaN with no rows to spare
+    if spare is not None:
+        matrix = matrix * (1 + 0 * spare)  # NaN if there is none
 
     counts, lone = dependence.counts(terms), _with_faint(lone, root, readout)
+    df = dependence.df(counts, spare)
     if references:
         df = xp.where(lone.touched, np.nan, xp.stack([x.df for x in references]).min(axis=0))
-    elif counts:
-        df = xp.min(xp.array(counts)) - 1.0
-    elif dependence.lags:
-        df = dependence.lags.df or df
-        matrix, df = (
-            _with_few_windows(matrix, df, n, dependence.lags) if is_default else (matrix, df)
-        )
-    if is_default and root.jumps and not references:
-        # A is a density, which is found from about twice so many rows near the jump.
-        df = xp.minimum(df, 2 * xp.sqrt(root.beyond * xp.abs(1 - root.beyond / n)))
+    elif is_default:
+        matrix, df = _with_noisy_parts(matrix, df, root, dependence.lags)
     name = "HC1" if rule.kept and not references else rule.name
     reference = references[0] if references and len(terms) == 1 else None
     return Covariance(matrix, name, df, lone, counts, terms[0].sums, reference)
@@ -138,12 +115,8 @@ def covariance(
 
 def model_based(setup: Setup, root: Root) -> Covariance:
     """φ·(−Σ w·Ω)⁻¹, which holds if the likelihood is the true one."""
-    problem, jacobian, likelihood, df = (
-        setup.problem,
-        root.jacobian,
-        checked_likelihood(setup),
-        None,
-    )
+    problem, jacobian, likelihood = setup.problem, root.jacobian, checked_likelihood(setup)
+    df = None
     on_rows = functools.partial(trace_on_rows, schema=setup.data.schema, layout=setup.layout)
     if likelihood.information:
 
@@ -218,43 +191,70 @@ def _spare(root: Root, effects: Array, correction: str) -> Array:
     """The degrees of freedom that are left. Where there are none, the default gives NaN."""
     n, size = root.means.n, root.theta.size
     spare = n - size - effects
-    text = (
-        "correction={!r} needs more observations than parameters, but there are {:,.12g} and {:,}."
-    )
-    insist(
-        (spare > 0) | (correction == "auto"), lambda: ValueError(text.format(correction, n, size))
-    )
+    message = f"correction={correction!r} needs more observations than parameters, but there are"
+    holds = (spare > 0) | (correction == "auto")
+    insist(holds, lambda: ValueError(f"{message} {n:,.12g} and {size:,}."))
     return xp.where(spare > 0, spare, np.nan)[()]
 
 
-def _with_few_windows(matrix: Array, df: Array, n: Array, lags: Lags) -> tuple[Array, Array]:
-    """Allow for how few windows of lags + 1 periods the data has."""
-    periods, width = lags.cells.size if lags.cells else n, lags.count + 1
-    # The squares of Bartlett's weights add up to this, and a mean takes one window's variance.
-    df = xp.minimum(periods * 3 * width / (2 * width**2 + 1), df)
-    return matrix * (periods - (not lags.shared_cells)) / xp.maximum(periods - width, 1), df
+def _with_noisy_parts(
+    matrix: Array, df: Array, root: Root, lags: Lags | None
+) -> tuple[Array, Array]:
+    """Allow for a Σ that rests on few windows of time, and for an A that rests on few rows."""
+    n = root.means.n
+    if lags:
+        periods, width = lags.cells.size if lags.cells else n, lags.count + 1
+        # The squares of Bartlett's weights add up to this, and a mean takes one window's variance.
+        df = xp.minimum(periods * 3 * width / (2 * width**2 + 1), df)
+        matrix = matrix * (periods - (not lags.shared_cells)) / xp.maximum(periods - width, 1)
+    if root.jumps:  # A is a density, which is found from about twice so many rows near the jump
+        df = xp.minimum(df, 2 * xp.sqrt(root.beyond * xp.abs(1 - root.beyond / n)))
+    return matrix, df
 
 
-def _leverage_one(
-    setup: Setup,
-    root: Root,
-    dependence: Dependence,
-    terms: list[Term],
-    readout: Array,
-    power: float,
-) -> LeverageOne:
-    """Which of the results readout·θ rest on a single row, cluster or period."""
+def _by_sums(
+    setup: Setup, root: Root, dependence: Dependence, rule: Correction, readout: Array, apart: bool
+) -> _Squares:
+    """With no unit's sum corrected. Under lags, the rows may be before they are summed."""
+    influence = root.influence
+    leverage_of = functools.partial(leverage_at, setup, root, power=rule.power)
     if root.problem.diagonal:
-        return search_wide(root, dependence.units)
-    given = root.influence, root.means, margin(root.check)
+        return dependence.terms(influence), search_wide(root, dependence.units), []
+    if rule.power:
+        rows = (block for block, _ in corrected_rows(leverage_of(None), rule.power))
+        terms = dependence.terms(influence, rows=rows)
+    elif dependence.is_independent:  # A⁻¹ΣA⁻ᵀ/n
+        terms = [
+            Term(transformed(influence.bread, root.means.meat / root.means.n, epsilon(root.theta)))
+        ]
+    else:
+        terms = dependence.terms(influence, apart)
     suspects = []
     for way, term in zip(dependence.units, terms, strict=False):
         # A penalty or a correction leaves residuals, and effects spread one unit's over others.
-        is_hidden = (root.problem.structure.unique and power < 1) or bool(power and way)
+        is_hidden = (root.problem.structure.unique and rule.power < 1) or bool(rule.power and way)
         is_hidden |= ~xp.array(way.nested).all() if way else setup.nuisance.count(()) > 1
-        suspects.append(is_suspect(way, term.squares, *given) | is_hidden)
-    leverage_of = functools.partial(leverage_at, setup, root, power=power)
-    return search(dependence.units, suspects, leverage_of, readout)
+        suspects.append(
+            is_suspect(way, term.squares, influence, root.means, margin(root.check)) | is_hidden
+        )
+    return terms, search(dependence.units, suspects, leverage_of, readout), []
+
+
+def _by_leverage(
+    setup: Setup, root: Root, dependence: Dependence, rule: Correction, readout: Array, apart: bool
+) -> _Squares:
+    """With each row's or cluster's influence corrected. An intersection only adds a term."""
+    plain = dependence.terms(root.influence, apart=True) if dependence.groupings else [Term(0)]
+    terms, findings, references = [], [], []
+    for kind, (way, own) in enumerate(zip(dependence.groupings or [None], plain, strict=True)):
+        is_single = kind < len(dependence.units)
+        leverage = leverage_at(setup, root, way, rule.power)
+        asked = rule if is_single else rule._replace(kept=0)
+        squares, lone, reference = _corrected(root, leverage, way, own.sums, readout, asked)
+        terms.append(own._replace(squares=squares))
+        findings += [lone._replace(kind=kind)] * is_single
+        references += [reference] if reference else []
+    return terms, joined(findings), references
 
 
 def _with_faint(lone: LeverageOne, root: Root, readout: Array) -> LeverageOne:
@@ -274,12 +274,11 @@ def _corrected(
     root: Root,
     leverage: Leverage,
     way: Grouping | None,
-    plain: Term | None,
+    sums: Array,
     readout: Array,
     rule: Correction,
-    kind: int,
-) -> tuple[Term, LeverageOne, Satterthwaite | None]:
-    """For the clusters of a `way`, from their `plain` term; or else for the rows.
+) -> tuple[Array, LeverageOne, Satterthwaite | None]:
+    """Σ ψψᵀ for the clusters of a `way`, which have these plain `sums`; or else for the rows.
 
     There are no degrees of freedom unless the rule asks for them, and some unit is not average.
     """
@@ -299,21 +298,25 @@ def _corrected(
         new = units.corrected(rule.power, units.influence[:, None])[0][:, 0, :size]
         before = before + old.T * units.copies @ old if screened else before
         after = after + new.T * units.copies @ new
-        lone = joined([lone, leverage.ones(units, results, kind)])
+        lone = joined([lone, leverage.ones(units, results)])
         if rule.kept:
             tally.add(units)
 
     rest, df, working = 0, 1, 0 * influence.bread
     if screened:
-        if plain:
-            rest, df = _average_clusters(leverage, screened, plain.sums, rule.power)
+        if way:
+            rest, df = _average_clusters(leverage, screened, sums, rule.power)
         else:
             rest, df = _average_rows(root, leverage, screened, before, xp.trace(tally.M + working))
         working = (np.eye(size) - tally.M) @ influence.bread * sign * screened.sampling
         working = xp.where(is_score, (working + working.T) / 2 / influence.mass, rest)
-    term, room = (plain or Term(0))._replace(squares=after + rest), rule.room * (way is not None)
-    has_df = rule.kept and (way or tally.count)
-    return term, lone, tally.reference(working, df, 0 if screened else room) if has_df else None
+    if not (rule.kept and (way or tally.count)):
+        return after + rest, lone, None
+    return (
+        after + rest,
+        lone,
+        tally.reference(working, df, rule.room if way and not screened else 0),
+    )
 
 
 def _average_rows(

@@ -102,6 +102,12 @@ class Dependence(NamedTuple):
         """How many clusters each way has."""
         return tuple(term.units for term in terms[: len(self.ways)])
 
+    def df(self, counts: Sequence[Array], otherwise: Array = None) -> Array:
+        """One less than the fewest clusters, or periods that rows share, if there are any."""
+        if counts:
+            return xp.min(xp.array(counts)) - 1.0
+        return self.lags.df if self.lags and self.lags.df else otherwise
+
     def variance(
         self, terms: Sequence[Term], adjust: bool = False, by_fewest: bool = False
     ) -> Array:
@@ -118,11 +124,8 @@ class Dependence(NamedTuple):
 
 def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = True) -> list[Term]:
     """Each cluster's sum of count·values, for several groupings in one pass."""
-    sizes, ids, seen = (
-        [x.size if apart else x.shared for x in groupings],
-        len(groupings[0].codes),
-        0,
-    )
+    sizes, ids = [x.size if apart else x.shared for x in groupings], len(groupings[0].codes)
+    seen = 0
     totals: list[Array] = []  # the weights, and then the sums
     squares, singles = [0] * len(sizes), [0] * len(sizes)  # of clusters that are not kept
     with cores.one_blas_thread():

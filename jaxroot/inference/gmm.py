@@ -93,10 +93,8 @@ def gmm(
     setup, size = _set_up(moments, data, theta0, mesh, (weight, clusters))
     first = _two_stage(setup) if weight is None else given_weight(weight, size)
     groupings = read_clusters(clusters, setup, data, mesh)
-    is_smooth, start = (
-        _is_smooth(setup, setup.theta),
-        Moments.at(setup.problem, frozen(setup.theta)),
-    )
+    is_smooth = _is_smooth(setup, setup.theta)
+    start = Moments.at(setup.problem, frozen(setup.theta))
     dependence = Dependence(
         groupings, read_lags(lags, time, groups, setup, data, mesh, start.means.n)
     )
@@ -148,15 +146,13 @@ def _estimate(plan: Plan, start: Moments, covariance: str, ok: Array) -> GMM:
     lags = dependence.lags
     remarks = lags.remarks if lags else ()
     if setup.problem.driver is Driver.HOST:  # where values can be looked at
-        tested, remarks = (
-            int(tested),
-            selection.remarks() + remarks + lone.remarks(setup.names, ways),
-        )
+        tested = int(tested)
+        remarks = selection.remarks() + remarks + lone.remarks(setup.names, ways)
     return GMM(
         theta=setup.layout.unflatten(result(in_float64(theta))),
         cov=result(lone.hide(cov)),
         n=n,
-        df=xp.min(xp.array(counts)) - 1.0 if counts else lags and lags.df,
+        df=dependence.df(counts),
         n_clusters=counts,
         names=setup.names,
         correction=f"{'iterated' if plan.steps == 'iterate' else f'{plan.steps}-step'} GMM",

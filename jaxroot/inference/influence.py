@@ -331,12 +331,9 @@ def _moved_outside_terms(equation: Equation) -> Array:
 def _shares(steps: PyTree, block: Batch) -> Shares:
     """From rows of `_factors`. N is V, to which the information's factor is proportional."""
     (value, U, V), scale = block.leaves, sampling_of(block)[:, None, None]
-    parts = (
-        (value, U, V, V)
-        if block.sampling is None
-        else (value * scale[:, 0], U * scale, V, V * scale)
-    )
-    rows = Shares(*parts, block.count, scale[:, 0, 0])
+    rows = Shares(value, U, V, V, block.count, scale[:, 0, 0])
+    if block.sampling is not None:
+        rows = rows._replace(value=value * scale[:, 0], U=U * scale, N=V * scale)
     return functools.reduce(lambda rows, step: step(block.index, rows), steps, rows)
 
 

@@ -125,7 +125,7 @@ class Leverage(NamedTuple):
         found = self.rows.of_clusters(way, chosen) if way else self.rows.of_rows(chosen)
         return (self._in_theta(*one) for one in found)
 
-    def ones(self, units: Units, readout: Array, kind: int = 0) -> LeverageOne:
+    def ones(self, units: Units, readout: Array) -> LeverageOne:
         """Which of the results readout·θ an eigenvector of M for the eigenvalue 1 moves."""
         mix = units.alone @ irregular(np.ones(units.m.shape[1], units.m.dtype))
         vectors = frozen(xp.einsum("gk,gkd->gd", mix, units.L)) / self.units
@@ -134,7 +134,7 @@ class Leverage(NamedTuple):
         moved = xp.abs(matmul(vectors, readout.T)) > xp.minimum(10 * self.margin, 0.1)
         blame = xp.where(xp.any(vectors != 0, axis=1), moved.sum(axis=1), -1)
         unit = pick(units.places, blame.argmax())
-        return LeverageOne(moved.any(axis=0), blame.max(), unit, kind, self.nearly)
+        return LeverageOne(moved.any(axis=0), blame.max(), unit, nearly=self.nearly)
 
     def screened(self, way: Grouping | None, floor: float, n: Array = None) -> Screened | None:
         """The units whose M may be more than `floor` from their share of I, the largest first.
@@ -247,11 +247,9 @@ def search(
         screened = leverage.screened(way, _SUSPECT)
         if way and (not screened or len(screened.chosen)):
             leverage = frozen(leverage_of(way))
-        found, results = (
-            leverage.of_units(way, screened and screened.chosen),
-            leverage.widened(readout),
-        )
-        return joined([nothing, *(leverage.ones(units, results, kind) for units in found)])
+        found = leverage.of_units(way, screened and screened.chosen)
+        results = leverage.widened(readout)
+        return joined([nothing, *(leverage.ones(x, results) for x in found)])._replace(kind=kind)
 
     return joined(when(x, functools.partial(look, i), nothing) for i, x in enumerate(suspects))
 
