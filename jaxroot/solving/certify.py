@@ -5,6 +5,7 @@ separation, or only touch zero.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,16 @@ from jaxroot.core.jacobian import Jacobian, distance, equilibrate
 from jaxroot.core.status import Status
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import View
-from jaxroot.solving.nearness import nearness, on_face, rounding
+from jaxroot.solving.nearness import Check, is_reached, nearness, on_face, rounding
 from jaxroot.solving.run import CERTAIN, DIVERGED, NONFINITE, SETTLED, SPENT, STUCK, Run
 from jaxroot.solving.status import Outcome
 
 # Where a doubtful equation is looked at, in lengths of the way from θ₀: back along it, and near by.
 _BEHIND, _BESIDE = (-1, -1 / 2, -3 / 4, -7 / 8), (1e-2, -1e-2, 1e-4, -1e-4, 1e-6, -1e-6)
+# G, in its spreads at the start, has grown this much in a stochastic run that is called diverged.
+_GROWTH = 1e3
+# A variance that a single pass has to correct by more than this share is not trusted.
+_DRIFT = 0.25
 
 
 def certify(problem: Problem, run: Run, start: Array) -> Outcome:
@@ -156,6 +161,12 @@ def _diagnose(
         ),
         (halt == STUCK, Status.NO_ROOT, unsolved),
     ]
+    return _first_that_holds(findings, unsolved)
+
+
+def _first_that_holds(
+    findings: list[tuple[Array, Status, Array]], unsolved: Array
+) -> tuple[Array, Array]:
     status, blame = np.int32(Status.MAX_STEPS), unsolved
     for holds, finding, culprits in reversed(findings):
         status, blame = xp.where(holds, int(finding), status), xp.where(holds, culprits, blame)
@@ -211,3 +222,79 @@ def flat_directions(matrix: Array) -> Array:
     _, sizes, directions = xp.linalg.svd(scaled)
     flat = sizes <= xp.maximum(sizes[-1], 100 * epsilon(matrix) * sizes[0])
     return xp.sqrt(flat.astype(matrix.dtype) @ directions**2)
+
+
+class Verdict(NamedTuple):
+    """On a stochastic estimate, which comes with a `Check` and not with a run."""
+
+    status: Array
+    blame: Array
+    passes: Array = np.float32(0)  # that it took
+
+
+def certify_estimate(
+    problem: Problem,
+    check: Check,
+    shortfall: Callable[[], Verdict],
+    solve: Callable[[], Outcome] | None,
+    needs_root: bool,
+) -> Verdict:
+    """A doubtful case is settled by a full `solve`, if there is one.
+
+    A run that `needs_root` is not content to have spent its budget where A has no rank.
+    """
+    within, full_rank = check.within, check.view.jacobian.full_rank
+    verdict = when(
+        ~within, shortfall, Verdict(np.int32(Status.CONVERGED), xp.zeros_like(check.theta))
+    )
+
+    # Separated data also has residuals below 1, so it takes more to show that a root is near.
+    testable = within & ~check.certain & full_rank & ~check.exact
+    reached, steps = when(testable, lambda: is_reached(problem, check), (np.False_, np.int32(0)))
+    doubtful, passes = within & ~check.certain & ~reached, verdict.passes + steps.astype(np.float32)
+    verdict = verdict._replace(passes=passes)
+    if solve is None:
+        spent = Verdict(np.int32(Status.MAX_STEPS), _unsolved(check), passes)
+        return choose(doubtful, spent, verdict)
+
+    def settled() -> Verdict:
+        """If there is a root, a run that ended where A has no rank is lost."""
+        found, lost = solve(), xp.where(within, int(Status.SINGULAR), int(Status.DIVERGED))
+        status = xp.where(found.ok & ~full_rank, lost, found.status).astype(np.int32)
+        blame = choose(found.ok, _unsolved(check), found.blame)
+        return Verdict(status, blame, passes + found.passes)
+
+    def flat() -> Verdict:
+        blame = flat_directions(check.view.jacobian.matrix)
+        return Verdict(np.int32(Status.SINGULAR), blame, passes)
+
+    if needs_root:
+        is_adrift = (verdict.status == Status.MAX_STEPS) & ~full_rank
+        return when(doubtful | is_adrift, settled, verdict)
+    return when(doubtful & full_rank, settled, when(doubtful & ~full_rank, flat, verdict))
+
+
+def diagnose_estimate(check: Check, sound: Array, first: Array, spread: Array) -> Verdict:
+    """Of one that is no root, from G and its `spread` at θ₀. A `sound` run stayed finite."""
+    value, broken = check.means.value, ~xp.isfinite(first)
+    growth = xp.where(spread > 0, abs(value) / spread, 0)
+    findings = [
+        (broken.any(), Status.NONFINITE, broken),
+        (~sound | ~all_finite(value) | (xp.max(growth) > _GROWTH), Status.DIVERGED, growth),
+    ]
+    return Verdict(*_first_that_holds(findings, _unsolved(check)))
+
+
+def certify_single_pass(check: Check, drift: Array) -> Verdict:
+    """No row can be read again. Each variance in `check` was corrected by a share `drift`."""
+    broken, unsolved = ~xp.isfinite(check.means.value), _unsolved(check)
+    findings = [
+        (broken.any(), Status.NONFINITE, broken),
+        (~check.view.jacobian.full_rank, Status.SINGULAR, unsolved),
+        (check.within & (check.exact | xp.all(drift <= _DRIFT)), Status.CONVERGED, unsolved),
+    ]
+    return Verdict(*_first_that_holds(findings, unsolved))
+
+
+def _unsolved(check: Check) -> Array:
+    return xp.abs(ratio(check.view.point.value, check.view.meat.spread))
