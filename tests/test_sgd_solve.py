@@ -13,8 +13,7 @@ from scipy.special import expit
 import jaxroot
 from jaxroot import SGD, EpochGD, OnePass, Sampler, SolveError, Status, Stream, Weighted, solve
 from jaxroot.core.counter import Counter
-from jaxroot.methods.averaging import Average
-from jaxroot.solving.stochastic import intervals
+from jaxroot.methods.averaging import Average, random_scaling_quantile
 
 N, START = 100_000, np.zeros(4)
 
@@ -104,7 +103,7 @@ def test_intervals_are_refused_where_they_are_not_valid():
 
 
 def test_random_scaling_quantiles_match_the_published_table():
-    found = [intervals.random_scaling_quantile(level) for level in (0.8, 0.9, 0.95, 0.98, 0.99)]
+    found = [random_scaling_quantile(level) for level in (0.8, 0.9, 0.95, 0.98, 0.99)]
     np.testing.assert_allclose(found, [3.875, 5.323, 6.747, 8.613, 10.017], atol=6e-4)
 
 

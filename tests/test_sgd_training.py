@@ -113,7 +113,7 @@ def test_rows_that_are_picked_in_place_give_the_same_run(monkeypatch):
     weights = {"frequency": np.arange(N) % 3, "sampling": 1 + X[:N, 0] ** 2}
     data = Weighted((X[:N], np.column_stack([y, y])[:N, 0]), **weights)  # a view, and a copy
     copied = iterate(NETWORK, data, START, adam(None), 60, every=60).theta
-    monkeypatch.setattr("jaxroot.solving.stochastic.samples._FEW", 0)
+    monkeypatch.setattr("jaxroot.solving.stochastic.updates._FEW", 0)
     picked = iterate(NETWORK, data, START, adam(None), 60, every=60).theta
     np.testing.assert_allclose(picked["W"], copied["W"], atol=1e-10)
 

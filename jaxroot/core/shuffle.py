@@ -1,22 +1,81 @@
-"""Random keys, and permutations that are computed one position at a time and never stored.
+"""Random keys, and orders of samples that are computed one position at a time and never stored.
 
 `jax.random.permutation` sorts all n positions, which on a CPU takes longer than an epoch of SGD.
+Checkpoints rely on the order that each key gives.
 """
+
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, amend, xp
-from jaxroot.core.control import known, loop, on_host
+from jaxroot.core.control import is_traced, loop, on_host
+from jaxroot.core.tracing.programs import compiled
 
 ORDERS = ("cycle", "shuffle", "replace")
+LONGEST_EPOCH = 2**30  # positions are 32-bit, with room to look ahead
 
 _ROUNDS = 6
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_REPLACED = 2**12  # positions that one compiled call draws
 
 
-def shuffled(position: Array, n: Array, seed: Array) -> Array:
+class Cursor(NamedTuple):
+    """A place in an endless sequence of epochs."""
+
+    epoch: Array = np.int32(0)
+    position: Array = np.int32(0)
+
+    def plus(self, samples: Array, length: Array) -> "Cursor":
+        position, length = self.position + xp.asarray(samples, np.int32), xp.maximum(length, 1)
+        epochs = position // length
+        return Cursor(self.epoch + epochs, position - epochs * length)
+
+
+def order_key(order: str, key: Array, number: int) -> Array:
+    """The user's `key` as `positions` takes it. Each `number` gives another order."""
+    if order != "replace":
+        return random_words(key, number)
+    return jax.random.fold_in(as_key(key), number) if number else as_key(key)
+
+
+def positions(
+    order: str, key: Array, length: Array, cursor: Cursor, samples: Array, capacity: int
+) -> Array:
+    """Which of `length` each of the next `samples` is. A trace works out a whole `capacity`."""
+    traced, length = is_traced((key, length, cursor, samples)), xp.maximum(length, 1)
+    size = capacity if traced else max(int(samples), 1)
+    if order == "replace":
+        step = size if traced else _REPLACED
+        starts = (cursor.plus(first, length) for first in range(0, size, step))
+        drawn = [_replaced(key, start, length, size=step) for start in starts]
+        return xp.concatenate(on_host(drawn))[:size]
+    steps = np.arange(size, dtype=np.int32)
+    if not traced and cursor.position + size <= length:  # one epoch, and so one seed
+        epoch, position = cursor.epoch, cursor.position + steps
+    else:
+        epoch, position = cursor.plus(steps, length)
+    if order == "cycle":
+        return position
+    seed = scrambled(scrambled(key[:1] + epoch.astype(np.uint32)) ^ key[1:])
+    return _shuffled(position, length, seed)
+
+
+def keys_at(key: Array, cursors: Cursor) -> Array:
+    """A key for each sample, which does not depend on how samples are grouped into batches."""
+    return jax.vmap(lambda *place: functools.reduce(jax.random.fold_in, place, key))(*cursors)
+
+
+@compiled
+def _replaced(key: Array, cursor: Cursor, length: Array, *, size: int) -> Array:
+    keys = keys_at(key, cursor.plus(jnp.arange(size), length))
+    return jax.vmap(lambda key: jax.random.randint(key, (), 0, length, jnp.int32))(keys)
+
+
+def _shuffled(position: Array, n: Array, seed: Array) -> Array:
     """Where the permutation of range(n) that the uint32 `seed` names sends each position.
 
     A Feistel network permutes the cells of a square. Cells past n are sent on until they land.
@@ -30,7 +89,7 @@ def shuffled(position: Array, n: Array, seed: Array) -> Array:
 
     tables = None
     # With one seed there are only `side` shifts in a round, and NumPy looks them up far faster.
-    if known((position, n, seed)) is not None and seed.size == 1 and position.size > side:
+    if not is_traced((position, n, seed)) and seed.size == 1 and position.size > side:
         tables = [shift(turn, np.arange(side, dtype=np.uint32), seed) for turn in range(_ROUNDS)]
 
     def send(cell: Array, seed: Array) -> Array:

@@ -2,40 +2,26 @@
 
 import functools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, pick, xp
-from jaxroot.core.control import Driver, known, on_host, surely
+from jaxroot.core.control import Driver, on_host
 from jaxroot.core.pytrees import static
-from jaxroot.core.shuffle import as_key, random_words, scrambled, shuffled
-from jaxroot.core.tracing.programs import compiled
+from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, order_key, positions
+from jaxroot.data.memory import Arrays
 from jaxroot.data.slab import CPU_CHUNK, Kernel, Slab, power_of_two, sum_over
-from jaxroot.data.source import Chain, Rows, Source
+from jaxroot.data.source import Rows, Source
 from jaxroot.data.tables.table import Table
 
 T = TypeVar("T")
 
-# Positions are 32-bit, with room to look ahead.
-LONGEST_EPOCH = 2**30
 _CHUNK_ROWS = 512
 _KEPT_SLABS = 4
-_REPLACED = 2**12  # positions that one compiled call draws
-
-
-class Cursor(NamedTuple):
-    epoch: Array = np.int32(0)
-    position: Array = np.int32(0)
-
-    def plus(self, samples: Array, length: Array) -> "Cursor":
-        position, length = self.position + xp.asarray(samples, np.int32), xp.maximum(length, 1)
-        epochs_per_pass = position // length
-        return Cursor(self.epoch + epochs_per_pass, position - epochs_per_pass * length)
 
 
 class RowOrder:
@@ -53,21 +39,25 @@ class RowOrder:
         """The next `samples`."""
         raise NotImplementedError
 
+    def epochs(self) -> Iterator["RowOrder"]:
+        """For a source that is its own order: the order from each epoch of one pass on."""
+        yield self
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ArrayOrder(RowOrder):
     """A row of frequency f is ⌈f⌉ samples, so whole frequencies are drawn as repeated rows do."""
 
-    rows: Rows
+    rows: Any  # `Rows`
     length: Array
     ends: Array  # the samples up to the end of each row; None if every row is one
     mean_weight: Array
-    key: Array  # for "shuffle", two random words
+    key: Array
     order: str = static()
 
     @classmethod
-    def of(cls, rows: Rows, order: str, key: Array, number: int = 0) -> "ArrayOrder":
+    def of(cls, rows: Rows, order: str, key: Array, number: int) -> "ArrayOrder":
         """Each `number` gives another order."""
         count, sampling = on_host((rows.count, rows.sampling))
         length, ends, weights = np.int32(rows.rows), None, sampling
@@ -76,11 +66,7 @@ class ArrayOrder(RowOrder):
             ends = xp.cumsum(xp.ceil(count / unit).astype(np.int32), dtype=np.int32)
             length, weights = ends[-1], count if sampling is None else count * sampling
         mean_weight = None if weights is None else xp.sum(weights) / xp.maximum(length, 1)
-        if order == "replace":
-            key = jax.random.fold_in(as_key(key), number) if number else as_key(key)
-        else:
-            key = random_words(key, number)
-        return cls(rows, length, ends, mean_weight, key, order)
+        return cls(rows, length, ends, mean_weight, order_key(order, key, number), order)
 
     @property
     def driver(self) -> Driver:  # type: ignore[override]
@@ -90,69 +76,46 @@ class ArrayOrder(RowOrder):
         return self.rows.capacity(least)
 
     def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
-        size = capacity if self.driver is Driver.TRACED else max(int(samples), 1)
-        slab = self.rows.take(*self.choose(cursor, size), samples, capacity)
+        slab = self.rows.take(*self.choose(cursor, samples, capacity), samples, capacity)
         return replace(slab, span=xp.array([0, samples], np.int32))
 
-    def choose(self, cursor: Cursor, size: int) -> tuple[Array, Array]:
-        """The row of each of the next `size` samples, and its share of that row's frequency."""
-        steps, length = np.arange(size, dtype=np.int32), xp.maximum(self.length, 1)
-        if surely(cursor.position + size <= length):  # one epoch, and so one seed
-            epoch, position = cursor.epoch, cursor.position + steps
-        else:
-            epoch, position = cursor.plus(steps, length)
-        if self.order == "shuffle":
-            seed = scrambled(scrambled(self.key[:1] + epoch.astype(np.uint32)) ^ self.key[1:])
-            position = shuffled(position, length, seed)
-        elif self.order == "replace":
-            step = size if self.driver is Driver.TRACED else _REPLACED
-            starts = (cursor.plus(first, length) for first in range(0, size, step))
-            drawn = [_replaced(self.key, start, length, size=step) for start in starts]
-            position = xp.concatenate(on_host(drawn))[:size]
+    def table(self, epoch: int, position: int, samples: int) -> Table:
+        """The same, of rows on the host, as NumPy's and SciPy's arrays."""
+        cursor = Cursor(np.int32(epoch), np.int32(position))
+        return self.rows.picked(*self.choose(cursor, samples, samples))
+
+    def choose(self, cursor: Cursor, samples: Array, capacity: int) -> tuple[Array, Array]:
+        """The row of each sample, and its share of that row's frequency."""
+        position = positions(self.order, self.key, self.length, cursor, samples, capacity)
         if self.ends is None:
             return position, None
         index = xp.minimum(xp.searchsorted(self.ends, position, "right"), len(self.ends) - 1)
-        samples = pick(self.ends, index) - xp.where(index > 0, pick(self.ends, index - 1), 0)
+        copies = pick(self.ends, index) - xp.where(index > 0, pick(self.ends, index - 1), 0)
         count = pick(on_host(self.rows.count), index)
-        return index, count / xp.maximum(samples, 1).astype(count.dtype)
+        return index, count / xp.maximum(copies, 1).astype(count.dtype)
 
 
-def keys_at(key: Array, cursors: Cursor) -> Array:
-    """A key for each sample, which does not depend on how samples are grouped into batches."""
-    return jax.vmap(lambda *place: functools.reduce(jax.random.fold_in, place, key))(*cursors)
-
-
-@compiled
-def _replaced(key: Array, cursor: Cursor, length: Array, *, size: int) -> Array:
-    keys = keys_at(key, cursor.plus(jnp.arange(size), length))
-    return jax.vmap(lambda key: jax.random.randint(key, (), 0, length, jnp.int32))(keys)
-
-
-def row_orders_over(source: Source, order: str, key: Array) -> Generator[RowOrder, None, None]:
+def row_orders_over(source: Source, order: str, key: Array) -> Generator[Any, None, None]:
     """One pass, as an order over each part. Only rows of the same part are shuffled together."""
-    if isinstance(source, FirstEpochs):
-        yield from source.row_orders()
-        return
+    if isinstance(source, RowOrder):
+        yield from source.epochs()
     for number, part in enumerate(source.parts()):
         yield ArrayOrder.of(part, order, key, number)
 
 
-def row_order_over(source: Source, order: str, key: Array) -> RowOrder | None:
-    """An order over all of a source, or None if that has to be read part by part."""
-    if isinstance(source, FirstEpochs):
-        return source.row_order
-    return None if source.rows is None else next(row_orders_over(source, order, key))
+def is_streamed(source: Source) -> bool:
+    """Whether a sample can be reached only by reading those before it."""
+    return source.rows is None and not isinstance(source, RowOrder)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Span(Source):
-    """The samples from `first` up to `last` of one epoch, to be solved like any other data."""
+    """The samples from `first` up to `last` of a first epoch, to be solved like any other data."""
 
     row_order: RowOrder
     first: Array
     last: Array
-    epoch: Array = np.int32(0)
 
     @property
     def driver(self) -> Driver:  # type: ignore[override]
@@ -163,68 +126,33 @@ class Span(Source):
         return iter(())
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
-        row_order = self.row_order
-        if not isinstance(row_order, ArrayOrder) or not row_order.rows.tables():
+        order = self.row_order
+        if not isinstance(order, ArrayOrder) or not order.rows.tables():
             return None
-        size = row_order.capacity(1)
-
-        def table(start: int) -> Table:
-            chosen = row_order.choose(
-                Cursor(self.epoch, np.int32(start)), min(size, self.last - start)
-            )
-            return row_order.rows.picked(*chosen)  # type: ignore[attr-defined]
-
-        # A pilot is summed many times over, and picking its rows costs more than that does.
-        starts = range(self.first, self.last, size)
-        return map(
-            self._kept.setdefault(0, functools.cache(table))
-            if len(starts) <= _KEPT_SLABS
-            else table,
-            starts,
-        )
+        table, count = self._parts("tables", order.capacity(1), functools.partial(order.table, 0))
+        return map(table, range(count))
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
-        size = self.row_order.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
-        count = (self.last - self.first + size - 1) // size
-
-        def slab(number: Array) -> Slab:
-            start = xp.asarray(self.first + number * size, np.int32)
-            samples = xp.clip(self.last - start, 0, size)
-            return self.row_order.take(Cursor(self.epoch, start), samples, size)
-
-        if self.driver is Driver.HOST and count <= _KEPT_SLABS:
-            slab = self._kept.setdefault(size, functools.cache(slab))
-        yield self.driver.add_up(
-            lambda number: sum_over(slab(number), *args, kernel=kernel, width=width), count
+        order, total = self.row_order, functools.partial(sum_over, kernel=kernel, width=width)
+        size = order.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
+        slab, count = self._parts(
+            "slabs", size, lambda start, samples: order.take(Cursor(position=start), samples, size)
         )
+        yield self.driver.add_up(lambda number: total(slab(number), *args), count)
 
-    @functools.cached_property
-    def _kept(self) -> dict[int, PyTree]:
-        return {}
+    def _parts(self, kind: str, size: int, read: Callable[..., T]) -> tuple[Any, Array]:
+        """Each run of `size` samples by its number, as `read(start, samples)`; and how many."""
+        first, last = (
+            self.first,
+            self.last,
+        )  # a cache that held the span itself would delay its freeing
+        count = (last - first + size - 1) // size
 
+        def part(number: Array) -> T:
+            start = xp.asarray(first + number * size, np.int32)
+            return read(start, xp.clip(last - start, 0, size))
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class FirstEpochs(Chain):
-    """The first epochs of an order that never repeats a sample, as data with a fixed root."""
-
-    @classmethod
-    def of(cls, row_order: PyTree, samples: Array) -> "FirstEpochs":
-        epochs_per_pass = max(-(-int(known(samples) or 1) // LONGEST_EPOCH), 1)
-        row_order = replace(
-            row_order, length=xp.clip(samples // epochs_per_pass, 1, LONGEST_EPOCH).astype(np.int32)
-        )
-        return cls(
-            [
-                Span(row_order, np.int32(0), row_order.length, np.int32(lap))
-                for lap in range(epochs_per_pass)
-            ]
-        )
-
-    @property
-    def row_order(self) -> PyTree:
-        return self.sources[0].row_order  # type: ignore[attr-defined]
-
-    def row_orders(self) -> Iterator[RowOrder]:
-        for lap in range(len(self.sources)):
-            yield replace(self.row_order, first_epoch=np.int32(lap))
+        # A pilot is summed many times over, and copying its rows costs more than that does.
+        if isinstance(getattr(self.row_order, "rows", None), Arrays) and count <= _KEPT_SLABS:
+            return self.memory.setdefault((kind, size), functools.cache(part)), count
+        return part, count

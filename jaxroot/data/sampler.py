@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import check_count
-from jaxroot.core.control import Driver
+from jaxroot.core.control import Driver, known
 from jaxroot.core.pytrees import static
-from jaxroot.core.shuffle import as_key
+from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, as_key, keys_at
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.row_order import LONGEST_EPOCH, Cursor, FirstEpochs, RowOrder, keys_at
+from jaxroot.data.row_order import RowOrder, Span
 from jaxroot.data.slab import Kernel, Slab, power_of_two
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.tables.table import Schema, read_table
@@ -50,21 +50,27 @@ class Sampler:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Draws(Source, RowOrder):
-    """A Sampler's source, and once it has a key, its order. No epoch repeats another."""
+    """A Sampler's source, which is its own order. No epoch repeats another."""
 
     draw: Traced
     wanted: int = static()  # the rows that `solve` draws
     dtype: DType = static()
     driver: Driver = static()
+    epochs_per_pass: int = static(0)  # none, until `first` has fixed the rows
     key: Array = None
     length: Array = np.int32(LONGEST_EPOCH)
     first_epoch: Array = np.int32(0)
 
     mean_weight = None
 
-    def first(self, rows: Array, key: Array) -> FirstEpochs:
-        """So many rows, as data to solve."""
-        return FirstEpochs.of(replace(self, key=key), rows)
+    def first(self, samples: Array, key: Array) -> "Draws":
+        """So many rows, as data with a fixed root."""
+        epochs = max(-(-int(known(samples) or 1) // LONGEST_EPOCH), 1)
+        length = xp.clip(samples // epochs, 1, LONGEST_EPOCH).astype(np.int32)
+        return replace(self, epochs_per_pass=epochs, key=key, length=length)
+
+    def epochs(self) -> Iterator[RowOrder]:
+        return (replace(self, first_epoch=np.int32(n)) for n in range(self.epochs_per_pass))
 
     def capacity(self, least: int) -> int:
         if self.driver is Driver.TRACED:
@@ -80,12 +86,15 @@ class Draws(Source, RowOrder):
         return iter(())
 
     def subtotals(self, kernel: Kernel[PyTree], args: PyTree, width: int) -> Iterator[PyTree]:
-        raise TypeError(
-            "A Sampler has no fixed rows to sum over. Solve with SGD(), EpochGD(...) or OnePass(), "
-            "whose solution has its own `.interval()`. For other methods, `sandwich`, `stability` "
-            "or the derivative of a root, draw arrays first: "
-            "jax.vmap(draw)(jax.random.split(key, n))."
-        )
+        if not self.epochs_per_pass:
+            raise TypeError(
+                "A Sampler has no fixed rows to sum over. Solve with SGD(), EpochGD(...) or "
+                "OnePass(), whose solution has its own `.interval()`. For other methods, "
+                "`sandwich`, `stability` or the derivative of a root, draw arrays first: "
+                "jax.vmap(draw)(jax.random.split(key, n))."
+            )
+        for epoch in self.epochs():
+            yield from Span(epoch, np.int32(0), self.length).subtotals(kernel, args, width)
 
     def for_host(self) -> "Draws":
         return replace(self, driver=Driver.HOST)

@@ -1,8 +1,12 @@
 """The Polyak–Ruppert average of the iterates, and how far it has wandered on the way."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import lax
 
 from jaxroot.core.arrays import Array, xp
@@ -71,3 +75,19 @@ class Average(NamedTuple):
 def _one_by_one(terms: Array) -> Array:
     """Running sums. For a CPU, XLA makes `cumsum` into eight functions, all slow to compile."""
     return lax.scan(lambda total, term: (total + term,) * 2, jnp.zeros_like(terms[0]), terms)[1]
+
+
+@functools.lru_cache
+def random_scaling_quantile(level: float) -> float:
+    """The q that the error over `random_scale` exceeds in size with probability 1 − level.
+
+    That probability is (2/π)·∫ √(u/sinh u) dφ from 0 to π/2, with u = q/sin φ.
+    """
+    nodes, weights = np.polynomial.legendre.leggauss(400)
+    sines = np.sin((nodes + 1) * math.pi / 4)
+
+    def tail(q: float) -> float:
+        u = q / sines
+        return weights @ (np.sqrt(2 * u / -np.expm1(-2 * u)) * np.exp(-u / 2)) / 2
+
+    return scipy.optimize.brentq(lambda q: tail(q) - (1 - level), 1e-100, 100)

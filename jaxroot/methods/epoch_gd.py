@@ -1,6 +1,5 @@
 """Hazan and Kale's EPOCH-GD, for strongly convex losses on a bounded set."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.core.shuffle import check_key
 from jaxroot.methods.base import Method
-from jaxroot.methods.stochastic import Stochastic, check_projection, flat_projection
+from jaxroot.methods.stochastic import BatchSums, Stochastic, check_projection, flat_projection
 
 _FIRST_LENGTH, _LONGEST = 4, 2**30
 
@@ -67,21 +66,19 @@ class EpochGD(Stochastic):
     def bind(self, layout: Layout) -> Method:
         return replace(self, projection=flat_projection(self.projection, layout))
 
-    def init(self, theta: Array) -> tuple[Array, EpochGDState]:
-        theta = self.projection(theta)
-        return theta, EpochGDState(
-            theta, xp.zeros_like(theta), np.int32(0), np.int32(_FIRST_LENGTH)
-        )
+    def start(self, theta: Array) -> tuple[Array, EpochGDState]:
+        theta, zeros = self.projection(theta), xp.zeros_like(theta)
+        return theta, EpochGDState(theta, zeros, np.int32(0), np.int32(_FIRST_LENGTH))
 
     def rate(self, count: Counter, dtype: DType) -> Array:
         return jnp.asarray(_FIRST_LENGTH / (self.lam * self.batch_size), dtype)
 
-    def update(
-        self, theta: Array, memory: EpochGDState, total: Callable[[Array], Array], rate: Array
+    def move(
+        self, theta: Array, memory: EpochGDState, sums: BatchSums, rate: Array
     ) -> tuple[Array, EpochGDState]:
         length = memory.length.astype(theta.dtype)
         offsets, done = memory.offsets + (theta - memory.mean), memory.done + 1
-        moved = self.projection(theta + rate / length * total(theta))
+        moved = self.projection(theta + rate / length * sums(theta)[0])
         mean = memory.mean + offsets / length
         longer = 2 * jnp.minimum(memory.length, _LONGEST // 2)
         restart = mean, EpochGDState(mean, jnp.zeros_like(theta), jnp.int32(0), longer)

@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.checks import check_count, refuse_wide
@@ -19,7 +20,7 @@ from jaxroot.core.pytrees import settings, static
 from jaxroot.core.shuffle import check_key
 from jaxroot.methods.base import Method
 
-# The `Sums` of an equation: n, mass, value, jacobian and scatter.
+# The `Sums` of an equation: n, mass, value, jacobian and meat.
 Sums: TypeAlias = Any
 
 
@@ -64,23 +65,27 @@ class OnePass(Method):
         refuse_wide(layout.size, layout.dtype, self.name, "SGD() and LBFGS() need none.")
         return self
 
+    def init(self, theta: Array, pilot: Sums) -> OnePassState:
+        """Here and below, sums are at the state's θ."""
+        return OnePassState(theta, pilot, pilot, np.int32(0))
 
-def update(memory: OnePassState, batch: Sums, pilot: Sums, max_steps: Array) -> OnePassState:
-    """Take in a batch, and make a Newton step. Both sums are at the current θ."""
-    plain = jax.tree.map(xp.add, memory.plain, batch)
-    proxy = jax.tree.map(xp.add, memory.proxy, _scaled(pilot, batch.mass))
-    sums = corrected(OnePassState(memory.theta, plain, proxy, memory.steps), pilot)
-    moves = memory.steps < max_steps
-    theta = memory.theta + xp.where(moves, Jacobian.of(sums.jacobian).newton(sums.value), 0)
-    shift = theta - memory.theta
-    return OnePassState(theta, _moved(plain, shift), _moved(proxy, shift), memory.steps + moves)
+    def update(
+        self, state: OnePassState, batch: Sums, pilot: Sums, max_steps: Array
+    ) -> OnePassState:
+        """Take in a batch, and make a Newton step."""
+        plain = jax.tree.map(xp.add, state.plain, batch)
+        proxy = jax.tree.map(xp.add, state.proxy, _scaled(pilot, batch.mass))
+        sums = self.result(state._replace(plain=plain, proxy=proxy), pilot)
+        moves = state.steps < max_steps
+        theta = state.theta + xp.where(moves, Jacobian.of(sums.jacobian).newton(sums.value), 0)
+        shift = theta - state.theta
+        return OnePassState(theta, _moved(plain, shift), _moved(proxy, shift), state.steps + moves)
 
-
-def corrected(memory: OnePassState, pilot: Sums) -> Sums:
-    """The sums that a second pass would find, given the pilot's at the current θ."""
-    plain, now = memory.plain, _scaled(pilot, memory.plain.mass)
-    sums = jax.tree.map(lambda plain, now, then: plain + (now - then), plain, now, memory.proxy)
-    return sums._replace(n=plain.n, mass=plain.mass)
+    def result(self, state: OnePassState, pilot: Sums) -> Sums:
+        """The sums that a second pass would find."""
+        plain, now = state.plain, _scaled(pilot, state.plain.mass)
+        sums = jax.tree.map(lambda plain, now, then: plain + (now - then), plain, now, state.proxy)
+        return sums._replace(n=plain.n, mass=plain.mass)
 
 
 def _moved(sums: Sums, shift: Array) -> Sums:

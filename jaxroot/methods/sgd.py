@@ -1,6 +1,5 @@
 """The recursion θ ← θ + μ·Q·H on one sample, or one small batch, at a time."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from jaxroot.core.shuffle import ORDERS, check_key
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.methods.base import Method
 from jaxroot.methods.recursion import Recursion
-from jaxroot.methods.stochastic import Stochastic, check_projection, flat_projection
+from jaxroot.methods.stochastic import BatchSums, Stochastic, check_projection, flat_projection
 
 
 @settings
@@ -102,21 +101,21 @@ class SGD(Recursion, Stochastic):
             optimizer=self.optimizer and _flat_optimizer(self.optimizer, layout, self.divisor),
         )
 
-    def init(self, theta: Array) -> tuple[Array, PyTree]:
+    def start(self, theta: Array) -> tuple[Array, PyTree]:
         return theta, self.optimizer and self.optimizer.init(theta)
 
     def rate(self, count: Counter, dtype: DType) -> Array:
         step = jnp.ones((), dtype) if self.optimizer else self.step_at(count.whole(), dtype)
         return step / self.divisor
 
-    def update(
-        self, theta: Array, memory: PyTree, total: Callable[[Array], Array], rate: Array
+    def move(
+        self, theta: Array, memory: PyTree, sums: BatchSums, rate: Array
     ) -> tuple[Array, PyTree]:
-        pull = times_Q(self.Q, total(theta))
+        value = times_Q(self.Q, sums(theta)[0])
         if self.optimizer:
-            theta, memory = self.optimizer.update(pull, memory, theta)
+            theta, memory = self.optimizer.update(value, memory, theta)
         else:
-            theta = theta + rate * pull
+            theta = theta + rate * value
         return self.projection(theta) if self.projection else theta, memory
 
 
@@ -131,9 +130,9 @@ def _flat_optimizer(optimizer: Any, layout: Layout, divisor: int) -> _Optimizer:
     def init(theta: Array) -> PyTree:
         return jax.tree.map(jnp.asarray, optimizer.init(layout.unflatten(theta)))
 
-    def update(pull: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
+    def update(value: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
         # With all the arithmetic on leaves, XLA never has to form a flat vector.
-        gradient = jax.tree.map(lambda leaf: leaf * (-1 / divisor), layout.unflatten(pull))
+        gradient = jax.tree.map(lambda leaf: leaf * (-1 / divisor), layout.unflatten(value))
         theta = layout.unflatten(theta)
         try:
             move, new = optimizer.update(gradient, state, theta)

@@ -1,7 +1,8 @@
 """The bare recursion, with no stopping rule."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +11,30 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_count
-from jaxroot.core.control import Driver, known, loop, on_host
-from jaxroot.core.layout import HasTheta, Layout
+from jaxroot.core.control import Driver, frozen, insist, known, loop, on_host
+from jaxroot.core.counter import Counter
+from jaxroot.core.layout import HasTheta
 from jaxroot.core.pytrees import static
+from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor
+from jaxroot.core.status import Status
 from jaxroot.core.tracing.programs import compiled, precisely
+from jaxroot.data.slab import power_of_two
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import set_up
 from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.fixed_point import FixedPoint
-from jaxroot.methods.stochastic import Stochastic
+from jaxroot.methods.sgd import SGD
+from jaxroot.methods.stochastic import State, Stochastic, Trail
 from jaxroot.solving.placing import on_best_device
 from jaxroot.solving.run import RUNNING, Run, Task, begin, enter, in_one_program, iteration
 from jaxroot.solving.solve import check_method
-from jaxroot.solving.stochastic.path import stochastic_path
+from jaxroot.solving.stochastic.checking import affordable
+from jaxroot.solving.stochastic.tuning import tune
+from jaxroot.solving.stochastic.updates import ENDLESS, Updater, drawn
+
+_TRAIL_NUMBERS = 2**16  # that are fetched to the host at a time
+_WORTH_A_STOP = 2**20  # numbers in the iterates between two that are kept
 
 
 @jax.tree_util.register_dataclass
@@ -80,12 +91,25 @@ def iterate(
         raise ValueError(f"`every` is {every}, so none of the {steps} iterates would be kept.")
     setup = set_up(H, data, theta0)
     bound = check_method(method, setup.problem).bind(setup.layout)
-    _check_room(steps // every, setup.layout)
+    if not isinstance(bound, Stochastic | FullBatch):
+        raise TypeError(f"{bound.name} is not a recursion that `iterate` can run.")
+    counts = {"kept": int(steps // every), "every": int(every)}
+    try:
+        np.empty((counts["kept"], setup.layout.size), setup.layout.dtype)
+    except MemoryError as error:
+        too_many = f"{counts['kept']:,} iterates do not fit in memory. Raise `every`."
+        raise ValueError(too_many) from error
     with on_best_device(setup.given(bound), bound) as placed:
-        problem, counts = placed.problem, {"kept": int(steps // every), "every": int(every)}
-        path = enter(_path, problem, bound, setup.theta, **counts)
+        problem, given = placed.problem, (bound, setup.theta)
+        is_eager = problem.driver is Driver.HOST
+        if isinstance(bound, Stochastic):
+            path = enter(_stochastic_path, problem, *given, **counts, is_eager=is_eager)
+        elif is_eager and _is_bare(bound) and (small := in_one_program(problem)):
+            path = on_host(compiled(_full_batch_path)(small, *given, **counts))
+        else:
+            path = enter(_full_batch_path, problem, *given, **counts)
     path = path.astype(setup.layout.dtype, copy=False)
-    is_broken = problem.driver is Driver.HOST and not np.all(np.isfinite(path[-1:]))
+    is_broken = is_eager and not np.all(np.isfinite(path[-1:]))
     if is_broken and (fault := find_bad_row(setup, setup.theta)) and fault.in_data:
         raise ValueError(fault.message)
     made, unflatten = np.arange(every, steps + 1, every), setup.layout.unflatten
@@ -93,47 +117,21 @@ def iterate(
     return Path(unflatten(path), made, setup.names, unflatten(setup.theta), samples)
 
 
-def _check_room(kept: int, layout: Layout) -> None:
-    try:
-        np.empty((kept, layout.size), layout.dtype)
-    except MemoryError as error:
-        raise ValueError(f"{kept:,} iterates do not fit in memory. Raise `every`.") from error
+def _is_bare(method: Method) -> bool:
+    return isinstance(method, FixedPoint) and method.step is not None
 
 
-def _path(problem: Problem, method: Method, start: Array, *, kept: int, every: int) -> Array:
-    """The (kept, d) flat iterates."""
-    if isinstance(method, Stochastic):
-        return stochastic_path(method, problem, start, kept, every)
-    if not isinstance(method, FullBatch):
-        raise TypeError(f"{method.name} is not a recursion that `iterate` can run.")
-    is_bare = isinstance(method, FixedPoint) and method.step is not None
-    if is_bare and problem.driver is Driver.HOST and (small := in_one_program(problem)):
-        return on_host(compiled(_path)(small, method, start, kept=kept, every=every))
-    state, update = (_bare if is_bare else _searched)(method, problem, start)  # type: ignore[operator]
+def _full_batch_path(
+    problem: Problem, method: Any, start: Array, *, kept: int, every: int
+) -> Array:
+    """The (kept, d) flat iterates. Each kind of state begins with θ."""
+    task = Task(method, start, 0.0, np.iinfo(np.int32).max)
 
-    def stretch(state: PyTree) -> tuple[PyTree, Array]:
-        state = problem.driver.repeat(every, lambda _, state: update(state), state)
-        return state, state[0]
-
-    return problem.driver.scan(stretch, state, kept).reshape(kept, start.size)
-
-
-def _bare(method: Any, problem: Problem, start: Array) -> tuple[PyTree, Callable[..., PyTree]]:
-    """A state that begins with θ, and one update of it."""
-
-    def update(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def bare(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         theta, count = state
         return method.update(theta, problem.measure(theta).value, count), count + 1
 
-    return (start, np.int32(0)), update
-
-
-def _searched(
-    method: FullBatch, problem: Problem, start: Array
-) -> tuple[PyTree, Callable[..., PyTree]]:
-    task = Task(method, start, 0.0, np.iinfo(np.int32).max)
-
-    def update(state: tuple[Array, Run]) -> tuple[Array, Run]:
+    def searched(_: Array, state: tuple[Array, Run]) -> tuple[Array, Run]:
         # Trials are not updates. A method that has halted stays where it is.
         run = loop(
             lambda run: (run.halt == RUNNING) & (run.view.steps == state[1].view.steps),
@@ -142,4 +140,62 @@ def _searched(
         )
         return run.view.point.theta, run
 
-    return (start, begin(problem, task)), update
+    def stretch(state: PyTree) -> tuple[PyTree, Array]:
+        state = problem.driver.repeat(every, bare if _is_bare(method) else searched, state)
+        return state, state[0]
+
+    first = start, np.int32(0) if _is_bare(method) else begin(problem, task)
+    return problem.driver.scan(stretch, first, kept).reshape(kept, start.size)
+
+
+def _stochastic_path(
+    problem: Problem, method: Stochastic, start: Array, *, kept: int, every: int, is_eager: bool
+) -> Array:
+    """The (kept, d) flat estimates. They are NaN after the run has left the floats."""
+    steps, endless = kept * every, drawn(problem, method.key, LONGEST_EPOCH)
+    updater = Updater(endless, method, lazily=is_eager, most=ENDLESS if is_eager else steps)
+    with contextlib.closing(updater.batches):
+        if isinstance(method, SGD) and method.tunes_itself:
+            method, start = _tuned(*frozen((method, drawn(problem, method.key), start)), updater)
+        if is_eager:
+            return _in_stretches(updater, method, method.init(start), kept, every)
+        state = _trailed(method.init(start), kept, every)
+        trail = updater.run(method, state, Cursor(), Counter.of(steps), exactly=steps)[0].trail
+        assert trail
+        return trail.estimates
+
+
+def _in_stretches(
+    updater: Updater, method: Stochastic, state: State, kept: int, every: int
+) -> Array:
+    """A long path is not sent to the device and back with each slab."""
+    path, cursor = np.full((kept, state.theta.size), np.nan, state.theta.dtype), Cursor()
+    # Lazy updates never form θ, and keeping every iterate costs more than a few stops do.
+    stops = updater.lazy_form(method) or every * state.theta.size >= _WORTH_A_STOP or kept == 1
+    size = 1 if stops else power_of_two(_TRAIL_NUMBERS // state.theta.size)
+    for first in range(0, kept, size):
+        last, state = min(first + size, kept), state if stops else _trailed(state, size, every)
+        state, cursor = updater.run(method, state, cursor, Counter.of(last * every))
+        if state.trail:
+            path[first:last] = state.trail.estimates[: last - first]
+        elif state.sound:
+            path[first] = state.shown
+    return path
+
+
+def _trailed(state: State, rows: int, every: int) -> State:
+    blank = xp.full_like(state.theta, np.nan, shape=(rows, state.theta.size))
+    return state._replace(trail=Trail(blank, np.int64(every), state.count))
+
+
+def _tuned(method: SGD, problem: Problem, start: Array, updater: Updater) -> tuple[SGD, Array]:
+    """The first epoch's recursion, and the pilot's root, from which it starts."""
+    first, start, _, pilot, _ = tune(method, affordable(problem), start, updater)
+    solved = pilot is None or insist(
+        pilot.ok,
+        lambda: ValueError(
+            f"SGD cannot choose its own step, since no root was found ({Status(int(pilot.status))}"
+            "). Give it a step, or call `solve` to learn more."
+        ),
+    )
+    return first, xp.where(solved, start, np.nan)

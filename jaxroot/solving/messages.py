@@ -20,7 +20,7 @@ from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.search import is_as_given
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic.layers import is_layered
-from jaxroot.solving.stochastic.safe_step import safe_step
+from jaxroot.solving.stochastic.tuning import safe_step
 from jaxroot.theory import spectrum
 
 _ADVICE = {

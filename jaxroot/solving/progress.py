@@ -37,6 +37,7 @@ class Moment(NamedTuple):
 class Observer:
     """Is told how a run on the host is going. This one does not care."""
 
+    keeps_history = False  # whether it has a use for `pause`
     pauses = False  # whether it must see every epoch or step
     wants_check = False  # whether the next epoch must end with a check
     resumed: Mapping[str, Array] | None = None  # a saved run to go on from

@@ -15,10 +15,11 @@ from jaxroot.core.layout import HasTheta, Layout
 from jaxroot.core.pytrees import static
 from jaxroot.core.status import Status
 from jaxroot.equations.setup import Setup
+from jaxroot.methods.averaging import random_scaling_quantile
 from jaxroot.solving.status import CHOICES, Intervals, Outcome
-from jaxroot.solving.stochastic.intervals import default_kind, offered, random_scaling_quantile
 
 _SHOWN = 12
+_SANDWICH = "Use jaxroot.sandwich(H, data, solution)."
 
 
 class History(np.ndarray):
@@ -128,7 +129,10 @@ class Solution(HasTheta):
         `jit` or `vmap` a run that offers no interval gives NaN.
         """
         check_level(level)
-        kind = default_kind(self._intervals) if kind is None else kind
+        if kind is None:  # Σ leaves out the covariances between rows, which the path takes in
+            own = self._intervals
+            needs_path = own and (own.cov is None or own.in_order is not None)
+            kind = "random-scaling" if needs_path else "plug-in"
         if kind == "plug-in":
             half = -NormalDist().inv_cdf((1 - float(level)) / 2) * self._stderr()
         elif kind == "random-scaling":
@@ -150,9 +154,34 @@ class Solution(HasTheta):
         ).tolist()
 
     def _offered(self, name: str) -> Array:
-        return offered(
-            self._intervals, name, self.message if self._is_single and not self.ok else ""
-        )
+        """One part of the intervals, or an error that says why there is none."""
+        if (intervals := self._intervals) is None:
+            raise ValueError(
+                f"Only OnePass and one averaged epoch of SGD bring their own intervals. {_SANDWICH}"
+            )
+        if self._is_single and not self.ok:
+            raise ValueError(f"A run that found no root has no intervals. {self.message}")
+        if (part := getattr(intervals, name)) is None:
+            raise ValueError(
+                "Random scaling needs the iterates of averaged SGD. OnePass has plug-in intervals."
+                if name == "random_scale"
+                else "There are too many parameters for a covariance matrix. Use "
+                "`interval(kind='random-scaling')`, or jaxroot.sandwich for chosen parameters."
+            )
+        if known(intervals) is None or np.ndim(intervals.single_pass):
+            return part
+        if not intervals.single_pass:
+            raise ValueError(
+                "This run used some rows more than once, and then plug-in and random-scaling "
+                f"intervals are too narrow. {_SANDWICH} For a single pass, give SGD `epochs=1`."
+            )
+        if np.isnan(part).any():
+            raise ValueError(
+                "This run kept too little of its path for an interval: nearly all of it was "
+                f"burn-in, or its updates were sparse. {_SANDWICH} If rows depend on their "
+                "neighbours, give it `lags`."
+            )
+        return part
 
     def _stderr(self) -> Array:
         return abs(on_host(self.cov).diagonal(axis1=-2, axis2=-1)) ** 0.5

@@ -27,7 +27,6 @@ from jaxroot.solving.checkpoint import blank_theta
 from jaxroot.solving.constrained import Constrained, constrained, find_optimum
 from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
-from jaxroot.solving.monitor import Failed, Monitor, Stopped
 from jaxroot.solving.placing import ON_THE_HOST, narrowest, on_best_device, widened
 from jaxroot.solving.progress import Limits, Observer, is_repeated_ctrl_c
 from jaxroot.solving.run import enter
@@ -36,7 +35,7 @@ from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveErro
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic.epochs import solve_in_epochs
 from jaxroot.solving.stochastic.single_pass import solve_in_one_pass
-from jaxroot.solving.training import Training, Validation
+from jaxroot.solving.training import Failed, Monitor, Stopped, Training, held_out
 
 _UNOBSERVED = Observer()
 # The first kind that a method is of decides how it is run.
@@ -118,10 +117,10 @@ def solve(
         how = setup.theta, bound, tol, max_steps
         return solution_of(setup, method.name, implicitly(_find, setup.problem, how))
     with on_best_device(setup, bound) as placed:
-        held_out = None if validation is None else Validation.of(H, validation, setup, mesh)
+        judged_on = None if validation is None else held_out(H, validation, setup, mesh)
         narrow = narrowest(placed, bound)
         how = narrow.setup.theta, bound, tol, max_steps
-        observer = Monitor(progress, training, held_out, setup, narrow, method)
+        observer = Monitor(progress, training, judged_on, setup, narrow, method)
         try:
             with contextlib.closing(observer):
                 outcome = widened(

@@ -10,27 +10,29 @@ S and C are only ever applied, never formed. Applying C is one pass over the dat
 
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import lax
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64
 from jaxroot.core.floats import or_one
+from jaxroot.core.jacobian import equilibrate
 from jaxroot.core.tracing.graph import trace
-from jaxroot.data.slab import Batch, weigh
+from jaxroot.data.slab import Batch, Kernel, weigh
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.series import long_run_squares
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.theory import spectrum
-from jaxroot.theory.linearised import Linearised, Product, as_operator, check_finite, leading
-from jaxroot.theory.spectrum import Lyapunov
+from jaxroot.theory.spectrum import Linearised, Product, as_operator, finite, leading
+
+_MOST_STAGES = 100
 
 
 def is_quick(problem: Problem) -> bool:
@@ -42,17 +44,17 @@ def is_quick(problem: Problem) -> bool:
 class Noise:
     """For a stable M. Steps here are per sample, as for summed batches."""
 
-    def __init__(
-        self, setup: Setup, problem: Problem, linear: Linearised, eigenvalues: np.ndarray
-    ) -> None:
+    def __init__(self, setup: Setup, problem: Problem, linear: Linearised) -> None:
         self._setup, self._problem, self._linear = setup, problem, linear
-        self._M, self._full_batch_limit = linear.M, spectrum.max_step(eigenvalues)
-        self._fastest = np.abs(eigenvalues).max()
-        self._lyapunov = Lyapunov(self._M, eigenvalues)
-        scales = map(self._cast, (linear.rows, linear.columns))
-        self._moment = JacobianMoment(problem, setup.theta, *scales)
+        self._M, self._full_batch_limit = linear.Q @ linear.A, spectrum.max_step(linear.eigenvalues)
+        self._lyapunov = Lyapunov(self._M, linear.eigenvalues)
+        # Fourth powers of raw data would overflow float32, so Ω is scaled by these.
+        self._rows, self._columns = equilibrate(linear.A)
+        self._kernel, depth = _spread_row_by_row, (equation := problem.equation).size
+        if (form := equation.form) and form.predictors and _is_shared_plus_low_rank(equation):
+            self._kernel, depth = _spread_by_products, sum(p.value.size for p in form.predictors)
+        self._width, self._tol = equation.rows_width * depth, linear.eps**0.6
         self._limits: dict[int, float] = {}
-        self._tol = linear.eps**0.6
 
     def max_step(self, k: int) -> float:
         """1/spectral_radius(S⁻¹C), below which second moments stay finite."""
@@ -62,12 +64,10 @@ class Noise:
 
     def covariance(self, step: float, k: int, lags: int = 0) -> np.ndarray:
         """The fixed point P = −μ·S⁻¹(C(P) + W)."""
-        from scipy.sparse.linalg import gmres
-
         Q, (G, meat) = self._linear.Q, self._moments()
         first = step * self._lyapunov.solve(Q @ meat @ Q.T)
         if lags:
-            meat = long_run_covariance(self._setup.problem, self._setup.theta, G, lags)
+            meat = _long_run_covariance(self._setup.problem, self._setup.theta, G, lags)
             independent, first = first, step * self._lyapunov.solve(Q @ meat @ Q.T)
             self._check_mixing(step, np.diagonal(first), np.diagonal(independent))
         if not first.any():
@@ -75,8 +75,8 @@ class Noise:
         # A parameter with no noise of its own can still be shaken by the others.
         scale = _scale_of(first + step * self._feedback(first, k))
         rest = _in_units(lambda P: P - step * self._feedback(P, k), scale)
-        target = (first / scale).ravel()
-        P, failed = gmres(as_operator(rest, scale.size), target, rtol=self._tol, maxiter=30)
+        operator, target = as_operator(rest, scale.size), (first / scale).ravel()
+        P, failed = scipy.sparse.linalg.gmres(operator, target, rtol=self._tol, maxiter=30)
         if failed:
             raise ValueError("The step is too near `max_sgd_step` for the covariance to be found.")
         P = P.reshape(scale.shape) * scale
@@ -88,14 +88,13 @@ class Noise:
         scale = _scale_of(P)
         variances, axes = np.linalg.eigh(P / scale)
         directions = (axes * np.sqrt(np.maximum(variances, 0))).T * np.sqrt(np.diagonal(scale))
-        g = np.asarray(mean_curvature(self._problem, self._setup.theta, self._cast(directions)))
-        check_finite(self._setup, g)
-        return -self._linear.inverse() @ g / 2
+        g, mass = self._total(_curvature, directions, width=self._problem.equation.value_width)
+        return -(self._linear.inverse @ finite(self._setup, g / mass)) / 2
 
     def _check_mixing(self, step: float, dependent: np.ndarray, independent: np.ndarray) -> None:
         """Rows that stay correlated for τ steps multiply a variance by about 1 + 2τ."""
         memory = np.max((dependent / or_one(independent) - 1) / 2)
-        if (share := step * self._fastest * memory) > 0.2:
+        if (share := step * np.abs(self._linear.eigenvalues).max() * memory) > 0.2:
             warnings.warn(
                 f"The rows stay correlated for about {memory:.3g} samples, in which this step "
                 f"moves θ by {share:.0%} of its error. The long-run Σ then overstates the noise: "
@@ -104,7 +103,7 @@ class Noise:
             )
 
     def _max_step(self, k: int) -> float:
-        P = np.diag(self._linear.columns**2)
+        P = np.diag(self._columns**2)
         C, mean = self._spread(P), self._M @ P @ self._M.T
         if np.all(np.diagonal(C - mean) <= 32 * self._linear.eps * np.diagonal(C)):
             return np.inf  # Every row has the same Ω, so only the full-batch limit binds.
@@ -122,13 +121,11 @@ class Noise:
 
     def _spread(self, P: np.ndarray) -> np.ndarray:
         """E[BPBᵀ]."""
-        linear = self._linear
-        P = P / np.outer(linear.columns, linear.columns)
-        size = np.abs(P).max() or 1
-        mean = np.asarray(self._moment(self._cast(P / size)), float)
-        check_finite(self._setup, mean)
-        Q = linear.Q / linear.rows
-        return size * Q @ mean @ Q.T
+        P, Q = P / np.outer(self._columns, self._columns), self._linear.Q / self._rows
+        scaled = self._rows, self._columns, P / (size := np.abs(P).max() or 1)
+        total, n, mass = self._total(self._kernel, *scaled, width=self._width)
+        # As SGD does, scale sampling weights to a mean of 1.
+        return size * Q @ finite(self._setup, total / mass * (n / mass)) @ Q.T
 
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean of one sample's H, and its covariance, which only means something at a root."""
@@ -136,16 +133,51 @@ class Noise:
         if problem.deterministic:
             return np.zeros(len(self._M)), np.zeros_like(self._M)
         means = problem.measure(theta, "value", "meat")
-        G, second = np.asarray(means.value, float), np.asarray(means.meat, float)
-        check_finite(self._setup, second)
+        G, second = np.asarray(means.value, float), finite(self._setup, means.meat)
         noise = np.sqrt(np.diagonal(second) * max(25 / float(means.n), 0.01))
         rounding = 100 * self._linear.eps * np.abs(self._linear.A) @ np.abs(np.asarray(theta))
         if np.any(np.abs(G) > noise + rounding):
             raise ValueError("SGD settles about a root, and this θ is not one. Call `solve` first.")
         return G, second - np.outer(G, G)
 
-    def _cast(self, array: np.ndarray) -> Array:
-        return array.astype(self._setup.layout.dtype)
+    def _total(self, kernel: Kernel[PyTree], *arrays: np.ndarray, width: int) -> PyTree:
+        problem, theta = self._problem, self._setup.theta
+        given = (array.astype(theta.dtype) for array in arrays)
+        return problem.source.total(kernel, problem.equation, theta, *given, width=width)
+
+
+class Lyapunov:
+    """The equation MP + PMᵀ + W = 0 for a stable M, by Roberts' sign iteration.
+
+    SciPy's solver rotates into a Schur basis, which mixes columns of all scales and loses the small
+    ones. This one only inverts and adds, and pays for the inverses once for any number of W.
+    """
+
+    def __init__(self, M: np.ndarray, eigenvalues: np.ndarray) -> None:
+        self._stages: list[tuple[float, np.ndarray]] = []
+        # Each stage keeps P and draws M towards −I, where the answer is W/2.
+        for _ in range(_MOST_STAGES):
+            sizes = np.sqrt(np.abs(eigenvalues))
+            factor = 1 / (sizes.min() * sizes.max())
+            M, eigenvalues = factor * M, factor * eigenvalues
+            inverse = _inverse(M)
+            self._stages.append((factor, inverse))
+            M, eigenvalues = (M + inverse) / 2, (eigenvalues + 1 / eigenvalues) / 2
+            if np.abs(M + np.eye(len(M))).max() < 1e-12:
+                return
+        raise ValueError("QA is too near to being unstable for its noise to be predicted.")
+
+    def solve(self, W: np.ndarray) -> np.ndarray:
+        for factor, inverse in self._stages:
+            W = factor * (W + inverse @ W @ inverse.T) / 2
+        return W / 2
+
+
+def _inverse(M: np.ndarray) -> np.ndarray:
+    """With the diagonal scaled to 1 first, so that units do not choose the pivots."""
+    size = np.sqrt(np.abs(np.diagonal(M)))
+    scale = np.outer(size, size) if size.all() else 1.0
+    return np.linalg.inv(M / scale) / scale
 
 
 def _scale_of(P: np.ndarray) -> np.ndarray:
@@ -165,33 +197,7 @@ def _in_units(function: Product, scale: np.ndarray) -> Product:
     return flat
 
 
-class JacobianMoment:
-    """P ↦ E[ΩPΩᵀ] for a symmetric P, where Ω is scaled by `rows` and `columns`.
-
-    Fourth powers of raw data would overflow float32 without that scaling.
-    """
-
-    def __init__(self, problem: Problem, theta: Array, rows: PyTree, columns: Any) -> None:
-        equation = problem.equation
-        self._source, self._args = problem.source, (equation, theta, rows, columns)
-        self._add, depth = _spread_row_by_row, equation.size
-        if (form := equation.form) and form.predictors and _is_shared_plus_low_rank(equation):
-            self._add, depth = _spread_by_products, sum(p.value.size for p in form.predictors)
-        self._width = equation.rows_width * depth
-
-    def __call__(self, P: Array) -> Array:
-        total, n, mass = self._source.total(self._add, *self._args, P, width=self._width)
-        return total / mass * (n / mass)  # as SGD does, scale sampling weights to a mean of 1
-
-
-def mean_curvature(problem: Problem, theta: Array, directions: Array) -> Array:
-    """tr(∇²Gᵢ·P) for each equation i, where P = directionsᵀ·directions."""
-    equation = problem.equation
-    sums = problem.source.total(_curvature, equation, theta, directions, width=equation.value_width)
-    return sums[0] / sums[1]
-
-
-def long_run_covariance(problem: Problem, theta: Array, mean: Array, lags: int) -> np.ndarray:
+def _long_run_covariance(problem: Problem, theta: Array, mean: Array, lags: int) -> np.ndarray:
     """Newey and West's Σ of H over the rows in order, whose `mean` is known."""
     source, equation = problem.source, problem.equation
     n, mass = in_float64(source.total(weigh))
@@ -214,6 +220,8 @@ def _weighted_rows(equation: Equation, theta: Array, batch: Batch) -> tuple[Arra
 
 
 def _curvature(batch: Batch, equation: Equation, theta: Array, directions: Array) -> PyTree:
+    """Σ w·tr(∇²Hᵢ·P) for each equation i, where P = directionsᵀ·directions; and Σ w."""
+
     def along(direction: Array) -> Array:
         def slope(theta: Array) -> Array:
             return jax.jvp(functools.partial(equation.value, batch), (theta,), (direction,))[1]
@@ -226,6 +234,8 @@ def _curvature(batch: Batch, equation: Equation, theta: Array, directions: Array
 def _spread_row_by_row(
     batch: Batch, equation: Equation, theta: Array, rows: Array, columns: Array, P: Array
 ) -> PyTree:
+    """Σ w·ΩPΩᵀ for a symmetric P, where Ω is scaled by `rows` and `columns`."""
+
     def one_row(row: list[Array]) -> Array:
         _, slope = jax.linearize(functools.partial(equation, row), theta)
         times = jax.vmap(lambda vector: rows * slope(columns * vector))
@@ -241,17 +251,13 @@ def _spread_by_products(
     """With Ω = D + UV, where V = ∂η/∂θ and U = ∂H/∂η for the few linear predictors η."""
 
     def low_rank(row: list[Array]) -> tuple[Array, Array]:
-        eta = _predictors(equation, row, theta)
-        U = jax.jacfwd(functools.partial(_given_predictors, equation, row, theta))(eta)
-        V = jax.jacrev(functools.partial(_predictors, equation, row))(theta)
-        return rows[:, None] * U, V * columns
+        eta, H = _through_predictors(equation, row)
+        return rows[:, None] * jax.jacfwd(H, 1)(theta, eta(theta)), jax.jacrev(eta)(theta) * columns
 
     leaves, weight = [dense(leaf) for leaf in batch.leaves], batch.variance_weight
     U, V = jax.vmap(low_rank)(leaves)
-    first = [leaf[0] for leaf in leaves]
-    D = rows[:, None] * jax.vmap(
-        lambda direction: _direct_slope(equation, first, theta, direction), out_axes=1
-    )(jnp.diag(columns))
+    direct = functools.partial(_direct_slope, equation, [leaf[0] for leaf in leaves], theta)
+    D = rows[:, None] * jax.vmap(direct, out_axes=1)(jnp.diag(columns))
     weighted, VP = weight[:, None, None] * U, V @ P
     inner = jnp.sum(VP[:, :, None] * V[:, None], axis=-1)
     square = jnp.einsum("nik,njk->ij", jnp.sum(weighted[..., None] * inner[:, None], axis=2), U)
@@ -268,28 +274,25 @@ def _is_shared_plus_low_rank(equation: Equation) -> bool:
 
 def _direct_slope(equation: Equation, row: list[Array], theta: Array, direction: Array) -> Array:
     """D·direction."""
-    eta = _predictors(equation, row, theta)
-    return jax.jvp(lambda t: _given_predictors(equation, row, t, eta), (theta,), (direction,))[1]
+    eta, H = _through_predictors(equation, row)
+    return jax.jvp(lambda moved: H(moved, eta(theta)), (theta,), (direction,))[1]
 
 
-def _predictors(equation: Equation, row: list[Array], theta: Array) -> Array:
-    assert equation.form
-    nodes = [predictor.value for predictor in equation.form.predictors]
-    values = equation.form.graph.evaluate(nodes, _inputs(equation, row, theta))
-    return jnp.concatenate([jnp.ravel(value).astype(theta.dtype) for value in values])
+def _through_predictors(equation: Equation, row: list[Array]) -> tuple[Callable[..., Array], ...]:
+    """One row's η(θ), and its H(θ, η)."""
+    stages = equation.stages
+    graph, nodes = stages.graph, [predictor.value for predictor in stages.form.predictors]
+    known = stages.constants | dict(zip(stages.form.row, row, strict=True))
 
+    def eta(theta: Array) -> Array:
+        values = graph.evaluate(nodes, known | {graph.inputs[-1]: theta})
+        return jnp.concatenate([jnp.ravel(value).astype(theta.dtype) for value in values])
 
-def _given_predictors(equation: Equation, row: list[Array], theta: Array, eta: Array) -> Array:
-    """H, with `eta` in place of its linear predictors."""
-    assert equation.form
-    graph, given = equation.form.graph, _inputs(equation, row, theta)
-    for node, *_ in equation.form.predictors:
-        given[node] = eta[: node.size].reshape(node.shape).astype(node.aval.dtype)
-        eta = eta[node.size :]
-    return graph.evaluate(graph.outputs[:1], given)[0]
+    def H(theta: Array, eta: Array) -> Array:
+        given = known | {graph.inputs[-1]: theta}
+        for node in nodes:
+            given[node] = eta[: node.size].reshape(node.shape).astype(node.aval.dtype)
+            eta = eta[node.size :]
+        return graph.evaluate(graph.outputs[:1], given)[0]
 
-
-def _inputs(equation: Equation, row: list[Array], theta: Array) -> dict[Any, Array]:
-    assert equation.form
-    values = [*equation.function.constants, *row, theta]
-    return dict(zip(equation.form.graph.inputs, values, strict=True))
+    return eta, H

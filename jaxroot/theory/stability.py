@@ -28,8 +28,8 @@ from jaxroot.equations.setup import Setup, set_up
 from jaxroot.theory import costs, spectrum
 from jaxroot.theory.bounds import as_positive
 from jaxroot.theory.costs import Machine
-from jaxroot.theory.linearised import Linearised, extremes
 from jaxroot.theory.noise import Noise, is_quick
+from jaxroot.theory.spectrum import Linearised, extremes
 
 _SHOWN = 6
 # A matrix-free search that ends with a larger relative error says so.
@@ -113,8 +113,8 @@ class Stability:
     @property
     def suggested_Q(self) -> np.ndarray | None:
         """−A⁻¹, which makes any root stable, with a best step of 1. None if A is singular."""
-        linear = self._matrices("Q = −A⁻¹")
-        return -linear.inverse() if linear.full_rank else None
+        inverse = self._matrices("Q = −A⁻¹").inverse
+        return None if inverse is None else -inverse
 
     def max_sgd_step(self, batch_size: int = 1, reduction: str = "mean") -> float:
         """The step below which SGD's mean squared error stays finite; 0 if there is none.
@@ -206,10 +206,50 @@ class Stability:
         return replace(self, eigenvalues=self.eigenvalues.copy())
 
     def __repr__(self) -> str:
-        return _report(self._explanation(), self.eigenvalues, self._linear, self._one_sample())
+        values = self.eigenvalues
+        title = "eigenvalues of QA" if self._linear else "extreme eigenvalues"
+        rows: dict[str, str | None] = {title: _some_of(values)}
+        if limit := spectrum.max_step(values):
+            decay = spectrum.decay(values, best := spectrum.best_step(values))
+            rate = f"1 - {decay:.3g}" if decay < 1e-4 else f"{spectrum.rate(values, best):.6g}"
+            pace = f", or {math.log(10) / decay:.3g} steps for each digit" if decay < 2 else ""
+            rows["largest step, full batch"] = f"{limit:.6g}"
+            rows["largest step, one sample"] = self._one_sample()
+            rows["best step, full batch"] = f"{best:.6g}"
+            rows["rate at that step"] = rate + pace
+        table = [f"  {name:<{max(map(len, rows))}}  {text}" for name, text in rows.items() if text]
+        return "\n".join([textwrap.fill(self._explanation(), 88), *table])
 
     def _explanation(self) -> str:
-        return _in_words(self.verdict, self.eigenvalues, self._linear, self._error, self._names)
+        verdict, values, linear, error = self.verdict, self.eigenvalues, self._linear, self._error
+        cure = "Q=report.suggested_Q" if linear else "a Q nearer to −A⁻¹"
+        if verdict == "stable":
+            slow = spectrum.decay(values, spectrum.best_step(values)) < 1e-3
+            advice = f" It is slow with any step, which {cure} would cure." if slow else ""
+            if error > _ROUGH:
+                advice += f" The eigenvalues were only found to within about {error:.0%}."
+            return "Stable: small enough steps are drawn to a root here." + advice
+        if verdict == "unresolved":
+            return (
+                "Unresolved: the eigenvalue nearest the imaginary axis was not pinned down, so "
+                "the root may not attract, and the steps and rate may be too good. Try a Q that "
+                "evens out the scales."
+            )
+        if linear and linear.inverse is None:
+            flat = listed(self._names, np.linalg.norm(linear.null_space(), axis=0))
+            advice = f"The equations do not determine {flat}, which no Q can repair."
+        elif np.any(values == 0):
+            advice = "Some direction of θ is not determined, which no Q can repair."
+        elif np.all(values.real > 0):
+            advice = f"Change the sign of H or of Q (a loss enters as H = −∇loss), or take {cure}."
+        else:
+            advice = f"With {cure} the root would attract."
+        return {
+            "unstable": "Unstable with any step: QA has an eigenvalue with a positive real part. ",
+            "singular": "Singular: QA has an eigenvalue of zero, to working precision. ",
+            "marginal": "Marginal: QA has eigenvalues on the imaginary axis, to working "
+            "precision, so no step is seen to converge. ",
+        }[verdict] + advice
 
     def _one_sample(self) -> str | None:
         """What the report says of `max_sgd_step()`, which printing finds only if that is quick."""
@@ -225,7 +265,7 @@ class Stability:
     @functools.cached_property
     def _noise(self) -> Noise:
         linear = self._matrices("Predicting SGD")
-        return Noise(*self._with_data(), linear, self.eigenvalues)
+        return Noise(*self._with_data(), linear)
 
     def _with_data(self) -> tuple[Setup, Problem]:
         if self._setup is None or self._problem is None:
@@ -299,7 +339,7 @@ def stability(
         linear, (values, error, symmetric) = None, extremes(setup, problem, Q)
     else:
         linear = Linearised.of(setup, problem, Q)
-        values, error, symmetric = linear.eigenvalues(), 0.0, linear.symmetric
+        values, error, symmetric = linear.eigenvalues, 0.0, linear.symmetric
     values = values[np.lexsort((-values.imag, -values.real))]
     values = values if values.imag.any() else values.real
     described = setup.layout, setup.names, setup.problem.source.rows, setup, problem
@@ -322,57 +362,6 @@ def _is_series(data: PyTree) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _report(
-    heading: str, values: np.ndarray, linear: Linearised | None, one_sample: str | None
-) -> str:
-    rows: dict[str, str | None] = {
-        "eigenvalues of QA" if linear else "extreme eigenvalues": _some_of(values)
-    }
-    if limit := spectrum.max_step(values):
-        decay = spectrum.decay(values, best := spectrum.best_step(values))
-        rate = f"1 - {decay:.3g}" if decay < 1e-4 else f"{spectrum.rate(values, best):.6g}"
-        pace = f", or {math.log(10) / decay:.3g} steps for each digit" if decay < 2 else ""
-        rows["largest step, full batch"] = f"{limit:.6g}"
-        rows["largest step, one sample"] = one_sample
-        rows["best step, full batch"] = f"{best:.6g}"
-        rows["rate at that step"] = rate + pace
-    table = [f"  {name:<{max(map(len, rows))}}  {text}" for name, text in rows.items() if text]
-    return "\n".join([textwrap.fill(heading, 88), *table])
-
-
-def _in_words(
-    verdict: str, values: np.ndarray, linear: Linearised | None, error: float, names: Sequence[str]
-) -> str:
-    cure = "Q=report.suggested_Q" if linear else "a Q nearer to −A⁻¹"
-    if verdict == "stable":
-        slow = spectrum.decay(values, spectrum.best_step(values)) < 1e-3
-        advice = f" It is slow with any step, which {cure} would cure." if slow else ""
-        if error > _ROUGH:
-            advice += f" The eigenvalues were only found to within about {error:.0%}."
-        return "Stable: small enough steps are drawn to a root here." + advice
-    if verdict == "unresolved":
-        return (
-            "Unresolved: the eigenvalue nearest the imaginary axis was not pinned down, so "
-            "the root may not attract, and the steps and rate may be too good. Try a Q that "
-            "evens out the scales."
-        )
-    if linear and not linear.full_rank:
-        flat = listed(names, np.linalg.norm(linear.null_space(), axis=0))
-        advice = f"The equations do not determine {flat}, which no Q can repair."
-    elif np.any(values == 0):
-        advice = "Some direction of θ is not determined, which no Q can repair."
-    elif np.all(values.real > 0):
-        advice = f"Change the sign of H or of Q (a loss enters as H = −∇loss), or take {cure}."
-    else:
-        advice = f"With {cure} the root would attract."
-    return {
-        "unstable": "Unstable with any step: QA has an eigenvalue with a positive real part. ",
-        "singular": "Singular: QA has an eigenvalue of zero, to working precision. ",
-        "marginal": "Marginal: QA has eigenvalues on the imaginary axis, to working "
-        "precision, so no step is seen to converge. ",
-    }[verdict] + advice
 
 
 def _some_of(values: np.ndarray) -> str:

@@ -1,30 +1,35 @@
-"""Stochastic methods under `solve`: epochs, with checks on all the rows between them."""
+"""The one epoch loop: updates, then a check on all the rows, until a root or the end of a budget.
+
+`Epochs` runs a recursion as it was given. `SelfTuned` differs only in how it plans each epoch, and
+in what it makes of the check that follows.
+"""
 
 import contextlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
-from jaxroot.core.control import Driver, choose, loop, possibly, select, surely, when
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.control import Driver, choose, loop, select, when
 from jaxroot.core.counter import Counter
-from jaxroot.core.floats import all_finite
+from jaxroot.core.floats import all_finite, epsilon
+from jaxroot.core.shuffle import Cursor
 from jaxroot.core.status import Status
-from jaxroot.data.sampler import Draws
+from jaxroot.data.row_order import is_streamed
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.sgd import SGD
-from jaxroot.methods.stochastic import Stochastic
-from jaxroot.solving.nearness import Check
-from jaxroot.solving.progress import Limits
+from jaxroot.methods.stochastic import State, Stochastic
+from jaxroot.solving.checkpoint import restored
+from jaxroot.solving.nearness import Check, inspect
+from jaxroot.solving.progress import Limits, Moment, Observer
 from jaxroot.solving.search import warm_up
-from jaxroot.solving.status import Outcome
-from jaxroot.solving.stochastic import layers, scan
-from jaxroot.solving.stochastic.checking import affordable, conclude, fall_short
-from jaxroot.solving.stochastic.intervals import from_average
+from jaxroot.solving.status import Intervals, Outcome, no_history, recorded
+from jaxroot.solving.stochastic import layers
+from jaxroot.solving.stochastic.checking import Checker, affordable
 from jaxroot.solving.stochastic.pilot import Pilot
-from jaxroot.solving.stochastic.state import Budget, EpochState, RunConfig
-from jaxroot.solving.stochastic.tuning import Tuning, later, tune
-from jaxroot.solving.stochastic.updates import ENDLESS, Updater
+from jaxroot.solving.stochastic.tuning import Tuning, tune
+from jaxroot.solving.stochastic.updates import ENDLESS, Updater, drawn
 
 # With no `epochs` or `max_steps`, a run gives up after this many epochs and this many updates.
 _EPOCHS, _UPDATES = 100, 100_000
@@ -36,200 +41,303 @@ _AVERAGEABLE = 300
 
 
 def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: Limits) -> Outcome:
-    problem, epochs, epochs_per_pass = affordable(problem), getattr(method, "epochs", None), 1
-    asked = epochs is not None or limits.max_steps is not None
-    if isinstance(draws := problem.source, Draws):
-        rows = float(draws.wanted) * (1 if epochs is None else epochs)
-        rows = rows if limits.max_steps is None else limits.max_steps * float(method.batch_size)
-        problem = replace(problem, source=(source := draws.first(rows, method.key)))
-        epochs = epochs_per_pass = len(source.sources)
+    # Sparse updates need concrete numbers, and a trace would compile every fallback, used or not.
+    is_eager = problem.driver is Driver.HOST
+    problem, budget = _budget(affordable(problem), method, limits)
     is_tuned = isinstance(method, SGD) and method.tunes_itself
     has_pilot = is_tuned and not problem.diagonal
     start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
-    with contextlib.closing(Updater(problem, method)) as updater:
-        budget = _budget(epochs, asked, limits)
-        can_converge = not layers.is_network(problem.equation)
-        config = RunConfig(
-            problem,
-            updater,
-            start,
-            budget,
-            limits.observer,
-            epochs_per_pass,
-            has_pilot,
-            can_converge,
-        )
+    checker = Checker(problem, start, limits.tol, screens=is_eager)
+    updater = Updater(problem, method, lazily=is_eager)
+    with contextlib.closing(updater.batches):
         if not (isinstance(method, SGD) and is_tuned):
-            return _outcome(config, method, _as_given(config, method)).after(spent)
+            return Epochs(method, checker, updater, budget, limits.observer).solve().after(spent)
         tuning = tune(method, problem, start, updater)
-        if asked and _has_no_single_root(problem, tuning.pilot):
-            config = replace(config, problem=problem.by_diagonal(), can_converge=False)
-            tuning = tune(method, config.problem, start, updater)
+        if is_eager and budget.asked and _has_no_single_root(problem, tuning.pilot):
+            checker = replace(checker, problem=problem.by_diagonal(), is_singular=True)
+            tuning = tune(method, checker.problem, start, updater)
         if problem.structure.starts:  # H may be undefined at the zeros that the pilot replaced
-            config = replace(config, start=tuning.start)
-        return _self_tuned(config, method, tuning).after(tuning.passes + spent)
+            checker = replace(checker, start=tuning.start)
+        run = SelfTuned(tuning.first, checker, updater, budget, limits.observer, tuning)
+        return run.solve().after(tuning.passes + spent)
 
 
-def _budget(epochs: Array, asked: bool, limits: Limits) -> Budget:
-    """For a resumed run, `epochs` and `max_steps` are so many more."""
-    saved, fixed = limits.observer.resumed or {}, epochs is not None
-    begun, updates = int(saved.get("epoch", 0)), Counter(np.int32(ENDLESS))
-    if limits.max_steps is not None:
-        updates = Counter.of(limits.max_steps + int(saved.get("steps", 0)))
-    last = begun + epochs if fixed else ENDLESS if asked else None
-    return Budget(updates, last, fixed, asked, limits.tol, begun)
+class Budget(NamedTuple):
+    """Counted from the very start of a run, however often it has been resumed."""
+
+    updates: Counter
+    epochs: Array  # None leaves it to the run
+    fixed: bool  # whether to run them all, even if the residual is within the tolerance sooner
+    asked: bool  # whether the user set either limit
+    begun: int  # the epochs that earlier calls ran
+    is_fresh: bool  # the rows are a Sampler's, so that all the epochs are one pass
 
 
-def _as_given(config: RunConfig, method: Stochastic) -> EpochState:
-    budget, k, on_the_host = config.budget, method.batch_size, config.problem.driver is Driver.HOST
-    is_lazy = config.updater.lazy_form(method) is not None
-    # Adding up the loss of each batch costs far less than a check would.
-    has_loss = on_the_host and config.problem.equation.has_loss and not is_lazy
-    nothing = np.zeros((), config.start.dtype) if has_loss else None
-    # Where an average or a lazy θ is brought up to date changes its last bits.
-    is_even = method.averages_from is None and not is_lazy
-
-    def last(now: EpochState) -> Array:
-        if budget.epochs is not None or now.check is None:
-            return ENDLESS if budget.epochs is None else budget.epochs
-        return budget.begun + xp.clip(xp.ceil(_UPDATES * (k / now.check.n)), _EPOCHS, ENDLESS)
-
-    def next_stop(now: EpochState) -> Array:
-        if config.observer.pauses:
-            stride = 1
-        elif not budget.fixed:  # checks cost a pass each, so they grow apart
-            stride = xp.maximum(now.epoch // 2, 1)
-        elif on_the_host:
-            stride = now.epoch // 8 if is_even and now.epoch >= _SINGLY else 1
-        else:
-            stride = ENDLESS
-        return xp.minimum(now.epoch + stride, last(now)).astype(np.int32)
-
-    def epoch(old: EpochState) -> EpochState:
-        now = config.run(
-            method, old._replace(state=old.state._replace(loss=nothing)), next_stop(old)
-        )
-        loss, samples = now.state.loss, k * now.state.count.minus(old.state.count, np.float32)
-        theta = scan.estimate(method, now.state)
-        now = now._replace(state=now.state._replace(loss=None))
-        go_on = config.can_go_on(now, last(now)) & now.state.sound
-        if budget.fixed and on_the_host and go_on and not config.observer.wants_check:
-            config.pause(now, theta, np.nan, loss / samples if has_loss else None)
-            return now._replace(go_on=go_on)
-        now = config.checked(now, check := config.inspect(theta))
-        config.pause(now, theta, check.residual, check.loss)
-        return now._replace(
-            go_on=go_on & all_finite(check.means.value) & (budget.fixed | ~check.within)
-        )
-
-    first = config.begin(EpochState(scan.begin(method, config.start)))
-    return config.problem.driver.do_while(epoch, lambda now: now.go_on, first)
+def _budget(problem: Problem, method: Stochastic, limits: Limits) -> tuple[Problem, Budget]:
+    """With any rows drawn that it takes. For a resumed run, the limits are so many more."""
+    epochs, steps, saved = method.epochs, limits.max_steps, limits.observer.resumed
+    begun, made = (int(saved["epoch"]), int(saved["steps"])) if saved else (0, 0)
+    asked = epochs is not None or steps is not None
+    samples = None if steps is None else steps * float(method.batch_size)
+    if is_fresh := (fixed := drawn(problem, method.key, samples, epochs)) is not problem:
+        epochs = fixed.source.epochs_per_pass  # type: ignore[attr-defined]
+    updates = Counter(np.int32(ENDLESS)) if steps is None else Counter.of(made + steps)
+    last = begun + epochs if epochs is not None else ENDLESS if asked else None
+    return fixed, Budget(updates, last, epochs is not None, asked, begun, is_fresh)
 
 
 def _has_no_single_root(problem: Problem, pilot: Pilot | None) -> bool:
     """Whether the pilot failed in a way that is no reason to refuse some epochs."""
     if pilot is None or not layers.is_layered(problem.equation):
-        return pilot is not None and surely(pilot.status == Status.SINGULAR)
-    return surely((pilot.status != Status.CONVERGED) & (pilot.status != Status.NONFINITE))
+        return pilot is not None and pilot.status == Status.SINGULAR
+    return pilot.status not in (Status.CONVERGED, Status.NONFINITE)
 
 
-def _self_tuned(config: RunConfig, method: SGD, tuning: Tuning) -> Outcome:
+class EpochState(NamedTuple):
+    """Where a run stands between epochs. Checkpoints store these fields by name."""
+
+    state: State
+    cursor: Cursor = Cursor()
+    epoch: Array = np.int32(0)  # how many are done
+    checks: Array = np.int32(0)
+    step_multiplier: Array = None  # what a self-tuned step is multiplied by
+    history: Array = no_history()
+    check: Check = None  # type: ignore[assignment]  # the latest, or of a self-tuned run the best
+    go_on: Array = None
+
+    def to_save(self) -> PyTree:
+        """A and Σ can be formed again. G stays, to tell this equation from another."""
+        check: PyTree = self.check and {"theta": self.check.theta, "G": self.check.means.value}
+        return self._replace(history=None, check=check, go_on=None)
+
+
+class Plan(NamedTuple):
+    """The updates before the next check."""
+
+    method: Stochastic
+    state: State
+    epoch: Array  # they end when so many epochs are done
+    updates: Counter  # or so many updates
+
+
+@dataclass
+class Epochs:
+    method: Stochastic
+    checker: Checker
+    updater: Updater
+    budget: Budget
+    observer: Observer
+
+    def solve(self) -> Outcome:
+        first = self._resumed(EpochState(self.method.init(self.checker.start)))
+        driver = self.checker.problem.driver
+        return self._outcome(driver.do_while(self._epoch, lambda now: now.go_on, first))
+
+    def _epoch(self, old: EpochState) -> EpochState:
+        method, state, until, most = self._plan(old)
+
+        def report(state: State, cursor: Cursor) -> None:
+            self._report(old._replace(state=state, cursor=cursor), method.result(state))
+
+        state, cursor = self.updater.run(method, state, old.cursor, most, until, report)
+        is_cut = most.minus(state.count, np.float32) <= 0
+        epoch = xp.maximum(choose(is_cut, old.epoch, until), cursor.epoch).astype(np.int32)
+        now = old._replace(state=state._replace(loss=None), cursor=cursor, epoch=epoch)
+        if self._can_skip_check(now):
+            samples = method.batch_size * state.count.minus(old.state.count, np.float32)
+            loss = None if state.loss is None else state.loss / samples
+            self._pause(now, method.result(state), np.nan, loss)
+            return now._replace(go_on=np.True_)
+
+        now = self._review(old, now, self._inspect(method.result(state)))
+        now, check = now._replace(checks=now.checks + 1), now.check
+        self._report(now, check.theta)
+        self._pause(now, check.theta, check.residual, check.loss)
+        row = self._passes(now), check.residual, now.checks - 1, check.loss
+        go_on = now.go_on & all_finite(check.means.value) & self._has_budget(now)
+        return now._replace(history=recorded(now.history, *row), go_on=go_on)
+
+    def _plan(self, now: EpochState) -> Plan:
+        method, state, is_lazy = self.method, now.state, bool(self.updater.lazy_form(self.method))
+        if self.observer.pauses:
+            stride = 1
+        elif not self.budget.fixed:  # checks cost a pass each, so they grow apart
+            stride = xp.maximum(now.epoch // 2, 1)
+        elif self.observer.keeps_history:
+            # Where an average or a lazy θ is brought up to date changes its last bits.
+            is_even = method.averages_from is None and not is_lazy
+            stride = now.epoch // 8 if is_even and now.epoch >= _SINGLY else 1
+        else:
+            stride = ENDLESS
+        # Adding up the loss of each batch costs far less than a check would.
+        if self.observer.keeps_history and self.checker.problem.equation.has_loss and not is_lazy:
+            state = state._replace(loss=np.zeros((), state.theta.dtype))
+        until = xp.minimum(now.epoch + stride, self._last_epoch(now)).astype(np.int32)
+        return Plan(method, state, until, self.budget.updates)
+
+    def _can_skip_check(self, now: EpochState) -> bool:
+        """Whether this stop is only for an entry in the history."""
+        is_idle = self.observer.keeps_history and not self.observer.wants_check
+        return is_idle and self.budget.fixed and now.state.sound and self._has_budget(now)
+
+    def _inspect(self, theta: Array) -> Check:
+        return self.checker.inspect(theta)
+
+    def _review(self, old: EpochState, now: EpochState, check: Check) -> EpochState:
+        """With the check to keep, and whether another epoch is called for."""
+        go_on = now.state.sound & (self.budget.fixed | ~check.within)
+        return now._replace(check=check, go_on=go_on)
+
+    def _last_epoch(self, now: EpochState) -> Array:
+        if self.budget.epochs is not None or now.check is None:
+            return ENDLESS if self.budget.epochs is None else self.budget.epochs
+        epochs = xp.ceil(_UPDATES * (self.method.batch_size / now.check.n))
+        return self.budget.begun + xp.clip(epochs, _EPOCHS, ENDLESS)
+
+    def _has_budget(self, now: EpochState) -> Array:
+        updates = self.budget.updates.minus(now.state.count, np.float32)
+        return (now.epoch < self._last_epoch(now)) & (updates > 0)
+
+    def _passes(self, now: EpochState) -> Array:
+        return self.updater.batches.passes(now.cursor) + now.checks
+
+    def _report(self, now: EpochState, theta: Array) -> None:
+        check, rows = now.check, self.checker.problem.source.rows
+        residual, rows = (check.residual, check.n) if check else (np.inf, rows)
+        self.observer.update(theta, now.state.count.whole(), self._passes(now), residual, rows)
+
+    def _pause(self, now: EpochState, theta: Array, residual: Array, loss: Array) -> None:
+        """Show the observer the end of an epoch. It may stop the run by raising."""
+        if self.observer.keeps_history and now.state.sound:
+            counts = now.state.count.whole(), self._passes(now)
+            self.observer.pause(Moment(theta, *counts, residual, loss), now.to_save())
+
+    def _resumed(self, first: EpochState) -> EpochState:
+        """`first`, unless a saved run is to go on."""
+        if (saved := self.observer.resumed) is None:
+            return first
+        now = restored(first.to_save(), saved)._replace(history=first.history)
+        if "check.theta" in saved:
+            check = self._inspect(saved["check.theta"])
+            gap = np.linalg.norm(check.means.value - saved["check.G"])
+            if not gap <= epsilon(check.theta) ** 0.5 * np.linalg.norm(check.view.meat.spread):
+                raise ValueError(
+                    "`resume` holds a run of another equation, or on other data: the mean of H is "
+                    "not what that run found at the same θ. To start a new run from its θ, pass "
+                    "its solution as theta0."
+                )
+            now = now._replace(check=check, checks=now.checks + 1)
+        self.updater.batches.seek(now.cursor)
+        return now
+
+    def _outcome(self, end: EpochState) -> Outcome:
+        check, state, batches = end.check, end.state, self.updater.batches
+        batches.close()
+        status, blame, passes = self.checker.verdict(check, state.sound, self.budget.asked)
+        once = self.budget.is_fresh or self.method.order != "replace"
+        once &= (end.checks == 1) & (batches.passes(end.cursor) - batches.weighings <= 1)
+        theta = choose(status == Status.NONFINITE, self.checker.start, check.theta)
+        counts = state.count.whole(), self._passes(end), end.history
+        outcome = Outcome(theta, status, check.residual, *counts, blame).after(passes)
+        return outcome._replace(intervals=self._intervals(state, check, once, outcome.ok))
+
+    def _intervals(self, state: State, check: Check, once: Array, ok: Array) -> Intervals | None:
+        """The run read its rows `once`, or else none is valid."""
+        if (average := state.average) is None:
+            return None
+        updates, V = average.count.real(average.mean.dtype), check.cov
+        valid = xp.where(once & ok & (updates > 1), 1, np.nan).astype(updates.dtype)
+        samples = xp.minimum(self.method.batch_size * updates, check.n)
+        cov = None if V is None else valid * V / samples
+        in_order = np.True_ if self.method.order == "cycle" else None
+        return Intervals(np.True_ & once, cov, valid * average.random_scale(), in_order)
+
+
+@dataclass
+class SelfTuned(Epochs):
     """An averaged epoch, and if that is not enough, more from the best point so far."""
-    pilot, budget, row_order = tuning.pilot, config.budget, config.updater.row_order
-    state = scan.begin(tuning.method, tuning.start)
 
-    def first_epoch(now: EpochState) -> EpochState:
-        skip = np.False_
-        if pilot is not None and budget.epochs is None and row_order is not None:
-            skip = _is_short(row_order.length, pilot)
-        most = choose(skip, Counter(), budget.updates)
-        now = config.run(tuning.method, now, np.int32(config.epochs_per_pass), most)
-        check = config.inspect(scan.estimate(tuning.method, now.state))
-        worse = _is_poor(now.state.sound, check, pilot) | (not config.can_converge)
-        retreat = when(worse, lambda: config.inspect(tuning.start), check)
-        now = _review(config, now._replace(checks=worse.astype(np.int32), check=retreat), check)
-        return now._replace(go_on=now.go_on | skip)
+    method: SGD
+    tuning: Tuning
 
-    def epoch(now: EpochState) -> EpochState:
-        again = later(method, tuning, now.check.view, now.check.n, now.step_multiplier)
-        state = scan.begin(again, now.check.theta)._replace(count=now.state.count)
-        new = config.run(again, now._replace(state=state), now.epoch + 1)
-        check = config.inspect(scan.estimate(again, new.state))
-        # On the edge of a projection's set G is not zero, so its size shows no progress.
-        trusted = new.state.sound & (method.projection is not None)
-        new = new._replace(state=new.state._replace(average=now.state.average))
-        return _review(config, new, check, trusted)
+    def solve(self) -> Outcome:
+        pilot, state = self.tuning.pilot, self.method.init(self.tuning.start)
 
-    def run() -> Outcome:
-        now = config.begin(EpochState(state, step_multiplier=np.ones((), config.start.dtype)))
-        now = epoch(now) if now.check else first_epoch(now)
-        if possibly(budget.epochs != config.epochs_per_pass):
-            now = loop(lambda now: now.go_on, epoch, now)
-        return _outcome(config, tuning.method, now).after(pilot.read / now.check.n if pilot else 0)
+        def run() -> Outcome:
+            first = EpochState(state, step_multiplier=np.ones((), state.theta.dtype))
+            now = self._epoch(self._resumed(first))  # its method is not that of the others
+            if not self.budget.is_fresh:
+                now = loop(lambda now: now.go_on, self._epoch, now)
+            return self._outcome(now).after(pilot.read / now.check.n if pilot else 0)
 
-    if pilot is None:
-        return run()
-    # If the pilot has no root it has grown to all the rows, so its verdict stands.
-    check = pilot.check
-    failed = Outcome.unmade(check.theta).after(pilot.read / check.n)
-    failed = failed._replace(
-        status=pilot.status,
-        residual=check.residual,
-        blame=pilot.blame,
-        intervals=from_average(state.average, method, check, np.False_, np.False_),
-    )
-    return select(pilot.status == Status.CONVERGED, run, failed)
+        if pilot is None:
+            return run()
+        failed = pilot.failure(self._intervals(state, pilot.check, np.False_, np.False_))
+        return select(pilot.ok, run, failed.after(pilot.read / pilot.check.n))
 
+    def _plan(self, now: EpochState) -> Plan:
+        budget = self.budget
+        if now.check is None:
+            until = np.int32(budget.epochs if budget.is_fresh else 1)
+            updates = choose(self._is_short(), Counter(), budget.updates)
+            return Plan(self.method, now.state, until, updates)
+        method = self.tuning.later(now.check, now.step_multiplier)
+        state = method.init(now.check.theta)._replace(count=now.state.count)
+        return Plan(method, state, now.epoch + 1, budget.updates)
 
-def _is_short(length: Array, pilot: Pilot) -> Array:
-    """Whether an averaged epoch would gain too little on the pilot, so anchoring starts at once."""
-    return length < xp.maximum(_AVERAGEABLE * pilot.rarity, 8.0 * pilot.samples)
+    def _is_short(self) -> Array:
+        """Whether an averaged epoch would gain too little on the pilot, so SVRG starts at once."""
+        pilot, is_free = self.tuning.pilot, self.budget.epochs is None
+        if pilot is None or not is_free or is_streamed(self.checker.problem.source):
+            return np.False_
+        enough = xp.maximum(_AVERAGEABLE * pilot.rarity, 8.0 * pilot.samples)
+        return self.updater.batches.length < enough
 
+    def _can_skip_check(self, now: EpochState) -> bool:
+        return False
 
-def _is_poor(sound: Array, check: Check, pilot: Pilot | None) -> Array:
-    """Whether the first epoch may have ended farther from the root than it began."""
-    expected = np.inf if pilot is None else 3 * xp.sqrt(check.n / pilot.check.n) + 1
-    return ~(sound & check.view.jacobian.full_rank & (check.residual < expected))
+    def _inspect(self, theta: Array) -> Check:
+        """After a pilot, each epoch is tuned by A."""
+        checker = self.checker
+        if self.tuning.pilot is None:
+            return checker.inspect(theta)
+        return inspect(checker.problem, theta, checker.start, checker.tol)
 
+    def _review(self, old: EpochState, now: EpochState, check: Check) -> EpochState:
+        """Keep the better of the best point and the new one, and take care after a setback."""
+        sound, state, best = now.state.sound, now.state._replace(sound=np.True_), old.check
+        if is_first := best is None:
+            is_poor = self._is_poor(sound, check)
+            best = when(is_poor, lambda: self._inspect(self.tuning.start), check)
+            now, trusted = now._replace(checks=is_poor.astype(np.int32)), False
+        else:  # on the edge of a projection's set G is not zero, so its size shows no progress
+            trusted = sound & (self.method.projection is not None)
+            state = state._replace(average=old.state.average)
+        nearer = best.view.meat.length(check.means.value) <= best.view.meat.length(best.means.value)
+        if check.loss is not None and not self.checker.can_converge:
+            nearer = check.loss <= best.loss  # a network's G grows as it learns
+        better = (nearer | check.within | trusted) & check.view.jacobian.full_rank
+        best, multiplier = choose(better, check, best), old.step_multiplier
+        multiplier = xp.where(better, xp.minimum(2 * multiplier, 1), multiplier / 4)
+        go_on = (self.budget.fixed | ~self._is_close(best, now.checks)) & (multiplier > 1e-6)
+        go_on |= is_first and self._is_short()
+        return now._replace(state=state, check=best, step_multiplier=multiplier, go_on=go_on)
 
-def _review(config: RunConfig, now: EpochState, new: Check, trusted: Array = False) -> EpochState:
-    """Keep the better of the best point and a `new` one, and take more care after a setback."""
-    meat, budget = now.check.view.meat, config.budget
-    nearer = meat.length(new.view.point.value) <= meat.length(now.check.view.point.value)
-    if new.loss is not None and not config.can_converge:  # a network's G grows as it learns
-        nearer = new.loss <= now.check.loss
-    better = (nearer | new.within | trusted) & new.view.jacobian.full_rank
-    check = choose(better, new, now.check)
-    step_multiplier = xp.where(
-        better, xp.minimum(2 * now.step_multiplier, 1), now.step_multiplier / 4
-    )
-    # The estimate is the best point that was checked, whatever became of this epoch.
-    now = now._replace(state=now.state._replace(sound=np.True_), step_multiplier=step_multiplier)
-    now = config.checked(now, check)
-    config.pause(now, check.theta, check.residual, check.loss)
+    def _is_poor(self, sound: Array, check: Check) -> Array:
+        """Whether the first epoch may have ended farther from the root than it began."""
+        pilot, can_converge = self.tuning.pilot, self.checker.can_converge
+        expected = np.inf if pilot is None else 3 * xp.sqrt(check.n / pilot.check.n) + 1
+        return ~(sound & check.view.jacobian.full_rank & (check.residual < expected) & can_converge)
 
-    close = check.within
-    # The residual is a mean over the parameters, and could hide one.
-    if (V := check.cov) is not None:
-        gap = xp.abs(check.view.jacobian.newton(check.view.point.value))
-        stderr = xp.sqrt(xp.diagonal(V) / check.n)
-        tol = 1.0 if budget.tol is None else budget.tol
-        close &= check.certain | xp.all(gap <= 0.8 * tol * stderr) | (now.checks > 3)
-    last = budget.begun + _TUNED_EPOCHS if budget.epochs is None else budget.epochs
-    usable = all_finite(check.view.point.value) & (step_multiplier > 1e-6)
-    return now._replace(go_on=config.can_go_on(now, last) & (budget.fixed | ~close) & usable)
+    def _is_close(self, check: Check, checks: Array) -> Array:
+        """The residual is a mean over the parameters, and could hide one."""
+        if (V := check.cov) is None:
+            return check.within
+        gap = xp.abs(check.view.jacobian.newton(check.means.value))
+        tol = 1.0 if self.checker.tol is None else self.checker.tol
+        is_each_near = xp.all(gap <= 0.8 * tol * xp.sqrt(xp.diagonal(V) / check.n))
+        return check.within & (check.certain | is_each_near | (checks >= 3))
 
-
-def _outcome(config: RunConfig, method: Stochastic, end: EpochState) -> Outcome:
-    check, state = end.check, end.state
-    config.updater.close()
-    ending = config.problem, check, state.sound, config.start
-    status, blame, passes = (
-        conclude(*ending, config.budget.asked) if config.can_converge else fall_short(*ending)
-    )
-    once = isinstance(config.updater.row_order, Draws) or method.order != "replace"
-    once &= (end.checks == 1) & (config.read(end.cursor) - config.updater.samples.weighings <= 1)
-    intervals = from_average(state.average, method, check, once, status == Status.CONVERGED)
-    theta = choose(status == Status.NONFINITE, config.start, check.theta)
-    counts = state.count.whole(), config.passes(end), end.history
-    return Outcome(theta, status, check.residual, *counts, blame, intervals=intervals).after(passes)
+    def _last_epoch(self, now: EpochState) -> Array:
+        epochs = self.budget.epochs
+        return self.budget.begun + _TUNED_EPOCHS if epochs is None else epochs

@@ -18,13 +18,13 @@ from jaxroot.core.control import add_compensated
 from jaxroot.core.counter import Counter
 from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import compiled
+from jaxroot.data.batches import relative_weights
 from jaxroot.data.slab import Slab
 from jaxroot.data.sparse import Sparse
 from jaxroot.equations.separable import Separable
 from jaxroot.methods.averaging import Average
 from jaxroot.methods.sgd import SGD
-from jaxroot.methods.stochastic import Stochastic
-from jaxroot.solving.stochastic.scan import State, guard, weights
+from jaxroot.methods.stochastic import State, Stochastic
 
 _CHUNK_ENTRIES, _CHUNK_UPDATES = 2**16, 512
 _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -73,7 +73,7 @@ def shrinks_evenly(method: Any, form: Separable) -> bool:
 def advance(
     method: Any, form: Separable, slab: Slab, mean_weight: Array, state: State, updates: Array
 ) -> State:
-    """As `scan.advance`. The call as a whole costs O(d) too, so it should make many updates."""
+    """Make `updates` updates. They should be many, since the call as a whole costs O(d)."""
     run, dtype = _Run(method, form, slab, mean_weight, state), state.theta.dtype
     # A small scale would overflow V, and well before that would cancel U's digits.
     least = jnp.finfo(dtype).tiny ** 0.5 if state.average is None else epsilon(state.theta) ** 0.33
@@ -114,7 +114,7 @@ def advance(
         total = form.join(end.U + end.sums[0] * end.V, end.sums[1])
         average = _merged(average, total, jnp.clip(after, 0, updates))
     theta = form.join(end.scale * end.V, end.rest)
-    return guard(state._replace(theta=theta, count=count, average=average), state)
+    return state.moved_to(state._replace(theta=theta, count=count, average=average))
 
 
 def _merged(average: Average, total: Array, more: Array) -> Average:
@@ -148,7 +148,7 @@ class _Run:
         batch = self.dense.window(done * k, size * k)
         leaves, weight, index = jax.tree.map(
             lambda leaf: leaf.reshape(size, k, *leaf.shape[1:]),
-            (batch.leaves, weights(batch, self.mean_weight), batch.index),
+            (batch.leaves, relative_weights(batch, self.mean_weight), batch.index),
         )
         counts = self.state.count.plus(done + jnp.arange(size))
         rates = jax.vmap(lambda count: method.rate(count, dtype))(counts)

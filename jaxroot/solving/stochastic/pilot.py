@@ -1,5 +1,6 @@
 """A first sample of the rows, enlarged until it has a root that it determines well."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, solve_lower, xp
-from jaxroot.core.control import choose, possibly
+from jaxroot.core.control import choose
 from jaxroot.core.floats import contract, irregular, or_one
 from jaxroot.core.krylov import dominant
+from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status
-from jaxroot.data.row_order import LONGEST_EPOCH, RowOrder, Span
+from jaxroot.data.row_order import Span, is_streamed, row_orders_over
 from jaxroot.data.slab import Batch, on_cpu
 from jaxroot.data.source import Chain, Source
 from jaxroot.equations.equation import Equation
@@ -21,9 +23,12 @@ from jaxroot.methods.newton import Newton
 from jaxroot.solving.nearness import Check, inspect
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.search import find_root
+from jaxroot.solving.status import Intervals, Outcome
 
 # The most slabs of a stream that are held for a pilot. An accelerator's are as large as all these.
 HELD_PARTS = 32
+# A pilot that needs more steps than this is better enlarged.
+_STEPS = 30
 
 
 class Pilot(NamedTuple):
@@ -36,39 +41,50 @@ class Pilot(NamedTuple):
     check: Check = None  # type: ignore[assignment]
     rarity: Array = None  # one sample in this many informs the least-known direction of θ
 
+    @property
+    def ok(self) -> Array:
+        return self.status == Status.CONVERGED
+
+    def failure(self, intervals: Intervals | None) -> Outcome:
+        """If a pilot has no root it has grown to all the rows, so its verdict is the run's."""
+        return Outcome.unmade(self.check.theta)._replace(
+            status=self.status, residual=self.check.residual, blame=self.blame, intervals=intervals
+        )
+
 
 class Prefix:
-    """The start of a pass, held so that it can be summed over again and again."""
+    """The start of a shuffled pass, held so that it can be summed over again and again."""
 
-    def __init__(self, row_orders: Iterator[RowOrder]) -> None:
-        self.row_orders, self.held = row_orders, [next(row_orders)]
-        self.ended = self.full = False
+    def __init__(self, source: Source, key: Array) -> None:
+        self._unread = row_orders_over(source, "shuffle", key)
+        self._held, self._grows, self.is_full = [next(self._unread)], is_streamed(source), False
 
     @property
     def samples(self) -> Array:
-        return sum(row_order.length for row_order in self.held)
+        return sum(part.length for part in self._held)
 
     def hold(self, samples: Array) -> Array:
         """Read on until more than `samples` are held. Returns whether no more can be."""
-        while not self.ended and possibly(self.samples <= samples):
-            if len(self.held) > (HELD_PARTS if on_cpu() else 1):
-                self.full = True
-                return np.True_
-            row_order = next(self.row_orders, None)
-            self.held += [] if row_order is None else [row_order]
-            self.ended = row_order is None
+        while self._grows and self.samples <= samples:
+            self.is_full = len(self._held) > (HELD_PARTS if on_cpu() else 1)
+            more = [] if self.is_full else list(itertools.islice(self._unread, 1))
+            self._held, self._grows = self._held + more, bool(more)
         return self.samples <= samples
 
-    def split(self, samples: Array) -> tuple[Source, list[Span]]:
-        """The first `samples` as a source, and the rest of what is held."""
+    def split(self, samples: Array) -> tuple[Source, Iterator[Span]]:
+        """The first `samples` as a source, and the rest of the pass."""
         first: list[Source] = []
         rest = []
-        for row_order in self.held:
-            cut = xp.minimum(samples, row_order.length).astype(np.int32)
-            first.append(Span(row_order, np.int32(0), cut))
-            rest.append(Span(row_order, cut, row_order.length))
+        for part in self._held:
+            cut = xp.minimum(samples, part.length).astype(np.int32)
+            first.append(Span(part, np.int32(0), cut))
+            rest.append(Span(part, cut, part.length))
             samples = samples - cut
-        return Chain(first), rest
+        unread = (Span(part, np.int32(0), part.length) for part in self._unread)
+        return Chain(first), itertools.chain(rest, unread)
+
+    def close(self) -> None:
+        self._unread.close()
 
 
 def find_pilot(
@@ -87,38 +103,26 @@ def find_pilot(
     def attempt(pilot: Pilot) -> Pilot:
         last = prefix.hold(pilot.samples)
         part = problem if whole else replace(problem, source=prefix.split(pilot.samples)[0])
-        found = find_root(part, pilot.start, Newton(), Limits(0.25, _steps(last)))
+        steps = xp.where(last, Newton.max_steps, _STEPS).astype(np.int32)
+        found = find_root(part, pilot.start, Newton(), Limits(0.25, steps))
         check = inspect(part, found.theta, start)
         used = xp.minimum(pilot.samples, prefix.samples).astype(np.int32)
         rarity = _rarity(part, check)
-        rarity = xp.maximum(xp.where(xp.isfinite(rarity), rarity, used), start.size).astype(
-            start.dtype
-        )
+        rarity = xp.maximum(xp.where(xp.isfinite(rarity), rarity, used), start.size)
 
-        status, blame = found.status, found.blame
+        status, blame, rarity = found.status, found.blame, rarity.astype(start.dtype)
         # Too few rows of a rare kind spoil only the parameters that rest on them.
         undetermined = (status == Status.SINGULAR) | (status == Status.SEPARATION)
         usable = found.ok | (undetermined & (blame < 0.02 * blame.max()))
         enough = last | (status == Status.NONFINITE) | (found.ok & (used >= informative * rarity))
-        return Pilot(
-            samples=choose(enough, used, 4 * xp.minimum(used, LONGEST_EPOCH // 4)),
-            start=xp.where(usable, check.theta, start),
-            read=pilot.read + used.astype(np.float32) * (found.passes + 2),
-            enough=enough,
-            status=status,
-            blame=blame,
-            check=check,
-            rarity=rarity,
-        )
+        samples = choose(enough, used, 4 * xp.minimum(used, LONGEST_EPOCH // 4))
+        read = pilot.read + used.astype(np.float32) * (found.passes + 2)
+        theta = xp.where(usable, check.theta, start)
+        return Pilot(samples, theta, read, enough, status, blame, check, rarity)
 
     samples = min(samples or max(1024, 64 * problem.size), LONGEST_EPOCH)
     first = Pilot(np.int32(samples), start, np.float32(0))
     return problem.driver.do_while(attempt, lambda pilot: ~pilot.enough, first)
-
-
-def _steps(last: Array) -> PyTree:
-    """A small pilot that is slow to converge is better enlarged."""
-    return 30 + (Newton.max_steps - 30) * last.astype(np.int32)
 
 
 def _rarity(problem: Problem, check: Check) -> Array:
@@ -128,10 +132,8 @@ def _rarity(problem: Problem, check: Check) -> Array:
     """
     meat, equation = check.view.meat, problem.equation
     whiten = solve_lower(meat.factor, xp.diag(1 / or_one(meat.spread))).astype(equation.dtype)
-    width = equation.rows_width
-    moments, mass = problem.source.total(
-        _fourth_moments, equation, check.theta, whiten, width=width
-    )
+    given = equation, check.theta, whiten
+    moments, mass = problem.source.total(_fourth_moments, *given, width=equation.rows_width)
     largest = dominant(lambda vector: moments @ vector, irregular(check.theta), 10) / check.n
     return largest if mass is None else largest * (check.n / mass) ** 4
 
