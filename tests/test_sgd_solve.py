@@ -242,6 +242,19 @@ def mean(x, theta):
     return x - theta
 
 
+@pytest.mark.long
+def test_one_pass_never_certifies_an_equation_that_jumps():
+    """Autodiff sees only the smooth term's slope, which would make the errors a third too large."""
+
+    def fit(x):
+        return solve(lambda x, theta: x - theta + (x > theta) - 0.5, x, 0.0, OnePass())
+
+    with pytest.raises(ValueError, match="H jumps"):
+        fit(X[:3000, 1])
+    found = jax.jit(fit)(X[:3000, 1])
+    assert found.status == Status.MAX_STEPS and abs(found.theta) < 0.1
+
+
 NORMAL = Sampler(lambda key: 3 + 2 * jax.random.normal(key), rows=4000)
 
 

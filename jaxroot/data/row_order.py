@@ -1,4 +1,4 @@
-"""Rows as the endless sequence of samples that a stochastic method consumes."""
+"""Rows as the endless sequence of samples that a stochastic method consumes, batch by batch."""
 
 import functools
 import math
@@ -7,14 +7,19 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from numpy.lib.stride_tricks import as_strided
 
 from jaxroot.core.arrays import Array, PyTree, pick, xp
 from jaxroot.core.control import Driver, on_host
+from jaxroot.core.floats import or_one
 from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, order_key, positions
+from jaxroot.data.flat import Flat
 from jaxroot.data.memory import Arrays
-from jaxroot.data.slab import CPU_CHUNK, Kernel, Slab, power_of_two, sum_over
+from jaxroot.data.slab import CPU_CHUNK, Batch, Kernel, Leaf, Slab, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.tables.table import Table
 
@@ -22,6 +27,8 @@ T = TypeVar("T")
 
 _CHUNK_ROWS = 512
 _KEPT_SLABS = 4
+_LINE = 64  # JAX shares a buffer that starts on a line of so many bytes
+_PICKED = 2**16  # samples in a slab that holds only their places
 
 
 class RowOrder:
@@ -156,3 +163,171 @@ class Span(Source):
         if isinstance(getattr(self.row_order, "rows", None), Arrays) and count <= _KEPT_SLABS:
             return self.memory.setdefault((kind, size), functools.cache(part)), count
         return part, count
+
+
+def relative_weights(batch: Batch, mean_weight: Array) -> Array:
+    """Scaled to average 1 over an epoch."""
+    if mean_weight is None:
+        return jnp.ones_like(batch.count)  # a constant, which the compiler drops
+    return (batch.weight / or_one(mean_weight)).astype(batch.count.dtype)
+
+
+class Batches:
+    """Batches of `k` samples, in slabs of whole chunks of them. One may run into the next epoch."""
+
+    weighings = 0  # passes that were spent on the weights
+
+    def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
+        self._k, self._least = k, chunk * k
+        self._order, *others = row_orders_over(source, order, key)
+        self.length, self.mean_weight = self._order.length, self._order.mean_weight
+        self._epochs_per_pass = 1 + len(others)
+
+    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array:
+        """The whole batches in the next slab. It ends before `epoch`, once the run has `begun`."""
+        length, most = self.length, self._capacity // self._least * self._least
+        epochs = xp.minimum(epoch - cursor.epoch, most // xp.maximum(length, 1) + 2)
+        samples = (epochs - 1) * length + xp.minimum(length - cursor.position, most)
+        return xp.maximum(xp.minimum(samples, most) // self._k, ~begun)
+
+    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+        slab = self._order.take(cursor, batches * self._k, self._capacity)
+        return slab, cursor.plus(batches * self._k, self.length)
+
+    def passes(self, cursor: Cursor) -> Array:
+        epochs = cursor.epoch + cursor.position / xp.maximum(self.length, 1)
+        return xp.asarray(epochs, np.float32) / np.float32(self._epochs_per_pass)
+
+    def seek(self, cursor: Cursor) -> None:
+        """Get ready to go on from where an earlier run ended."""
+
+    def rest(self, cursor: Cursor) -> Cursor:
+        """The same place, in the form that is quickest to `seek`."""
+        return cursor
+
+    def close(self) -> None:
+        """Let go of any reader."""
+
+    @property
+    def _capacity(self) -> int:
+        return self._order.capacity(self._least)
+
+
+class BatchesInPlace(Batches):
+    """The same, where the compiled loop picks each batch from the user's own arrays.
+
+    A network keeps every core busy, so none is free to copy rows ahead of it. The price is a
+    program for each shape of the data.
+    """
+
+    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+        rows, samples, size = self._order.rows, int(batches) * self._k, self._capacity
+        chosen = self._order.choose(cursor, samples, size)
+        index, count = jax.tree.map(lambda x: np.pad(x, (0, size - samples), "edge"), chosen)
+        leaves: list[Leaf] = [_Picked(x.values, x.skipped, x.shape, index) for x in self._leaves]
+        sampling = None if rows.sampling is None else rows.sampling[index]
+        return Slab(leaves, count, sampling, size, rows.dtype), cursor.plus(samples, self.length)
+
+    @property
+    def _capacity(self) -> int:
+        return max(_PICKED, self._least)
+
+    @functools.cached_property
+    def _leaves(self) -> list[Flat]:
+        return [_whole(leaf) for leaf in self._order.rows.arrays.leaves]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Picked(Flat):
+    index: Array = None
+
+    def window(self, start: Array, size: int) -> Array:
+        width = math.prod(self.shape[1:])
+        firsts = self.skipped + lax.dynamic_slice_in_dim(self.index, start, size) * width
+        runs = lax.GatherDimensionNumbers((1,), (), (0,))
+        rows = lax.gather(self.values, firsts[:, None], runs, (width,), mode="promise_in_bounds")
+        return rows.reshape(size, *self.shape[1:])
+
+
+def _whole(array: np.ndarray) -> Flat:
+    """A view from the start of the line on which the array begins, which is on the same page."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype):
+        (copy := Flat.empty(array.shape, dtype)).write(0, array)
+        return copy
+    skipped, size = array.ctypes.data % _LINE // array.itemsize, array.itemsize
+    anchor = as_strided(array.reshape(-1), (2,), (-skipped * size,))[1:]
+    values = as_strided(anchor, (skipped + array.size,), (size,), writeable=False)
+    return Flat(values, np.int32(skipped), array.shape)
+
+
+class StreamedBatches(Batches):
+    """The same for data that is read part by part, which keeps its own place."""
+
+    def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
+        self._k, self._least, self.mean_weight = k, chunk * k, None
+        self._open = functools.partial(row_orders_over, source, order, key)
+        self._parts: Generator[ArrayOrder, None, None] | None = None
+        self._epoch = self._epoch_length = 0
+        self._read = self._unused = 0  # the samples of this pass so far, and those left of them
+        self._waiting: list[Table] = []  # the start of an unfinished batch
+
+    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array:
+        while (held := sum(map(len, self._waiting)) + self._unused) < self._k:
+            if self._unused:
+                self._waiting.append(self._pick(self._unused))
+            if self._parts is None and self._epoch >= epoch and begun:
+                return 0
+            self._read_on()
+        return min(held, self._capacity // self._least * self._least) // self._k
+
+    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+        picked = self._pick(int(batches) * self._k - sum(map(len, self._waiting)))
+        tables, self._waiting = [*self._waiting, picked], []
+        slab = self._order.rows.slab_of(tables, self._capacity)
+        return slab, Cursor(np.int32(self._epoch), np.int64(self._read - self._unused))
+
+    def passes(self, cursor: Cursor) -> Array:
+        # Until a pass has ended its length is unknown, and it counts as whole.
+        used = self._read - self._unused
+        part = used / self._epoch_length if self._epoch_length else float(used > 0)
+        return np.float32(self.weighings + self._epoch + part)
+
+    def seek(self, cursor: Cursor) -> None:
+        """By reading, which also brings back the rows that were left over from the last batch."""
+        self._epoch = int(cursor.epoch)
+        while self._read < cursor.position:
+            self._read_on()
+            if self._epoch > cursor.epoch:
+                raise ValueError("`resume` holds a run on a longer Stream than this one.")
+        self._unused = self._read - int(cursor.position)
+
+    def rest(self, cursor: Cursor) -> Cursor:
+        return cursor if self._parts or self._waiting else Cursor(np.int32(self._epoch))
+
+    def close(self) -> None:
+        if self._parts:
+            self._parts.close()
+
+    def _pick(self, samples: int) -> Table:
+        position, self._unused = self._order.length - self._unused, self._unused - samples
+        return self._order.table(self._epoch, position, samples)
+
+    def _read_on(self) -> None:
+        self._parts, self._unused = self._parts or self._open(), 0
+        if (part := next(self._parts, None)) is None:
+            if not self._read:
+                raise ValueError("The data has no rows that count.")
+            self._parts, self._epoch = None, self._epoch + 1
+            self._epoch_length, self._read = self._read, 0
+        elif part.mean_weight is not None and self.mean_weight is None:
+            # A pass is spent on the mean weight, which sets the scale of every step.
+            others = ((other.length, other.mean_weight) for other in self._parts)
+            lengths, means = np.transpose([(part.length, part.mean_weight), *others])
+            mean = lengths @ means / max(lengths.sum(), 1)
+            self.mean_weight, self.weighings = mean.astype(part.mean_weight.dtype), 1
+            self._parts = None
+        else:
+            self._order, self._unused = part, int(part.length)
+            self._read += self._unused

@@ -8,7 +8,17 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.precision import at_own_precision
-from jaxroot.plot.drawing import GUIDE, axes, flat, joined, mark_unknown, percent, text, with_legend
+from jaxroot.plot.drawing import (
+    GUIDE,
+    axes,
+    band,
+    flat,
+    joined,
+    mark_unknown,
+    percent,
+    text,
+    with_legend,
+)
 from jaxroot.plot.estimates import intervals
 from jaxroot.theory.bounds import as_positive
 
@@ -148,7 +158,7 @@ def survival(
             curves.append(((joined(label, name), times, np.array(parts)[:, 0]), step))
     ax = axes(ax)
     for curve, step in curves:
-        _line(ax, *curve, step)
+        band(ax, *curve, step)
     _caption(ax, "time", listed(held))
     ax.set_ylabel(_with_level("chance of no event yet", level))
     return with_legend(ax)
@@ -176,7 +186,7 @@ def _draw(curves: Sequence[Curve], along: str, held: str, ax: Any) -> Any:
     ax, x = axes(ax), curves[0][1]
     if is_line := len(x) > _FEW and np.array(x).dtype.kind in "iuf":
         for label, _, ys in curves:
-            _line(ax, label, np.sort(x), np.array(ys)[:, np.argsort(x)])
+            band(ax, label, np.sort(x), np.array(ys)[:, np.argsort(x)])
     else:
         for number, (label, _, (y, *ends)) in enumerate(curves):
             places = np.arange(len(x)) + 0.4 * (number - (len(curves) - 1) / 2) / len(curves)
@@ -189,12 +199,6 @@ def _draw(curves: Sequence[Curve], along: str, held: str, ax: Any) -> Any:
         ax.set_xlim(-0.5, len(x) - 0.5)
     _caption(ax, text(along), held)
     return with_legend(ax, "best" if is_line else "beside")
-
-
-def _line(ax: Any, label: str, x: Array, ys: Array, step: str | None = None) -> None:
-    (line,) = ax.plot(x, ys[0], label=label, drawstyle="steps-post" if step else "default")
-    if len(ys) > 1:
-        ax.fill_between(x, *ys[1:], step=step, color=line.get_color(), alpha=0.15, linewidth=0)
 
 
 def _caption(ax: Any, xlabel: str, held: str) -> None:

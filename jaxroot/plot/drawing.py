@@ -1,6 +1,6 @@
 """What every picture needs: axes, a legend, text that stays text, and its arguments checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -32,6 +32,25 @@ def with_legend(ax: Any, place: str = "best") -> Any:
     return ax
 
 
+def band(
+    ax: Any, label: str, x: Array, ys: Array, step: str | None = None, marker: str = ""
+) -> Any:
+    """A line through `ys[0]`, shaded between any two ends that follow. Returns its colour."""
+    style = "steps-post" if step else "default"
+    (line,) = ax.plot(x, ys[0], marker + "-", label=label, drawstyle=style)
+    if len(ys) > 1:
+        ax.fill_between(x, *ys[1:], step=step, color=line.get_color(), alpha=0.15, linewidth=0)
+    return line.get_color()
+
+
+def plane(ax: Any, names: Sequence[str], index: list[int], root: PyTree) -> Any:
+    """Finish a picture of two of the parameters, with a star at any `root`."""
+    if root is not None:
+        ax.plot(*flat(root, len(names))[index], "k*", markersize=11, label="root")
+    ax.set(xlabel=text(names[index[0]]), ylabel=text(names[index[1]]))
+    return with_legend(ax)
+
+
 def mark_unknown(ax: Any, x: Array, y: Array, ends: Array) -> None:
     """A point with no bar would pass for an exact one."""
     for point in np.column_stack([x, y])[np.isnan(ends)]:
@@ -52,7 +71,9 @@ def percent(level: float) -> str:
     return f"{100 * level:.6g}%"
 
 
-def labelled(results: T | Mapping[str, T], kind: type[T]) -> dict[str, T]:
+def labelled(
+    results: T | Mapping[str, T], kind: type[T], batch_axes: Callable[[T], int] = lambda _: 0
+) -> dict[str, T]:
     found: Array = results if isinstance(results, Mapping) else {"": results}
     if not found:
         raise ValueError("There is nothing to draw.")
@@ -62,14 +83,16 @@ def labelled(results: T | Mapping[str, T], kind: type[T]) -> dict[str, T]:
                 f"Expected a jaxroot.{kind.__name__} or a dict of them, but got a "
                 f"{type(result).__name__}."
             )
+        if batch_axes(result):
+            raise ValueError(
+                "This is a batch of results. Pick one with jax.tree.map(lambda x: x[i], batch)."
+            )
     return {str(label): result for label, result in found.items()}
 
 
-def need_single(is_single: bool) -> None:
-    if not is_single:
-        raise ValueError(
-            "This is a batch of results. Pick one with jax.tree.map(lambda x: x[i], batch)."
-        )
+def fits_of(results: T | Mapping[str, T], kind: type[T]) -> dict[str, T]:
+    """`labelled`, for results with a covariance."""
+    return labelled(results, kind, lambda fit: fit.cov.ndim - 2)  # type: ignore[attr-defined]
 
 
 def choose(names: Sequence[str], parameters: Array, most: int) -> list[tuple[str, int]]:
@@ -92,11 +115,10 @@ def choose(names: Sequence[str], parameters: Array, most: int) -> list[tuple[str
     return [(names[position], position) for position in positions]
 
 
-def pair(names: Sequence[str], parameters: Array) -> tuple[list[str], list[int]]:
-    chosen = choose(names, parameters, 2)
-    if len(chosen) != 2:
+def pair(names: Sequence[str], parameters: Array) -> list[int]:
+    if len(chosen := choose(names, parameters, 2)) != 2:
         raise ValueError(f"A plane needs two parameters, not {len(chosen)}.")
-    return [name for name, _ in chosen], [index for _, index in chosen]
+    return [index for _, index in chosen]
 
 
 def flat(theta: PyTree, size: int | None = None) -> np.ndarray:

@@ -19,13 +19,13 @@ from jaxroot.plot.drawing import (
     Parameters,
     axes,
     choose,
+    fits_of,
     flat,
     flat_rows,
-    labelled,
     mark_unknown,
-    need_single,
     pair,
     percent,
+    plane,
     text,
     with_legend,
 )
@@ -49,9 +49,7 @@ def intervals(
     >>> fit = jaxroot.estimate(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 0.0)
     >>> ax = jaxroot.plot.intervals(fit, level=0.9)
     """
-    found = labelled(results, Inference)
-    for result in found.values():
-        need_single(result.cov.ndim == 2)
+    found = fits_of(results, Inference)
     chosen = {label: choose(r.names, parameters, _MOST_INTERVALS) for label, r in found.items()}
     ends = {label: result.interval(level) for label, result in found.items()}
     # Results share a row where they share a name. So that none is hidden, repeats do not.
@@ -92,15 +90,12 @@ def ellipse(
     """
     level = as_positive("level", level, below=1)
     given: Any = results if isinstance(results, Mapping) else {"": results}
-    found: dict[str, Inference] = labelled(
-        {label: _about(root, each) for label, each in given.items()}, Inference
-    )
-    for result in found.values():
-        need_single(result.cov.ndim == 2)
+    results = {label: _about(root, each) for label, each in given.items()}
+    found: dict[str, Inference] = fits_of(results, Inference)
     chosen = {label: pair(result.names, parameters) for label, result in found.items()}
     ax = axes(ax)
     for label, result in found.items():
-        names, index = chosen[label]
+        index = chosen[label]
         cov, centre = np.asarray(result.cov, float)[np.ix_(index, index)], flat(result)[index]
         # The quantile of χ² with 2 degrees of freedom, or twice that of F(2, df).
         square = -2 * np.log1p(-level)
@@ -114,10 +109,7 @@ def ellipse(
         (line,) = ax.plot(x, y, label=text(label or f"{percent(level)} region"))
         ax.fill(x, y, color=line.get_color(), alpha=0.08)
         ax.plot(*centre, "+", color=line.get_color())
-    if root is not None:
-        ax.plot(*flat(root, len(result.names))[index], "k*", markersize=11, label="root")
-    ax.set(xlabel=text(names[0]), ylabel=text(names[1]))
-    return with_legend(ax)
+    return plane(ax, result.names, index, root)
 
 
 def influence(
@@ -142,7 +134,7 @@ def influence(
 
     if not isinstance(fit, Estimate) or fit.solution is None:
         raise TypeError("`influence` draws what `estimate` returns. Call that in place of `solve`.")
-    need_single(fit.cov.ndim == 2)
+    fits_of(fit, Estimate)
     check_count(named, "named", least=0)
     ((name, place),) = choose(fit.names, [parameter], 1)
     if not (stderr := flat(fit.stderr)[place]) > 0:

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxroot.core.arrays import PyTree
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.result import Estimate
-from jaxroot.plot.drawing import MOST_LINES, labelled, need_single
+from jaxroot.plot.drawing import MOST_LINES, fits_of
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,8 @@ class Grid:
 
     @classmethod
     def of(cls, what: str, fits: Any, at: Mapping[str, PyTree] | None, data: PyTree) -> Self:
-        found, columns = labelled(fits, Estimate), {}
+        found, columns = fits_of(fits, Estimate), {}
         for fit in reversed(found.values()):  # so that the first to have a variable decides
-            need_single(fit.cov.ndim == 2)
             formula = fit._fit.needs_formula(f"`plot.{what}`")
             frames = list(fit._fit.frames(what, data, None, "weights", "effects", "strata"))
             weight = np.concatenate([np.zeros(0), *map(formula.weight, frames)])

@@ -10,6 +10,7 @@ from jaxroot.plot.drawing import (
     MOST_LINES,
     Parameters,
     axes,
+    band,
     choose,
     labelled,
     text,
@@ -61,10 +62,8 @@ def cross_validation(paths: LassoPath | Mapping[str, LassoPath], *, ax: Any = No
         raise ValueError("This path was not cross-validated. Pass `folds=5` to lasso_path.")
     ax = axes(ax)
     for label, path in found.items():
-        (line,) = ax.plot(path.l1, path.loss, ".-", label=text(label))
-        ends = path.loss - path.stderr, path.loss + path.stderr
-        ax.fill_between(path.l1, *ends, color=line.get_color(), alpha=0.15, linewidth=0)
-        _mark_choices(ax, path, line.get_color(), label)
+        losses = path.loss, path.loss - path.stderr, path.loss + path.stderr
+        _mark_choices(ax, path, band(ax, text(label), path.l1, losses, marker="."), label)
     _penalty_axis(ax, "held-out loss ± a standard error")
     return with_legend(ax)
 

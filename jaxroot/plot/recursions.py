@@ -17,8 +17,8 @@ from jaxroot.plot.drawing import (
     flat_rows,
     joined,
     labelled,
-    need_single,
     pair,
+    plane,
     text,
     with_legend,
 )
@@ -38,9 +38,7 @@ def convergence(solutions: Solution | Mapping[str, Solution], *, ax: Any = None)
     >>> fit = jaxroot.solve(lambda x, theta: x - jnp.exp(theta), np.array([1.0, 3.0]), 0.0)
     >>> ax = jaxroot.plot.convergence(fit)
     """
-    found = labelled(solutions, Solution)
-    for solution in found.values():
-        need_single(np.ndim(solution.residual) == 0)
+    found = labelled(solutions, Solution, lambda solution: np.ndim(solution.residual))
     ax = axes(ax)
     for label, solution in found.items():
         points = np.asarray(solution.history[:, :2], np.asarray(solution.residual).dtype)
@@ -77,7 +75,7 @@ def iterates(
     >>> ax = jaxroot.plot.iterates(path, root=2.0, axis="samples", start=True)
     """
     check_choice(axis, "axis", ("updates", "samples"))
-    found = labelled(paths, Path)
+    found = labelled(paths, Path, lambda path: np.ndim(path.steps) - 1)
     chosen = {label: choose(path.names, parameters, MOST_LINES) for label, path in found.items()}
     rows = {label: _rows(path, start) for label, path in found.items()}
     if axis == "samples" and any(path.samples is None for path in found.values()):
@@ -113,19 +111,15 @@ def trajectory(
     >>> path = jaxroot.iterate(G, None, np.ones(2), jaxroot.FixedPoint(0.2), 20)
     >>> ax = jaxroot.plot.trajectory(path, root=np.zeros(2), start=True)
     """
-    found = labelled(paths, Path)
+    found = labelled(paths, Path, lambda path: np.ndim(path.steps) - 1)
     chosen = {label: pair(path.names, parameters) for label, path in found.items()}
     ax = axes(ax)
     for label, path in found.items():
-        names, index = chosen[label]
-        x, y = _rows(path, start)[:, index].T
+        x, y = _rows(path, start)[:, chosen[label]].T
         style = ".-" if len(x) <= 200 else "-"
         (line,) = ax.plot(x, y, style, linewidth=0.8, markersize=4, label=text(label))
         ax.plot(x[:1], y[:1], "o", color=line.get_color(), markerfacecolor="none", markersize=9)
-    if root is not None:
-        ax.plot(*flat(root, len(path.names))[index], "k*", markersize=11, label="root")
-    ax.set(xlabel=text(names[0]), ylabel=text(names[1]))
-    return with_legend(ax)
+    return plane(ax, path.names, chosen[label], root)
 
 
 def spectrum(report: Stability, step: Array = None, *, ax: Any = None) -> Any:
@@ -175,7 +169,6 @@ def _rate_text(rate: float) -> str:
 
 def _rows(path: Path, start: bool) -> np.ndarray:
     """One flat θ for each iterate."""
-    need_single(np.ndim(path.steps) == 1)
     if not isinstance(start, bool | np.bool_):
         raise TypeError("`start` is True or False. A path knows its own θ₀.")
     if start and path.start is None:

@@ -25,9 +25,8 @@ from jaxroot.equations.jumps.slope import differentiable
 from jaxroot.equations.parameters import listed
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
-from jaxroot.theory import costs, spectrum
-from jaxroot.theory.bounds import as_positive
-from jaxroot.theory.costs import Machine
+from jaxroot.theory import bounds, spectrum
+from jaxroot.theory.bounds import Machine, as_positive
 from jaxroot.theory.noise import Noise, is_quick
 from jaxroot.theory.spectrum import Linearised, extremes
 
@@ -188,13 +187,13 @@ class Stability:
 
         `distance` is that from the start to the root. The `curvature` must hold on the way.
         """
-        return costs.gd_steps(*self.curvature, eps, distance=distance)
+        return bounds.gd_steps(*self.curvature, eps, distance=distance)
 
-    def solver_costs(self, eps: float, *, machine: Machine | None = None) -> costs.SolverCosts:
+    def solver_costs(self, eps: float, *, machine: Machine | None = None) -> bounds.SolverCosts:
         """`jaxroot.theory.solver_costs` for this data's rows, parameters and condition number."""
         L, lam = self.curvature
         rows = self._rows or math.ceil(float(self._with_data()[0].problem.source.total(weigh)[0]))
-        return costs.solver_costs(rows, self._layout.size, L / lam, eps, machine=machine)
+        return bounds.solver_costs(rows, self._layout.size, L / lam, eps, machine=machine)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(replace(self, _setup=None, _problem=None, _limit=self._one_sample()))

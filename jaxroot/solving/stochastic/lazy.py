@@ -18,7 +18,7 @@ from jaxroot.core.control import add_compensated
 from jaxroot.core.counter import Counter
 from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.batches import relative_weights
+from jaxroot.data.row_order import relative_weights
 from jaxroot.data.slab import Slab
 from jaxroot.data.sparse import Sparse
 from jaxroot.equations.separable import Separable

@@ -14,9 +14,14 @@ from jaxroot.core.control import loop, on_host, repeat, select
 from jaxroot.core.counter import Counter
 from jaxroot.core.shuffle import Cursor
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.batches import Batches, BatchesInPlace, StreamedBatches, relative_weights
 from jaxroot.data.memory import Arrays
-from jaxroot.data.row_order import is_streamed
+from jaxroot.data.row_order import (
+    Batches,
+    BatchesInPlace,
+    StreamedBatches,
+    is_streamed,
+    relative_weights,
+)
 from jaxroot.data.sampler import Draws
 from jaxroot.data.slab import Batch, Slab, on_cpu, power_of_two
 from jaxroot.equations.equation import Equation
