@@ -14,6 +14,7 @@ import jaxroot
 from jaxroot import SGD, EpochGD, OnePass, Sampler, SolveError, Status, Stream, Weighted, solve
 from jaxroot.core.counter import Counter
 from jaxroot.methods.averaging import Average, random_scaling_quantile
+from jaxroot.solving.status import Outcome
 
 N, START = 100_000, np.zeros(4)
 
@@ -243,12 +244,17 @@ def mean(x, theta):
 
 
 @pytest.mark.long
-def test_one_pass_never_certifies_an_equation_that_jumps():
+def test_one_pass_never_certifies_an_equation_that_jumps(monkeypatch):
     """Autodiff sees only the smooth term's slope, which would make the errors a third too large."""
 
     def fit(x):
         return solve(lambda x, theta: x - theta + (x > theta) - 0.5, x, 0.0, OnePass())
 
+    def at_start(problem, start, *_):
+        """The pilot's root is near 0, and a search across jumps is slow to compile."""
+        return Outcome.unmade(start, Status.CONVERGED)
+
+    monkeypatch.setattr("jaxroot.solving.stochastic.pilot.find_root", at_start)
     with pytest.raises(ValueError, match="H jumps"):
         fit(X[:3000, 1])
     found = jax.jit(fit)(X[:3000, 1])
