@@ -84,8 +84,8 @@ class Profile(NamedTuple):
                 return (is_near & has_faded) | is_still
 
             ok = select(running.any(), has_ended, is_near)
-            last = now._replace(eta=now.eta + change), np.True_  # whose scores are not needed
-            new, has_fallen = when(~ok, lambda: self._search(now, change, is_near), last)
+            new, has_fallen = when(~ok, lambda: self._search(now, change, is_near), (now, np.True_))
+            new = select(ok, lambda: now._replace(eta=now.eta + change), new)  # it needs no scores
             return steps + 1, has_fallen & ~ok, Settled(new, ok, running & ok)
 
         first = np.int32(0), np.True_, Settled(self.at(eta), np.False_, self.weight < 0)
@@ -221,9 +221,10 @@ class Within(Hold):
         (part,), (beta, slopes) = site.parts(), site.shared
         memory = site.memory.setdefault("effects", {})
         X, y, offset, levels = part.rows
-        dummies = memory["dummies"] = memory.get("dummies") or dummies_of(levels.T, self.sizes)
-        kept = part.weight > 0
-        profile = Profile(slopes, y, weights_of(kept, in_float64(part.weight)), dummies)
+        if "profile" not in memory:
+            weight = weights_of(part.weight > 0, in_float64(part.weight))
+            memory["profile"] = Profile(slopes, y, weight, dummies_of(levels.T, self.sizes))
+        profile, kept = memory["profile"], part.weight > 0
         found = profiled(profile, Start(0 * beta, offset, X), memory, beta)
         # The scores sum to zero in every level, so any x̃ gives the same G.
         if for_matrices and found.made_by != self:
@@ -231,7 +232,7 @@ class Within(Hold):
             found, at = found._replace(X=X), profile.at(found.eta)
             memory.update({"last": found} if is_last else {})  # the old x̃ goes before the new
             weight = at.expected if self.by_expected and at.expected is not None else at.curvature
-            left = Projection(dummies, weight).residuals(X)
+            left = Projection(profile.dummies, weight).residuals(X)
             left *= kept[:, None]
             found = found._replace(X=left, made_by=self)
             memory.update({"last": found} if is_last and np.isfinite(found.X[0]).all() else {})

@@ -206,7 +206,7 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     counted = Counted(factors, kept, possible, profile, remarks)
     n, used = kept.sum() if count is None else count.sum(), counted.count(())
     insist(n > X.shape[1] + used, lambda: _no_spare_rows(n, X.shape[1], used))
-    memory: dict[str, Any] = {"dummies": dummies}
+    memory: dict[str, Any] = {"profile": profile}
     if index and not on_device:  # the hold keeps the only x̃, and makes each new one from X itself
         memory["last"], leaves[0] = Start(np.full(X.shape[1], np.nan), None, leaves[0]), X
     table = Table(leaves, count, table.sampling, _schema(table, leaves))

@@ -82,6 +82,8 @@ def read_ids(
     given: list[Array], option: str, setup: Setup, data: PyTree, mesh: Mesh | None
 ) -> list[Array]:
     """Arrays with an entry for each row of the data, from the argument named `option`."""
+    for name in (way for way in given if isinstance(way, str)):
+        raise TypeError(f"`{option}` takes the ids themselves, such as frame[{name!r}].")
     check_same_index([*jax.tree.leaves(data, is_leaf=is_typed_out), *given])
     ways = [jnp.ravel(jnp.asarray(x)) if is_traced(x) else as_ids(x, f"`{option}`") for x in given]
     if mesh is not None and len(Cluster(mesh).processes) > 1:
