@@ -71,7 +71,8 @@ class Influence:
         """Each row's uᵀΩv, for each line u of `left` and v of `right`. No dense row is formed."""
         equation, theta = self.smooth or self.problem.equation, self.theta
         given = equation, theta, left.astype(theta.dtype), right.astype(theta.dtype)
-        on_table = row_products(*given) if equation.suits_blas else None
+        by_blas = equation.suits_blas and self.problem.source.tables()
+        on_table = row_products(*given) if by_blas else None
         width = 4 * len(left) * equation.value_width
         return _blocks(self.problem.source, on_table, Partial(_row_products, *given), width)
 
