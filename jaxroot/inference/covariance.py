@@ -246,7 +246,8 @@ def _by_leverage(
     """With each row's or cluster's influence corrected. An intersection only adds a term."""
     plain = dependence.terms(root.influence, apart=True) if dependence.groupings else [Term(0)]
     terms, findings, references = [], [], []
-    for kind, (way, own) in enumerate(zip(dependence.groupings or [None], plain, strict=True)):
+    ways = dependence.groupings or dependence.units
+    for kind, (way, own) in enumerate(zip(ways, plain, strict=True)):
         is_single = kind < len(dependence.units)
         leverage = leverage_at(setup, root, way, rule.power)
         asked = rule if is_single else rule._replace(kept=0)

@@ -156,7 +156,7 @@ def _estimate(plan: Plan, start: Moments, covariance: str, ok: Array) -> GMM:
         n_clusters=counts,
         names=setup.names,
         correction=f"{'iterated' if plan.steps == 'iterate' else f'{plan.steps}-step'} GMM",
-        lags=lags and lags.count,
+        lags=lags.count if lags else None,
         remarks=remarks,
         j_statistic=result(xp.where(tested > 0, j, 0)),
         j_df=tested,

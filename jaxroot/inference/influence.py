@@ -54,15 +54,15 @@ class Influence:
     def rows(self) -> Iterator[Batch]:
         """Each row's ψ, in order. A row with a frequency has that of one of its copies."""
         problem, equation, bread = self.problem, self.problem.equation, self.bread
-        width = max(equation.rows_width, len(bread))
+        is_wide, size = problem.diagonal, len(bread)
+        width = equation.value_width * size if is_wide else max(equation.rows_width, size)
 
         def on_table(table: Table, among: int) -> list[Array]:
             return [_on_table(_value, (equation, self.theta), table, width, among) @ bread.T]
 
-        function = _pulled_back if problem.diagonal else _times_bread
+        function = _pulled_back if is_wide else _times_bread
         on_batch = Partial(function, equation, self.theta, on_device(bread, self.theta.dtype))
-        width = equation.value_width * len(bread) if problem.diagonal else width
-        is_few = not problem.diagonal and (problem.source.rows or np.inf) * width <= _FEW_NUMBERS
+        is_few = not is_wide and (problem.source.rows or np.inf) * width <= _FEW_NUMBERS
         for block in _blocks(problem.source, on_table if is_few else None, on_batch, width):
             values = block.leaves[0] if self.centre is None else block.leaves[0] - self.centre
             yield block._replace(leaves=[values * (sampling_of(block) / self.mass)[:, None]])

@@ -105,7 +105,7 @@ class WeakInstruments(Student):
     def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         for i, curve in self.curves(statistic[None]) if len(gap) == 1 else ():
             (pvalue,) = curve(-np.sign(gap) * np.sqrt(statistic))
-            df = self.tests[np.flatnonzero(self.loadings[i])[0]].df
+            df = self.tests[int(np.flatnonzero(self.loadings[i])[0])].df
             return JointTest(pvalue, scipy.special.stdtrit(df, pvalue / 2) ** 2, df)
         return self._others.joint_test(gap, statistic)
 

@@ -196,7 +196,8 @@ class Tally:
         self._results = readout if basis is None else basis @ readout
         self._kept: _Kept | None = None
         self.count = 0
-        self.M = self._W = self._B = self._squares = np.float32(0)  # sums over the units
+        zero: Array = np.float32(0)
+        self.M = self._W = self._B = self._squares = zero  # sums over the units
 
     def add(self, units: Units) -> None:
         copies, kept = units.copies, self._kept

@@ -123,7 +123,7 @@ def sandwich(
         remarks=setup.nuisance.remarks + remarks,
         names=names,
         correction=_described(found.correction, cluster_adjust, repair and is_multiway),
-        lags=dependence.lags and dependence.lags.count,
+        lags=dependence.lags.count if dependence.lags else None,
         _own_reference=reference,
         _factored=factored,
     )
