@@ -9,6 +9,7 @@ import jax
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import static
+from jaxroot.equations.estimable import Estimable
 
 # A function of (row, θ), as a pytree. Once traced, it takes a row's leaves and a flat θ.
 RowFunction: TypeAlias = Any
@@ -68,7 +69,7 @@ class Likelihood:
     information: RowFunction = None  # like H, but with the Jacobian to use in place of Ω
 
 
-class Model:
+class Model(Estimable):
     """An H with optional extras. Subclasses are pytrees, so that their numbers are traced.
 
     A subclass defines `with_loss`. With no data, it is called without the row.

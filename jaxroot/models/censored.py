@@ -1,8 +1,10 @@
 """Regressions for a response that is sometimes known only to lie beyond a point."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
@@ -10,53 +12,82 @@ from jax.scipy.stats import norm
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice
-from jaxroot.core.control import known
+from jaxroot.core.control import as_numbers, insist, known
 from jaxroot.core.layout import theta_of
 from jaxroot.core.pytrees import settings, static
-from jaxroot.models.families import ERRORS
-from jaxroot.models.forms import MEANS, Form, Mean
-from jaxroot.models.parametric import Parametric, checked, is_all_seen
-from jaxroot.models.regression import least_squares
+from jaxroot.equations.estimable import MeanForm
+from jaxroot.models.checks import check_each, is_flag
+from jaxroot.models.parametric import Parametric
+
+_FAR = 1e4  # stands for infinity, at which a log density would be NaN
+
+
+class ErrorDistribution(NamedTuple):
+    """That of ε in y = η + σ·ε."""
+
+    log_density: Callable[[Array], Array]
+    log_survival: Callable[[Array], Array]
+    mean_of_exp: Callable[[Array], Array]  # E[exp(σ·ε)]
+
+    def survival(self, z: np.ndarray) -> np.ndarray:
+        return np.exp(np.asarray(self.log_survival(np.clip(z, -_FAR, _FAR)), float))
+
+    def density(self, z: np.ndarray) -> np.ndarray:
+        return np.exp(np.asarray(self.log_density(np.clip(z, -_FAR, _FAR)), float))
+
+    def log_likelihood(self, z: Array, scale: Array, is_exact: Array) -> Array:
+        return jnp.where(is_exact, self.log_density(z) - jnp.log(scale), self.log_survival(z))
+
+
+ERRORS = {
+    "weibull": ErrorDistribution(
+        lambda z: z - jnp.exp(z), lambda z: -jnp.exp(z), lambda s: jnp.exp(special.gammaln(1 + s))
+    ),
+    "lognormal": ErrorDistribution(
+        norm.logpdf, lambda z: special.log_ndtr(-z), lambda s: jnp.exp(s**2 / 2)
+    ),
+    "loglogistic": ErrorDistribution(
+        lambda z: z - 2 * jax.nn.softplus(z),
+        lambda z: -jax.nn.softplus(z),
+        lambda s: jnp.where(s < 1, 1 / jnp.sinc(s), jnp.inf),
+    ),
+}
 
 
 @settings
 @dataclass(frozen=True)
 class Tobit(Parametric):
-    lower: float = static(-np.inf)
-    upper: float = static(np.inf)
+    limits: tuple[float, float] = static((-np.inf, np.inf))
 
-    form = Form(link=lambda model: "tobit")
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return self.lower, self.upper
+    mean_name, mean_needs = "tobit", "scale"
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
-        z = (jnp.clip(y, self.lower, self.upper) - eta) / theta["scale"]
-        z = z * jnp.where(y <= self.lower, -1, 1)
-        is_exact = (y > self.lower) & (y < self.upper)
-        return ERRORS["lognormal"].log_likelihood(z, theta["scale"], is_exact)
+        lower, upper = self.limits
+        z = (jnp.clip(y, lower, upper) - eta) / theta["scale"] * jnp.where(y <= lower, -1, 1)
+        return ERRORS["lognormal"].log_likelihood(z, theta["scale"], (y > lower) & (y < upper))
 
-    def expected(self, eta: Array, theta: PyTree) -> Array:
+    def expected(self, eta: Array, scale: Array = None) -> Array:
         def excess(gap: Array) -> Array:
             """E[max(gap + σ·ε, 0)]."""
-            z = gap / theta["scale"]
-            return gap * special.ndtr(z) + theta["scale"] * norm.pdf(z)
+            return gap * special.ndtr(gap / scale) + scale * norm.pdf(gap / scale)
 
-        mean = eta if self.lower == -np.inf else self.lower + excess(eta - self.lower)
-        return mean if self.upper == np.inf else mean - excess(eta - self.upper)
+        lower, upper = self.limits
+        mean = eta if lower == -np.inf else lower + excess(eta - lower)
+        return mean if upper == np.inf else mean - excess(eta - upper)
+
+    def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
+        return replace(super().mean_form(theta, names, columns), limits=self.limits)
 
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
-        return _location_and_scale(self, row, theta, jnp.clip(row[1], self.lower, self.upper))
+        return _location_and_scale(self, row, theta, jnp.clip(row[1], *self.limits))
 
-    def recode(self, y: Array, whole: bool) -> Array:
-        y = super().recode(y, whole)
-        if is_all_seen(y, whole) and np.all((y <= self.lower) | (y >= self.upper)):
+    def check(self, y: Array, whole: bool) -> None:
+        (lower, upper), y = self.limits, np.asarray(y)
+        if whole and np.all((y <= lower) | (y >= upper)):
             raise ValueError(
-                f"Every y is censored: none lies between {self.lower} and {self.upper}. Check the "
-                'limits, or fit models.glm("binomial", "probit") to the side that y is on.'
+                f"Every y is censored: none lies between {lower} and {upper}. Check the limits, or "
+                'fit models.glm("binomial", "probit") to the side that y is on.'
             )
-        return y
 
 
 @settings
@@ -64,23 +95,33 @@ class Tobit(Parametric):
 class AFT(Parametric):
     distribution: str = static("weibull")
 
-    form = Form(outcome="times", link=lambda model: model.distribution)
+    outcome, link, mean_needs, interval_scale = "times", "log", "scale", "log"
+
+    @property
+    def mean_name(self) -> str:
+        return self.distribution
+
+    @property
+    def errors(self) -> ErrorDistribution:
+        return ERRORS[self.distribution]
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
         log_time, event = jnp.log(y[0].astype(eta.dtype)), y[1]
         z = (log_time - eta) / theta["scale"]
-        value = ERRORS[self.distribution].log_likelihood(z, theta["scale"], event == 1)
-        return value - event * log_time
+        return self.errors.log_likelihood(z, theta["scale"], event == 1) - event * log_time
 
-    def expected(self, eta: Array, theta: PyTree) -> Array:
-        return jnp.exp(eta) * ERRORS[self.distribution].mean_of_exp(theta["scale"])
+    def expected(self, eta: Array, scale: Array = None) -> Array:
+        return jnp.exp(eta) * self.errors.mean_of_exp(scale)
 
     def survival(self, theta: PyTree, X: Array, times: Array, offset: Array = None) -> Array:
         """The chance of outliving each of `times`, as a (rows, times) array."""
-        times = checked(xp.atleast_1d(times), lambda t: t >= 0, "No time is negative", "one")
+        times = xp.atleast_1d(as_numbers(times))
+        insist(
+            ~xp.any(times < 0),
+            lambda: ValueError(f"No time is negative, but one is {times.min()}."),
+        )
         gaps = jnp.log(times) - self.linear_predictor(theta, X, offset)[:, None]
-        scale = theta_of(theta)["scale"]
-        return jnp.exp(ERRORS[self.distribution].log_survival(gaps / scale))
+        return jnp.exp(self.errors.log_survival(gaps / theta_of(theta)["scale"]))
 
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
         return _location_and_scale(self, row, theta, jnp.log(row[1][0].astype(theta["coef"].dtype)))
@@ -91,12 +132,17 @@ class AFT(Parametric):
                 f"y must have the two columns (time, event), but has shape {y.shape}. Join them "
                 "with np.column_stack. Intervals (start, stop] need a Cox model."
             )
-        time = checked(y[:, 0], lambda t: t > 0, "Times must be positive", "the time")
-        rule = "An event is 1, and a censored time 0"
-        event = checked(y[:, 1], lambda e: (e == 0) | (e == 1), rule, "the event")
-        if is_all_seen(y, whole) and not event.any():
+        return y
+
+    def check(self, y: Array, whole: bool) -> None:
+        time, event = np.asarray(y).T
+        check_each(time, lambda time: time > 0, "Times must be positive", "the time")
+        check_each(event, is_flag, "An event is 1, and a censored time 0", "the event")
+        if whole and not event.any():
             raise ValueError("There are no events: every time is censored. An event is marked 1.")
-        return jnp.column_stack([time, event]) if known(y) is None else y
+
+    def spoil(self, y: Array, whole: bool) -> Array:
+        return jnp.where((y[:, :1] > 0) & is_flag(y[:, 1:]), y, jnp.nan)
 
 
 def tobit(
@@ -118,7 +164,7 @@ def tobit(
         raise TypeError("`lower` and `upper` must each be one plain number, or None.")
     if not low < high:
         raise ValueError(f"`lower` must be below `upper`, but they are {lower} and {upper}.")
-    return Tobit(least_squares(l2, intercept, l1=l1), float(low), float(high))
+    return Tobit((float(low), float(high)), intercept=intercept, l2=l2, l1=l1)
 
 
 def aft(
@@ -131,7 +177,7 @@ def aft(
     `l2` and `l1` penalise the slopes, as in `least_squares`.
     """
     check_choice(distribution, "distribution", tuple(ERRORS))
-    return AFT(least_squares(l2, intercept, l1=l1), distribution)
+    return AFT(distribution, intercept=intercept, l2=l2, l1=l1)
 
 
 def _location_and_scale(
@@ -140,18 +186,3 @@ def _location_and_scale(
     """Least squares that takes no notice of censoring. Too wide a scale is the safer error."""
     value, residual = model.least_squares(row, theta, target)
     return {"coef": value, "scale": 1.5 * jnp.abs(residual) - theta["scale"]}, None
-
-
-def _expected(model: Parametric, eta: Array) -> Array:
-    return model.expected(eta[0], {"scale": eta[1]})
-
-
-@functools.cache  # so that equal limits share a compiled program
-def _tobit_mean(lower: float, upper: float) -> Mean:
-    function = functools.partial(_expected, tobit(lower, upper))
-    return Mean(function, has_extras=True, between=_tobit_mean)
-
-
-MEANS["tobit"] = _tobit_mean(-np.inf, np.inf)
-for _name, _errors in ERRORS.items():
-    MEANS[_name] = Mean(functools.partial(_expected, aft(_name)), "log", True, errors=_errors)

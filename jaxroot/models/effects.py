@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import RowError, check_choice
-from jaxroot.core.control import known
+from jaxroot.core.control import insist, known, on_host
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.parts import OnParts
 from jaxroot.models import families
+from jaxroot.models.checks import average, is_flag, like
 from jaxroot.models.classifiers import Logistic
-from jaxroot.models.forms import Form
 from jaxroot.models.generalised import GLM, glm
+from jaxroot.models.linear import ONLY_LEAST_SQUARES
 from jaxroot.models.regression import LeastSquares
 from jaxroot.models.stacks import Stack, as_blocks
 
@@ -117,7 +119,7 @@ def with_treatment(row: PyTree) -> Array:
 def _flag(value: Array) -> Array:
     """A traced flag that is neither 0 nor 1 could not be refused, so must spoil the sum."""
     value = jnp.reshape(value, ())
-    return jnp.where((value == 0) | (value == 1), value == 1, jnp.nan)
+    return jnp.where(is_flag(value), value == 1, jnp.nan)
 
 
 @settings
@@ -125,23 +127,39 @@ def _flag(value: Array) -> Array:
 class Effect(Stack):
     link: str = static("identity")
 
-    form = Form(takes=("treatment", "observed"), needs=("treatment",), link=None)
+    outcome, constant, takes, needs = "numbers", "own", ("treatment", "observed"), ("treatment",)
+
+    @property
+    def is_penalised(self) -> bool:
+        return any(_is_glm(x) and x.is_penalised for x in jax.tree.leaves(self, _is_glm))
+
+    def with_intercept(self, intercept: bool) -> Self:
+        def changed(part: PyTree) -> PyTree:
+            return part.with_intercept(intercept) if _is_glm(part) else part
+
+        return jax.tree.map(changed, self, is_leaf=_is_glm)
+
+    def with_instruments(self, are_given: bool) -> PyTree:
+        if are_given:
+            raise ValueError(ONLY_LEAST_SQUARES)
+        return self
+
+    def joined(self, rows: PyTree, columns: Mapping[str, Array]) -> PyTree:
+        if "offset" in columns:
+            raise ValueError("A treatment effect takes no `offset`.")
+        if not columns:
+            return rows
+        treatment, observed = ([columns[role]] if role in columns else [] for role in self.takes)
+        return rows[0], *treatment, *rows[1:], *observed
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         self._check_parts(len(rows) if isinstance(rows, tuple | list) else 0)
-        treated = _flags(rows[1], "The treatment")
-        if whole and treated is not None and treated.min() == treated.max():
-            raise ValueError("Every row has the same treatment, so there is nothing to compare.")
         if len(rows) == 4:
-            observed = _flags(rows[3], "The flag `observed`")
-            if whole and treated is not None and observed is not None:
-                self._check_observed(treated, observed)
             # A censored outcome may be NaN, and 1 is a response that every family allows.
             y = xp.where(rows[3].reshape(rows[2].shape) == 0, rows[2].dtype.type(1), rows[2])
-            kind: Any = type(rows)
-            rows = getattr(kind, "_make", kind)([*rows[:2], y, rows[3]])
-        if whole and self.link != "identity" and known(rows) is not None:
-            self._check_events(*(np.asarray(part).reshape(-1) for part in rows[1:]))
+            rows = like(rows, [*rows[:2], y, rows[3]])
+        if known(flags := rows[1::2]) is not None:
+            self._check_flags(whole, on_host(rows[2]).reshape(-1), *map(np.ravel, on_host(flags)))
         return super().prepare(rows, whole)
 
     def complete(self, row: PyTree, theta: PyTree) -> PyTree:
@@ -166,22 +184,22 @@ class Effect(Stack):
         if not (propensity := means[0].propensity):
             return ()
 
-        def weights(row: PyTree) -> tuple[Array, Array]:
+        def weights(row: PyTree) -> Array:
             each = jnp.stack([mean.weight(propensity, row, theta) for mean in means])
             members = jnp.stack([mean.member(row) for mean in means])
-            return jnp.stack([members, each, each**2]).ravel(), jnp.ones(1, int)
+            return jnp.stack([members, each, each**2])
 
-        shares, first, second = np.reshape(moments(weights), (3, 2))
+        shares, first, second = average(moments, weights).reshape(3, 2)
         sizes, effective = n * shares, n * first**2 / second
         # In an arm that is rare everywhere, chances are small and yet the weights are even.
         low, high = np.minimum(_RARE, shares / 10)
         low *= means[0].among == "all"  # no row stands in for those who are never treated
 
-        def is_extreme(row: PyTree) -> tuple[Array, Array]:
+        def is_extreme(row: PyTree) -> Array:
             chance = propensity.mean((row[0], None), theta["propensity"])
-            return 1.0 * ((chance < low) | (chance > 1 - high))[None], jnp.ones(1, int)
+            return (chance < low) | (chance > 1 - high)
 
-        extreme = moments(is_extreme).item()
+        extreme = average(moments, is_extreme).item()
         if extreme <= _MOST_EXTREME and np.all(effective >= _LEAST_EFFECTIVE * sizes):
             return ()
         return (
@@ -202,34 +220,38 @@ class Effect(Stack):
         if parts == 4 and "propensity" in self.blocks and "censoring" not in self.blocks:
             raise TypeError("To weight by the chance of being observed, pass `censoring=True`.")
 
-    def _check_observed(self, treated: np.ndarray, observed: np.ndarray) -> None:
-        if observed.all():
+    def _check_flags(self, whole: bool, y: Array, treated: Array, observed: Array = None) -> None:
+        for what, flags in ("The treatment", treated), ("The flag `observed`", observed):
+            for row in np.flatnonzero(flags is not None and ~is_flag(flags))[:1]:
+                raise RowError(f"{what} must be 0 or 1, but is {flags[row]}", row, ".")
+        if not whole:
+            return
+        if treated.min() == treated.max():
+            raise ValueError("Every row has the same treatment, so there is nothing to compare.")
+        if observed is not None and observed.all():
             raise ValueError(
                 "No outcome is censored, so pass only (covariates, treatment, outcome). If the "
                 "censored rows were dropped for holding NaN, give their outcomes any number."
             )
         for arm, members in zip(_ARMS, (treated == 1, treated == 0), strict=True):
-            if not observed[members].any():
-                raise ValueError(f"Every outcome of the {arm} is censored.")
-            if observed[members].all() and "censoring" in self.blocks and not self._penalised:
-                raise ValueError(
-                    f"No outcome of the {arm} is censored, so the model of censoring has no finite "
-                    "root. Do without `censoring`, or give its model a slight penalty `l2`."
-                )
+            self._check_arm(arm, y, members, members & (observed is None or observed == 1))
 
-    def _check_events(self, treated: np.ndarray, y: np.ndarray, observed: Array = 1) -> None:
-        """Such a mean would be solved for only to within rounding, whose logarithm is finite."""
-        for arm, members in zip(_ARMS, (treated == 1, treated == 0), strict=True):
-            for end in (0, 1) if self.link == "logit" else (0,):
-                if np.all(y[members & (observed == 1)] == end):
-                    raise ValueError(
-                        f"Every outcome of the {arm} is {end}, so this contrast has no finite "
-                        'logarithm. Use contrast="difference".'
-                    )
-
-    @property
-    def _penalised(self) -> bool:
-        return self.blocks["censoring"].model.has_unique_root()  # type: ignore[attr-defined]
+    def _check_arm(self, arm: str, y: Array, members: np.ndarray, seen: np.ndarray) -> None:
+        if not seen.any():
+            raise ValueError(f"Every outcome of the {arm} is censored.")
+        censoring: Any = self.blocks.get("censoring")
+        if censoring and seen[members].all() and not censoring.model.has_unique_root():
+            raise ValueError(
+                f"No outcome of the {arm} is censored, so the model of censoring has no finite "
+                "root. Do without `censoring`, or give its model a slight penalty `l2`."
+            )
+        # A mean at an end would be solved for only to within rounding, whose logarithm is finite.
+        for end in {"identity": (), "log": (0,), "logit": (0, 1)}[self.link]:
+            error = ValueError(
+                f"Every outcome of the {arm} is {end}, so this contrast has no finite logarithm. "
+                'Use contrast="difference".'
+            )
+            insist(xp.any((y != end) & seen), lambda error=error: error)  # type: ignore[misc]
 
 
 def ipw(
@@ -306,18 +328,13 @@ def _effect(
     return Effect(as_blocks(blocks), link)
 
 
-def _flags(values: Array, what: str) -> np.ndarray | None:
-    """Zeros and ones, or None if they cannot be looked at."""
-    if known(values) is None or not (flags := np.asarray(values).reshape(-1)).size:
-        return None
-    if (bad := np.flatnonzero((flags != 0) & (flags != 1))).size:
-        raise RowError(f"{what} must be 0 or 1, but is {flags[bad[0]]}", bad[0], ".")
-    return flags
+def _is_glm(part: PyTree) -> bool:
+    return isinstance(part, GLM)
 
 
 def _chance(model: Any, name: str) -> GLM:
     model = _as_glm(model, "binomial")
-    if not model.is_binomial:
+    if model.outcome != "shares":
         raise ValueError(f"`{name}` must be logistic or another binomial model.")
     return model
 
@@ -326,7 +343,8 @@ def _as_glm(model: Any, default: str) -> GLM:
     if model is None:
         return glm(default, intercept=True)
     if isinstance(model, LeastSquares) or (isinstance(model, Logistic) and not model.classes):
-        return model.glm
+        family = "binomial" if model.link == "logit" else "gaussian"
+        return glm(family, l1=model.l1, l2=model.l2, intercept=model.intercept)
     if not isinstance(model, GLM):
         raise TypeError(
             "The models of a treatment effect come from least_squares(), logistic() without "

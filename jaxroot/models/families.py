@@ -1,6 +1,6 @@
-"""Links, exponential families and error distributions, as functions of one row's predictor η."""
+"""Links and exponential families, as functions of one row's predictor η."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax.scipy import special
-from jax.scipy.stats import norm
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.models.forms import MEANS, Mean
-
-_FAR = 1e4  # stands for infinity, at which a log density would be NaN
+from jaxroot.data.windows import by_rows
+from jaxroot.equations.estimable import Encoded, LogLikelihood
 
 
 class Link(NamedTuple):
@@ -86,41 +84,6 @@ LINKS = {
 }
 
 
-class ErrorDistribution(NamedTuple):
-    """That of ε in y = η + σ·ε."""
-
-    log_density: Callable[[Array], Array]
-    log_survival: Callable[[Array], Array]
-    mean_of_exp: Callable[[Array], Array]  # E[exp(σ·ε)]
-
-    def survival(self, z: np.ndarray) -> np.ndarray:
-        return np.exp(np.asarray(self.log_survival(np.clip(z, -_FAR, _FAR)), float))
-
-    def density(self, z: np.ndarray) -> np.ndarray:
-        return np.exp(np.asarray(self.log_density(np.clip(z, -_FAR, _FAR)), float))
-
-    def log_likelihood(self, z: Array, scale: Array, is_exact: Array) -> Array:
-        return jnp.where(is_exact, self.log_density(z) - jnp.log(scale), self.log_survival(z))
-
-
-ERRORS = {
-    "weibull": ErrorDistribution(
-        lambda z: z - jnp.exp(z), lambda z: -jnp.exp(z), lambda s: jnp.exp(special.gammaln(1 + s))
-    ),
-    "lognormal": ErrorDistribution(
-        norm.logpdf, lambda z: special.log_ndtr(-z), lambda s: jnp.exp(s**2 / 2)
-    ),
-    "loglogistic": ErrorDistribution(
-        lambda z: z - 2 * jax.nn.softplus(z),
-        lambda z: -jax.nn.softplus(z),
-        lambda s: jnp.where(s < 1, 1 / jnp.sinc(s), jnp.inf),
-    ),
-}
-MEANS.update({name: Mean(link.mean) for name, link in LINKS.items()})
-# Under proportional hazards, log Λ(T) has the distribution of the log of a Weibull time.
-MEANS["relative"] = Mean(jnp.exp, is_relative=True, errors=ERRORS["weibull"])
-
-
 class DensitySums(NamedTuple):
     """Over the observations. All but `n` and `log_weight` are weighted."""
 
@@ -169,6 +132,28 @@ class Family:
     def loglik(self, sums: DensitySums) -> float:
         """As R's `logLik` gives it, with any free dispersion estimated from the `sums`."""
         return sums.constant - sums.loss
+
+    def fitted(self, loss: PyTree, blocks: Iterable[tuple[Array, Encoded]]) -> LogLikelihood | None:
+        """From each block's η and rows. None if there are none, or a count is not whole."""
+        parts = [self._sums(loss, eta, rows) for eta, rows in blocks]
+        value = self.loglik(DensitySums(*np.sum(parts, axis=0))) if parts else np.nan
+        return None if np.isnan(value) else LogLikelihood(float(value), int(self.free_dispersion))
+
+    def _sums(self, loss: PyTree, eta: np.ndarray, rows: Encoded) -> DensitySums:
+        ones, y = np.ones(len(eta)), np.asarray(rows.y, float).reshape(-1)
+        given = rows.weights, rows.frequency, rows.trials
+        weight, count, trials = (ones if x is None else np.asarray(x, float) for x in given)
+        losses = by_rows(_of_row, loss, (eta if eta.shape[1] > 1 else eta[:, 0], y))
+        # R reads a binomial's weights as its trials, unless those are given.
+        constant = self.constant(y, weight if rows.trials is None else trials)
+        weight = weight * trials
+        terms = ones, np.log(weight), *(weight * x for x in (1, losses, constant, np.log(y)))
+        used = (weight > 0) & (count > 0)
+        return DensitySums(*(np.sum(count * term, where=used) for term in terms))
+
+
+def _of_row(loss: Callable[..., Array], row: tuple[Array, Array]) -> Array:
+    return jnp.sum(loss(*row))
 
 
 class Gaussian(Family):
@@ -220,29 +205,9 @@ class Binomial(Family):
 
 
 class Multinomial(Family):
-    """Softmax regression has the loss, which is the whole of minus the log density."""
+    """A classifier has the loss, which is the whole of minus the log density."""
 
     free_dispersion = False
-
-
-def at_boundary(model: Any, theta: Array, moments: Callable[..., Array]) -> str | None:
-    """Why a binomial GLM failed, if its link lets a probability reach 0 or 1 and one has."""
-    if model.family is not Binomial or model.link in UNBOUNDED:
-        return None
-
-    def reached(row: PyTree) -> tuple[Array, Array]:
-        mean = model.mean(row, theta)
-        is_inside = (mean < 1 - 1e-4) & ((mean > 1e-4) | (model.link == "log"))
-        return jnp.ones(1, int), 1 - is_inside[None].astype(int)
-
-    if not moments(reached)[0, 0] > 0:
-        return None
-    instead = "poisson()" if model.link == "log" else "least_squares()"
-    return (
-        f"No root was found: with the {model.link} link the search reaches a probability of 0 or 1 "
-        f"in some row, and the best fit may lie there. models.{instead} estimates the same "
-        "coefficients with no such bound, and its robust standard errors hold."
-    )
 
 
 class Poisson(Family):

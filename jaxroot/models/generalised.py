@@ -10,13 +10,14 @@ from jax import lax
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import RowError, check_positive
+from jaxroot.core.checks import check_positive
 from jaxroot.core.control import known
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Likelihood, Model, Structure
+from jaxroot.equations.estimable import Outcome
 from jaxroot.models import families
-from jaxroot.models.forms import Form
+from jaxroot.models.checks import average, check_each
 from jaxroot.models.linear import LinearModel
 
 # Each family, its default link, and the p of V = μᵖ where that is fixed.
@@ -30,7 +31,7 @@ _FAMILIES: dict[str, tuple[type[families.Family], str, float | None]] = {
     "tweedie": (families.Tweedie, "log", None),
 }
 
-_WIDEST_OFFSET = 20  # a standard deviation that no log of an exposure has
+_AT_BOUND = 1e-4  # how near to 0 or 1 a probability comes, where a search is stopped by it
 
 
 @settings
@@ -41,15 +42,13 @@ class GLM(LinearModel):
     shape: Array = None  # the negative binomial's α, or the p of V = μᵖ
     level: Array = None  # the mean of y, where the start needs it
 
-    form = Form(link=lambda model: model.link)
+    @property
+    def outcome(self) -> Outcome:  # type: ignore[override]
+        return "shares" if self.family is families.Binomial else "numbers"
 
     @property
     def density(self) -> families.Family | None:
         return self._family if self.family.has_density else None
-
-    @property
-    def is_binomial(self) -> bool:
-        return self.family is families.Binomial
 
     @property
     def _family(self) -> families.Family:
@@ -62,33 +61,31 @@ class GLM(LinearModel):
     def loss(self, eta: Array, y: Array) -> Array:
         return self._family.loss(eta, y.astype(eta.dtype))
 
-    def recode(self, y: Array, whole: bool) -> PyTree:
-        if known(y) is None or y.dtype.kind not in "biuf":
-            return y
-        values = np.asarray(y)
-        if (bad := np.flatnonzero(~self.family.allows(values) & ~np.isnan(values))).size:
-            rule = f"The responses of this family must be {self.family.responses}"
-            raise RowError(f"{rule}, but y is {values[bad[0]]}", bad[0], ".")
-        return y
-
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """The mean response for each row of X."""
-        return self._family.link.mean(self.linear_predictor(theta, X, offset))
-
-    def mean(self, row: PyTree, theta: Array) -> Array:
-        """The same for one row (x, y) or (x, y, offset)."""
-        return self._family.link.mean(self._eta(row, theta))
+    def check(self, y: Array, whole: bool) -> None:
+        rule = f"The responses of this family must be {self.family.responses}"
+        check_each(y, self.family.allows, rule)
 
     def has_unique_root(self) -> bool:
-        return super().has_unique_root() and self._is_convex
+        return super().has_unique_root() and self.is_convex
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
-        if self._is_convex:
+        if self.is_convex:
             return self
-        return replace(self, level=moments(lambda row: (jnp.ones(1, int), row[1][None])))
+        return replace(self, level=average(moments, lambda row: row[1]))
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
-        return families.at_boundary(self, theta, moments) or self._unlogged_offset(moments)
+        def is_at_bound(row: PyTree) -> Array:
+            mean = self.mean(row, theta)
+            return ~((mean < 1 - _AT_BOUND) & ((mean > _AT_BOUND) | (self.link == "log")))
+
+        if self.outcome != "shares" or self.is_convex or not average(moments, is_at_bound) > 0:
+            return super().cause(theta, blame, moments)
+        instead = "poisson()" if self.link == "log" else "least_squares()"
+        return (
+            f"No root was found: with the {self.link} link the search reaches a probability of 0 "
+            f"or 1 in some row, and the best fit may lie there. models.{instead} estimates the "
+            "same coefficients with no such bound, and its robust standard errors hold."
+        )
 
     def structure(self, layout: Layout) -> Structure:
         if self.level is None:
@@ -106,43 +103,27 @@ class GLM(LinearModel):
 
     def information(self, row: PyTree, theta: Array) -> Array:
         """A function like H whose Jacobian is minus the expected information."""
-        eta, family = self._eta(row, theta), self._family
+        eta, family = self.eta(row, theta), self._family
         per_response = families.slope(lambda y: family.score(eta, y), jnp.ones_like(eta))[1]
         weight = per_response * families.slope(family.link.mean, eta)[1]
-        return self._along_row(row, -lax.stop_gradient(weight) * eta)
+        return self.along(row, theta, -lax.stop_gradient(weight) * eta, None)[0]
 
     @property
-    def _is_convex(self) -> bool:
+    def is_convex(self) -> bool:
         """Whether the loss is defined and convex for every η, so that zero is a safe start."""
         if self.family is families.Gaussian:
             return self.link == "identity"
-        if self.is_binomial:
-            return self.link not in ("log", "identity")
+        if self.family is families.Binomial:
+            return self.link in families.UNBOUNDED
         return self.link == "log" and self.family not in (families.Steep, families.InverseGaussian)
-
-    def _unlogged_offset(self, moments: Callable[..., Array]) -> str | None:
-        def powers(row: PyTree) -> tuple[Array, Array]:
-            return jnp.ones(1, int), (1.0 * sum(row[2:])) ** jnp.arange(1, 3)
-
-        mean, square = moments(powers).ravel()
-        if self.link != "log" or not square - mean**2 > _WIDEST_OFFSET**2:
-            return None
-        return (
-            f"No root was found, with an offset whose mean is {mean:.3g}. It is added to the log "
-            "of the mean of y, so give the log of an exposure or a population."
-        )
 
     def _flat(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
         """Least squares for the θ that predicts the mean of y in every row."""
         # A mean outside the link's range, as a Gaussian's may be, gives no better start than 1.
-        target = self._family.link.predictor(self.level[0, 0])
+        target = self._family.link.predictor(self.level[0])
         target = jnp.where(jnp.isfinite(target), target, 1)
-        error = target.astype(theta.dtype) - self._eta(row, theta)
-        return self._penalised(row, theta, error, error**2 / 2)
-
-    def _along_row(self, row: PyTree, score: Array) -> Array:
-        value = jnp.atleast_1d(row[0]).astype(score.dtype) * score
-        return jnp.concatenate([score[None], value]) if self.intercept else value
+        error = target.astype(theta.dtype) - self.eta(row, theta)
+        return self.along(row, theta, error, error**2 / 2)
 
 
 def glm(
@@ -189,7 +170,7 @@ def glm(
         raise ValueError(
             f"The {family} family has the links {', '.join(kind.links)}: not {link!r}."
         )
-    return GLM(kind, link, shape, l1=l1, l2=l2, intercept=bool(intercept))
+    return GLM(kind, link, shape, l1=l1, l2=l2, intercept=intercept)
 
 
 def poisson(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) -> GLM:

@@ -10,35 +10,48 @@ import numpy as np
 from jax import lax
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import RowError
 from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings, static
-from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model
 from jaxroot.equations.model import OfGroups
-from jaxroot.equations.setup import set_up
-from jaxroot.models.forms import Form
-from jaxroot.models.linear import LinearModel, Relative
+from jaxroot.models.checks import check_each, is_flag
+from jaxroot.models.linear import Regression
+from jaxroot.models.parametric import Relative
 
-_MOST_TIMES = 30  # for which an unstructured correlation has 435 parameters
 _NEVER = -1e30  # the log of a chance of zero, whose derivatives stay finite
 _FEW_CHOSEN = 16  # up to which a recursion over the rows is the quicker
 # With a period of so many standard deviations, errors are below 1e-13.
 _FREQUENCIES, _PERIOD = 24, 12
 
 
-def by_name(rows: PyTree) -> Mapping[str, PyTree]:
-    """The dict for (X, y) or (X, y, offset)."""
-    names = "X", "y", "offset"
-    return rows if isinstance(rows, Mapping) else dict(zip(names, rows, strict=False))
+class OnGroups(Regression, OfGroups):
+    """A regression whose unit is a group of rows."""
+
+    takes: tuple[str, ...] = ("groups",)
+    needs, is_keyed = ("groups",), True
+
+    def width(self, group: PyTree) -> int:
+        return jax.eval_shape(parts_of, group)[0][0].shape[1]
+
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
+        return rows  # which `arranged` checks, before they are padded
+
+    def check_groups(self, y: Array, groups: Groups) -> bool:
+        """Check the responses in rows that have some weight. False if they are traced."""
+        if known(y) is None:
+            return False
+        if len(groups.members) < len(y):
+            y = np.where(np.bincount(groups.members, minlength=len(y)), y, y[groups.members[-1]])
+        self.check(y, True)
+        return True
 
 
 def parts_of(group: PyTree) -> tuple[tuple[Any, ...], Array]:
     """A group's X, y, offset and time, of which the last two may be None; and its mask."""
     rows, mask = group if isinstance(group, tuple | list) and len(group) == 2 else (None, ())
     if isinstance(rows, tuple | list) and len(rows) in (2, 3):
-        rows = by_name(rows)
+        rows = Regression().by_name(rows)
     keys = "X", "y", "offset", "time"
     if not isinstance(rows, Mapping) or not {"X", "y"} <= rows.keys() <= set(keys):
         raise TypeError(
@@ -53,76 +66,16 @@ def parts_of(group: PyTree) -> tuple[tuple[Any, ...], Array]:
     return (rows["X"].reshape(len(mask), -1), *others), mask
 
 
-def present_only(values: Array, groups: Groups) -> Array:
-    """With a value that counts in each row of weight zero, so that no check blames those."""
-    if known(values) is None or len(groups.members) == len(values):
-        return values
-    found = np.full_like(values, values[groups.members[-1]])
-    found[groups.members] = values[groups.members]
-    return found
-
-
-def places_in_groups(groups: Groups) -> np.ndarray:
-    """For each member, how many of its group come before it."""
-    sizes = groups.sizes
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-
-
-def refuse_repeats(waves: np.ndarray, groups: Groups) -> None:
-    keys = groups.codes[groups.members] * (waves.max() + 1) + waves
-    order = np.argsort(keys, kind="stable")
-    for row in groups.members[order[1:][np.diff(keys[order]) == 0]][:1]:
-        fault = f"Group {groups.name(row)} has the same time twice, the second"
-        raise RowError(fault, row, '. Merge the two rows, or use correlation="exchangeable".')
-
-
-def keeps_order(times: np.ndarray) -> np.ndarray:
-    """For sorted times, whether each stays above the one before in the precision that H sees."""
-    cut = times.astype(jax.dtypes.canonicalize_dtype(times.dtype))
-    return cut[1:] > cut[:-1]
-
-
-def refuse_merging(groups: Groups) -> None:
-    if groups.times is None:
-        return
-    times = np.unique(np.asarray(groups.times)[groups.members])
-    for place in np.flatnonzero(~keeps_order(times))[:1]:
-        raise ValueError(
-            f"In 32 bits the time {times[place + 1]} is no longer after {times[place]}. Only their "
-            "order counts, so pass np.unique(time, return_inverse=True)[1]; or give `estimate` "
-            "the times as `time=`."
-        )
-
-
-def checked_pairs(times: np.ndarray, waves: np.ndarray, groups: Groups) -> tuple[str, ...]:
-    labels = tuple(f"{time:.10g}" for time in times)
-    if len(labels) > _MOST_TIMES:
-        raise ValueError(
-            f"An unstructured correlation has a parameter for each pair of times, and there are "
-            f'{len(labels):,} times. The limit is {_MOST_TIMES}: use "ar1" or "exchangeable".'
-        )
-    seen = np.zeros((len(groups.labels), len(labels)), np.float32)
-    seen[groups.codes[groups.members], waves] = 1
-    for first, second in np.argwhere(seen.T @ seen == 0)[:1]:
-        raise ValueError(
-            f"No group has both the times {labels[first]} and {labels[second]}, so their "
-            'correlation cannot be estimated. Merge some times, or use "ar1" or "exchangeable".'
-        )
-    return labels
-
-
 @settings
 @dataclass(frozen=True)
-class ConditionalLogistic(Relative, OfGroups):
+class ConditionalLogistic(OnGroups, Relative):
     most: int | None = static(None)  # cases in a set, or controls if those are fewer
-
-    form = Form("none", "numbers", ("groups",), ("groups",), by_name, lambda model: "relative")
 
     def with_loss(self, group: PyTree, theta: Array) -> tuple[Array, Array]:
         (X, y, offset, _), mask = parts_of(group)
         X = (X - X[0]).astype(theta.dtype)  # exactly zero in a column that the set shares
         eta = X @ theta if offset is None else X @ theta + (offset - offset[0]).astype(X.dtype)
-        y = jnp.where((y == 0) | (y == 1), y, jnp.nan).astype(X.dtype)
+        y = jnp.where(is_flag(y), y, jnp.nan).astype(X.dtype)
         # The controls say as much as the cases do, and the work grows with the number chosen.
         is_flipped = 2 * (mask @ y) > mask.sum()
         chosen, sign = mask * jnp.where(is_flipped, 1 - y, y), jnp.where(is_flipped, -1, 1)
@@ -131,25 +84,16 @@ class ConditionalLogistic(Relative, OfGroups):
         loss, slopes = _by_inversion(*given) if most > _FEW_CHOSEN else _by_recursion(*given, most)
         return self.penalised(theta, -sign * slopes @ X, loss)
 
+    def check(self, y: Array, whole: bool) -> None:
+        check_each(y, is_flag, "y must be 1 for a case and 0 for a control", "it")
+
     def arranged(self, rows: PyTree, groups: Groups) -> Model:
-        y = present_only(parts_of((rows, groups.codes))[0][1], groups)
-        if known(y) is None:
+        if not self.check_groups(y := parts_of((rows, groups.codes))[0][1], groups):
             return self
-        for row in np.flatnonzero((y != 0) & (y != 1))[:1]:
-            raise RowError(f"y must be 1 for a case and 0 for a control, but is {y[row]}", row, ".")
         cases = np.bincount(groups.codes[groups.members], y[groups.members], len(groups.labels))
         if not (most := int(np.minimum(cases, groups.sizes - cases).max())):
             raise ValueError("No group has both a case and a control, so nothing can be compared.")
         return replace(self, most=most)
-
-    def x_of(self, unit: PyTree) -> Array:
-        return np.empty(jax.eval_shape(parts_of, unit)[0][0].shape[1])
-
-    @precisely
-    def loglik(self, theta: PyTree, data: PyTree) -> float:
-        """The conditional log-likelihood."""
-        setup = set_up(replace(self, l1=None, l2=0.0), data, theta)
-        return -float(setup.problem.sums(setup.theta, "loss").loss)
 
 
 def conditional_logistic(*, l2: float = 0.0, l1: float = 0.0) -> ConditionalLogistic:
@@ -164,8 +108,7 @@ def conditional_logistic(*, l2: float = 0.0, l1: float = 0.0) -> ConditionalLogi
     >>> print(np.exp(jaxroot.solve(jaxroot.models.conditional_logistic(), pairs).theta).round(6))
     [2.]
     """
-    checked = LinearModel(l1=l1, l2=l2)
-    return ConditionalLogistic(l1=checked.l1, l2=checked.l2)
+    return ConditionalLogistic(l1=l1, l2=l2)
 
 
 @jax.value_and_grad

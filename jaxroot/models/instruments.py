@@ -1,32 +1,49 @@
-"""Two-stage least squares."""
+"""Two-stage least squares.
 
-from collections.abc import Callable, Sequence
+ZᵀZ loses the digits that tell an uncentred instrument from a redundant one. Where it is badly
+conditioned, further passes centre the instruments and make them orthogonal, row by row.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import refuse_wide
+from jaxroot.core.control import frozen, insist, on_host, repeat, select, when
+from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
 from jaxroot.equations.base import Likelihood, Model
-from jaxroot.equations.parts import Selectable
-from jaxroot.models.first_stage import Recoding, first_stage
-from jaxroot.models.forms import Form
-from jaxroot.models.regression import LeastSquares
+from jaxroot.equations.orthogonal import orthogonalise
+from jaxroot.models.checks import like
+from jaxroot.models.linear import ONLY_LEAST_SQUARES, Regression
+
+# A combination of instruments is left out if it is within so many roundings of zero.
+_ROUNDINGS = 16
+# It must then be under this share of their standard deviations too, or it may be a real one.
+_NEGLIGIBLE = 2e-6
+
+
+class Recoding(NamedTuple):
+    """z ↦ (z − centre)·matrix."""
+
+    centre: Array
+    matrix: Array
+
+    def of(self, z: Array) -> Array:
+        return (z - self.centre.astype(z.dtype)) @ self.matrix.astype(z.dtype)
 
 
 @settings
 @dataclass(frozen=True)
-class TwoStage(Selectable):
+class TwoStage(Regression):
     """H = x̂·(y − x·θ), where x̂ is the projection of x on the instruments."""
 
-    linear: LeastSquares
     first: Recoding | None = None
-
-    form = Form(has_instruments=True)
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, None]:
         if self.first is None:
@@ -39,12 +56,23 @@ class TwoStage(Selectable):
             raise TypeError("Two-stage least squares takes its data as (X, y, Z).")
         if rows[2].ndim > 2:
             raise ValueError(f"Z must be a matrix, but has shape {rows[2].shape}.")
-        parts = [*self.linear.prepare(tuple(rows[:2]), whole), rows[2]]
-        kind: Any = type(rows)
-        return getattr(kind, "_make", kind)(parts)
+        return like(rows, [*super().prepare(tuple(rows[:2]), whole), rows[2]])
+
+    def by_name(self, rows: PyTree) -> Mapping[str, Array]:
+        return dict(zip("XyZ", rows, strict=False))
+
+    def joined(self, rows: PyTree, columns: Mapping[str, Array]) -> PyTree:
+        if "offset" in columns:
+            raise ValueError(ONLY_LEAST_SQUARES)
+        return rows
+
+    def with_instruments(self, are_given: bool) -> PyTree:
+        if not are_given:
+            raise ValueError('Two-stage least squares needs instruments: "y ~ w + [x ~ z]".')
+        return self
 
     def complete(self, row: PyTree, theta: PyTree) -> PyTree:
-        theta = self.linear.complete(row, theta)
+        theta = super().complete(row, theta)
         x, _, z = row
         if z.size < x.size:
             raise ValueError(
@@ -59,14 +87,7 @@ class TwoStage(Selectable):
             dtype = jnp.result_type(*row, 1.0)
             return self._padded(row[2], dtype), self._padded(row[0], dtype)
 
-        return replace(self, first=first_stage(moments, read, self.linear.intercept))
-
-    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        return self.linear.names(row, columns)
-
-    def predict(self, theta: PyTree, X: Array) -> Array:
-        """The structural prediction x·θ for each row of X."""
-        return self.linear.predict(theta, X)
+        return replace(self, first=_first_stage(moments, read, self.intercept))
 
     def moments(self, row: PyTree, theta: Array) -> Array:
         """z·(y − x·θ), for `gmm` to weight."""
@@ -78,7 +99,7 @@ class TwoStage(Selectable):
 
     def side_by_side(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """[X y Z] for some rows on the host, with any intercept."""
-        (X, y, Z), ones = rows, np.ones((len(rows[0]), int(self.linear.intercept)))
+        (X, y, Z), ones = rows, np.ones((len(rows[0]), int(self.intercept)))
         return np.column_stack([ones, X, y, ones, Z])
 
     def likelihood(self) -> Likelihood:
@@ -88,12 +109,12 @@ class TwoStage(Selectable):
         return self._error(row, theta) ** 2
 
     def _error(self, row: PyTree, theta: Array) -> Array:
-        return row[1] - self.linear._eta(row[:2], theta)
+        return row[1] - self.eta(row[:2], theta)
 
     def _padded(self, vector: Array, dtype: DType) -> Array:
         """The vector, after the intercept's 1."""
         vector = jnp.atleast_1d(vector).astype(dtype)
-        return jnp.pad(vector, (int(self.linear.intercept), 0), constant_values=1)
+        return jnp.pad(vector, (int(self.intercept), 0), constant_values=1)
 
 
 def two_stage_least_squares(intercept: bool = False) -> TwoStage:
@@ -102,4 +123,80 @@ def two_stage_least_squares(intercept: bool = False) -> TwoStage:
     Z holds the instruments and every exogenous column of X. An `intercept` is added to both, and
     comes first in θ. Covariances treat the first stage as fixed, as is the convention.
     """
-    return TwoStage(LeastSquares(intercept=bool(intercept)))
+    return TwoStage(intercept=bool(intercept))
+
+
+def _first_stage(
+    moments: Callable[..., Array], read: Callable[[PyTree], tuple[Array, Array]], intercept: bool
+) -> Recoding:
+    """What turns z into x̂. `read(row)` gives (z, x), each after a 1 if there is an `intercept`."""
+
+    def sums(recoding: Recoding | None) -> Array:
+        """The means of q·[q, x, 1], for the recoded instruments q."""
+
+        def pair(row: PyTree) -> tuple[Array, Array]:
+            z, x = read(row)
+            q = z if recoding is None else recoding.of(z)
+            return q, jnp.concatenate([q, x, jnp.ones(1, q.dtype)])
+
+        return on_host(moments(pair))
+
+    found = sums(None)
+    count, plain = len(found), frozen(found)
+    correlations = _correlations(plain[:, :count])[0]
+    doubtful = all_finite(plain) & (xp.linalg.eigvalsh(correlations)[0] < epsilon(plain) ** 0.4)
+    zeros = np.zeros(count, plain.dtype)
+    # The span of the instruments is all that matters, so the recoding needs no derivative.
+    recoding, kept, limit = when(
+        doubtful,
+        lambda: _orthogonal(lambda recoding: frozen(sums(recoding)), plain, intercept),
+        (Recoding(zeros, np.diag(zeros + 1)), zeros == 0, zeros),
+    )
+    found = select(doubtful, lambda: sums(recoding), found)
+    held = insist(~xp.any(~kept & (xp.diagonal(found) > limit**2)), _too_coarse)
+    gram, units = _correlations(
+        xp.where(kept & kept[:, None], found[:, :count], np.diag(zeros + 1))
+    )
+    slopes = units * xp.linalg.solve(gram, units * kept[:, None] * found[:, count:-1])
+    return recoding._replace(matrix=xp.where(held, recoding.matrix @ slopes, np.nan))
+
+
+def _orthogonal(
+    sums: Callable[[Recoding], Array], plain: Array, intercept: bool
+) -> tuple[Recoding, Array, Array]:
+    """Orthogonal instruments, which to keep, and how large each of the others may be."""
+    count, eps = len(plain), epsilon(plain)
+    identity, size = np.eye(count, dtype=plain.dtype), xp.sqrt(or_one(xp.diagonal(plain)))
+    centred = sums(Recoding(plain[:, -1], identity))
+    variance = xp.diagonal(centred) - centred[:, -1] ** 2
+    spread = xp.where(variance > 1e-4 * xp.diagonal(centred), xp.sqrt(xp.abs(variance)), size)
+    # Without an intercept, centring would change the span.
+    centre = xp.where(intercept & (np.arange(count) > 0), plain[:, -1], 0)
+
+    def rounding(matrix: Array) -> Array:
+        scaled = _ROUNDINGS * eps * size[:, None] * matrix
+        return scaled.T @ scaled
+
+    def improve(_: int, matrix: Array) -> Array:
+        gram = sums(Recoding(centre, matrix))[:, :count]
+        return orthogonalise(matrix, gram + rounding(matrix))[0]
+
+    # Each combination's own square and its rounding's now add up to 1.
+    matrix = repeat(4, improve, xp.diag(1 / size))
+    shares, axes = xp.linalg.eigh(rounding(matrix))
+    matrix = matrix @ axes
+    limit = _NEGLIGIBLE * xp.linalg.norm(spread[:, None] * matrix, axis=0)
+    return Recoding(centre, matrix), shares < 0.5, limit
+
+
+def _correlations(gram: Array) -> tuple[Array, Array]:
+    units = 1 / xp.sqrt(or_one(xp.diagonal(gram)))[:, None]
+    return units * gram * units.T, units
+
+
+def _too_coarse() -> ValueError:
+    return ValueError(
+        "Some instruments are so far from zero, beside their spread, that rounding hides whether "
+        "they are redundant. Centre the columns of Z before taking powers or products, or use "
+        "float64."
+    )

@@ -1,8 +1,8 @@
-"""Models that see a row only through a linear predictor η = offset + intercept + x·β."""
+"""Regressions: models that see a row only through η = offset + intercept + x·β."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,56 +19,30 @@ from jaxroot.data import sparse
 from jaxroot.data.tables.frames import Coded, check_same_index, column_names, only_labels
 from jaxroot.data.tables.table import as_array, is_typed_out
 from jaxroot.equations.base import Likelihood, Model, Structure
+from jaxroot.equations.estimable import Encoded, LogLikelihood, MeanForm
 from jaxroot.equations.parameters import Names
+from jaxroot.equations.parts import Selectable
 from jaxroot.equations.penalty import Shrinkable
-from jaxroot.models.forms import Form
+from jaxroot.models.checks import as_vector, average, checked_penalty, like
+from jaxroot.models.families import LINKS, Family
+
+_LARGEST_LOG = 50  # no count or rate is e to this power
 
 
 @dataclass(frozen=True)
-class LinearModel(Shrinkable):
-    """The mean of `loss(η, y)` plus (l2/2)·‖β‖² + l1·‖β‖₁, on data (X, y) or (X, y, offset).
-
-    `l2` may have an entry for each column of X, which makes its term ½·Σ l2ⱼ·βⱼ².
-    A subclass gives `score` = −∂loss/∂η and `loss`, and may check its responses in `recode`.
-    """
+class Regression(Selectable):
+    """On data (X, y) or (X, y, offset). θ is an array, or a dict of "coef" and the `extras`."""
 
     _: KW_ONLY
-    l2: Array = 0.0
     intercept: bool = static(False)
-    l1: Array = None  # None for no penalty, which a trace can tell from a traced zero
 
-    form: ClassVar[Form] = Form()
-
-    def __post_init__(self) -> None:
-        if np.ndim(self.l1):
-            raise ValueError(f"`l1` must be one number, not {self.l1}. For many, use lasso_path.")
-        l1 = None if self.l1 is None else _checked_penalty(self.l1, "l1")
-        object.__setattr__(self, "l1", None if l1 is None or surely(l1 == 0) else l1)
-        object.__setattr__(self, "l2", _checked_penalty(self.l2, "l2"))
-
-    def score(self, eta: Array, y: Array) -> Array:
-        raise NotImplementedError
-
-    def loss(self, eta: Array, y: Array) -> Array | None:
-        return None
-
-    def recode(self, y: Array, whole: bool) -> PyTree:
-        """Check a vector of responses, and return it as `score` wants it."""
-        return y
-
-    @property
-    def outputs(self) -> tuple[Any, ...] | None:
-        """Labels for the columns of θ, if η is a vector."""
-        return None
-
-    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
-        eta = self._eta(row, theta)
-        return self._penalised(row, theta, self.score(eta, row[1]), self.loss(eta, row[1]))
+    outcome, constant, takes, has_start, link = "numbers", "own", (), True, "identity"
+    extras: ClassVar[tuple[str, ...]] = ()  # they sort after "coef", so follow it in a table
+    # The one of those on which the mean depends, and the link on whose scale it has its intervals.
+    mean_needs: ClassVar[str | None] = None
+    interval_scale: ClassVar[str | None] = None
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
-        return self.checked_rows(rows, lambda y: self.recode(as_vector(y, "y"), whole))
-
-    def checked_rows(self, rows: PyTree, recode: Callable[[Array], Array]) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
             raise TypeError("A built-in model takes its data as (X, y) or (X, y, offset).")
         X, y, *offset = rows
@@ -77,120 +51,160 @@ class LinearModel(Shrinkable):
         if isinstance(X, Coded):
             raise only_labels("X")
         offset = [o if self.outputs and o.ndim == 2 else as_vector(o, "The offset") for o in offset]
-        parts = [X, recode(y), *offset]
-        return rows._make(parts) if hasattr(rows, "_make") else type(rows)(parts)
+        y = self.recode(y, whole)
+        if known(y) is None:
+            y = self.spoil(y, whole)
+        elif y.dtype.kind in "biuf" or self.outcome == "events":  # other text is refused later
+            self.check(y, whole)
+        return like(rows, [X, y, *offset])
 
-    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
-        if row is None:
+    def recode(self, y: Array, whole: bool) -> Array:
+        """The responses as H wants them."""
+        return as_vector(y, "y")
+
+    def check(self, y: Array, whole: bool) -> None:
+        """Refuse responses that are impossible, or that as a `whole` determine no root."""
+
+    def spoil(self, y: Array, whole: bool) -> Array:
+        """Traced responses cannot be refused, so an impossible one must make H NaN."""
+        return y
+
+    def by_name(self, rows: PyTree) -> Mapping[str, Array]:
+        parts = zip(("X", "y", "offset"), rows, strict=False)
+        return rows if isinstance(rows, Mapping) else dict(parts)
+
+    def width(self, unit: PyTree) -> int:
+        """The columns of X, from the shapes of what H sees."""
+        return self.by_name(unit)["X"].size
+
+    def shapes(self, unit: PyTree) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(self.extras, ())
+
+    def labels(self, unit: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        """The names of the parameters that follow the coefficients."""
+        return self.extras
+
+    def complete(self, unit: PyTree, theta: PyTree) -> PyTree:
+        if unit is None:
             raise TypeError("A built-in model needs data: (X, y) or (X, y, offset).")
-        if np.shape(self.l2) not in [(), (row[0].size,)]:
-            raise ValueError(
-                f"`l2` has {len(self.l2)} entries, but X has {row[0].size} columns. Give one "
-                "number, or one for each column; the intercept takes none."
-            )
+        width, own = self.width(unit), self.shapes(unit)
+        if not own:
+            return np.zeros(self._shape(width)) if theta is None else self.coef(theta, width)
+        shapes = {"coef": self._shape(width)} | own
         if theta is None:
-            return np.zeros(self._shape(row[0].size))
-        return self._checked(theta, row[0].size)
+            return {name: np.zeros(shape) for name, shape in shapes.items()}
+        if isinstance(theta, Mapping) and theta.keys() == shapes.keys():
+            extras = {name: as_numbers(theta[name]) for name in own}
+            if {name: value.shape for name, value in extras.items()} == own:
+                return {"coef": self.coef(theta, width)} | extras
+        raise ValueError(f"θ must be a dict with the shapes {shapes}.")
 
-    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+    def coef(self, theta: PyTree, width: int) -> Array:
+        """The intercept and slopes in a user's θ, for an X of this width."""
+        coef = theta["coef"] if self.extras else theta
+        coef = as_numbers(coef) if is_typed_out(coef) or not isinstance(coef, jax.Array) else coef
+        if coef.shape != self._shape(width):
+            raise ValueError(
+                f"X has {width} columns, so θ must have shape {self._shape(width)}, not "
+                f"{coef.shape}. For LIBSVM files, `n_features=` gives them all the same width."
+            )
+        return coef
+
+    def names(self, unit: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
+        names, labels = self.coef_names(self.width(unit), columns[0]), self.labels(unit, columns)
+        return (*names, *labels) if labels else names
+
+    def coef_names(self, width: int, columns: Sequence[str] | None) -> Names:
         outputs = (self.outputs,) if self.outputs else ()
-        slopes = (
-            ("", (columns[0], *outputs)) if columns[0] else ("x", (range(row[0].size), *outputs))
-        )
+        slopes = ("", (columns, *outputs)) if columns else ("x", (range(width), *outputs))
         return Names((("", (("intercept",), *outputs)),) * self.intercept + (slopes,))
 
-    def without_l1(self) -> Model:
-        return replace(self, l1=0.0)
+    def eta(self, row: PyTree, coef: Array) -> Array:
+        """Of a row (x, y) or (x, y, offset)."""
+        x, _, *offset = row
+        x = jnp.atleast_1d(x).astype(coef.dtype)
+        return self.shifted(x @ coef[int(self.intercept) :], coef, *offset)
 
-    def slopes(self, layout: Layout) -> slice:
-        return slice(self.intercept * len(self.outputs or [0]), None)
+    def shifted(self, product: Array, coef: Array, offset: Array = None) -> Array:
+        """η, from x·β."""
+        eta = product + coef[0] if self.intercept else product
+        return eta if offset is None else eta + offset
 
-    def has_unique_root(self) -> bool:
-        return surely_all(lambda l2: l2 > 0, self.l2)
-
-    def on_columns(self, kept: Array, width: int) -> Model:
-        if not np.ndim(self.l2):
-            return self
-        return replace(self, l2=np.pad(self.l2[kept], (0, width - len(kept)), constant_values=1))
-
-    def first_slope(self) -> int | None:
-        is_even = np.ndim(self.l2) == 0 and surely(self.l2 > 0)
-        return int(self.intercept) if is_even else None
-
-    def structure(self, layout: Layout) -> Structure:
-        restart = Partial(LinearModel._without_offset, self)
-        return Structure(restart=restart, unique=self.has_unique_root())
+    def expected(self, eta: Array, extra: Array = None) -> Array:
+        """The mean of y. `extra` is the parameter that it `mean_needs`."""
+        return LINKS[self.link].mean(eta)
 
     def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
         """η for each row of X. `theta` may be a `Solution`."""
         check_same_index([X, offset])
         given, X = X, as_array(X, "X")
         X = X[:, None] if X.ndim == 1 else X
-        if isinstance(theta, HasTheta):
-            self._check_columns(getattr(theta, "names", ()), given)
-            theta = theta_of(theta)
-        theta = self._checked(theta, X.shape[1])
-        beta = theta[int(self.intercept) :]
+        coef = self.coef(theta_of(theta), X.shape[1])
+        if isinstance(theta, HasTheta) and len(getattr(given, "shape", ())) == 2:
+            self._check_columns(getattr(theta, "names", ()), column_names(given))
+        beta = coef[int(self.intercept) :]
         if scipy.sparse.issparse(X):
             eta = sparse.times(X, beta)
         else:
-            X = xp.asarray(X, jnp.result_type(beta, float))
-            eta = jnp.matmul(X, beta, precision="highest")
+            eta = jnp.matmul(xp.asarray(X, jnp.result_type(beta, float)), beta, precision="highest")
         if offset is None:
-            return self._shift(eta, theta)
+            return self.shifted(eta, coef)
         offset = jnp.asarray(as_array(offset, "offset"))
         if len(offset) != len(eta):
             raise ValueError(f"The offset has {len(offset)} rows, but X has {len(eta)}.")
-        return self._shift(eta, theta, offset.reshape(len(eta), *[-1] * (eta.ndim - 1)))
+        return self.shifted(eta, coef, offset.reshape(len(eta), *[-1] * (eta.ndim - 1)))
 
-    def _penalised(
-        self, row: PyTree, theta: Array, score: Array, loss: Array | None
-    ) -> tuple[Array, Array | None]:
-        self.refuse_l1()
-        x, beta = jnp.atleast_1d(row[0]).astype(theta.dtype), theta[int(self.intercept) :]
-        l2 = self.l2[:, None] if np.ndim(self.l2) and self.outputs else self.l2
-        gradient, penalty = ridge(l2, beta)
-        value = (jnp.outer(x, score) if self.outputs else x * score) - gradient
-        value = jnp.concatenate([score[None], value]) if self.intercept else value
-        return value, None if loss is None else loss + penalty
+    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+        """The fitted mean, or quantile, of y for each row of X."""
+        eta = self.linear_predictor(theta, X, offset)
+        return self.expected(eta, self.mean_needs and theta_of(theta)[self.mean_needs])
 
-    def _without_offset(self, row: PyTree, theta: Array) -> tuple[Array, ...]:
-        """Least squares for the θ that cancels the offset, which may overflow a link at zero."""
-        if len(row) < 3:
-            return ()
-        eta = self._eta(row, theta).astype(theta.dtype)
-        value, loss = self._penalised(row, theta, -eta, jnp.sum(eta**2) / 2)
-        return value.ravel().astype(theta.dtype), jnp.asarray(loss, theta.dtype)
+    @property
+    def mean_name(self) -> str:
+        """By which a saved fit finds `expected` again: see `means.py`."""
+        return self.link
 
-    def _eta(self, row: PyTree, theta: Array) -> Array:
-        x, _, *offset = row
-        x = jnp.atleast_1d(x).astype(theta.dtype)
-        return self._shift(x @ theta[int(self.intercept) :], theta, *offset)
+    def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
+        size = theta["coef"].size if self.extras else len(names)
+        places = np.arange(size).reshape(-1, len(self.outputs or [None]))
+        if self.mean_needs:
+            coef, extras = places, np.arange(len(names))[-theta[self.mean_needs].size :]
+            places = np.full((size + 1, 1 + len(extras)), -1)
+            places[:-1, :1], places[-1, 1:] = coef, extras
+        classes = (self.classes or range(places.shape[1])) if self.interval_scale == "logit" else ()
+        return MeanForm(places, self.mean_name, self.intercept, tuple(classes))
 
-    def _shift(self, eta: Array, theta: Array, offset: Array = None) -> Array:
-        eta = eta + theta[0] if self.intercept else eta
-        return eta if offset is None else eta + offset
+    def with_intercept(self, intercept: bool) -> Self:
+        return replace(self, intercept=intercept)
+
+    def with_instruments(self, are_given: bool) -> PyTree:
+        if are_given:  # which would be taken for an offset
+            raise ValueError(ONLY_LEAST_SQUARES)
+        return self
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
+        def sizes(unit: PyTree) -> Array:
+            offset = self.by_name(unit[0] if "groups" in self.needs else unit).get("offset")
+            offset = jnp.zeros(()) if offset is None else offset
+            return jnp.stack([jnp.mean(offset), jnp.any(offset > _LARGEST_LOG)])
+
+        if self.link != "log" or not (found := average(moments, sizes))[1] > 0:
+            return None
+        return (
+            f"No root was found, with an offset whose mean is {found[0]:.3g}. It is added to the "
+            "log of the mean of y, so give the log of an exposure or a population."
+        )
 
     def _shape(self, width: int) -> tuple[int, ...]:
         return (width + self.intercept, *([len(self.outputs)] if self.outputs else []))
 
-    def _checked(self, theta: PyTree, width: int) -> PyTree:
-        if is_typed_out(theta) or not isinstance(theta, jax.Array):
-            theta = as_numbers(theta)
-        if theta.shape != self._shape(width):
-            raise ValueError(
-                f"X has {width} columns, so θ must have shape {self._shape(width)}, not "
-                f"{theta.shape}. For LIBSVM files, `n_features=` gives them all the same width."
-            )
-        return theta
-
-    def _check_columns(self, fitted: Sequence[str], X: Array) -> None:
+    def _check_columns(self, names: Sequence[str], columns: Sequence[str] | None) -> None:
         """Refuse a frame whose columns are not those that the fit was named after."""
-        columns = column_names(X) if len(getattr(X, "shape", ())) == 2 else None
-        if not columns or not fitted or fitted[-1].startswith(("x[", "theta[")):
+        if not columns or not names:
             return
-        given = list(self.names([np.empty(len(columns))], [columns]))
-        if given != list(fitted):
+        given = list(self.coef_names(len(columns), columns))
+        fitted = list(names[: len(given)])
+        if given != fitted and not fitted[-1].startswith(("x[", "theta[")):
             fault = "in another order" if sorted(given) == sorted(fitted) else "under other names"
             raise ValueError(
                 f"X has the columns {columns}, but the fit has its parameters {fault}: "
@@ -198,76 +212,118 @@ class LinearModel(Shrinkable):
             )
 
 
-def ridge(l2: Array, slopes: Array) -> tuple[Array, Array]:
-    """The gradient and the value of ½·Σ l2ⱼ·βⱼ²."""
-    gradient = jnp.asarray(l2, slopes.dtype) * slopes
-    return gradient, jnp.sum(gradient * slopes) / 2
-
-
-def _checked_penalty(given: Array, name: str) -> Array:
-    """One number, or a copy of a vector."""
-    if hasattr(given, "keys"):
-        raise TypeError(
-            f"`{name}` is matched to X's columns by position, so give an array, not labels."
-        )
-    values = as_numbers(given)
-    if values.ndim > 1 or values.dtype.kind not in "fiub":
-        raise ValueError(
-            f"`{name}` must be one number, or one for each column of X, not {given!r}."
-        )
-    if known(values) is None:  # it cannot be refused, so spoils the result
-        is_fine = surely_all(lambda x: x >= 0, values)
-        return values if is_fine else jnp.where(values < 0, jnp.nan, values)
-    for place in np.flatnonzero(~((values >= 0) & (values < np.inf)))[:1]:
-        found = f"its entry {place} is {values[place]}" if values.ndim else f"it is {given}"
-        raise ValueError(f"`{name}` must be finite and not negative, but {found}.")
-    return values.astype(float) if values.ndim else float(values)
-
-
-def as_vector(values: Array, what: str) -> PyTree:
-    if scipy.sparse.issparse(values) or values.shape[1:] not in [(), (1,)]:
-        raise ValueError(f"{what} must be one value for each row, but has shape {values.shape}.")
-    return values if values.ndim == 1 else values.reshape(-1)
+ONLY_LEAST_SQUARES = (
+    "Of the built-in models only least squares, with no penalty or offset, takes instruments. A "
+    "hand-written H or `gmm` sees them in a row (x, y, z)."
+)
 
 
 @dataclass(frozen=True)
-class Relative(Shrinkable):
-    """A regression that compares rows with each other, so that any intercept drops out.
+class Penalised(Regression, Shrinkable):
+    """It adds (l2/2)·‖β‖² + l1·‖β‖₁ to the mean loss, for the slopes β.
 
-    θ is the slopes. A subclass gives `with_loss` by way of `penalised`, and `x_of`.
+    `l2` may have an entry for each column of X, which makes its term ½·Σ l2ⱼ·βⱼ².
     """
 
     _: KW_ONLY
-    l1: Array = None
     l2: Array = 0.0
+    l1: Array = None  # None for no penalty, which a trace can tell from a traced zero
 
-    def x_of(self, unit: PyTree) -> Array:
-        """Something as large as a row of X, from the shapes of what H sees."""
-        raise NotImplementedError
+    def __post_init__(self) -> None:
+        if np.ndim(self.l1):
+            raise ValueError(f"`l1` must be one number, not {self.l1}. For many, use lasso_path.")
+        l1 = None if self.l1 is None else checked_penalty(self.l1, "l1")
+        object.__setattr__(self, "l1", None if l1 is None or surely(l1 == 0) else l1)
+        object.__setattr__(self, "l2", checked_penalty(self.l2, "l2"))
+        object.__setattr__(self, "intercept", bool(self.intercept))
 
-    def penalised(self, theta: Array, value: Array, loss: Array) -> tuple[Array, Array]:
+    @property
+    def is_penalised(self) -> bool:
+        return self.l1 is not None or bool(np.any(self.l2))
+
+    def ridge(self, coef: Array) -> tuple[Array, Array]:
+        """The gradient of the l2 penalty in the slopes, and its value."""
         self.refuse_l1()
-        gradient, penalty = ridge(self.l2, theta)
-        return value - gradient, loss + penalty
+        beta = coef[int(self.intercept) :]
+        l2 = self.l2[:, None] if np.ndim(self.l2) and self.outputs else self.l2
+        gradient = jnp.asarray(l2, beta.dtype) * beta
+        return gradient, jnp.sum(gradient * beta) / 2
+
+    def along(self, row: PyTree, coef: Array, score: Array, loss: Array) -> tuple[Array, Array]:
+        """H and the loss, with the penalty, from a `score` that is −∂loss/∂η."""
+        x, (gradient, penalty) = jnp.atleast_1d(row[0]).astype(coef.dtype), self.ridge(coef)
+        value = (jnp.outer(x, score) if self.outputs else x * score) - gradient
+        value = jnp.concatenate([score[None], value]) if self.intercept else value
+        return value, None if loss is None else loss + penalty
 
     def complete(self, unit: PyTree, theta: PyTree) -> PyTree:
-        return LinearModel(l2=self.l2).complete((self.x_of(unit),), theta)
-
-    def names(self, unit: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        return LinearModel().names((self.x_of(unit),), columns)
-
-    def structure(self, layout: Layout) -> Structure:
-        return Structure(unique=LinearModel(l2=self.l2).has_unique_root(), jumps=False)
-
-    def likelihood(self) -> Likelihood:
-        return Likelihood(self.l2)
+        theta, width = super().complete(unit, theta), self.width(unit)
+        if np.shape(self.l2) not in [(), (width,)]:
+            raise ValueError(
+                f"`l2` has {len(self.l2)} entries, but X has {width} columns. Give one number, or "
+                "one for each column; the intercept takes none."
+            )
+        return theta
 
     def without_l1(self) -> Model:
         return replace(self, l1=None)
 
     def slopes(self, layout: Layout) -> slice:
-        return slice(0, None)
+        stop = layout.shapes[0][0] if self.extras else None
+        return slice(self.intercept * len(self.outputs or [0]), stop)
 
-    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """η = x·θ + offset for each row of X. Only its differences mean anything."""
-        return LinearModel().linear_predictor(theta, X, offset)
+    def has_unique_root(self) -> bool:
+        return surely_all(lambda l2: l2 > 0, self.l2)
+
+
+@dataclass(frozen=True)
+class LinearModel(Penalised):
+    """θ is the coefficients alone. A subclass gives `score` = −∂loss/∂η, and `loss`."""
+
+    @property
+    def density(self) -> Family | None:
+        """What turns the loss into a log density, if it is one."""
+        return None
+
+    def score(self, eta: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def loss(self, eta: Array, y: Array) -> Array | None:
+        return None
+
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
+        eta = self.eta(row, theta)
+        return self.along(row, theta, self.score(eta, row[1]), self.loss(eta, row[1]))
+
+    def mean(self, row: PyTree, theta: Array) -> Array:
+        """Of y in one row, whose own y is not read."""
+        return self.expected(self.eta(row, theta))
+
+    def likelihood(self) -> Likelihood | None:
+        return self.density and Likelihood(self.l2)
+
+    def log_likelihood(
+        self, theta: PyTree, data: Callable[[], PyTree], blocks: Iterable[tuple[Array, Encoded]]
+    ) -> LogLikelihood | None:
+        return self.density and self.density.fitted(Partial(type(self).loss, self), blocks)
+
+    def on_columns(self, kept: Array, width: int) -> Model:
+        if not np.ndim(self.l2):
+            return self
+        return replace(self, l2=np.pad(self.l2[kept], (0, width - len(kept)), constant_values=1))
+
+    def first_slope(self) -> int | None:
+        is_even = np.ndim(self.l2) == 0 and Penalised.has_unique_root(self)
+        return int(self.intercept) if is_even else None
+
+    def structure(self, layout: Layout) -> Structure:
+        restart = Partial(LinearModel._without_offset, self)
+        return Structure(restart=restart, unique=self.has_unique_root())
+
+    def _without_offset(self, row: PyTree, theta: Array) -> tuple[Any, ...]:
+        """Least squares for the θ that cancels the offset, which may overflow a link at zero."""
+        if len(row) < 3:
+            return ()
+        eta = self.eta(row, theta).astype(theta.dtype)
+        value, loss = self.along(row, theta, -eta, jnp.sum(eta**2) / 2)
+        return value.ravel().astype(theta.dtype), jnp.asarray(loss, theta.dtype)

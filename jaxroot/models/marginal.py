@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +12,21 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import check_choice
+from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import as_numbers, known
-from jaxroot.core.layout import Layout, theta_of
+from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model, RowFunction, Structure
-from jaxroot.equations.model import OfGroups
+from jaxroot.equations.estimable import MeanForm
 from jaxroot.models import families
-from jaxroot.models.forms import Form
+from jaxroot.models.checks import average
 from jaxroot.models.generalised import GLM, glm
-from jaxroot.models.grouped import (
-    by_name,
-    checked_pairs,
-    parts_of,
-    places_in_groups,
-    present_only,
-    refuse_merging,
-    refuse_repeats,
-)
+from jaxroot.models.grouped import OnGroups, parts_of
+
+_MOST_TIMES = 30  # for which an unstructured correlation has 435 parameters
+_NEARLY_SINGULAR = 0.02  # an eigenvalue of R, at which a search that failed was stopped by it
+
 
 # The least that 1 + (m − 1)α is taken to be. A slightly negative α would make it zero for some m.
 _FLOOR = 0.1
@@ -162,34 +157,33 @@ CORRELATIONS: dict[str, type[Correlation]] = {
 
 @settings
 @dataclass(frozen=True)
-class GEE(OfGroups):
+class GEE(OnGroups):
     """θ is β, then the correlations, and then the scale. Under independence it is β alone."""
 
-    regression: GLM
+    rows: GLM  # for its family and link
     correlation: str = static("exchangeable")
     times: Array = None  # all the different times, in order
-    labels: tuple[str, ...] = static(())  # of the times, where each pair has a parameter
+    time_names: tuple[str, ...] = static(())  # where each pair has a parameter
     anchor: Array = None  # the θ at which D and V are held, if `held`
     centre: Array = 0  # is taken from x in the slopes' equations, which moves no root
     held: Array = 0
     starting: Array = 0  # whether R is taken to be I. As numbers, these flags compile nothing anew.
 
-    form = Form(
-        takes=("groups", "time"),
-        needs=("groups",),
-        keyed=by_name,
-        link=lambda model: model.regression.link,
-    )
+    takes = "groups", "time"
+
+    @property
+    def link(self) -> str:  # type: ignore[override]
+        return self.rows.link
 
     def with_loss(self, group: PyTree, theta: Array) -> tuple[Array, None]:
         (X, y, offset, time), mask = parts_of(group)
         working = theta if self.anchor is None else jnp.where(self.held, self.anchor, theta)
-        size, working = X.shape[1] + self.regression.intercept, working.astype(theta.dtype)
+        size, working = X.shape[1] + self.intercept, working.astype(theta.dtype)
         errors, spread, _ = self._errors(X, y, offset, theta[:size])
         _, held_spread, slope = self._errors(X, y, offset, working[:size])
         R, alpha = self._among(time, mask), jnp.where(self.starting, 0, working[size:-1])
         score = mask * slope * R.solve(alpha, mask * errors / held_spread)
-        value = [score.sum(keepdims=True)] * self.regression.intercept + [score @ (X - self.centre)]
+        value = [score.sum(keepdims=True)] * self.intercept + [score @ (X - self.centre)]
         if len(theta) > size:
             pearson, count, scale = mask * errors / spread, mask.sum(dtype=theta.dtype), theta[-1:]
             squares = jnp.sum(pearson**2)
@@ -198,36 +192,37 @@ class GEE(OfGroups):
             value += [R.moments(theta[size:-1], pearson, own), squares - count * scale]
         return jnp.concatenate(value), None
 
+    def check(self, y: Array, whole: bool) -> None:
+        self.rows.check(y, whole)
+
     def arranged(self, rows: PyTree, groups: Groups) -> Model:
         X, y, _, time = parts_of((rows, groups.codes))[0]
-        self.regression.recode(present_only(y, groups), True)
+        self.check_groups(y, groups)
         if self.correlation != "independence" and groups.sizes.max() < 2:
             raise ValueError('Every group has one row, so use correlation="independence".')
-        waves, labels = places_in_groups(groups), None
-        model = self
+        model, sizes = self, groups.sizes
         if time is not None and self.correlation in ("ar1", "unstructured"):
-            if known(time) is None:
-                raise TypeError("The times decide which rows are paired, so cannot be traced.")
-            labels, waves = np.unique(time[groups.members], return_inverse=True)
-            refuse_merging(groups)
-            refuse_repeats(waves, groups)
-            model = replace(self, times=labels)
+            times, waves = _waves(time, groups)
+            model = replace(self, times=times)
+        else:
+            times = np.arange(sizes.max())
+            waves = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         if self.correlation == "unstructured":
-            labels = np.arange(waves.max() + 1) if labels is None else labels
-            model = replace(model, labels=checked_pairs(labels, waves, groups))
+            model = replace(model, time_names=_checked_pairs(times, waves, groups))
         dtype = np.result_type(X.dtype, np.float32)
         is_short = jax.dtypes.canonicalize_dtype(dtype) == np.float32
         if self.correlation != "independence" and is_short and known(X) is not None:
             some = X[groups.members[:: len(groups.members) // 1000 + 1]]
             model = replace(model, centre=self._far_columns(X, some).astype(dtype))
-        return replace(model, anchor=np.zeros(X.shape[1] + len(model._extras()), dtype))
+        return replace(
+            model, anchor=np.zeros(X.shape[1] + self.intercept + len(model.labels()), dtype)
+        )
 
     def anchored(self, theta: PyTree) -> Model:
         return replace(self, anchor=as_numbers(theta), held=1)
 
     def complete(self, group: PyTree, theta: PyTree) -> PyTree:
-        width = jax.eval_shape(parts_of, group)[0][0].shape[1]
-        size, beta = width + len(self._extras()), width + self.regression.intercept
+        size = (beta := self.width(group) + self.intercept) + len(self.labels())
         theta = np.zeros(size) if theta is None else as_numbers(theta)
         if theta.shape == (beta,) != (size,):
             theta = jnp.concatenate([theta, jnp.zeros(size - beta - 1), jnp.ones(1)])
@@ -236,62 +231,48 @@ class GEE(OfGroups):
         return theta
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
-        def of_rows(function: Callable[..., PyTree]) -> Array:
-            def sums(group: PyTree) -> tuple[Array, Array]:
-                (_, y, *_), mask = parts_of(group)
-                return jnp.ones(1, int), jnp.stack([mask @ y, mask.sum(dtype=y.dtype)])
+        def sums(group: PyTree) -> Array:
+            (_, y, *_), mask = parts_of(group)
+            return jnp.stack([mask @ y, mask.sum(dtype=y.dtype)])
 
-            totals = moments(sums)
-            return totals[:, :1] / totals[:, 1:]  # a GLM asks only for the mean of y
+        if self.rows.is_convex:
+            return self
+        totals = average(moments, sums)
+        return replace(self, rows=replace(self.rows, level=totals[:1] / totals[1:]))
 
-        regression: Any = self.regression.calibrated(of_rows)
-        return replace(self, regression=regression)
-
-    def names(self, group: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        width = jax.eval_shape(parts_of, group)[0][0].shape[1]
-        extras = self._extras()[self.regression.intercept :]
-        return (*self.regression.names([np.empty(width)], columns), *extras)
+    def labels(self, *_: PyTree) -> Sequence[str]:  # type: ignore[override]
+        own = CORRELATIONS[self.correlation].names(self.time_names)
+        return own + ("scale",) * bool(own)
 
     def structure(self, layout: Layout) -> Structure:
         """Start from the GLM's own start, if it has one, and then from independence."""
-        starts = [Partial(GEE._by_rows, self, f) for f in self.regression.structure(layout).starts]
+        own = self.rows.with_intercept(self.intercept).structure(layout)
+        starts = [Partial(GEE._by_rows, self, start) for start in own.starts]
         if self.correlation != "independence":
             starts.append(Partial(lambda f, *args: (f(*args),), replace(self, starting=1)))
         return Structure(tuple(starts), jumps=False)
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
-        count = len(self._extras()) - self.regression.intercept
+        count = len(self.labels())
         kind, alpha = CORRELATIONS[self.correlation], np.asarray(theta)[len(theta) - count : -1]
-        if not count or kind.least_eigenvalue(alpha) > 0.02:
-            return None
+        if not count or kind.least_eigenvalue(alpha) > _NEARLY_SINGULAR:
+            return super().cause(theta, blame, moments)
         return (
             f"The {self.correlation} correlation that the residuals give is not positive definite, "
             "as happens when their variance changes with time or with the size of the group. Use a "
             'simpler one: correlation="independence" always has valid standard errors.'
         )
 
-    def mean_places(self, places: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """Those of β. Only the `names` show how many pairs of times the data had."""
-        if self.correlation == "independence":
-            return places
-        return places[: -1 - max(sum(name.startswith("correlation[") for name in names), 1)]
+    def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
+        """Only the `names` show how many pairs of times the data had."""
+        if self.correlation != "independence":
+            names = names[: -1 - max(sum(name.startswith("correlation[") for name in names), 1)]
+        return super().mean_form(theta, names, columns)
 
-    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """η for each row of X."""
-        return self.regression.linear_predictor(self._beta(theta, X), X, offset)
-
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """The mean response for each row of X."""
-        return self.regression.predict(self._beta(theta, X), X, offset)
-
-    def _beta(self, theta: PyTree, X: Array) -> Array:
-        names = getattr(theta, "names", ())
-        theta = as_numbers(theta_of(theta))
-        size = (np.shape(X)[1:] or (1,))[0] + self.regression.intercept
-        if not CORRELATIONS[self.correlation].can_have(len(theta) - size):
-            raise ValueError(f"X has {size - self.regression.intercept} columns, unlike the fit's.")
-        self.regression._check_columns(names[:size], X)
-        return theta[:size]
+    def coef(self, theta: PyTree, width: int) -> Array:
+        if not CORRELATIONS[self.correlation].can_have(len(theta) - width - self.intercept):
+            raise ValueError(f"X has {width} columns, unlike the fit's.")
+        return as_numbers(theta)[: width + self.intercept]
 
     def _far_columns(self, X: np.ndarray, some: np.ndarray) -> np.ndarray:
         """A value from each column, such as a year, that would cost A its digits in float32.
@@ -302,24 +283,19 @@ class GEE(OfGroups):
         is_far = np.abs(middle) > 16 * spread
         constant = [j for j in np.flatnonzero(is_far) if np.all(X[:, j] == X[0, j])]
         is_far[constant] = False
-        return middle * is_far * bool(self.regression.intercept or constant)
-
-    def _extras(self) -> tuple[str, ...]:
-        """The parameters that are not slopes."""
-        own = CORRELATIONS[self.correlation].names(self.labels)
-        return ("intercept",) * self.regression.intercept + own + ("scale",) * bool(own)
+        return middle * is_far * bool(self.intercept or constant)
 
     def _among(self, time: Array, mask: Array) -> Correlation:
-        if self.correlation == "unstructured" and not self.labels:
+        if self.correlation == "unstructured" and not self.time_names:
             raise TypeError("An unstructured correlation must see the whole of `Grouped` data.")
         if time is not None and self.times is not None:
             time = jnp.searchsorted(self.times, time)
-        return CORRELATIONS[self.correlation](time, mask, len(self.labels))
+        return CORRELATIONS[self.correlation](time, mask, len(self.time_names))
 
     def _errors(self, X: Array, y: Array, offset: Array, beta: Array) -> tuple[Array, Array, Array]:
         """y − μ, √V and μ′/√V, in forms that keep their digits where μ is near 0 or 1."""
-        model, family = self.regression, self.regression._family
-        eta = model._shift(X @ beta[int(model.intercept) :], beta, offset).astype(beta.dtype)
+        family = self.rows._family
+        eta = self.shifted(X @ beta[int(self.intercept) :], beta, offset).astype(beta.dtype)
         y = jnp.where(family.allows(y), y, jnp.nan).astype(eta.dtype)
         if isinstance(family, families.Binomial):
             up, down = family.link.slopes(eta)  # μ′/μ and μ′/(1 − μ)
@@ -332,7 +308,7 @@ class GEE(OfGroups):
     def _by_rows(self, function: RowFunction, group: PyTree, theta: Array) -> tuple[Array, Array]:
         """A GLM's equation and loss, summed over the rows. The rest of θ stays at zero."""
         (X, y, offset, _), mask = parts_of(group)
-        beta, rest = jnp.split(theta, [X.shape[1] + self.regression.intercept])
+        beta, rest = jnp.split(theta, [X.shape[1] + self.intercept])
         values, losses = jax.vmap(function, (0, None))((X, y, offset), beta)
         return jnp.concatenate([mask @ values, -rest]), mask @ losses + rest @ rest / 2
 
@@ -361,4 +337,42 @@ def gee(
         power: As for `glm`.
     """
     check_choice(correlation, "correlation", tuple(CORRELATIONS))
-    return GEE(glm(family, link, intercept=intercept, alpha=alpha, power=power), correlation)
+    return GEE(glm(family, link, alpha=alpha, power=power), correlation, intercept=bool(intercept))
+
+
+def _waves(time: Array, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
+    """The different times in order, and each member's place among them."""
+    if known(time) is None:
+        raise TypeError("The times decide which rows are paired, so cannot be traced.")
+    times, waves = np.unique(time[groups.members], return_inverse=True)
+    exact = times if groups.times is None else np.unique(np.asarray(groups.times)[groups.members])
+    cut = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype))
+    for place in np.flatnonzero(cut[1:] <= cut[:-1])[:1]:
+        raise ValueError(
+            f"In 32 bits the time {exact[place + 1]} is no longer after {exact[place]}. Only their "
+            "order counts, so pass np.unique(time, return_inverse=True)[1]; or give `estimate` "
+            "the times as `time=`."
+        )
+    keys = groups.codes[groups.members] * len(times) + waves
+    order = np.argsort(keys, kind="stable")
+    for row in groups.members[order[1:][np.diff(keys[order]) == 0]][:1]:
+        fault = f"Group {groups.name(row)} has the same time twice, the second"
+        raise RowError(fault, row, '. Merge the two rows, or use correlation="exchangeable".')
+    return times, waves
+
+
+def _checked_pairs(times: np.ndarray, waves: np.ndarray, groups: Groups) -> tuple[str, ...]:
+    labels = tuple(f"{time:.10g}" for time in times)
+    if len(labels) > _MOST_TIMES:
+        raise ValueError(
+            f"An unstructured correlation has a parameter for each pair of times, and there are "
+            f'{len(labels):,} times. The limit is {_MOST_TIMES}: use "ar1" or "exchangeable".'
+        )
+    seen = np.zeros((len(groups.labels), len(labels)), np.float32)
+    seen[groups.codes[groups.members], waves] = 1
+    for first, second in np.argwhere(seen.T @ seen == 0)[:1]:
+        raise ValueError(
+            f"No group has both the times {labels[first]} and {labels[second]}, so their "
+            'correlation cannot be estimated. Merge some times, or use "ar1" or "exchangeable".'
+        )
+    return labels

@@ -1,8 +1,7 @@
-"""What the regressions with a log density share, and the simplest of them: beta regression."""
+"""Equations that are the score of a log density: a user's own, and a regression's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,21 @@ from jax.scipy.special import logit
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.checks import RowError
-from jaxroot.core.control import as_numbers, known, surely
-from jaxroot.core.layout import HasTheta, Layout, theta_of
+from jaxroot.core.control import surely
+from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
+from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.groups import Grouped
+from jaxroot.data.stream import Stream
+from jaxroot.data.tables.table import as_array
+from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Likelihood, Model, Structure
-from jaxroot.equations.density import Density
-from jaxroot.equations.penalty import Shrinkable
-from jaxroot.models.forms import MEANS, Form, with_extras
-from jaxroot.models.linear import LinearModel, as_vector, ridge
-from jaxroot.models.regression import least_squares
+from jaxroot.equations.estimable import LogLikelihood
+from jaxroot.equations.model import OfGroups, from_loss, keeping_loss
+from jaxroot.equations.parts import Selectable
+from jaxroot.equations.setup import set_up
+from jaxroot.models.checks import check_each
+from jaxroot.models.linear import Penalised
 
 # A sum of log Γ loses its digits when an argument is large. The ratios below keep them, in float32
 # too, by Stirling's series eight steps up. They have no branch, which the solver would have to
@@ -28,118 +32,107 @@ from jaxroot.models.regression import least_squares
 _STIRLING = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360
 
 
+class Density(Selectable):
+    """H = ∇`logpdf`, where a subclass's `logpdf(row, θ)` has all its constants."""
+
+    def logpdf(self, row: PyTree, theta: PyTree) -> Array:
+        raise NotImplementedError
+
+    def with_loss(self, *args: PyTree) -> tuple[PyTree, Array | None]:  # type: ignore[override]
+        return keeping_loss(from_loss(lambda *args: -self.logpdf(*args))).with_loss(*args)
+
+    def likelihood(self) -> Likelihood:
+        return Likelihood()
+
+    def loglik(self, theta: PyTree, data: PyTree) -> Array:
+        """The sum of `logpdf` over the rows, each times its weights. θ may be a `Solution`."""
+        return -total_loss(self, theta, data)
+
+    def aic(self, theta: PyTree, data: PyTree) -> Array:
+        """Akaike's criterion, 2·(parameters − loglik)."""
+        return 2 * (set_up(self, data, theta).layout.size - self.loglik(theta, data))
+
+    def log_likelihood(
+        self, theta: PyTree, data: Callable[[], PyTree], blocks: PyTree
+    ) -> LogLikelihood:
+        return LogLikelihood(float(self.loglik(theta, data())), 0)
+
+
+@precisely
+def total_loss(model: Model, theta: PyTree, data: PyTree) -> Array:
+    """Over all the rows, without any penalty."""
+    bare = replace(model, l1=None, l2=0.0) if isinstance(model, Penalised) else model
+    setup = set_up(bare, data, theta)
+    return setup.problem.sums(setup.theta, "loss", once=True).loss
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Parametric(Density, Shrinkable):
-    """On data (X, y) or (X, y, offset). θ is a dict of "coef" and of the entries in `extras`.
+class _Given(Density, OfGroups):
+    function: Callable[..., Array]
 
-    A subclass gives `log_density`, and a `start`: an easier equation whose root is near its own.
+    def logpdf(self, *args: PyTree) -> Array:  # type: ignore[override]
+        value = jnp.asarray(self.function(*args))
+        if value.size != 1:
+            raise ValueError(f"`logpdf` must be one number for a row, but has shape {value.shape}.")
+        return value
+
+
+def from_likelihood(logpdf: Callable[..., Array]) -> Density:
+    """The score equation of one row's log density, `logpdf(row, θ)`.
+
+    The model has `loglik(θ, data)` and `aic(θ, data)`, and `sandwich` takes correction="model"
+    for it: the inverse of the observed information.
+
+    >>> H = jaxroot.from_likelihood(lambda x, rate: jnp.log(rate) - rate * x)
+    >>> x = np.array([1.0, 2.0, 3.0])
+    >>> fit = jaxroot.solve(H, x, 1.0)
+    >>> print(fit.theta.round(6), H.loglik(fit, x).round(3))
+    0.5 -5.079
     """
+    if not callable(logpdf):
+        raise TypeError(f"from_likelihood needs a function, not {type(logpdf).__name__}.")
+    return _Given(logpdf)
 
-    linear: LinearModel  # for its predictor and its penalties
+
+@dataclass(frozen=True)
+class Parametric(Density, Penalised):
+    """A subclass gives `log_density`, and a `start`: an easier equation with a root near by."""
+
     _: KW_ONLY
     had_l1: bool = static(False)
 
-    # They sort after "coef", so follow it in a table.
-    extras: ClassVar[tuple[str, ...]] = ("scale",)
-    form: ClassVar[Form]
+    extras = ("scale",)
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
-        raise NotImplementedError
-
-    def expected(self, eta: Array, theta: PyTree) -> Array:
-        """The mean of y."""
         raise NotImplementedError
 
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:
         raise NotImplementedError
 
-    def recode(self, y: Array, whole: bool) -> Array:
-        """Check the responses, and return them as `log_density` wants them."""
-        return as_vector(y, "y")
-
-    def labels(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        """The names of the parameters that follow the coefficients."""
-        return self.extras
-
-    def shapes(self, row: PyTree) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(self.extras, ())
-
     def logpdf(self, row: PyTree, theta: PyTree) -> Array:
-        return self.log_density(self.eta(row, theta), row[1], theta)
+        return self.log_density(self.eta(row, theta["coef"]), row[1], theta)
 
     def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:  # type: ignore[override]
-        value, loss = super().with_loss(row, theta)
-        self.refuse_l1()
-        first = int(self.linear.intercept)
-        gradient, penalty = ridge(self.l2, theta["coef"][first:])
-        return value | {"coef": value["coef"] - jnp.pad(gradient, (first, 0))}, loss + penalty
-
-    def loglik(self, theta: PyTree, data: PyTree) -> Array:
-        """The sum of the log densities, each times its weights. θ may be a `Solution`."""
-        return Density.loglik(self._with(l1=0.0, l2=0.0), theta, data)
+        (value, loss), (gradient, penalty) = (
+            super().with_loss(row, theta),
+            self.ridge(theta["coef"]),
+        )
+        coef = value["coef"] - jnp.pad(gradient, (int(self.intercept), 0))
+        return value | {"coef": coef}, loss + penalty
 
     def likelihood(self) -> Likelihood:
         return Likelihood(self.l2)
 
-    @property
-    def l1(self) -> float:  # type: ignore[override]
-        return self.linear.l1
-
-    @property
-    def l2(self) -> Array:
-        return self.linear.l2
-
     def without_l1(self) -> Model:
-        return replace(self._with(l1=0.0), had_l1=True)
-
-    def slopes(self, layout: Layout) -> slice:
-        return slice(int(self.linear.intercept), layout.shapes[0][0])
-
-    def eta(self, row: PyTree, theta: PyTree) -> Array:
-        return self.linear._eta(row, theta["coef"])
-
-    def mean(self, row: PyTree, theta: PyTree) -> Array:
-        """The mean of y in one row, whose own y is not read."""
-        return self.expected(self.eta(row, theta), theta)
-
-    def mean_places(self, places: np.ndarray, names: Sequence[str]) -> np.ndarray:
-        """The coefficients' `places` in θ, and the others' if the mean depends on those."""
-        has_extras = MEANS[self.form.link(self)].has_extras  # type: ignore[misc]
-        return with_extras(places, np.arange(len(places), len(names))) if has_extras else places
-
-    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """η for each row of X. `theta` may be a `Solution`."""
-        if isinstance(theta, HasTheta):
-            names = getattr(theta, "names", ())
-            self.linear._check_columns(names[: theta_of(theta)["coef"].size], X)
-        return self.linear.linear_predictor(theta_of(theta)["coef"], X, offset)
-
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """The mean of y for each row of X."""
-        return self.expected(self.linear_predictor(theta, X, offset), theta_of(theta))
-
-    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
-        return self.linear.checked_rows(rows, lambda y: self.recode(y, whole))
-
-    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
-        coef, shapes = self.linear.complete(row, None), self.shapes(row)
-        if theta is None:
-            return {"coef": coef} | {name: np.zeros(shape) for name, shape in shapes.items()}
-        if isinstance(theta, Mapping) and set(theta) == {"coef", *shapes}:
-            extras = {name: as_numbers(theta[name]) for name in shapes}
-            if {name: value.shape for name, value in extras.items()} == shapes:
-                return {"coef": self.linear.complete(row, theta["coef"])} | extras
-        raise ValueError(f"θ must be a dict with the shapes { ({'coef': coef.shape} | shapes) }.")
-
-    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        return (*self.linear.names(row, columns), *self.labels(row, columns))
+        return replace(self, l1=None, had_l1=True)
 
     def structure(self, layout: Layout) -> Structure:
         is_penalised = self.had_l1 or surely(xp.any(self.l2 > 0))
 
         def flat(model: Parametric, row: PyTree, theta: PyTree) -> tuple[Array, ...]:
             if is_penalised:  # a fit of all the columns may be exact, and leave no scale
-                model, row = model._with(l2=1.0), (jnp.zeros_like(row[0]), *row[1:])
+                model, row = replace(model, l2=1.0), (jnp.zeros_like(row[0]), *row[1:])
             value, loss = model.start(row, theta)
             value = layout.flatten_equations(value)
             return (value,) if loss is None else (value, loss.astype(layout.dtype))
@@ -148,54 +141,70 @@ class Parametric(Density, Shrinkable):
 
     def least_squares(self, row: PyTree, theta: PyTree, target: Array) -> tuple[Array, Array]:
         """For a `start`: the equation that regresses `target` on x, and its residual."""
-        residual = target - self.eta(row, theta)
-        return self.linear._penalised(row, theta["coef"], residual, None)[0], residual
-
-    def _with(self, **penalties: float) -> "Parametric":
-        return replace(self, linear=replace(self.linear, **penalties))  # type: ignore[arg-type]
+        residual = target - self.eta(row, theta["coef"])
+        return self.along(row, theta["coef"], residual, None)[0], residual
 
 
-def checked(values: Array, allows: PyTree, rule: str, what: str = "y") -> Array:
-    """Refuse the first value that `allows` does not. A traced one can only spoil the sum."""
-    if known(values) is None:
-        return jnp.where(allows(values), values, jnp.nan)
-    if values.dtype.kind in "biuf":  # text and NaN are refused later, as they are for any H
-        numbers = np.asarray(values)
-        if (bad := np.flatnonzero(~allows(numbers) & np.isfinite(numbers))).size:
-            raise RowError(f"{rule}, but {what} is {numbers[bad[0]]}", bad[0], ".")
-    return values
+@dataclass(frozen=True)
+class Relative(Penalised):
+    """A regression that compares rows with each other, so that any intercept drops out.
 
+    It has no mean. `predict` gives exp(η): a hazard or odds, against that of a row of zeros.
+    """
 
-def is_all_seen(y: Array, whole: bool) -> bool:
-    """Whether these are all the responses, as numbers that can be looked at."""
-    return whole and known(y) is not None and y.dtype.kind in "biuf"
+    constant, is_keyed, link, mean_name = "none", True, "log", "relative"
+
+    def penalised(self, theta: Array, value: Array, loss: Array) -> tuple[Array, Array]:
+        gradient, penalty = self.ridge(theta)
+        return value - gradient, loss + penalty
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(unique=self.has_unique_root(), jumps=False)
+
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.l2)
+
+    def loglik(self, theta: PyTree, data: PyTree) -> float:
+        """The log of the partial, or conditional, likelihood."""
+        return -float(total_loss(self, theta, data))
+
+    def log_likelihood(
+        self, theta: PyTree, data: Callable[[], PyTree], blocks: PyTree
+    ) -> LogLikelihood:
+        batches = rows if isinstance(rows := data(), Stream) else [rows]
+        return LogLikelihood(self.loglik(theta, rows), 0, sum(map(self._events, batches)) or None)
+
+    def _events(self, data: PyTree) -> float:
+        """Their number, or zero if the frequencies are not those of rows."""
+        given = data if isinstance(data, Weighted) else Weighted(data)
+        parts = self.by_name(given.data.data if isinstance(given.data, Grouped) else given.data)
+        events = np.ravel(as_array(parts.get("event", parts.get("y")), "events")).astype(float)
+        count = 1 if given.frequency is None else np.asarray(given.frequency)
+        return float(np.nansum(events * count)) if np.size(count) in (1, len(events)) else 0
 
 
 @settings
 @dataclass(frozen=True)
 class Beta(Parametric):
-    extras: ClassVar[tuple[str, ...]] = ("precision",)
-    form = Form(link=lambda model: "logit")
+    link, extras = "logit", ("precision",)
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
         a, b = (theta["precision"] * jax.nn.sigmoid(side) for side in (eta, -eta))
         return (a - 1) * jnp.log(y) + (b - 1) * jnp.log1p(-y) - log_beta(a, b)
 
-    def expected(self, eta: Array, theta: PyTree) -> Array:
-        return jax.nn.sigmoid(eta)
-
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
         """Least squares on the logits, whose variance is about 1/(precision·y·(1 − y))."""
         y = row[1].astype(theta["coef"].dtype)
         value, residual = self.least_squares(row, theta, logit(y))
-        return {
-            "coef": value,
-            "precision": 1 - theta["precision"] * residual**2 * y * (1 - y),
-        }, None
+        balance = 1 - theta["precision"] * residual**2 * y * (1 - y)
+        return {"coef": value, "precision": balance}, None
 
-    def recode(self, y: Array, whole: bool) -> Array:
+    def check(self, y: Array, whole: bool) -> None:
         rule = 'y must lie strictly between 0 and 1 (models.glm("binomial") takes both ends)'
-        return checked(super().recode(y, whole), lambda y: (y > 0) & (y < 1), rule)
+        check_each(y, lambda y: (y > 0) & (y < 1), rule)
+
+    def spoil(self, y: Array, whole: bool) -> Array:
+        return jnp.where((y > 0) & (y < 1), y, jnp.nan)
 
 
 def beta(*, intercept: bool = False, l2: float = 0.0, l1: float = 0.0) -> Beta:
@@ -204,7 +213,7 @@ def beta(*, intercept: bool = False, l2: float = 0.0, l1: float = 0.0) -> Beta:
     Its mean is μ = sigmoid(x·β), and its variance μ·(1 − μ)/(1 + precision). θ is a dict of "coef"
     and "precision". `l2` and `l1` penalise the slopes, as in `least_squares`.
     """
-    return Beta(least_squares(l2, intercept, l1=l1))
+    return Beta(intercept=intercept, l2=l2, l1=l1)
 
 
 def log_beta(a: Array, b: Array) -> Array:

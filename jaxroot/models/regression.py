@@ -1,7 +1,7 @@
 """Least squares, linear and nonlinear."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jaxroot.core.pytrees import settings
 from jaxroot.data.tables.frames import check_same_index
 from jaxroot.data.tables.table import as_array, is_typed_out
 from jaxroot.equations.base import Likelihood, Structure
+from jaxroot.equations.estimable import LogLikelihood, MeanForm
 from jaxroot.equations.parts import Selectable
-from jaxroot.models.forms import HAND_WRITTEN
-from jaxroot.models.generalised import GLM
+from jaxroot.models.families import Family, Gaussian
+from jaxroot.models.instruments import TwoStage
 from jaxroot.models.linear import LinearModel
 
 
@@ -26,8 +27,8 @@ from jaxroot.models.linear import LinearModel
 @dataclass(frozen=True)
 class LeastSquares(LinearModel):
     @property
-    def glm(self) -> GLM:
-        return GLM(l1=self.l1, l2=self.l2, intercept=self.intercept)
+    def density(self) -> Family:
+        return Gaussian()
 
     def score(self, eta: Array, y: Array) -> Array:
         return y - eta
@@ -35,9 +36,10 @@ class LeastSquares(LinearModel):
     def loss(self, eta: Array, y: Array) -> Array:
         return (y - eta) ** 2 / 2
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """The fitted value for each row of X."""
-        return self.linear_predictor(theta, X, offset)
+    def with_instruments(self, are_given: bool) -> PyTree:
+        if are_given and not self.is_penalised:
+            return TwoStage(intercept=self.intercept)
+        return super().with_instruments(are_given)
 
     def structure(self, layout: Layout) -> Structure:
         regression = Partial(LeastSquares._regression, self)
@@ -47,7 +49,7 @@ class LeastSquares(LinearModel):
         return Likelihood(self.l2, Partial(LeastSquares._squared_error, self))
 
     def _squared_error(self, row: PyTree, theta: Array) -> Array:
-        return (row[1] - self._eta(row, theta)) ** 2
+        return (row[1] - self.eta(row, theta)) ** 2
 
     def _regression(self, row: PyTree, theta: Array) -> tuple[Array, Array, Array]:
         """A row's design and target, and the penalty on each parameter."""
@@ -69,7 +71,7 @@ def least_squares(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) 
     >>> print(model.predict(jaxroot.solve(model, (X, y)), np.array([[3.0]])).round(6))
     [7.]
     """
-    return LeastSquares(l1=l1, l2=l2, intercept=bool(intercept))
+    return LeastSquares(l1=l1, l2=l2, intercept=intercept)
 
 
 @settings
@@ -77,8 +79,7 @@ def least_squares(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) 
 class NonlinearLeastSquares(Selectable):
     curve: Callable[[PyTree, PyTree], Array]  # f(x, θ)
 
-    form = replace(HAND_WRITTEN, takes=(), has_start=True, has_curve=True)
-    glm = GLM()  # of y given f
+    takes, has_start = (), True
 
     def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array]:
         error, pull_back = jax.vjp(lambda theta: self._error(row, theta), theta)
@@ -108,6 +109,15 @@ class NonlinearLeastSquares(Selectable):
         check_same_index(jax.tree.leaves(X, is_leaf=is_typed_out))
         X = jax.tree.map(lambda leaf: as_array(leaf, "X"), X, is_leaf=is_typed_out)
         return jax.vmap(lambda x: self.curve(x, theta))(X)
+
+    def by_name(self, rows: PyTree) -> Mapping[str, Array]:
+        return {"X": rows[0], "y": rows[1]}
+
+    def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
+        return MeanForm(np.arange(len(names))[:, None], "identity", curve=self.curve)
+
+    def log_likelihood(self, *fit: PyTree) -> LogLikelihood | None:  # type: ignore[override]
+        return LeastSquares().log_likelihood(*fit)
 
     def dispersion(self, row: PyTree, theta: PyTree) -> Array:
         return jnp.mean(self._error(row, theta) ** 2)

@@ -1,25 +1,58 @@
-"""Huber's and Tukey's regressions, with a known or an estimated scale."""
+"""Regressions that resist outliers: a quantile's, Huber's and Tukey's."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtr
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_positive
+from jaxroot.core.control import insist
 from jaxroot.core.floats import epsilon
-from jaxroot.core.layout import HasTheta, Layout, theta_of
+from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Model, Structure
-from jaxroot.equations.penalty import Shrinkable
-from jaxroot.models.forms import Form
-from jaxroot.models.linear import LinearModel, ridge
+from jaxroot.models.checks import average
+from jaxroot.models.linear import LinearModel, Penalised
 
 _HUBER = 1.345
 _QUARTILE = 0.6745  # of the normal distribution, rounded as in R
+
+
+@settings
+@dataclass(frozen=True)
+class Quantile(LinearModel):
+    tau: Array = 0.5
+
+    def score(self, eta: Array, y: Array) -> Array:
+        return self.tau - (y < eta).astype(eta.dtype)
+
+    def loss(self, eta: Array, y: Array) -> Array:
+        return jnp.maximum(self.tau * (y - eta), (self.tau - 1) * (y - eta))
+
+    def structure(self, layout: Layout) -> Structure:
+        return Structure(unique=self.has_unique_root(), jumps=True)
+
+
+def quantile(
+    tau: float = 0.5, l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0
+) -> Quantile:
+    """Regression for the `tau` quantile of y, on data (X, y) or (X, y, offset).
+
+    It minimises the mean check loss. `l1`, `l2` and `intercept` are as in `least_squares`. Standard
+    errors use a kernel estimate of the density of y at the quantile.
+
+    >>> X, y = np.ones((5, 1)), np.array([1.0, 2.0, 3.0, 4.0, 100.0])
+    >>> print(jaxroot.solve(jaxroot.models.quantile(0.5), (X, y)).theta.round(6))
+    [3.]
+    """
+    error = ValueError(f"`tau` must be one number strictly between 0 and 1, not {tau}.")
+    insist(np.ndim(tau) == 0 and (tau > 0) & (tau < 1), lambda: error)
+    return Quantile(tau, l1=l1, l2=l2, intercept=intercept)
 
 
 @settings
@@ -35,13 +68,6 @@ class Huber(LinearModel):
         clipped = self.score(eta, y)
         return clipped * (y - eta - clipped / 2)
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """The fitted value for each row of X."""
-        return self.linear_predictor(theta, X, offset)
-
-    def residual(self, row: PyTree, theta: Array) -> Array:
-        return row[1] - self._eta(row, theta)
-
     def convex(self) -> "Huber":
         """The model that gives this one its start."""
         return self
@@ -51,9 +77,9 @@ class Huber(LinearModel):
 
     def _median(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         """The limit of a small scale, at whose root enough rows are unclipped to give A a rank."""
-        residual, bound = self.residual(row, theta), self.k * self.scale
+        residual, bound = row[1] - self.eta(row, theta), self.k * self.scale
         score = bound * (1 - 2 * (residual < 0).astype(theta.dtype))
-        value, loss = self._penalised(row, theta, score, bound * jnp.abs(residual))
+        value, loss = self.along(row, theta, score, bound * jnp.abs(residual))
         return value.astype(theta.dtype), jnp.asarray(loss, theta.dtype)
 
 
@@ -78,86 +104,60 @@ class Tukey(Huber):
 
 @settings
 @dataclass(frozen=True)
-class WithScale(Shrinkable):
+class WithScale(Penalised):
     """θ is {"coef": β, "scale": σ}, so the standard errors allow for σ being estimated."""
 
-    model: Huber
+    kind: type[Huber] = static(Huber)
+    k: Array = _HUBER
     rule: str = static("mad")
 
-    form = Form()
+    extras = ("scale",)
 
-    @property
-    def l1(self) -> float:  # type: ignore[override]
-        return self.model.l1
-
-    def without_l1(self) -> Model:
-        return replace(self, model=replace(self.model, l1=0.0))
-
-    def slopes(self, layout: Layout) -> slice:
-        return slice(int(self.model.intercept), -1)
+    def at(self, scale: Array) -> Huber:
+        """The regression with a known scale."""
+        return self.kind(self.k, scale, intercept=self.intercept, l2=self.l2, l1=self.l1)
 
     def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
-        beta, scale = theta["coef"], _positive(theta["scale"])
-        residual = self.model.residual(row, beta)
+        beta, model = theta["coef"], self.at(scale := _positive(theta["scale"]))
+        residual = row[1] - self.eta(row, beta)
         if self.rule == "mad":
             balance = (jnp.abs(residual) > _QUARTILE * scale).astype(beta.dtype) - 0.5
         else:
-            balance = _proposal_two(residual / scale, self.model.convex().k)
-        return {"coef": replace(self.model, scale=scale)(row, beta), "scale": balance}, None
-
-    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
-        return self.model.prepare(rows, whole)
-
-    def complete(self, row: PyTree, theta: PyTree) -> PyTree:
-        if theta is None:
-            return {"coef": self.model.complete(row, None), "scale": 0.0}
-        if not isinstance(theta, Mapping) or set(theta) != {"coef", "scale"}:
-            raise ValueError('With an estimated scale, θ is a dict of "coef" and "scale".')
-        return {"coef": self.model.complete(row, theta["coef"]), "scale": theta["scale"]}
+            balance = _proposal_two(residual / scale, model.convex().k)
+        return {"coef": model(row, beta), "scale": balance}, None
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
         beta = theta["coef"]
 
-        def is_exact(row: PyTree) -> tuple[Array, Array]:
-            size = self.model._eta(jax.tree.map(jnp.abs, row), jnp.abs(beta))
-            exact = jnp.abs(self.model.residual(row, beta)) <= epsilon(beta) ** 0.75 * size
-            return exact[None].astype(beta.dtype), jnp.ones(1, beta.dtype)
+        def is_exact(row: PyTree) -> Array:
+            size = self.eta(jax.tree.map(jnp.abs, row), jnp.abs(beta))
+            return jnp.abs(row[1] - self.eta(row, beta)) <= epsilon(beta) ** 0.75 * size
 
-        if not (share := moments(is_exact).item()) >= 0.5:
+        if not (share := average(moments, is_exact).item()) >= 0.5:
             return None
         return (
             f"The scale is 0: {share:.0%} of the rows are fitted exactly, by the coefficients in "
             "this solution. That leaves no scale to estimate, so give `scale=` a number."
         )
 
-    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        return (*self.model.names(row, columns), "scale")
-
     def structure(self, layout: Layout) -> Structure:
         starts = WithScale._least_squares, WithScale._jointly_convex
         jumps = True if self.rule == "mad" else None
         return Structure(tuple(Partial(start, self) for start in starts), jumps=jumps)
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
-        """The fitted value for each row of X."""
-        if isinstance(theta, HasTheta):
-            self.model._check_columns(getattr(theta, "names", ())[:-1], X)
-            theta = theta_of(theta)
-        return self.model.predict(theta["coef"], X, offset)
-
     def _least_squares(self, row: PyTree, theta: PyTree) -> tuple[Array]:
-        value = replace(self.model.convex(), k=jnp.inf)(row, theta["coef"])
-        spread = jnp.abs(self.model.residual(row, theta["coef"])) - theta["scale"]
-        return (jnp.append(value, spread),)
+        residual = row[1] - self.eta(row, theta["coef"])
+        value = self.along(row, theta["coef"], residual, None)[0]
+        return (jnp.append(value, jnp.abs(residual) - theta["scale"]),)
 
     def _jointly_convex(self, row: PyTree, theta: PyTree) -> tuple[Array, Array]:
         """Huber's second proposal, whose loss σ·ρ(r/σ) + σ·E[ψ²]/2 has only one minimum."""
         beta, scale = theta["coef"], _positive(theta["scale"])
-        huber = replace(self.model.convex(), scale=scale)
+        huber = self.at(scale).convex()
         value, loss = huber.with_loss(row, beta)
         assert loss is not None
-        shrinkage = 2 * ridge(huber.l2, beta[int(huber.intercept) :] / scale)[1]
-        balance = _proposal_two(huber.residual(row, beta) / scale, huber.k) + shrinkage
+        shrinkage = 2 * self.ridge(beta / scale)[1]
+        balance = _proposal_two((row[1] - self.eta(row, beta)) / scale, huber.k) + shrinkage
         loss = loss / scale + scale * _mean_square(huber.k) / 2
         return jnp.append(value / scale, balance / 2).astype(beta.dtype), loss.astype(beta.dtype)
 
@@ -201,9 +201,9 @@ def _robust(
     if scale is None or isinstance(scale, str):
         if scale not in ("mad", "huber"):
             raise ValueError(f'`scale` must be a positive number, "mad" or "huber", not {scale!r}.')
-        return WithScale(kind(k, l1=l1, l2=l2, intercept=bool(intercept)), scale)
+        return WithScale(kind, k, scale, l1=l1, l2=l2, intercept=intercept)
     check_positive(scale, "scale")
-    return kind(k, scale, l1=l1, l2=l2, intercept=bool(intercept))
+    return kind(k, scale, l1=l1, l2=l2, intercept=intercept)
 
 
 def _positive(scale: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from jaxroot.equations.base import Block, Model, RowFunction, Structure
 from jaxroot.equations.model import OfGroups, anchored, arranged, as_model, is_hand_written
 from jaxroot.equations.parameters import names_of
 from jaxroot.equations.parts import OnParts, Unavailable, given, reads_others
-from jaxroot.models.forms import HAND_WRITTEN, Form
 from jaxroot.models.instruments import TwoStage
 
 _ONE_NUMBER = " Its parameter is a single number, unless theta0 gives it an array."
@@ -33,7 +32,7 @@ class Stack(OfGroups):
     _: KW_ONLY
     labels: tuple[tuple[str, tuple[str, ...]], ...] = static(())  # by block, from `named`
 
-    form: ClassVar[Form] = replace(HAND_WRITTEN, has_start=True)
+    has_start = True
 
     def named(self, **labels: Sequence[str]) -> "Stack":
         """This stack with names for some blocks' parameters, in flat order, an intercept first.

@@ -1,7 +1,7 @@
 """Cox's proportional hazards model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ from jaxroot.data.groups import factorised
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
 from jaxroot.equations.host import blas
-from jaxroot.equations.setup import set_up
-from jaxroot.models.forms import Form
-from jaxroot.models.linear import LinearModel, Relative
+from jaxroot.models.censored import ERRORS
+from jaxroot.models.checks import like
+from jaxroot.models.parametric import Relative
 from jaxroot.models.risk.curves import CurveErrors
 from jaxroot.models.risk.hazards import Cohort, Hazards
 from jaxroot.models.risk.score import PartialScore, Subject
@@ -80,20 +80,20 @@ class _Fit(NamedTuple):
         return slots[is_first], rows[is_first]
 
 
-def _keyed(rows: PyTree) -> Mapping[str, PyTree]:
-    is_joined = isinstance(rows, tuple) and len(rows) == 2 and getattr(rows[1], "ndim", 1) == 2
-    if is_joined:  # as Surv(...) gives it. Its flags need no float64, which would draw a warning.
-        *times, event = rows[1].T
-        rows = rows[0], *times, event.astype(np.float32)
-    return by_key(rows)
-
-
 @settings
 @dataclass(frozen=True)
 class Cox(Relative):
     ties: str = static("efron")
 
-    form = Form("none", "times", ("strata",), (), _keyed, lambda model: "relative")
+    outcome, takes, has_baseline = "times", ("strata",), True
+    errors = ERRORS["weibull"]  # log Λ(T) has the distribution of the log of a Weibull time
+
+    def by_name(self, rows: PyTree) -> Mapping[str, Array]:
+        if isinstance(rows, tuple) and len(rows) == 2 and getattr(rows[1], "ndim", 1) == 2:
+            # As Surv(...) gives it. Its flags need no float64, which would draw a warning.
+            *times, event = rows[1].T
+            rows = rows[0], *times, event.astype(np.float32)
+        return by_key(rows)
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         parts, theta = by_key(row), jnp.atleast_1d(theta)
@@ -126,16 +126,7 @@ class Cox(Relative):
             parts |= {key: value for key, value in ranked.items() if key in parts}
         if isinstance(rows, Mapping):
             return {key: parts.get(key) for key in rows}
-        return getattr(rows, "_make", type(rows))(parts.values())
-
-    def x_of(self, unit: PyTree) -> Array:
-        return by_key(unit)["X"]
-
-    @precisely
-    def loglik(self, theta: PyTree, data: PyTree) -> float:
-        """The log partial likelihood."""
-        setup = set_up(replace(self, l1=None, l2=0.0), data, theta)
-        return -float(setup.problem.sums(setup.theta, "loss").loss)
+        return like(rows, list(parts.values()))
 
     @precisely
     def residuals(self, theta: PyTree, data: PyTree) -> np.ndarray:
@@ -231,8 +222,7 @@ def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:
     [0.9406]
     """
     check_choice(ties, "ties", ("efron", "breslow"))
-    checked = LinearModel(l1=l1, l2=l2)
-    return Cox(ties=ties, l1=checked.l1, l2=checked.l2)
+    return Cox(ties=ties, l1=l1, l2=l2)
 
 
 def by_key(row: PyTree) -> dict[str, Any]:
