@@ -13,9 +13,7 @@ from jaxroot.data.io.libsvm import read_libsvm
 from jaxroot.data.sampler import Sampler
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
-from jaxroot.equations.density import from_likelihood
 from jaxroot.equations.model import from_loss
-from jaxroot.estimation.constrained import lasso_path
 from jaxroot.inference.bootstrap import bootstrap, influence
 from jaxroot.inference.comparison import table
 from jaxroot.inference.result import Inference
@@ -28,6 +26,7 @@ from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.sgd import SGD
+from jaxroot.models.parametric import from_likelihood
 from jaxroot.models.stacks import stack
 from jaxroot.solving.iterate import Path, iterate
 from jaxroot.solving.lasso_path import LassoPath
@@ -37,15 +36,15 @@ from jaxroot.theory.stability import Stability, stability
 
 if TYPE_CHECKING:
     from jaxroot.absorbed.data import Absorbed
-    from jaxroot.estimation.entry import estimate
-    from jaxroot.estimation.moments import gmm
+    from jaxroot.estimation.entry import estimate, gmm, lasso_path
     from jaxroot.estimation.result import Estimate, load
 
 # These load on first use, to keep `import jaxroot` quick.
 _LATER = {
     "Absorbed": "jaxroot.absorbed.data",
     "estimate": "jaxroot.estimation.entry",
-    "gmm": "jaxroot.estimation.moments",
+    "gmm": "jaxroot.estimation.entry",
+    "lasso_path": "jaxroot.estimation.entry",
     "Estimate": "jaxroot.estimation.result",
     "load": "jaxroot.estimation.result",
 }

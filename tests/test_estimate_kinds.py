@@ -304,7 +304,7 @@ def test_a_treatment_effect_keeps_the_rows_whose_outcome_is_censored():
         (models.cox(), "Surv(t, event) ~ x | g", {}, "`strata=`"),
         (models.cox(), "Surv(t, t < 0) ~ x", {}, "no events"),
         (models.poisson(), "Surv(t, event) ~ x", {}, "needs a survival model"),
-        (models.poisson(), "k ~ x", {"strata": "g"}, "is for models.cox"),
+        (models.poisson(), "k ~ x", {"strata": "g"}, "takes no `strata`.*C.name"),
         (models.poisson(), "k ~ x", {"groups": "g"}, "use `clusters=`"),
         (models.poisson(), "k ~ x | firm^year", {}, "a \\+ b:c"),
         (models.poisson(), "k ~ x | np.log(t)", {}, "Add `np.log\\(t\\)` as a column"),

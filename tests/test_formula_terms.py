@@ -6,7 +6,7 @@ import pytest
 import statsmodels.formula.api as smf
 from test_formulas import design
 
-from jaxroot import estimate, load, models
+from jaxroot import SolveError, estimate, load, models
 
 close, OLS = np.testing.assert_allclose, models.least_squares()
 RNG, N = np.random.default_rng(5), 180
@@ -116,10 +116,23 @@ def test_rows_that_are_split_at_every_event_may_use_their_times():
         (models.aipw(), "y ~ x + treated", {"treatment": "treated"}, "is the treatment"),
         (models.cox(), "Surv(y, treated) ~ x:np.log(y)", {}, "part of the outcome.*split each"),
         (models.cox(), "Surv(y, treated) ~ x", {"strata": ["unit", "t"]}, "is one column"),
-        (models.poisson(), "n ~ x | unit", {"offset": 1e4 * PANEL.w}, "log of an exposure"),
-        (models.poisson(), "n ~ x", {"offset": 1e4 * PANEL.w}, "log of an exposure"),
     ],
 )
 def test_refusals_say_how_to_write_it(model, text, options, message):
     with pytest.raises(ValueError, match=message):
         estimate(model, PANEL.assign(Intercept=PANEL.w), formula=text, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [
+        (models.poisson(), "n ~ x | unit"),
+        (models.poisson(), "n ~ x"),
+        (models.negative_binomial(), "n ~ x"),
+        (models.gee("poisson"), "n ~ x"),
+    ],
+)
+def test_an_exposure_that_is_not_logged_is_blamed(model, text):
+    groups = "unit" if model.needs else None
+    with pytest.raises(SolveError, match="log of an exposure"):
+        estimate(model, PANEL, formula=text, offset=1e4 * PANEL.w, groups=groups)

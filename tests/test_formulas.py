@@ -11,8 +11,7 @@ import scipy.sparse
 import jaxroot
 from jaxroot import Stream, estimate, models
 from jaxroot.data.tables.frames import Computed
-from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.formulas.learning import read_formula
+from jaxroot.estimation.reading import Reading
 
 OLS, LOGIT = models.least_squares(), models.logistic()
 
@@ -38,7 +37,7 @@ SAME_WIDTH = "y ~ x + g"  # most fits here use it, so that they share one progra
 
 
 def design(text, table, **scope):
-    sample, _ = read_formula(lambda row, theta: 0, table, text, {}, Assembly(()), True, scope)
+    sample = Reading.of(lambda row, theta: 0, table, text, {}, "drop", None, None, scope).sample
     X = sample.prepared()[0]
     return sample.formula, X if scipy.sparse.issparse(X) else np.asarray(X)
 

@@ -15,8 +15,7 @@ from sklearn.linear_model import (
 )
 
 import jaxroot
-from jaxroot import Weighted, models, solve
-from jaxroot.estimation.constrained import lasso_path
+from jaxroot import Weighted, lasso_path, models, solve
 
 RNG, N, D = np.random.default_rng(0), 200, 12
 X = RNG.normal(size=(N, D)) + RNG.normal(size=(N, 1))

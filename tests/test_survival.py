@@ -13,8 +13,7 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import jaxroot
-from jaxroot import Weighted, models, sandwich, solve
-from jaxroot.estimation.constrained import lasso_path
+from jaxroot import Weighted, lasso_path, models, sandwich, solve
 
 COX = models.cox()
 

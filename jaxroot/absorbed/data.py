@@ -24,7 +24,6 @@ from jaxroot.data.tables.frames import check_same_index
 from jaxroot.data.tables.table import Table, is_typed_out, read_table
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
-from jaxroot.equations.density import Density
 from jaxroot.equations.model import as_model, is_hand_written
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.penalty import split_l1
@@ -33,6 +32,7 @@ from jaxroot.equations.setup import Resampling, Setup, set_up_opened
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM
 from jaxroot.models.linear import LinearModel
+from jaxroot.models.parametric import Density
 from jaxroot.solving.solution import Solution
 
 
@@ -176,7 +176,7 @@ def _check_model(model: Model) -> None:
             f"and a hand-written x·s(η, y), but not in {type(model).__name__}. Give the levels "
             "dummies in a sparse X."
         )
-    if getattr(getattr(model, "linear", model), "intercept", False):
+    if getattr(model, "intercept", False):
         raise ValueError("The effects include an intercept, so the model must have none.")
 
 

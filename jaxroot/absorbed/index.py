@@ -172,7 +172,7 @@ class HandWritten(LinearModel):
 
         def gap(theta: Array, *row: Array) -> Array:
             given = self.H(row, theta)
-            score = self.score(self._eta(row, theta), row[1])
+            score = self.score(self.eta(row, theta), row[1])
             return jnp.max(jnp.abs(given - row[0] * score) / or_one(jnp.abs(row[0]))), score
 
         function = traced_on_rows(Partial(gap, theta.astype(dtype)), *leaves, dtype=dtype)

@@ -18,7 +18,7 @@ from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.base import Likelihood, RowFunction, Structure
 from jaxroot.equations.holding import Hold, Part, Site
 from jaxroot.equations.parts import Selectable
-from jaxroot.models.linear import LinearModel
+from jaxroot.models.linear import LinearModel, Regression
 
 _STEPS, _HALVINGS, _STAGES = 100, 60, 8
 _ROUGH = 1e-4  # the accuracy of a projection, which the next step improves on
@@ -236,6 +236,9 @@ class WithEffects(Selectable):
 
     def slopes(self, layout: Layout) -> slice:
         return self.model.slopes(layout)
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: PyTree) -> str | None:
+        return Regression.cause(self.model, theta, blame, moments)
 
     def structure(self, layout: Layout) -> Structure:
         return Structure(unique=self.model.has_unique_root(), jumps=False)

@@ -10,6 +10,10 @@ from jaxroot.core.arrays import Array, PyTree
 
 # "events" are 0 or 1, and "shares" anything between. "classes" and "ranks" are labels.
 Outcome = Literal["any", "numbers", "events", "shares", "classes", "ranks", "times"]
+ONLY_LEAST_SQUARES = (
+    "Of the built-in models only least squares, with no penalty or offset, takes instruments. A "
+    "hand-written H or `gmm` sees them in a row (x, y, z)."
+)
 
 
 class Encoded(NamedTuple):
@@ -69,7 +73,8 @@ class Estimable:
         needs: Those of them that it cannot do without.
         is_keyed: Whether those columns make its rows a dict.
         has_start: Whether it needs no θ₀.
-        has_baseline: Whether it has `baseline_hazard`, `residuals` and `curve_errors`.
+        has_baseline: Whether it has `baseline_hazard`, `residuals`, `curve_errors` and
+            `with_strata`.
         link: Between η and the mean.
         classes: The labels that y may hold.
     """
@@ -89,6 +94,10 @@ class Estimable:
         return self.outcome != "any"
 
     @property
+    def is_binomial(self) -> bool:
+        return self.outcome in ("events", "shares")
+
+    @property
     def is_penalised(self) -> bool:
         return False
 
@@ -102,10 +111,12 @@ class Estimable:
 
     def with_instruments(self, are_given: bool) -> PyTree:
         """The model for a formula that has instruments, or that has none."""
+        if are_given and self.is_built_in:  # which would take them for an offset
+            raise ValueError(ONLY_LEAST_SQUARES)
         return self
 
     def for_outcome(self, kind: str, values: Array = None) -> PyTree:
-        """The model for "successes" in trials, for some "labels", or for an array of "numbers"."""
+        """The model for "successes" in trials, for an array of "numbers", or for some "labels"."""
         return self
 
     def joined(self, rows: PyTree, columns: Mapping[str, Array]) -> PyTree:
@@ -136,3 +147,12 @@ class Estimable:
     def diagnose(self, theta: PyTree, moments: Callable[..., Array], n: float) -> tuple[str, ...]:
         """Warnings of faults in a fit that only its model can see."""
         return ()
+
+
+class BuiltIn(Estimable):
+    """The answers of a plain regression."""
+
+    outcome: Outcome = "numbers"
+    constant: Literal["own", "column", "none"] = "own"
+    takes: tuple[str, ...] = ()
+    has_start = True

@@ -1,7 +1,7 @@
 """Data with no formula: whatever `solve` takes, with its weights, ids and missing values."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import jax
@@ -10,7 +10,7 @@ import scipy
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.control import known
+from jaxroot.core.control import known, on_host
 from jaxroot.core.layout import theta_of
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.groups import Grouped
@@ -25,42 +25,38 @@ from jaxroot.data.tables.frames import (
 )
 from jaxroot.data.tables.table import as_array, check_length, is_typed_out, read_table, row_dtype
 from jaxroot.data.weighted import Weighted
-from jaxroot.equations.model import as_model
-from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.forms import form_of
-from jaxroot.estimation.sample import ID_ROLES, Encoded, MissingRows, ways_of
+from jaxroot.equations.base import Model
+from jaxroot.equations.estimable import Encoded
+from jaxroot.estimation.sample import ID_ROLES, Assembly, MissingRows, Sample, ways_of
 
 
 @dataclass(frozen=True, eq=False)
-class ArraySample:
+class ArraySample(Sample):
     H: PyTree
     data: PyTree
-    ids: Mapping[str, PyTree]
+    roles: Mapping[str, PyTree]  # the ids alone: the others are in the data
+    assembly: Assembly
     missing_rows: MissingRows
     in_memory: bool
+
+    @property
+    def is_sampled(self) -> bool:
+        return isinstance(batch := self._first(), Weighted) and batch.sampling is not None
+
+    @property
+    def parts(self) -> Mapping[str, Array]:
+        """X, any offset and so on, of a model that knows them. A stream's are its first batch's."""
+        return self.H.by_name(_bare(self._first())) if self._is_readable else {}
 
     def prepared(self, lazily: bool = False) -> PyTree:
         return self.data
 
     def batches(self) -> Iterator[Encoded] | None:
-        form = form_of(self.H)
-        if form.keyed:
-            return iter([self._keyed(form.keyed)]) if self.in_memory else None
-        is_regression = form.link or form.has_curve
-        readable = self.in_memory or isinstance(self.data, Stream)
-        return self._batches() if is_regression and readable and not self.is_absorbed else None
-
-    @property
-    def is_absorbed(self) -> bool:
-        return isinstance(self.data, Absorbed)
-
-    @property
-    def parts(self) -> PyTree:
-        """The rows, without their weights and groups."""
-        rows = self.data
-        while isinstance(rows, Weighted | Grouped | Absorbed):
-            rows = rows.data
-        return rows
+        is_at_hand = self.in_memory or isinstance(self.data, Stream)
+        if not (is_at_hand and self.parts) or isinstance(self.data, Absorbed):
+            return None
+        batches = self.data if isinstance(self.data, Stream) else [self.data]
+        return (rows for rows in map(self._encoded, batches) if rows.X.shape[0])
 
     def owned(self) -> "ArraySample":
         # JAX's arrays cannot change, `Absorbed` has its own copy, and a stream is read again.
@@ -70,29 +66,44 @@ class ArraySample:
         def copied(part: PyTree) -> PyTree:
             return part if is_whole(part) else copy.deepcopy(part)
 
-        parts = self.data, self.ids
+        parts = self.data, self.roles
         data, ids = jax.tree.map(copied, parts, is_leaf=lambda x: is_whole(x) or is_typed_out(x))
-        return replace(self, data=data, ids=ids)
+        return replace(self, data=data, roles=ids)
 
-    def _keyed(self, keyed: Callable[[PyTree], Mapping[str, PyTree]]) -> Encoded:
-        parts = keyed(self.parts)
-        given = ((key, parts.get(key)) for key in ("X", "y", "offset"))
-        X, *rest = (x if x is None else as_array(x, key) for key, x in given)
-        return Encoded(X, *(x if x is None else np.ravel(x) for x in rest))
+    @property
+    def _is_readable(self) -> bool:
+        return self.data is not None and not isinstance(self.data, Sampler)
 
-    def _batches(self) -> Iterator[Encoded]:
-        for batch in self.data if isinstance(self.data, Stream) else [self.data]:
-            table = read_table(batch, lambda rows: self.H.prepare(rows, self.in_memory), warn=False)
-            table = table.on_host()
-            X, y, *rest = table.schema.tree.unflatten(table.leaves)
-            offset = rest[0] if rest and not form_of(self.H).has_instruments else None
-            if len(table):
-                y = y == 1 if form_of(self.H).is_binary else y
-                yield Encoded(X, y, offset, table.sampling, table.count)
+    def _first(self) -> PyTree:
+        return next(iter(self.data)) if isinstance(self.data, Stream) else self.data
+
+    def _encoded(self, batch: PyTree) -> Encoded:
+        given = self.H.by_name(_bare(batch))
+        X, y, offset = (
+            None if given.get(key) is None else on_host(as_array(given[key], key))
+            for key in ("X", "y", "offset")
+        )
+        if self.H.is_keyed:
+            return Encoded(X, *(x if x is None else np.ravel(x) for x in (y, offset)))
+        table = read_table(batch, lambda rows: self.H.prepare(rows, self.in_memory), warn=False)
+        table = table.on_host()
+        own = self.H.by_name(table.schema.tree.unflatten(table.leaves))
+        y = own["y"] == 1 if self.H.outcome == "events" else own["y"]
+        if table.count is None or table.count.all():
+            X, offset = own["X"], own.get("offset")
+        else:  # the table holds copies of other rows in place of those of weight zero
+            y = np.where(table.count > 0, y.T, np.nan).T
+            offset = offset if offset is None else offset.reshape(own["offset"].shape)
+        return Encoded(X, y, offset, table.sampling, table.count)
+
+
+def _bare(data: PyTree) -> PyTree:
+    """The rows, without their weights, groups and effects."""
+    return _bare(data.data) if isinstance(data, Weighted | Grouped | Absorbed) else data
 
 
 def read_arrays(
-    H: PyTree,
+    H: Model,
     data: PyTree,
     roles: Mapping[str, PyTree],
     assembly: Assembly,
@@ -104,7 +115,7 @@ def read_arrays(
         raise ValueError("`trials` needs a formula. Or make y the share, with trials as `weights`.")
     effects = None
     if isinstance(data, Absorbed):
-        if assembly.taken or form_of(H).keyed:
+        if assembly.taken or H.is_keyed:
             raise TypeError(
                 "Effects cannot be absorbed in a fit with groups, survival times or a treatment. "
                 'Give the levels dummies in X; or in a Cox model, make them the "strata".'
@@ -118,29 +129,30 @@ def read_arrays(
             raise ValueError(f"The data is Weighted already, so takes no `{role}`.")
     is_pair = isinstance(data, tuple | list) and len(data) == 2
     for role in {"offset", "treatment", "observed"} & roles.keys():
-        if not (is_pair or form_of(H).keyed):
+        if not (is_pair or H.is_keyed):
             raise TypeError(f"With no formula, `{role}` needs the data to be a pair (X, y).")
 
     missing_rows = MissingRows(drop)
     has_rows = not (data is None or isinstance(data, Stream | Sampler))
     in_memory = has_rows and not on_mesh and _is_on_host((H, data, roles))
     if in_memory and not (effects or isinstance(data, Grouped | Absorbed)):
-        if "observed" in form_of(H).takes:
+        if "observed" in H.takes:
             data = _with_censored_filled(data, roles.get("observed"))
         data, roles = _complete_rows(data, roles, missing_rows)
-        if form_of(H).outcome == "ranks" and isinstance(data, tuple | list):
-            H = H.with_classes(np.ravel(data[1]))  # to label predictions
-    data, ids = assembly.data(H, data, roles, effects), assembly.for_covariance(roles)
-    return ArraySample(H, data, ids, missing_rows, in_memory)
+        if H.outcome == "ranks" and isinstance(data, tuple | list):
+            H = H.for_outcome("numbers", np.ravel(data[1]))  # to label predictions
+    ids = {role: roles[role] for role in ID_ROLES if role in roles}
+    data = assembly.data(H, data, roles, effects)
+    return ArraySample(H, data, ids, assembly, missing_rows, in_memory)
 
 
 def without_unread(
-    H: PyTree, data: PyTree, theta0: PyTree, roles: Mapping[str, PyTree], is_grouped: bool
+    H: Model, data: PyTree, theta0: PyTree, roles: Mapping[str, PyTree], is_grouped: bool
 ) -> PyTree:
     """A dict of columns, with zeros for those that hold text or gaps and that nothing reads."""
     if isinstance(data, Weighted):
         return replace(data, data=without_unread(H, data.data, theta0, roles, is_grouped))
-    if not isinstance(data, dict) or form_of(H).is_built_in:
+    if not isinstance(data, dict) or H.is_built_in:
         return data
     if not (faulty := [name for name, part in data.items() if _has_text_or_gaps(part)]):
         return data
@@ -154,10 +166,10 @@ def without_unread(
         return (row, np.ones(2, bool)) if is_grouped else row
 
     def equation(row: PyTree, theta: PyTree, *last: Array) -> PyTree:
-        return model(unit(row | dict(zip(faulty, last, strict=True))), theta)
+        return H(unit(row | dict(zip(faulty, last, strict=True))), theta)
 
-    model, row = as_model(H), jax.tree.map(example, data | zeros, is_leaf=is_typed_out)
-    theta = model.complete(unit(row), theta_of(theta0))
+    row = jax.tree.map(example, data | zeros, is_leaf=is_typed_out)
+    theta = H.complete(unit(row), theta_of(theta0))
     theta = jax.tree.map(lambda part: np.zeros(np.shape(part)), theta, is_leaf=is_typed_out)
     graph = trace(equation, row, theta, *(row[name] for name in faulty)).graph
     needed, inputs = graph.needs(graph.outputs), graph.inputs[-len(faulty) :]

@@ -1,37 +1,30 @@
-"""`estimate`: from a table or arrays to an `Estimate`, by `solve` and `sandwich`."""
+"""`estimate`, `gmm` and `lasso_path`: from a table or arrays to a result."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import WIDE
-from jaxroot.core.control import known
 from jaxroot.data.precision import for_caller, precision_for
-from jaxroot.data.slab import on_cpu
 from jaxroot.data.stream import Stream
-from jaxroot.data.weighted import Weighted
+from jaxroot.data.tables.frames import column_names
 from jaxroot.equations.model import as_model
-from jaxroot.estimation import constrained, diagnostics
 from jaxroot.estimation.arrays import without_unread
-from jaxroot.estimation.assembly import by_trial
-from jaxroot.estimation.forms import form_of
-from jaxroot.estimation.prediction import Predictor, flat
+from jaxroot.estimation.fitting import fit_with_errors
 from jaxroot.estimation.reading import Reading, callers_scope
-from jaxroot.estimation.result import Estimate
-from jaxroot.inference.naming import positions
-from jaxroot.inference.root import why_no_errors
+from jaxroot.estimation.result import Estimate, GMMEstimate
+from jaxroot.inference.gmm import gmm as minimise
 from jaxroot.inference.sandwich import check_options, sandwich
 from jaxroot.methods.base import Method
-from jaxroot.solving.solution import Solution
-from jaxroot.solving.solve import solve
+from jaxroot.solving import lasso_path as path
 
-_BY_TRIAL = (
-    "Each trial counts as independent. If a row's trials may share noise, give `clusters=` an id "
-    "for each row."
+_NO_EFFECTS = (
+    "`gmm` cannot absorb effects. Give each level a coefficient: + C(name), or dummies in X. With "
+    "instruments, models.two_stage_least_squares absorbs them."
 )
 
 
@@ -97,7 +90,7 @@ def estimate(
     """
     if isinstance(H, str) or isinstance(theta0, str):
         raise TypeError('A formula is given by keyword: estimate(model, data, formula="y ~ x").')
-    as_model(H)
+    H = as_model(H)
     # `cluster_adjust` is a factor on the plain formula.
     covariance.setdefault(
         "correction", "auto" if covariance.get("cluster_adjust") is None else "HC0"
@@ -111,65 +104,147 @@ def estimate(
         if formula is None:
             data = without_unread(H, data, theta0, roles, groups is not None and lags is None)
         reading = Reading.of(H, data, formula, roles, missing, lags, mesh, scope)
-        fit = _fit(reading, theta0, method, tol, bounds, covariance)
-        if isinstance(data, Stream) or not form_of(H).is_built_in:
+        fit = fit_with_errors(reading, theta0, method, tol, bounds, covariance)
+        if isinstance(data, Stream) or not H.is_built_in:
             fit._fit.complete()  # now, since the files, or what H closes over, may change
     return for_caller(fit)
 
 
-def _fit(
-    reading: Reading,
-    theta0: PyTree,
-    method: Method | None,
-    tol: float | None,
-    bounds: PyTree,
-    covariance: dict[str, PyTree],
-) -> Estimate:
-    H, ids, mesh = reading.sample.H, reading.sample.ids, covariance.get("mesh")
-    in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
+def gmm(
+    moments: PyTree,
+    data: PyTree,
+    theta0: PyTree = None,
+    *,
+    weight: Array = None,
+    steps: int | str = 2,
+    center: bool = False,
+    clusters: PyTree = None,
+    lags: int | str | None = None,
+    covariance: str = "updated",
+    max_steps: int | None = None,
+    mesh: Mesh | None = None,
+    time: Array = None,
+    groups: Array = None,
+    formula: str | None = None,
+    weights: Array = None,
+    frequency: Array = None,
+    offset: Array = None,
+    missing: str | None = None,
+) -> GMMEstimate:
+    """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
 
-    with reading.counting_rows():
-        start, rows = reading.start(theta0), reading.sample.prepared(lazily=in_blocks)
-        bounds = constrained.bounds_by_name(bounds, reading, rows, theta0, mesh)
-        found = solve(H, rows, start, method, tol=tol, mesh=mesh, bounds=bounds)
-        solution = replace(found, names=reading.names(found.names, theta0))
-        predictor = reading.predictor(solution.theta, solution.names)
-        chosen, notes = _parameters(reading, predictor, solution, covariance)
-        is_plain = covariance["correction"] == "auto" and not ids and covariance.get("lags") is None
-        if reason := why_no_errors(H, solution):
-            inference = constrained.without_errors(H, rows, solution, reason, chosen, mesh)
-        elif is_plain and (trials := by_trial(reading.sample, rows)):
-            inference = sandwich(H, trials.data, found, **covariance | chosen)
-            inference = replace(inference, n=trials.n, remarks=(*inference.remarks, _BY_TRIAL))
+    A minimisation that fails raises `SolveError`. Under `jit` or `vmap` the results are NaN.
+    They can be differentiated with respect to the data, `weight`, and what `moments` closes over.
+
+    Args:
+        moments: One row's moments: any pytree with at least as many entries as θ.
+        data: As for `estimate`.
+        theta0: Where to start: any pytree. With a formula, by default zeros.
+        weight: The first step's W. By default each moment is divided by its own root mean square,
+            so that the answer depends on neither their units nor `theta0`. For least squares with
+            instruments, the moments are z·(y − x·θ), and the first step is two-stage least squares.
+        steps: How many times to minimise, or "iterate" to go on until θ stops moving.
+        center: Whether to take ḡ from the moments in forming their covariance S.
+        clusters: As for `sandwich`: S is then clustered.
+        lags: As for `sandwich`: S is then Newey and West's.
+        covariance: "updated" is (DᵀS⁻¹D)⁻¹/n with S at the estimate, and "last_weight" is
+            (DᵀWD)⁻¹/n. "sandwich" holds for any W, and is always used after only one step.
+        max_steps: The most Newton steps in each minimisation.
+        mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
+        time: For `lags`, as in `sandwich`.
+        groups: For `lags`, as in `sandwich`.
+        formula: As for `estimate`. With instruments, a row is (x, y, z).
+        weights: Sampling weights. These, and the ids above, may be names of columns.
+        frequency: How many observations each row stands for.
+        offset: The last part of each row.
+        missing: "drop" or "raise". By default, rows are dropped only if there is a formula.
+
+    >>> both = np.array([[1.0, 2.0], [2.0, 1.0], [4.0, 5.0], [5.0, 4.0]])  # two readings each
+    >>> fit = jaxroot.gmm(lambda row, mean: row - mean, both, 0.0)
+    >>> print(fit.theta.round(6), fit.j_df)
+    3.0 1
+    """
+    if isinstance(data, Absorbed):
+        raise TypeError(_NO_EFFECTS)
+    roles = {"weights": weights, "frequency": frequency, "offset": offset}
+    ids = {"clusters": clusters, "groups": groups, "time": time}
+    options = {"weight": weight, "steps": steps, "center": center, "lags": lags}
+    options |= {"covariance": covariance, "max_steps": max_steps, "mesh": mesh}
+    is_bare = all(one is None for one in (formula, missing, *roles.values()))
+    missing, scope = missing or ("raise" if formula is None else "drop"), callers_scope()
+    with precision_for(data, formula):
+        if formula is None:
+            data = without_unread(as_model(moments), data, theta0, roles | ids, is_grouped=False)
+        if is_bare and not _has_names(ids.values(), data):
+            fit = GMMEstimate(**vars(minimise(moments, data, theta0, **ids, **options)))
         else:
-            inference = sandwich(H, rows, found, **ids, **covariance | chosen)
-    names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
-    if not is_whole:
-        names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
-    inference = replace(inference, names=names)
-
-    is_solved = known(solution) is not None and solution.ok
-    if is_solved:
-        inference = diagnostics.reviewed(inference, reading, rows, solution, mesh)
-    left_out = _left_out(H, rows) if reading.formula and isinstance(rows, Absorbed) else None
-    del rows  # the design goes before the table's columns are copied
-    fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
-    if is_solved:
-        fitted = fitted.at(solution.theta, left_out and left_out[1])
-    return Estimate(
-        **vars(inference),
-        solution=solution,
-        _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
-    )
+            given = moments, data, formula, roles | ids, missing, lags, mesh, scope
+            fit = _gmm(Reading.of(*given, may_group=False), theta0, options)
+    return for_caller(fit)
 
 
-def _left_out(H: PyTree, rows: Absorbed) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The rows that have no fitted effects, and their ids."""
-    places = rows.dropped(H)
-    if isinstance(rows.data, Weighted):
-        weights = (w for w in (rows.data.sampling, rows.data.frequency) if w is not None)
-        places = np.concatenate([places, *(np.flatnonzero(w == 0) for w in weights)])
-    return places, {name: ids[places] for name, ids in rows.ids.items()}
+def lasso_path(
+    model: PyTree,
+    data: PyTree,
+    l1: int | Sequence[float] = 50,
+    *,
+    ratio: float | None = None,
+    folds: Array = None,
+    seed: int = 0,
+    bounds: PyTree = None,
+    tol: float = 1e-4,
+    mesh: Mesh | None = None,
+    formula: str | None = None,
+    weights: Array = None,
+    frequency: Array = None,
+    offset: Array = None,
+    groups: Array = None,
+    strata: Array = None,
+    missing: str | None = None,
+) -> path.LassoPath:
+    """Fit a built-in regression under each of many l1 penalties. Its `l2` is the same for all.
+
+    `formula`, `weights`, `frequency`, `offset`, `groups` and `strata` are as for `estimate`.
+
+    Args:
+        model: A regression with a loss, and with no `l1` of its own.
+        data: As for `estimate`.
+        l1: The penalties; or how many, evenly spaced in logs from the least that keeps no slope.
+        ratio: The last of those over the first. By default 0.001, or 0.01 with fewer rows than
+            parameters.
+        folds: To cross-validate, a number of random folds; or each row's fold, or their column.
+        seed: For the random folds.
+        bounds: As for `estimate`.
+        tol: The largest residual to accept, in standard errors.
+        mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
+        missing: "drop" or "raise". By default, rows are dropped only if there is a formula.
+
+    >>> X, y = np.array([[1.0, 0.0], [0.0, 1.0]]), np.array([4.0, 1.0])
+    >>> path = jaxroot.lasso_path(jaxroot.models.least_squares(), (X, y), [1.0, 0.25])
+    >>> print(path.thetas.toarray().round(6))
+    [[2.  0. ]
+     [3.5 0.5]]
+    """
+    roles = {"weights": weights, "frequency": frequency, "offset": offset}
+    roles |= {"groups": groups, "strata": strata}
+    options: dict[str, PyTree] = {"ratio": ratio, "seed": seed, "tol": tol, "mesh": mesh}
+    if groups is not None and "groups" not in as_model(model).needs:
+        raise ValueError("This model takes no `groups`. To hold out whole groups, use `folds`.")
+    with precision_for(data, formula):
+        if all(one is None for one in (formula, missing, *roles.values())):
+            return path.lasso_path(model, data, l1, folds=folds, bounds=bounds, **options)
+
+        # As clusters do, the rows' folds go with the rows that are dropped, and with their groups.
+        roles["clusters"] = folds if isinstance(folds, str) or np.ndim(folds) else None
+        missing = missing or ("raise" if formula is None else "drop")
+        reading = Reading.of(model, data, formula, roles, missing, None, mesh, callers_scope())
+        sample, folds = reading.sample, reading.sample.ids.get("clusters", folds)
+        folds = folds[0] if isinstance(folds, tuple) and len(folds) == 1 else folds
+        with reading.counting_rows():
+            rows = sample.prepared()
+            bounds = reading.bounds(bounds, rows, None, mesh)
+            found = path.lasso_path(sample.H, rows, l1, folds=folds, bounds=bounds, **options)
+    return replace(found, names=reading.names(found.names, None), _notes=sample.missing_rows.notes)
 
 
 def _check_covariance(options: Mapping[str, PyTree]) -> None:
@@ -183,25 +258,18 @@ def _check_covariance(options: Mapping[str, PyTree]) -> None:
     check_options(*(options.get(name, known[name].default) for name in checked))
 
 
-def _parameters(
-    reading: Reading, predictor: Predictor, solution: Solution, covariance: Mapping[str, PyTree]
-) -> tuple[dict[str, PyTree], tuple[str, ...]]:
-    """The parameters to find errors for, unless that is all of them; and a note if we chose."""
-    if covariance.get("parameters") is not None:
-        return {"parameters": positions(covariance["parameters"], solution.names)}, ()
-    places = predictor.places
-    if len(solution.names) <= WIDE or covariance.get("contrasts") is not None:
-        return {}, ()
-    if why_no_errors(reading.sample.H, solution):
-        kept = np.flatnonzero(flat(solution.theta))[:WIDE].tolist() or [0]
-        note = (
-            f"This shows {len(kept):,} of the parameters, and none that is zero. See `.solution`."
-        )
-        return {"parameters": kept}, (note,)
-    if reading.formula is None or places is None:
-        return {}, ()
-    widest = max(reading.formula.terms.items(), key=lambda item: len(item[1]))
-    if not (rest := np.setdiff1d(np.arange(len(solution.names)), places[widest[1]])).size:
-        return {}, ()
-    note = f"The {len(widest[1]):,} columns of {':'.join(widest[0])} are in `.solution` alone."
-    return {"parameters": rest.tolist()}, (note,)
+def _gmm(reading: Reading, theta0: PyTree, options: Mapping[str, PyTree]) -> GMMEstimate:
+    if reading.formula and reading.formula.effects:
+        raise ValueError(_NO_EFFECTS)
+    sample, start = reading.sample, reading.start(theta0)
+    with reading.counting_rows():
+        found = minimise(sample.H, sample.prepared(), start, **sample.ids, **options)
+    found = replace(found, names=reading.names(found.names, theta0))
+    fitted = reading.fitted(reading.predictor(found.theta, found.names), found.remarks)
+    return GMMEstimate(**vars(found), _fitted=fitted)
+
+
+def _has_names(ids: Iterable[PyTree], data: PyTree) -> bool:
+    columns = list(data) if isinstance(data, dict) else column_names(data) or ()
+    ways = (way for one in ids for way in (one[:6] if isinstance(one, list | tuple) else [one]))
+    return any(isinstance(way, str) and way in columns for way in ways)

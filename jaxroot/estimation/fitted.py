@@ -1,6 +1,7 @@
-"""What a result keeps of its fit, beside the numbers in its table."""
+"""What a result keeps of its fit, and what it makes of that for each row."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
@@ -14,17 +15,13 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import on_host
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.groups import Grouped
-from jaxroot.data.stream import Stream
+from jaxroot.data.groups import factorize
 from jaxroot.data.tables.frames import check_same_index, column_names
 from jaxroot.data.tables.table import as_array, check_length
-from jaxroot.data.weighted import Weighted
-from jaxroot.data.windows import by_rows
-from jaxroot.estimation.forms import as_glm, form_of
-from jaxroot.estimation.prediction import Predictor, flat
-from jaxroot.estimation.sample import Encoded, Sample
-from jaxroot.models.families import DensitySums, Family
-from jaxroot.models.survival import BaselineHazard
+from jaxroot.equations.estimable import Encoded, LogLikelihood
+from jaxroot.estimation.prediction import Function, Mean, Predictor, flat, intervals, means
+from jaxroot.estimation.sample import Sample
+from jaxroot.inference.algebra import Factored
 
 if TYPE_CHECKING:
     from jaxroot.estimation.formulas.formula import Formula
@@ -32,6 +29,12 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
+
+_OUT_OF_RANGE = (
+    "Some predictions are 0 or infinite, since they are relative to a row of zeros, which is far "
+    'from these rows. Centre columns such as a year, or ask for their logs with kind="linear".'
+)
+_WITH_LIMITS = "estimate", "stderr", "lower", "upper"
 
 
 @dataclass(eq=False)
@@ -51,12 +54,15 @@ class Deferred(Generic[T]):
         return self.value
 
 
-class LogLikelihood(NamedTuple):
-    """With all its constants, as R's `logLik` gives it."""
+class Bands(NamedTuple):
+    """What a fit's intervals are made from."""
 
-    loglik: float
-    free: int | None  # the parameters that AIC counts; None under sampling weights
-    events: float | None = None  # which BIC takes for n, after a partial likelihood
+    cov: np.ndarray
+    factored: Factored | None
+    critical: float  # which is safe for any prediction
+    critical_for: Callable[[Array], Array]  # for each row of a matrix of contrasts
+    is_robust: bool
+    has_lags: bool
 
 
 class Segment(NamedTuple):
@@ -83,11 +89,7 @@ class Fitted:
     is_whole: bool = True  # false if the result is for some parameters or contrasts only
     likelihood: Deferred[LogLikelihood] = field(default_factory=Deferred)
     effects: Deferred[Effects] = field(default_factory=Deferred)
-    baseline: Deferred[BaselineHazard] = field(default_factory=Deferred)
-
-    @property
-    def is_absorbed(self) -> bool:
-        return bool(self.formula and self.formula.effects)
+    baseline: Deferred[PyTree] = field(default_factory=Deferred)
 
     def at(self, theta: PyTree, dropped_ids: Mapping[str, np.ndarray] | None) -> "Fitted":
         """With the parts that depend on θ. `dropped_ids` are of rows that effects left out."""
@@ -96,7 +98,7 @@ class Fitted:
         theta, effects, baseline = on_host(theta), self.effects, self.baseline
         if dropped_ids:
             effects = Deferred.of(_effects, sample, theta, dropped_ids)
-        if hasattr(sample.H, "baseline_hazard"):
+        if sample.H.has_baseline:
             baseline = Deferred.of(_baseline, sample, theta)
         likelihood = Deferred.of(_likelihood, sample, theta, self.predictor, effects)
         return replace(self, effects=effects, baseline=baseline, likelihood=likelihood)
@@ -145,6 +147,116 @@ class Fitted:
         else:
             yield self._matrix(new, offset)
 
+    def predictions(
+        self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
+    ) -> np.ndarray:
+        mean, segments = self.predictor.mean(kind), self.segments("predict", new, offset)
+        values = self._by_class(mean, segments, lambda rows: self._means(theta, mean, rows))
+        if self.predictor.is_relative and kind == "mean" and np.isin(values, (0, np.inf)).any():
+            warnings.warn(_OUT_OF_RANGE, stacklevel=3)
+        return values
+
+    def with_intervals(
+        self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array, bands: Bands
+    ) -> PyTree:
+        if self.formula and self.formula.effects:
+            raise ValueError(
+                "Absorbed effects have no standard errors, so a prediction has no interval. For "
+                "one, give each level a coefficient with + C(name)."
+            )
+        predictor, mean = self.predictor, self.predictor.mean(kind)
+
+        def compute(rows: Encoded) -> np.ndarray:
+            eta, design = predictor.linear(theta, rows)
+            spread = predictor.covariances(design, bands.cov, bands.factored)
+            each = map(bands.critical_for, predictor.contrasts(design, len(bands.cov)))
+            critical = np.concatenate(list(each)).reshape(len(eta), -1).max(axis=1, keepdims=True)
+            return intervals(mean, eta, spread, critical)
+
+        classes = predictor.outputs(predictor.width(mean))
+        axes = [_WITH_LIMITS] + [classes] * bool(classes)
+        return _as_frame(self.segments("predict", new, offset), compute, *axes)
+
+    def residuals(
+        self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
+    ) -> np.ndarray:
+        if self.predictor.model.errors:
+            sample = self.sample if new is None and offset is None and kind == "mean" else None
+            if not (sample and sample.H.has_baseline):
+                raise ValueError(
+                    "This outcome has no mean to take from it. Only the fitted rows of a Cox model "
+                    "have residuals of another kind."
+                )
+            return sample.H.residuals(theta, sample.prepared())
+        mean, classes = self.predictor.mean(kind), self.predictor.classes
+
+        def compute(rows: Encoded) -> np.ndarray:
+            y, expected = np.reshape(rows.y, (len(rows.y), -1)), self._means(theta, mean, rows)
+            if classes and y.shape[1] == 1:
+                y = np.where(y == y, y == np.arange(len(classes)), np.nan)
+            if y.shape != expected.shape:
+                raise ValueError("The outcome and its mean differ in shape, so have no residuals.")
+            return y - expected
+
+        return self._by_class(mean, self.segments("residuals", new, offset, "outcome"), compute)
+
+    def survival(
+        self, theta: PyTree, new: PyTree, times: Array, offset: Array, bands: Bands | None
+    ) -> PyTree:
+        import pandas
+
+        predictor, baseline, errors = self.predictor, self.baseline(), self.predictor.model.errors
+        if not errors or (predictor.is_relative and not baseline):
+            raise ValueError("`survival` needs a fit of models.cox or models.aft.")
+        if times is None and not baseline:
+            raise ValueError("Give the `times` at which to read each row's curve.")
+        if baseline and baseline.strata is not None:
+            self.needs_formula("With strata, `survival`")
+        times = np.unique(baseline.time) if times is None else np.ravel(times).astype(float)  # type: ignore[union-attr]
+        if not baseline and (times < 0).any():
+            raise ValueError(f"A time cannot be negative, but `times` holds {times.min():g}.")
+        curve_errors = bands and baseline and self._curve_errors(theta, bands)
+
+        def compute(rows: Encoded) -> np.ndarray:
+            """A curve is the chance that an error exceeds some z. With a baseline, z is log Λ."""
+            eta = predictor.eta(theta, rows)
+            if baseline:
+                z = baseline.logs(eta, times, rows.strata)
+            else:
+                z = (np.log(times) - eta[:, :1]) / eta[:, 1:]
+            if not bands:
+                return errors.survival(z)
+            if curve_errors:
+                stderr = curve_errors(rows.X, times, rows.strata)
+            else:
+                design = predictor.linear(theta, rows).design
+                C = predictor.covariances(design, bands.cov, bands.factored)[..., None]
+                stderr = np.sqrt(C[:, 0, 0] + 2 * z * C[:, 0, 1] + z**2 * C[:, 1, 1]) / eta[:, 1:]
+            stderr = np.where((times <= 0) & (z == -np.inf), 0, stderr)  # all start alive
+            ends = (errors.survival(z + side * bands.critical * stderr) for side in (1, -1))
+            return np.hstack([errors.survival(z), errors.density(z) * stderr, *ends])
+
+        axes = [_WITH_LIMITS] * bool(bands) + [pandas.Index(times, name="time")]
+        return _as_frame(self.segments("survival", new, offset, "strata"), compute, *axes)
+
+    def _curve_errors(self, theta: PyTree, bands: Bands) -> Callable[..., np.ndarray]:
+        sample = self.training("level", "Find the bands before the fit is saved.")
+        ways = ways if isinstance(ways := sample.ids.get("clusters"), tuple) else (ways,)
+        if bands.has_lags or ways[1:] or callable(ways[0]):
+            raise ValueError(
+                "The bands of a Cox model's curves need independent rows, or one column of "
+                "`clusters`."
+            )
+        codes = None if ways[0] is None else factorize(np.asarray(ways[0]), "The cluster")[1]
+        return sample.H.curve_errors(theta, sample.prepared(), bands.cov, codes, bands.is_robust)
+
+    def _means(self, theta: PyTree, mean: Mean, rows: Encoded) -> np.ndarray:
+        return means(mean, self.predictor.eta(theta, rows))[0]
+
+    def _by_class(self, mean: Mean, segments: Iterable[Segment], compute: Function) -> np.ndarray:
+        values = _gather(segments, compute, width := self.predictor.width(mean))[0]
+        return values if self.predictor.outputs(width) else values[:, 0]
+
     def _blocks(
         self, formula: "Formula", frame: "Frame", also: tuple[str, ...]
     ) -> Iterator[tuple[slice, Encoded]]:
@@ -185,7 +297,28 @@ def _placed(blocks: Iterable[Encoded]) -> Iterator[tuple[slice, Encoded]]:
         yield slice(start, start := start + rows.X.shape[0]), rows
 
 
-def _baseline(sample: Sample, theta: PyTree) -> BaselineHazard:
+def _gather(segments: Iterable[Segment], compute: Function, width: int) -> tuple[Array, PyTree]:
+    """The values of all the rows, with NaN for incomplete ones; and their labels, if any."""
+    parts, labels = [np.empty((0, width))], []
+    for segment in segments:
+        parts.append(np.full((segment.size, width), np.nan))
+        labels += [] if segment.labels is None else [segment.labels]
+        for places, rows in segment.blocks:
+            parts[-1][places] = compute(rows)
+    return parts[1] if len(parts) == 2 else np.concatenate(parts), labels
+
+
+def _as_frame(segments: Iterable[Segment], compute: Function, *axes: PyTree) -> PyTree:
+    """With a column for each combination of the labels along `axes`."""
+    import pandas
+
+    columns = pandas.MultiIndex.from_product(axes) if axes[1:] else pandas.Index(axes[0])
+    values, labels = _gather(segments, compute, len(columns))
+    index = labels[0].append(labels[1:]) if labels else None
+    return pandas.DataFrame(values, index, columns, copy=False)
+
+
+def _baseline(sample: Sample, theta: PyTree) -> PyTree:
     return sample.H.baseline_hazard(theta, sample.prepared())
 
 
@@ -203,64 +336,19 @@ def _effects(sample: Sample, theta: PyTree, dropped: Mapping[str, np.ndarray]) -
 
 @precisely
 def _likelihood(
-    sample: Sample, theta: PyTree, predictor: Predictor, effects: Callable[[], Effects | None]
+    sample: PyTree, theta: PyTree, predictor: Predictor, effects: Callable[[], Effects | None]
 ) -> LogLikelihood | None:
     H, free = sample.H, flat(theta).size
-    if any(np.any(getattr(H, penalty, np.zeros(()))) for penalty in ("l1", "l2")):
+
+    def blocks() -> Iterator[tuple[np.ndarray, Encoded]]:
+        nonlocal free
+        for rows in sample.batches() or ():
+            if absorbed := effects():
+                ids = read_effects(sample.formula.effect_ids(*sample.frames))
+                rows, every = rows.shifted(absorbed.at(ids)), np.ones(len(rows.y), bool)
+                free += rank([Levels.of(name, own, every) for name, own in ids.items()], every)
+            yield from ((predictor.eta(theta, block), block) for block in rows.blocks())
+
+    if H.is_penalised or not (found := H.log_likelihood(theta, sample.prepared, blocks())):
         return None
-    if hasattr(H, "loglik"):
-        data = sample.prepared()
-        events = _events(H, data) if predictor.is_relative else None
-        counted = None if _is_sampled(data) else free
-        return LogLikelihood(float(H.loglik(theta, data)), counted, events)
-    family = getattr(as_glm(H), "density", None)
-    if not isinstance(family, Family) or (batches := sample.batches()) is None:
-        return None
-    if absorbed := effects():
-        (rows,), (frame,) = batches, sample.frames  # type: ignore[attr-defined]
-        ids = read_effects(sample.formula.effect_ids(frame))  # type: ignore[attr-defined]
-        batches, every = [rows.shifted(absorbed.at(ids))], np.ones(len(frame), bool)
-        free += rank([Levels.of(name, own, every) for name, own in ids.items()], every)
-    blocks = (block for rows in batches for block in rows.blocks())
-    parts = [_sums(as_glm(H), predictor.eta(theta, rows), rows) for rows in blocks]
-    *sums, sampled = np.sum(parts, axis=0)
-    if np.isnan(value := family.loglik(DensitySums(*sums))):
-        return None
-    return LogLikelihood(float(value), None if sampled else free + family.free_dispersion)
-
-
-def _is_sampled(data: PyTree) -> bool:
-    batch = next(iter(data)) if isinstance(data, Stream) else data
-    return isinstance(batch, Weighted) and batch.sampling is not None
-
-
-def _events(H: PyTree, data: PyTree) -> float | None:
-    if isinstance(data, Stream):
-        return sum(_events(H, batch) or 0 for batch in data)
-    given = data if isinstance(data, Weighted) else Weighted(data)
-    rows = given.data.data if isinstance(given.data, Grouped) else given.data
-    parts = form_of(H).keyed(rows)  # type: ignore[misc]
-    events = np.ravel(as_array(parts.get("event", parts.get("y")), "events")).astype(float)
-    count = 1 if given.frequency is None else np.asarray(given.frequency)
-    count = count if given.sampling is None else count * (np.asarray(given.sampling) > 0)
-    return float(np.nansum(events * count)) if np.size(count) in (1, len(events)) else None
-
-
-def _sums(model: PyTree, eta: np.ndarray, rows: Encoded) -> np.ndarray:
-    """Their `DensitySums`, and whether they have sampling weights."""
-    ones, y = np.ones(len(eta)), np.asarray(rows.y, float).reshape(-1)
-    given = rows.weights, rows.frequency, rows.trials
-    weight, count, trials = (ones if x is None else np.asarray(x, float) for x in given)
-    losses = by_rows(_loss, model, (eta if model.outputs else eta[:, 0], y))
-    # R reads a binomial's weights as its trials, unless those are given.
-    sizes = weight if rows.trials is None else trials
-    constant = model.density.constant(y, sizes)
-    weight = weight * trials
-    terms = ones, np.log(weight), weight, weight * losses, weight * constant, weight * np.log(y)
-    used = (weight > 0) & (count > 0)
-    sums = (np.sum(count * term, where=used) for term in terms)
-    return np.array([*sums, rows.weights is not None])
-
-
-def _loss(model: PyTree, row: tuple[Array, Array]) -> Array:
-    return model.loss(*row)
+    return found._replace(free=None if sample.is_sampled else free + found.free)

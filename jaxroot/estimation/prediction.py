@@ -1,9 +1,8 @@
 """From encoded rows and θ to means, with their derivatives and standard errors."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ import scipy
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64
 from jaxroot.data.windows import by_rows
-from jaxroot.estimation.forms import form_of, linear_part
-from jaxroot.estimation.sample import Encoded
+from jaxroot.equations.estimable import Encoded, MeanForm
 from jaxroot.inference.algebra import Factored
-from jaxroot.models.forms import MEANS, Function, Mean
+from jaxroot.models.means import model_with_mean
+
+Function: TypeAlias = Callable[[Array], Array]
 
 _HELD = 2**22  # numbers in a product of a design and a covariance
 
@@ -28,54 +28,24 @@ class Linear(NamedTuple):
     design: Array
 
 
-@dataclass(frozen=True, eq=False)
-class Predictor:
-    """η = x·β + offset, where β is the entries `places` of θ, with a column for each output.
+class Mean(NamedTuple):
+    function: Function  # of one row's vector η
+    scale: str | None = None  # the link on whose scale intervals are taken, if not on that of η
 
-    If the mean has parameters of its own, they are further outputs, whose constant terms are in a
-    last row of `places`. A place of −1 stands for zero.
-    """
 
-    places: np.ndarray | None  # None if no one knows how H uses x
-    link: str | None = None
-    intercept: bool = False  # whether β starts with one, that X has no column for
-    classes: tuple[str | float, ...] = ()
-    limits: tuple[float, ...] = ()  # at which y is censored
-    curve: Callable[[PyTree, PyTree], Array] | None = None  # f(x, θ), which stands in for x·β
-
-    @classmethod
-    def of(
-        cls, H: PyTree, theta: PyTree, names: Sequence[str], columns: Sequence[str] | None
-    ) -> Self:
-        """`names` are θ's, and `columns` a formula's."""
-        if form_of(H).has_curve:
-            return cls(np.arange(len(names))[:, None], "identity", curve=H.curve)
-        if named := form_of(H).link:
-            link, intercept = named(H), getattr(linear_part(H), "intercept", False)
-            size = theta["coef"].size if isinstance(theta, dict) else len(names)
-            places = np.arange(size).reshape(-1, len(getattr(H, "outputs", None) or [None]))
-            places = H.mean_places(places, names) if hasattr(H, "mean_places") else places
-            classes = (H.classes or range(places.shape[1])) if MEANS[link].scale == "logit" else ()
-            return cls(places, link, intercept, tuple(classes), getattr(H, "limits", ()))
-        # A hand-written H's coefficients are named "age", or "beta[age]" in a pytree.
-        found = {name.partition("[")[2][:-1]: place for place, name in enumerate(names)}
-        found |= {name: place for place, name in enumerate(names)}
-        if not columns or not set(columns) <= set(found):
-            return cls(None)
-        return cls(np.array([[found[column]] for column in columns]))
+class Predictor(MeanForm):
+    @property
+    def model(self) -> PyTree:
+        """One that has this mean."""
+        return model_with_mean(self.link or "identity", tuple(self.limits))
 
     @property
     def has_extras(self) -> bool:
-        return self.link is not None and MEANS[self.link].has_extras
+        return self.model.mean_needs is not None
 
     @property
     def is_relative(self) -> bool:
-        return self.link is not None and MEANS[self.link].is_relative
-
-    @property
-    def errors(self) -> PyTree:
-        """If the outcome may be a time, the distribution that gives its survival curve."""
-        return self.link and MEANS[self.link].errors
+        return self.link == "relative"
 
     def mean(self, kind: str | Function) -> Mean:
         if self.places is None:
@@ -84,7 +54,7 @@ class Predictor:
                 "`.theta`, with `.delta` for standard errors."
             )
         if kind == "linear" or callable(kind):
-            function = kind if callable(kind) else MEANS["identity"].function
+            function = kind if callable(kind) else _expected(model_with_mean("identity"))
             return Mean(_of_first(function) if self.has_extras else function)
         if kind != "mean":
             raise ValueError(f'`kind` must be "mean", "linear" or a function, not {kind!r}.')
@@ -93,8 +63,11 @@ class Predictor:
                 "A hand-written H does not say what its mean is. Give the mean as a function of "
                 'x·θ, such as kind=jax.nn.sigmoid, or ask for x·θ itself with kind="linear".'
             )
-        mean = MEANS[self.link]
-        return mean.between(*self.limits) if mean.between else mean
+        return Mean(_expected(self.model), self.model.interval_scale)
+
+    def width(self, mean: Mean) -> int:
+        """How many means a row has."""
+        return means(mean, np.ones_like(np.asarray(self.places)[:1], float))[0].shape[1]
 
     def outputs(self, count: int) -> tuple[str | float, ...]:
         """The classes that `count` columns of means stand for; none for a single mean."""
@@ -156,6 +129,11 @@ class Predictor:
         return in_float64(by_rows(_with_slopes, shared, np.asarray(X)))
 
 
+@functools.lru_cache(maxsize=64)  # so that equal means share a compiled program
+def _expected(model: PyTree) -> Function:
+    return (lambda eta: model.expected(eta[0], eta[1:])) if model.mean_needs else model.expected
+
+
 @functools.lru_cache(maxsize=16)
 def _of_first(function: Function) -> Function:
     """A function of x·β alone, for an η with further entries."""
@@ -177,7 +155,7 @@ def along(mean: Mean, eta: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, 
 
 
 def intervals(mean: Mean, eta: np.ndarray, spread: np.ndarray, critical: Array) -> np.ndarray:
-    """Estimates, standard errors and limits, on a last axis. `spread` is each η's covariance.
+    """Estimates, standard errors and limits, side by side. `spread` is each η's covariance.
 
     Limits are taken on the scale of η, of logs or of log odds, so as to stay in the mean's range.
     """
@@ -195,7 +173,7 @@ def intervals(mean: Mean, eta: np.ndarray, spread: np.ndarray, critical: Array) 
         bent = np.sort([means(mean, eta + side * half)[0] for side in (-1, 1)], axis=0)
     # A mean that turns, or has a pole, within the interval keeps the symmetric one.
     ends = np.where((bent[0] <= value) & (value <= bent[1]), bent, ends)
-    return np.stack([value, stderr, *ends], axis=-1)
+    return np.hstack([value, stderr, *ends])
 
 
 def _along(mean: Function, row: tuple[Array, Array]) -> tuple[Array, Array, Array]:

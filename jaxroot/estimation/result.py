@@ -12,14 +12,15 @@ from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision, for_caller, with_x64
-from jaxroot.estimation import outputs, saving
-from jaxroot.estimation.fitted import Fitted, LogLikelihood
+from jaxroot.equations.estimable import LogLikelihood
+from jaxroot.estimation import saving
+from jaxroot.estimation.fitted import Bands, Fitted
+from jaxroot.estimation.prediction import Function
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.contrasts import WaldTest
 from jaxroot.inference.gmm.estimate import GMM
 from jaxroot.inference.reference import critical_value
 from jaxroot.inference.result import Inference
-from jaxroot.models.forms import MEANS, Function
 from jaxroot.solving.solution import Solution
 
 _NOTHING = Fitted()
@@ -71,7 +72,12 @@ class Estimate(Inference):
     @at_own_precision
     def effects(self) -> dict[str, PyTree]:
         """For each absorbed effect, a pandas Series of its levels' values."""
-        return outputs.effects(self._fit)
+        import pandas
+
+        if not (found := self._fit.effects()):
+            return {}
+        pairs = found.levels.items()
+        return {k: pandas.Series(found.values[k], ids, name=k, copy=True) for k, ids in pairs}
 
     @precisely
     @at_own_precision
@@ -99,8 +105,8 @@ class Estimate(Inference):
         """
         fitted = self._single("predict")._fit
         if level is None:
-            return outputs.predictions(fitted, self._root, new, kind, offset)
-        return outputs.with_intervals(fitted, self._root, new, kind, offset, self._bands(level))
+            return fitted.predictions(self._root, new, kind, offset)
+        return fitted.with_intervals(self._root, new, kind, offset, self._bands(level))
 
     @precisely
     @at_own_precision
@@ -111,7 +117,7 @@ class Estimate(Inference):
 
         For a Cox model they are the martingale residuals of the fitted rows.
         """
-        return outputs.residuals(self._single("residuals")._fit, self._root, new, kind, offset)
+        return self._single("residuals")._fit.residuals(self._root, new, kind, offset)
 
     @precisely
     @at_own_precision
@@ -129,12 +135,17 @@ class Estimate(Inference):
         With a `level`, the columns are estimate, stderr, lower and upper, each for all the times.
         """
         fitted, bands = self._single("survival")._fit, None if level is None else self._bands(level)
-        return outputs.survival(fitted, self._root, new, times, offset, bands)
+        return fitted.survival(self._root, new, times, offset, bands)
 
     @at_own_precision
     def baseline_hazard(self) -> PyTree:
         """A Cox model's cumulative hazard for a row of zeros at each event, as a DataFrame."""
-        return outputs.baseline_hazard(self._fit)
+        import pandas
+
+        if not (found := self._fit.baseline()):
+            raise ValueError("`baseline_hazard` needs a fit of models.cox.")
+        strata = {} if found.strata is None else {"stratum": found.strata}
+        return pandas.DataFrame({**strata, "time": found.time, "cumulative": found.cumulative})
 
     @precisely
     @at_own_precision
@@ -166,14 +177,13 @@ class Estimate(Inference):
             raise ValueError(
                 "This model has no mean. `summary(exponentiate=True)` gives its ratios."
             )
-        if formula.effects and predictor.mean(kind) != MEANS["identity"]:
+        mean = predictor.mean(kind)
+        if formula.effects and kind != "linear" and (kind, predictor.link) != ("mean", "identity"):
             raise ValueError(
                 "These margins depend on the absorbed effects, which have no standard errors. Use "
                 'kind="linear", or give each level a coefficient with + C(name).'
             )
-        averager = Averager(
-            formula, predictor, predictor.mean(kind), self._whole("`margins`").theta
-        )
+        averager = Averager(formula, predictor, mean, self._whole("`margins`").theta)
         frames = self._fit.frames("margins", data, None, "weights")
         found = averager.effects(frames, variables, {} if at is None else at)
         result = self._linearised(
@@ -237,7 +247,7 @@ class Estimate(Inference):
             raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
         return self._single("margins")
 
-    def _bands(self, level: float) -> outputs.Bands:
+    def _bands(self, level: float) -> Bands:
         cov, factored = in_float64((self._whole("An interval").cov, self._factored))
         critical = float(critical_value(level, self._reference.least_df()))
         is_robust, has_lags = self.correction != "model", self.lags is not None
@@ -246,7 +256,7 @@ class Estimate(Inference):
             df = self._reference.df_of(contrasts)
             return np.broadcast_to(critical_value(level, df), len(contrasts))
 
-        return outputs.Bands(cov, factored, critical, critical_for, is_robust, has_lags)
+        return Bands(cov, factored, critical, critical_for, is_robust, has_lags)
 
     def _title(self) -> str:
         formula = self._fit.formula

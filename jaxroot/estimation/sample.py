@@ -1,38 +1,75 @@
 """The rows of a fit, however they were given, and the account of those left out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Self
 
+import jax
 import numpy as np
 
+from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.data.groups import Grouped
+from jaxroot.data.stream import Stream
+from jaxroot.data.weighted import Weighted
+from jaxroot.equations.base import Model
+from jaxroot.equations.estimable import Encoded
 
 ID_ROLES = "clusters", "groups", "time", "strata"
-_BLOCK = 2**15
+_COVARIANCE_ROLES, _MODEL_ROLES = ID_ROLES[:3], ("strata", "treatment", "observed")
 
 
-class Encoded(NamedTuple):
-    """Some rows as numbers. A built-in model's X has no column for its intercept."""
+@dataclass(frozen=True)
+class Assembly:
+    """From rows and the columns beside them to the data that `solve` takes."""
 
-    X: Array
-    y: Array = None  # of classes, each row's place among them; of successes, their share
-    offset: Array = None
-    weights: Array = None
-    frequency: Array = None
-    trials: Array = None
-    Z: Array = None
-    strata: Array = None
+    taken: tuple[str, ...]  # the roles whose columns go into the data, and not to `sandwich`
 
-    def shifted(self, more: np.ndarray) -> "Encoded":
-        return self._replace(offset=more if self.offset is None else self.offset + more)
+    @classmethod
+    def of(cls, H: Model, roles: Collection[str], has_lags: bool, is_raw: bool) -> Self:
+        """Data that `is_raw` has not been put together by the user."""
+        if has_lags and "groups" in H.needs:
+            raise ValueError("This model allows any dependence within groups, so takes no `lags`.")
+        for role in (role for role in H.needs if is_raw and role not in roles):
+            raise ValueError(f"This model needs `{role}=`, the name of a column or an array.")
+        for role in (role for role in _MODEL_ROLES if role in roles and role not in H.takes):
+            raise ValueError(
+                f"This model takes no `{role}`. To allow for that column, put it in the formula: "
+                "as + C(name) or | name for an intercept at each of its values."
+            )
+        taken = (role for role in H.takes if not (has_lags and role in _COVARIANCE_ROLES))
+        return cls(tuple(role for role in taken if role in roles))
 
-    def blocks(self) -> Iterator["Encoded"]:
-        """The rows in runs that stay in cache, less the instruments."""
-        for start in range(0, self.X.shape[0], _BLOCK):
-            parts = self._replace(Z=None)
-            yield Encoded(*(x if x is None else x[start : start + _BLOCK] for x in parts))
+    @property
+    def is_grouped(self) -> bool:
+        return "groups" in self.taken
+
+    def data(
+        self, H: Model, rows: PyTree, roles: Mapping[str, Array], effects: PyTree = None
+    ) -> PyTree:
+        """`rows` are a tuple such as (X, y), unless none of `roles` goes into a row."""
+        own = {role: roles[role] for role in ("offset", *self.taken) if role in roles}
+        groups = own.pop("groups", None)
+        if "time" in own:
+            own["time"] = _in_order(own["time"])
+        if own or not isinstance(rows, Grouped | Stream):
+            rows = H.joined(rows, own)
+        data = Grouped(rows, groups) if self.is_grouped else rows
+        if "weights" in roles or "frequency" in roles:
+            data = Weighted(data, sampling=roles.get("weights"), frequency=roles.get("frequency"))
+        return Absorbed(data, effects) if effects else data
+
+    def for_covariance(self, roles: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        """The ids that `sandwich` takes. Where groups are the observations, it has one for each."""
+        ids = {r: roles[r] for r in _COVARIANCE_ROLES if r in roles and r not in self.taken}
+        if self.is_grouped and "clusters" in ids:
+            if callable(ways := ids["clusters"]):
+                return ids
+            each = Grouped(None, np.asarray(roles["groups"])).per_group
+            ways = ways if isinstance(ways, tuple) else (ways,)
+            ids["clusters"] = tuple(each(np.asarray(way)) for way in ways)
+        return ids
 
 
 @dataclass(eq=False)
@@ -88,26 +125,34 @@ class MissingRows:
         return ", ".join(f"{name} ({count:,})" for name, count in self.by_column.most_common())
 
 
-class Sample(Protocol):
-    @property
-    def H(self) -> PyTree:
-        """The equation, fitted to the data's intercept and classes."""
+class Sample:
+    """The rows of a fit, from arrays or from a formula."""
+
+    H: PyTree  # the model, with the data's intercept and classes
+    assembly: Assembly
+    missing_rows: MissingRows
+    roles: Mapping[str, PyTree]  # for each of the weights, ids and so on that were given
 
     @property
     def ids(self) -> Mapping[str, PyTree]:
-        """Those of `ID_ROLES` that were given, as `sandwich` takes them."""
+        """As `sandwich` takes them."""
+        return self.assembly.for_covariance(self.roles)
 
     @property
-    def missing_rows(self) -> MissingRows: ...
+    def is_sampled(self) -> bool:
+        return "weights" in self.roles
 
     def prepared(self, lazily: bool = False) -> PyTree:
         """As `solve` takes it. `lazily`, a large design is encoded a block at a time."""
+        raise NotImplementedError
 
     def batches(self) -> Iterable[Encoded] | None:
         """The same rows, if they are a regression's."""
+        raise NotImplementedError
 
     def owned(self) -> "Sample":
         """The same rows, safe from later changes to the user's arrays."""
+        raise NotImplementedError
 
 
 def ways_of(ids: PyTree, columns: Iterable[str], rows: int | None) -> list[PyTree]:
@@ -122,3 +167,20 @@ def ways_of(ids: PyTree, columns: Iterable[str], rows: int | None) -> list[PyTre
         return list(ids)
     are_names = all(isinstance(one, str) for one in ids)
     return list(ids) if are_names and (len(ids) != rows or set(ids) <= set(columns)) else [ids]
+
+
+def _in_order(time: Array) -> np.ndarray:
+    """Times as numbers. Text has no order to go by: "week 10" sorts before "week 2"."""
+    if hasattr(time, "cat"):
+        return time.cat.codes.to_numpy()
+    # Numbers such as Unix times are ranked before float32 can merge them.
+    if (values := np.asarray(time)).dtype.kind in "biuf" and not (abs(values) > 2**24).any():
+        cut = np.unique(values).astype(jax.dtypes.canonicalize_dtype(values.dtype))
+        if np.all(cut[1:] > cut[:-1]):
+            return values
+    if isinstance(values[0], str):
+        raise TypeError(
+            f"`time` holds text, such as {values[0]!r}, whose order is unknown. Make it numbers, "
+            "dates or an ordered Categorical."
+        )
+    return np.unique(values, return_inverse=True)[1]

@@ -15,13 +15,13 @@ import scipy
 from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import PyTree
 from jaxroot.data.io import archive
-from jaxroot.estimation.fitted import Deferred, Fitted, LogLikelihood
+from jaxroot.equations.estimable import LogLikelihood
+from jaxroot.estimation.fitted import Deferred, Fitted
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import ScoreTest, WeakInstruments
 from jaxroot.inference.reference import Reference
 from jaxroot.inference.satterthwaite import Satterthwaite, UnitTerms
-from jaxroot.models.forms import MEANS
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
 
@@ -143,7 +143,7 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
             raise ValueError("its covariance and the factors of that differ in size")
     members["_own_reference"] = _reference(document)
     predictor, formula = Predictor(**document["predictor"]), document["formula"]
-    if predictor.curve is not None or predictor.link not in (None, *MEANS):
+    if predictor.curve is not None or not predictor.model:
         raise ValueError("its predictor is unknown")
     formula = formula and _formula(formula, transforms)
     kept = {name: document[name] for name in _FITTED}

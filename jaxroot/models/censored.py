@@ -116,10 +116,7 @@ class AFT(Parametric):
     def survival(self, theta: PyTree, X: Array, times: Array, offset: Array = None) -> Array:
         """The chance of outliving each of `times`, as a (rows, times) array."""
         times = xp.atleast_1d(as_numbers(times))
-        insist(
-            ~xp.any(times < 0),
-            lambda: ValueError(f"No time is negative, but one is {times.min()}."),
-        )
+        insist(~xp.any(times < 0), lambda: ValueError(f"A time is negative: {times.min()}."))
         gaps = jnp.log(times) - self.linear_predictor(theta, X, offset)[:, None]
         return jnp.exp(self.errors.log_survival(gaps / theta_of(theta)["scale"]))
 

@@ -346,9 +346,8 @@ def _classes_in(y: Array, whole: bool) -> tuple[Any, ...]:
         raise TypeError(f"In a Stream, in a stack or under jit, y cannot show its classes. {cure}")
     if y.dtype.kind not in "biuf":
         raise TypeError(f"y holds text, whose order is unknown. {cure}")
-    check_each(
-        y := np.asarray(y), lambda y: y == np.floor(y), "Without `classes=`, labels are whole"
-    )
+    y = np.asarray(y)
+    check_each(y, lambda y: y == np.floor(y), "Without `classes=`, labels are whole")
     if not 2 <= len(found := np.unique(y[np.isfinite(y)])) <= _MOST_CLASSES:
         raise ValueError(f"y must hold from 2 to {_MOST_CLASSES} classes, not {len(found)}. {cure}")
     return tuple(found.tolist())

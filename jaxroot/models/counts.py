@@ -103,7 +103,7 @@ class ZeroInflated(Counts):
             raise ValueError("No count is 0, so no zeros are extra. Fit the plain model.")
 
     def shapes(self, row: PyTree) -> dict[str, tuple[int, ...]]:
-        own = {"inflation": (1 + len(self._columns(row[0].size)),)}
+        own: dict[str, Any] = {"inflation": (1 + len(self._columns(row[0].size)),)}
         return super().shapes(row) | own if self.is_dispersed else own
 
     def labels(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:

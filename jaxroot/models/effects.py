@@ -12,12 +12,12 @@ from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import insist, known, on_host
 from jaxroot.core.pytrees import settings, static
+from jaxroot.equations.estimable import BuiltIn
 from jaxroot.equations.parts import OnParts
 from jaxroot.models import families
 from jaxroot.models.checks import average, is_flag, like
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM, glm
-from jaxroot.models.linear import ONLY_LEAST_SQUARES
 from jaxroot.models.regression import LeastSquares
 from jaxroot.models.stacks import Stack, as_blocks
 
@@ -48,22 +48,28 @@ class Member:
 @settings
 @dataclass(frozen=True)
 class ArmMean:
-    """The equation for the mean outcome, had everyone `among` some rows been in one arm."""
+    """The equation for the mean outcome, had everyone `among` some rows been in one arm.
+
+    It is (fitted − mean) + weight·(y − fitted). With no model of the outcome, `fitted` is the mean
+    if the weights are normalised, and otherwise 0. With no propensity, the weight is 0.
+    """
 
     propensity: GLM | None
     outcome: GLM | None
     censoring: GLM | None
     member: Member
-    equation: Callable[..., Array] = static()
+    normalise: bool = static()
     among: str = static()
 
     def __call__(self, row: PyTree, theta: PyTree) -> Array:
-        arm, fitted = self.member.arm, None
+        mean, y = theta[self.member.arm], jnp.reshape(row[2], ())
+        fitted = mean if self.normalise else 0
         if self.outcome:
-            fitted = self.outcome.mean((row[0], None), theta[f"{arm}_outcome"])
-        weight = self.propensity and self.weight(self.propensity, row, theta)
-        counts = _flag(row[1]) if self.among == "treated" else 1
-        return self.equation(jnp.reshape(row[2], ()), theta[arm], counts, weight, fitted)
+            fitted = self.outcome.mean((row[0], None), theta[f"{self.member.arm}_outcome"])
+        value = (_flag(row[1]) if self.among == "treated" else 1) * (fitted - mean)
+        if not self.propensity:
+            return value
+        return value + self.weight(self.propensity, row, theta) * (y - fitted)
 
     def weight(self, propensity: GLM, row: PyTree, theta: PyTree) -> Array:
         treated, member = propensity.mean((row[0], None), theta["propensity"]), self.member(row)
@@ -73,22 +79,6 @@ class ArmMean:
         # A row of the other arm may have no chance at all of being in this one.
         weight = member / (chance + (1 - member))
         return weight * treated if self.among == "treated" else weight
-
-
-def weighted(y: Array, mean: Array, counts: Array, weight: Array, fitted: None) -> Array:
-    return weight * (y - mean)
-
-
-def unnormalised(y: Array, mean: Array, counts: Array, weight: Array, fitted: None) -> Array:
-    return weight * y - counts * mean
-
-
-def predicted(y: Array, mean: Array, counts: Array, weight: None, fitted: Array) -> Array:
-    return counts * (fitted - mean)
-
-
-def augmented(y: Array, mean: Array, counts: Array, weight: Array, fitted: Array) -> Array:
-    return counts * (fitted - mean) + weight * (y - fitted)
 
 
 @settings
@@ -124,10 +114,10 @@ def _flag(value: Array) -> Array:
 
 @settings
 @dataclass(frozen=True)
-class Effect(Stack):
+class Effect(BuiltIn, Stack):
     link: str = static("identity")
 
-    outcome, constant, takes, needs = "numbers", "own", ("treatment", "observed"), ("treatment",)
+    takes, needs = ("treatment", "observed"), ("treatment",)
 
     @property
     def is_penalised(self) -> bool:
@@ -138,11 +128,6 @@ class Effect(Stack):
             return part.with_intercept(intercept) if _is_glm(part) else part
 
         return jax.tree.map(changed, self, is_leaf=_is_glm)
-
-    def with_instruments(self, are_given: bool) -> PyTree:
-        if are_given:
-            raise ValueError(ONLY_LEAST_SQUARES)
-        return self
 
     def joined(self, rows: PyTree, columns: Mapping[str, Array]) -> PyTree:
         if "offset" in columns:
@@ -276,8 +261,8 @@ def ipw(
         censoring: A binomial model of being observed given W and a, or True for a logistic one.
             The data is then (W, a, y, observed), and y is ignored where `observed` is 0.
     """
-    equation = weighted if normalise else unnormalised
-    return _effect(equation, _chance(propensity, "propensity"), None, among, contrast, censoring)
+    model = _chance(propensity, "propensity")
+    return _effect(model, None, among, contrast, censoring, bool(normalise))
 
 
 def g_formula(outcome: Any = None, *, among: str = "all", contrast: str = "difference") -> Effect:
@@ -287,7 +272,7 @@ def g_formula(outcome: Any = None, *, among: str = "all", contrast: str = "diffe
     observed rows of each arm. θ has the entries "ate", "treated", "untreated", "treated_outcome"
     and "untreated_outcome". `among` and `contrast` are as in `ipw`.
     """
-    return _effect(predicted, None, _as_glm(outcome, "gaussian"), among, contrast, None)
+    return _effect(None, _as_glm(outcome, "gaussian"), among, contrast)
 
 
 def aipw(
@@ -300,16 +285,16 @@ def aipw(
 ) -> Effect:
     """The doubly robust combination of `ipw` and `g_formula`, with the entries of both."""
     models = _chance(propensity, "propensity"), _as_glm(outcome, "gaussian")
-    return _effect(augmented, *models, among, contrast, censoring)
+    return _effect(*models, among, contrast, censoring)
 
 
 def _effect(
-    equation: Callable[..., Array],
     propensity: GLM | None,
     outcome: GLM | None,
     among: str,
     contrast: str,
-    censoring: Any,
+    censoring: Any = None,
+    normalise: bool = True,
 ) -> Effect:
     check_choice(among, "among", ("all", "treated"))
     check_choice(contrast, "contrast", tuple(_CONTRASTS))
@@ -322,7 +307,7 @@ def _effect(
         blocks["censoring"] = Censoring.of(censoring, (with_treatment, 3))
     for arm in _ARMS:
         member = Member(arm)
-        blocks[arm] = ArmMean(propensity, outcome, censoring or None, member, equation, among)
+        blocks[arm] = ArmMean(propensity, outcome, censoring or None, member, normalise, among)
         if outcome:
             blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
     return Effect(as_blocks(blocks), link)

@@ -31,7 +31,7 @@ class OnGroups(Regression, OfGroups):
     takes: tuple[str, ...] = ("groups",)
     needs, is_keyed = ("groups",), True
 
-    def width(self, group: PyTree) -> int:
+    def n_columns(self, group: PyTree) -> int:
         return jax.eval_shape(parts_of, group)[0][0].shape[1]
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:

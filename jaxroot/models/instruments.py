@@ -18,9 +18,10 @@ from jaxroot.core.control import frozen, insist, on_host, repeat, select, when
 from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
 from jaxroot.equations.base import Likelihood, Model
+from jaxroot.equations.estimable import ONLY_LEAST_SQUARES
 from jaxroot.equations.orthogonal import orthogonalise
 from jaxroot.models.checks import like
-from jaxroot.models.linear import ONLY_LEAST_SQUARES, Regression
+from jaxroot.models.linear import Regression
 
 # A combination of instruments is left out if it is within so many roundings of zero.
 _ROUNDINGS = 16

@@ -19,7 +19,7 @@ from jaxroot.data import sparse
 from jaxroot.data.tables.frames import Coded, check_same_index, column_names, only_labels
 from jaxroot.data.tables.table import as_array, is_typed_out
 from jaxroot.equations.base import Likelihood, Model, Structure
-from jaxroot.equations.estimable import Encoded, LogLikelihood, MeanForm
+from jaxroot.equations.estimable import BuiltIn, Encoded, LogLikelihood, MeanForm
 from jaxroot.equations.parameters import Names
 from jaxroot.equations.parts import Selectable
 from jaxroot.equations.penalty import Shrinkable
@@ -30,17 +30,18 @@ _LARGEST_LOG = 50  # no count or rate is e to this power
 
 
 @dataclass(frozen=True)
-class Regression(Selectable):
+class Regression(BuiltIn, Selectable):
     """On data (X, y) or (X, y, offset). θ is an array, or a dict of "coef" and the `extras`."""
 
     _: KW_ONLY
     intercept: bool = static(False)
 
-    outcome, constant, takes, has_start, link = "numbers", "own", (), True, "identity"
+    link = "identity"
     extras: ClassVar[tuple[str, ...]] = ()  # they sort after "coef", so follow it in a table
     # The one of those on which the mean depends, and the link on whose scale it has its intervals.
     mean_needs: ClassVar[str | None] = None
     interval_scale: ClassVar[str | None] = None
+    errors: ClassVar[Any] = None  # if y is a time, the `ErrorDistribution` of its log
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
@@ -73,7 +74,7 @@ class Regression(Selectable):
         parts = zip(("X", "y", "offset"), rows, strict=False)
         return rows if isinstance(rows, Mapping) else dict(parts)
 
-    def width(self, unit: PyTree) -> int:
+    def n_columns(self, unit: PyTree) -> int:
         """The columns of X, from the shapes of what H sees."""
         return self.by_name(unit)["X"].size
 
@@ -87,7 +88,7 @@ class Regression(Selectable):
     def complete(self, unit: PyTree, theta: PyTree) -> PyTree:
         if unit is None:
             raise TypeError("A built-in model needs data: (X, y) or (X, y, offset).")
-        width, own = self.width(unit), self.shapes(unit)
+        width, own = self.n_columns(unit), self.shapes(unit)
         if not own:
             return np.zeros(self._shape(width)) if theta is None else self.coef(theta, width)
         shapes = {"coef": self._shape(width)} | own
@@ -111,7 +112,10 @@ class Regression(Selectable):
         return coef
 
     def names(self, unit: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        names, labels = self.coef_names(self.width(unit), columns[0]), self.labels(unit, columns)
+        names, labels = (
+            self.coef_names(self.n_columns(unit), columns[0]),
+            self.labels(unit, columns),
+        )
         return (*names, *labels) if labels else names
 
     def coef_names(self, width: int, columns: Sequence[str] | None) -> Names:
@@ -177,11 +181,6 @@ class Regression(Selectable):
     def with_intercept(self, intercept: bool) -> Self:
         return replace(self, intercept=intercept)
 
-    def with_instruments(self, are_given: bool) -> PyTree:
-        if are_given:  # which would be taken for an offset
-            raise ValueError(ONLY_LEAST_SQUARES)
-        return self
-
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
         def sizes(unit: PyTree) -> Array:
             offset = self.by_name(unit[0] if "groups" in self.needs else unit).get("offset")
@@ -210,12 +209,6 @@ class Regression(Selectable):
                 f"X has the columns {columns}, but the fit has its parameters {fault}: "
                 f"{tuple(fitted)}. To match them by position, pass an array."
             )
-
-
-ONLY_LEAST_SQUARES = (
-    "Of the built-in models only least squares, with no penalty or offset, takes instruments. A "
-    "hand-written H or `gmm` sees them in a row (x, y, z)."
-)
 
 
 @dataclass(frozen=True)
@@ -257,7 +250,7 @@ class Penalised(Regression, Shrinkable):
         return value, None if loss is None else loss + penalty
 
     def complete(self, unit: PyTree, theta: PyTree) -> PyTree:
-        theta, width = super().complete(unit, theta), self.width(unit)
+        theta, width = super().complete(unit, theta), self.n_columns(unit)
         if np.shape(self.l2) not in [(), (width,)]:
             raise ValueError(
                 f"`l2` has {len(self.l2)} entries, but X has {width} columns. Give one number, or "
@@ -300,12 +293,13 @@ class LinearModel(Penalised):
         return self.expected(self.eta(row, theta))
 
     def likelihood(self) -> Likelihood | None:
-        return self.density and Likelihood(self.l2)
+        return Likelihood(self.l2) if self.density else None
 
     def log_likelihood(
         self, theta: PyTree, data: Callable[[], PyTree], blocks: Iterable[tuple[Array, Encoded]]
     ) -> LogLikelihood | None:
-        return self.density and self.density.fitted(Partial(type(self).loss, self), blocks)
+        loss = Partial(type(self).loss, self)
+        return self.density.fitted(loss, blocks) if self.density else None
 
     def on_columns(self, kept: Array, width: int) -> Model:
         if not np.ndim(self.l2):

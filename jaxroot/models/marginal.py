@@ -214,15 +214,14 @@ class GEE(OnGroups):
         if self.correlation != "independence" and is_short and known(X) is not None:
             some = X[groups.members[:: len(groups.members) // 1000 + 1]]
             model = replace(model, centre=self._far_columns(X, some).astype(dtype))
-        return replace(
-            model, anchor=np.zeros(X.shape[1] + self.intercept + len(model.labels()), dtype)
-        )
+        size = X.shape[1] + self.intercept + len(model.labels())
+        return replace(model, anchor=np.zeros(size, dtype))
 
     def anchored(self, theta: PyTree) -> Model:
         return replace(self, anchor=as_numbers(theta), held=1)
 
     def complete(self, group: PyTree, theta: PyTree) -> PyTree:
-        size = (beta := self.width(group) + self.intercept) + len(self.labels())
+        size = (beta := self.n_columns(group) + self.intercept) + len(self.labels())
         theta = np.zeros(size) if theta is None else as_numbers(theta)
         if theta.shape == (beta,) != (size,):
             theta = jnp.concatenate([theta, jnp.zeros(size - beta - 1), jnp.ones(1)])

@@ -13,11 +13,11 @@ from jaxroot.models.survival import Cox
 
 
 @functools.cache
-def model_with_mean(name: str, limits: tuple[float, ...] = ()) -> Regression:
-    """A model whose `expected` is that mean."""
+def model_with_mean(name: str, limits: tuple[float, ...] = ()) -> Regression | None:
+    """A model whose `expected` is that mean, if there is one."""
     models: list[Regression] = [GLM(link=link) for link in LINKS]
     models += [Softmax(), Softmax(reference=False), Ordered("logit"), Ordered("probit")]
     models += [Tobit(), *map(AFT, ERRORS), ZeroInflated(), Cox()]
     for model in (model for model in models if model.mean_name == name):
         return replace(model, limits=limits) if limits else model  # type: ignore[call-arg]
-    raise ValueError("its predictor is unknown")
+    return None

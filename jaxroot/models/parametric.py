@@ -114,10 +114,8 @@ class Parametric(Density, Penalised):
         return self.log_density(self.eta(row, theta["coef"]), row[1], theta)
 
     def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:  # type: ignore[override]
-        (value, loss), (gradient, penalty) = (
-            super().with_loss(row, theta),
-            self.ridge(theta["coef"]),
-        )
+        value, loss = super().with_loss(row, theta)
+        gradient, penalty = self.ridge(theta["coef"])
         coef = value["coef"] - jnp.pad(gradient, (int(self.intercept), 0))
         return value | {"coef": coef}, loss + penalty
 

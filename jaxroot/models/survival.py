@@ -1,9 +1,11 @@
 """Cox's proportional hazards model."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
@@ -16,6 +18,7 @@ from jaxroot.core.layout import theta_of
 from jaxroot.core.pytrees import settings, static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import factorize
+from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
 from jaxroot.equations.host import blas
@@ -23,7 +26,7 @@ from jaxroot.models.censored import ERRORS
 from jaxroot.models.checks import like
 from jaxroot.models.parametric import Relative
 from jaxroot.models.risk.curves import CurveErrors
-from jaxroot.models.risk.hazards import Cohort, Hazards
+from jaxroot.models.risk.hazards import Cohort, Hazards, Totals
 from jaxroot.models.risk.score import PartialScore, Subject
 from jaxroot.models.risk.sets import HostRiskSets, Timeline
 from jaxroot.models.risk.times import Times, as_ranks, refuse
@@ -61,29 +64,46 @@ class BaselineHazard(NamedTuple):
         return np.where(np.isnan(times), np.nan, logs + eta[:, None])
 
 
-class _Fit(NamedTuple):
-    """The rows at one θ."""
+class _Rows(NamedTuple):
+    """Some rows at one θ."""
 
     given: dict[str, Array]  # the times and strata, before they became ranks
     X: Array
     table: Table
-    sets: HostRiskSets
-    cohort: Cohort
-    hazards: Hazards
+    times: Times
+    eta: np.ndarray
 
-    def steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """The slots at which the baseline rises, by stratum and then time; and a row of each."""
-        events = np.flatnonzero(self.sets.event)
-        rows = events[np.lexsort((self.given["time"][events], self.sets.strata[events]))]
-        slots = self.sets.slot[rows]
-        is_first = (np.diff(slots, prepend=-1) != 0) & (self.hazards.log_steps[slots] > -np.inf)
-        return slots[is_first], rows[is_first]
+
+class _Steps(NamedTuple):
+    """The slots at which the baseline rises, by stratum and then by time."""
+
+    slots: np.ndarray
+    codes: np.ndarray  # of their strata
+    time: np.ndarray
+    strata: Array
+
+    @classmethod
+    def of(cls, parts: Iterable[tuple[_Rows, Cohort]], hazards: Hazards) -> "_Steps":
+        def of_part(rows: _Rows, cohort: Cohort) -> _Steps:
+            sets: Any = cohort.sets
+            every = cls(sets.slot, sets.strata, rows.given["time"], rows.given.get("strata"))
+            return every.earliest(sets.event & (hazards.log_steps > -np.inf)[sets.slot])
+
+        found = jax.tree.map(lambda *x: np.concatenate(x), *(of_part(*part) for part in parts))
+        return found.earliest(found.slots >= 0)
+
+    def earliest(self, counts: np.ndarray) -> "_Steps":
+        """The first of each slot, among the entries that count."""
+        order = np.flatnonzero(counts)[np.lexsort((self.time[counts], self.codes[counts]))]
+        order = order[np.diff(self.slots[order], prepend=-1) != 0]
+        return jax.tree.map(lambda values: values[order], self)
 
 
 @settings
 @dataclass(frozen=True)
 class Cox(Relative):
     ties: str = static("efron")
+    strata: tuple[Any, ...] = static(())  # all the labels, which no one batch of a stream shows
 
     outcome, takes, has_baseline = "times", ("strata",), True
     errors = ERRORS["weibull"]  # log Λ(T) has the distribution of the log of a Weibull time
@@ -94,6 +114,9 @@ class Cox(Relative):
             *times, event = rows[1].T
             rows = rows[0], *times, event.astype(np.float32)
         return by_key(rows)
+
+    def with_strata(self, labels: Array) -> "Cox":
+        return replace(self, strata=tuple(factorize(labels, "`strata`", sort=True)[0].tolist()))
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         parts, theta = by_key(row), jnp.atleast_1d(theta)
@@ -111,12 +134,13 @@ class Cox(Relative):
         if isinstance(parts["X"], Coded):
             raise only_labels("X")
         rest = {key: value for key, value in parts.items() if key != "X"}
-        if not whole:
+        if not (whole or self.strata):
             return rows
         if "strata" in parts and known(rest["strata"]) is not None:
-            labels = _column(rest["strata"], "strata")
-            parts["strata"] = factorize(labels, "`strata`", sort=True, dtype=np.int32)[1]
-        if known(times := _times(rest)._replace(strata=None)) is not None:
+            labels, codes = factorize(_column(rest["strata"], "strata"), "`strata`", sort=True)
+            places = {label: place for place, label in enumerate(self.strata or labels.tolist())}
+            parts["strata"] = np.array([places[one] for one in labels.tolist()], np.int32)[codes]
+        if whole and known(times := _times(rest)._replace(strata=None)) is not None:
             times = as_ranks(Times(*map(_column, times, ("time", "event", "start", "strata"))))
             if not times.event.any():
                 raise ValueError(
@@ -131,37 +155,40 @@ class Cox(Relative):
     @precisely
     def residuals(self, theta: PyTree, data: PyTree) -> np.ndarray:
         """Each row's event less its expected number of them: the martingale residuals."""
-        fit = self._at(theta, data)
-        return np.where(fit.cohort.weight > 0, fit.cohort.residuals(fit.hazards), np.nan)
+        parts, hazards = self._at(theta, data)
+        found = (np.where(own.weight > 0, own.residuals(hazards), np.nan) for _, own in parts())
+        return np.concatenate(list(found))
 
     @precisely
     def baseline_hazard(self, theta: PyTree, data: PyTree) -> BaselineHazard:
         """Breslow's estimate of the cumulative hazard, or Efron's if ties are handled his way."""
-        fit = self._at(theta, data)
-        slots, rows = fit.steps()
-        ends = np.flatnonzero(np.diff(fit.sets.strata[rows])) + 1
-        parts = map(np.logaddexp.accumulate, np.split(fit.hazards.log_steps[slots], ends))
-        strata = fit.given["strata"][rows] if "strata" in fit.given else None
-        return BaselineHazard(fit.given["time"][rows].astype(float), np.hstack([*parts]), strata)
+        parts, hazards = self._at(theta, data)
+        slots, codes, time, strata = _Steps.of(parts(), hazards)
+        logs = np.split(hazards.log_steps[slots], np.flatnonzero(np.diff(codes)) + 1)
+        cumulative = np.hstack([np.logaddexp.accumulate(stratum) for stratum in logs])
+        return BaselineHazard(time.astype(float), cumulative, strata)
 
     def curve_errors(
         self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array, robust: bool
     ) -> Callable[[Array, np.ndarray, Array], np.ndarray]:
         """The standard errors of log Λ, as a function of new rows, times and the rows' strata."""
-        fit = self._at(theta, data)
-        (slots, rows), X, weight = fit.steps(), _dense(fit.X), fit.cohort.weight
-        origin, units, loading = X[rows[0]], clusters, weight
+        if isinstance(data, Stream):
+            raise ValueError("Bands need each row's influence at each time, so rows in memory.")
+        parts, hazards = self._at(theta, data)
+        ((rows, cohort),), (slots, _, time, labels) = parts(), _Steps.of(parts(), hazards)
+        X, weight = _dense(rows.X), cohort.weight
+        origin, units, loading = X[weight.argmax()], clusters, weight
         if robust and clusters is None:  # each copy of a repeated row is a unit
-            count = blas.product(np.ones(len(X)), fit.table.count)
+            count = blas.product(np.ones(len(X)), rows.table.count)
             units, loading = np.arange(len(X)), weight / np.sqrt(or_one(count))
-        ridge = self.l2 * weight.sum()
-        errors = CurveErrors(fit.cohort, fit.hazards, X - origin, units, loading, cov, ridge)
+        errors = CurveErrors(
+            cohort, hazards, X - origin, units, loading, cov, self.l2 * weight.sum()
+        )
 
         def stderr(X: Array, times: np.ndarray, strata: Array) -> np.ndarray:
             X, found = _dense(X) - origin, np.empty((X.shape[0], len(times)))
-            own = None if strata is None else fit.given["strata"][rows]
-            for steps, wanted in _by_stratum(own, strata):
-                counts = np.searchsorted(fit.given["time"][rows[steps]], times, side="right")
+            for steps, wanted in _by_stratum(labels, strata):
+                counts = np.searchsorted(time[steps], times, side="right")
                 variances = errors.variances(slots[steps], counts, X[wanted])
                 found[wanted] = np.where(counts > 0, np.sqrt(np.abs(variances)), np.nan)
             return found
@@ -186,24 +213,45 @@ class Cox(Relative):
         eta = self.linear_predictor(theta, X, offset)
         return self.baseline_hazard(theta, data).survival(eta, times, strata)
 
-    def _at(self, theta: PyTree, data: PyTree) -> _Fit:
+    def _at(
+        self, theta: PyTree, data: PyTree
+    ) -> tuple[Callable[[], Iterable[tuple[_Rows, Cohort]]], Hazards]:
+        """A function that makes a pass over the rows, and the hazards that they all give."""
+        is_stream = isinstance(data, Stream)
+        whole = [] if is_stream else self._read(theta, data, True)
+
+        def read() -> Iterable[_Rows]:
+            return whole or (rows for batch in data for rows in self._read(theta, batch, False))
+
+        def with_cohort(rows: _Rows) -> tuple[_Rows, Cohort]:
+            sets, table = HostRiskSets(rows.times, timeline), rows.table
+            weight = blas.product(np.ones(len(table)), blas.product(table.count, table.sampling))
+            return rows, Cohort(sets, rows.eta, weight, table.count, self.ties)
+
+        def parts() -> Iterable[tuple[_Rows, Cohort]]:
+            return kept or map(with_cohort, read())
+
+        timeline = Timeline(lambda: ((rows.times, rows.eta) for rows in read()))
+        kept = list(map(with_cohort, whole))
+        totals = functools.reduce(Totals.plus, (cohort.totals() for _, cohort in parts()))
+        return parts, Hazards.of(totals, next(iter(parts()))[1])
+
+    def _read(self, theta: PyTree, data: PyTree, whole: bool) -> list[_Rows]:
+        """Nothing for a batch that has no rows."""
         given: dict[str, Array] = {}
 
         def prepare(rows: PyTree) -> PyTree:
             given.update((k, _column(x, k)) for k, x in by_key(rows).items() if k != "X")
-            return self.prepare(rows, True)
+            return self.prepare(rows, whole)
 
-        table = read_table(data, prepare, warn=False).on_host()
+        if not len(table := read_table(data, prepare, warn=False).on_host()):
+            return []
         parts = by_key(table.schema.tree.unflatten(table.leaves))
         X = parts["X"] if scipy.sparse.issparse(parts["X"]) else np.asarray(parts["X"])
-        theta = theta_of(theta)
-        theta = np.asarray(self.complete(table.schema.row, theta), float)
-        eta = X.reshape(len(table), -1) @ theta + np.ravel(parts.get("offset", 0))
+        beta = np.asarray(self.complete(table.schema.row, theta_of(theta)), float)
+        eta = X.reshape(len(table), -1) @ beta + np.ravel(parts.get("offset", 0))
         refuse(~np.isfinite(eta), "The linear predictor is {}", "Drop that row.", eta)
-        sets = HostRiskSets(times := _times(parts), Timeline(lambda: [(times, eta)]))
-        weight = blas.product(np.ones(len(table)), blas.product(table.count, table.sampling))
-        cohort = Cohort(sets, eta, weight, table.count, self.ties)
-        return _Fit(given, X, table, sets, cohort, Hazards.of(cohort.totals(), cohort))
+        return [_Rows(given, X, table, _times(parts), eta)]
 
 
 def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:

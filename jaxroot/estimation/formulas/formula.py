@@ -10,13 +10,13 @@ import pandas as pd
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.stream import Stream
+from jaxroot.equations.estimable import Encoded
 from jaxroot.estimation.formulas.columns import ColumnType, as_fitted
 from jaxroot.estimation.formulas.design import Design, Factor, TermBlock
 from jaxroot.estimation.formulas.frame import Frame, frames_of
 from jaxroot.estimation.formulas.outcome import Response
 from jaxroot.estimation.formulas.rows import Selection, depends_on_other_rows
 from jaxroot.estimation.formulas.syntax import Term, term_named
-from jaxroot.estimation.sample import Encoded
 
 
 @dataclass(frozen=True, eq=False)

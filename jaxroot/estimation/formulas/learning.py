@@ -13,8 +13,6 @@ import pandas as pd
 from jaxroot.absorbed.reduction import informative
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.stream import Stream
-from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.forms import as_glm, form_of, is_binomial, linear_part, with_intercept
 from jaxroot.estimation.formulas.code import spelt
 from jaxroot.estimation.formulas.columns import ColumnType, as_series, type_of
 from jaxroot.estimation.formulas.design import Design, Factor, FactorSummary
@@ -33,14 +31,11 @@ from jaxroot.estimation.formulas.sample import (
     FormulaSample,
     StreamedFrames,
     dummies_in,
-    is_penalised,
 )
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
 from jaxroot.estimation.formulas.transforms import KNOWN, with_periods
-from jaxroot.estimation.sample import ID_ROLES, ways_of
+from jaxroot.estimation.sample import ID_ROLES, Assembly, ways_of
 from jaxroot.models.families import UNBOUNDED
-from jaxroot.models.instruments import TwoStage
-from jaxroot.models.regression import LeastSquares
 
 Roles = Mapping[str, Sequence[str]]
 
@@ -66,7 +61,7 @@ def read_formula(
     _check_combination(H, parsed, roles, assembly, is_stream)
     parsed, notes = _with_a_term(parsed, table)
     absorbed = [name for term in parsed.effects for name in term]
-    H = _for_instruments(H, parsed, "offset" in roles)
+    H = H.with_instruments(parsed.instruments is not None)
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]
     used = dict.fromkeys(one for term in parsed.terms + (parsed.instruments or ()) for one in term)
     expressions = [*outcomes, *(parsed.expressions[one] for one in used)]
@@ -74,7 +69,7 @@ def read_formula(
     names = [*(name for e in expressions for name in e.columns), *beside, *absorbed]
     names = [name for name in dict.fromkeys(names) if name not in arrays]
 
-    counts = functools.partial(_counts, roles, outcomes if is_binomial(H) else ())
+    counts = functools.partial(_counts, roles, outcomes if H.is_binomial else ())
     kept = functools.partial(_informative, H, parsed.effects, expressions)
     selection = Selection(expressions, beside + absorbed, counts, kept)
     batches = Stream(functools.partial(_batches, data, names, arrays, roles, outcomes))
@@ -89,7 +84,7 @@ def read_formula(
         frame, summaries, ids, dropped = _first_pass(source, selection, id_names, drop)
 
     # Where effects or a baseline stand for the intercept, factors lose a level all the same.
-    kind = "none" if parsed.effects else form_of(H).intercept
+    kind = "none" if parsed.effects else H.constant
     if kind == "none" and not any(parsed.terms):
         raise ValueError("This fit has no intercept, so the formula needs at least one term.")
     has_intercept = kind == "none" or () in parsed.terms
@@ -99,6 +94,8 @@ def read_formula(
     outcome, H, remarks = read_outcome(H, [one.text for one in outcomes], summaries, trials)
     if outcome.kind == "times":
         refuse_times_as_terms(parsed, frame)
+    if strata and is_stream:
+        H = H.with_strata(np.asarray(ids[strata]))
     adds_intercept = has_intercept and kind == "own"
 
     def design_of(terms: Sequence[Term]) -> tuple[Design, dict[str, Factor]]:
@@ -111,7 +108,7 @@ def read_formula(
     beside_design = offset, weights, parsed.effects, strata, types
     formula = Formula(text, outcome, factors, design, adds_intercept, *beside_design)
     sample = FormulaSample(
-        with_intercept(H, adds_intercept),
+        H.with_intercept(adds_intercept),
         formula,
         design_of(parsed.instruments) if parsed.instruments is not None else None,
         StreamedFrames(batches, selection, ids) if is_stream else [frame],
@@ -164,12 +161,12 @@ def _check_combination(
     for name in roles.get("treatment", ()):
         if any(name in parsed.columns_of(term) for term in parsed.terms):
             raise ValueError(f"`{name}` is the treatment, so it cannot be among the confounders.")
-    if parsed.effects and (assembly.taken or form_of(H).keyed):
+    if parsed.effects and (assembly.taken or H.is_keyed):
         raise ValueError(
             "Effects cannot be absorbed in a fit with groups, survival times or a treatment. Give "
             "each level a coefficient with + C(name); or in a Cox model, use `strata=`."
         )
-    if is_stream and (parsed.effects or set(assembly.taken) - {"treatment"}):
+    if is_stream and (parsed.effects or set(assembly.taken) - {"treatment", "strata"}):
         what = "Absorbing effects" if parsed.effects else f"`{assembly.taken[-1]}`"
         raise TypeError(f"{what} needs a table in memory, not a Stream.")
 
@@ -188,21 +185,6 @@ def _with_a_term(parsed: Parsed, table: PyTree) -> tuple[Parsed, tuple[str, ...]
     return parsed, (
         f"With no slopes, the levels of {name} have coefficients and are not absorbed.",
     )
-
-
-def _for_instruments(H: PyTree, parsed: Parsed, has_offset: bool) -> PyTree:
-    """A built-in model would take Z for an offset."""
-    if parsed.instruments is None:
-        if isinstance(H, TwoStage):
-            raise ValueError('Two-stage least squares needs instruments: "y ~ w + [x ~ z]".')
-        return H
-    H = TwoStage(H) if type(H) is LeastSquares and not (np.any(H.l2) or H.l1) else H
-    if form_of(H).is_built_in and (has_offset or not isinstance(H, TwoStage)):
-        raise ValueError(
-            "Of the built-in models only least squares, with no penalty or offset, takes "
-            "instruments. A hand-written H or `gmm` sees them in a row (x, y, z)."
-        )
-    return H
 
 
 def _batches(
@@ -240,13 +222,12 @@ def _informative(
 ) -> np.ndarray:
     """The rows that absorbing the effects will keep, if anything is to be learnt from them."""
     learns = (e.learns or e.values(frame).is_categorical for e in expressions)
-    if not (effects and any(learns)) or is_penalised(H):
+    if not (effects and any(learns)) or H.is_penalised:
         return frame.counted
     y, edges = expressions[0].values(frame).data, np.zeros(len(frame), np.int8)
     y = y.codes if isinstance(y, pd.Categorical) else y
-    link = getattr(as_glm(linear_part(H)), "link", None)
-    if y.ndim == 1 and link in ("log", *UNBOUNDED):  # a level of zeros has an infinite effect
-        is_binary = link in UNBOUNDED and len(np.unique(y)) == 2
+    if y.ndim == 1 and H.link in ("log", *UNBOUNDED):  # a level of zeros has an infinite effect
+        is_binary = H.link in UNBOUNDED and len(np.unique(y)) == 2
         edges = 1 * (is_binary & (y == y.max())) - (y == (y.min() if is_binary else 0))
     kept = informative(dummies_in(frame, effects), frame.counted, frame.counts, edges)[0]
     return kept if kept.any() else frame.counted

@@ -15,8 +15,7 @@ from jaxroot.estimation.formulas.design import Design, Factor
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.rows import depends_on_other_rows
-from jaxroot.estimation.prediction import Predictor, along, flat, means
-from jaxroot.models.forms import Mean
+from jaxroot.estimation.prediction import Mean, Predictor, along, flat, means
 
 _STEP = 2.0**-17  # of a value's size
 _JUMP = 1e-4  # the second difference, as a share of a column's size, that no smooth term has

@@ -7,14 +7,12 @@ import numpy as np
 from formulaic.transforms.contrasts import TreatmentContrasts
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.estimation.forms import as_glm, form_of, is_binomial
 from jaxroot.estimation.formulas.code import columns_in, spelt
 from jaxroot.estimation.formulas.columns import listing
 from jaxroot.estimation.formulas.design import Factor, FactorSummary
 from jaxroot.estimation.formulas.expression import Expression
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.syntax import Parsed
-from jaxroot.models.classifiers import Logistic, Softmax
 
 _MOST_RANKS = 100
 
@@ -44,7 +42,7 @@ class Response:
 
 def as_labels(expression: Expression, H: PyTree) -> Expression:
     """For a model with classes, numbers are labels too."""
-    has_classes = getattr(H, "classes", None) or form_of(H).outcome == "ranks"
+    has_classes = H.classes or H.outcome == "ranks"
     if not has_classes or expression.text.startswith(("C(", "Surv(")):
         return expression
     text = f"C({spelt(expression.text) if expression.is_column else expression.text})"
@@ -57,36 +55,36 @@ def read_outcome(
     """The outcome, the model that takes it, and what the table should say of it."""
     factors = tuple(summaries[text].factor for text in texts)
     name = factors[0].expression.labelled_column or texts[0]
-    form, is_timed = form_of(H), len(texts) == 1 and name.startswith("Surv(")
-    if form.outcome == "times" and (trials or not is_timed):
+    is_timed = len(texts) == 1 and name.startswith("Surv(")
+    if H.outcome == "times" and (trials or not is_timed):
         raise ValueError('The outcome of a survival model is written "Surv(time, event) ~ x".')
     if is_timed:
-        if form.outcome not in ("times", "any"):
+        if H.outcome not in ("times", "any"):
             raise ValueError("Surv(...) needs a survival model: models.cox or models.aft.")
         return Response(factors, "times"), H, ()
     if any(factor.levels for factor in factors):
         if len(factors) > 1 or trials:
             raise ValueError(f"`{name}` must be numbers, to count successes or be one of several.")
-        if form.outcome == "ranks":
+        if H.outcome == "ranks":
             _check_ranks(H, summaries[texts[0]], name)
         return _of_labels(H, _base_first(summaries[texts[0]], H), name)
     width = sum(len(summaries[text].coding(False).labels) for text in texts)
-    if trials or (width == 2 and is_binomial(H)):
-        if width + bool(trials) != 2 or (form.is_built_in and not is_binomial(H)):
+    if trials or (width == 2 and H.is_binomial):
+        if width + bool(trials) != 2 or (H.is_built_in and not H.is_binomial):
             raise ValueError(
                 "Successes out of trials need models.logistic or a binomial glm, and `trials=` "
                 'or a formula like "cbind(successes, failures) ~ x".'
             )
         note = "The outcome is the share of successes, and each row is weighted by its trials."
-        return Response(factors, "successes", trials), as_glm(H), (note,)
-    if width > 1 and form.is_built_in:
+        return Response(factors, "successes", trials), H.for_outcome("successes"), (note,)
+    if width > 1 and H.is_built_in:
         raise ValueError(
             f"This model has one outcome, but the left of the formula has {width} columns. To add "
             "them up, write I(a + b)."
         )
     is_flag = width == 1 and summaries[texts[0]].first.data.dtype == bool
     notes = (f"The event is {name} = True.",) * is_flag
-    return Response(factors, "events" if isinstance(H, Logistic) else "numbers"), H, notes
+    return Response(factors, "events" if H.outcome == "events" else "numbers"), H, notes
 
 
 def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
@@ -107,26 +105,25 @@ def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
 
 
 def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree, tuple[str, ...]]:
-    levels, classes = factor.levels or (), getattr(H, "classes", None)
+    levels, classes = factor.levels or (), H.classes
     found = f"The outcome `{name}` has {len(levels):,} levels: {listing(levels)}."
     if classes and set(classes) == set(levels):
         levels = classes
-    elif classes and not (isinstance(H, Softmax) and classes == tuple(range(len(levels)))):
+    elif classes and not (H.outcome == "classes" and classes == tuple(range(len(levels)))):
         raise ValueError(f"{found} But the model's `classes` are {listing(classes)}.")
-    outcome = Response((replace(factor, levels=levels),), "labels")
-    if isinstance(H, Softmax):
-        notes = (f"The reference class is {name} = {levels[0]!r}.",) * H.reference
-        return outcome, replace(H, classes=levels), notes
-    if form_of(H).outcome == "ranks":
-        note = f"The classes of {name} are in the order {' < '.join(map(str, levels))}."
-        return outcome, replace(H, classes=levels), (note,)
-    if len(levels) > 2:
+    if H.outcome == "classes":
+        notes = [f"The reference class is {name} = {levels[0]!r}."] * (len(H.outputs) < len(levels))
+    elif H.outcome == "ranks":
+        notes = [f"The classes of {name} are in the order {' < '.join(map(str, levels))}."]
+    elif len(levels) == 2:
+        notes = [f"The event is {name} = {levels[1]!r}, against {levels[0]!r}."]
+    else:
         raise ValueError(
             f"{found} This model takes numbers or two levels. Use models.softmax({len(levels)}), "
             f"or make one level the event, as in I({name} == {levels[-1]!r})."
         )
-    note = f"The event is {name} = {levels[1]!r}, against {levels[0]!r}."
-    return outcome, replace(H, classes=None) if isinstance(H, Logistic) else H, (note,)
+    outcome = Response((replace(factor, levels=levels),), "labels")
+    return outcome, H.for_outcome("labels", levels), tuple(notes)
 
 
 def _base_first(summary: FactorSummary, H: PyTree) -> Factor:
@@ -134,9 +131,7 @@ def _base_first(summary: FactorSummary, H: PyTree) -> Factor:
     factor, levels = summary.factor, summary.factor.levels or ()
     if summary.first.contrasts is None:
         return factor
-    is_fixed = form_of(H).outcome == "ranks" or set(getattr(H, "classes", None) or ()) == set(
-        levels
-    )
+    is_fixed = H.outcome == "ranks" or set(H.classes or ()) == set(levels)
     if is_fixed or not isinstance(summary.contrasts, TreatmentContrasts):
         raise ValueError(
             f"The contrasts in `{factor.expression.text}` cannot apply to this outcome. Give its "

@@ -12,15 +12,14 @@ from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Computed
+from jaxroot.equations.estimable import Encoded
 from jaxroot.estimation.arrays import named
-from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.forms import form_of, linear_part
 from jaxroot.estimation.formulas.columns import has_order
 from jaxroot.estimation.formulas.design import Design, Factor
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.rows import DroppedRows, Selection
-from jaxroot.estimation.sample import ID_ROLES, Encoded
+from jaxroot.estimation.sample import ID_ROLES, Assembly, Sample
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
 _SAMPLED, _WIDEST_CHECKED = 2048, 512  # rows and columns, in the search for a rounded column
@@ -48,7 +47,7 @@ class StreamedFrames:
 
 
 @dataclass(frozen=True, eq=False)
-class FormulaSample:
+class FormulaSample(Sample):
     H: PyTree
     formula: Formula
     instruments: tuple[Design, Mapping[str, Factor]] | None
@@ -67,7 +66,7 @@ class FormulaSample:
 
     def prepared(self, lazily: bool = False) -> PyTree:
         if isinstance(self.frames, list):
-            return self._as_data(self.frames[0], lazily and not form_of(self.H).keyed)
+            return self._as_data(self.frames[0], lazily and not self.H.is_keyed)
         return Stream(lambda: map(self._as_data, self.frames))
 
     def batches(self) -> Iterator[Encoded]:
@@ -100,7 +99,7 @@ class FormulaSample:
         """Refuse a column that the others determine, but for the rounding of float32."""
         names = self.formula.names
         places = [i for name in self.rounded for i in self.formula.part_using(name)[1]]
-        is_checked = form_of(self.H).is_built_in and not is_penalised(self.H)
+        is_checked = self.H.is_built_in and not self.H.is_penalised
         if not (places and is_checked) or len(names) > _WIDEST_CHECKED:
             return
         is_short = np.isin(np.arange(len(names)), places)
@@ -156,7 +155,7 @@ class FormulaSample:
         X = self._matrix(formula.design, formula.factors, frame, lazily)
         Z = self._matrix(*self.instruments, frame, lazily) if self.instruments else None
         # Times that are only ranked keep their digits.
-        y = y if formula.outcome.kind == "times" and form_of(self.H).keyed else y.astype(self.dtype)
+        y = y if formula.outcome.kind == "times" and self.H.is_keyed else y.astype(self.dtype)
         return Encoded(X, y, offset, trials=trials, Z=Z, **weights)
 
     def _matrix(
@@ -172,13 +171,15 @@ class FormulaSample:
     def _as_data(self, frame: Frame, lazily: bool = False) -> PyTree:
         rows = self._encoded(frame, lazily)
         y, sampling = rows.y, rows.weights
-        if form_of(self.H).outcome in ("classes", "ranks"):
+        if self.H.outcome in ("classes", "ranks"):
             y = np.array(self.H.classes)[y.astype(int)]
         if rows.trials is not None:
             sampling = rows.trials if sampling is None else sampling * rows.trials
         Z = (named(rows.Z, self.instruments[0].names),) if self.instruments else ()
         roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
         roles = {role: value for role, value in roles.items() if value is not None} | self._ids
+        if "strata" in roles:  # of a stream, only this batch's
+            roles["strata"] = frame[self.roles["strata"][0]]
         for role in {"treatment", "observed"} & self.roles.keys():
             roles[role] = frame.numbers(self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
@@ -188,7 +189,3 @@ class FormulaSample:
 def dummies_in(frame: Frame, effects: Sequence[Sequence[str]]) -> AnyDummies:
     codes = list(map(frame.codes, effects))
     return dummies_of(codes, [int(one.max()) + 1 for one in codes])
-
-
-def is_penalised(H: PyTree) -> bool:
-    return any(np.any(getattr(linear_part(H) or H, name, 0)) for name in ("l1", "l2"))

@@ -1,0 +1,141 @@
+"""From the rows that were read to an `Estimate`, by `solve` and `sandwich`."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxroot.absorbed.data import Absorbed
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.checks import WIDE
+from jaxroot.core.control import known, on_device
+from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.slab import on_cpu
+from jaxroot.data.weighted import Weighted
+from jaxroot.equations.penalty import split_l1
+from jaxroot.equations.setup import cross_moments, set_up
+from jaxroot.estimation.prediction import Predictor, flat
+from jaxroot.estimation.reading import Reading
+from jaxroot.estimation.result import Estimate
+from jaxroot.estimation.trials import by_trial
+from jaxroot.inference.naming import positions
+from jaxroot.inference.result import Inference
+from jaxroot.inference.root import why_no_errors
+from jaxroot.inference.sandwich import sandwich
+from jaxroot.methods.base import Method
+from jaxroot.solving.solution import Solution
+from jaxroot.solving.solve import solve
+
+
+def fit_with_errors(
+    reading: Reading,
+    theta0: PyTree,
+    method: Method | None,
+    tol: float | None,
+    bounds: PyTree,
+    covariance: dict[str, PyTree],
+) -> Estimate:
+    sample, mesh = reading.sample, covariance.get("mesh")
+    H, ids = sample.H, sample.ids
+    in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
+
+    with reading.counting_rows():
+        start, rows = reading.start(theta0), sample.prepared(lazily=in_blocks)
+        bounds = reading.bounds(bounds, rows, theta0, mesh)
+        found = solve(H, rows, start, method, tol=tol, mesh=mesh, bounds=bounds)
+        solution = replace(found, names=reading.names(found.names, theta0))
+        predictor = reading.predictor(solution.theta, solution.names)
+        chosen, notes = _parameters(reading, predictor, solution, covariance)
+        is_solved = known(solution) is not None and solution.ok
+        is_plain = covariance["correction"] == "auto" and not ids and covariance.get("lags") is None
+        if reason := why_no_errors(H, solution):
+            inference = _without_errors(H, rows, solution, reason, chosen, mesh)
+        elif is_plain and is_solved and (trials := by_trial(sample, rows, predictor, found.theta)):
+            inference = sandwich(H, trials.data, found, **covariance | chosen)
+            inference = replace(inference, n=trials.n, remarks=(*inference.remarks, trials.remark))
+        else:
+            inference = sandwich(H, rows, found, **ids, **covariance | chosen)
+    names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
+    if not is_whole:
+        names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
+    faults = _diagnosis(H, rows, solution, inference.n, mesh) if is_solved else ()
+    inference = replace(inference, names=names, remarks=inference.remarks + faults)
+
+    left_out = _left_out(H, rows) if reading.formula and isinstance(rows, Absorbed) else None
+    del rows  # the design goes before the table's columns are copied
+    fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
+    if is_solved:
+        fitted = fitted.at(solution.theta, left_out and left_out[1])
+    return Estimate(
+        **vars(inference),
+        solution=solution,
+        _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
+    )
+
+
+def _left_out(H: PyTree, rows: Absorbed) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The rows that have no fitted effects, and their ids."""
+    places = rows.dropped(H)
+    if isinstance(rows.data, Weighted):
+        weights = (w for w in (rows.data.sampling, rows.data.frequency) if w is not None)
+        places = np.concatenate([places, *(np.flatnonzero(w == 0) for w in weights)])
+    return places, {name: ids[places] for name, ids in rows.ids.items()}
+
+
+def _parameters(
+    reading: Reading, predictor: Predictor, solution: Solution, covariance: Mapping[str, PyTree]
+) -> tuple[dict[str, PyTree], tuple[str, ...]]:
+    """The parameters to find errors for, unless that is all of them; and a note if we chose."""
+    if covariance.get("parameters") is not None:
+        return {"parameters": positions(covariance["parameters"], solution.names)}, ()
+    places = predictor.places
+    if len(solution.names) <= WIDE or covariance.get("contrasts") is not None:
+        return {}, ()
+    if why_no_errors(reading.sample.H, solution):
+        kept = np.flatnonzero(flat(solution.theta))[:WIDE].tolist() or [0]
+        note = (
+            f"This shows {len(kept):,} of the parameters, and none that is zero. See `.solution`."
+        )
+        return {"parameters": kept}, (note,)
+    if reading.formula is None or places is None:
+        return {}, ()
+    widest = max(reading.formula.terms.items(), key=lambda item: len(item[1]))
+    if not (rest := np.setdiff1d(np.arange(len(solution.names)), places[widest[1]])).size:
+        return {}, ()
+    note = f"The {len(widest[1]):,} columns of {':'.join(widest[0])} are in `.solution` alone."
+    return {"parameters": rest.tolist()}, (note,)
+
+
+@precisely
+def _without_errors(
+    H: PyTree,
+    rows: PyTree,
+    solution: Solution,
+    reason: str,
+    chosen: Mapping[str, list[int]],
+    mesh: Mesh | None,
+) -> Inference:
+    """The estimates, or those of the `chosen` parameters, with a covariance of NaN."""
+    setup = set_up(split_l1(H)[0], rows, solution.theta, mesh)
+    some = setup.theta[chosen.get("parameters", slice(None))]
+    return Inference(
+        theta=on_device(some, some.dtype) if chosen else solution.theta,
+        cov=on_device(np.full((len(some), len(some)), np.nan), some.dtype),
+        n=setup.problem.measure(setup.theta, once=True).n,
+        names=solution.names,
+        correction="no",
+        remarks=(*setup.nuisance.remarks, reason),
+    )
+
+
+@precisely
+def _diagnosis(H: PyTree, rows: PyTree, solution: Solution, n: Array, mesh: Mesh | None) -> PyTree:
+    """The model's own warnings. Most have none, and so set nothing up."""
+    setup = functools.cache(lambda: set_up(H, rows, solution, mesh))
+
+    def moments(function: PyTree) -> Array:
+        return cross_moments(lambda _: setup().problem.source, setup().data.schema, function)
+
+    return H.diagnose(solution.theta, moments, float(n))
