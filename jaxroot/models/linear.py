@@ -112,11 +112,8 @@ class Regression(BuiltIn, Selectable):
         return coef
 
     def names(self, unit: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
-        names, labels = (
-            self.coef_names(self.n_columns(unit), columns[0]),
-            self.labels(unit, columns),
-        )
-        return (*names, *labels) if labels else names
+        names = self.coef_names(self.n_columns(unit), columns[0])
+        return (*names, *labels) if (labels := self.labels(unit, columns)) else names
 
     def coef_names(self, width: int, columns: Sequence[str] | None) -> Names:
         outputs = (self.outputs,) if self.outputs else ()

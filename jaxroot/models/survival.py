@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -138,8 +138,10 @@ class Cox(Relative):
             return rows
         if "strata" in parts and known(rest["strata"]) is not None:
             labels, codes = factorize(_column(rest["strata"], "strata"), "`strata`", sort=True)
-            places = {label: place for place, label in enumerate(self.strata or labels.tolist())}
-            parts["strata"] = np.array([places[one] for one in labels.tolist()], np.int32)[codes]
+            if self.strata:
+                places = {label: place for place, label in enumerate(self.strata)}
+                codes = np.array([places[label] for label in labels.tolist()])[codes]
+            parts["strata"] = codes.astype(np.int32)
         if whole and known(times := _times(rest)._replace(strata=None)) is not None:
             times = as_ranks(Times(*map(_column, times, ("time", "event", "start", "strata"))))
             if not times.event.any():
@@ -181,9 +183,8 @@ class Cox(Relative):
         if robust and clusters is None:  # each copy of a repeated row is a unit
             count = blas.product(np.ones(len(X)), rows.table.count)
             units, loading = np.arange(len(X)), weight / np.sqrt(or_one(count))
-        errors = CurveErrors(
-            cohort, hazards, X - origin, units, loading, cov, self.l2 * weight.sum()
-        )
+        ridge = self.l2 * weight.sum()
+        errors = CurveErrors(cohort, hazards, X - origin, units, loading, cov, ridge)
 
         def stderr(X: Array, times: np.ndarray, strata: Array) -> np.ndarray:
             X, found = _dense(X) - origin, np.empty((X.shape[0], len(times)))
