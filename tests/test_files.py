@@ -100,6 +100,14 @@ def test_hive_partitions_are_columns(tmp_path, scale):
     np.testing.assert_array_equal(np.sort(alone), np.sort(X[:, 1]) * scale)
 
 
+def test_partitions_of_flags_and_long_ids_inside_a_folder_of_the_same_name(tmp_path):
+    table = frame.assign(id=10**12 + frame.b.astype(int), high=frame.a > 4)
+    table.to_parquet(folder := tmp_path / "id=1", partition_cols=["id", "high"])
+    found = np.concatenate(list(Stream.from_parquet(folder, ["y", "id", "high"])))
+    expected = table[["y", "id", "high"]].sort_values("y").astype(float)
+    np.testing.assert_array_equal(found[found[:, 0].argsort()], expected)
+
+
 @pytest.mark.parametrize("size", [0, 300])
 @pytest.mark.parametrize("name", ["0.parquet", "2.parquet"])
 def test_a_broken_file_is_named(tmp_path, name, size):

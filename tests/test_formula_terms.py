@@ -101,6 +101,8 @@ def test_rows_that_are_split_at_every_event_may_use_their_times():
     [
         (OLS, "y - z ~ x", {}, r"arithmetic inside I\(...\)"),
         (OLS, "y ~ x - z", {}, r"write I\(... - z\)"),
+        (OLS, "y ~ I(x > 2 & treated)", {}, r"go before comparisons.*\(a > 0\) &"),
+        (OLS, "y ~ I(x > 2 and z > 3)", {}, r"Write conditions as \(a > 0\) &"),
         (OLS, "y ~ x * x", {}, r"write I\(x\*\*2\)"),
         (OLS, "y ~ . - zz", {}, "no column 'zz'"),
         (OLS, "y ~ x | .", {}, "A dot cannot stand for absorbed"),

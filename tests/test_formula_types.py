@@ -189,12 +189,52 @@ def test_an_expression_cannot_write_to_the_table(tmp_path):
         assert all(np.array_equal(table[name], FRAME[name]) for name in "xyu")
 
 
-@pytest.mark.parametrize("make", [pl.DataFrame, pa.table, dict])
-def test_a_fit_does_not_share_the_arrays_behind_its_table(make):
-    arrays = {name: FRAME[name].to_numpy().copy() for name in "xy"}
-    fit = estimate(OLS, make(arrays), formula="y ~ x")
-    arrays["x"][:] = 0
+SHARING = {
+    "polars": lambda X: pl.DataFrame({"x": X[0], "y": X[1]}),
+    "arrow": lambda X: pa.table({"x": X[0], "y": X[1]}),
+    "dict": lambda X: {"x": X[0], "y": X[1]},
+    "matrix": lambda X: pd.DataFrame(X.T, columns=["x", "y"], copy=False),
+    "vectors": lambda X: pd.DataFrame({"x": X[0], "y": X[1]}, copy=False),
+    "index": lambda X: pd.DataFrame({"y": X[1]}, pd.Index(X[0], name="x", copy=False)),
+    "masked": lambda X: pd.DataFrame(
+        {"x": pd.arrays.FloatingArray(X[0], np.zeros(N, bool)), "y": X[1]}, copy=False
+    ),
+}
+
+
+@pytest.mark.parametrize("held", [0, 2**24])
+@pytest.mark.parametrize("form", SHARING)
+def test_a_fit_does_not_share_the_arrays_behind_its_table(form, held, monkeypatch):
+    monkeypatch.setattr("jaxroot.estimation.formulas.sample._HELD", held)
+    X = np.array([FRAME.x, FRAME.y])
+    fit, same = (estimate(OLS, one, formula="y ~ x") for one in (SHARING[form](X), FRAME))
+    X[:] = 0
     close(fit.predict(), np.polyval(np.polyfit(FRAME.x, FRAME.y, 1), FRAME.x))
+    close(fit.aic, same.aic)
+
+
+@pytest.mark.skipif(pd.__version__ < "3", reason="An older pandas writes to its columns in place.")
+def test_a_frame_that_holds_its_own_memory_is_not_copied():
+    frame = FRAME[["x", "y"]].copy()
+    (kept,) = estimate(OLS, frame, formula="y ~ x")._fit.sample.frames
+    assert np.shares_memory(kept["x"], frame.x)
+
+
+def test_inner_scopes_strings_and_repeated_transforms(tmp_path):
+    frame = FRAME.assign(name=np.where(FRAME.flag, "it's", 'a "`b`"'))
+    for text, expected in {
+        "seen.map(lambda t: t.hour + shift)": FRAME.seen.dt.hour + 2,
+        "seen.dt.hour": FRAME.seen.dt.hour,
+        "x.map(lambda x: np.exp(x))": np.exp(FRAME.x),
+        "I(np.array([v * shift for v in x]))": 2 * FRAME.x,
+        "I(sum(v * shift for v in (x, u)))": 2 * (FRAME.x + FRAME.u),
+        "k.map(lambda v: float(f'{v}.5'))": FRAME.k + 0.5,
+        'center(name == "it\'s")': FRAME.flag - FRAME.flag.mean(),
+    }.items():
+        close(column(text, frame, shift=2), expected, err_msg=text)
+    fit = estimate(OLS, FRAME, formula="y ~ I(center(x) * center(x))")
+    fit.save(tmp_path / "fit.npz")
+    close(load(tmp_path / "fit.npz").predict(FRAME[:3]), fit.predict()[:3])
 
 
 MONTHS = np.array(["Jan", "Feb", "Mar", "Apr"])

@@ -64,8 +64,8 @@ class Stream:
             raise ValueError("The data holds no arrays.")
         first, numbers = next(iter(arrays)), 0
         for label, array in arrays.items():
-            if not array.shape:
-                raise TypeError(f"{label} is a single value, not an array of rows.")
+            if not getattr(array, "shape", None):
+                raise TypeError(f"{label} is not an array of rows, nor a .npy file of one.")
             check_length(array, label, rows := arrays[first].shape[0], first)
             numbers += array.nnz if scipy.sparse.issparse(array) else math.prod(array.shape)
         step = max(BATCH_NUMBERS * rows // max(numbers, 1), 1)

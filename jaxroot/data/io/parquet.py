@@ -55,9 +55,9 @@ def _opened(path: str, filesystem: Any, names: list[str], keys: dict[str, Any]) 
     try:
         file = pq.ParquetFile(path, buffer_size=2**16, pre_buffer=False, filesystem=filesystem)
         with file:
-            present = list(dict.fromkeys([*file.schema_arrow.names, *keys]))
-            if missing := [name for name in names if name not in present]:
-                raise ValueError(f"{path} has no column {missing[0]!r}. Its columns are {present}.")
+            inside = file.schema_arrow.names
+            if missing := [name for name in names if name not in inside and name not in keys]:
+                raise ValueError(f"{path} has no column {missing[0]!r}. The file has {inside}.")
             yield file
     except (pa.ArrowInvalid, OSError) as error:
         if isinstance(error, OSError) and error.errno is not None:
@@ -73,13 +73,16 @@ def _partitions(paths: list[str], names: list[str]) -> list[dict[str, np.ndarray
     """The columns that Hive's `name=value` folders give each file, in one type for all files."""
     # Left to infer their types, Arrow would take fractions and long integers for text.
     hive = ds.partitioning(pa.schema(dict.fromkeys(names, pa.string())), flavor="hive")
-    found = [ds.get_partition_keys(hive.parse(path)) for path in paths]
+    # Of two folders with one name, the inner one counts.
+    inwards = (reversed(path.split("/")[:-1]) for path in paths)
+    found = [ds.get_partition_keys(hive.parse("/".join([*folders, ""]))) for folders in inwards]
     columns = {name: _typed([keys.get(name) for keys in found]) for name in set().union(*found)}
     return [{name: columns[name][i : i + 1] for name in keys} for i, keys in enumerate(found)]
 
 
 def _typed(texts: list[str | None]) -> np.ndarray:
-    values = np.array([np.nan if text is None else text for text in texts], object)
+    flags = {"false": 0, "true": 1} if set(texts) <= {"false", "true", None} else {}
+    values = np.array([np.nan if text is None else flags.get(text, text) for text in texts], object)
     for dtype in (int, jnp.result_type(float)):
         with contextlib.suppress(ValueError, OverflowError):
             return values.astype(dtype)

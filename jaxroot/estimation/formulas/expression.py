@@ -32,6 +32,7 @@ _OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
 _ARITHMETIC = ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.USub
 _SCOPES = ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp
+_LOGIC = "Write conditions as (a > 0) & ~(b < 1) | c.isin([...]), and max as np.maximum."
 _CURES = {
     "strata": "Give strata as `strata=`, with the name of their column.",
     "cluster": "Give clusters as `clusters=`, with the name of their column.",
@@ -77,6 +78,8 @@ class Expression:
                     raise ValueError(
                         f"In `{text}`, ^ is Python's exclusive or. For a power, use **."
                     )
+                case ast.Compare(_, _, [ast.BinOp(ast.Constant(), ast.BitAnd() | ast.BitOr()), *_]):
+                    raise ValueError(f"In `{text}`, & and | go before comparisons. {_LOGIC}")
         for name, is_called in code.free_names(tree).items():
             if name.startswith(COLUMN):
                 columns.append(cls.of(name[1:], True, available, scope).text)
@@ -199,7 +202,10 @@ class _Evaluation:
                 return stateful_eval(source, self._aliased, None, self._state, None)
         except Exception as error:
             self.check_text()
-            raise ValueError(f"`{self.expression.text}` could not be computed: {error}") from error
+            cause = f"a column is not one truth value. {_LOGIC}" if "truth" in str(error) else error
+            raise ValueError(f"`{self.expression.text}` could not be computed: {cause}") from error
+        finally:
+            self._aliased.clear()  # a cycle through `_call` would keep the columns' copies alive
 
     def check_text(self) -> None:
         for name in self.expression.columns:
@@ -214,7 +220,6 @@ class _Evaluation:
 
         `is_filled` if a call round it sees to its missing values.
         """
-        is_smooth = is_smooth and isinstance(getattr(node, "op", ast.Add()), _ARITHMETIC)
         inner = functools.partial(self._rewritten, is_filled=is_filled)
         match node:
             case ast.Name(name) if name.startswith(COLUMN):
@@ -234,9 +239,8 @@ class _Evaluation:
                 # formulaic gives the aliases as locals, which an inner scope cannot see.
                 inside, names = ast.unparse(code.mapped(inner, node)), ", ".join(self._aliased)
                 return ast.Name(f"(lambda {names}: {inside})({names})")
-        match code.mapped(
-            functools.partial(inner, is_smooth=is_smooth and hasattr(node, "op")), node
-        ):
+        is_smooth = is_smooth and isinstance(getattr(node, "op", None), _ARITHMETIC)
+        match code.mapped(functools.partial(inner, is_smooth=is_smooth), node):
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 operands = [left, right]
             case ast.UnaryOp(op, operand):
@@ -267,13 +271,7 @@ class _Evaluation:
         return call
 
     def _call(
-        self,
-        name: str,
-        needs: PyTree,
-        function: PyTree,
-        /,
-        *args: PyTree,
-        **options: PyTree,
+        self, name: str, needs: PyTree, function: PyTree, /, *args: PyTree, **options: PyTree
     ) -> PyTree:
         """`needs` are the columns that it needs a value in; None if its own gaps are seen to."""
         frame = self.frame

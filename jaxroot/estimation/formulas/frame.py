@@ -1,6 +1,8 @@
 """Some columns of a table, at some of its rows."""
 
 import difflib
+import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -149,10 +151,29 @@ def frames_of(data: PyTree, names: Sequence[str], arrays: Mapping[str, PyTree]) 
         first_row += len(frame)
 
 
-def is_safe_to_keep(table: PyTree) -> bool:
-    """Whether its columns stay as they are. Polars and Arrow may share the user's NumPy arrays."""
-    copies_on_writing = int(pd.__version__.partition(".")[0]) >= 3
-    return isinstance(table, Stream) or (isinstance(table, pd.DataFrame) and copies_on_writing)
+def shared_columns(table: PyTree, names: Sequence[str]) -> Sequence[str]:
+    """Those whose memory the user could write to later. Ask before reading the table.
+
+    pandas 3 copies before it writes, but a frame may lie over an array that the user still holds.
+    So may a polars or Arrow table.
+    """
+    if not isinstance(table, pd.DataFrame) or int(pd.__version__.partition(".")[0]) < 3:
+        return () if isinstance(table, Stream) else names
+    places = {str(name): place for place, name in enumerate(table.columns)}
+    alone = _references(pd.DataFrame([[0.0]]), 0)
+    return [
+        name for name in names if name not in places or _references(table, places[name]) > alone
+    ]
+
+
+def _references(table: pd.DataFrame, place: int) -> float:
+    """To the array that owns a column's memory. Each view of it is one, as is each variable."""
+    if not isinstance(table.iloc[:, place].dtype, np.dtype):
+        return math.inf
+    owner = table.iloc[:, place].to_numpy()
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return sys.getrefcount(owner) if owner.flags.owndata else math.inf
 
 
 def names_in(table: PyTree) -> list[str]:

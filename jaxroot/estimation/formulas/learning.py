@@ -24,8 +24,8 @@ from jaxroot.estimation.formulas.frame import (
     Frame,
     count_rows,
     frames_of,
-    is_safe_to_keep,
     names_in,
+    shared_columns,
 )
 from jaxroot.estimation.formulas.outcome import as_labels, read_outcome, refuse_times_as_terms
 from jaxroot.estimation.formulas.rows import DroppedRows, Selection
@@ -73,6 +73,7 @@ def read_formula(
     _refuse_series(table, expressions)
     names = [*(name for e in expressions for name in e.columns), *beside, *absorbed]
     names = [name for name in dict.fromkeys(names) if name not in arrays]
+    shared = shared_columns(data, names)
 
     counts = functools.partial(_counts, roles, outcomes if is_binomial(H) else ())
     kept = functools.partial(_informative, H, parsed.effects, expressions)
@@ -118,7 +119,7 @@ def read_formula(
         roles,
         ids,
         dropped,
-        is_safe_to_keep(data),
+        shared,
         _precision(frame, [name for name in names if name not in (*ids, *absorbed)]),
         assembly,
         [name for name in formula.variables if _is_rounded(frame.columns[name])],

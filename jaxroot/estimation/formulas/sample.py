@@ -56,7 +56,7 @@ class FormulaSample:
     roles: Mapping[str, Sequence[str]]  # the columns of the weights, the ids and so on
     id_columns: Mapping[str, pd.Series]
     missing_rows: DroppedRows
-    is_owned: bool
+    shared: Sequence[str]  # the columns that the user could still write to
     dtype: DType
     assembly: Assembly
     rounded: Sequence[str]  # the variables that are fractions in float32
@@ -84,9 +84,11 @@ class FormulaSample:
         )
 
     def owned(self) -> "FormulaSample":
-        if self.is_owned:
+        if not self.shared:
             return self
-        return replace(self, frames=[frame.copy() for frame in self.frames], is_owned=True)
+        (frame,) = self.frames
+        frame = frame.joined({name: frame.columns[name].copy() for name in self.shared})
+        return replace(self, frames=[frame], shared=())
 
     def empty_columns(self) -> list[str]:
         """Those of the design that are zero in every row, as an interaction's can be."""

@@ -58,6 +58,8 @@ def parse(
 
     def expression(alias: str) -> Expression:
         name, is_column = _text(alias), alias.startswith("column")
+        if name not in available and name.partition(".")[0] in available:  # as is day.dt.month
+            is_column = False
         if name not in expressions:
             expressions[name] = Expression.of(name, is_column, available, scope)
         elif expressions[name].is_column != is_column:
