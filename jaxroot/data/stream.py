@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -117,8 +118,9 @@ def _sliceable(leaf: PyTree) -> Any:
 
 def _slices(data: PyTree, step: int) -> Iterator[PyTree]:
     data = jax.tree.map(_sliceable, data)
+    by_position = jax.tree.map(lambda array: getattr(array, "iloc", array), data)
     for start in range(0, jax.tree.leaves(data)[0].shape[0], step):
-        yield jax.tree.map(lambda x, i=start: getattr(x, "iloc", x)[i : i + step], data)
+        yield jax.tree.map(operator.itemgetter(slice(start, start + step)), by_position)
 
 
 def _libsvm_pass(path: str | PathLike[str], width: int, zero_based: bool) -> Iterator[PyTree]:

@@ -1,16 +1,23 @@
-"""The Python inside a formula, as a syntax tree: which names, columns and calls it has."""
+"""The Python inside a formula: which names it uses, and a form of it for formulaic to run."""
 
 import ast
 import functools
 import keyword
+import operator
 import re
 import unicodedata
 from collections.abc import Callable, Container, Iterable, Mapping
 
 from jaxroot.core.arrays import PyTree
+from jaxroot.estimation.formulas.transforms import FILLING, SMOOTH
 
 COLUMN = "`"  # before a column's name in a syntax tree, where it sets it apart from a function's
 _QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
+_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow", ast.USub: "neg"}
+_OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+_OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
+_ARITHMETIC = ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.USub
+_SCOPES = ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp
 
 # What a saved formula may use. None reads a file, or calls a function by name as `agg` does.
 _ATTRIBUTES = """abs astype between clip fillna isin isna isnull notna notnull round max mean median
@@ -61,7 +68,7 @@ def tree_of(text: str, columns: Iterable[str]) -> ast.Expression:
             case ast.Lambda():
                 local = local | _bound_names(node)
         function = getattr(node, "func", None)
-        match mapped(functools.partial(named, local), node):
+        match _mapped(functools.partial(named, local), node):
             case ast.Call() if isinstance(function, ast.Name):  # a column may have its name
                 node.func = function
             case ast.Attribute(ast.Name(root)) if not root.startswith(COLUMN):
@@ -72,7 +79,7 @@ def tree_of(text: str, columns: Iterable[str]) -> ast.Expression:
     return named(_bound_names(tree) - names.keys(), tree)
 
 
-def mapped(function: Callable[[PyTree], PyTree], node: PyTree) -> PyTree:
+def _mapped(function: Callable[[PyTree], PyTree], node: PyTree) -> PyTree:
     """The node, with `function` of each child in the child's place."""
     transformer = ast.NodeTransformer()
     transformer.visit = function  # type: ignore[method-assign, assignment]
@@ -128,3 +135,92 @@ def first_unknown(tree: ast.AST, names: Container[str]) -> str | None:
         if not isinstance(node, _SYNTAX):
             return ast.unparse(node) or type(node).__name__
     return None
+
+
+def is_elementwise(tree: ast.Expression) -> bool:
+    """Whether the text alone shows that no row reads another."""
+    plain = ast.Name, ast.Constant, ast.Load, ast.Call, ast.keyword, ast.BinOp, ast.UnaryOp
+    is_plain = all(isinstance(node, plain + _ARITHMETIC) for node in ast.walk(tree.body))
+    return is_plain and set(map(called_name, calls(tree))) <= SMOOTH | {"C"}
+
+
+def _fills(call: ast.Call) -> bool:
+    return called_name(call) in FILLING
+
+
+@functools.lru_cache(maxsize=1024)
+class Program:
+    """An expression as `source` for formulaic, in which each value and each call has an alias.
+
+    By their own names, formulaic could not tell a column `C` from the transform, nor read one named
+    `class`; and of two like calls of `center`, only one would keep what it learnt.
+
+    Attributes:
+        aliases: What each stands for: a kind, and the particulars that `Expression` needs.
+        states: For each call of a `stateful` name, formulaic's key for its state, and the fit's.
+    """
+
+    def __init__(
+        self, text: str, columns: tuple[str, ...], stateful: frozenset[str], is_exact: bool
+    ) -> None:
+        tree = tree_of(text, columns)
+        self._stateful, self._is_exact = stateful, is_exact
+        self._free, self._branches = free_names(tree), branches(tree.body)
+        self.aliases: dict[str, tuple[PyTree, ...]] = {}
+        self.states: dict[str, str] = {}
+        self.source = ast.unparse(self._rewritten(tree.body, is_smooth=is_exact))
+
+    def _alias(self, *meaning: PyTree) -> ast.Name:
+        like = (k for k, one in self.aliases.items() if one == meaning and one[0] == "column")
+        self.aliases[name := next(like, f"_{len(self.aliases)}_")] = meaning
+        return ast.Name(name)
+
+    def _rewritten(self, node: PyTree, is_smooth: bool = False, is_filled: bool = False) -> PyTree:
+        """`is_smooth` if the value reaches the result through no threshold or unknown function.
+
+        `is_filled` if a call round it sees to its missing values.
+        """
+        inner = functools.partial(self._rewritten, is_filled=is_filled)
+        match node:
+            case ast.Name(name) if name.startswith(COLUMN):
+                return self._alias("column", name[1:], is_smooth)
+            case ast.Name(name) if name in self._free:
+                return self._alias("variable", name)
+            case ast.Constant(str() | bytes() as text):  # formulaic can misread quotes in it
+                return self._alias("constant", text)
+            case ast.JoinedStr(parts):
+                parts = [x if isinstance(x, ast.Constant) else inner(x) for x in parts]
+                return ast.JoinedStr(parts)
+            case ast.Call():
+                return self._rewritten_call(node, is_smooth, is_filled or _fills(node))
+            case _ if isinstance(node, _SCOPES):
+                # formulaic gives the aliases as locals, which an inner scope cannot see.
+                inside, names = ast.unparse(_mapped(inner, node)), ", ".join(self.aliases)
+                return ast.Name(f"(lambda {names}: {inside})({names})")
+        is_smooth = is_smooth and isinstance(getattr(node, "op", None), _ARITHMETIC)
+        match _mapped(functools.partial(inner, is_smooth=is_smooth), node):
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                operands = [left, right]
+            case ast.UnaryOp(op, operand):
+                operands = [operand]
+            case _:
+                return node
+        if not (self._is_exact and type(op) in _OPERATORS):
+            return node
+        function = getattr(operator, _OPERATORS[type(op)])
+        return ast.Call(self._alias("operator", function), operands, [])
+
+    def _rewritten_call(self, node: ast.Call, is_smooth: bool, is_filled: bool) -> ast.Call:
+        text, name = ast.unparse(node).replace(COLUMN, ""), called_name(node)
+        needs = None if is_filled or node in self._branches else columns_in(node, _fills)
+        is_named = (function := ast.unparse(node.func)) in self._free
+        is_smooth = is_smooth and is_named and name in SMOOTH
+        inner = functools.partial(self._rewritten, is_filled=is_filled)
+        args = [inner(one, is_smooth and place == 0) for place, one in enumerate(node.args)]
+        options = list(map(inner, node.keywords))
+        if function in self._stateful:
+            call = ast.Call(self._alias("stateful", function, text), args, options)
+            self.states[ast.unparse(call)] = text
+            return call
+        called = self._alias("function", function) if is_named else inner(node.func)
+        return ast.Call(self._alias("call", name, needs), [called, *args], options)

@@ -181,6 +181,8 @@ def as_fitted(column: pd.Series, kind: ColumnType, name: str) -> pd.Series:
     """New values in the type that the fitted ones had, wherever that changes none of them."""
     if not isinstance(kind, str):
         return _as_categories(column, *kind, name)
+    if str(column.dtype) == kind != "object":
+        return column
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = as_series(np.asarray(column), name)
     try:

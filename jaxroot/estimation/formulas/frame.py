@@ -78,7 +78,7 @@ class Frame:
             codes = pd.factorize(codes * len(labels) + own)[0]
         return codes
 
-    def label(self, row: int) -> PyTree:
+    def label(self, row: int | np.integer) -> PyTree:
         return self.labels[row : row + 1].tolist()[0]
 
     def numbers(self, name: str, dtype: DType = float) -> np.ndarray:
