@@ -20,7 +20,7 @@ from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading
 from jaxroot.estimation.result import Estimate
 from jaxroot.estimation.trials import by_trial
-from jaxroot.inference.naming import positions
+from jaxroot.inference.contrasts import positions
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import sandwich

@@ -24,8 +24,8 @@ from jaxroot.estimation.arrays import read_arrays
 from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.prediction import Predictor
 from jaxroot.estimation.sample import Assembly
-from jaxroot.inference.lags import check_lags
-from jaxroot.inference.naming import positions
+from jaxroot.inference.contrasts import positions
+from jaxroot.inference.dependence import check_lags
 from jaxroot.solving.solution import SolveError
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from jaxroot.estimation import saving
 from jaxroot.estimation.fitted import Bands, Fitted
 from jaxroot.estimation.prediction import Function
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
-from jaxroot.inference.contrasts import WaldTest
-from jaxroot.inference.gmm.estimate import GMM
+from jaxroot.inference.gmm import GMM
+from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.reference import critical_value
 from jaxroot.inference.result import Inference
 from jaxroot.solving.solution import Solution
