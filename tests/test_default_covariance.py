@@ -275,8 +275,9 @@ def test_sampling_weights_of_any_scale():
 
 
 @pytest.mark.parametrize("given", ["cbind", "trials", "weights", "stream"])
-def test_each_trial_is_a_row(given):
-    table = pd.DataFrame({"a": [0, 1] * 3, "b": [0, 0, 1, 1, 2, 2], "won": [12, 13, 6, 9, 0, 30]})
+@pytest.mark.parametrize("won", [[12, 13, 6, 9, 4, 9], [12, 13, 6, 9, 0, 30]])
+def test_each_trial_is_an_observation_unless_the_rows_vary_more(given, won):
+    table = pd.DataFrame({"a": [0, 1] * 3, "b": [0, 0, 1, 1, 2, 2], "won": won})
     table = table.assign(n=30, lost=30 - table.won, share=table.won / 30)
     options = {
         "trials": {"formula": "won ~ a + b", "trials": "n"},
@@ -284,11 +285,30 @@ def test_each_trial_is_a_row(given):
     }.get(given, {"formula": "cbind(won, lost) ~ a + b"})
     data = Stream(lambda: [table[:4], table[4:]]) if given == "stream" else table
     fit = estimate(models.glm("binomial"), data, **options)
-    X = np.column_stack([table.n / 30, table.a, table.b]).repeat(30, axis=0)
-    y, mean = np.ravel(np.arange(30) < table.won.to_numpy()[:, None]), expit(X @ fit.theta)
+    X, y = np.column_stack([table.n / 30, table.a, table.b]), table.share.to_numpy()
+    pearson = sm.GLM(table[["won", "lost"]], X, sm.families.Binomial()).fit().pearson_chi2
+    if is_by_trial := 30 not in won:
+        X, y = X.repeat(30, axis=0), np.ravel(np.arange(30) < table.won.to_numpy()[:, None])
+    mean = expit(X @ fit.theta)
     spread = np.sqrt(mean * (1 - mean))
     agree(fit, textbook(X * spread[:, None], (y - mean) / spread), 1e-6)
-    assert fit.n == 6
+    assert fit.n == 6 and f"Each {'trial' if is_by_trial else 'row'} is one" in fit.remarks[-1]
+    assert f"{pearson:.1f} on 3 df" in fit.remarks[-1]
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_absorbed_effects_count_in_the_test_of_overdispersion(noise):
+    rng, site = np.random.default_rng(2), np.arange(24) // 4
+    x = rng.normal(size=24)
+    won = rng.binomial(50, expit(x / 2 + site / 5 + noise * rng.normal(size=24)))
+    table = pd.DataFrame({"x": x, "site": site, "won": won, "n": 50})
+    within, dummies = (
+        estimate(models.logistic(), table, formula=text, trials="n")
+        for text in ("won ~ x | site", "won ~ x + C(site)")
+    )
+    assert within.remarks[-1] == dummies.remarks[-1] and "on 17 df" in within.remarks[-1]
+    assert ("Each row" in within.remarks[-1]) == noise
+    np.testing.assert_allclose(within.stderr[0], dummies.stderr[1], 1e-5)
 
 
 @pytest.mark.parametrize("clusters", [None, "state"])

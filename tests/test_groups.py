@@ -239,7 +239,7 @@ def test_conditional_logistic():
         solve(model, Grouped((np.column_stack([X[:, 0], ids / 7]), y), ids))
     with pytest.raises(jaxroot.SolveError, match=r"no finite root.*x\[1\]"):
         solve(model, Grouped((np.column_stack([X[:, 0], y]), y), ids))
-    with pytest.raises(ValueError, match="but is 2"):
+    with pytest.raises(ValueError, match="control 0, but y is 2"):
         solve(model, Grouped((X, 2 * y), ids))
 
 

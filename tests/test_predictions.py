@@ -223,3 +223,11 @@ def test_refusals():
         flipped.stationary_bias(0.1)
     with pytest.raises(ValueError, match="plain gradient descent"):
         flipped.gd_steps(1e-6)
+
+
+@pytest.mark.parametrize("model", [jaxroot.models.poisson(), jaxroot.models.softmax(3)])
+def test_a_row_of_weight_zero_has_its_own_prediction(model):
+    X, y = np.random.default_rng(0).normal(size=(30, 2)), np.arange(30) % 3
+    fit = jaxroot.estimate(model, (X, y), weights=1.0 * (np.arange(30) != 7))
+    np.testing.assert_allclose(fit.predict(), fit.predict(X))
+    assert np.isnan(fit.residuals()).reshape(30, -1).all(axis=1).nonzero()[0].tolist() == [7]

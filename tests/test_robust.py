@@ -102,7 +102,7 @@ def test_bad_input_is_refused():
     X, y = contaminated(0, 0)
     with pytest.raises(ValueError, match="at least as many"):
         jaxroot.solve(models.two_stage_least_squares(), (X, y, X[:, :2]))
-    with pytest.raises(ValueError, match='"coef" and "scale"'):
+    with pytest.raises(ValueError, match=r"dict with the shapes.*'coef'.*'scale'"):
         jaxroot.solve(models.huber(), (X, y), np.zeros(3))
     for options in [{"scale": "sd"}, {"scale": 0}, {"k": -1}]:
         with pytest.raises(ValueError, match="positive"):

@@ -47,6 +47,17 @@ def test_the_regressor_has_the_errors_of_statsmodels():
     assert not hasattr(jaxroot.sklearn.Regressor(correction=None).fit(X, Y), "stderr_")
 
 
+def test_whole_weights_are_counts_only_if_counting_can_have_made_them():
+    survey, flags = 100.0 * (COUNTS + 1), 1.0 * (X > 0)
+    for rows, y in (X, Y), (scipy.sparse.csr_array(X), Y), (flags, 1.0 * (Y > 1)):
+        found = jaxroot.sklearn.Regressor().fit(rows, y, survey)
+        dense = sm.add_constant(scipy.sparse.csr_array(rows).toarray())
+        np.testing.assert_allclose(found.stderr_, sm.WLS(y, dense, survey).fit().HC0_se[1:])
+    cells, counts = np.unique(np.c_[flags[:, 2], Y > 1], axis=0, return_counts=True)
+    found = jaxroot.sklearn.Classifier().fit(cells[:, :1], cells[:, 1], counts)
+    np.testing.assert_allclose(found.stderr_, np.sum(1 / counts) ** 0.5)  # Woolf's formula
+
+
 def test_with_no_root_the_default_is_a_penalty_and_a_warning():
     with pytest.warns(exceptions.ConvergenceWarning, match="l2=0.005"):
         found = jaxroot.sklearn.Regressor().fit(X[:, [0, 1, 1]], Y)

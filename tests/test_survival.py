@@ -291,6 +291,25 @@ def test_a_bad_row_is_named(key, value, message):
             solve(H, data, np.zeros(2))
 
 
+def test_a_stream_gives_the_curves_and_residuals_of_its_table():
+    X, time, event = sample()
+    table = pd.DataFrame({"x": X[:, 0], "time": time, "event": event, "w": np.arange(60) % 4})
+    table["site"] = np.where(np.arange(60) < 50, np.resize(["c", "b"], 60), "a")
+    stream = jaxroot.Stream(lambda: (table[start : start + 25] for start in (0, 25, 50)))
+    options = {"formula": "Surv(time, event) ~ x", "strata": "site", "frequency": "w"}
+    whole, streamed = (jaxroot.estimate(COX, data, **options) for data in (table, stream))
+    assert_allclose([*streamed.theta, streamed.bic], [*whole.theta, whole.bic])
+    assert_allclose(streamed.residuals(), whole.residuals(), atol=1e-9)
+    pd.testing.assert_frame_equal(streamed.baseline_hazard(), whole.baseline_hazard())
+    pd.testing.assert_frame_equal(streamed.survival(table[::9]), whole.survival(table[::9]))
+    with pytest.raises(ValueError, match="rows in memory"):
+        streamed.survival(table[:1], level=0.95)
+
+    arrays = jaxroot.Stream(lambda: [(X[:9], time[:9], event[:9]), (X[9:], time[9:], event[9:])])
+    whole, streamed = (jaxroot.estimate(COX, data) for data in ((X, time, event), arrays))
+    assert_allclose(streamed.survival(times=[2, 5]), whole.survival(times=[2, 5]))
+
+
 def test_data_with_no_answer():
     X, time, event = sample()
     with pytest.raises(ValueError, match="no events"):

@@ -90,3 +90,20 @@ def test_gmm_weights_the_instruments_efficiently():
     np.testing.assert_allclose(fit.theta, theta, 1e-7)
     assert fit.j_df == 2
     assert fit.j_statistic == pytest.approx(each.sum(axis=0) @ W @ each.sum(axis=0))
+
+
+def test_the_bootstrap_fits_the_first_stage_again():
+    rng = np.random.default_rng(0)
+    Z, noise, weight = rng.normal(size=(60, 3)), rng.normal(size=60), rng.uniform(1, 2, 60)
+    x = Z.sum(axis=1) / 3 + noise
+    y, ids = x + noise + rng.normal(size=60), np.arange(60) // 20
+    model = jaxroot.models.two_stage_least_squares(intercept=True)
+
+    def data(count):
+        return jaxroot.Weighted((x, y, np.c_[Z + 1e6, Z[:, 0]]), sampling=weight * count)
+
+    drawn = jaxroot.bootstrap(model, data(1), jaxroot.solve(model, data(1)), draws=9, clusters=ids)
+    resamples = [np.array([a, b, 3 - a - b])[ids] for a in range(4) for b in range(4 - a)]
+    roots = np.array([jaxroot.solve(model, data(count)).theta for count in resamples])
+    gaps = np.abs(np.asarray(drawn.replicates)[:, None] - roots).max(axis=2)
+    assert gaps.min(axis=1).max() < 1e-7 and len(set(gaps.argmin(axis=1))) > 3

@@ -102,6 +102,10 @@ class Model(Estimable):
         """
         return self
 
+    def refits(self, rows: Sequence[Array]) -> Callable[[Array], Array] | None:
+        """If those constants move the root: the root on these rows, as a function of weights."""
+        return None
+
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
         """Why a solve failed at `theta`, if the model can tell better than the solver.
 

@@ -179,7 +179,7 @@ def gmm(
             fit = GMMEstimate(**vars(minimise(moments, data, theta0, **ids, **options)))
         else:
             given = moments, data, formula, roles | ids, missing, lags, mesh, scope
-            fit = _gmm(Reading.of(*given, may_group=False), theta0, options)
+            fit = _gmm(moments, Reading.of(*given, may_group=False), theta0, options)
     return for_caller(fit)
 
 
@@ -258,12 +258,15 @@ def _check_covariance(options: Mapping[str, PyTree]) -> None:
     check_options(*(options.get(name, known[name].default) for name in checked))
 
 
-def _gmm(reading: Reading, theta0: PyTree, options: Mapping[str, PyTree]) -> GMMEstimate:
+def _gmm(
+    moments: PyTree, reading: Reading, theta0: PyTree, options: Mapping[str, PyTree]
+) -> GMMEstimate:
     if reading.formula and reading.formula.effects:
         raise ValueError(_NO_EFFECTS)
     sample, start = reading.sample, reading.start(theta0)
+    moments = sample.H if sample.H.is_built_in else moments
     with reading.counting_rows():
-        found = minimise(sample.H, sample.prepared(), start, **sample.ids, **options)
+        found = minimise(moments, sample.prepared(), start, **sample.ids, **options)
     found = replace(found, names=reading.names(found.names, theta0))
     fitted = reading.fitted(reading.predictor(found.theta, found.names), found.remarks)
     return GMMEstimate(**vars(found), _fitted=fitted)

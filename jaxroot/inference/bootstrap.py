@@ -236,9 +236,13 @@ def _refitted(
     # Drawing whole levels of the effects leaves the rows without them as they are.
     is_transformed = setup.resampled and not (way and all(way.nested))
     is_ordinary = not (root.jumps or setup.problem.holds or is_transformed)
-    found = []
+    found, own = [], is_ordinary and setup.model.refits(table.leaves)
     for first in range(0, draws, step):
         counts = _resamples(table, way, step, generator).astype(root.theta.dtype)
+        if own:
+            weights = counts[: draws - first] * (1 if table.sampling is None else table.sampling)
+            found.append(np.linalg.solve(root.readout(), np.array(list(map(own, weights))).T).T)
+            continue
         roots = _by_newton(root, table, counts) if is_ordinary else np.full((step, size), np.nan)
         for draw in np.flatnonzero(np.isnan(roots[: draws - first, 0])):
             roots[draw] = _refit(setup, root, counts[draw])

@@ -85,7 +85,7 @@ class ConditionalLogistic(OnGroups, Relative):
         return self.penalised(theta, -sign * slopes @ X, loss)
 
     def check(self, y: Array, whole: bool) -> None:
-        check_each(y, is_flag, "y must be 1 for a case and 0 for a control", "it")
+        check_each(y, is_flag, "A case is 1, and a control 0")
 
     def arranged(self, rows: PyTree, groups: Groups) -> Model:
         if not self.check_groups(y := parts_of((rows, groups.codes))[0][1], groups):

@@ -17,6 +17,7 @@ from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import frozen, insist, on_host, repeat, select, when
 from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
+from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, Model
 from jaxroot.equations.estimable import ONLY_LEAST_SQUARES
 from jaxroot.equations.orthogonal import orthogonalise
@@ -27,6 +28,7 @@ from jaxroot.models.linear import Regression
 _ROUNDINGS = 16
 # It must then be under this share of their standard deviations too, or it may be a real one.
 _NEGLIGIBLE = 2e-6
+_SINGULAR = 1e-12  # of the largest, a singular value that is only the rounding of float64
 
 
 class Recoding(NamedTuple):
@@ -44,6 +46,7 @@ class Recoding(NamedTuple):
 class TwoStage(Regression):
     """H = x̂·(y − x·θ), where x̂ is the projection of x on the instruments."""
 
+    basis: Recoding | None = None  # well conditioned, with zeros for redundant instruments
     first: Recoding | None = None
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, None]:
@@ -88,7 +91,29 @@ class TwoStage(Regression):
             dtype = jnp.result_type(*row, 1.0)
             return self._padded(row[2], dtype), self._padded(row[0], dtype)
 
-        return replace(self, first=_first_stage(moments, read, self.intercept))
+        basis, first = _first_stage(moments, read, self.intercept)
+        return replace(self, basis=basis, first=first)
+
+    def refits(self, rows: Sequence[Array]) -> Callable[[np.ndarray], Array] | None:
+        """Both stages. With no instrument to spare, the first has no effect on the root."""
+        assert self.basis and self.first
+        size = self.first.matrix.shape[1]
+        if np.count_nonzero(self.basis.matrix.any(axis=0)) == size:
+            return None
+        whole = self.side_by_side([np.asarray(dense(x)[:], float) for x in rows])
+        whole[:, size + 1 :] = self.basis.of(whole[:, size + 1 :])
+
+        def root(weight: np.ndarray) -> Array:
+            sums = (whole[:, size + 1 :].T * weight) @ whole
+            gram, units = _correlations(sums[:, size + 1 :])
+            values, axes = np.linalg.eigh(gram)
+            kept = values > _SINGULAR * values[-1]
+            fitted = (axes[:, kept] / np.sqrt(values[kept])).T @ (units * sums[:, : size + 1])
+            scales = or_one(np.linalg.norm(fitted[:, :size], axis=0))
+            theta, _, rank, _ = np.linalg.lstsq(fitted[:, :size] / scales, fitted[:, -1], _SINGULAR)
+            return theta / scales if rank == size else theta * np.nan
+
+        return root
 
     def moments(self, row: PyTree, theta: Array) -> Array:
         """z·(y − x·θ), for `gmm` to weight."""
@@ -129,8 +154,8 @@ def two_stage_least_squares(intercept: bool = False) -> TwoStage:
 
 def _first_stage(
     moments: Callable[..., Array], read: Callable[[PyTree], tuple[Array, Array]], intercept: bool
-) -> Recoding:
-    """What turns z into x̂. `read(row)` gives (z, x), each after a 1 if there is an `intercept`."""
+) -> tuple[Recoding, Recoding]:
+    """A basis of the instruments, and what turns z into x̂. `read(row)` gives (z, x)."""
 
     def sums(recoding: Recoding | None) -> Array:
         """The means of q·[q, x, 1], for the recoded instruments q."""
@@ -159,7 +184,8 @@ def _first_stage(
         xp.where(kept & kept[:, None], found[:, :count], np.diag(zeros + 1))
     )
     slopes = units * xp.linalg.solve(gram, units * kept[:, None] * found[:, count:-1])
-    return recoding._replace(matrix=xp.where(held, recoding.matrix @ slopes, np.nan))
+    first = recoding._replace(matrix=xp.where(held, recoding.matrix @ slopes, np.nan))
+    return recoding._replace(matrix=recoding.matrix * kept), first
 
 
 def _orthogonal(
