@@ -59,3 +59,14 @@ def test_bad_input_is_refused():
         jaxroot.solve(DECAY, (X, Y))
     with pytest.raises(ValueError, match="one row of y"):
         jaxroot.solve(DECAY, (np.ones((40, 2)), Y), START)
+
+
+def test_estimate_takes_a_pytree_for_x_and_several_outcomes():
+    x, y = np.random.default_rng(0).normal(size=(2, 30))
+    by_name = nonlinear_least_squares(lambda x, slope: x["a"] * slope)
+    twice = nonlinear_least_squares(lambda x, slope: x * slope * np.ones(2))
+    for model, data in (by_name, ({"a": x}, y)), (twice, (x, np.c_[y - x, y + x])):
+        fit = jaxroot.estimate(model, data, 1.0)
+        np.testing.assert_allclose(fit.theta, x @ y / (x @ x))
+        with pytest.raises(ValueError, match="cannot predict"):
+            fit.predict()

@@ -1,6 +1,7 @@
 """Data with no formula: whatever `solve` takes, with its weights, ids and missing values."""
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -27,7 +28,7 @@ from jaxroot.data.tables.table import as_array, check_length, is_typed_out, read
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
 from jaxroot.equations.estimable import Encoded
-from jaxroot.estimation.sample import ID_ROLES, Assembly, MissingRows, Sample, ways_of
+from jaxroot.estimation.sample import ID_ROLES, Assembly, MissingRows, Sample, Shape, ways_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,21 +40,20 @@ class ArraySample(Sample):
     missing_rows: MissingRows
     in_memory: bool
 
-    @property
-    def is_sampled(self) -> bool:
-        return isinstance(batch := self._first(), Weighted) and batch.sampling is not None
-
-    @property
-    def parts(self) -> Mapping[str, Array]:
-        """X, any offset and so on, of a model that knows them. A stream's are its first batch's."""
-        return self.H.by_name(_bare(self._first())) if self._is_readable else {}
+    @functools.cached_property
+    def shape(self) -> Shape:
+        batch = next(iter(self.data)) if isinstance(self.data, Stream) else self.data
+        parts = {} if isinstance(batch, Sampler) else self.H.by_name(_bare(batch))
+        is_sampled = isinstance(batch, Weighted) and batch.sampling is not None
+        has_design = "X" in parts and not isinstance(batch, Absorbed)  # new rows have no ids
+        has_offset = parts.get("offset") is not None
+        return Shape(has_design, column_names(parts.get("X")), has_offset, is_sampled)
 
     def prepared(self, lazily: bool = False) -> PyTree:
         return self.data
 
     def batches(self) -> Iterator[Encoded] | None:
-        is_at_hand = self.in_memory or isinstance(self.data, Stream)
-        if not (is_at_hand and self.parts) or isinstance(self.data, Absorbed):
+        if not (self.in_memory or isinstance(self.data, Stream)) or not self.shape.has_design:
             return None
         batches = self.data if isinstance(self.data, Stream) else [self.data]
         return (rows for rows in map(self._encoded, batches) if rows.X.shape[0])
@@ -69,13 +69,6 @@ class ArraySample(Sample):
         parts = self.data, self.roles
         data, ids = jax.tree.map(copied, parts, is_leaf=lambda x: is_whole(x) or is_typed_out(x))
         return replace(self, data=data, roles=ids)
-
-    @property
-    def _is_readable(self) -> bool:
-        return self.data is not None and not isinstance(self.data, Sampler)
-
-    def _first(self) -> PyTree:
-        return next(iter(self.data)) if isinstance(self.data, Stream) else self.data
 
     def _encoded(self, batch: PyTree) -> Encoded:
         given = self.H.by_name(_bare(batch))

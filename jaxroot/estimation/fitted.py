@@ -82,6 +82,7 @@ class Fitted:
     formula: "Formula | None" = None
     columns: tuple[str, ...] | None = None  # the names of X's, where there is no formula
     has_offset: bool = False  # likewise
+    is_sampled: bool = False  # whether there are sampling weights
     sample: Sample | None = None  # a file does not hold it
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     notes: tuple[str, ...] = ()
@@ -99,7 +100,7 @@ class Fitted:
             effects = Deferred.of(_effects, sample, theta, dropped_ids)
         if sample.H.has_baseline:
             baseline = Deferred.of(_baseline, sample, theta)
-        likelihood = Deferred.of(_likelihood, sample, theta, self.predictor, effects)
+        likelihood = Deferred.of(self._likelihood, sample, theta, effects)
         return replace(self, effects=effects, baseline=baseline, likelihood=likelihood)
 
     def complete(self) -> None:
@@ -238,6 +239,25 @@ class Fitted:
         axes = [_WITH_LIMITS] * bool(bands) + [pandas.Index(times, name="time")]
         return _as_frame(self.segments("survival", new, offset, "strata"), compute, *axes)
 
+    @precisely
+    def _likelihood(
+        self, sample: PyTree, theta: PyTree, effects: Callable[[], Effects | None]
+    ) -> LogLikelihood | None:
+        H, free = sample.H, flat(theta).size
+
+        def blocks() -> Iterator[tuple[np.ndarray, Encoded]]:
+            nonlocal free
+            for rows in sample.batches() or ():
+                if absorbed := effects():
+                    ids = read_effects(sample.formula.effect_ids(*sample.frames))
+                    rows, every = rows.shifted(absorbed.at(ids)), np.ones(len(rows.y), bool)
+                    free += rank([Levels.of(name, own, every) for name, own in ids.items()], every)
+                yield from ((self.predictor.eta(theta, block), block) for block in rows.blocks())
+
+        if H.is_penalised or not (found := H.log_likelihood(theta, sample.prepared, blocks())):
+            return None
+        return found._replace(free=None if self.is_sampled else free + found.free)
+
     def _curve_errors(self, theta: PyTree, bands: Bands) -> Callable[..., np.ndarray]:
         sample = self.training("level", "Find the bands before the fit is saved.")
         ways = ways if isinstance(ways := sample.ids.get("clusters"), tuple) else (ways,)
@@ -331,23 +351,3 @@ def _effects(sample: Sample, theta: PyTree, dropped: Mapping[str, np.ndarray]) -
         found.values[name] = np.pad(found.values[name], (0, len(idle)), constant_values=np.nan)
         found.free[name] = np.pad(found.free[name], (0, len(idle)), constant_values=np.nan)
     return found
-
-
-@precisely
-def _likelihood(
-    sample: PyTree, theta: PyTree, predictor: Predictor, effects: Callable[[], Effects | None]
-) -> LogLikelihood | None:
-    H, free = sample.H, flat(theta).size
-
-    def blocks() -> Iterator[tuple[np.ndarray, Encoded]]:
-        nonlocal free
-        for rows in sample.batches() or ():
-            if absorbed := effects():
-                ids = read_effects(sample.formula.effect_ids(*sample.frames))
-                rows, every = rows.shifted(absorbed.at(ids)), np.ones(len(rows.y), bool)
-                free += rank([Levels.of(name, own, every) for name, own in ids.items()], every)
-            yield from ((predictor.eta(theta, block), block) for block in rows.blocks())
-
-    if H.is_penalised or not (found := H.log_likelihood(theta, sample.prepared, blocks())):
-        return None
-    return found._replace(free=None if sample.is_sampled else free + found.free)

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import known
@@ -121,7 +120,7 @@ class Reading:
         return tuple(map(like_theta, bounds, (-np.inf, np.inf)))
 
     def predictor(self, theta: PyTree, names: Sequence[str]) -> Predictor:
-        if not self.formula and isinstance(self.sample.data, Absorbed):  # new rows have no ids
+        if not self.sample.shape.has_design:
             return Predictor(None)
         columns = self.formula.names if self.formula else ()
         return Predictor(**vars(self.sample.H.mean_form(theta, names, columns)))
@@ -138,13 +137,11 @@ class Reading:
             notes += (_RENUMBERED,)
         if left_out is not None and len(left_out):
             sample = sample.without(left_out)
-        parts = {} if self.formula else sample.parts
-        columns, has_offset = column_names(parts.get("X")), parts.get("offset") is not None
         kept = None if known((sample.H, self.formula or sample.data)) is None else sample.owned()
         if kept and self.formula:
             self.sample.check_rounding()
         dropped = sample.missing_rows.dropped
-        return Fitted(predictor, self.formula, columns, has_offset, kept, dropped, notes)
+        return Fitted(predictor, self.formula, *self.sample.shape[1:], kept, dropped, notes)
 
     @contextlib.contextmanager
     def counting_rows(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -125,6 +125,13 @@ class MissingRows:
         return ", ".join(f"{name} ({count:,})" for name, count in self.by_column.most_common())
 
 
+class Shape(NamedTuple):
+    has_design: bool  # whether a row's mean follows from one matrix X and any offset
+    columns: tuple[str, ...] | None  # the names of X's, where there is no formula
+    has_offset: bool  # likewise
+    is_sampled: bool
+
+
 class Sample:
     """The rows of a fit, from arrays or from a formula."""
 
@@ -139,15 +146,15 @@ class Sample:
         return self.assembly.for_covariance(self.roles)
 
     @property
-    def is_sampled(self) -> bool:
-        return "weights" in self.roles
+    def shape(self) -> Shape:
+        return Shape(True, None, False, "weights" in self.roles)
 
     def prepared(self, lazily: bool = False) -> PyTree:
         """As `solve` takes it. `lazily`, a large design is encoded a block at a time."""
         raise NotImplementedError
 
     def batches(self) -> Iterable[Encoded] | None:
-        """The same rows, if they are a regression's."""
+        """A regression's rows, if they can be read on the host."""
         raise NotImplementedError
 
     def owned(self) -> "Sample":

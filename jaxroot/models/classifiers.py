@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, pick, xp
 from jaxroot.core.checks import RowError, check_choice
-from jaxroot.core.control import known, on_host, surely
+from jaxroot.core.control import insist, known, on_host
 from jaxroot.core.pytrees import settings, static
 from jaxroot.models.checks import average, check_each
 from jaxroot.models.families import LINKS, Multinomial
@@ -253,8 +253,8 @@ def softmax(
     """
     named = _distinct(range(classes) if isinstance(classes, int | np.integer) else classes)
     model = Softmax(named, bool(reference), l1=l1, l2=l2, intercept=intercept)
-    if not reference and surely(xp.any(model.l2 == 0)) and not l1:
-        raise ValueError("With reference=False, θ is only determined if `l2` or `l1` is positive.")
+    message = "With reference=False, θ is only determined if `l2` or `l1` is positive."
+    insist(reference or model.l1 is not None or xp.all(model.l2 > 0), lambda: ValueError(message))
     return model
 
 

@@ -111,7 +111,10 @@ class NonlinearLeastSquares(Selectable):
         return jax.vmap(lambda x: self.curve(x, theta))(X)
 
     def by_name(self, rows: PyTree) -> Mapping[str, Array]:
-        return {"X": rows[0], "y": rows[1]}
+        """Empty unless x is one array, and y one number."""
+        X, y = rows
+        is_array = jax.tree.structure(X, is_typed_out).num_nodes == 1
+        return {"X": X, "y": y} if is_array and np.shape(y)[1:] in [(), (1,)] else {}
 
     def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
         return MeanForm(np.arange(len(names))[:, None], "identity", curve=self.curve)
