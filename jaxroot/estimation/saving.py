@@ -15,13 +15,12 @@ import scipy
 from jaxroot.absorbed.effects import Effects
 from jaxroot.core.arrays import PyTree
 from jaxroot.data.io import archive
-from jaxroot.estimation.fitted import Deferred, Fitted, LogLikelihood
+from jaxroot.equations.estimable import LogLikelihood
+from jaxroot.estimation.fitted import Deferred, Fitted
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import ScoreTest, WeakInstruments
-from jaxroot.inference.reference import Reference
-from jaxroot.inference.satterthwaite import Satterthwaite, UnitTerms
-from jaxroot.models.forms import MEANS
+from jaxroot.inference.reference import Satterthwaite, Student, UnitTerms
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
 
@@ -96,18 +95,20 @@ def _describe_reference(reference: PyTree) -> dict[str, PyTree]:
     return {
         "satterthwaite": reference and reference.terms and tuple(reference.terms),
         "df_bound": reference and (reference.W, reference.B),
+        "df_basis": reference and reference.basis,
         "score_tests": tests,
     }
 
 
-def _reference(document: Mapping[str, PyTree]) -> Reference | None:
+def _reference(document: Mapping[str, PyTree]) -> Student | None:
     df, terms, bound = document["df"], document["satterthwaite"], document.get("df_bound")
     W, B = bound or (None, None)
-    found = Satterthwaite(df, W, B, terms and UnitTerms(*terms)) if terms or bound else None
+    terms, basis = terms and UnitTerms(*terms), document.get("df_basis")
+    found = Satterthwaite(df, W, B, terms, basis) if terms or bound else None
     if not document.get("score_tests"):
         return found
     loadings, *tests = document["score_tests"]
-    return WeakInstruments(found, df, tuple(ScoreTest(*test) for test in tests), loadings)
+    return WeakInstruments(df, found, tuple(ScoreTest(*test) for test in tests), loadings)
 
 
 def _describe_effects(effects: Effects) -> dict[str, PyTree]:
@@ -143,7 +144,7 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
             raise ValueError("its covariance and the factors of that differ in size")
     members["_own_reference"] = _reference(document)
     predictor, formula = Predictor(**document["predictor"]), document["formula"]
-    if predictor.curve is not None or predictor.link not in (None, *MEANS):
+    if predictor.curve is not None or not predictor.model:
         raise ValueError("its predictor is unknown")
     formula = formula and _formula(formula, transforms)
     kept = {name: document[name] for name in _FITTED}
