@@ -57,11 +57,17 @@ def test_an_event_study_leaves_out_the_period_that_is_named(flag):
 
 
 @pytest.mark.parametrize("effects", [["unit"], ["unit", "t"]])
-def test_effects_with_no_slopes(effects):
+@pytest.mark.parametrize(("model", "peer"), [(OLS, smf.ols), (models.poisson(), smf.poisson)])
+def test_effects_with_no_slopes(effects, model, peer, tmp_path):
     frame = PANEL.drop(index=[3, 20])
-    fit = estimate(OLS, frame, formula=f"y ~ 1 | {' + '.join(effects)}")
-    dummies = " + ".join(f"C({name})" for name in effects)
-    close(fit.predict(PANEL), smf.ols(f"y ~ {dummies}", frame).fit().predict(PANEL))
+    fit = estimate(model, frame, formula=f"n ~ 1 | {' + '.join(effects)}", clusters="unit")
+    expected = peer(f"n ~ {' + '.join(f'C({name})' for name in effects)}", frame).fit(disp=0)
+    fit.save(tmp_path / "fit.npz")
+    for one in fit, load(tmp_path / "fit.npz"):
+        assert not one.names and one.to_frame().empty and "no slopes" in repr(one)
+        assert list(one.effects) == effects and one.n == len(frame)
+        close(one.predict(PANEL), expected.predict(PANEL), 1e-6)
+        close(one.loglik, expected.llf)
 
 
 def test_the_base_of_an_outcome_is_the_one_named():

@@ -93,6 +93,31 @@ def test_a_sparse_fit_is_the_within_estimator():
     np.testing.assert_allclose(fit.margins("x").stderr, stderr, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("model", "text", "options"),
+    [
+        (OLS, "y ~ x + C(id) + g", {"frequency": "k"}),
+        (OLS, "y ~ 0 + C(id) + x", {"clusters": "id"}),
+        (models.poisson(), "k ~ x + C(id)", {"weights": "w"}),
+    ],
+)
+def test_a_large_factor_waits_for_its_covariance(model, text, options, monkeypatch, tmp_path):
+    frame = FRAME.assign(id=np.r_[np.arange(299) % 40, 40])  # the last is alone in its level
+    whole = estimate(model, frame, formula=text, **options)
+    monkeypatch.setattr("jaxroot.estimation.formulas.sample._MANY", 30)
+    fit = estimate(model, frame, formula=text, **options)
+    others = [name for name in whole.names if not name.startswith(("C(id)", "Intercept"))]
+    assert list(fit.names) == others and fit.n == whole.n and fit.bic == whole.bic
+    pd.testing.assert_frame_equal(fit.to_frame(), whole[others], rtol=1e-6)
+    np.testing.assert_allclose(fit.wald(term="x").pvalue, whole.wald(term="x").pvalue, 1e-5)
+    assert "levels of id" in repr(fit) and fit._fit.whole.pending
+    fit.save(tmp_path / "fit.npz")
+    for one in fit, jaxroot.load(tmp_path / "fit.npz"):
+        assert_same(one.margins("x", data=frame[:-1]), whole.margins("x", data=frame[:-1]))
+        np.testing.assert_allclose(one.predict(frame, level=0.9), whole.predict(frame, level=0.9))
+        np.testing.assert_allclose(one[whole.names[2]], whole[whole.names[2]])
+
+
 def with_gaps():
     frame = FRAME.set_axis([f"row {i // 2}" for i in range(300)]).assign(unused=np.nan)
     frame = frame.astype({"g": object, "firm": object})

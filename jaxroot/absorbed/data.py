@@ -158,13 +158,18 @@ def _jax_arrays(data: PyTree) -> dict[int, Array]:
     return {id(leaf): leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array)}
 
 
+def can_absorb(model: Model) -> bool:
+    """Whether it is one of the built-in models that take effects."""
+    return is_linear(model) or isinstance(model, GLM | Logistic)
+
+
 def _check_model(model: Model) -> None:
     if isinstance(model, Density):
         raise TypeError(
             "Effects cannot be absorbed in a model of a log density. Give the levels dummies in a "
             "sparse X; or, if it depends only on x·θ and y, pass its negative to `from_loss`."
         )
-    if not (is_linear(model) or isinstance(model, GLM | Logistic) or is_hand_written(model)):
+    if not (can_absorb(model) or is_hand_written(model)):
         raise TypeError(
             "Effects can be absorbed in least squares, instruments, logistic regression, the GLMs "
             f"and a hand-written x·s(η, y), but not in {type(model).__name__}. Give the levels "

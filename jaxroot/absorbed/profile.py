@@ -185,7 +185,7 @@ def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta
         return Start(beta, dummies.add(effects, to=eta), origin.X)
 
     last = memory.get("last", origin)
-    if last is not origin and np.array_equal(last.beta, beta):
+    if last is not origin and last.eta is not None and np.array_equal(last.beta, beta):
         return last
     sizes = np.abs(last.X[:: len(last.X) // 1000 + 1]).mean(axis=0)
     start = min((origin, last), key=lambda start: sizes @ np.abs(beta - start.beta))

@@ -165,7 +165,7 @@ class Projection:
         `squares` is the variables' Σ w·x², which says how much of the totals is rounding.
         """
         first, rest = xp.split(totals, [self.dummies.first])
-        if not rest.size:
+        if not len(rest):
             return self._inverse * first
         squares = squares + self._inverse.T @ first**2
         first = self._inverse * first

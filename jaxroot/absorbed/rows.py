@@ -153,8 +153,8 @@ class AbsorbedRows:
 def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver) -> AbsorbedRows:
     """In NumPy's float64, unless the rows are traced or are on an accelerator."""
     schema = table.schema
-    if not (len(table) and schema.shapes[0].size):
-        raise ValueError("X needs at least one row and one column.")
+    if not len(table):
+        raise ValueError("The data has no rows.")
     model.complete(schema.row, None)
     floats = [x.dtype for x in schema.shapes if x.dtype.kind == "f"]
     dtype = np.result_type(*floats) if floats else jnp.result_type(float)

@@ -86,6 +86,7 @@ class Fitted:
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     notes: tuple[str, ...] = ()
     is_whole: bool = True  # false if the result is for some parameters or contrasts only
+    whole: Deferred[PyTree] = field(default_factory=Deferred)  # then, perhaps, that for all
     likelihood: Deferred[LogLikelihood] = field(default_factory=Deferred)
     effects: Deferred[Effects] = field(default_factory=Deferred)
     baseline: Deferred[PyTree] = field(default_factory=Deferred)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -16,9 +17,11 @@ from jaxroot.data.slab import on_cpu
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.setup import cross_moments, set_up
+from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading
 from jaxroot.estimation.result import Estimate
+from jaxroot.estimation.sample import Sample
 from jaxroot.estimation.trials import by_trial
 from jaxroot.inference.contrasts import positions
 from jaxroot.inference.result import Inference
@@ -43,6 +46,8 @@ def fit_with_errors(
 
     with reading.counting_rows():
         start, rows = reading.start(theta0), sample.prepared(lazily=in_blocks)
+        if reading.formula and not reading.formula.names:
+            return _effects_alone(reading, rows)
         bounds = reading.bounds(bounds, rows, theta0, mesh)
         found = solve(H, rows, start, method, tol=tol, mesh=mesh, bounds=bounds)
         solution = replace(found, names=reading.names(found.names, theta0))
@@ -50,11 +55,14 @@ def fit_with_errors(
         chosen, notes = _parameters(reading, predictor, solution, covariance)
         is_solved = known(solution) is not None and solution.ok
         is_plain = covariance["correction"] == "auto" and not ids and covariance.get("lags") is None
+        narrow = None
         if reason := why_no_errors(H, solution):
             inference = _without_errors(H, rows, solution, reason, chosen, mesh)
         elif is_plain and is_solved and (trials := by_trial(sample, rows, predictor, found.theta)):
             inference = sandwich(H, trials.data, found, **covariance | chosen)
             inference = replace(inference, n=trials.n, remarks=(*inference.remarks, trials.remark))
+        elif is_solved and (narrow := _narrowed(reading, covariance)):
+            chosen, notes, inference = _of_other_terms(narrow, rows, solution, covariance)
         else:
             inference = sandwich(H, rows, found, **ids, **covariance | chosen)
     names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
@@ -68,11 +76,63 @@ def fit_with_errors(
     fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
     if is_solved:
         fitted = fitted.at(solution.theta, left_out and left_out[1])
+    if narrow and len(solution.names) <= WIDE:
+        given = fitted.sample, flat(solution.theta), covariance
+        fitted = replace(fitted, whole=Deferred.of(_of_all_terms, *given))
     return Estimate(
         **vars(inference),
         solution=solution,
         _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
     )
+
+
+def _narrowed(reading: Reading, covariance: Mapping[str, PyTree]) -> PyTree:
+    """Only the default errors are the same for absorbed effects as for their dummies."""
+    asked = (covariance.get(option) is not None for option in ("parameters", "contrasts", "lags"))
+    if reading.formula is None or covariance["correction"] != "auto" or any(asked):
+        return None
+    return reading.sample.with_large_factors_absorbed()  # type: ignore[attr-defined]
+
+
+def _of_other_terms(
+    narrow: PyTree, rows: PyTree, solution: Solution, covariance: Mapping[str, PyTree]
+) -> tuple[dict[str, PyTree], tuple[str, ...], Inference]:
+    """The parameters of the terms that `narrow` has not absorbed, a note, and their errors."""
+    places, formula = positions(list(narrow.formula.names), solution.names), narrow.formula
+    slopes = flat(solution.theta)[places]
+    found = sandwich(narrow.H, narrow.prepared(lazily=True), slopes, **narrow.ids, **covariance)
+    # The fit itself has absorbed nothing, and keeps the rows that are alone in a level.
+    remarks = tuple(one for one in found.remarks if not one.startswith(("Absorbed", "Dropped")))
+    n = _observations(rows, np.ones(len(narrow.frames[0]), bool))
+    factors = " and ".join(name for (name,) in formula.effects)
+    note = f"The levels of {factors}, and any intercept, are in `.solution` and not in this table."
+    return {"parameters": places}, (note,), replace(found, n=n, remarks=remarks)
+
+
+def _of_all_terms(sample: Sample, theta: np.ndarray, covariance: Mapping[str, PyTree]) -> Inference:
+    return jax.device_get(sandwich(sample.H, sample.prepared(), theta, **sample.ids, **covariance))
+
+
+def _effects_alone(reading: Reading, rows: Absorbed) -> Estimate:
+    """With no slopes there is nothing to solve for, and the table is empty."""
+    H, theta = reading.sample.H, np.zeros(0, jax.numpy.result_type(float))
+    counted, (places, ids) = rows._absorbed(H).counted, _left_out(H, rows)
+    remarks = (*counted.remarks, "There are no slopes. The levels' values are in `.effects`.")
+    return Estimate(
+        theta=on_device(theta, theta.dtype),
+        cov=on_device(theta.reshape(0, 0), theta.dtype),
+        n=_observations(rows.data, counted.kept),
+        names=(),
+        correction="no",
+        remarks=remarks,
+        _fitted=reading.fitted(reading.predictor(theta, ()), remarks, places).at(theta, ids),
+    )
+
+
+def _observations(rows: PyTree, kept: np.ndarray) -> np.float64:
+    given = rows if isinstance(rows, Weighted) else Weighted(rows)
+    kept = kept if given.sampling is None else kept & (given.sampling > 0)
+    return np.sum(kept if given.frequency is None else kept * given.frequency, dtype=float)
 
 
 def _left_out(H: PyTree, rows: Absorbed) -> tuple[np.ndarray, dict[str, np.ndarray]]:

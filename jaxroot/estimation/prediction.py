@@ -67,7 +67,7 @@ class Predictor(MeanForm):
 
     def width(self, mean: Mean) -> int:
         """How many means a row has."""
-        return means(mean, np.ones_like(np.asarray(self.places)[:1], float))[0].shape[1]
+        return means(mean, np.ones((1, np.shape(self.places)[1])))[0].shape[1]
 
     def outputs(self, count: int) -> tuple[str | float, ...]:
         """The classes that `count` columns of means stand for; none for a single mean."""
@@ -83,7 +83,8 @@ class Predictor(MeanForm):
         slopes = beta[int(self.intercept) : len(beta) - self.has_extras]
         if X.shape[1] != len(slopes):
             raise ValueError(f"The fit has {len(slopes)} columns, but the rows have {X.shape[1]}.")
-        eta = X @ slopes + beta[0] * self.intercept + beta[-1] * self.has_extras
+        constants = beta[: int(self.intercept)], beta[len(beta) - self.has_extras :]
+        eta = X @ slopes + np.vstack(constants).sum(axis=0)
         if rows.offset is not None:
             eta[:, : 1 if self.has_extras else None] += np.reshape(rows.offset, (len(eta), -1))
         return eta

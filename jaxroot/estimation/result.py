@@ -14,7 +14,7 @@ from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision, for_caller, with_x64
 from jaxroot.equations.estimable import LogLikelihood
 from jaxroot.estimation import saving
-from jaxroot.estimation.fitted import Bands, Fitted
+from jaxroot.estimation.fitted import Bands, Deferred, Fitted
 from jaxroot.estimation.prediction import Function
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.gmm import GMM
@@ -183,10 +183,11 @@ class Estimate(Inference):
                 "These margins depend on the absorbed effects, which have no standard errors. Use "
                 'kind="linear", or give each level a coefficient with + C(name).'
             )
-        averager = Averager(formula, predictor, mean, self._whole("`margins`").theta)
+        whole = self._whole("`margins`")
+        averager = Averager(formula, predictor, mean, whole.theta)
         frames = self._fit.frames("margins", data, None, "weights")
         found = averager.effects(frames, variables, {} if at is None else at)
-        result = self._linearised(
+        result = whole._linearised(
             on_device(found.values, self.cov.dtype), found.slopes, found.names
         )
         return replace(result, remarks=result.remarks + found.remarks)
@@ -203,7 +204,8 @@ class Estimate(Inference):
         if (places := self._fit.predictor.places) is None or self._fit.predictor.curve:
             raise ValueError("This fit cannot tell which parameters a term has. List their names.")
         names = (self.solution or self).names
-        return super().wald([names[i] for i in places[columns].ravel() if i >= 0], value)
+        chosen = [names[i] for i in places[columns].ravel() if i >= 0]
+        return Inference.wald(self._having(chosen), chosen, value)
 
     @at_own_precision
     def bootstrap(self, **options: PyTree) -> Bootstrap:
@@ -220,7 +222,11 @@ class Estimate(Inference):
     @at_own_precision
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `jaxroot.load`. It holds no pickle, and not the fitted rows."""
-        saving.write(path, vars(self._single("save")) | {"_fitted": self._fit})
+        whole = self._single("save")._completed()
+        saving.write(path, vars(whole) | {"_fitted": whole._fit})
+
+    def __getitem__(self, name: str | list[str]) -> PyTree:
+        return Inference.__getitem__(self._having(name if isinstance(name, list) else [name]), name)
 
     def __reduce__(self) -> tuple[PyTree, ...]:
         return _rebuilt, (jax.device_get(vars(self)),)
@@ -242,18 +248,31 @@ class Estimate(Inference):
         super()._single(method)
         return self
 
+    @at_own_precision
+    def _completed(self) -> "Estimate":
+        """With the levels of large factors too, whose covariance is found on first use."""
+        if not (self.solution and (whole := self._fit.whole())):
+            return self
+        notes, names = self._fit.notes[:-1], self.solution.names  # the last tells of those levels
+        fitted = replace(self._fit, is_whole=True, whole=Deferred(), notes=notes)
+        return replace(self, **vars(whole) | {"names": names}, _fitted=fitted)
+
+    def _having(self, names: PyTree) -> "Estimate":
+        return self if all(name in self for name in names) else self._completed()
+
     def _whole(self, what: str) -> "Estimate":
-        if not self._fit.is_whole:
+        if not (whole := self._completed())._fit.is_whole:
             raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
-        return self._single("margins")
+        return whole._single("margins")
 
     def _bands(self, level: float) -> Bands:
-        cov, factored = in_float64((self._whole("An interval").cov, self._factored))
-        critical = float(critical_value(level, self._reference.least_df()))
+        whole = self._whole("An interval")
+        cov, factored = in_float64((whole.cov, whole._factored))
+        critical = float(critical_value(level, whole._reference.least_df()))
         is_robust, has_lags = self.correction != "model", self.lags is not None
 
         def critical_for(contrasts: Array) -> Array:
-            df = self._reference.df_of(contrasts)
+            df = whole._reference.df_of(contrasts)
             return np.broadcast_to(critical_value(level, df), len(contrasts))
 
         return Bands(cov, factored, critical, critical_for, is_robust, has_lags)

@@ -144,10 +144,11 @@ def influence(
         raise TypeError("`influence` draws what `estimate` returns. Call that in place of `solve`.")
     need_single(fit.cov.ndim == 2)
     check_count(named, "named", least=0)
+    fit = fit._whole("`influence`")
     ((name, place),) = choose(fit.names, [parameter], 1)
     if not (stderr := flat(fit.stderr)[place]) > 0:
         raise ValueError(f"{name} has no standard error to measure by. The fit's table says why.")
-    sample = fit._whole("`influence`")._fit.training("influence", "Draw what `estimate` returns.")
+    sample = fit._fit.training("influence", "Draw what `estimate` returns.")
     data, found = _influences(fit, sample, correction)
     moves = -found[:, place] / (float(fit.n) * stderr)
     unit, labels = _units(fit, data, len(moves))

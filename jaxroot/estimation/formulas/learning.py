@@ -13,7 +13,6 @@ import pandas as pd
 from jaxroot.absorbed.rows import informative
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.stream import Stream
-from jaxroot.estimation.formulas.code import spelt
 from jaxroot.estimation.formulas.columns import ColumnType, as_series, type_of
 from jaxroot.estimation.formulas.design import Design, Factor, FactorSummary
 from jaxroot.estimation.formulas.expression import Expression
@@ -59,7 +58,6 @@ def read_formula(
     columns = available[: getattr(table, "shape", (0, None))[1]]  # less the index
     parsed = parse(text, available, [name for name in columns if name not in beside], scope)
     _check_combination(H, parsed, roles, assembly, is_stream)
-    parsed, notes = _with_a_term(parsed, table)
     absorbed = [name for term in parsed.effects for name in term]
     H = H.with_instruments(parsed.instruments is not None)
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]
@@ -75,6 +73,7 @@ def read_formula(
     selection = Selection(expressions, beside + absorbed, counts, kept)
     batches = Stream(functools.partial(_batches, data, names, arrays, roles, outcomes))
     source: Stream | Frame = batches if is_stream else next(iter(batches))
+    notes: tuple[str, ...] = ()
     if isinstance(source, Frame) and any(KNOWN["lag"] in one.functions for one in expressions):
         source, note = with_periods(source, roles, parsed.effects)
         notes += (note,)
@@ -86,8 +85,11 @@ def read_formula(
 
     # Where effects or a baseline stand for the intercept, factors lose a level all the same.
     kind = "none" if parsed.effects else H.constant
-    if kind == "none" and not any(parsed.terms):
-        raise ValueError("This fit has no intercept, so the formula needs at least one term.")
+    if kind == "none" and not (any(parsed.terms) or (parsed.effects and H.is_built_in)):
+        cure = " Give one effect coefficients, as in y ~ C(a) | b." * bool(parsed.effects)
+        raise ValueError(
+            f"This fit has no intercept, so the formula needs at least one term.{cure}"
+        )
     has_intercept = kind == "none" or () in parsed.terms
     _refuse_constants(summaries, [one.text for one in outcomes], has_intercept)
     trials, offset, strata = (roles.get(r, [None])[0] for r in ("trials", "offset", "strata"))
@@ -170,22 +172,6 @@ def _check_combination(
     if is_stream and (parsed.effects or set(assembly.taken) - {"treatment", "strata"}):
         what = "Absorbing effects" if parsed.effects else f"`{assembly.taken[-1]}`"
         raise TypeError(f"{what} needs a table in memory, not a Stream.")
-
-
-def _with_a_term(parsed: Parsed, table: PyTree) -> tuple[Parsed, tuple[str, ...]]:
-    """A fit needs a parameter. With no slopes, the smallest effect's levels are the parameters."""
-    names = [term[0] for term in parsed.effects if len(term) == 1]
-    if any(parsed.terms) or not names:
-        return parsed, ()
-    frame = Frame.read(table, names)
-    name = min(names, key=lambda name: frame[name].nunique())
-    factor = Expression(f"C({spelt(name)})", (name,), False)
-    effects = tuple(term for term in parsed.effects if term != (name,))
-    expressions = {**parsed.expressions, factor.text: factor}
-    parsed = replace(parsed, terms=((), (factor.text,)), expressions=expressions, effects=effects)
-    return parsed, (
-        f"With no slopes, the levels of {name} have coefficients and are not absorbed.",
-    )
 
 
 def _batches(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from jaxroot.absorbed.data import can_absorb
 from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
@@ -21,6 +22,7 @@ from jaxroot.estimation.formulas.rows import DroppedRows, Selection
 from jaxroot.estimation.sample import ID_ROLES, Assembly, Sample
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
+_MANY = 1024  # columns of a factor, beyond which their covariance takes far longer than the fit
 _SAMPLED, _WIDEST_CHECKED = 2048, 512  # rows and columns, in the search for a rounded column
 
 
@@ -87,6 +89,29 @@ class FormulaSample(Sample):
         (frame,) = self.frames
         frame = frame.joined({name: frame.columns[name].copy() for name in self.shared})
         return replace(self, frames=[frame], shared=())
+
+    def with_large_factors_absorbed(self) -> "FormulaSample | None":
+        """The same model with no columns for them, if it can be so written and has few others."""
+        formula, H = self.formula, self.H
+        is_plain = not (
+            formula.effects or self.instruments or self.assembly.taken or H.is_penalised
+        )
+        if not (is_plain and isinstance(self.frames, list) and can_absorb(H)):
+            return None
+        effects: dict[tuple[str, ...], tuple[str, ...]] = {}
+        for term, places in formula.terms.items():
+            if len(term) == 1 and len(places) > _MANY:
+                factor = formula.factors[term[0]]
+                spans_all = len(places) + (() in formula.terms) == len(factor.levels or ())
+                if spans_all and (column := factor.expression.labelled_column):
+                    effects[term] = (column,)
+        design = Design(tuple(one for one in formula.design.blocks if one.term not in effects))
+        if not (effects and 0 < len(design.names) <= _MANY):
+            return None
+        formula = replace(
+            formula, design=design, adds_intercept=False, effects=(*effects.values(),)
+        )
+        return replace(self, H=H.with_intercept(False), formula=formula)
 
     def empty_columns(self) -> list[str]:
         """Those of the design that are zero in every row, as an interaction's can be."""
