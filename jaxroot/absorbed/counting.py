@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
 
+from jaxroot.absorbed.profile import Profile
 from jaxroot.absorbed.projection import Dummies, Projection, dummies_of
 from jaxroot.core.arrays import Array, pick, raise_at, sum_by, xp
 from jaxroot.core.control import frozen, in_float64, insist, largest, select, surely
@@ -17,7 +18,7 @@ from jaxroot.data.source import Rows
 from jaxroot.equations.nuisance import Nuisance
 from jaxroot.inference.clusters import Grouping, cells_of
 from jaxroot.inference.influence import Shares
-from jaxroot.inference.leverage import Leverage
+from jaxroot.inference.leverage import NEGLIGIBLE, Leverage
 from jaxroot.inference.root import Root
 
 # Effects become columns, which makes degrees of freedom exact, up to so many of each.
@@ -89,7 +90,7 @@ class Counted(Nuisance):
     factors: list[Levels]
     kept: Array
     possible: np.ndarray  # the same; or if that is traced, the rows that it may have
-    curvature: Callable[[Array], Array]  # from the slopes to each row's weight in the projection
+    profile: Profile  # with no `slopes` for a linear model
     remarks: tuple[str, ...] = ()
 
     by_fewest_clusters = True
@@ -117,19 +118,21 @@ class Counted(Nuisance):
         return count
 
     def added_to(
-        self, leverage: Leverage, root: Root, way: Grouping | None, slight: float
+        self, leverage: Leverage, root: Root, way: Grouping | None, rough: bool
     ) -> Leverage:
         # A cluster that holds whole levels takes their effects with it, and moves no others.
         within = [bool(way and surely(way.nested[i])) for i in range(len(self.factors))]
         nested = list(itertools.compress(self.factors, within))
         if not (crossed := [x for x, own in zip(self.factors, within, strict=True) if not own]):
             return leverage
-        source, weight = (
-            root.problem.source,
-            frozen(self.curvature(root.reported) / self.kept.sum()),
-        )
+        source, weight = root.problem.source, self.profile.weight
         table, width = next(source.parts()).table, root.theta.size + sum(map(len, crossed))
         X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
+        if self.profile.slopes:  # what the rows hold ends with an offset
+            weight = self.profile.at(X @ root.reported + table.leaves[-1]).curvature
+        weight = frozen(weight / self.kept.sum())
+        if way and rough:
+            return leverage._replace(absorbed=xp.minimum(_bound(crossed, weight, way), _MOST))
         X = X if root.basis is None else X @ root.basis
         # Columns need every row's place, and an H that is a multiple of its row of the design.
         suits_columns = isinstance(source, Rows) and not root.problem.structure.unique
@@ -138,7 +141,7 @@ class Counted(Nuisance):
                 leverage, in_float64(X), _basis(crossed, nested, weight), weight, root.jacobian.sign
             )
         if way:
-            each, is_exact = _of_clusters(crossed, weight, frozen(X), way, slight), False
+            each, is_exact = _of_clusters(crossed, weight, frozen(X), way), False
         else:
             each, is_exact = _of_rows(crossed, weight, self._rank)
             each = each if table.count is None else each / or_one(table.count)
@@ -229,13 +232,16 @@ def _of_rows(factors: Sequence[Levels], weight: Array, count: Array) -> tuple[Ar
     return own + xp.minimum(more, _MOST * (1 - own)), False
 
 
-def _of_clusters(
-    factors: Sequence[Levels], weight: Array, X: Array, way: Grouping, slight: float
-) -> Array:
+def _bound(factors: Sequence[Levels], weight: Array, way: Grouping) -> Array:
+    """No cluster has more of the effects' leverage than its rows have between them."""
+    return sum_by(way.codes, sum(factor.shares(weight) for factor in factors), way.size)
+
+
+def _of_clusters(factors: Sequence[Levels], weight: Array, X: Array, way: Grouping) -> Array:
     """The share of each cluster's design that the effects would fit, were it the only outcome."""
-    bound = sum_by(way.codes, sum(factor.shares(weight) for factor in factors), way.size)
+    bound = _bound(factors, weight, way)
     average = sum(factor.used(weight != 0).sum() for factor in factors) / xp.sum(weight != 0)
-    if not len(rows := largest(pick(bound, way.codes), slight)):
+    if not len(rows := largest(pick(bound, way.codes), NEGLIGIBLE)):
         return xp.minimum(bound, average)
     scale = 1 / or_one(xp.einsum("n,nd,nd->d", weight, X, X))
     clusters, X, own, fitted = way.codes[rows], X[rows], weight[rows], 0
@@ -250,5 +256,5 @@ def _of_clusters(
         fitted += sum_by(clusters, parts / or_one(pick(factor.totals(weight), levels)), way.size)
     whole = sum_by(clusters, xp.einsum("nd,nd,d->n", X, X, scale), way.size, own)
     return xp.where(
-        bound > slight, xp.minimum(fitted / or_one(whole), _MOST), xp.minimum(bound, average)
+        bound > NEGLIGIBLE, xp.minimum(fitted / or_one(whole), _MOST), xp.minimum(bound, average)
     )
