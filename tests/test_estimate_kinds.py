@@ -102,7 +102,7 @@ def test_cox_curves_against_statsmodels(tmp_path):
 
 @pytest.mark.long
 def test_groups_against_statsmodels(tmp_path):
-    given = {"formula": "y ~ x + g", "groups": "firm"}
+    given = {"formula": "y ~ x + g", "groups": "firm", "correction": "HC0"}
     fit = estimate(models.gee("gaussian", correlation="independence"), GAPPY, **given)
     theirs = smf.gee("y ~ x + g", "firm", GAPPY.dropna()).fit()
     close(fit.to_frame().stderr, theirs.bse[list(fit.names)])

@@ -189,7 +189,8 @@ def test_gee_in_float32_with_a_year_and_with_timestamps(float32):
     model, rows = models.gee("poisson", correlation="ar1", intercept=True), {"X": X, "y": y}
     expected = fitted(model, Grouped(rows | {"time": np.float32(wave)}, ids))
     late = 2020 + wave / 1e5
-    fit = jaxroot.estimate(model, (X + np.float32([0, 2015]), y), groups=ids, time=late)
+    given = {"groups": ids, "time": late, "correction": "HC0"}
+    fit = jaxroot.estimate(model, (X + np.float32([0, 2015]), y), **given)
     assert_allclose(np.stack([fit.theta, fit.stderr])[:, 1:], expected[:, 1:], 5e-3)
     with (
         pytest.raises(ValueError, match="no longer after"),
