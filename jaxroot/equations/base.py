@@ -103,7 +103,7 @@ class Model(Estimable):
         return self
 
     def refits(self, rows: Sequence[Array]) -> Callable[[Array], Array] | None:
-        """If those constants move the root: the root on these rows, as a function of weights."""
+        """If those constants move the root: the roots on these rows, for a matrix of weights."""
         return None
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:

@@ -241,7 +241,7 @@ def _refitted(
         counts = _resamples(table, way, step, generator).astype(root.theta.dtype)
         if own:
             weights = counts[: draws - first] * (1 if table.sampling is None else table.sampling)
-            found.append(np.linalg.solve(root.readout(), np.array(list(map(own, weights))).T).T)
+            found.append(np.linalg.solve(root.readout(), own(weights).T).T)
             continue
         roots = _by_newton(root, table, counts) if is_ordinary else np.full((step, size), np.nan)
         for draw in np.flatnonzero(np.isnan(roots[: draws - first, 0])):

@@ -66,10 +66,11 @@ class ArmMean:
         fitted = mean if self.normalise else 0
         if self.outcome:
             fitted = self.outcome.mean((row[0], None), theta[f"{self.member.arm}_outcome"])
-        value = (_flag(row[1]) if self.among == "treated" else 1) * (fitted - mean)
-        if not self.propensity:
-            return value
-        return value + self.weight(self.propensity, row, theta) * (y - fitted)
+        counts = _flag(row[1]) if self.among == "treated" else 1
+        terms = [] if fitted is mean else [counts * (fitted - mean)]
+        if self.propensity:
+            terms.append(self.weight(self.propensity, row, theta) * (y - fitted))
+        return sum(terms[1:], terms[0])
 
     def weight(self, propensity: GLM, row: PyTree, theta: PyTree) -> Array:
         treated, member = propensity.mean((row[0], None), theta["propensity"]), self.member(row)

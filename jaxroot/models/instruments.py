@@ -4,6 +4,7 @@ ZᵀZ loses the digits that tell an uncentred instrument from a redundant one. W
 conditioned, further passes centre the instruments and make them orthogonal, row by row.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -28,7 +29,10 @@ from jaxroot.models.linear import Regression
 _ROUNDINGS = 16
 # It must then be under this share of their standard deviations too, or it may be a real one.
 _NEGLIGIBLE = 2e-6
-_SINGULAR = 1e-12  # of the largest, a singular value that is only the rounding of float64
+# In a resample, a slight ridge copes with instruments that it lacks. A column of X is undetermined
+# if the others leave of it no more than the rounding which that lets through.
+_RIDGE, _SINGULAR = 1e-12, 1e-9
+_HELD = 2**20  # numbers in the products of some rows' columns
 
 
 class Recoding(NamedTuple):
@@ -103,17 +107,7 @@ class TwoStage(Regression):
         whole = self.side_by_side([np.asarray(dense(x)[:], float) for x in rows])
         whole[:, size + 1 :] = self.basis.of(whole[:, size + 1 :])
 
-        def root(weight: np.ndarray) -> Array:
-            sums = (whole[:, size + 1 :].T * weight) @ whole
-            gram, units = _correlations(sums[:, size + 1 :])
-            values, axes = np.linalg.eigh(gram)
-            kept = values > _SINGULAR * values[-1]
-            fitted = (axes[:, kept] / np.sqrt(values[kept])).T @ (units * sums[:, : size + 1])
-            scales = or_one(np.linalg.norm(fitted[:, :size], axis=0))
-            theta, _, rank, _ = np.linalg.lstsq(fitted[:, :size] / scales, fitted[:, -1], _SINGULAR)
-            return theta / scales if rank == size else theta * np.nan
-
-        return root
+        return functools.partial(_two_stages, whole, size)
 
     def moments(self, row: PyTree, theta: Array) -> Array:
         """z·(y − x·θ), for `gmm` to weight."""
@@ -150,6 +144,26 @@ def two_stage_least_squares(intercept: bool = False) -> TwoStage:
     comes first in θ. Covariances treat the first stage as fixed, as is the convention.
     """
     return TwoStage(intercept=bool(intercept))
+
+
+def _two_stages(whole: np.ndarray, size: int, weights: np.ndarray) -> np.ndarray:
+    """A root for each row of `weights`, or NaN. `whole` is [X y Z], where X has `size` columns."""
+    count, sums = whole.shape[1] - size - 1, np.zeros(())
+    step = _HELD // (count * whole.shape[1]) + 1
+    for start in range(0, len(whole), step):
+        rows = whole[start : start + step]
+        products = (rows[:, -count:, None] * rows[:, None]).reshape(len(rows), -1)
+        sums = sums + weights[:, start : start + step] @ products
+    sums = sums.reshape(len(weights), count, -1)
+    gram = sums[..., -count:]
+    ridge = _RIDGE * or_one(gram.diagonal(axis1=1, axis2=2))[:, None] * np.eye(count)
+    fitted = np.linalg.solve(np.linalg.cholesky(gram + ridge), sums[..., :-count])
+    R = np.linalg.qr(fitted, "r")[:, :size]
+    own = np.abs(R.diagonal(axis1=1, axis2=2))
+    found = np.all(own > _SINGULAR * np.linalg.norm(R[..., :size], axis=1), axis=1)
+    roots = np.full((len(weights), size), np.nan)
+    roots[found] = np.linalg.solve(R[found, :, :size], R[found, :, size:])[..., 0]
+    return roots
 
 
 def _first_stage(
