@@ -13,8 +13,8 @@ from scipy.special import expit
 import jaxroot
 from jaxroot import SGD, EpochGD, OnePass, Sampler, SolveError, Status, Stream, Weighted, solve
 from jaxroot.core.counter import Counter
-from jaxroot.methods.averaging import Average
-from jaxroot.solving.stochastic import intervals
+from jaxroot.methods.averaging import Average, random_scaling_quantile
+from jaxroot.solving.status import Outcome
 
 N, START = 100_000, np.zeros(4)
 
@@ -104,7 +104,7 @@ def test_intervals_are_refused_where_they_are_not_valid():
 
 
 def test_random_scaling_quantiles_match_the_published_table():
-    found = [intervals.random_scaling_quantile(level) for level in (0.8, 0.9, 0.95, 0.98, 0.99)]
+    found = [random_scaling_quantile(level) for level in (0.8, 0.9, 0.95, 0.98, 0.99)]
     np.testing.assert_allclose(found, [3.875, 5.323, 6.747, 8.613, 10.017], atol=6e-4)
 
 
@@ -241,6 +241,24 @@ def test_a_binding_projection_gives_the_constrained_minimum_and_warns():
 
 def mean(x, theta):
     return x - theta
+
+
+@pytest.mark.long
+def test_one_pass_never_certifies_an_equation_that_jumps(monkeypatch):
+    """Autodiff sees only the smooth term's slope, which would make the errors a third too large."""
+
+    def fit(x):
+        return solve(lambda x, theta: x - theta + (x > theta) - 0.5, x, 0.0, OnePass())
+
+    def at_start(problem, start, *_):
+        """The pilot's root is near 0, and a search across jumps is slow to compile."""
+        return Outcome.unmade(start, Status.CONVERGED)
+
+    monkeypatch.setattr("jaxroot.solving.stochastic.pilot.find_root", at_start)
+    with pytest.raises(ValueError, match="H jumps"):
+        fit(X[:3000, 1])
+    found = jax.jit(fit)(X[:3000, 1])
+    assert found.status == Status.MAX_STEPS and abs(found.theta) < 0.1
 
 
 NORMAL = Sampler(lambda key: 3 + 2 * jax.random.normal(key), rows=4000)

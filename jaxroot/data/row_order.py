@@ -1,41 +1,34 @@
-"""Rows as the endless sequence of samples that a stochastic method consumes."""
+"""Rows as the endless sequence of samples that a stochastic method consumes, batch by batch."""
 
 import functools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from numpy.lib.stride_tricks import as_strided
 
 from jaxroot.core.arrays import Array, PyTree, pick, xp
-from jaxroot.core.control import Driver, known, on_host, surely
+from jaxroot.core.control import Driver, on_host
+from jaxroot.core.floats import or_one
 from jaxroot.core.pytrees import static
-from jaxroot.core.shuffle import as_key, random_words, scrambled, shuffled
-from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.slab import CPU_CHUNK, Kernel, Slab, power_of_two, sum_over
-from jaxroot.data.source import Chain, Rows, Source
+from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, order_key, positions
+from jaxroot.data.flat import Flat
+from jaxroot.data.memory import Arrays
+from jaxroot.data.slab import CPU_CHUNK, Batch, Kernel, Leaf, Slab, power_of_two, sum_over
+from jaxroot.data.source import Rows, Source
 from jaxroot.data.tables.table import Table
 
 T = TypeVar("T")
 
-# Positions are 32-bit, with room to look ahead.
-LONGEST_EPOCH = 2**30
 _CHUNK_ROWS = 512
 _KEPT_SLABS = 4
-_REPLACED = 2**12  # positions that one compiled call draws
-
-
-class Cursor(NamedTuple):
-    epoch: Array = np.int32(0)
-    position: Array = np.int32(0)
-
-    def plus(self, samples: Array, length: Array) -> "Cursor":
-        position, length = self.position + xp.asarray(samples, np.int32), xp.maximum(length, 1)
-        epochs_per_pass = position // length
-        return Cursor(self.epoch + epochs_per_pass, position - epochs_per_pass * length)
+_LINE = 64  # JAX shares a buffer that starts on a line of so many bytes
+_PICKED = 2**16  # samples in a slab that holds only their places
 
 
 class RowOrder:
@@ -53,21 +46,25 @@ class RowOrder:
         """The next `samples`."""
         raise NotImplementedError
 
+    def epochs(self) -> Iterator["RowOrder"]:
+        """For a source that is its own order: the order from each epoch of one pass on."""
+        yield self
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ArrayOrder(RowOrder):
     """A row of frequency f is ⌈f⌉ samples, so whole frequencies are drawn as repeated rows do."""
 
-    rows: Rows
+    rows: Any  # `Rows`
     length: Array
     ends: Array  # the samples up to the end of each row; None if every row is one
     mean_weight: Array
-    key: Array  # for "shuffle", two random words
+    key: Array
     order: str = static()
 
     @classmethod
-    def of(cls, rows: Rows, order: str, key: Array, number: int = 0) -> "ArrayOrder":
+    def of(cls, rows: Rows, order: str, key: Array, number: int) -> "ArrayOrder":
         """Each `number` gives another order."""
         count, sampling = on_host((rows.count, rows.sampling))
         length, ends, weights = np.int32(rows.rows), None, sampling
@@ -76,11 +73,7 @@ class ArrayOrder(RowOrder):
             ends = xp.cumsum(xp.ceil(count / unit).astype(np.int32), dtype=np.int32)
             length, weights = ends[-1], count if sampling is None else count * sampling
         mean_weight = None if weights is None else xp.sum(weights) / xp.maximum(length, 1)
-        if order == "replace":
-            key = jax.random.fold_in(as_key(key), number) if number else as_key(key)
-        else:
-            key = random_words(key, number)
-        return cls(rows, length, ends, mean_weight, key, order)
+        return cls(rows, length, ends, mean_weight, order_key(order, key, number), order)
 
     @property
     def driver(self) -> Driver:  # type: ignore[override]
@@ -90,69 +83,46 @@ class ArrayOrder(RowOrder):
         return self.rows.capacity(least)
 
     def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
-        size = capacity if self.driver is Driver.TRACED else max(int(samples), 1)
-        slab = self.rows.take(*self.choose(cursor, size), samples, capacity)
+        slab = self.rows.take(*self.choose(cursor, samples, capacity), samples, capacity)
         return replace(slab, span=xp.array([0, samples], np.int32))
 
-    def choose(self, cursor: Cursor, size: int) -> tuple[Array, Array]:
-        """The row of each of the next `size` samples, and its share of that row's frequency."""
-        steps, length = np.arange(size, dtype=np.int32), xp.maximum(self.length, 1)
-        if surely(cursor.position + size <= length):  # one epoch, and so one seed
-            epoch, position = cursor.epoch, cursor.position + steps
-        else:
-            epoch, position = cursor.plus(steps, length)
-        if self.order == "shuffle":
-            seed = scrambled(scrambled(self.key[:1] + epoch.astype(np.uint32)) ^ self.key[1:])
-            position = shuffled(position, length, seed)
-        elif self.order == "replace":
-            step = size if self.driver is Driver.TRACED else _REPLACED
-            starts = (cursor.plus(first, length) for first in range(0, size, step))
-            drawn = [_replaced(self.key, start, length, size=step) for start in starts]
-            position = xp.concatenate(on_host(drawn))[:size]
+    def table(self, epoch: int, position: int, samples: int) -> Table:
+        """The same, of rows on the host, as NumPy's and SciPy's arrays."""
+        cursor = Cursor(np.int32(epoch), np.int32(position))
+        return self.rows.picked(*self.choose(cursor, samples, samples))
+
+    def choose(self, cursor: Cursor, samples: Array, capacity: int) -> tuple[Array, Array]:
+        """The row of each sample, and its share of that row's frequency."""
+        position = positions(self.order, self.key, self.length, cursor, samples, capacity)
         if self.ends is None:
             return position, None
         index = xp.minimum(xp.searchsorted(self.ends, position, "right"), len(self.ends) - 1)
-        samples = pick(self.ends, index) - xp.where(index > 0, pick(self.ends, index - 1), 0)
+        copies = pick(self.ends, index) - xp.where(index > 0, pick(self.ends, index - 1), 0)
         count = pick(on_host(self.rows.count), index)
-        return index, count / xp.maximum(samples, 1).astype(count.dtype)
+        return index, count / xp.maximum(copies, 1).astype(count.dtype)
 
 
-def keys_at(key: Array, cursors: Cursor) -> Array:
-    """A key for each sample, which does not depend on how samples are grouped into batches."""
-    return jax.vmap(lambda *place: functools.reduce(jax.random.fold_in, place, key))(*cursors)
-
-
-@compiled
-def _replaced(key: Array, cursor: Cursor, length: Array, *, size: int) -> Array:
-    keys = keys_at(key, cursor.plus(jnp.arange(size), length))
-    return jax.vmap(lambda key: jax.random.randint(key, (), 0, length, jnp.int32))(keys)
-
-
-def row_orders_over(source: Source, order: str, key: Array) -> Generator[RowOrder, None, None]:
+def row_orders_over(source: Source, order: str, key: Array) -> Generator[Any, None, None]:
     """One pass, as an order over each part. Only rows of the same part are shuffled together."""
-    if isinstance(source, FirstEpochs):
-        yield from source.row_orders()
-        return
+    if isinstance(source, RowOrder):
+        yield from source.epochs()
     for number, part in enumerate(source.parts()):
         yield ArrayOrder.of(part, order, key, number)
 
 
-def row_order_over(source: Source, order: str, key: Array) -> RowOrder | None:
-    """An order over all of a source, or None if that has to be read part by part."""
-    if isinstance(source, FirstEpochs):
-        return source.row_order
-    return None if source.rows is None else next(row_orders_over(source, order, key))
+def is_streamed(source: Source) -> bool:
+    """Whether a sample can be reached only by reading those before it."""
+    return source.rows is None and not isinstance(source, RowOrder)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Span(Source):
-    """The samples from `first` up to `last` of one epoch, to be solved like any other data."""
+    """The samples from `first` up to `last` of a first epoch, to be solved like any other data."""
 
     row_order: RowOrder
     first: Array
     last: Array
-    epoch: Array = np.int32(0)
 
     @property
     def driver(self) -> Driver:  # type: ignore[override]
@@ -163,68 +133,201 @@ class Span(Source):
         return iter(())
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
-        row_order = self.row_order
-        if not isinstance(row_order, ArrayOrder) or not row_order.rows.tables():
+        order = self.row_order
+        if not isinstance(order, ArrayOrder) or not order.rows.tables():
             return None
-        size = row_order.capacity(1)
-
-        def table(start: int) -> Table:
-            chosen = row_order.choose(
-                Cursor(self.epoch, np.int32(start)), min(size, self.last - start)
-            )
-            return row_order.rows.picked(*chosen)  # type: ignore[attr-defined]
-
-        # A pilot is summed many times over, and picking its rows costs more than that does.
-        starts = range(self.first, self.last, size)
-        return map(
-            self._kept.setdefault(0, functools.cache(table))
-            if len(starts) <= _KEPT_SLABS
-            else table,
-            starts,
-        )
+        table, count = self._parts("tables", order.capacity(1), functools.partial(order.table, 0))
+        return map(table, range(count))
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
-        size = self.row_order.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
-        count = (self.last - self.first + size - 1) // size
-
-        def slab(number: Array) -> Slab:
-            start = xp.asarray(self.first + number * size, np.int32)
-            samples = xp.clip(self.last - start, 0, size)
-            return self.row_order.take(Cursor(self.epoch, start), samples, size)
-
-        if self.driver is Driver.HOST and count <= _KEPT_SLABS:
-            slab = self._kept.setdefault(size, functools.cache(slab))
-        yield self.driver.add_up(
-            lambda number: sum_over(slab(number), *args, kernel=kernel, width=width), count
+        order, total = self.row_order, functools.partial(sum_over, kernel=kernel, width=width)
+        size = order.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
+        slab, count = self._parts(
+            "slabs", size, lambda start, samples: order.take(Cursor(position=start), samples, size)
         )
+        yield self.driver.add_up(lambda number: total(slab(number), *args), count)
+
+    def _parts(self, kind: str, size: int, read: Callable[..., T]) -> tuple[Any, Array]:
+        """Each run of `size` samples by its number, as `read(start, samples)`; and how many."""
+        first, last = (
+            self.first,
+            self.last,
+        )  # a cache that held the span itself would delay its freeing
+        count = (last - first + size - 1) // size
+
+        def part(number: Array) -> T:
+            start = xp.asarray(first + number * size, np.int32)
+            return read(start, xp.clip(last - start, 0, size))
+
+        # A pilot is summed many times over, and copying its rows costs more than that does.
+        if isinstance(getattr(self.row_order, "rows", None), Arrays) and count <= _KEPT_SLABS:
+            return self.memory.setdefault((kind, size), functools.cache(part)), count
+        return part, count
+
+
+def relative_weights(batch: Batch, mean_weight: Array) -> Array:
+    """Scaled to average 1 over an epoch."""
+    if mean_weight is None:
+        return jnp.ones_like(batch.count)  # a constant, which the compiler drops
+    return (batch.weight / or_one(mean_weight)).astype(batch.count.dtype)
+
+
+class Batches:
+    """Batches of `k` samples, in slabs of whole chunks of them. One may run into the next epoch."""
+
+    weighings = 0  # passes that were spent on the weights
+
+    def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
+        self._k, self._least = k, chunk * k
+        self._order, *others = row_orders_over(source, order, key)
+        self.length, self.mean_weight = self._order.length, self._order.mean_weight
+        self._epochs_per_pass = 1 + len(others)
+
+    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array:
+        """The whole batches in the next slab. It ends before `epoch`, once the run has `begun`."""
+        length, most = self.length, self._capacity // self._least * self._least
+        epochs = xp.minimum(epoch - cursor.epoch, most // xp.maximum(length, 1) + 2)
+        samples = (epochs - 1) * length + xp.minimum(length - cursor.position, most)
+        return xp.maximum(xp.minimum(samples, most) // self._k, ~begun)
+
+    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+        slab = self._order.take(cursor, batches * self._k, self._capacity)
+        return slab, cursor.plus(batches * self._k, self.length)
+
+    def passes(self, cursor: Cursor) -> Array:
+        epochs = cursor.epoch + cursor.position / xp.maximum(self.length, 1)
+        return xp.asarray(epochs, np.float32) / np.float32(self._epochs_per_pass)
+
+    def seek(self, cursor: Cursor) -> None:
+        """Get ready to go on from where an earlier run ended."""
+
+    def rest(self, cursor: Cursor) -> Cursor:
+        """The same place, in the form that is quickest to `seek`."""
+        return cursor
+
+    def close(self) -> None:
+        """Let go of any reader."""
+
+    @property
+    def _capacity(self) -> int:
+        return self._order.capacity(self._least)
+
+
+class BatchesInPlace(Batches):
+    """The same, where the compiled loop picks each batch from the user's own arrays.
+
+    A network keeps every core busy, so none is free to copy rows ahead of it. The price is a
+    program for each shape of the data.
+    """
+
+    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+        rows, samples, size = self._order.rows, int(batches) * self._k, self._capacity
+        chosen = self._order.choose(cursor, samples, size)
+        index, count = jax.tree.map(lambda x: np.pad(x, (0, size - samples), "edge"), chosen)
+        leaves: list[Leaf] = [_Picked(x.values, x.skipped, x.shape, index) for x in self._leaves]
+        sampling = None if rows.sampling is None else rows.sampling[index]
+        return Slab(leaves, count, sampling, size, rows.dtype), cursor.plus(samples, self.length)
+
+    @property
+    def _capacity(self) -> int:
+        return max(_PICKED, self._least)
 
     @functools.cached_property
-    def _kept(self) -> dict[int, PyTree]:
-        return {}
+    def _leaves(self) -> list[Flat]:
+        return [_whole(leaf) for leaf in self._order.rows.arrays.leaves]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class FirstEpochs(Chain):
-    """The first epochs of an order that never repeats a sample, as data with a fixed root."""
+class _Picked(Flat):
+    index: Array = None
 
-    @classmethod
-    def of(cls, row_order: PyTree, samples: Array) -> "FirstEpochs":
-        epochs_per_pass = max(-(-int(known(samples) or 1) // LONGEST_EPOCH), 1)
-        row_order = replace(
-            row_order, length=xp.clip(samples // epochs_per_pass, 1, LONGEST_EPOCH).astype(np.int32)
-        )
-        return cls(
-            [
-                Span(row_order, np.int32(0), row_order.length, np.int32(lap))
-                for lap in range(epochs_per_pass)
-            ]
-        )
+    def window(self, start: Array, size: int) -> Array:
+        width = math.prod(self.shape[1:])
+        firsts = self.skipped + lax.dynamic_slice_in_dim(self.index, start, size) * width
+        runs = lax.GatherDimensionNumbers((1,), (), (0,))
+        rows = lax.gather(self.values, firsts[:, None], runs, (width,), mode="promise_in_bounds")
+        return rows.reshape(size, *self.shape[1:])
 
-    @property
-    def row_order(self) -> PyTree:
-        return self.sources[0].row_order  # type: ignore[attr-defined]
 
-    def row_orders(self) -> Iterator[RowOrder]:
-        for lap in range(len(self.sources)):
-            yield replace(self.row_order, first_epoch=np.int32(lap))
+def _whole(array: np.ndarray) -> Flat:
+    """A view from the start of the line on which the array begins, which is on the same page."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype):
+        (copy := Flat.empty(array.shape, dtype)).write(0, array)
+        return copy
+    skipped, size = array.ctypes.data % _LINE // array.itemsize, array.itemsize
+    anchor = as_strided(array.reshape(-1), (2,), (-skipped * size,))[1:]
+    values = as_strided(anchor, (skipped + array.size,), (size,), writeable=False)
+    return Flat(values, np.int32(skipped), array.shape)
+
+
+class StreamedBatches(Batches):
+    """The same for data that is read part by part, which keeps its own place."""
+
+    def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
+        self._k, self._least, self.mean_weight = k, chunk * k, None
+        self._open = functools.partial(row_orders_over, source, order, key)
+        self._parts: Generator[ArrayOrder, None, None] | None = None
+        self._epoch = self._epoch_length = 0
+        self._read = self._unused = 0  # the samples of this pass so far, and those left of them
+        self._waiting: list[Table] = []  # the start of an unfinished batch
+
+    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array:
+        while (held := sum(map(len, self._waiting)) + self._unused) < self._k:
+            if self._unused:
+                self._waiting.append(self._pick(self._unused))
+            if self._parts is None and self._epoch >= epoch and begun:
+                return 0
+            self._read_on()
+        return min(held, self._capacity // self._least * self._least) // self._k
+
+    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+        picked = self._pick(int(batches) * self._k - sum(map(len, self._waiting)))
+        tables, self._waiting = [*self._waiting, picked], []
+        slab = self._order.rows.slab_of(tables, self._capacity)
+        return slab, Cursor(np.int32(self._epoch), np.int64(self._read - self._unused))
+
+    def passes(self, cursor: Cursor) -> Array:
+        # Until a pass has ended its length is unknown, and it counts as whole.
+        used = self._read - self._unused
+        part = used / self._epoch_length if self._epoch_length else float(used > 0)
+        return np.float32(self.weighings + self._epoch + part)
+
+    def seek(self, cursor: Cursor) -> None:
+        """By reading, which also brings back the rows that were left over from the last batch."""
+        self._epoch = int(cursor.epoch)
+        while self._read < cursor.position:
+            self._read_on()
+            if self._epoch > cursor.epoch:
+                raise ValueError("`resume` holds a run on a longer Stream than this one.")
+        self._unused = self._read - int(cursor.position)
+
+    def rest(self, cursor: Cursor) -> Cursor:
+        return cursor if self._parts or self._waiting else Cursor(np.int32(self._epoch))
+
+    def close(self) -> None:
+        if self._parts:
+            self._parts.close()
+
+    def _pick(self, samples: int) -> Table:
+        position, self._unused = self._order.length - self._unused, self._unused - samples
+        return self._order.table(self._epoch, position, samples)
+
+    def _read_on(self) -> None:
+        self._parts, self._unused = self._parts or self._open(), 0
+        if (part := next(self._parts, None)) is None:
+            if not self._read:
+                raise ValueError("The data has no rows that count.")
+            self._parts, self._epoch = None, self._epoch + 1
+            self._epoch_length, self._read = self._read, 0
+        elif part.mean_weight is not None and self.mean_weight is None:
+            # A pass is spent on the mean weight, which sets the scale of every step.
+            others = ((other.length, other.mean_weight) for other in self._parts)
+            lengths, means = np.transpose([(part.length, part.mean_weight), *others])
+            mean = lengths @ means / max(lengths.sum(), 1)
+            self.mean_weight, self.weighings = mean.astype(part.mean_weight.dtype), 1
+            self._parts = None
+        else:
+            self._order, self._unused = part, int(part.length)
+            self._read += self._unused
