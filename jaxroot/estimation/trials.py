@@ -12,6 +12,7 @@ import scipy
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.estimable import Encoded
@@ -29,6 +30,7 @@ class Trials(NamedTuple):
     remark: str
 
 
+@precisely
 def by_trial(sample: Sample, data: PyTree, predictor: Predictor, theta: PyTree) -> Trials | None:
     """None unless the outcome is a share of trials."""
     if sample.H.outcome != "shares" or (found := sample.batches()) is None:

@@ -18,6 +18,7 @@ from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import frozen, insist, on_host, repeat, select, when
 from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
+from jaxroot.data.cores import one_blas_thread
 from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, Model
 from jaxroot.equations.estimable import ONLY_LEAST_SQUARES
@@ -146,6 +147,7 @@ def two_stage_least_squares(intercept: bool = False) -> TwoStage:
     return TwoStage(intercept=bool(intercept))
 
 
+@one_blas_thread()
 def _two_stages(whole: np.ndarray, size: int, weights: np.ndarray) -> np.ndarray:
     """A root for each row of `weights`, or NaN. `whole` is [X y Z], where X has `size` columns."""
     count, sums = whole.shape[1] - size - 1, np.zeros(())
