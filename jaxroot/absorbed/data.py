@@ -106,7 +106,8 @@ class Absorbed(Reducible):
         return Effects.of(rows.counted.factors, rows.counted.kept, sums)
 
     def set_up(self, model: Model, theta: PyTree, mesh: Mesh | None) -> Setup:
-        rows = self._absorbed(model)
+        if not (rows := self._absorbed(model)).table.leaves[0].size:
+            raise ValueError("X needs at least one column. For the effects alone, use `estimate`.")
         place = functools.partial(rows.place, check_mesh(mesh))
         opened = Opened(rows.table.schema, place, rows.table.leaves)
         setup = set_up_opened(rows.equation(model), opened, theta)

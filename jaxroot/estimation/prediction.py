@@ -67,7 +67,7 @@ class Predictor(MeanForm):
 
     def width(self, mean: Mean) -> int:
         """How many means a row has."""
-        return means(mean, np.ones((1, np.shape(self.places)[1])))[0].shape[1]
+        return means(mean, np.ones((1, np.asarray(self.places).shape[1])))[0].shape[1]
 
     def outputs(self, count: int) -> tuple[str | float, ...]:
         """The classes that `count` columns of means stand for; none for a single mean."""

@@ -253,9 +253,9 @@ class Estimate(Inference):
         """With the levels of large factors too, whose covariance is found on first use."""
         if not (self.solution and (whole := self._fit.whole())):
             return self
-        notes, names = self._fit.notes[:-1], self.solution.names  # the last tells of those levels
+        notes = self._fit.notes[:-1]  # the last tells of those levels
         fitted = replace(self._fit, is_whole=True, whole=Deferred(), notes=notes)
-        return replace(self, **vars(whole) | {"names": names}, _fitted=fitted)
+        return replace(self, **vars(replace(whole, names=self.solution.names)), _fitted=fitted)
 
     def _having(self, names: PyTree) -> "Estimate":
         return self if all(name in self for name in names) else self._completed()

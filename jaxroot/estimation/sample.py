@@ -12,6 +12,7 @@ from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.groups import Grouped
 from jaxroot.data.stream import Stream
+from jaxroot.data.tables.frames import columns_of
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
 from jaxroot.equations.estimable import Encoded
@@ -158,9 +159,7 @@ class Sample:
 def ways_of(ids: PyTree, columns: Iterable[str], rows: int | None) -> list[PyTree]:
     """Each way of clustering on its own: a column's name, or an array."""
     if len(getattr(ids, "shape", ())) == 2:
-        if isinstance(ids, np.ndarray) or not hasattr(ids, "columns"):
-            return list(ids.T)
-        return [ids[name] for name in getattr(ids, "column_names", ids.columns)]
+        return [column for _, column in columns_of(ids)] or list(ids.T)
     if not isinstance(ids, list | tuple):
         return [ids]
     if any(np.ndim(one) for one in ids[:6]):

@@ -17,7 +17,7 @@ from jaxroot.data.groups import as_ids, factorize
 from jaxroot.data.processes import Cluster
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
-from jaxroot.data.tables.frames import check_same_index, column_names
+from jaxroot.data.tables.frames import check_same_index, column_names, columns_of
 from jaxroot.data.tables.table import is_typed_out
 from jaxroot.equations.setup import Setup
 
@@ -67,8 +67,8 @@ def split(given: Any, option: str) -> dict[str, Any]:
     """Each array of ids by name: from one array, or from a tuple, dict, matrix or frame of them."""
     if isinstance(given, Mapping):
         return {str(name): ids for name, ids in given.items()}
-    if hasattr(given, "columns"):
-        return {str(name): given[name] for name in getattr(given, "column_names", given.columns)}
+    if columns := columns_of(given):
+        return dict(columns)
     if isinstance(given, tuple | list):
         parts = given if not given or np.ndim(given[0]) else [given]
     else:

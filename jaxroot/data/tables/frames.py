@@ -84,6 +84,15 @@ def column_names(leaf: PyTree) -> tuple[str, ...] | None:
     return (name,) if isinstance(name := getattr(leaf, "name", None), str) and name else None
 
 
+def columns_of(table: PyTree) -> list[tuple[str, PyTree]]:
+    """Those of a pandas, polars or Arrow table, with their names; and none of anything else."""
+    if _attribute(table, "columns") is None or not hasattr(table, "shape"):
+        return []
+    if hasattr(table, "iloc"):  # whose names may be repeated, or not be text
+        return [(str(name), column) for name, column in table.items()]
+    return [(name, table[name]) for name in column_names(table) or ()]
+
+
 def _attribute(holder: Any, name: str) -> Any:
     """Not a column or a row of that name, which pandas offers as an attribute too."""
     return None if inspect.getattr_static(holder, name, None) is None else getattr(holder, name)
@@ -94,16 +103,14 @@ def frame_values(leaf: PyTree, label: str) -> PyTree:
 
     Left to themselves, frames of mixed types turn into Python objects, or dates into numbers.
     """
-    if _attribute(leaf, "columns") is None or not hasattr(leaf, "shape") or not leaf.shape[1]:
+    dtypes = set(leaf.dtypes) if hasattr(leaf, "iloc") and leaf.ndim == 2 else ()
+    if len(dtypes) == 1 and all(isinstance(x, np.dtype) and x.kind in "biuf" for x in dtypes):
+        return leaf  # which needs no copy
+    if not (columns := columns_of(leaf)):
         return column_values(leaf) if hasattr(leaf, "to_numpy") else leaf
-    if hasattr(leaf, "iloc"):
-        (dtype, *others) = set(leaf.dtypes)
-        if not others and isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-            return leaf  # which needs no copy
-        columns = [_unless_coded(column, label) for _, column in leaf.items()]
-    else:
-        columns = [leaf[name] for name in column_names(leaf) or ()]
-    return side_by_side(list(map(column_values, columns)), column_names(leaf) or (), label)
+    for name in (name for name, column in columns if is_coded(column)):
+        raise only_labels(f"Column {name!r} of {label}")
+    return side_by_side([column_values(x) for _, x in columns], [x for x, _ in columns], label)
 
 
 def column_values(column: Any) -> np.ndarray:
@@ -150,12 +157,6 @@ def only_labels(what: str) -> TypeError:
         f"{what} is categorical, so its numbers are only labels. Give each level a column, with "
         "pandas.get_dummies or a formula; or to use them as numbers, call `.astype(float)`."
     )
-
-
-def _unless_coded(column: Any, label: str) -> Any:
-    if is_coded(column):
-        raise only_labels(f"Column {column.name!r} of {label}")
-    return column
 
 
 def side_by_side(columns: list[np.ndarray], names: Sequence[str], label: str) -> np.ndarray:
