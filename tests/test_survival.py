@@ -278,7 +278,7 @@ def test_a_weight_from_the_row_weights_the_risk_sets():
         ("time", np.nan, "nan in row 7"),
         ("start", 1e3, "not before the stop.* row 7"),
         ("event", 2.0, "event is 2.0 in row 7"),
-        ("strata", np.nan, "nan in row 7"),
+        ("strata", np.nan, "missing in row 7"),
         ("X", np.inf, "inf in row 7, column 0"),
     ],
 )
