@@ -156,8 +156,9 @@ def as_ids(given: PyTree, what: str) -> np.ndarray:
         # NumPy would turn a NaN among strings into text, and read through a mask.
         given = np.array(np.ma.array(given, object).tolist(), object)
     if not (ids := column_values(given)).ndim or ids.size != len(ids):
+        name = given if isinstance(given, str) else "firm"
         raise ValueError(
-            f"{what} needs an id for each row, like frame['firm'], but has shape {ids.shape}."
+            f"{what} needs an id for each row, like frame[{name!r}], but has shape {ids.shape}."
         )
     return ids.reshape(-1)
 
