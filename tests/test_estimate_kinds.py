@@ -102,8 +102,9 @@ def test_cox_curves_against_statsmodels(tmp_path):
 
 @pytest.mark.long
 def test_groups_against_statsmodels(tmp_path):
-    given = {"formula": "y ~ x + g", "groups": "firm", "correction": "HC0"}
-    fit = estimate(models.gee("gaussian", correlation="independence"), GAPPY, **given)
+    given = {"formula": "y ~ x + g", "groups": "firm"}
+    model = models.gee("gaussian", correlation="independence")
+    fit = estimate(model, GAPPY, **given, correction="HC0")
     theirs = smf.gee("y ~ x + g", "firm", GAPPY.dropna()).fit()
     close(fit.to_frame().stderr, theirs.bse[list(fit.names)])
     close(fit.residuals(), theirs.resid)

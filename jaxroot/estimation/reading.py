@@ -5,7 +5,7 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import jax
@@ -140,8 +140,9 @@ class Reading:
         kept = None if known((sample.H, self.formula or sample.data)) is None else sample.owned()
         if kept and self.formula:
             self.sample.check_rounding()
-        dropped = sample.missing_rows.dropped
-        return Fitted(predictor, self.formula, *self.sample.shape[1:], kept, dropped, notes)
+        _, columns, has_offset, is_sampled = self.sample.shape
+        fitted = Fitted(predictor, self.formula, columns, has_offset, is_sampled, kept)
+        return replace(fitted, dropped=sample.missing_rows.dropped, notes=notes)
 
     @contextlib.contextmanager
     def counting_rows(self) -> Iterator[None]:

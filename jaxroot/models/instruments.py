@@ -150,7 +150,8 @@ def two_stage_least_squares(intercept: bool = False) -> TwoStage:
 @one_blas_thread()
 def _two_stages(whole: np.ndarray, size: int, weights: np.ndarray) -> np.ndarray:
     """A root for each row of `weights`, or NaN. `whole` is [X y Z], where X has `size` columns."""
-    count, sums = whole.shape[1] - size - 1, np.zeros(())
+    count = whole.shape[1] - size - 1
+    sums: Array = 0
     step = _HELD // (count * whole.shape[1]) + 1
     for start in range(0, len(whole), step):
         rows = whole[start : start + step]

@@ -113,7 +113,7 @@ class NonlinearLeastSquares(Selectable):
     def by_name(self, rows: PyTree) -> Mapping[str, Array]:
         """Empty unless x is one array, and y one number."""
         X, y = rows
-        is_array = jax.tree.structure(X, is_typed_out).num_nodes == 1
+        is_array = jax.tree_util.all_leaves([X], is_typed_out)
         return {"X": X, "y": y} if is_array and np.shape(y)[1:] in [(), (1,)] else {}
 
     def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
