@@ -103,7 +103,8 @@ def test_cox_curves_against_statsmodels(tmp_path):
 @pytest.mark.long
 def test_groups_against_statsmodels(tmp_path):
     given = {"formula": "y ~ x + g", "groups": "firm"}
-    fit = estimate(models.gee("gaussian", correlation="independence"), GAPPY, **given)
+    model = models.gee("gaussian", correlation="independence")
+    fit = estimate(model, GAPPY, **given, correction="HC0")
     theirs = smf.gee("y ~ x + g", "firm", GAPPY.dropna()).fit()
     close(fit.to_frame().stderr, theirs.bse[list(fit.names)])
     close(fit.residuals(), theirs.resid)
@@ -304,7 +305,7 @@ def test_a_treatment_effect_keeps_the_rows_whose_outcome_is_censored():
         (models.cox(), "Surv(t, event) ~ x | g", {}, "`strata=`"),
         (models.cox(), "Surv(t, t < 0) ~ x", {}, "no events"),
         (models.poisson(), "Surv(t, event) ~ x", {}, "needs a survival model"),
-        (models.poisson(), "k ~ x", {"strata": "g"}, "is for models.cox"),
+        (models.poisson(), "k ~ x", {"strata": "g"}, "takes no `strata`.*C.name"),
         (models.poisson(), "k ~ x", {"groups": "g"}, "use `clusters=`"),
         (models.poisson(), "k ~ x | firm^year", {}, "a \\+ b:c"),
         (models.poisson(), "k ~ x | np.log(t)", {}, "Add `np.log\\(t\\)` as a column"),

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.formula.api as smf
 from test_formulas import design
 
-from jaxroot import estimate, load, models
+from jaxroot import SolveError, estimate, load, models
 
 close, OLS = np.testing.assert_allclose, models.least_squares()
 RNG, N = np.random.default_rng(5), 180
@@ -57,11 +57,17 @@ def test_an_event_study_leaves_out_the_period_that_is_named(flag):
 
 
 @pytest.mark.parametrize("effects", [["unit"], ["unit", "t"]])
-def test_effects_with_no_slopes(effects):
+@pytest.mark.parametrize(("model", "peer"), [(OLS, smf.ols), (models.poisson(), smf.poisson)])
+def test_effects_with_no_slopes(effects, model, peer, tmp_path):
     frame = PANEL.drop(index=[3, 20])
-    fit = estimate(OLS, frame, formula=f"y ~ 1 | {' + '.join(effects)}")
-    dummies = " + ".join(f"C({name})" for name in effects)
-    close(fit.predict(PANEL), smf.ols(f"y ~ {dummies}", frame).fit().predict(PANEL))
+    fit = estimate(model, frame, formula=f"n ~ 1 | {' + '.join(effects)}", clusters="unit")
+    expected = peer(f"n ~ {' + '.join(f'C({name})' for name in effects)}", frame).fit(disp=0)
+    fit.save(tmp_path / "fit.npz")
+    for one in fit, load(tmp_path / "fit.npz"):
+        assert not one.names and one.to_frame().empty and "no slopes" in repr(one)
+        assert list(one.effects) == effects and one.n == len(frame)
+        close(one.predict(PANEL), expected.predict(PANEL), 1e-6)
+        close(one.loglik, expected.llf)
 
 
 def test_the_base_of_an_outcome_is_the_one_named():
@@ -101,6 +107,8 @@ def test_rows_that_are_split_at_every_event_may_use_their_times():
     [
         (OLS, "y - z ~ x", {}, r"arithmetic inside I\(...\)"),
         (OLS, "y ~ x - z", {}, r"write I\(... - z\)"),
+        (OLS, "y ~ I(x > 2 & treated)", {}, r"go before comparisons.*\(a > 0\) &"),
+        (OLS, "y ~ I(x > 2 and z > 3)", {}, r"Write conditions as \(a > 0\) &"),
         (OLS, "y ~ x * x", {}, r"write I\(x\*\*2\)"),
         (OLS, "y ~ . - zz", {}, "no column 'zz'"),
         (OLS, "y ~ x | .", {}, "A dot cannot stand for absorbed"),
@@ -116,10 +124,23 @@ def test_rows_that_are_split_at_every_event_may_use_their_times():
         (models.aipw(), "y ~ x + treated", {"treatment": "treated"}, "is the treatment"),
         (models.cox(), "Surv(y, treated) ~ x:np.log(y)", {}, "part of the outcome.*split each"),
         (models.cox(), "Surv(y, treated) ~ x", {"strata": ["unit", "t"]}, "is one column"),
-        (models.poisson(), "n ~ x | unit", {"offset": 1e4 * PANEL.w}, "log of an exposure"),
-        (models.poisson(), "n ~ x", {"offset": 1e4 * PANEL.w}, "log of an exposure"),
     ],
 )
 def test_refusals_say_how_to_write_it(model, text, options, message):
     with pytest.raises(ValueError, match=message):
         estimate(model, PANEL.assign(Intercept=PANEL.w), formula=text, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [
+        (models.poisson(), "n ~ x | unit"),
+        (models.poisson(), "n ~ x"),
+        (models.negative_binomial(), "n ~ x"),
+        (models.gee("poisson"), "n ~ x"),
+    ],
+)
+def test_an_exposure_that_is_not_logged_is_blamed(model, text):
+    groups = "unit" if model.needs else None
+    with pytest.raises(SolveError, match="log of an exposure"):
+        estimate(model, PANEL, formula=text, offset=1e4 * PANEL.w, groups=groups)

@@ -22,7 +22,6 @@ from jaxroot.data.tables.frames import check_same_index
 from jaxroot.data.tables.table import Table, is_typed_out, read_table
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
-from jaxroot.equations.density import Density
 from jaxroot.equations.model import as_model, is_hand_written
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.penalty import split_l1
@@ -31,6 +30,7 @@ from jaxroot.equations.setup import Setup, set_up_opened
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM
 from jaxroot.models.linear import LinearModel
+from jaxroot.models.parametric import Density
 from jaxroot.solving.solution import Solution
 
 
@@ -106,7 +106,8 @@ class Absorbed(Reducible):
         return Effects.of(rows.counted.factors, rows.counted.kept, sums)
 
     def set_up(self, model: Model, theta: PyTree, mesh: Mesh | None) -> Setup:
-        rows = self._absorbed(model)
+        if not (rows := self._absorbed(model)).table.leaves[0].size:
+            raise ValueError("X needs at least one column. For the effects alone, use `estimate`.")
         place = functools.partial(rows.place, check_mesh(mesh))
         opened = Opened(rows.table.schema, place, rows.table.leaves)
         setup = set_up_opened(rows.equation(model), opened, theta)
@@ -158,19 +159,24 @@ def _jax_arrays(data: PyTree) -> dict[int, Array]:
     return {id(leaf): leaf for leaf in jax.tree.leaves(data) if isinstance(leaf, jax.Array)}
 
 
+def can_absorb(model: Model) -> bool:
+    """Whether it is one of the built-in models that take effects."""
+    return is_linear(model) or isinstance(model, GLM | Logistic)
+
+
 def _check_model(model: Model) -> None:
     if isinstance(model, Density):
         raise TypeError(
             "Effects cannot be absorbed in a model of a log density. Give the levels dummies in a "
             "sparse X; or, if it depends only on x·θ and y, pass its negative to `from_loss`."
         )
-    if not (is_linear(model) or isinstance(model, GLM | Logistic) or is_hand_written(model)):
+    if not (can_absorb(model) or is_hand_written(model)):
         raise TypeError(
             "Effects can be absorbed in least squares, instruments, logistic regression, the GLMs "
             f"and a hand-written x·s(η, y), but not in {type(model).__name__}. Give the levels "
             "dummies in a sparse X."
         )
-    if getattr(getattr(model, "linear", model), "intercept", False):
+    if getattr(model, "intercept", False):
         raise ValueError("The effects include an intercept, so the model must have none.")
 
 

@@ -27,7 +27,7 @@ from jaxroot.data import cores
 from jaxroot.equations.base import Likelihood, RowFunction, Structure
 from jaxroot.equations.holding import Hold, Part, Site
 from jaxroot.equations.parts import Selectable
-from jaxroot.models.linear import LinearModel
+from jaxroot.models.linear import LinearModel, Regression
 
 _STEPS, _HALVINGS, _STAGES = 100, 60, 8
 _ROUGH = 1e-4  # the accuracy of a projection, which the next step improves on
@@ -186,7 +186,7 @@ def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta
         return Start(beta, dummies.add(effects, to=eta), origin.X)
 
     last = memory.get("last", origin)
-    if last is not origin and np.array_equal(last.beta, beta):
+    if last is not origin and last.eta is not None and np.array_equal(last.beta, beta):
         return last
     sizes = np.abs(last.X[:: len(last.X) // 1000 + 1]).mean(axis=0)
     start = min((origin, last), key=lambda start: sizes @ np.abs(beta - start.beta))
@@ -263,6 +263,9 @@ class WithEffects(Selectable):
 
     def slopes(self, layout: Layout) -> slice:
         return self.model.slopes(layout)
+
+    def cause(self, theta: PyTree, blame: PyTree, moments: PyTree) -> str | None:
+        return Regression.cause(self.model, theta, blame, moments)
 
     def structure(self, layout: Layout) -> Structure:
         return Structure(unique=self.model.has_unique_root(), jumps=False)

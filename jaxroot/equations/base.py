@@ -9,6 +9,7 @@ import jax
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.layout import Layout
 from jaxroot.core.pytrees import static
+from jaxroot.equations.estimable import Estimable
 
 # A function of (row, θ), as a pytree. Once traced, it takes a row's leaves and a flat θ.
 RowFunction: TypeAlias = Any
@@ -68,7 +69,7 @@ class Likelihood:
     information: RowFunction = None  # like H, but with the Jacobian to use in place of Ω
 
 
-class Model:
+class Model(Estimable):
     """An H with optional extras. Subclasses are pytrees, so that their numbers are traced.
 
     A subclass defines `with_loss`. With no data, it is called without the row.
@@ -100,6 +101,10 @@ class Model:
         `moments(f)` reads the data once and gives the weighted mean of u·vᵀ, for (u, v) = f(row).
         """
         return self
+
+    def refits(self, rows: Sequence[Array]) -> Callable[[Array], Array] | None:
+        """If those constants move the root: the roots on these rows, for a matrix of weights."""
+        return None
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
         """Why a solve failed at `theta`, if the model can tell better than the solver.

@@ -12,14 +12,15 @@ from jaxroot.core.control import in_float64, on_device
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision, for_caller, with_x64
-from jaxroot.estimation import outputs, saving
-from jaxroot.estimation.fitted import Fitted, LogLikelihood
+from jaxroot.equations.estimable import LogLikelihood
+from jaxroot.estimation import saving
+from jaxroot.estimation.fitted import Bands, Deferred, Fitted
+from jaxroot.estimation.prediction import Function
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.gmm import GMM
 from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.reference import critical_value
 from jaxroot.inference.result import Inference
-from jaxroot.models.forms import MEANS, Function
 from jaxroot.solving.solution import Solution
 
 _NOTHING = Fitted()
@@ -71,7 +72,12 @@ class Estimate(Inference):
     @at_own_precision
     def effects(self) -> dict[str, PyTree]:
         """For each absorbed effect, a pandas Series of its levels' values."""
-        return outputs.effects(self._fit)
+        import pandas
+
+        if not (found := self._fit.effects()):
+            return {}
+        pairs = found.levels.items()
+        return {k: pandas.Series(found.values[k], ids, name=k, copy=True) for k, ids in pairs}
 
     @precisely
     @at_own_precision
@@ -99,8 +105,8 @@ class Estimate(Inference):
         """
         fitted = self._single("predict")._fit
         if level is None:
-            return outputs.predictions(fitted, self._root, new, kind, offset)
-        return outputs.with_intervals(fitted, self._root, new, kind, offset, self._bands(level))
+            return fitted.predictions(self._root, new, kind, offset)
+        return fitted.with_intervals(self._root, new, kind, offset, self._bands(level))
 
     @precisely
     @at_own_precision
@@ -111,7 +117,7 @@ class Estimate(Inference):
 
         For a Cox model they are the martingale residuals of the fitted rows.
         """
-        return outputs.residuals(self._single("residuals")._fit, self._root, new, kind, offset)
+        return self._single("residuals")._fit.residuals(self._root, new, kind, offset)
 
     @precisely
     @at_own_precision
@@ -129,12 +135,17 @@ class Estimate(Inference):
         With a `level`, the columns are estimate, stderr, lower and upper, each for all the times.
         """
         fitted, bands = self._single("survival")._fit, None if level is None else self._bands(level)
-        return outputs.survival(fitted, self._root, new, times, offset, bands)
+        return fitted.survival(self._root, new, times, offset, bands)
 
     @at_own_precision
     def baseline_hazard(self) -> PyTree:
         """A Cox model's cumulative hazard for a row of zeros at each event, as a DataFrame."""
-        return outputs.baseline_hazard(self._fit)
+        import pandas
+
+        if not (found := self._fit.baseline()):
+            raise ValueError("`baseline_hazard` needs a fit of models.cox.")
+        strata = {} if found.strata is None else {"stratum": found.strata}
+        return pandas.DataFrame({**strata, "time": found.time, "cumulative": found.cumulative})
 
     @precisely
     @at_own_precision
@@ -166,17 +177,17 @@ class Estimate(Inference):
             raise ValueError(
                 "This model has no mean. `summary(exponentiate=True)` gives its ratios."
             )
-        if formula.effects and predictor.mean(kind) != MEANS["identity"]:
+        mean = predictor.mean(kind)
+        if formula.effects and kind != "linear" and (kind, predictor.link) != ("mean", "identity"):
             raise ValueError(
                 "These margins depend on the absorbed effects, which have no standard errors. Use "
                 'kind="linear", or give each level a coefficient with + C(name).'
             )
-        averager = Averager(
-            formula, predictor, predictor.mean(kind), self._whole("`margins`").theta
-        )
+        whole = self._whole("`margins`")
+        averager = Averager(formula, predictor, mean, whole.theta)
         frames = self._fit.frames("margins", data, None, "weights")
         found = averager.effects(frames, variables, {} if at is None else at)
-        result = self._linearised(
+        result = whole._linearised(
             on_device(found.values, self.cov.dtype), found.slopes, found.names
         )
         return replace(result, remarks=result.remarks + found.remarks)
@@ -193,7 +204,8 @@ class Estimate(Inference):
         if (places := self._fit.predictor.places) is None or self._fit.predictor.curve:
             raise ValueError("This fit cannot tell which parameters a term has. List their names.")
         names = (self.solution or self).names
-        return super().wald([names[i] for i in places[columns].ravel() if i >= 0], value)
+        chosen = [names[i] for i in places[columns].ravel() if i >= 0]
+        return Inference.wald(self._having(chosen), chosen, value)
 
     @at_own_precision
     def bootstrap(self, **options: PyTree) -> Bootstrap:
@@ -210,7 +222,11 @@ class Estimate(Inference):
     @at_own_precision
     def save(self, path: str | PathLike[str]) -> None:
         """Write one file for `jaxroot.load`. It holds no pickle, and not the fitted rows."""
-        saving.write(path, vars(self._single("save")) | {"_fitted": self._fit})
+        whole = self._single("save")._completed()
+        saving.write(path, vars(whole) | {"_fitted": whole._fit})
+
+    def __getitem__(self, name: str | list[str]) -> PyTree:
+        return Inference.__getitem__(self._having(name if isinstance(name, list) else [name]), name)
 
     def __reduce__(self) -> tuple[PyTree, ...]:
         return _rebuilt, (jax.device_get(vars(self)),)
@@ -232,21 +248,34 @@ class Estimate(Inference):
         super()._single(method)
         return self
 
-    def _whole(self, what: str) -> "Estimate":
-        if not self._fit.is_whole:
-            raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
-        return self._single("margins")
+    @at_own_precision
+    def _completed(self) -> "Estimate":
+        """With the levels of large factors too, whose covariance is found on first use."""
+        if not (self.solution and (whole := self._fit.whole())):
+            return self
+        notes = self._fit.notes[:-1]  # the last tells of those levels
+        fitted = replace(self._fit, is_whole=True, whole=Deferred(), notes=notes)
+        return replace(self, **vars(replace(whole, names=self.solution.names)), _fitted=fitted)
 
-    def _bands(self, level: float) -> outputs.Bands:
-        cov, factored = in_float64((self._whole("An interval").cov, self._factored))
-        critical = float(critical_value(level, self._reference.least_df()))
+    def _having(self, names: PyTree) -> "Estimate":
+        return self if all(name in self for name in names) else self._completed()
+
+    def _whole(self, what: str) -> "Estimate":
+        if not (whole := self._completed())._fit.is_whole:
+            raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
+        return whole._single("margins")
+
+    def _bands(self, level: float) -> Bands:
+        whole = self._whole("An interval")
+        cov, factored = in_float64((whole.cov, whole._factored))
+        critical = float(critical_value(level, whole._reference.least_df()))
         is_robust, has_lags = self.correction != "model", self.lags is not None
 
         def critical_for(contrasts: Array) -> Array:
-            df = self._reference.df_of(contrasts)
+            df = whole._reference.df_of(contrasts)
             return np.broadcast_to(critical_value(level, df), len(contrasts))
 
-        return outputs.Bands(cov, factored, critical, critical_for, is_robust, has_lags)
+        return Bands(cov, factored, critical, critical_for, is_robust, has_lags)
 
     def _title(self) -> str:
         formula = self._fit.formula

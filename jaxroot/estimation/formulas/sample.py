@@ -7,21 +7,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from jaxroot.absorbed.data import can_absorb
 from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Computed
+from jaxroot.equations.estimable import Encoded
 from jaxroot.estimation.arrays import named
-from jaxroot.estimation.assembly import Assembly
-from jaxroot.estimation.forms import form_of, linear_part
 from jaxroot.estimation.formulas.columns import has_order
 from jaxroot.estimation.formulas.design import Design, Factor
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.formulas.rows import DroppedRows, Selection
-from jaxroot.estimation.sample import ID_ROLES, Encoded
+from jaxroot.estimation.sample import ID_ROLES, Assembly, Sample
 
 _HELD = 2**24  # numbers in a dense design, beyond which its rows are encoded as they are read
+_MANY = 1024  # columns of a factor, beyond which their covariance takes far longer than the fit
 _SAMPLED, _WIDEST_CHECKED = 2048, 512  # rows and columns, in the search for a rounded column
 
 
@@ -47,7 +48,7 @@ class StreamedFrames:
 
 
 @dataclass(frozen=True, eq=False)
-class FormulaSample:
+class FormulaSample(Sample):
     H: PyTree
     formula: Formula
     instruments: tuple[Design, Mapping[str, Factor]] | None
@@ -55,7 +56,7 @@ class FormulaSample:
     roles: Mapping[str, Sequence[str]]  # the columns of the weights, the ids and so on
     id_columns: Mapping[str, pd.Series]
     missing_rows: DroppedRows
-    is_owned: bool
+    shared: Sequence[str]  # the columns that the user could still write to
     dtype: DType
     assembly: Assembly
     rounded: Sequence[str]  # the variables that are fractions in float32
@@ -66,7 +67,7 @@ class FormulaSample:
 
     def prepared(self, lazily: bool = False) -> PyTree:
         if isinstance(self.frames, list):
-            return self._as_data(self.frames[0], lazily and not form_of(self.H).keyed)
+            return self._as_data(self.frames[0], lazily and not self.H.is_keyed)
         return Stream(lambda: map(self._as_data, self.frames))
 
     def batches(self) -> Iterator[Encoded]:
@@ -83,9 +84,34 @@ class FormulaSample:
         )
 
     def owned(self) -> "FormulaSample":
-        if self.is_owned:
+        if not self.shared:
             return self
-        return replace(self, frames=[frame.copy() for frame in self.frames], is_owned=True)
+        (frame,) = self.frames
+        frame = frame.joined({name: frame.columns[name].copy() for name in self.shared})
+        return replace(self, frames=[frame], shared=())
+
+    def with_large_factors_absorbed(self) -> "FormulaSample | None":
+        """The same model with no columns for them, if it can be so written and has few others."""
+        formula, H = self.formula, self.H
+        is_plain = not (
+            formula.effects or self.instruments or self.assembly.taken or H.is_penalised
+        )
+        if not (is_plain and isinstance(self.frames, list) and can_absorb(H)):
+            return None
+        effects: dict[tuple[str, ...], tuple[str, ...]] = {}
+        for term, places in formula.terms.items():
+            if len(term) == 1 and len(places) > _MANY:
+                factor = formula.factors[term[0]]
+                spans_all = len(places) + (() in formula.terms) == len(factor.levels or ())
+                if spans_all and (column := factor.expression.labelled_column):
+                    effects[term] = (column,)
+        design = Design(tuple(one for one in formula.design.blocks if one.term not in effects))
+        if not (effects and 0 < len(design.names) <= _MANY):
+            return None
+        formula = replace(
+            formula, design=design, adds_intercept=False, effects=(*effects.values(),)
+        )
+        return replace(self, H=H.with_intercept(False), formula=formula)
 
     def empty_columns(self) -> list[str]:
         """Those of the design that are zero in every row, as an interaction's can be."""
@@ -99,7 +125,7 @@ class FormulaSample:
         """Refuse a column that the others determine, but for the rounding of float32."""
         names = self.formula.names
         places = [i for name in self.rounded for i in self.formula.part_using(name)[1]]
-        is_checked = form_of(self.H).is_built_in and not is_penalised(self.H)
+        is_checked = self.H.is_built_in and not self.H.is_penalised
         if not (places and is_checked) or len(names) > _WIDEST_CHECKED:
             return
         is_short = np.isin(np.arange(len(names)), places)
@@ -155,7 +181,7 @@ class FormulaSample:
         X = self._matrix(formula.design, formula.factors, frame, lazily)
         Z = self._matrix(*self.instruments, frame, lazily) if self.instruments else None
         # Times that are only ranked keep their digits.
-        y = y if formula.outcome.kind == "times" and form_of(self.H).keyed else y.astype(self.dtype)
+        y = y if formula.outcome.kind == "times" and self.H.is_keyed else y.astype(self.dtype)
         return Encoded(X, y, offset, trials=trials, Z=Z, **weights)
 
     def _matrix(
@@ -171,13 +197,15 @@ class FormulaSample:
     def _as_data(self, frame: Frame, lazily: bool = False) -> PyTree:
         rows = self._encoded(frame, lazily)
         y, sampling = rows.y, rows.weights
-        if form_of(self.H).outcome in ("classes", "ranks"):
+        if self.H.outcome in ("classes", "ranks"):
             y = np.array(self.H.classes)[y.astype(int)]
         if rows.trials is not None:
             sampling = rows.trials if sampling is None else sampling * rows.trials
         Z = (named(rows.Z, self.instruments[0].names),) if self.instruments else ()
         roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
         roles = {role: value for role, value in roles.items() if value is not None} | self._ids
+        if "strata" in roles:  # of a stream, only this batch's
+            roles["strata"] = frame[self.roles["strata"][0]]
         for role in {"treatment", "observed"} & self.roles.keys():
             roles[role] = frame.numbers(self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
@@ -187,7 +215,3 @@ class FormulaSample:
 def dummies_in(frame: Frame, effects: Sequence[Sequence[str]]) -> AnyDummies:
     codes = list(map(frame.codes, effects))
     return dummies_of(codes, [int(one.max()) + 1 for one in codes])
-
-
-def is_penalised(H: PyTree) -> bool:
-    return any(np.any(getattr(linear_part(H) or H, name, 0)) for name in ("l1", "l2"))
