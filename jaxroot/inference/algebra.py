@@ -1,7 +1,7 @@
 """Covariance algebra that does not depend on units."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,11 @@ def correlations(cov: Array) -> tuple[PyTree, PyTree]:
 def least_eigenvalue(cov: Array) -> PyTree:
     """Of the correlations, so that units do not matter."""
     return xp.linalg.eigvalsh(xp.nan_to_num(correlations(cov)[0]))[0]
+
+
+def runs(count: int, step: int) -> Iterator[slice]:
+    """Slices that take so many things a `step` at a time, or else one by one."""
+    return (slice(start, start + max(step, 1)) for start in range(0, count, max(step, 1)))
 
 
 def triangle(blocks: Iterable[np.ndarray]) -> np.ndarray:

@@ -27,6 +27,7 @@ from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.orthogonal import in_basis
 from jaxroot.equations.setup import Setup
+from jaxroot.inference.algebra import runs
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.covariance import CORRECTIONS, corrected_rows, covariance, leverage_at, spent
 from jaxroot.inference.dependence import Dependence
@@ -214,8 +215,7 @@ def _in_theta(root: Root, rows: Array) -> Array:
 
 
 def _multiplied(units: Iterable[Array], draws: int, generator: Generator) -> Array:
-    size = max(_HELD // draws, 1)
-    parts = (part for block in units for part in np.split(block, range(size, len(block), size)))
+    parts = (block[rows] for block in units for rows in runs(len(block), _HELD // draws))
     return sum(generator.standard_normal((len(part), draws)).T @ part for part in parts)
 
 

@@ -31,6 +31,7 @@ from jaxroot.data.windows import by_rows
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.host.host_groups import row_products
 from jaxroot.equations.problem import Problem
+from jaxroot.inference.algebra import runs
 from jaxroot.inference.clusters import Grouping, ranks_within
 
 _HELD = 2**20  # numbers in each array of the units that are worked on at once
@@ -135,16 +136,14 @@ class Jacobians:
         chosen = np.arange(way.size) if chosen is None else chosen
         size = max(self.influence.bread.shape)
         if not self.influence.problem.source.tables():
-            for some in _runs(len(chosen), 16 * _HELD // size**2):
+            for some in runs(len(chosen), 16 * _HELD // size**2):
                 yield chosen[some], self._by_kernel(way, chosen[some])
         elif len(chosen):
             members, sizes = np.argsort(way.codes, kind="stable"), np.bincount(way.codes)
             ends, classes = np.cumsum(sizes), np.log2(sizes[chosen]).astype(int)
             for alike in (chosen[classes == one] for one in np.unique(classes)):
                 lines = sizes[alike].max() * self.rank
-                for some in (
-                    alike[x] for x in _runs(len(alike), _HELD // size // min(lines, size))
-                ):
+                for some in (alike[x] for x in runs(len(alike), _HELD // size // min(lines, size))):
                     rows = np.concatenate([members[ends[g] - sizes[g] : ends[g]] for g in some])
                     slots = way.slots(some)
                     blocks = ((slots[way.codes[at]], _repeated(x)) for at, x in self.of_rows(rows))
@@ -186,7 +185,7 @@ def _blocks(
         own = np.arange(part.rows) if chosen is None else chosen - first
         own = own if source.rows else own[(own >= 0) & (own < part.rows)]
         if on_table and part.tables():
-            for span in _runs(len(own), power_of_two(_HELD // width)):
+            for span in runs(len(own), power_of_two(_HELD // width)):
                 table = part.table[span if chosen is None else own[span]]
                 count = np.ones(len(table)) if table.count is None else table.count
                 found = on_table(table, len(own)), count, table.sampling
@@ -213,10 +212,6 @@ def _fold_slab(slab: Slab, step: PyTree, column: Array, *, shapes: PyTree, width
     zeros = [jnp.zeros(shape, slab.dtype) for shape in shapes]
     chunk = slab.chunk_rows(width, shapes[0][-1])
     return slab.fold(lambda totals, batch: step(totals, batch, column[batch.index]), zeros, chunk)
-
-
-def _runs(count: int, step: int) -> Iterator[slice]:
-    return (slice(start, start + max(step, 1)) for start in range(0, count, max(step, 1)))
 
 
 def _on_table(

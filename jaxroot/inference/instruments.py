@@ -25,7 +25,7 @@ from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import transformed, triangle
+from jaxroot.inference.algebra import runs, transformed, triangle
 from jaxroot.inference.covariance import Covariance, covariance
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.reference import Curve, JointTest, Student, upper_tail
@@ -199,8 +199,7 @@ def _weight(table: Table) -> np.ndarray:
 
 
 def _blocks(table: Table) -> Iterator[Table]:
-    table, step = table.on_host(), max(_BLOCK // table.row_size, 1)
-    return (table[start : start + step] for start in range(0, len(table), step))
+    return map(table.on_host().__getitem__, runs(len(table), _BLOCK // table.row_size))
 
 
 def _regression(
