@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import jaxroot
 from jaxroot import models
 from jaxroot.core.tracing.interpreter import in_numpy, interpreted
-from jaxroot.data import windows
+from jaxroot.data import cpu
 
 EDGES = np.array([-np.inf, -1000, -7, -1, -0.3, 0, 1e-9, 0.5, 1, 2, 9, 1000, np.inf, np.nan])
 SMOOTH = "abs sqrt rsqrt square exp expm1 log log1p sign sin cos tanh floor asinh erf erfc logistic"
@@ -83,7 +83,7 @@ def test_a_constant_result_is_the_callers_to_change():
 @pytest.mark.parametrize("among", [1, 10**6])
 def test_windows_cover_the_rows_once(rows, among):
     x = np.random.default_rng(rows).normal(size=(rows, 2))
-    found = windows.by_rows(_scaled_sum, np.float64(3), (x, np.arange(rows)), among=among)
+    found = cpu.by_rows(_scaled_sum, np.float64(3), (x, np.arange(rows)), among=among)
     assert_allclose(found, 3 * x.sum(axis=1) + np.arange(rows), atol=1e-12)
 
 
@@ -96,7 +96,7 @@ def test_a_quantile_is_the_same_when_compiled(monkeypatch):
     X = rng.normal(size=(30_000, 2))
     data = jaxroot.Weighted((X, X.sum(1) + rng.normal(size=len(X))), sampling=rng.random(len(X)))
     ours = jaxroot.estimate(models.quantile(0.3), data)
-    monkeypatch.setattr(windows, "FEW_ROWS", 0)
+    monkeypatch.setattr(cpu, "FEW_ROWS", 0)
     theirs = jaxroot.estimate(models.quantile(0.3), data)
     assert_allclose(ours.theta, theirs.theta, atol=1e-8)
     assert_allclose(ours.cov, theirs.cov, rtol=1e-6)

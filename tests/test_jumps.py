@@ -9,8 +9,8 @@ from scipy import optimize, stats
 
 import jaxroot
 from jaxroot import models
-from jaxroot.equations.jumps.probing import indicators_of
-from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.jumps.indicators import indicators_of
+from jaxroot.equations.jumps.smoothing import differentiable
 from jaxroot.equations.setup import set_up
 
 N = 235

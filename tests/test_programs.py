@@ -77,7 +77,7 @@ def test_a_median_that_mostly_reads_few_rows_compiles_nothing():
 
 
 def test_a_row_stage_is_compiled_once_for_any_number_of_rows(monkeypatch):
-    monkeypatch.setattr("jaxroot.data.windows.FEW_ROWS", 100)
+    monkeypatch.setattr("jaxroot.data.cpu.FEW_ROWS", 100)
     programs._program.cache_clear()
     with counting() as compiles:
         for n in (12_000, 5000, 200):

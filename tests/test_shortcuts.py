@@ -126,7 +126,7 @@ def test_sums_match_autodiff(name, monkeypatch):
     ]
     for seed, (store, way) in enumerate(ways):
         monkeypatch.setattr("jaxroot.equations.host.blas._SPARSE", 1.0 * (way == "sparse products"))
-        monkeypatch.setattr("jaxroot.data.windows.FEW_ROWS", 100 * (way != "compiled rows"))
+        monkeypatch.setattr("jaxroot.data.cpu.FEW_ROWS", 100 * (way != "compiled rows"))
         if way == "kernel":
             monkeypatch.setattr("jaxroot.data.memory.Arrays.tables", lambda *_: None)
         rng = np.random.default_rng(seed)

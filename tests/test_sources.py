@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxroot import Weighted
 from jaxroot.core.control import Driver
 from jaxroot.core.shuffle import random_words
-from jaxroot.data import cores, memory, slab
+from jaxroot.data import cpu, memory, slab
 from jaxroot.data.flat import aligned
 from jaxroot.data.slab import weigh
 from jaxroot.data.sparse import Room, Sparse, dense
@@ -52,7 +52,7 @@ def test_slabs_and_chunks_count_every_row_once(monkeypatch, form, dtype, driver)
         monkeypatch.setattr(slab, name, size)
     monkeypatch.setattr(slab, "_BLOCK", 8)
     monkeypatch.setattr(memory, "_KEPT", 0)
-    monkeypatch.setattr(cores, "_LEAST_WORK", 2**10)
+    monkeypatch.setattr(cpu, "_LEAST_WORK", 2**10)
     X, (count, sampling) = uneven_rows(1003, 5).astype(dtype), rng.integers(4, size=(2, 1003))
     source = place(Weighted(form(X), frequency=count, sampling=sampling), dtype, driver)
     (n, mass), found = source.total(gram)
@@ -113,7 +113,7 @@ def test_sparse_windows_and_products_match_dense_ones(roomy):
 
     windows = X[np.arange(45)[:, None] + np.arange(6)]
     for found in products(leaf, v, c):
-        for ours, exact in zip(found, (windows, windows @ v, windows.mT @ c), strict=True):
+        for ours, exact in zip(found, (windows, windows @ v, cpu.mT @ c), strict=True):
             np.testing.assert_allclose(ours, exact, atol=1e-12)
 
 

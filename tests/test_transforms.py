@@ -108,7 +108,7 @@ def test_pytrees_of_data_and_parameters():
 
 
 def test_a_second_call_compiles_nothing(caplog, monkeypatch):
-    monkeypatch.setattr("jaxroot.data.windows.FEW_ROWS", 0)
+    monkeypatch.setattr("jaxroot.data.cpu.FEW_ROWS", 0)
 
     def work(seed):
         data = logistic_data(seed, n=203)

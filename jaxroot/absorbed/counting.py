@@ -10,9 +10,8 @@ import scipy
 
 from jaxroot.absorbed.profile import Profile
 from jaxroot.absorbed.projection import Dummies, Projection, dummies_of
-from jaxroot.core.arrays import Array, pick, raise_at, sum_by, xp
+from jaxroot.core.arrays import Array, epsilon, or_one, pick, raise_at, sum_by, xp
 from jaxroot.core.control import frozen, in_float64, insist, largest, select, surely
-from jaxroot.core.floats import epsilon, or_one
 from jaxroot.data.groups import factorize
 from jaxroot.data.source import Rows
 from jaxroot.equations.nuisance import Nuisance

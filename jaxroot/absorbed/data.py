@@ -14,7 +14,7 @@ from jaxroot.absorbed.effects import Effects, read_effects
 from jaxroot.absorbed.rows import AbsorbedRows, absorb, is_linear
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import Driver, as_numbers, insist, is_traced, on_host
-from jaxroot.core.layout import theta_of
+from jaxroot.core.pytrees import theta_of
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.opening import Opened, check_mesh
 from jaxroot.data.sparse import dense
@@ -22,9 +22,8 @@ from jaxroot.data.tables.frames import check_same_index
 from jaxroot.data.tables.table import Table, is_typed_out, read_table
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
-from jaxroot.equations.model import as_model, is_hand_written
+from jaxroot.equations.model import as_model, is_hand_written, split_l1
 from jaxroot.equations.nuisance import Reducible
-from jaxroot.equations.penalty import split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up_opened
 from jaxroot.models.classifiers import Logistic

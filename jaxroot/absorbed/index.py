@@ -11,13 +11,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.absorbed.projection import blocks, over_rows
-from jaxroot.core.arrays import Array, DType, PyTree, is_numpy, xp
+from jaxroot.core.arrays import Array, DType, PyTree, irregular, is_numpy, or_one, xp
 from jaxroot.core.control import frozen, insist
-from jaxroot.core.floats import irregular, or_one
 from jaxroot.core.pytrees import settings, static
 from jaxroot.core.tracing.graph import Traced, trace
+from jaxroot.data.cpu import by_rows
 from jaxroot.data.tables.table import row_dtype
-from jaxroot.data.windows import by_rows
 from jaxroot.equations.base import Model
 from jaxroot.models import families
 from jaxroot.models.generalised import GLM

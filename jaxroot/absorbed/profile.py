@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxroot.absorbed.index import Slopes
 from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
-from jaxroot.core.arrays import Array, PyTree, is_numpy, pick, xp
+from jaxroot.core.arrays import Array, PyTree, is_numpy, or_one, pick, xp
 from jaxroot.core.control import (
     choose,
     differentiable_root,
@@ -20,10 +20,8 @@ from jaxroot.core.control import (
     select,
     when,
 )
-from jaxroot.core.floats import or_one
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
-from jaxroot.data import cores
+from jaxroot.core.pytrees import Layout, settings, static
+from jaxroot.data.cpu import one_blas_thread
 from jaxroot.equations.base import Likelihood, RowFunction, Structure
 from jaxroot.equations.holding import Hold, Part, Site
 from jaxroot.equations.parts import Selectable
@@ -216,7 +214,7 @@ class Within(Hold):
         "under a log link it is the log of an exposure."
     )
 
-    @cores.one_blas_thread()
+    @one_blas_thread()
     def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], tuple[Array, Array]]:
         (part,), (beta, slopes) = site.parts(), site.shared
         memory = site.memory.setdefault("effects", {})

@@ -14,12 +14,11 @@ import jax
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, is_numpy, sum_by, xp
+from jaxroot.core.arrays import Array, epsilon, is_numpy, or_one, sum_by, xp
 from jaxroot.core.control import add_up, differentiable_root, following, frozen, loop, on_tracers
-from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.krylov import conjugate_gradients
 from jaxroot.core.pytrees import static
-from jaxroot.data import cores
+from jaxroot.data.cpu import in_parallel, shares
 from jaxroot.data.tables.table import Table, sparse_view
 
 T = TypeVar("T")
@@ -34,8 +33,8 @@ _PRODUCTS, _FACTORING = 5e8, 3e10  # the most multiplications spent to form S, a
 
 def over_rows(work: Callable[[slice], T], rows: int, width: int = 4) -> list[T]:
     """`work` on a run of the rows for each core."""
-    runs = cores.shares(rows, width)
-    return cores.in_parallel(lambda run: work(slice(run.start, run.stop)), runs)
+    runs = shares(rows, width)
+    return in_parallel(lambda run: work(slice(run.start, run.stop)), runs)
 
 
 def blocks(run: slice, size: int = _BLOCK) -> Iterator[slice]:

@@ -23,7 +23,7 @@ from jaxroot.absorbed.profile import (
     weights_of,
 )
 from jaxroot.absorbed.projection import AnyDummies, Projection, blocks, dummies_of, over_rows
-from jaxroot.core.arrays import Array, DType, is_numpy, sum_by, xp
+from jaxroot.core.arrays import Array, DType, is_numpy, or_one, sum_by, xp
 from jaxroot.core.checks import check_finite, refuse_wide
 from jaxroot.core.control import (
     Driver,
@@ -37,9 +37,8 @@ from jaxroot.core.control import (
     select,
     when,
 )
-from jaxroot.core.floats import or_one
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data import cores
+from jaxroot.data.cpu import one_blas_thread
 from jaxroot.data.memory import Arrays, place
 from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import on_cpu
@@ -47,7 +46,7 @@ from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
 from jaxroot.equations.base import Model
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.names import listed
 from jaxroot.inference.algebra import triangle
 from jaxroot.models import families
 from jaxroot.models.generalised import GLM
@@ -183,7 +182,7 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
         leaves = [X, y, rest[0].astype(exact) if rest else 0 * weight]
     else:
         leaves = [X, (y.astype(exact) - rest[0] if rest else y)[:, None]]
-    with cores.one_blas_thread():
+    with one_blas_thread():
         run = compiled(_reduced) if on_device else _reduced
         leaves, kept, alone, noises = run(leaves, weight, table.count, dummies, index)
     advice = (

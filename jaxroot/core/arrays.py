@@ -4,6 +4,7 @@ A solver's own algebra is a few hundred small operations, which XLA takes second
 Written with `xp`, the same code runs at once in NumPy, and is traced under `jit`.
 """
 
+import functools
 from collections.abc import Callable
 from types import ModuleType, NoneType
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 import scipy
+from jax import lax
 
 from jaxroot.core import lapack
 
@@ -30,11 +32,11 @@ class _Namespace:
         self._host, self._device = host, device
 
     def __getattr__(self, name: str) -> Callable[..., Array]:
-        host, device = getattr(self._host(), name), getattr(self._device, name)
+        host = getattr(self._host(), name)
 
         def call(*args: Array, **kwargs: object) -> Array:
             if _on_device(args):
-                return device(*args, **kwargs)
+                return getattr(self._device, name)(*args, **kwargs)
             try:
                 return host(*args, **kwargs)
             except np.linalg.LinAlgError:
@@ -139,3 +141,41 @@ def amend(mask: Array, function: Callable[..., Array], array: Array, *others: Ar
         return jnp.where(mask, function(array, *others), array)
     chosen = (np.broadcast_to(x, mask.shape)[mask] for x in (array, *others))
     return put(array, mask, function(*chosen))
+
+
+def epsilon(like: Array) -> float:
+    return float(np.finfo(like.dtype).eps)
+
+
+def or_one(scale: Array) -> Array:
+    """A scale that can be divided by."""
+    return xp.where((scale > 0) & xp.isfinite(scale), scale, 1)
+
+
+def ratio(top: Array, bottom: Array) -> Array:
+    """Division in which 0/0 is 0."""
+    return xp.where(top == 0, 0, top / bottom)
+
+
+def all_finite(array: Array) -> Array:
+    return xp.isfinite(array).all()
+
+
+def contract(subscripts: str, left: Array, right: Array) -> Array:
+    """`einsum` of a large array, at full precision.
+
+    A CPU always multiplies in full, and XLA takes a path four times slower if it is told to.
+    """
+    cpu, other = (
+        functools.partial(jnp.einsum, subscripts, precision=precision)
+        for precision in ("default", "highest")
+    )
+    if max(left.size, right.size) < 2**11:  # too small to matter
+        return other(left, right)
+    return lax.platform_dependent(left, right, cpu=cpu, default=other)
+
+
+def irregular(like: Array) -> Array:
+    """A fixed vector with sizes in [1, 2] that no design is likely to be orthogonal to."""
+    wave = xp.cos(2.4 * xp.cumsum(xp.ones_like(like, np.int32)).astype(like.dtype) - 2.4)
+    return wave + xp.sign(wave)

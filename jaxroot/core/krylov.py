@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, epsilon, or_one, ratio, xp
 from jaxroot.core.control import loop, repeat
-from jaxroot.core.floats import epsilon, or_one, ratio
 
 _MAX_STEPS = 2000
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import is_traced, on_host
 from jaxroot.core.krylov import dominant
-from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import compiled
 

@@ -15,8 +15,8 @@ from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.control import Driver, add_up
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data import cores
 from jaxroot.data import slab as sizes
+from jaxroot.data.cpu import in_parallel, shares
 from jaxroot.data.flat import Flat, can_view
 from jaxroot.data.slab import Kernel, Leaf, Slab, on_cpu, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
@@ -88,12 +88,12 @@ class Arrays(Rows):
         def sums(run: range) -> Iterator[T]:
             return (sum_over(s, *args, kernel=kernel, width=width) for s in self._slabs(run))
 
-        runs = cores.shares(self.rows, max(width, self.arrays.row_size, sizes.LEAST_ROW))
+        runs = shares(self.rows, max(width, self.arrays.row_size, sizes.LEAST_ROW))
         if len(runs) == 1:
             return sums(runs[0])
         if any(map(scipy.sparse.issparse, self.arrays.leaves)):
             list(self.slabs())  # in order, so that they get the same room on every run
-        return iter(cores.in_parallel(lambda run: add_up(sums(run)), runs))
+        return iter(in_parallel(lambda run: add_up(sums(run)), runs))
 
     def subset(self, index: Array) -> "Arrays":
         return Arrays(self.arrays[index], self.dtype, self._room)
@@ -124,7 +124,7 @@ class Arrays(Rows):
             table.map(lambda array, flat: flat.write_taken(run.start, array, part), picked)
 
         # A core waits on memory for each row, so several gather faster than one.
-        cores.in_parallel(gather, cores.shares(len(index), max(table.row_size, sizes.LEAST_ROW)))
+        in_parallel(gather, shares(len(index), max(table.row_size, sizes.LEAST_ROW)))
         if count is not None:
             count = _packed([np.pad(count, (0, len(index) - len(count)), "edge")], capacity)
         span = np.array([0, used], np.int32)

@@ -12,9 +12,8 @@ import numpy as np
 from jax import lax
 from numpy.lib.stride_tricks import as_strided
 
-from jaxroot.core.arrays import Array, PyTree, pick, xp
+from jaxroot.core.arrays import Array, PyTree, or_one, pick, xp
 from jaxroot.core.control import Driver, on_host
-from jaxroot.core.floats import or_one
 from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, order_key, positions
 from jaxroot.data.flat import Flat

@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 import jax
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import static
+from jaxroot.core.pytrees import Layout, static
 from jaxroot.equations.estimable import Estimable
 
 # A function of (row, θ), as a pytree. Once traced, it takes a row's leaves and a flat θ.

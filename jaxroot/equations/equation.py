@@ -8,15 +8,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxroot.core.arrays import Array, DType
-from jaxroot.core.floats import contract, irregular
+from jaxroot.core.arrays import Array, DType, contract, irregular
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.predictors.factoring import Factoring, factor
-from jaxroot.equations.predictors.products import Products
-from jaxroot.equations.predictors.stages import Stages
+from jaxroot.equations.predictors.products import Products, Stages
 
 
 class Means(NamedTuple):

@@ -18,9 +18,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxroot.core.arrays import Array, PyTree, is_numpy, xp
+from jaxroot.core.arrays import Array, PyTree, irregular, is_numpy, xp
 from jaxroot.core.control import frozen, insist
-from jaxroot.core.floats import irregular
 from jaxroot.core.tracing.graph import HOLD, Graph, Step, Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.core.tracing.programs import KEPT, compiled
@@ -90,10 +89,6 @@ _hold.def_abstract_eval(
 _hold.def_impl(_refuse)
 batching.primitive_batchers[_hold] = ad.primitive_jvps[_hold] = _refuse
 mlir.register_lowering(_hold, _refuse)
-
-
-def holds_of(equation: Equation) -> list[Hold]:
-    return [step.eqn.params["hold"] for step in equation.function.graph.holds]
 
 
 def held(

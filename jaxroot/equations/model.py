@@ -1,4 +1,4 @@
-"""Equations and losses that users write by hand, as models; and models of groups."""
+"""Kinds of model: written by hand, of groups, and with an l1 penalty."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.pytrees import Layout
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model
 from jaxroot.equations.parts import OnParts, Selectable
@@ -125,3 +126,37 @@ def anchored(model: Model, theta: PyTree) -> Model:
         inner = anchored(model.model, theta)
         return model if inner is model.model else replace(model, model=inner)
     return model.anchored(theta) if isinstance(model, OfGroups) else model
+
+
+class Shrinkable(Selectable):
+    """An l1 penalty has no slope at zero, so is no part of H, and `solve` takes it off.
+
+    With it on, H refuses to be evaluated, so that nothing ignores it.
+    """
+
+    l1: Array  # None if there is no penalty
+
+    def refuse_l1(self) -> None:
+        if self.l1 is not None:
+            raise ValueError(
+                "A model with `l1` has no smooth equation, so works only when it is passed to "
+                "`solve` by itself. Choose columns with it there, and use them here without `l1`."
+            )
+
+    def without_l1(self) -> Model:
+        raise NotImplementedError
+
+    def slopes(self, layout: Layout) -> slice:
+        """The places in a flat θ that are penalised."""
+        raise NotImplementedError
+
+    def centrable(self, layout: Layout) -> slice | None:
+        # Where x also enters the odds of an extra zero, a second intercept would have to move.
+        slopes = self.slopes(layout)
+        return slopes if slopes.start and getattr(self, "inflating", ()) == () else None
+
+
+def split_l1(H: Model) -> tuple[Model, Array]:
+    """A smooth model, and the penalty that was taken off it, if any."""
+    is_penalised = isinstance(H, Shrinkable) and H.l1 is not None
+    return (H.without_l1(), H.l1) if is_penalised else (H, None)  # type: ignore[attr-defined]

@@ -12,8 +12,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.equations.base import Model, Structure
 
 

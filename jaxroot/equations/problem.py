@@ -11,19 +11,17 @@ import jax
 import numpy as np
 
 from jaxroot.core import krylov
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, epsilon, irregular, xp
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver
-from jaxroot.core.floats import epsilon, irregular
-from jaxroot.core.jacobian import DiagonalJacobian, Jacobian, Unfactored
-from jaxroot.core.meat import Meat
+from jaxroot.core.matrices import DiagonalJacobian, Jacobian, Meat, Unfactored
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
 from jaxroot.equations.base import Structure
 from jaxroot.equations.equation import Equation, Means, Sums, Wanted
-from jaxroot.equations.holding import Hold, held, holds_of
+from jaxroot.equations.holding import Hold, held
 from jaxroot.equations.host import host_products
 
 EVERYTHING: tuple[str, ...] = "value", "loss", "jacobian", "meat"
@@ -77,7 +75,7 @@ class Problem:
 
     @property
     def holds(self) -> list[Hold]:
-        return holds_of(self.equation)
+        return [step.eqn.params["hold"] for step in self.equation.function.graph.holds]
 
     @property
     def is_penalised(self) -> bool:

@@ -15,16 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, DType
+from jaxroot.core.arrays import Array, DType, epsilon
 from jaxroot.core.control import on_host
-from jaxroot.core.floats import epsilon
 from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import scrambled
 from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.predictors.factoring import LinearPredictor, Term
-from jaxroot.equations.predictors.stages import Stages
+from jaxroot.equations.predictors.products import Stages
 
 # Below this many parameters a dense update is as cheap. `rest` and the small terms are at most so.
 _LEAST, _SMALL = 512, 256

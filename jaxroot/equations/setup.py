@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver, known
-from jaxroot.core.layout import Layout, theta_of
+from jaxroot.core.pytrees import Layout, theta_of
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import first_process
 from jaxroot.data.groups import is_grouped, read_groups
@@ -27,9 +27,8 @@ from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model, RowFunction
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.model import anchored, arranged, as_model
-from jaxroot.equations.naming import name_by_columns
+from jaxroot.equations.names import name_by_columns, names_of
 from jaxroot.equations.nuisance import Nuisance, Reducible
-from jaxroot.equations.parameters import names_of
 from jaxroot.equations.problem import Matrices, Problem
 from jaxroot.equations.uneven import OnlyRanks, Uneven
 

@@ -18,8 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, pick
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.groups import Groups

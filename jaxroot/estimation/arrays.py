@@ -12,7 +12,7 @@ import scipy
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import known, on_host
-from jaxroot.core.layout import theta_of
+from jaxroot.core.pytrees import theta_of
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.groups import Grouped
 from jaxroot.data.sampler import Sampler

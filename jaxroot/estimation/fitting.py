@@ -15,7 +15,7 @@ from jaxroot.core.control import known, on_device
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.slab import on_cpu
 from jaxroot.data.weighted import Weighted
-from jaxroot.equations.penalty import split_l1
+from jaxroot.equations.model import split_l1
 from jaxroot.equations.setup import cross_moments, set_up
 from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.prediction import Predictor, flat

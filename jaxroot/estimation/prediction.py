@@ -11,7 +11,7 @@ import scipy
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64
-from jaxroot.data.windows import by_rows
+from jaxroot.data.cpu import by_rows
 from jaxroot.equations.estimable import Encoded, MeanForm
 from jaxroot.inference.algebra import Factored
 from jaxroot.models.means import model_with_mean

@@ -16,8 +16,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import known
 from jaxroot.data.tables.frames import column_names
-from jaxroot.equations.model import as_model
-from jaxroot.equations.penalty import split_l1
+from jaxroot.equations.model import as_model, split_l1
 from jaxroot.equations.setup import set_up
 from jaxroot.estimation.arrays import read_arrays
 from jaxroot.estimation.fitted import Fitted

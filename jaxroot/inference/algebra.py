@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree, is_numpy, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, is_numpy, or_one, xp
 from jaxroot.core.control import repeat, when
-from jaxroot.core.floats import epsilon, or_one
 
 _HALVINGS = 24  # enough for the root of a matrix whose eigenvalues are 10¹² apart
 _LARGE, _SPARSE = 256, 0.02  # columns, and the share of entries that are not zero

@@ -15,17 +15,16 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.random import Generator
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, xp
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
 from jaxroot.core.control import Driver, in_float64, insist, on_device
-from jaxroot.core.floats import epsilon
 from jaxroot.core.shuffle import key_words
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.memory import Arrays, table_of
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.tables.table import Table
+from jaxroot.equations.basis import in_basis
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.orthogonal import in_basis
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.covariance import CORRECTIONS, corrected_rows, covariance, leverage_at, spent

@@ -15,12 +15,11 @@ import numpy as np
 import scipy
 from jax.flatten_util import ravel_pytree
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, all_finite, xp
 from jaxroot.core.checks import WIDE, refuse_wide
 from jaxroot.core.control import as_numbers, insist, is_traced, on_host
-from jaxroot.core.floats import all_finite
-from jaxroot.core.layout import Layout
-from jaxroot.equations.parameters import Names, names_of
+from jaxroot.core.pytrees import Layout
+from jaxroot.equations.names import Names, names_of
 
 _HELD = 2**26  # numbers in a matrix of contrasts
 # Where a block's name ends: before a dot outside brackets, or before a last pair of brackets.

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, put, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, irregular, or_one, put, xp
 from jaxroot.core.control import in_float64, insist, largest, on_host
-from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, RowFunction
-from jaxroot.equations.orthogonal import in_basis
+from jaxroot.equations.basis import in_basis
 from jaxroot.equations.setup import Setup, trace_on_rows
 from jaxroot.inference.algebra import transformed
 from jaxroot.inference.clusters import Grouping

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree, add_at, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import in_float64, insist, is_traced
-from jaxroot.data import cores
+from jaxroot.data.cpu import one_blas_thread
 from jaxroot.data.groups import factorize
 from jaxroot.data.slab import Batch
 from jaxroot.data.tables.series import check_time_order, long_run_squares, once_each
@@ -128,7 +128,7 @@ def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = T
     seen = 0
     totals: list[Array] = []  # the weights, and then the sums
     squares, singles = [0] * len(sizes), [0] * len(sizes)  # of clusters that are not kept
-    with cores.one_blas_thread():
+    with one_blas_thread():
         for block in rows:
             if (seen := seen + len(block.count)) > ids:
                 raise wrong_length(ids, "more", groupings[0].option)

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, xp
 from jaxroot.core.checks import check_choice, check_count, refuse_wide
 from jaxroot.core.control import Driver, frozen, in_float64, insist, on_device, when
-from jaxroot.core.floats import epsilon
-from jaxroot.core.jacobian import Jacobian
+from jaxroot.core.matrices import Jacobian
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import is_grouped
 from jaxroot.equations.base import Model
 from jaxroot.equations.equation import Equation, Means
-from jaxroot.equations.jumps.probing import indicators_of, jumping, jumps_anywhere
+from jaxroot.equations.jumps.indicators import indicators_of
+from jaxroot.equations.jumps.probing import jumping, jumps_anywhere
+from jaxroot.equations.names import listed
 from jaxroot.equations.nuisance import Reducible
-from jaxroot.equations.parameters import listed
 from jaxroot.equations.setup import Setup, cross_moments, set_up, trace_on_rows
 from jaxroot.inference.algebra import correlations, transformed
 from jaxroot.inference.clusters import Grouping, read_clusters

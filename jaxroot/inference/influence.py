@@ -16,18 +16,17 @@ import numpy as np
 import scipy
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, PyTree, pick, put, xp
+from jaxroot.core.arrays import Array, PyTree, irregular, pick, put, xp
 from jaxroot.core.control import add_up, in_float64, known, on_device
-from jaxroot.core.floats import irregular
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.core.tracing.programs import compiled
+from jaxroot.data.cpu import by_rows
 from jaxroot.data.slab import Batch, Slab, power_of_two
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
-from jaxroot.data.windows import by_rows
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.host.host_groups import row_products
 from jaxroot.equations.problem import Problem

@@ -15,9 +15,8 @@ import jax
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array
+from jaxroot.core.arrays import Array, epsilon, or_one
 from jaxroot.core.control import in_float64
-from jaxroot.core.floats import epsilon, or_one
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense

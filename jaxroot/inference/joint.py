@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType, PyTree, xp
+from jaxroot.core.arrays import Array, DType, PyTree, all_finite, xp
 from jaxroot.core.checks import check_count, check_level
 from jaxroot.core.control import as_numbers, in_float64, insist, on_device
-from jaxroot.core.floats import all_finite
 from jaxroot.core.shuffle import as_key
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.inference.algebra import correlations, least_eigenvalue

@@ -15,13 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, pick, sum_by, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, irregular, or_one, pick, sum_by, xp
 from jaxroot.core.control import choose, frozen, largest, repeat, when
-from jaxroot.core.floats import all_finite, epsilon, irregular, or_one
-from jaxroot.core.jacobian import Jacobian
+from jaxroot.core.matrices import Jacobian
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Means
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.names import listed
 from jaxroot.inference import dependence
 from jaxroot.inference.algebra import inverses, matmul, square_roots, times, without
 from jaxroot.inference.clusters import Grouping

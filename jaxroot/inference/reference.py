@@ -20,10 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree, pick, xp
+from jaxroot.core.arrays import Array, PyTree, or_one, pick, xp
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64, insist, is_traced, largest
-from jaxroot.core.floats import or_one
 from jaxroot.inference.algebra import correlations, matmul, times
 from jaxroot.inference.leverage import Units
 

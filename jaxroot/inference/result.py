@@ -7,11 +7,9 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, xp
 from jaxroot.core.control import as_numbers, in_float64, insist, is_traced, on_device
-from jaxroot.core.floats import epsilon
-from jaxroot.core.layout import HasTheta, Layout
-from jaxroot.core.pytrees import static
+from jaxroot.core.pytrees import HasTheta, Layout, static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision
 from jaxroot.inference import contrasts, joint

@@ -8,16 +8,15 @@ import numpy as np
 import scipy
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, or_one, xp
 from jaxroot.core.control import Driver, frozen, in_float64, insist, known, possibly, surely, when
-from jaxroot.core.floats import epsilon, or_one
-from jaxroot.core.jacobian import Jacobian
+from jaxroot.core.matrices import Jacobian
+from jaxroot.equations.basis import can_rebase, in_basis, rebase
 from jaxroot.equations.equation import Means
 from jaxroot.equations.faults import find_bad_row
-from jaxroot.equations.jumps.slope import differentiable_with_support
-from jaxroot.equations.orthogonal import can_rebase, in_basis, rebase
-from jaxroot.equations.parameters import listed
-from jaxroot.equations.penalty import split_l1
+from jaxroot.equations.jumps.smoothing import differentiable_with_support
+from jaxroot.equations.model import split_l1
+from jaxroot.equations.names import listed
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.inference.influence import Influence

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, xp
 from jaxroot.core.checks import check_choice, refuse_wide
 from jaxroot.core.control import Driver, in_float64, insist, on_device
-from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.names import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
 from jaxroot.inference.clusters import read_clusters

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, or_one, xp
 from jaxroot.core.control import (
     Driver,
     as_numbers,
@@ -21,10 +21,9 @@ from jaxroot.core.control import (
     repeat,
     when,
 )
-from jaxroot.core.floats import epsilon, or_one
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Equation, Means
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.names import listed
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import correlations

@@ -6,9 +6,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, solve_definite, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, or_one, ratio, solve_definite, xp
 from jaxroot.core.control import choose, loop, select, when
-from jaxroot.core.floats import all_finite, epsilon, or_one, ratio
 from jaxroot.core.krylov import conjugate_gradients
 from jaxroot.core.pytrees import settings, static
 from jaxroot.core.region import Region

@@ -5,11 +5,10 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, epsilon, or_one, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import select
-from jaxroot.core.floats import epsilon, or_one
-from jaxroot.core.jacobian import DiagonalJacobian, distance
+from jaxroot.core.matrices import DiagonalJacobian, distance
 from jaxroot.core.pytrees import settings, static
 from jaxroot.methods import newton
 from jaxroot.methods.base import FullBatch, Point, Review, View

@@ -8,7 +8,7 @@ host, and inside `lax.while_loop` under `jit`.
 from typing import Any, ClassVar, NamedTuple
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import Layout
 
 
 class Point(NamedTuple):

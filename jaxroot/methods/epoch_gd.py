@@ -10,8 +10,7 @@ from jaxroot.core.arrays import Array, DType, xp
 from jaxroot.core.checks import check_count, check_positive
 from jaxroot.core.control import choose
 from jaxroot.core.counter import Counter
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.shuffle import check_key
 from jaxroot.methods.base import Method
 from jaxroot.methods.stochastic import BatchSums, Stochastic, check_projection, flat_projection

@@ -5,12 +5,10 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, irregular, or_one, xp
 from jaxroot.core.control import when
-from jaxroot.core.floats import all_finite, epsilon, irregular, or_one
-from jaxroot.core.layout import Layout
 from jaxroot.core.preconditioner import largest_eigenvalue, times_Q
-from jaxroot.core.pytrees import settings
+from jaxroot.core.pytrees import Layout, settings
 from jaxroot.methods.anderson import Anderson
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View
 from jaxroot.methods.recursion import Recursion

@@ -5,10 +5,9 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, overwrite, put, untouched, xp
+from jaxroot.core.arrays import Array, or_one, overwrite, put, untouched, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import choose, select, when
-from jaxroot.core.floats import or_one
 from jaxroot.core.pytrees import settings, static
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.methods.search import Line

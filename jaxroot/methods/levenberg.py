@@ -5,9 +5,17 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, solve_lower, solve_upper, xp
+from jaxroot.core.arrays import (
+    Array,
+    PyTree,
+    all_finite,
+    epsilon,
+    or_one,
+    solve_lower,
+    solve_upper,
+    xp,
+)
 from jaxroot.core.control import loop
-from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
 from jaxroot.methods.base import FullBatch, Point, Review, View
 

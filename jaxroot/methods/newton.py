@@ -5,13 +5,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, solve_lower, xp
+from jaxroot.core.arrays import Array, epsilon, or_one, solve_lower, xp
 from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import select, when
-from jaxroot.core.floats import epsilon, or_one
-from jaxroot.core.jacobian import DiagonalJacobian, distance
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings
+from jaxroot.core.matrices import DiagonalJacobian, distance
+from jaxroot.core.pytrees import Layout, settings
 from jaxroot.methods.base import FullBatch, Method, Point, Review, View
 from jaxroot.methods.search import Line
 

@@ -14,9 +14,8 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, xp
 from jaxroot.core.checks import check_count, refuse_wide
-from jaxroot.core.jacobian import Jacobian
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.matrices import Jacobian
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.shuffle import check_key
 from jaxroot.methods.base import Method
 

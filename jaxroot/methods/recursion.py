@@ -10,8 +10,8 @@ import numpy as np
 from jaxroot.core.arrays import Array, DType, xp
 from jaxroot.core.checks import check_positive
 from jaxroot.core.control import is_traced, on_host
-from jaxroot.core.layout import Layout
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
+from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.methods.base import Method

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
-from jaxroot.core.floats import all_finite, epsilon
+from jaxroot.core.arrays import Array, all_finite, epsilon, xp
 from jaxroot.methods.base import Point
 
 _MAX_TRIES = 30

@@ -10,9 +10,8 @@ from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.checks import check_choice, check_count, check_limit
 from jaxroot.core.control import known, surely
 from jaxroot.core.counter import Counter
-from jaxroot.core.layout import Layout
 from jaxroot.core.preconditioner import times_Q
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.shuffle import ORDERS, check_key
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.methods.base import Method

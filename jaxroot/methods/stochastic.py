@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, all_finite
 from jaxroot.core.control import choose
 from jaxroot.core.counter import Counter
-from jaxroot.core.floats import all_finite
-from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.methods.averaging import Average
 from jaxroot.methods.base import Method

@@ -13,8 +13,7 @@ from jax.scipy.stats import norm
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice
 from jaxroot.core.control import as_numbers, insist, known
-from jaxroot.core.layout import theta_of
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import settings, static, theta_of
 from jaxroot.equations.estimable import MeanForm
 from jaxroot.models.checks import check_each, is_flag
 from jaxroot.models.parametric import Parametric

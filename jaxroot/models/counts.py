@@ -12,8 +12,7 @@ from jax.scipy.special import gammaln
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_choice, check_count
-from jaxroot.core.layout import theta_of
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import settings, static, theta_of
 from jaxroot.data.tables.table import as_array
 from jaxroot.equations.estimable import MeanForm
 from jaxroot.models.checks import average, check_each

@@ -10,7 +10,7 @@ import scipy
 from jax.scipy import special
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.data.windows import by_rows
+from jaxroot.data.cpu import by_rows
 from jaxroot.equations.estimable import Encoded, LogLikelihood
 
 

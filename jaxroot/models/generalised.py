@@ -12,8 +12,7 @@ from jax.tree_util import Partial
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_positive
 from jaxroot.core.control import known
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.estimable import Outcome
 from jaxroot.models import families

@@ -13,16 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, DType, PyTree, xp
+from jaxroot.core.arrays import Array, DType, PyTree, all_finite, epsilon, or_one, xp
 from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import frozen, insist, on_host, repeat, select, when
-from jaxroot.core.floats import all_finite, epsilon, or_one
 from jaxroot.core.pytrees import settings
-from jaxroot.data.cores import one_blas_thread
+from jaxroot.data.cpu import one_blas_thread
 from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, Model
+from jaxroot.equations.basis import orthogonalise
 from jaxroot.equations.estimable import ONLY_LEAST_SQUARES
-from jaxroot.equations.orthogonal import orthogonalise
 from jaxroot.models.checks import like
 from jaxroot.models.linear import Regression
 

@@ -12,17 +12,16 @@ from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, known, surely
-from jaxroot.core.layout import HasTheta, Layout, theta_of
 from jaxroot.core.members import surely_all
-from jaxroot.core.pytrees import static
+from jaxroot.core.pytrees import HasTheta, Layout, static, theta_of
 from jaxroot.data import sparse
 from jaxroot.data.tables.frames import Coded, check_same_index, column_names, only_labels
 from jaxroot.data.tables.table import as_array, is_typed_out
 from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.estimable import BuiltIn, Encoded, LogLikelihood, MeanForm
-from jaxroot.equations.parameters import Names
+from jaxroot.equations.model import Shrinkable
+from jaxroot.equations.names import Names
 from jaxroot.equations.parts import Selectable
-from jaxroot.equations.penalty import Shrinkable
 from jaxroot.models.checks import as_vector, average, checked_penalty, like
 from jaxroot.models.families import LINKS, Family
 

@@ -14,8 +14,7 @@ from jax.tree_util import Partial
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import as_numbers, known
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model, RowFunction, Structure
 from jaxroot.equations.estimable import MeanForm

@@ -11,8 +11,7 @@ from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import surely
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import Grouped
 from jaxroot.data.stream import Stream

@@ -11,8 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.layout import Layout, theta_of
-from jaxroot.core.pytrees import settings
+from jaxroot.core.pytrees import Layout, settings, theta_of
 from jaxroot.data.tables.frames import check_same_index
 from jaxroot.data.tables.table import as_array, is_typed_out
 from jaxroot.equations.base import Likelihood, Structure

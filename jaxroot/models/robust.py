@@ -9,12 +9,10 @@ import numpy as np
 from jax.scipy.special import ndtr
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, epsilon
 from jaxroot.core.checks import check_positive
 from jaxroot.core.control import insist
-from jaxroot.core.floats import epsilon
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.equations.base import Model, Structure
 from jaxroot.models.checks import average
 from jaxroot.models.linear import LinearModel, Penalised

@@ -12,13 +12,12 @@ from jax.tree_util import Partial
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import as_numbers
-from jaxroot.core.layout import Layout, theta_of
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static, theta_of
 from jaxroot.data.groups import Groups
 from jaxroot.data.tables.table import is_typed_out
 from jaxroot.equations.base import Block, Model, RowFunction, Structure
 from jaxroot.equations.model import OfGroups, anchored, arranged, as_model, is_hand_written
-from jaxroot.equations.parameters import names_of
+from jaxroot.equations.names import names_of
 from jaxroot.equations.parts import OnParts, Unavailable, given, reads_others
 from jaxroot.models.instruments import TwoStage
 

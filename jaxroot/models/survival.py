@@ -10,12 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, or_one
 from jaxroot.core.checks import check_choice, refuse_wide
 from jaxroot.core.control import known
-from jaxroot.core.floats import or_one
-from jaxroot.core.layout import theta_of
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import settings, static, theta_of
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import factorize
 from jaxroot.data.stream import Stream

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxroot import extras
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.layout import theta_of
+from jaxroot.core.pytrees import theta_of
 
 T = TypeVar("T")
 Parameters = Sequence[str | int] | str | int | None

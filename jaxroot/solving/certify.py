@@ -9,16 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, irregular, or_one, ratio, xp
 from jaxroot.core.control import choose, loop, select, surely, when
-from jaxroot.core.floats import all_finite, epsilon, irregular, or_one, ratio
-from jaxroot.core.jacobian import Jacobian, distance, equilibrate
+from jaxroot.core.matrices import Jacobian, distance, equilibrate
 from jaxroot.core.status import Status
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import View
 from jaxroot.solving.nearness import Check, is_reached, nearness, on_face, rounding
-from jaxroot.solving.run import CERTAIN, DIVERGED, NONFINITE, SETTLED, SPENT, STUCK, Run
-from jaxroot.solving.status import Outcome
+from jaxroot.solving.status import CERTAIN, DIVERGED, NONFINITE, SETTLED, SPENT, STUCK, Outcome, Run
 
 # Where a doubtful equation is looked at, in lengths of the way from θ₀: back along it, and near by.
 _BEHIND, _BESIDE = (-1, -1 / 2, -3 / 4, -7 / 8), (1e-2, -1e-2, 1e-4, -1e-4, 1e-6, -1e-6)

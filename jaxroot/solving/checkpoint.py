@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import Layout
 from jaxroot.data.io import archive
 from jaxroot.methods.base import Method
 

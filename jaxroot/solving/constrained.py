@@ -10,26 +10,26 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, choose, insist, possibly, when
-from jaxroot.core.layout import Layout
-from jaxroot.core.pytrees import settings, static
+from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.region import Region
 from jaxroot.core.status import Status
 from jaxroot.data.sampler import Draws
+from jaxroot.equations.basis import Centring, Subspace, by_column, has_many_columns, working_set
 from jaxroot.equations.equation import Means
-from jaxroot.equations.jumps.probing import indicators_of, jumping
-from jaxroot.equations.jumps.slope import HIDDEN_JUMP, broadly_smoothed, has_hidden_jump
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.jumps.indicators import indicators_of
+from jaxroot.equations.jumps.probing import jumping
+from jaxroot.equations.jumps.smoothing import HIDDEN_JUMP, broadly_smoothed, has_hidden_jump
+from jaxroot.equations.names import listed
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.equations.subspace import Centring, Subspace, by_column, has_many_columns, working_set
 from jaxroot.methods.active_set import ActiveSet
 from jaxroot.methods.base import Method
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.certify import certify
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.run import Run, Task, continued, drive
+from jaxroot.solving.run import Task, continued, drive
 from jaxroot.solving.search import find_root, warm_up
-from jaxroot.solving.status import Outcome
+from jaxroot.solving.status import Outcome, Run
 
 _SLIGHT = 2e8  # products, with fewer than which every step can have its own A
 

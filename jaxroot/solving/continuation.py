@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, or_one, ratio, xp
 from jaxroot.core.control import choose, loop
-from jaxroot.core.floats import all_finite, epsilon, or_one, ratio
 from jaxroot.equations.jumps.preprocessing import preprocessed
 from jaxroot.equations.jumps.smoothing import (
     Survey,
@@ -23,8 +22,8 @@ from jaxroot.methods.newton import Newton
 from jaxroot.solving.certify import near_a_root
 from jaxroot.solving.nearness import default_tol, judge
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.run import Run, Task, drive
-from jaxroot.solving.status import Outcome, recorded
+from jaxroot.solving.run import Task, drive
+from jaxroot.solving.status import Outcome, Run, recorded
 from jaxroot.solving.strategy import run_method
 
 _SHRINK = 10

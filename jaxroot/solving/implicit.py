@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, or_one, xp
 from jaxroot.core.control import frozen
-from jaxroot.core.floats import or_one
 from jaxroot.core.members import in_turn
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.slab import on_cpu
-from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.jumps.smoothing import differentiable
 from jaxroot.equations.problem import Problem
 from jaxroot.solving.run import enter
 from jaxroot.solving.status import Outcome

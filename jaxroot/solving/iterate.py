@@ -13,8 +13,7 @@ from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import Driver, frozen, insist, known, loop, on_host
 from jaxroot.core.counter import Counter
-from jaxroot.core.layout import HasTheta
-from jaxroot.core.pytrees import static
+from jaxroot.core.pytrees import HasTheta, static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.programs import compiled, precisely
@@ -27,8 +26,9 @@ from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import State, Stochastic, Trail
 from jaxroot.solving.placing import on_best_device
-from jaxroot.solving.run import RUNNING, Run, Task, begin, enter, in_one_program, iteration
+from jaxroot.solving.run import Task, begin, enter, in_one_program, iteration
 from jaxroot.solving.solve import check_method
+from jaxroot.solving.status import RUNNING, Run
 from jaxroot.solving.stochastic.checking import affordable
 from jaxroot.solving.stochastic.tuning import tune
 from jaxroot.solving.stochastic.updates import ENDLESS, Updater, drawn

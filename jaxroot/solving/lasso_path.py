@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_count, check_positive
 from jaxroot.core.control import Driver
-from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import Layout
 from jaxroot.core.region import Region
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.memory import table_of
-from jaxroot.equations.penalty import Shrinkable, split_l1
+from jaxroot.equations.model import Shrinkable, split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.solving.constrained import Optima, constrained

@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from jaxroot.core.jacobian import Jacobian
+from jaxroot.core.matrices import Jacobian
 from jaxroot.core.preconditioner import slope_times
 from jaxroot.core.status import Status
 from jaxroot.data.sampler import Draws
 from jaxroot.equations.faults import find_bad_row
-from jaxroot.equations.jumps.slope import HIDDEN_JUMP, has_hidden_jump
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.jumps.smoothing import HIDDEN_JUMP, has_hidden_jump
+from jaxroot.equations.names import listed
 from jaxroot.equations.setup import Setup, cross_moments
 from jaxroot.methods.base import Method
 from jaxroot.methods.fixed_point import FixedPoint

@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, ratio, xp
 from jaxroot.core.control import in_blocks, loop
-from jaxroot.core.floats import all_finite, epsilon, ratio
-from jaxroot.core.jacobian import distance
-from jaxroot.core.meat import Meat
+from jaxroot.core.matrices import Meat, distance
 from jaxroot.equations.equation import Means
-from jaxroot.equations.jumps.slope import differentiable
+from jaxroot.equations.jumps.smoothing import differentiable
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.methods.base import Point, View
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxroot.core.control import Driver, on_host
 from jaxroot.data.slab import on_cpu
+from jaxroot.equations.basis import Subspace, row_span, used_columns
 from jaxroot.equations.setup import Setup
-from jaxroot.equations.subspace import Subspace, row_span, used_columns
 from jaxroot.methods.base import Method
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.progress import Limits

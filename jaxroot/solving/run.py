@@ -13,32 +13,32 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import (
-    Driver,
-    choose,
-    on_host,
-    possibly,
-    select,
-    surely,
-    typed_as,
-    when,
-)
-from jaxroot.core.floats import all_finite, epsilon
-from jaxroot.core.jacobian import distance
+from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, xp
+from jaxroot.core.control import Driver, choose, on_host, possibly, select, surely, typed_as, when
+from jaxroot.core.matrices import distance
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.cores import one_blas_thread
+from jaxroot.data.cpu import one_blas_thread
 from jaxroot.data.memory import Whole
 from jaxroot.equations.equation import Means
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.solving.nearness import Nearness, nearness, on_face
 from jaxroot.solving.progress import Limits, Observer
-from jaxroot.solving.status import no_history, recorded
+from jaxroot.solving.status import (
+    CERTAIN,
+    DIVERGED,
+    NONFINITE,
+    RUNNING,
+    SETTLED,
+    SPENT,
+    STUCK,
+    Run,
+    no_history,
+    recorded,
+)
 
 T = TypeVar("T")
 
-RUNNING, CERTAIN, SETTLED, STUCK, DIVERGED, SPENT, NONFINITE = range(7)
 _MATRICES = "jacobian", "meat"
 # A plain recursion on few rows may take 10⁵ iterations, each cheaper than Python's overhead.
 # After this many, compiling the loop is likely to pay.
@@ -68,33 +68,6 @@ class Task(NamedTuple):
     def stride(self, problem: Problem) -> int:
         """The rows for each one that A and Σ come from."""
         return problem.source.rows // self.subsample.source.rows if self.subsample else 1  # type: ignore[operator]
-
-
-class Run(NamedTuple):
-    view: View
-    memory: PyTree
-    trial: Array
-    n: Array
-    first_jacobian: Array
-    fresh: Array  # whether A, and whether Σ, is from the accepted point
-    residual: Array
-    closest: Array  # the least distance to the root since nearing the level of rounding
-    stalls: Array  # passes since `closest` fell
-    iterations: Array
-    passes: Array
-    history: Array
-    halt: Array
-    drift: Array  # under a penalty, a bound on G's move since Σ was formed, in units of Σ
-
-    @property
-    def lacks_matrices(self) -> Array:
-        """Whether A and Σ are placeholders, as they are unless another run has handed them on."""
-        return (self.passes == 0) & (self.iterations == 0)
-
-    @property
-    def found(self) -> Array:
-        """Whether G became small, which `certify` has yet to confirm as a root."""
-        return (self.halt == CERTAIN) | (self.halt == SETTLED)
 
 
 class HeadStart(NamedTuple):

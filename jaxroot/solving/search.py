@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, solve_upper
+from jaxroot.core.arrays import Array, epsilon, solve_upper
 from jaxroot.core.control import Driver, choose, when
-from jaxroot.core.floats import epsilon
 from jaxroot.core.status import Status
-from jaxroot.equations import orthogonal
 from jaxroot.equations.base import Structure
-from jaxroot.equations.jumps.probing import indicators_of, jumping
-from jaxroot.equations.jumps.slope import broadly_smoothed
+from jaxroot.equations.basis import QR_PASSES, can_rebase, in_basis, rebase
+from jaxroot.equations.jumps.indicators import indicators_of
+from jaxroot.equations.jumps.probing import jumping
+from jaxroot.equations.jumps.smoothing import broadly_smoothed
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.levenberg import LevenbergMarquardt
@@ -127,7 +127,7 @@ def _in_any_basis(
     attempts = [Attempt(lambda _: search(method, problem, start, limits))]
     # Least squares has its own way into that basis.
     suits = isinstance(method, Automatic | Newton) and problem.structure.regression is None
-    if suits and orthogonal.can_rebase(problem) and problem.driver is Driver.HOST:
+    if suits and can_rebase(problem) and problem.driver is Driver.HOST:
         again = functools.partial(_orthogonally, search, problem, start, limits)
         attempts.append(Attempt(again, LACKS_DIGITS))
     return first_root(attempts, start)
@@ -141,17 +141,17 @@ def _orthogonally(
     slope = problem.factor_jacobian(smooth.measure(start, "jacobian").jacobian)
     if slope.condition < epsilon(start) ** -0.5:
         return last.unspent
-    _, basis, usable = orthogonal.rebase(smooth, start)
+    _, basis, usable = rebase(smooth, start)
     if not usable:  # with a dispersion, say, A is definite only near the root
-        _, basis, usable = orthogonal.rebase(smooth, start := last.theta)
+        _, basis, usable = rebase(smooth, start := last.theta)
     if not usable:
         return last.unspent
     # A direction that only a penalty holds has no noise of its own to measure G by.
-    rebased = orthogonal.in_basis(problem, basis, floor=0.01 * problem.structure.unique)
+    rebased = in_basis(problem, basis, floor=0.01 * problem.structure.unique)
     inner = limits.spending(last.steps)._replace(observer=limits.observer.through(basis.__matmul__))
     found = search(Newton(), rebased, solve_upper(basis, start), inner)
     found = found._replace(theta=basis @ found.theta, choice=last.choice)
-    return found.after(1 + orthogonal.PASSES, last.steps) if found.ok else last.unspent
+    return found.after(1 + QR_PASSES, last.steps) if found.ok else last.unspent
 
 
 def _across_jumps(method: Method, problem: Problem, start: Array, limits: Limits) -> Outcome:

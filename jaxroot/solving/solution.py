@@ -11,8 +11,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import frozen, known, on_host
-from jaxroot.core.layout import HasTheta, Layout
-from jaxroot.core.pytrees import static
+from jaxroot.core.pytrees import HasTheta, Layout, static
 from jaxroot.core.status import Status
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.averaging import random_scaling_quantile

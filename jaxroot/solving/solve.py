@@ -15,8 +15,7 @@ from jaxroot.core.control import Driver
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.sampler import Draws
-from jaxroot.equations.model import keeping_loss
-from jaxroot.equations.penalty import split_l1
+from jaxroot.equations.model import keeping_loss, split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import Method

@@ -1,16 +1,47 @@
-"""What a finished run leaves: its status, its counts and its history."""
+"""Where a run stands, and what it leaves: its status, its counts and its history."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, put, xp
+from jaxroot.core.arrays import Array, PyTree, put, xp
 from jaxroot.core.status import Status
+from jaxroot.methods.base import View
 
 # What `method=None` may choose. An outcome's `choice` indexes this.
 CHOICES = ("Newton", "Anderson", "LBFGS", "NormalEquations")
 
 _EVERY_ITERATION, _PER_DOUBLING, _SLOTS = 48, 6, 128
+
+# Why a run has halted. `certify` turns that into a status.
+RUNNING, CERTAIN, SETTLED, STUCK, DIVERGED, SPENT, NONFINITE = range(7)
+
+
+class Run(NamedTuple):
+    view: View
+    memory: PyTree
+    trial: Array
+    n: Array
+    first_jacobian: Array
+    fresh: Array  # whether A, and whether Σ, is from the accepted point
+    residual: Array
+    closest: Array  # the least distance to the root since nearing the level of rounding
+    stalls: Array  # passes since `closest` fell
+    iterations: Array
+    passes: Array
+    history: Array
+    halt: Array
+    drift: Array  # under a penalty, a bound on G's move since Σ was formed, in units of Σ
+
+    @property
+    def lacks_matrices(self) -> Array:
+        """Whether A and Σ are placeholders, as they are unless another run has handed them on."""
+        return (self.passes == 0) & (self.iterations == 0)
+
+    @property
+    def found(self) -> Array:
+        """Whether G became small, which `certify` has yet to confirm as a root."""
+        return (self.halt == CERTAIN) | (self.halt == SETTLED)
 
 
 class Intervals(NamedTuple):

@@ -8,27 +8,29 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, all_finite, is_numpy, xp
 from jaxroot.core.control import choose, when
-from jaxroot.core.floats import all_finite
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
-from jaxroot.data.slab import on_cpu
-from jaxroot.equations import orthogonal
+from jaxroot.core.tracing.graph import Traced
+from jaxroot.data.slab import Batch, on_cpu
+from jaxroot.data.sparse import dense
+from jaxroot.equations.basis import QR_PASSES, rebase
 from jaxroot.equations.problem import EVERYTHING, Matrices, Problem
 from jaxroot.methods.anderson import Anderson
-from jaxroot.methods.base import FullBatch, Method
+from jaxroot.methods.base import FullBatch, Method, View
 from jaxroot.methods.lbfgs import LBFGS
 from jaxroot.methods.levenberg import LevenbergMarquardt
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.solving.certify import certify, is_lost_in_rounding
+from jaxroot.solving.nearness import rounding
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.refinement import polished
-from jaxroot.solving.run import CERTAIN, REACH, HeadStart, Run, Task, begin, drive
-from jaxroot.solving.status import Outcome
+from jaxroot.solving.run import REACH, HeadStart, Task, begin, drive
+from jaxroot.solving.status import CERTAIN, Outcome, Run
 
 # From this many parameters on, a subsample's A and Σ are a large part of a solve.
 _MANY_PARAMETERS = 64
@@ -41,6 +43,8 @@ _LONG_SEARCH = 100
 
 _FAILURES = tuple(status for status in Status if status != Status.CONVERGED)
 LACKS_DIGITS = Status.SINGULAR, Status.NO_ROOT  # what a run may end in if its A is too rough
+_MOST_NUMBERS = 2**20  # NumPy takes 5 ms for a product of so many
+_ENOUGH = 1e-9  # of each parameter
 
 
 @settings
@@ -252,9 +256,9 @@ def _refined(
 def _orthogonally(
     method: NormalEquations, problem: Problem, limits: Limits, last: Outcome
 ) -> Outcome:
-    rebased, basis, usable = orthogonal.rebase(problem, zeros := xp.zeros_like(last.theta))
+    rebased, basis, usable = rebase(problem, zeros := xp.zeros_like(last.theta))
     again = functools.partial(_refined, method, problem, rebased, zeros, limits, basis)
-    return when(usable, again, last.unspent).after(orthogonal.PASSES)
+    return when(usable, again, last.unspent).after(QR_PASSES)
 
 
 def _gauss_newton(
@@ -276,3 +280,37 @@ def _gauss_newton(
 
 def plainest(problem: Problem) -> FullBatch:
     return LBFGS() if problem.diagonal else Newton()
+
+
+def polished(problem: Problem, theta: Array, ok: Array, view: View, basis: Array = None) -> Array:
+    """The last digits of a badly conditioned least squares fit, from residuals in `longdouble`.
+
+    Rounding in G = Xᵀ(y − Xθ) costs as many digits as QR loses. `view` is of the finished run,
+    which was in terms of φ if θ = `basis`·φ.
+    """
+    regression, rows = problem.structure.regression, problem.source.rows or np.inf
+    is_double = is_numpy(theta) and theta.dtype == np.float64  # JAX has nothing longer
+    if not (regression and is_double and rows * theta.size <= _MOST_NUMBERS):
+        return theta
+    doubt = abs(view.jacobian.inverse) @ rounding(view, view.point.theta)
+    if not (ok and view.jacobian.full_rank):
+        return theta
+    if basis is None and not (doubt > _ENOUGH * abs(theta)).any():
+        return theta
+
+    read = jax.tree_util.Partial(_design, regression, theta)
+    blocks = [block for _, block in problem.source.each_row(read, theta.size)]
+    X, y, penalties, weight = (
+        np.concatenate(x, dtype=np.longdouble) for x in zip(*blocks, strict=True)
+    )
+    W = np.eye(theta.size) if basis is None else basis
+    exact = theta.astype(np.longdouble)
+    for _ in range(3):
+        value = (weight * (y - X @ exact)) @ X / weight.sum() - penalties[0] * exact
+        exact += W @ view.jacobian.newton(value @ W)
+    return exact.astype(theta.dtype)
+
+
+def _design(regression: Traced, theta: Array, batch: Batch) -> tuple[Array, ...]:
+    rows = [dense(leaf) for leaf in batch.leaves]
+    return *jax.vmap(regression, (0, None))(rows, theta), batch.weight

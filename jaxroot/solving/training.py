@@ -16,12 +16,12 @@ from jaxroot.core.status import Status
 from jaxroot.data.groups import is_grouped
 from jaxroot.data.sampler import Draws, Sampler
 from jaxroot.data.tables.table import Schema
+from jaxroot.equations.basis import Subspace
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.model import keeping_loss
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
-from jaxroot.equations.subspace import Subspace
 from jaxroot.methods.base import Method
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.solving import checkpoint

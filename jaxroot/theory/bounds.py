@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxroot.data import cores
+from jaxroot.data.cpu import in_parallel, one_blas_thread, shares
 
 # What `solve` does with `NormalEquations`, the check of its root included.
 _READS = 8  # of X
@@ -156,9 +156,9 @@ def _seconds(work: Callable[[np.ndarray], object], X: np.ndarray) -> float:
     """With the rows shared among the cores, as in a pass."""
 
     def once() -> None:
-        cores.in_parallel(lambda run: work(X[run.start : run.stop]), cores.shares(*X.shape))
+        in_parallel(lambda run: work(X[run.start : run.stop]), shares(*X.shape))
 
-    with cores.one_blas_thread():
+    with one_blas_thread():
         return min(timeit.repeat(once, number=1, repeat=5))
 
 

@@ -18,10 +18,9 @@ import numpy as np
 import scipy
 from jax import lax
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, or_one
 from jaxroot.core.control import in_float64
-from jaxroot.core.floats import or_one
-from jaxroot.core.jacobian import equilibrate
+from jaxroot.core.matrices import equilibrate
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.slab import Batch, Kernel, weigh
 from jaxroot.data.sparse import dense

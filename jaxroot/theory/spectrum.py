@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.floats import epsilon
-from jaxroot.core.jacobian import Jacobian, equilibrate
+from jaxroot.core.arrays import Array, PyTree, epsilon
+from jaxroot.core.matrices import Jacobian, equilibrate
 from jaxroot.core.preconditioner import Preconditioner, slope_times
 from jaxroot.equations.faults import find_bad_row
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.names import listed
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 

@@ -16,13 +16,13 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_choice, check_count, refuse_wide
 from jaxroot.core.control import Driver
-from jaxroot.core.layout import Layout
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
+from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.slab import weigh
 from jaxroot.data.tables.series import check_time_order
-from jaxroot.equations.jumps.slope import differentiable
-from jaxroot.equations.parameters import listed
+from jaxroot.equations.jumps.smoothing import differentiable
+from jaxroot.equations.names import listed
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
 from jaxroot.theory import bounds, spectrum

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import add_up, in_float64
 from jaxroot.core.tracing.interpreter import interpreted
-from jaxroot.data import cores
+from jaxroot.data.cpu import in_parallel, one_blas_thread, shares
 from jaxroot.data.slab import power_of_two
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation, Wanted
@@ -55,8 +55,8 @@ def sums_by_group(
     def add_run(run: range) -> list[Array]:
         return add_up(add(slice(start, min(start + step, run.stop))) for start in run[::step])
 
-    with cores.one_blas_thread():
-        totals = add_up(cores.in_parallel(add_run, cores.shares(len(table), table.row_size)))
+    with one_blas_thread():
+        totals = add_up(in_parallel(add_run, shares(len(table), table.row_size)))
     zeros = [np.zeros(shape, equation.dtype) for shape in shapes]
     affine = np.vstack(in_float64(_affine(equation, theta, zeros)))
     return [(total[:, 0], total @ affine) for total in totals]
@@ -78,7 +78,7 @@ def row_products(
         flat = stack.reshape(len(stack), -1).T
         return (flat if design is None else flat @ design.T).reshape(*stack.shape[1:], -1)
 
-    @cores.one_blas_thread()
+    @one_blas_thread()
     def of_table(table: Table, among: int) -> list[Array]:
         leaves: dict = dict(zip(form.row, table.leaves, strict=True))
         etas = [blas.times(leaves[dot.design], b) for dot, b in zip(form.dots, betas, strict=True)]

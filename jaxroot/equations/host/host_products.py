@@ -13,21 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, all_finite, or_one
 from jaxroot.core.control import add_up
-from jaxroot.core.floats import all_finite, or_one
 from jaxroot.core.tracing.graph import Node, Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.core.tracing.programs import KEPT
-from jaxroot.data import cores
+from jaxroot.data.cpu import by_rows, in_parallel, one_blas_thread, shares
 from jaxroot.data.slab import power_of_two
 from jaxroot.data.tables.table import Table
-from jaxroot.data.windows import by_rows
 from jaxroot.equations.equation import Equation, Sums, Wanted
 from jaxroot.equations.host import blas
 from jaxroot.equations.host.blas import Design
 from jaxroot.equations.predictors.factoring import Factoring
-from jaxroot.equations.predictors.stages import PROBES, Stages
+from jaxroot.equations.predictors.products import PROBES, Stages
 
 _BLOCK = 2**22  # numbers of the data that are worked on at a time
 # Σ is put together from its terms only if it keeps this share of their size.
@@ -63,10 +61,10 @@ def sums(
             starts = range(run.start, run.stop, step)
             return add_up(add(table[start : min(start + step, run.stop)]) for start in starts)
 
-        runs = cores.shares(len(table), row_size if wanted.matrices else row_size // 2)
-        return add_up(cores.in_parallel(add_run, runs))
+        runs = shares(len(table), row_size if wanted.matrices else row_size // 2)
+        return add_up(in_parallel(add_run, runs))
 
-    with cores.one_blas_thread():
+    with one_blas_thread():
         terms = add_up(map(add_table, tables))
     terms = jax.tree.map(lambda total: np.asarray(total, theta.dtype), terms)
     found, size = _after(equation, theta, terms, diagonal=wanted.diagonal)

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.tracing.graph import Graph, Node, Step
+from jaxroot.equations.equation import Equation
 
 Kernel = Callable[[Array], Array]
 
@@ -124,8 +125,12 @@ class Indicators:
 
 
 @functools.lru_cache(maxsize=64)
-def find_indicators(graph: Graph, row_leaves: int) -> Indicators:
+def _find_indicators(graph: Graph, row_leaves: int) -> Indicators:
     return Indicators(graph, row_leaves)
+
+
+def indicators_of(equation: Equation) -> Indicators:
+    return _find_indicators(equation.function.graph, len(equation.sparse))
 
 
 def _branch(

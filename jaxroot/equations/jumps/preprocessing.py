@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.data.cpu import on_few_rows
 from jaxroot.data.memory import Arrays
 from jaxroot.data.slab import Batch
 from jaxroot.data.source import one_in
 from jaxroot.data.sparse import dense
-from jaxroot.data.windows import on_few_rows
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.jumps.probing import gap_errors, gaps
 from jaxroot.equations.jumps.smoothing import with_bandwidths, with_shift

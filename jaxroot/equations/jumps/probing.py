@@ -7,24 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, DType, PyTree, xp
+from jaxroot.core.arrays import Array, DType, PyTree, epsilon, irregular, or_one, xp
 from jaxroot.core.control import choose
-from jaxroot.core.floats import epsilon, irregular, or_one
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import row_dtype
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.jumps.indicators import Indicators, find_indicators
+from jaxroot.equations.jumps.indicators import indicators_of
 from jaxroot.equations.problem import Problem
 
 # Each probe moves its own copy of θ, so rows are thinned to about this many numbers in all.
 _BUDGET = 2**20
 _WORK = 32  # evaluations of H for each probe, roughly
 _PROBES = 16  # for each row, at most
-
-
-def indicators_of(equation: Equation) -> Indicators:
-    return find_indicators(equation.function.graph, len(equation.sparse))
 
 
 def gaps(equation: Equation, row: list[Array], theta: Array) -> Array:

@@ -1,20 +1,151 @@
-"""Sums over a batch as matrix products, for an H that `factoring` has taken apart."""
+"""A factored H, summed by matrix products: β(θ) before the rows, c(row, η) on each, Λ after."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxroot.core.arrays import Array, DType, PyTree
-from jaxroot.core.floats import contract, or_one
+from jaxroot.core.arrays import Array, DType, PyTree, contract, irregular, or_one
 from jaxroot.core.tracing.graph import Node
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import SparseRows, dense
-from jaxroot.equations.predictors.factoring import LinearPredictor, Term
-from jaxroot.equations.predictors.stages import Stages
+from jaxroot.equations.predictors.factoring import Factoring, LinearPredictor, Term
 
+PROBES = 4  # directions from which the diagonal of a row's slopes is found
 Design: TypeAlias = Array | SparseRows | None
+
+
+class Stages:
+    """Coefficients have m entries for each row, and the mean of a term is a (p, m) matrix."""
+
+    def __init__(self, form: Factoring, constants: Sequence[Array]) -> None:
+        self.form, self.graph = form, form.graph
+        self.constants = dict(zip(form.graph.inputs, constants, strict=False))
+        self.dtype = form.graph.inputs[-1].aval.dtype
+
+    def shared(self, nodes: Sequence[Node], theta: Array) -> list[Array]:
+        """Values that are the same for every row."""
+        return self.graph.evaluate(nodes, self.constants | {self.graph.inputs[-1]: theta})
+
+    def betas(
+        self, theta: Array, predictors: Sequence[LinearPredictor] | None = None
+    ) -> list[Array]:
+        """Each predictor's coefficients, as a (q, k) matrix."""
+        predictors = predictors or self.form.predictors
+        values = self.shared([p.coefficients for p in predictors], theta)
+        return [
+            jnp.reshape(value.T if p.transposed else value, (-1, p.value.size))
+            for p, value in zip(predictors, values, strict=True)
+        ]
+
+    def coefficients(
+        self, given: Mapping[Node, Array], terms: Sequence[Term] | None = None
+    ) -> list[Array]:
+        """Each term's c, from all that is `given` of one row."""
+        terms = self.form.terms if terms is None else terms
+        parts = [node for term in terms for node in term.parts]
+        values = dict(zip(parts, self.graph.evaluate(parts, given), strict=True))
+        coefficients = []
+        for term in terms:
+            value = jnp.ravel(values[term.base]) if term.base else jnp.ones(1, self.dtype)
+            for node, divides in term.factors:
+                number = jnp.ravel(values[node])
+                value = value / number if divides else value * number
+            coefficients.append(value.astype(jnp.result_type(value, self.dtype)))
+        return coefficients
+
+    def slopes(self, given: Mapping[Node, Array]) -> list[list[Array | None]]:
+        """One row's ∂cₜ/∂ηⱼ as (m, k) arrays, or None where it is zero by construction."""
+        form, predictors = self.form, self.form.predictors
+        nodes = [predictor.value for predictor in predictors]
+        if not nodes:
+            return [[] for _ in form.terms]
+
+        def coefficients(values: list[Array]) -> list[Array]:
+            return self.coefficients({**given, **dict(zip(nodes, values, strict=True))})
+
+        slopes = jax.jacfwd(coefficients)(self.graph.evaluate(nodes, given))
+        return [
+            [
+                slope.reshape(len(slope), -1) if form.depends(term, predictor) else None
+                for predictor, slope in zip(predictors, row, strict=True)
+            ]
+            for term, row in zip(form.terms, slopes, strict=True)
+        ]
+
+    def assemble(self, theta: Array, means: Sequence[Array]) -> Array:
+        """Λ."""
+        shared = zip(self.form.shared, self.shared(self.form.shared, theta), strict=True)
+        return self.form.assemble(dict(shared), means).astype(theta.dtype)
+
+    def jacobian(self, theta: Array, means: list[Array], blocks: list[list[Array | None]]) -> Array:
+        """The chain rule through Λ, the means of xₜ ⊗ ∂cₜ/∂ηⱼ ⊗ xⱼ, and β(θ)."""
+        betas, pull_back = jax.vjp(self.betas, theta)
+        moves = []
+        for mean, row in zip(means, blocks, strict=True):
+            filled = [
+                jnp.zeros((mean.size, *beta.shape), beta.dtype)
+                if x is None
+                else x.astype(beta.dtype)
+                for beta, x in zip(betas, row, strict=True)
+            ]
+            (move,) = jax.vmap(pull_back, axis_size=mean.size)(filled)
+            moves.append(move.T.reshape(-1, *mean.shape).astype(mean.dtype))
+
+        def column(direction: Array, moves: list[Array]) -> Array:
+            return jax.jvp(self.assemble, (theta, means), (direction, moves))[1]
+
+        return jax.vmap(column, out_axes=1)(jnp.eye(theta.size, dtype=theta.dtype), moves)
+
+    def own_slopes(self, given: Mapping[Node, Array]) -> list[list[Array | None]]:
+        """For A's diagonal: the diagonal of each slope in which a design meets itself.
+
+        Outputs beyond `PROBES` share a direction, and its signs make their cross terms cancel.
+        """
+        form, nodes = self.form, [predictor.value for predictor in self.form.predictors]
+        etas = dict(zip(nodes, self.graph.evaluate(nodes, given), strict=True))
+
+        def own(term: Term, predictor: LinearPredictor) -> Array | None:
+            node, m = predictor.value, term.base.size if term.base else 1
+            size = (term.design.size if term.design else 1) * m
+            meets = predictor.design is term.design and predictor.coefficients.size == size
+            if not (meets and node.size == m and form.depends(term, predictor)):
+                return None
+
+            def coefficient(eta: Array) -> Array:
+                return self.coefficients({**given, **etas, node: eta}, [term])[0]
+
+            def along(probe: Array) -> Array:
+                return probe * jax.jvp(coefficient, (etas[node],), (probe.reshape(node.shape),))[1]
+
+            shared = np.arange(m) % PROBES == np.arange(min(m, PROBES))[:, None]
+            probes = shared * np.sign(irregular(np.ones(m)))
+            return jax.vmap(along)(probes.astype(node.aval.dtype)).sum(axis=0)
+
+        return [[own(term, predictor) for predictor in form.predictors] for term in form.terms]
+
+    def diagonal(self, theta: Array, means: list[Array], own: list[list[Array | None]]) -> Array:
+        """A's diagonal, from the means of x² ⊗ `own_slopes`.
+
+        It is exact where each term's design multiplies its own parameters, as in any regression.
+        """
+        ones = jnp.ones_like(theta)
+        _, betas = jax.jvp(self.betas, (theta,), (ones,))
+        moves = [
+            sum((b * x for b, x in zip(betas, row, strict=True) if x is not None), 0 * mean)
+            for mean, row in zip(means, own, strict=True)
+        ]
+        moves = [move.astype(mean.dtype) for move, mean in zip(moves, means, strict=True)]
+        return jax.jvp(self.assemble, (theta, means), (ones, moves))[1]
+
+    def squares(self, theta: Array, sums: list[Array], weight: Array) -> Array:
+        """Roughly Σ w·H², from each term's Σ w·x² ⊗ c². Products of two terms are left out."""
+        sizes = [jnp.sqrt(total) for total in sums]
+        zeros = [jnp.zeros_like(size) for size in sizes]
+        shared, varying = jax.jvp(lambda means: self.assemble(theta, means), (zeros,), (sizes,))
+        return varying**2 + weight * shared**2
 
 
 class Products:

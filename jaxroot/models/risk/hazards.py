@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, sum_by, xp
+from jaxroot.core.arrays import Array, epsilon, or_one, sum_by, xp
 from jaxroot.core.control import by_blocks, frozen, select
-from jaxroot.core.floats import epsilon, or_one
 from jaxroot.models.risk.sets import RiskSets
 
 _ROUNDING = 500  # in multiples of eps

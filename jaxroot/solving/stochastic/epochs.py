@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, xp
 from jaxroot.core.control import Driver, choose, loop, select, when
 from jaxroot.core.counter import Counter
-from jaxroot.core.floats import all_finite, epsilon
 from jaxroot.core.shuffle import Cursor
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import is_streamed

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroot.core.arrays import Array
-from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Node
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Equation

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, epsilon
 from jaxroot.core.control import add_compensated
 from jaxroot.core.counter import Counter
-from jaxroot.core.floats import epsilon
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.row_order import relative_weights
 from jaxroot.data.slab import Slab

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, solve_lower, xp
+from jaxroot.core.arrays import Array, PyTree, contract, irregular, or_one, solve_lower, xp
 from jaxroot.core.control import choose
-from jaxroot.core.floats import contract, irregular, or_one
 from jaxroot.core.krylov import dominant
 from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status

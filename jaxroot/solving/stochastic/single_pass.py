@@ -8,15 +8,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, all_finite, ratio, xp
 from jaxroot.core.control import choose, insist, loop, select, when
-from jaxroot.core.floats import all_finite, ratio
 from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import Span
 from jaxroot.data.source import Source
 from jaxroot.equations.equation import Sums
-from jaxroot.equations.jumps.probing import indicators_of, jumping
+from jaxroot.equations.jumps.indicators import indicators_of
+from jaxroot.equations.jumps.probing import jumping
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.one_pass import OnePass, OnePassState
 from jaxroot.solving.certify import certify_single_pass

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.floats import irregular, or_one
+from jaxroot.core.arrays import Array, PyTree, irregular, or_one, xp
 from jaxroot.core.preconditioner import Preconditioner, largest_eigenvalue, times_Q
 from jaxroot.core.pytrees import settings
 from jaxroot.core.shuffle import LONGEST_EPOCH

@@ -1,5 +1,6 @@
-"""The parameters' names."""
+"""The parameters' names: from the structure of θ, or from the columns that they meet."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxroot.core.layout import Layout
+from jaxroot.core.pytrees import Layout
+from jaxroot.core.tracing.graph import Graph, Node
 
 _LISTED = 8
+_MOVES = {"slice", "reshape", "squeeze", "transpose", "split", "convert_element_type"}
 
 
 @dataclass(frozen=True)
@@ -62,3 +65,44 @@ def listed(names: Sequence[str], blame: np.ndarray) -> str:
     worst = np.sort(culprits[np.argsort(-blame[culprits], kind="stable")[:_LISTED]])
     more = f" and {len(culprits) - _LISTED:,} more" if len(culprits) > _LISTED else ""
     return ", ".join(names[index] for index in worst) + more
+
+
+@functools.lru_cache(maxsize=64)
+def name_by_columns(
+    graph: Graph, names: Names, columns: tuple[tuple[str, ...] | None, ...]
+) -> Sequence[str]:
+    """A parameter takes a column's name only if H multiplies or combines the two directly.
+
+    Equal lengths prove nothing: a frame of (x, y) and a θ of (intercept, slope) both have two.
+    """
+    theta = graph.inputs[-1]
+    row = dict(zip(graph.inputs[-1 - len(columns) : -1], columns, strict=True))
+    renamed = list(names)
+    for step in graph.steps:
+        if step.name not in ("dot_general", "mul", "sub", "add"):
+            continue
+        for data, part in (step.inputs, step.inputs[::-1]):
+            labels = row.get(_origin(data))
+            if not labels or _origin(part) is not theta or data.shape != (len(labels),):
+                continue
+            with jax.ensure_compile_time_eval():
+                given = {theta: np.arange(theta.size, dtype=theta.aval.dtype)}
+                places = np.asarray(graph.evaluate([part], given)[0]).astype(int)
+            if step.name == "dot_general":
+                axes = step.eqn.params["dimension_numbers"][0][step.inputs.index(part)]
+                places = np.moveaxis(places, axes[0], 0) if axes else places.reshape(0)
+            if places.shape[:1] == data.shape:
+                for position, place in np.ndenumerate(places):
+                    renamed[place] = _label(names[place], labels[position[0]], position[1:])
+    return tuple(renamed) if len(set(renamed)) == len(renamed) else names
+
+
+def _label(old: str, column: str, rest: tuple[int, ...]) -> str:
+    prefix, label = old.rpartition("[")[0] or old, ", ".join([column, *map(str, rest)])
+    return label if prefix == "theta" else f"{prefix}[{label}]"
+
+
+def _origin(node: Node) -> Node:
+    while node.step and node.step.name in _MOVES:
+        node = node.step.inputs[0]
+    return node

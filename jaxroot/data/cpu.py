@@ -1,0 +1,141 @@
+"""Passes on a CPU: shared among its cores, or by one small program for any number of rows.
+
+XLA shares out each operation, so a chunk that one core has just read is then needed by another.
+A thread for each core, with rows of its own that stay in its cache, is up to twice as fast.
+"""
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.experimental
+import numpy as np
+import scipy
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.control import on_host
+from jaxroot.core.tracing.interpreter import in_numpy
+from jaxroot.core.tracing.programs import compiled
+from jaxroot.data.slab import on_cpu, power_of_two
+from jaxroot.data.source import Source
+
+T = TypeVar("T")
+
+_LEAST_WORK = 2**19  # numbers for each thread: less does not repay starting it
+_MOST_THREADS = 16  # more cannot read memory any faster
+
+# Before jax 0.8 it is experimental.
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # type: ignore[attr-defined]
+_lock = threading.Lock()
+_limits: list[Any] = []  # an entry for each caller of `one_blas_thread`
+# Up to so many rows, all the passes of a fit take NumPy less time than XLA takes to compile one.
+FEW_ROWS = 2**14
+_SELDOM = 4  # times as many are few, for a pass that a fit makes only once or twice
+_NARROW = 8  # numbers of work in a row; one with more counts as several rows
+_NUMPY_ROWS, _COMPILED_ROWS, _NUMBERS = 2**12, 2**14, 2**16  # in one call
+
+
+def shares(rows: int, row_size: int) -> list[range]:
+    """The rows of a pass, in a run for each thread that is worth having."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    most = min(cores or 1, _MOST_THREADS) if on_cpu() else 1
+    count = max(1, min(rows * row_size // _LEAST_WORK, most, rows))
+    return [
+        range(*ends) for ends in itertools.pairwise(rows * k // count for k in range(count + 1))
+    ]
+
+
+def in_parallel(work: Callable[[range], T], runs: list[range]) -> list[T]:
+    """`work` on each of `runs`, all at once."""
+    if len(runs) == 1:
+        return [work(runs[0])]
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+
+    def as_caller(run: range) -> T:
+        with enable_x64(x64), jax.default_device(device):  # threads inherit neither
+            return work(run)
+
+    with ThreadPoolExecutor(len(runs) - 1) as pool:
+        others = [pool.submit(contextvars.copy_context().run, as_caller, run) for run in runs[1:]]
+        return [work(runs[0]), *(future.result() for future in others)]
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """BLAS's own threads would fight ours, and they spin for a while after each product."""
+    if not on_cpu():
+        yield
+        return
+    with _lock:
+        _limits.append(_blas().limit(limits=1) if not _limits else _limits[0])
+    try:
+        yield
+    finally:
+        with _lock:
+            limit = _limits.pop()
+            if not _limits:  # the setting is the process's, so the last caller to leave restores it
+                limit.restore_original_limits()
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController  # it takes a while to find the libraries
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def by_rows(
+    function: Callable[..., PyTree],
+    shared: PyTree,
+    arrays: PyTree,
+    *,
+    width: int = 1,
+    among: int = 0,
+    **static: object,
+) -> PyTree:
+    """`function(shared, row, **static)` for each row of `arrays`, which holds `width` numbers.
+
+    Whether that is compiled goes by `among`, the rows of a usual pass; by default, by these.
+    """
+    leaves, tree = jax.tree.flatten(arrays)
+    rows, most = len(leaves[0]), power_of_two(_NUMBERS // max(width, *(x[0].size for x in leaves)))
+    static |= {"function": function}
+
+    def window(start: int, size: int) -> PyTree:
+        return jax.tree.unflatten(tree, [_padded(x[start : start + size], size) for x in leaves])
+
+    is_few = (among or rows) * max(width / _NARROW, 1) <= FEW_ROWS
+    size = min(most, _NUMPY_ROWS)
+    if not (program := is_few and in_numpy(_each, shared, window(0, size), **static)):
+        program, size = functools.partial(compiled(_each), **static), min(most, _COMPILED_ROWS)
+    parts = on_host([program(shared, window(start, size)) for start in range(0, rows, size)])
+    return jax.tree.map(lambda *x: (np.concatenate(x) if x[1:] else x[0])[:rows], *parts)
+
+
+def on_few_rows(function: Callable[..., PyTree], shared: PyTree, source: Source) -> PyTree | None:
+    """`by_rows` for a pass that is seldom made. None where a kernel would do better."""
+    if not source.rows or source.rows > _SELDOM * FEW_ROWS or not (tables := source.tables()):
+        return None
+    (table,) = tables
+    if any(map(scipy.sparse.issparse, table.leaves)):
+        return None
+    return by_rows(function, shared, table.leaves, among=source.rows // _SELDOM)
+
+
+def _each(shared: PyTree, arrays: PyTree, *, function: PyTree, **static: object) -> PyTree:
+    return jax.vmap(lambda row: function(shared, row, **static))(arrays)
+
+
+def _padded(part: Array, size: int) -> Array:
+    if len(part) == size:
+        return part
+    whole = np.empty_like(part, shape=(size, *part.shape[1:]))
+    whole[: len(part)], whole[len(part) :] = part, part[-1]
+    return whole
