@@ -113,7 +113,7 @@ def test_sparse_windows_and_products_match_dense_ones(roomy):
 
     windows = X[np.arange(45)[:, None] + np.arange(6)]
     for found in products(leaf, v, c):
-        for ours, exact in zip(found, (windows, windows @ v, cpu.mT @ c), strict=True):
+        for ours, exact in zip(found, (windows, windows @ v, windows.mT @ c), strict=True):
             np.testing.assert_allclose(ours, exact, atol=1e-12)
 
 
