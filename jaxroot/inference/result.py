@@ -169,6 +169,8 @@ class Inference(HasTheta):
         if callable(restriction):
             return self.delta(restriction).wald(value=value)
         estimate, cov, reference, mixing = self._flat(), in_float64(self.cov), self._reference, None
+        if not len(cov):
+            raise ValueError("This fit has no parameters to test.")
         if restriction is not None or self._factored:
             given = np.eye(len(cov)) if restriction is None else restriction
             matrix, constant = self._restrictions(given, value)
