@@ -52,7 +52,7 @@ def shares(rows: int, row_size: int) -> list[range]:
     ]
 
 
-def in_parallel(work: Callable[[range], T], runs: list[range]) -> list[T]:
+def in_parallel(work: Callable[[Any], T], runs: list[Any]) -> list[T]:
     """`work` on each of `runs`, all at once."""
     if len(runs) == 1:
         return [work(runs[0])]

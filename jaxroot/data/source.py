@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.control import Driver, add_up, on_host
+from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.control import Driver, add_up, in_float64, on_host
+from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.slab import Batch, Kernel, Slab, map_over, on_cpu, power_of_two, sum_over
 from jaxroot.data.tables.table import Table
 
@@ -171,6 +173,25 @@ class _Mapped(Source):
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
         return (part.table for part in self.parts()) if on_cpu() else None
+
+
+def fold_with(
+    source: Source, step: PyTree, column: Array, shapes: PyTree, width: int
+) -> list[Array]:
+    """Totals, where the rows lie, by `step(totals, batch, the batch's part of column)`."""
+
+    def of_slab(slab: Slab, places: slice) -> list[Array]:
+        own = xp.pad(column[places], (slab.bounds[0], slab.rows - slab.bounds[1]))
+        return _fold_slab(slab, step, own, shapes=shapes, width=width)
+
+    return in_float64(add_up(of_slab(*placed) for placed in source.placed_slabs()))
+
+
+@compiled
+def _fold_slab(slab: Slab, step: PyTree, column: Array, *, shapes: PyTree, width: int) -> PyTree:
+    zeros = [jnp.zeros(shape, slab.dtype) for shape in shapes]
+    chunk = slab.chunk_rows(width, shapes[0][-1])
+    return slab.fold(lambda totals, batch: step(totals, batch, column[batch.index]), zeros, chunk)
 
 
 def one_in(stride: int, rows: int) -> Array:

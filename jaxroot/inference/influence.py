@@ -17,14 +17,13 @@ import scipy
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, irregular, pick, put, xp
-from jaxroot.core.control import add_up, in_float64, known, on_device
+from jaxroot.core.control import in_float64, known, on_device
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.interpreter import interpreted
-from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.cpu import by_rows
-from jaxroot.data.slab import Batch, Slab, power_of_two
-from jaxroot.data.source import Source
+from jaxroot.data.cpu import by_rows, in_parallel, shares
+from jaxroot.data.slab import Batch, power_of_two
+from jaxroot.data.source import Source, fold_with
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
 from jaxroot.equations.equation import Equation
@@ -81,7 +80,7 @@ class Influence:
         equation, dtype = self.smooth or self.problem.equation, self.theta.dtype
         step = Partial(_add_product, equation, self.theta, vector.astype(dtype))
         given = weights.astype(dtype), (self.theta.shape,), equation.value_width
-        return _fold(self.problem.source, step, *given)[0] / self.mass
+        return fold_with(self.problem.source, step, *given)[0] / self.mass
 
 
 class Shares(NamedTuple):
@@ -154,7 +153,9 @@ class Jacobians:
         room = max(power_of_two(2 * len(some) - 1), 16)  # so that other counts share the program
         shapes = (room, equations), *[(room, equations, size)] * 2
         slots, width = pick(way.slots(some), way.codes), 4 * problem.equation.rows_width * size
-        value, V, N = (x[: len(some)] for x in _fold(problem.source, step, slots, shapes, width))
+        value, V, N = (
+            x[: len(some)] for x in fold_with(problem.source, step, slots, shapes, width)
+        )
         return _summed(value, V, N, np.arange(equations))
 
     @property
@@ -179,38 +180,28 @@ def _blocks(
 
     `on_table` serves rows that are NumPy's, and is told how many it will be given.
     """
+
+    def block(whole: Table, own: Array, first: int, span: slice) -> Batch:
+        assert on_table
+        table = whole[span if chosen is None else own[span]]
+        count = np.ones(len(table)) if table.count is None else table.count
+        found = on_table(table, len(own)), count, table.sampling
+        return Batch._make([*in_float64(found), first + own[span]])
+
     first = 0
     for part in source.parts():
         own = np.arange(part.rows) if chosen is None else chosen - first
         own = own if source.rows else own[(own >= 0) & (own < part.rows)]
         if on_table and part.tables():
-            for span in runs(len(own), power_of_two(_HELD // width)):
-                table = part.table[span if chosen is None else own[span]]
-                count = np.ones(len(table)) if table.count is None else table.count
-                found = on_table(table, len(own)), count, table.sampling
-                yield Batch._make([*in_float64(found), first + own[span]])
+            spans = list(runs(len(own), power_of_two(_HELD // width)))
+            work = functools.partial(block, part.table, own, first)
+            for some in runs(len(spans), len(shares(len(own), width))):
+                yield from in_parallel(work, spans[some])
         elif len(own):
             rows = part if chosen is None else part.subset(own)
             for span, found in rows.each_row(Partial(_with_weights, on_batch), width):
                 yield Batch._make([*in_float64(found), first + own[span]])
         first += part.rows
-
-
-def _fold(source: Source, step: PyTree, column: Array, shapes: PyTree, width: int) -> list[Array]:
-    """Totals, where the rows lie, by `step(totals, batch, the batch's part of column)`."""
-
-    def of_slab(slab: Slab, places: slice) -> list[Array]:
-        own = xp.pad(column[places], (slab.bounds[0], slab.rows - slab.bounds[1]))
-        return _fold_slab(slab, step, own, shapes=shapes, width=width)
-
-    return in_float64(add_up(of_slab(*placed) for placed in source.placed_slabs()))
-
-
-@compiled
-def _fold_slab(slab: Slab, step: PyTree, column: Array, *, shapes: PyTree, width: int) -> PyTree:
-    zeros = [jnp.zeros(shape, slab.dtype) for shape in shapes]
-    chunk = slab.chunk_rows(width, shapes[0][-1])
-    return slab.fold(lambda totals, batch: step(totals, batch, column[batch.index]), zeros, chunk)
 
 
 def _on_table(
