@@ -53,6 +53,12 @@ def weighted(rng):
     return LS, (X, rng.normal(size=80)), {"weights": np.random.default_rng(0).lognormal(size=80)}
 
 
+def far_quantile(rng, tau, n, d):
+    """Exponential noise, whose tail few rows show."""
+    X = rng.normal(size=(n, d - 1))
+    return models.quantile(tau, intercept=True), (X, rng.exponential(size=n)), {}
+
+
 def small(rng, model, outcome, n=50):
     X = design(rng, rng.gamma(2, size=n) / 2)
     return model, (X, *outcome(rng, X[:, 1] / 2)), {}
@@ -167,6 +173,8 @@ DESIGNS = {
         small, models.tobit(lower=0, intercept=True), lambda *x: [np.maximum(normal(*x) + 0.5, 0)]
     ),
     "median, 50 rows": of(small, models.quantile(intercept=True), lambda *x: [normal(*x)]),
+    "quantile 0.9, a long tail, 200 rows": of(far_quantile, 0.9, 200, 3),
+    "quantile 0.95, a long tail, 300 rows, 8 columns": of(far_quantile, 0.95, 300, 8),
     "quantile 0.9, 200 rows": of(
         small, models.quantile(0.9, intercept=True), lambda *x: [normal(*x)], 200
     ),

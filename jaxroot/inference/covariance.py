@@ -207,7 +207,9 @@ def _with_noisy_parts(
         df = xp.minimum(periods * 3 * width / (2 * width**2 + 1), df)
         matrix = matrix * (periods - (not lags.shared_cells)) / xp.maximum(periods - width, 1)
     if root.jumps:  # A is a density, which is found from about twice so many rows near the jump
-        df = xp.minimum(df, 2 * xp.sqrt(root.beyond * xp.abs(1 - root.beyond / n)))
+        rows = xp.sqrt(root.beyond * xp.abs(1 - root.beyond / n))
+        spare = xp.maximum(1 - (root.theta.size - 1) / root.beyond, 0.5)  # slopes put some on it
+        df = xp.minimum(df, 2 * rows * spare)
     return matrix, df
 
 

@@ -78,7 +78,11 @@ def write(
         with partial.open("wb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
-            (np.savez_compressed if compressed else np.savez)(file, **arrays)  # type: ignore[arg-type]
+            # After a failure, `np.savez` in some versions leaves its archive open.
+            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED * compressed) as members:
+                for name, array in arrays.items():
+                    with members.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)

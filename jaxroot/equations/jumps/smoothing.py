@@ -96,13 +96,17 @@ def with_shift(smooth: Problem, shift: Array) -> Problem:
     return _with_constant(smooth, -2, shift)
 
 
-def induced(problem: Problem, theta: Array, pilot: Array, tied: Array) -> Problem:
+def induced(problem: Problem, theta: Array, pilot: Array, tied: Array, fewest: Array) -> Problem:
     """Brown and Wang's induced smoothing: a row's bandwidth is the standard error of its gap.
 
     One bandwidth is too wide for rows with little noise, and too narrow for those with much. The
     errors depend on A, so the two are found in turn, from the `pilot` bandwidths. `tied` gaps keep
     those: they have no density, so their errors would shrink to zero.
+
+    A window of two standard errors makes A less noisy. But with only the `fewest` rows in a tail,
+    that would reach the denser middle, which is √(fewest/d) standard errors away.
     """
+    reach = xp.clip(0.37 * xp.sqrt(fewest / theta.size), 0.5, 2)
 
     def widths(
         equation: Equation, at: Array, pilot: Array, free: Array, R: Array, row: PyTree
@@ -114,7 +118,7 @@ def induced(problem: Problem, theta: Array, pilot: Array, tied: Array) -> Proble
         means = _with_constant(fixed, -1, R).measure(theta, "jacobian", "meat")
         A, meat = problem.factor_jacobian(means.jacobian), problem.factor_meat(means.meat)
         R = A.newton(meat.factor.T * meat.spread).T / xp.sqrt(means.n)
-        return xp.where(A.full_rank, R, 0).astype(theta.dtype)
+        return xp.where(A.full_rank, reach * R, 0).astype(theta.dtype)
 
     R, free = np.zeros((theta.size, theta.size), theta.dtype), (pilot > 0) & ~tied
     by_row = jax.tree_util.Partial(widths, frozen(problem.equation), theta, pilot, free, R)
@@ -242,7 +246,9 @@ def _differentiable(problem: Problem, theta: Array, by_row: bool) -> tuple[Probl
     if indicators.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
         widths, tied, fewest = _bandwidths(frozen(problem), theta, jumps)
         problem = (
-            induced(problem, theta, widths, tied) if by_row else smoothed(problem, widths, gaussian)
+            induced(problem, theta, widths, tied, fewest)
+            if by_row
+            else smoothed(problem, widths, gaussian)
         )
     if not indicators.hidden or problem.structure.jumps is False:
         return problem, fewest
