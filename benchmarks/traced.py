@@ -1,5 +1,7 @@
 """Solves inside `jit`, `vmap` and `grad`, against optimistix's Newton on the mean of the same H."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +71,8 @@ def layer(root, quick):
 
 
 def timed(job, root, quick):
+    if root is by_optimistix:
+        importlib.import_module("optimistix")  # outside the clock, as jaxroot is
     function, arguments = job(root, quick)
     function, arguments = jax.jit(function), jax.device_put(arguments)
     first, result = once(lambda: function(*arguments))
