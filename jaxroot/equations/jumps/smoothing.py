@@ -96,17 +96,15 @@ def with_shift(smooth: Problem, shift: Array) -> Problem:
     return _with_constant(smooth, -2, shift)
 
 
-def induced(problem: Problem, theta: Array, pilot: Array, tied: Array, fewest: Array) -> Problem:
+def induced(problem: Problem, theta: Array, pilot: Array, tied: Array, reach: Array) -> Problem:
     """Brown and Wang's induced smoothing: a row's bandwidth is the standard error of its gap.
 
     One bandwidth is too wide for rows with little noise, and too narrow for those with much. The
     errors depend on A, so the two are found in turn, from the `pilot` bandwidths. `tied` gaps keep
     those: they have no density, so their errors would shrink to zero.
 
-    A window of two standard errors makes A less noisy. But with only the `fewest` rows in a tail,
-    that would reach the denser middle, which is √(fewest/d) standard errors away.
+    The bandwidth is `reach` such errors.
     """
-    reach = xp.clip(0.37 * xp.sqrt(fewest / theta.size), 0.5, 2)
 
     def widths(
         equation: Equation, at: Array, pilot: Array, free: Array, R: Array, row: PyTree
@@ -167,8 +165,8 @@ def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
     return _shares(sums, counts, unit)
 
 
-def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
-    """Gaussian bandwidths for the density of each gap at zero, and whether rows pile up there.
+def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array, Array]:
+    """Gaussian bandwidths for each gap's density at zero; whether rows tie there; and if it peaks.
 
     The window holds the share of rows that Hall and Sheather's rule gives for a 95% interval.
     That rule takes the density to be smooth. Where it has a peak, as when some rows have almost no
@@ -187,7 +185,7 @@ def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array]:
     narrow = xp.minimum(1.5 * xp.sqrt(spread.on * (1 - spread.on) / n), window)
     peaked = (inner - outer / 4 > 2 * xp.sqrt(outer * 3 / 16)) & (n * narrow >= _FEWEST_IN_PEAK)
     reach = xp.where(peaked, spread.quantile(xp.minimum(tied + narrow, 0.95)), reach)
-    return 0.7 * reach, tied > 3 * size / n + window / 2
+    return 0.7 * reach, tied > 3 * size / n + window / 2, peaked
 
 
 def _gaps(given: tuple[Equation, Array], row: list[Array]) -> tuple[Array, Array]:
@@ -244,9 +242,9 @@ def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem
 def _differentiable(problem: Problem, theta: Array, by_row: bool) -> tuple[Problem, Array]:
     indicators, theta, fewest = indicators_of(problem.equation), frozen(theta), np.float64(np.inf)
     if indicators.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
-        widths, tied, fewest = _bandwidths(frozen(problem), theta, jumps)
+        widths, tied, reach, fewest = _bandwidths(frozen(problem), theta, jumps)
         problem = (
-            induced(problem, theta, widths, tied, fewest)
+            induced(problem, theta, widths, tied, reach)
             if by_row
             else smoothed(problem, widths, gaussian)
         )
@@ -273,11 +271,11 @@ def broadly_smoothed(problem: Problem, theta: Array) -> Problem:
     return replace(smoothed(problem, unit, gaussian), structure=problem.structure)
 
 
-def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, Array, Array]:
+def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, ...]:
     # Measuring in units of the mean gap makes the result the same in any units of the data.
     unit = survey(problem, theta, np.ones(len(jumps), theta.dtype)).mean
     spread = survey(problem, theta, unit)
-    widths, tied = density_bandwidths(spread, theta.size)
+    widths, tied, peaked = density_bandwidths(spread, theta.size)
     if surely((tied & jumps).any()):
         warnings.warn(
             "Many rows lie exactly on a jump of H, as with the quantile of whole numbers. Standard "
@@ -287,7 +285,10 @@ def _bandwidths(problem: Problem, theta: Array, jumps: Array) -> tuple[Array, Ar
         )
     beyond = xp.round(spread.n * xp.minimum(spread.on, 1 - spread.on))
     fewest = xp.where(jumps, beyond, np.inf).min()
-    return xp.where(jumps, widths, 0).astype(theta.dtype), tied, fewest
+    # Two standard errors make A less noisy. But they flatten a peak, and from a thin tail reach
+    # the denser middle, which is √(fewest/d) standard errors away.
+    reach = xp.clip(0.37 * xp.sqrt(fewest / theta.size) * ~(peaked & jumps).any(), 0.5, 2)
+    return xp.where(jumps, widths, 0).astype(theta.dtype), tied, reach, fewest
 
 
 def _scaled(problem: Problem, factor: Array) -> Problem:
