@@ -251,18 +251,21 @@ def test_one_epoch_and_two_more_are_three_bit_for_bit(name, tmp_path, monkeypatc
 
 
 KILLED = """
-import os, signal, sys
+import os, signal, sys, zipfile
 import conftest, numpy as np
 from test_sgd_training import train
 
-def dying(file, **arrays):
-    if arrays["epoch"] < 3:
-        return save(file, **arrays)
-    file.write(b"half a file")
-    file.flush()
-    os.kill(os.getpid(), signal.SIGKILL)
+def dying(member, array, **options):
+    if member_names.count("epoch.npy") == 3:  # part of the way through the third checkpoint
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(member, array, **options)
 
-save, np.savez = np.savez, dying
+def opening(archive, name, *args, **options):
+    member_names.append(name)
+    return open_member(archive, name, *args, **options)
+
+member_names, save, open_member = [], np.save, zipfile.ZipFile.open
+np.save, zipfile.ZipFile.open = dying, opening
 train(9, checkpoint=sys.argv[1])
 """
 
