@@ -123,7 +123,7 @@ class Equation:
             for node, sparse in zip(form.row, self.sparse, strict=True)
             if sparse and not form.only_in_products(node)
         ]
-        terms = sum(term.base.size if term.base else 1 for term in form.terms)
+        terms = sum(term.shape[1] for term in form.terms)
         return max(sum(made_dense) + terms, self._inner_width)
 
     @functools.cached_property

@@ -117,9 +117,9 @@ class _Parts(Stages):
     def is_plausible(self) -> bool:
         if len(self.dots) != 1 or not self.wide_terms or not self.form.only_in_products(self.leaf):
             return False
-        small = sum(math.prod(_term_shape(term)) for term in self.small_terms)
+        small = sum(math.prod(term.shape) for term in self.small_terms)
         sizes = small, self.total - self.size, sum(node.size for node in self.predictors)
-        fits = all(_term_shape(term) == self.shape for term in self.wide_terms)
+        fits = all(term.shape == self.shape for term in self.wide_terms)
         return fits and 0 <= min(sizes) <= max(sizes) <= _SMALL
 
     def split(self, theta: Array, first: int) -> tuple[Array, Array]:
@@ -132,7 +132,7 @@ class _Parts(Stages):
 
     def from_terms(self, theta: Array, wide: list[Array], small: Array) -> Array:
         """H, from its terms."""
-        shapes = [jax.ShapeDtypeStruct(_term_shape(t), theta.dtype) for t in self.small_terms]
+        shapes = [jax.ShapeDtypeStruct(t.shape, theta.dtype) for t in self.small_terms]
         terms = {False: iter(_unravel(small, shapes)), True: iter(wide)}
         means = [next(terms[term.design is self.leaf]) for term in self.form.terms]
         return self.assemble(theta, means)
@@ -157,7 +157,7 @@ def _fit(equation: Equation, *, first: int) -> tuple[Separable, Array]:
     """Read the form's numbers off unit inputs, then test it on irregular ones of many sizes."""
     parts, dtype = _Parts(equation), equation.function.graph.inputs[-1].aval.dtype
     r, terms = parts.total - parts.size, len(parts.wide_terms)
-    inputs = r + sum(math.prod(_term_shape(term)) for term in parts.small_terms)
+    inputs = r + sum(math.prod(term.shape) for term in parts.small_terms)
 
     def evaluate(W: Array, wide: list[Array], small: Array) -> tuple[Array, Array, Array]:
         theta = jnp.concatenate([small[:first], W.ravel(), small[first:r]])
@@ -195,10 +195,6 @@ def _noise(shape: tuple[int, ...], seed: int, dtype: DType) -> Array:
         jnp.arange(math.prod(shape), dtype=jnp.uint32) + np.uint32(seed * 77777777 + 1)
     )
     return (words.astype(dtype) / 2.0**31 - 1).reshape(shape)
-
-
-def _term_shape(term: Term) -> tuple[int, int]:
-    return term.design.size if term.design else 1, term.base.size if term.base else 1
 
 
 def _ravel(arrays: list[Array], dtype: DType) -> Array:

@@ -309,7 +309,7 @@ def _is_free_of_theta(equation: Equation) -> bool:
 @interpreted
 def _moved_outside_terms(equation: Equation) -> Array:
     stages, theta = equation.stages, irregular(np.ones(equation.size, equation.dtype))
-    shapes = [[x.size if x else 1 for x in (t.design, t.base)] for t in stages.form.terms]
+    shapes = [term.shape for term in stages.form.terms]
     terms = [np.ones(shape, equation.dtype) for shape in shapes]
     return stages.assemble(theta, terms) - stages.assemble(2 * theta, terms)
 

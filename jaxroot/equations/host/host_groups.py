@@ -32,7 +32,7 @@ def sums_by_group(
     if not equation.suits_blas:
         return None
     form = equation.stages.form
-    shapes = [(t.design.size if t.design else 1, t.base.size if t.base else 1) for t in form.terms]
+    shapes = [term.shape for term in form.terms]
     width = sum(map(math.prod, shapes))
     if width > _MOST_TERMS or width * sum(size for _, size in ways) > _BLOCK:
         return None
@@ -67,9 +67,7 @@ def row_products(
 ) -> Callable[[Table, int], list[Array]]:
     """A function that gives each row's uᵀΩv, for each line u of `left` and v of `right`."""
     form, (betas, shared) = equation.stages.form, before_rows(equation, theta)
-    zeros = [
-        np.zeros([x.size if x else 1 for x in (t.design, t.base)], theta.dtype) for t in form.terms
-    ]
+    zeros = [np.zeros(term.shape, theta.dtype) for term in form.terms]
     direct, pulls, bends, moves = _along(equation, theta, zeros, left, right)
     wanted = Wanted(False, True, False, False, equation.dtype)
 
@@ -80,9 +78,7 @@ def row_products(
 
     @one_blas_thread()
     def of_table(table: Table, among: int) -> list[Array]:
-        leaves: dict = dict(zip(form.row, table.leaves, strict=True))
-        etas = [blas.times(leaves[dot.design], b) for dot, b in zip(form.dots, betas, strict=True)]
-        rows = etas, [leaves[node] for node in form.row_leaves]
+        leaves, rows = predicted(form, table, betas)
         coefficients, _, slopes = row_stage(equation, shared, rows, wanted, among)
         changes = [
             times(leaves.get(p.design), x) for p, x in zip(form.predictors, moves, strict=True)

@@ -57,6 +57,10 @@ class Term(NamedTuple):
     factors: tuple[Multiplier, ...]
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.design.size if self.design else 1, self.base.size if self.base else 1
+
+    @property
     def parts(self) -> list[Node]:
         return [factor.node for factor in self.factors] + ([self.base] if self.base else [])
 

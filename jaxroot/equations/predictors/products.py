@@ -108,9 +108,8 @@ class Stages:
         etas = dict(zip(nodes, self.graph.evaluate(nodes, given), strict=True))
 
         def own(term: Term, predictor: LinearPredictor) -> Array | None:
-            node, m = predictor.value, term.base.size if term.base else 1
-            size = (term.design.size if term.design else 1) * m
-            meets = predictor.design is term.design and predictor.coefficients.size == size
+            node, (p, m) = predictor.value, term.shape
+            meets = predictor.design is term.design and predictor.coefficients.size == p * m
             if not (meets and node.size == m and form.depends(term, predictor)):
                 return None
 
