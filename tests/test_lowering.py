@@ -74,21 +74,21 @@ def test_data_that_a_card_has_no_room_for_is_sent_on_each_pass(monkeypatch):
     monkeypatch.setattr("jaxroot.data.slab.ACCELERATOR_SLAB", 2**13)
     X, y = logistic_data(n=1200)
     put, sent = jax.device_put, []
-    monkeypatch.setattr(jax, "device_put", lambda x: (sent.append(type(x).__name__), put(x))[1])
+    monkeypatch.setattr(jax, "device_put", lambda x: (sent.append(np.size(x)), put(x))[1])
     counts = []
     for room in (np.inf, 25_000):  # for all three slabs, and for one
-        monkeypatch.setattr("jaxroot.data.slab.device_room", lambda room=room: room)
+        monkeypatch.setattr("jaxroot.core.devices.device_room", lambda room=room: room)
         sent.clear()
         fit = jaxroot.solve(logistic_H, (X, y), np.zeros(4))
         np.testing.assert_allclose(fit.theta, numpy_logistic(X, y), atol=1e-8)
-        counts.append(sent.count("Flat"))
+        counts.append(sum(size >= 512 for size in sent))
     assert counts[0] == 6 and counts[1] > 3 * fit.steps
 
 
 def test_a_design_with_no_room_stays_on_the_host_though_y_is_on_the_card(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr("jaxroot.data.slab.ACCELERATOR_SLAB", 2**13)
-    monkeypatch.setattr("jaxroot.data.slab.device_room", lambda: 25_000)
+    monkeypatch.setattr("jaxroot.core.devices.device_room", lambda: 25_000)
     (X, y), put, sent = logistic_data(n=1200), jax.device_put, []
     monkeypatch.setattr(jax, "device_put", lambda x: (sent.extend(jax.tree.leaves(x)), put(x))[1])
     fit = jaxroot.solve(logistic_H, (X, jnp.asarray(y)), np.zeros(4))

@@ -15,15 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
-import jax.experimental
 import numpy as np
 import scipy
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import on_host
+from jaxroot.core.devices import enable_x64, on_cpu
 from jaxroot.core.tracing.interpreter import in_numpy
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.slab import on_cpu, power_of_two
+from jaxroot.data.slab import power_of_two
 from jaxroot.data.source import Source
 
 T = TypeVar("T")
@@ -31,8 +31,6 @@ T = TypeVar("T")
 _LEAST_WORK = 2**19  # numbers for each thread: less does not repay starting it
 _MOST_THREADS = 16  # more cannot read memory any faster
 
-# Before jax 0.8 it is experimental.
-enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # type: ignore[attr-defined]
 _lock = threading.Lock()
 _limits: list[Any] = []  # an entry for each caller of `one_blas_thread`
 # Up to so many rows, all the passes of a fit take NumPy less time than XLA takes to compile one.
@@ -45,8 +43,7 @@ _NUMPY_ROWS, _COMPILED_ROWS, _NUMBERS = 2**12, 2**14, 2**16  # in one call
 def shares(rows: int, row_size: int) -> list[range]:
     """The rows of a pass, in a run for each thread that is worth having."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    most = min(cores or 1, _MOST_THREADS) if on_cpu() else 1
-    count = max(1, min(rows * row_size // _LEAST_WORK, most, rows))
+    count = max(1, min(rows * row_size // _LEAST_WORK, cores or 1, _MOST_THREADS, rows))
     return [
         range(*ends) for ends in itertools.pairwise(rows * k // count for k in range(count + 1))
     ]
@@ -70,9 +67,6 @@ def in_parallel(work: Callable[[Any], T], runs: list[Any]) -> list[T]:
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """BLAS's own threads would fight ours, and they spin for a while after each product."""
-    if not on_cpu():
-        yield
-        return
     with _lock:
         _limits.append(_blas().limit(limits=1) if not _limits else _limits[0])
     try:
@@ -111,7 +105,8 @@ def by_rows(
     def window(start: int, size: int) -> PyTree:
         return jax.tree.unflatten(tree, [_padded(x[start : start + size], size) for x in leaves])
 
-    is_few = (among or rows) * max(width / _NARROW, 1) <= FEW_ROWS
+    # These rows are on the host, and an accelerator would not repay sending them there and back.
+    is_few = (among or rows) * max(width / _NARROW, 1) <= FEW_ROWS or not on_cpu()
     size = min(most, _NUMPY_ROWS)
     if not (program := is_few and in_numpy(_each, shared, window(0, size), **static)):
         program, size = functools.partial(compiled(_each), **static), min(most, _COMPILED_ROWS)

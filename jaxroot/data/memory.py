@@ -1,4 +1,4 @@
-"""Rows in memory: on the host, cut into slabs of one size; or on a device, as a single slab."""
+"""Rows in memory: on the host, cut into slabs of one size; or on a device, in one piece."""
 
 import functools
 import math
@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from jaxroot.core import devices
 from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.control import Driver, add_up
+from jaxroot.core.devices import on_cpu
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data import slab as sizes
 from jaxroot.data.cpu import in_parallel, shares
 from jaxroot.data.flat import Flat, can_view
-from jaxroot.data.slab import Kernel, Leaf, Slab, on_cpu, power_of_two, sum_over
+from jaxroot.data.slab import Kernel, Leaf, Slab, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.sparse import Room, Sparse
 from jaxroot.data.tables.table import Table
@@ -28,6 +30,7 @@ T = TypeVar("T")
 # A dense array that cannot be read in place is copied once if it has at most this many numbers.
 _KEPT = 2**22
 _REACH = 2**12  # the most rows in a chunk, and so the padding that is written
+_LEAST_SLAB = 2**17  # numbers, on an accelerator
 _COPIES = 12  # of the rows, that such work as summing over risk sets may hold at once
 _TAKEN = 2**16  # rows that an accelerator is sent at a time, in a new order
 
@@ -40,9 +43,11 @@ class Arrays(Rows):
         self.count, self.sampling = table.count, table.sampling
         self._size = slab_rows(table)
         if not on_cpu():  # there padding costs as much as rows do
-            self._size = min(self._size, max(2 * power_of_two(len(table) - 1), _REACH))
-            self._spare = sizes.device_room()
-        self._kept: dict[tuple[int, int], Leaf] = {}
+            least = min(power_of_two(_LEAST_SLAB // max(table.row_size, 1)), _REACH)
+            self._size = min(self._size, max(2 * power_of_two(len(table) - 1), least))
+            self._spare = devices.device_room()
+        # For each of the arrays, its part of each slab, by number.
+        self._kept: list[dict[int, Leaf]] = [{} for _ in _arrays_of(table)]
 
     @classmethod
     def joined(cls, tables: list[Table], dtype: DType, room: Room, capacity: int = 0) -> "Arrays":
@@ -60,7 +65,7 @@ class Arrays(Rows):
         whole._size = capacity or whole._size
         for place, flat in flats.items():
             if flat.shape[0] == whole._size and on_cpu():
-                whole._kept[0, place] = _padded(flat, rows, whole._padding, whole._filler)
+                whole._kept[place][0] = _padded(flat, rows, whole._padding, whole._filler)
         return whole
 
     @property
@@ -72,7 +77,12 @@ class Arrays(Rows):
         return self.arrays
 
     def map(self, function: Callable[[Table], Table]) -> "Arrays":
-        return Arrays(function(self.arrays), self.dtype, self._room)
+        """Any array that `function` leaves as it is keeps its place on the device."""
+        new = Arrays(function(self.arrays), self.dtype, self._room)
+        if (new._size, new._padding, new._filler) == (self._size, self._padding, self._filler):
+            kept = dict(zip(map(id, _arrays_of(self.arrays)), self._kept, strict=True))
+            new._kept = [kept.get(id(array), {}) for array in _arrays_of(new.arrays)]
+        return new
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
         largest = max(self.arrays.leaves, key=lambda leaf: leaf.size)
@@ -89,8 +99,8 @@ class Arrays(Rows):
             return (sum_over(s, *args, kernel=kernel, width=width) for s in self._slabs(run))
 
         runs = shares(self.rows, max(width, self.arrays.row_size, sizes.LEAST_ROW))
-        if len(runs) == 1:
-            return sums(runs[0])
+        if len(runs) == 1 or not on_cpu():
+            return sums(range(self.rows))
         if any(map(scipy.sparse.issparse, self.arrays.leaves)):
             list(self.slabs())  # in order, so that they get the same room on every run
         return iter(in_parallel(lambda run: add_up(sums(run)), runs))
@@ -146,7 +156,7 @@ class Arrays(Rows):
             yield Slab(*arrays, size, self.dtype, span.astype(np.int32), reach)
 
     def _leaf(self, number: int, start: int, place: int, array: Array) -> Leaf:
-        if (leaf := self._kept.get((number, place))) is not None:
+        if (leaf := self._kept[place].get(number)) is not None:
             return leaf
         size, used = self._size, min(self._size, self.rows)
         if scipy.sparse.issparse(array):
@@ -154,6 +164,11 @@ class Arrays(Rows):
             if padding := min(self._padding, size - used):
                 part = scipy.sparse.vstack([part, array[np.full(padding, self._filler)]], "csr")
             leaf = Sparse.of(part, size, self._room.grant(place, part))
+        elif isinstance(array, jax.Array):
+            leaf = array if size == self.rows else _cut(array, np.int32(start), size=size)
+        elif not on_cpu():
+            leaf = array[start : start + size]
+            leaf = leaf if used == size else array[np.r_[:used, np.full(size - used, self._filler)]]
         elif can_view(array, size):
             leaf = Flat.view(array, start, size)
         else:
@@ -167,7 +182,7 @@ class Arrays(Rows):
                 self._spare += size
                 return leaf
         if self._keeps(array):
-            self._kept[number, place] = leaf
+            self._kept[place][number] = leaf
         return leaf
 
     def _keeps(self, array: Array) -> bool:
@@ -197,6 +212,8 @@ class Whole(Rows):
     @classmethod
     def of(cls, table: Table, dtype: DType, driver: Driver) -> "Whole":
         def place(leaf: Array) -> Leaf:
+            if isinstance(leaf, jax.Array):
+                return leaf
             return jax.device_put(Sparse.of(leaf) if scipy.sparse.issparse(leaf) else leaf)
 
         placed = table.map(place)
@@ -223,10 +240,20 @@ class Whole(Rows):
         return False
 
     def map(self, function: Callable[[Table], Table]) -> "Whole":
-        return Whole.of(function(self.table), self.slab.dtype, self.driver)
+        new = Whole.of(function(self.table), self.slab.dtype, self.driver)
+        if vars(self).get("_in_slabs"):
+            vars(new)["_in_slabs"] = self._in_slabs.map(lambda _: new.table)  # type: ignore[union-attr]
+        return new
 
     def slabs(self) -> Iterator[Slab]:
-        yield self.slab
+        return self._in_slabs.slabs() if self._in_slabs else iter([self.slab])
+
+    @functools.cached_property
+    def _in_slabs(self) -> Arrays | None:
+        """An accelerator copies rows far sooner than it compiles a kernel for their number."""
+        is_dense = self.slab.leaves and not any(isinstance(x, Sparse) for x in self.slab.leaves)
+        is_cut = is_dense and self.driver is Driver.HOST and not on_cpu()
+        return Arrays(self.table, self.slab.dtype) if is_cut else None
 
     def subset(self, index: Array) -> "Whole":
         return replace(self, slab=_gathered(self.slab, index))
@@ -254,7 +281,7 @@ class Whole(Rows):
 def place(table: Table, dtype: DType, driver: Driver) -> Rows:
     """Rows that are on an accelerator stay there, if the rest has room to join them."""
     on_accelerator = not on_cpu() and any(isinstance(x, jax.Array) for x in table.leaves)
-    if driver is Driver.TRACED or (on_accelerator and _host_bytes(table) <= sizes.device_room()):
+    if driver is Driver.TRACED or (on_accelerator and _host_bytes(table) <= devices.device_room()):
         return Whole.of(table, dtype, driver)
     return Arrays(table.on_host(), dtype)
 
@@ -267,7 +294,7 @@ def in_one_piece(source: Source) -> Source:
         or any(map(scipy.sparse.issparse, source.table.leaves))
     ):
         return source
-    has_room = _COPIES * _host_bytes(source.table) < sizes.device_room()
+    has_room = _COPIES * _host_bytes(source.table) < devices.device_room()
     return Whole.of(source.table, source.dtype, Driver.HOST) if has_room else source
 
 
@@ -295,6 +322,20 @@ def _gathered(slab: Slab, index: Array) -> Slab:
 
     count, sampling = jax.tree.map(take, (slab.count, slab.sampling))
     return Slab([take(leaf) for leaf in slab.leaves], count, sampling, len(index), slab.dtype)
+
+
+@compiled
+def _cut(array: Array, start: Array, *, size: int) -> Array:
+    """Any rows beyond the end are copies of the first."""
+    if size <= len(array):
+        return jax.lax.dynamic_slice_in_dim(array, start, size)
+    return jnp.concatenate(
+        [array, jnp.broadcast_to(array[0], (size - len(array), *array.shape[1:]))]
+    )
+
+
+def _arrays_of(table: Table) -> list[Array]:
+    return jax.tree.leaves((table.leaves, table.count, table.sampling))
 
 
 def _numbered_map(function: PyTree, *tables: Table) -> Table:

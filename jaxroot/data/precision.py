@@ -14,7 +14,7 @@ import jax.extend.core
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.data.cpu import enable_x64
+from jaxroot.core.devices import enable_x64
 from jaxroot.data.sampler import Sampler
 
 T = TypeVar("T")

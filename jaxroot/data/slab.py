@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.control import add_compensated
+from jaxroot.core.devices import on_cpu
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.flat import Flat
@@ -176,17 +177,6 @@ def map_over(
 def weigh(batch: Batch) -> tuple[Array, Array]:
     """The number of observations, and their total weight."""
     return jnp.sum(batch.count), jnp.sum(batch.weight)
-
-
-def on_cpu() -> bool:
-    device = jax.config.jax_default_device
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
-
-
-def device_room() -> float:
-    """The bytes of an accelerator that data may take. Kernels and the caller need the rest."""
-    memory = jax.local_devices()[0].memory_stats() or {}
-    return 0.7 * (memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0))
 
 
 def power_of_two(count: int) -> int:

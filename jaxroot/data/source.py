@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
@@ -12,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import Driver, add_up, in_float64, on_host
+from jaxroot.core.control import Driver, in_float64, on_host
+from jaxroot.core.devices import on_cpu, total_of
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.slab import Batch, Kernel, Slab, map_over, on_cpu, power_of_two, sum_over
+from jaxroot.data.slab import Batch, Kernel, Slab, map_over, power_of_two, sum_over
 from jaxroot.data.tables.table import Table
 
 T = TypeVar("T")
@@ -46,7 +48,7 @@ class Source:
 
     def total(self, kernel: Kernel[T], *args: PyTree, width: int = 1) -> T:
         """The sum of `kernel(batch, *args)`, which holds `width` numbers for each row."""
-        return add_up(self.subtotals(kernel, args, width))
+        return total_of(self.subtotals(kernel, args, width))
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         """The terms of `total`. A device may still be at work on one when it is yielded."""
@@ -58,6 +60,13 @@ class Source:
 
         `function` is a pytree, and gives an entry for each row.
         """
+        for places, own, found in self.blocks(function, width):
+            yield places, jax.tree.map(operator.itemgetter(own), on_host(found))
+
+    def blocks(
+        self, function: Callable[[Batch], T], width: int
+    ) -> Iterator[tuple[slice, slice, T]]:
+        """The same, padded and left on the device. The second slice picks the rows that count."""
         for slab, places in self.placed_slabs():
             first, last = slab.bounds
             rows = slab.rows
@@ -65,9 +74,9 @@ class Source:
                 rows = min(rows, max(power_of_two(_BLOCK_NUMBERS // width), slab.chunk_rows(width)))
             for start in range(first, last, rows):
                 begin, stop = min(start, slab.rows - rows), min(start + rows, last)
-                found = on_host(map_over(slab, function, np.int32(begin), rows=rows, width=width))
-                own, shift = slice(start - begin, stop - begin), places.start - first
-                yield slice(start + shift, stop + shift), jax.tree.map(lambda x, i=own: x[i], found)
+                found = map_over(slab, function, np.int32(begin), rows=rows, width=width)
+                shift = places.start - first
+                yield slice(start + shift, stop + shift), slice(start - begin, stop - begin), found
 
     def placed_slabs(self) -> Iterator[tuple[Slab, slice]]:
         """Each slab, and where the rows that count in it lie among all the rows."""
@@ -84,6 +93,16 @@ class Source:
     def map(self, function: Callable[[Table], Table]) -> "Source":
         """The rows that `function` makes of each part, stored and shared out as these are."""
         return _Mapped(self, function)
+
+    def restricted(self, kept: np.ndarray) -> "Source":
+        """Only the `kept` rows. An accelerator gives the others no weight, and so copies none."""
+
+        def of_table(table: Table) -> Table:
+            if on_cpu():
+                return table[np.flatnonzero(kept)]
+            return replace(table, count=kept if table.count is None else kept * table.count)
+
+        return self.map(of_table)
 
     @property
     def is_numpy(self) -> bool:
@@ -184,7 +203,7 @@ def fold_with(
         own = xp.pad(column[places], (slab.bounds[0], slab.rows - slab.bounds[1]))
         return _fold_slab(slab, step, own, shapes=shapes, width=width)
 
-    return in_float64(add_up(of_slab(*placed) for placed in source.placed_slabs()))
+    return in_float64(total_of(of_slab(*placed) for placed in source.placed_slabs()))
 
 
 @compiled

@@ -165,10 +165,9 @@ def _read(function: Traced, table: Table, theta: Array) -> tuple[list[Part], lis
         weight = weight if given is None else weight * given
 
     parts, shared = [], []
+    count = None if table.count is None else xp.asarray(table.count, theta.dtype)
     for rows, own, slopes in run(_evaluate_inputs)(function, table.leaves, theta):
-        parts.append(
-            Part(rows, weight if slopes is None else weight * _factor(*slopes), table.count)
-        )
+        parts.append(Part(rows, weight if slopes is None else weight * _factor(*slopes), count))
         shared.append(own)
     return parts, shared
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 import scipy
 from jax.sharding import Mesh
@@ -14,7 +15,6 @@ from jaxroot.core.control import Driver
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.region import Region
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.memory import table_of
 from jaxroot.equations.model import Shrinkable, split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
@@ -162,18 +162,14 @@ class _Fits:
 
 def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -> LassoPath:
     setup, problem = whole.setup, whole.problem
-    (table,), model = map(table_of, problem.source.parts()), setup.model
-    weight = np.prod(
-        [np.ones(len(table)), *(w for w in (table.count, table.sampling) if w is not None)], 0
-    )
+    (part,), model = problem.source.parts(), setup.model
+    weight = np.prod([np.ones(part.rows), *jax.tree.leaves((part.count, part.sampling))], 0)
     losses: list[list[float]] = []
     slopes = model.slopes(setup.layout)  # type: ignore[attr-defined]
     ridge = np.asarray(model.l2).reshape(-1, 1) / 2  # type: ignore[attr-defined]
 
     def on(rows: np.ndarray) -> Problem:
-        return replace(
-            problem, source=problem.source.map(lambda table: table[np.flatnonzero(rows)])
-        )
+        return replace(problem, source=problem.source.restricted(rows))
 
     def loss_of(part: Problem, theta: Array) -> float:
         return float(part.measure(theta, "loss", once=True).loss)

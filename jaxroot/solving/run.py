@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, xp
 from jaxroot.core.control import Driver, choose, on_host, possibly, select, surely, typed_as, when
+from jaxroot.core.devices import on_cpu
 from jaxroot.core.matrices import distance
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.cpu import one_blas_thread
@@ -87,8 +88,9 @@ def enter(function: Callable[..., T], problem: Problem, *args: PyTree, **static:
         problem = replace(problem, source=problem.source.for_host(), region=on_host(problem.region))
     if problem.driver is Driver.TRACED:
         return on_host(compiled(function)(problem, *args, **static))
-    has_large_matrices = problem.size > _THREADED and not problem.diagonal
-    with contextlib.nullcontext() if has_large_matrices else one_blas_thread():
+    # On an accelerator no threads of ours sum over rows, so BLAS may have them all.
+    is_threaded = (problem.size > _THREADED and not problem.diagonal) or not on_cpu()
+    with contextlib.nullcontext() if is_threaded else one_blas_thread():
         return function(problem, *on_host(args), **static)
 
 

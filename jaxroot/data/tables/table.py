@@ -16,6 +16,7 @@ import scipy
 from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, insist, known, on_host, on_tracers, select
+from jaxroot.core.devices import on_cpu
 from jaxroot.data.tables.frames import (
     Coded,
     Computed,
@@ -149,7 +150,7 @@ def _with_stand_ins(
         return [fill(x) if left and not scipy.sparse.issparse(x) else x for x, left in leaves]
     if present.all() or not present.any():
         return prepare(arrays)
-    arrays, rows = list(map(on_host, arrays)), np.flatnonzero(present)
+    arrays, rows = list(map(on_host, arrays)) if on_cpu() else arrays, np.flatnonzero(present)
     chosen = stand_in(arrays, rows) if all(is_concrete) else rows[0]  # as `overwritten` chooses
     index = np.where(present, np.arange(len(present)), chosen)
     pairs = zip(arrays, is_concrete, strict=True)
