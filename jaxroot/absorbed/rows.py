@@ -23,7 +23,7 @@ from jaxroot.absorbed.profile import (
     weights_of,
 )
 from jaxroot.absorbed.projection import AnyDummies, Projection, blocks, dummies_of, over_rows
-from jaxroot.core.arrays import Array, DType, is_numpy, or_one, sum_by, xp
+from jaxroot.core.arrays import Array, DType, all_finite, is_numpy, or_one, sum_by, xp
 from jaxroot.core.checks import check_finite, refuse_wide
 from jaxroot.core.control import (
     Driver,
@@ -34,20 +34,21 @@ from jaxroot.core.control import (
     insist,
     is_traced,
     loop,
+    on_host,
     select,
     when,
 )
+from jaxroot.core.devices import fused
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.cpu import one_blas_thread
-from jaxroot.data.memory import Arrays, place
+from jaxroot.data.memory import Arrays, fits_in_one_piece, place
 from jaxroot.data.sharded import Sharded
-from jaxroot.data.slab import on_cpu
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
 from jaxroot.equations.base import Model
 from jaxroot.equations.names import listed
-from jaxroot.inference.algebra import triangle
+from jaxroot.inference.algebra import sum_of_squares, triangle
 from jaxroot.models import families
 from jaxroot.models.generalised import GLM
 from jaxroot.models.instruments import TwoStage
@@ -79,7 +80,7 @@ class AbsorbedRows:
     counted: Counted
     dropped: Array  # though they came with some weight
     penalty_scale: Array
-    noise: Array  # the size at which each column of X is only rounding; None on a device
+    noise: Array  # the size at which each column of X is only rounding; None under a trace
     memory: dict[str, Any]  # the hold's
 
     def equation(self, given: Any) -> Model:
@@ -136,21 +137,23 @@ class AbsorbedRows:
         def scaled(run: slice) -> Iterator[np.ndarray]:
             return (X[rows] * np.sqrt(weight[rows, None]) for rows in blocks(run))
 
-        gram = add_up(over_rows(lambda run: add_up(x.T @ x for x in scaled(run)), *X.shape))
+        if is_numpy(X):
+            gram = add_up(over_rows(lambda run: add_up(x.T @ x for x in scaled(run)), *X.shape))
+        else:
+            gram = sum_of_squares(X, weight)
         norms = np.sqrt(or_one(gram.diagonal()))
         slight = max(1e-4, np.max(self.noise / norms))
         if np.linalg.eigvalsh(gram / np.outer(norms, norms))[0] > slight**2:
             return None
         # The weakest combination may be nothing but the errors of separate projections.
         axis = np.linalg.svd(triangle(scaled(slice(0, len(X)))) / norms)[2][-1]
-        left = Projection(self.counted.profile.dummies, weight).remove(X @ (axis / norms)[:, None])[
-            2
-        ]
+        weakest = X @ (axis / norms)[:, None]
+        left = Projection(self.counted.profile.dummies, weight).remove(weakest)[2]
         return axis if left[0] <= np.linalg.norm(axis / norms * self.noise) else None
 
 
 def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver) -> AbsorbedRows:
-    """In NumPy's float64, unless the rows are traced or are on an accelerator."""
+    """In NumPy's float64, unless the rows are traced or an accelerator has room for them."""
     schema = table.schema
     if not len(table):
         raise ValueError("The data has no rows.")
@@ -163,12 +166,12 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     possible = np.ones(len(table), bool) if is_traced(present) else np.asarray(present)
     factors = [Levels.of(name, own, possible) for name, own in ids.items()]
     table = replace(table, leaves=[dense(leaf) for leaf in table.leaves])
-    on_device = driver is Driver.TRACED or not (on_cpu() or is_numpy(table.leaves))
-    for leaf, label, columns in zip(table.leaves, schema.labels, schema.columns, strict=True):
-        if not on_device:
-            check_finite(np.asarray(leaf), label, columns, present)
+    on_device = driver is Driver.TRACED or fits_in_one_piece(table)
     library, exact = (jnp, dtype) if on_device else (np, float)
     table, levels = table.map(library.asarray), [library.asarray(f.codes) for f in factors]
+    for leaf, label, columns in zip(table.leaves, schema.labels, schema.columns, strict=True):
+        if driver is Driver.HOST and not fused(all_finite)(leaf):
+            check_finite(np.asarray(leaf), label, columns, possible)
     weight = library.ones(len(table), exact)
     for given in (table.count, table.sampling):
         weight = weight if given is None else weight * given.astype(exact)
@@ -184,14 +187,15 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
         leaves = [X, (y.astype(exact) - rest[0] if rest else y)[:, None]]
     with one_blas_thread():
         run = compiled(_reduced) if on_device else _reduced
-        leaves, kept, alone, noises = run(leaves, weight, table.count, dummies, index)
+        leaves, *found = run(leaves, weight, table.count, dummies, index)
+    kept, alone, noises = on_host(found)
     advice = (
         "No rows are left: each is alone in a level of an effect, or the effects predict its "
         f"outcome perfectly. Absorb coarser groups than {_named(factors)}."
     )
     insist(kept.any(), lambda: ValueError(advice))
 
-    if isinstance(model, TwoStage) and not on_device:
+    if isinstance(model, TwoStage) and driver is Driver.HOST:
         leaves[2] = _instruments(leaves[2], np.isinf(noises[2]), X.shape[1], schema.columns[2])
     leaves = [*leaves, xp.stack(levels, 1)] if index else [leaves[0], leaves[1][:, 0], *leaves[2:]]
     leaves = [x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for x in leaves]
@@ -209,7 +213,8 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     if index and not on_device:  # the hold keeps the only x̃, and makes each new one from X itself
         memory["last"], leaves[0] = Start(np.full(X.shape[1], np.nan), None, leaves[0]), X
     table = Table(leaves, count, table.sampling, _schema(table, leaves))
-    scale, noise = weight.sum() / (weight * kept).sum(), None if on_device else noises[0]
+    scale = on_host(weight.sum() / (weight * kept).sum())
+    noise = None if driver is Driver.TRACED else noises[0]
     return AbsorbedRows(model, table, counted, dropped, scale, noise, memory)
 
 

@@ -22,7 +22,7 @@ Array: TypeAlias = Any  # an array or a scalar, of NumPy or of JAX
 PyTree: TypeAlias = Any  # nested containers of those
 DType: TypeAlias = Any
 
-_HOST_TYPES = np.ndarray, np.generic, int, float, type, np.dtype, str, NoneType
+_HOST_TYPES = np.ndarray, np.generic, int, float, type, np.dtype, str, slice, NoneType
 
 
 class _Namespace:
@@ -108,7 +108,7 @@ def pick(array: Array, index: Array) -> Array:
 def add_at(totals: Array, index: Array, rows: Array) -> Array:
     """Add each of `rows` to the row of `totals` at its index. `totals` may be changed in place."""
     if _on_device((totals, index, rows)):
-        return jnp.asarray(totals, rows.dtype).at[index].add(rows)
+        return jnp.asarray(totals, rows.dtype) + sum_by(index, jnp.asarray(rows), len(totals))
     if rows.ndim == 1 or len(totals) <= 2 * len(rows):  # so a sum for every index is no waste
         return totals + sum_by(index, rows, len(totals))
     present, slots = np.unique(index, return_inverse=True)

@@ -18,6 +18,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 _LARGE = 512  # rows and columns, from which a card factors a matrix sooner than the host does
+_FEW_NUMBERS = 2**18  # that are fetched and worked on by NumPy sooner than a program is compiled
 
 # Before jax 0.8 it is experimental.
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # type: ignore[attr-defined]
@@ -59,6 +60,12 @@ def offloaded(function: Callable[P, T]) -> Callable[P, T]:
             return on_host(program(*args, **static))
 
     return call
+
+
+def stays(tree: PyTree) -> bool:
+    """Whether these arrays lie on an accelerator, and are too large to be worth fetching."""
+    size = sum(map(np.size, jax.tree.leaves(tree)))
+    return not on_cpu() and size > _FEW_NUMBERS and _lies_on_device(tree)
 
 
 def total_of(parts: Iterable[T]) -> T:

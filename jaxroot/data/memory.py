@@ -79,6 +79,8 @@ class Arrays(Rows):
     def map(self, function: Callable[[Table], Table]) -> "Arrays":
         """Any array that `function` leaves as it is keeps its place on the device."""
         new = Arrays(function(self.arrays), self.dtype, self._room)
+        if new.rows == self.rows and not on_cpu():  # where a slab need not fit in a cache
+            new._size = self._size
         if (new._size, new._padding, new._filler) == (self._size, self._padding, self._filler):
             kept = dict(zip(map(id, _arrays_of(self.arrays)), self._kept, strict=True))
             new._kept = [kept.get(id(array), {}) for array in _arrays_of(new.arrays)]
@@ -288,14 +290,15 @@ def place(table: Table, dtype: DType, driver: Driver) -> Rows:
 
 def in_one_piece(source: Source) -> Source:
     """For work on all the rows at once, which an accelerator can do if it has the room."""
-    if (
-        on_cpu()
-        or not isinstance(source, Arrays)
-        or any(map(scipy.sparse.issparse, source.table.leaves))
-    ):
-        return source
-    has_room = _COPIES * _host_bytes(source.table) < devices.device_room()
-    return Whole.of(source.table, source.dtype, Driver.HOST) if has_room else source
+    if isinstance(source, Arrays) and fits_in_one_piece(source.table):
+        return Whole.of(source.table, source.dtype, Driver.HOST)
+    return source
+
+
+def fits_in_one_piece(table: Table) -> bool:
+    if on_cpu() or any(map(scipy.sparse.issparse, table.leaves)):
+        return False
+    return _COPIES * _host_bytes(table) <= devices.device_room()
 
 
 def _host_bytes(table: Table) -> int:

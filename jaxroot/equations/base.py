@@ -101,8 +101,8 @@ class Model(Estimable):
         """
         return self
 
-    def refits(self, rows: Sequence[Array]) -> Callable[[Array], Array] | None:
-        """If those constants move the root: the roots on these rows, for a matrix of weights."""
+    def refits(self, rows: Callable[[], Sequence[Array]]) -> Callable[[Array], Array] | None:
+        """If those constants move the root: the roots on the `rows()`, for a matrix of weights."""
         return None
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:

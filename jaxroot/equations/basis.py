@@ -26,11 +26,12 @@ from jaxroot.core.arrays import (
     xp,
 )
 from jaxroot.core.checks import WIDE
-from jaxroot.core.control import frozen, in_float64, possibly, select, surely
+from jaxroot.core.control import Driver, frozen, in_float64, possibly, select, surely
 from jaxroot.core.tracing.graph import Traced, trace
-from jaxroot.data.memory import Arrays
+from jaxroot.data.memory import Arrays, place
 from jaxroot.data.opening import Opened
 from jaxroot.data.slab import Batch, power_of_two
+from jaxroot.data.source import Rows
 from jaxroot.data.sparse import Sparse, dense, round_up
 from jaxroot.data.tables.table import Table, row_dtype, sparse_view
 from jaxroot.equations.base import Structure
@@ -80,9 +81,11 @@ def used_columns(setup: Setup) -> Subspace | None:
 def has_many_columns(setup: Setup) -> bool:
     """Whether a lasso gains by working on a few of them at a time."""
     problem = setup.problem
-    if not isinstance(problem.source, Arrays) or not setup.model.on_columns(np.arange(0), 0):
+    if not isinstance(source := problem.source, Rows) or source.driver is Driver.TRACED:
         return False
-    most = _FEW_COLUMNS if problem.equation.sparse[0] else min(problem.source.rows, WIDE)
+    if isinstance(source.table.leaves[0], Sparse) or not setup.model.on_columns(np.arange(0), 0):
+        return False
+    most = _FEW_COLUMNS if problem.equation.sparse[0] else min(source.rows, WIDE)
     return problem.size > max(most, _FEW_COLUMNS)
 
 
@@ -224,7 +227,7 @@ def _on_design(setup: Setup, design: Array) -> Setup:
         columns=(None, *old.columns[1:]),
     )
     table = replace(table, leaves=[design, *table.leaves[1:]], schema=schema)
-    source = Arrays(table, setup.layout.dtype)
+    source = place(table, setup.layout.dtype, Driver.HOST)
     rows, *outputs = setup.layout.shapes[0]
     start = np.zeros((rows - old.shapes[0].size + design.shape[1], *outputs), setup.layout.dtype)
     return set_up_opened(setup.model, Opened(schema, lambda *_: source), start)

@@ -83,6 +83,20 @@ class Setup:
         return self.model.relabel(names, self.layout, schema.row, schema.columns)
 
 
+@jax.tree_util.register_dataclass
+@dataclass
+class Reused(Reducible):
+    """Data for several calls with one H, which check it, place it and trace H only once."""
+
+    data: PyTree
+
+    def set_up(self, model: Model, theta: PyTree, mesh: Mesh | None) -> Setup:
+        if not (first := vars(self).get("first")):
+            return vars(self).setdefault("first", set_up(model, self.data, theta, mesh))
+        flat = first.layout.flatten(theta_of(theta))
+        return replace(first, theta=flat).given(flat)
+
+
 def set_up(H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None) -> Setup:
     """Check the arguments, trace H, and choose the driver."""
     model = as_model(H)

@@ -16,7 +16,7 @@ from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.slab import on_cpu
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import split_l1
-from jaxroot.equations.setup import cross_moments, set_up
+from jaxroot.equations.setup import Reused, cross_moments, set_up
 from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading
@@ -49,7 +49,8 @@ def fit_with_errors(
         if reading.formula and not reading.formula.names:
             return _effects_alone(reading, rows)
         bounds = reading.bounds(bounds, rows, theta0, mesh)
-        found = solve(H, rows, start, method, tol=tol, mesh=mesh, bounds=bounds)
+        placed = Reused(rows)
+        found = solve(H, placed, start, method, tol=tol, mesh=mesh, bounds=bounds)
         solution = replace(found, names=reading.names(found.names, theta0))
         predictor = reading.predictor(solution.theta, solution.names)
         chosen, notes = _parameters(reading, predictor, solution, covariance)
@@ -57,22 +58,22 @@ def fit_with_errors(
         is_plain = covariance["correction"] == "auto" and not ids and covariance.get("lags") is None
         narrow = None
         if reason := why_no_errors(H, solution):
-            inference = _without_errors(H, rows, solution, reason, chosen, mesh)
+            inference = _without_errors(H, placed, solution, reason, chosen, mesh)
         elif is_plain and is_solved and (trials := by_trial(sample, rows, predictor, found.theta)):
             inference = sandwich(H, trials.data, found, **covariance | chosen)
             inference = replace(inference, n=trials.n, remarks=(*inference.remarks, trials.remark))
         elif is_solved and (narrow := _narrowed(reading, covariance)):
             chosen, notes, inference = _of_other_terms(narrow, rows, solution, covariance)
         else:
-            inference = sandwich(H, rows, found, **ids, **covariance | chosen)
+            inference = sandwich(H, placed, found, **ids, **covariance | chosen)
     names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
     if not is_whole:
         names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
-    faults = _diagnosis(H, rows, solution, inference.n, mesh) if is_solved else ()
+    faults = _diagnosis(H, placed, solution, inference.n, mesh) if is_solved else ()
     inference = replace(inference, names=names, remarks=inference.remarks + faults)
 
     left_out = _left_out(H, rows) if reading.formula and isinstance(rows, Absorbed) else None
-    del rows  # the design goes before the table's columns are copied
+    del rows, placed  # the design goes before the table's columns are copied
     fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
     if is_solved:
         fitted = fitted.at(solution.theta, left_out and left_out[1])

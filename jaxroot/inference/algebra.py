@@ -8,7 +8,8 @@ import numpy as np
 import scipy
 
 from jaxroot.core.arrays import Array, PyTree, epsilon, is_numpy, or_one, xp
-from jaxroot.core.control import repeat, when
+from jaxroot.core.control import in_float64, repeat, when
+from jaxroot.core.devices import fused
 
 _HALVINGS = 24  # enough for the root of a matrix whose eigenvalues are 10¹² apart
 _LARGE, _SPARSE = 256, 0.02  # columns, and the share of entries that are not zero
@@ -43,6 +44,16 @@ def transformed(matrix: Array, cov: Array, eps: float) -> PyTree:
     lost = (xp.diagonal(product) < 0) & (-xp.diagonal(product) <= noise)
     product = xp.where(lost | lost[:, None], 0, product)
     return without(product, xp.any((matrix != 0) & unknown, axis=1) | unknown.all())
+
+
+def sum_of_squares(rows: Array, weights: Array) -> Array:
+    """Σ weight·xxᵀ, which is formed where the rows lie."""
+    return in_float64(_squares(rows, weights))
+
+
+@fused
+def _squares(rows: Array, weights: Array) -> Array:
+    return rows.T * weights @ rows
 
 
 def without(cov: Array, unknown: Array) -> PyTree:

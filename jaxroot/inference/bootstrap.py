@@ -6,7 +6,7 @@ sample's, so Newton's plain steps reach nearly all of them, many at a time.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,18 +18,20 @@ from numpy.random import Generator
 from jaxroot.core.arrays import Array, PyTree, epsilon, xp
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
 from jaxroot.core.control import Driver, in_float64, insist, on_device
+from jaxroot.core.devices import on_cpu
 from jaxroot.core.shuffle import key_words
-from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.memory import Arrays, table_of
+from jaxroot.core.tracing.programs import compiled, precisely
+from jaxroot.data.memory import table_of
 from jaxroot.data.slab import Batch, power_of_two
-from jaxroot.data.tables.table import Table
+from jaxroot.data.source import Rows
 from jaxroot.equations.basis import in_basis
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import runs
+from jaxroot.inference.algebra import correlations
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.covariance import CORRECTIONS, corrected_rows, covariance, leverage_at, spent
 from jaxroot.inference.dependence import Dependence
+from jaxroot.inference.influence import fetched
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.wild import WEIGHTS, Wild
@@ -155,17 +157,23 @@ def bootstrap(
     (way,), reference, generator = dependence.units, None, np.random.default_rng(key.ravel())
     remarks = setup.nuisance.remarks + found.leverage_one.remarks(setup.names, [way])
     if wild and way:
-        given = leverage_at(setup, root, way), way, found.sums, WEIGHTS[wild], draws, generator
+        given = (
+            leverage_at(setup, root, way),
+            way,
+            in_float64(found.sums),
+            WEIGHTS[wild],
+            draws,
+            generator,
+        )
         reference = Wild.drawn(root, *given)
         errors, remarks = reference.weights @ reference.influences, remarks + reference.remarks()
     elif refit:
         errors = _refitted(setup, root, way, draws, generator) - in_float64(root.theta)
+        # No draw fits the absorbed effects again, so their part of the noise is put back.
+        errors *= spent(root.means.n, setup.nuisance.count(groupings), 0, dependence) ** 0.5
     else:
-        rows = (x.leaves[0] * np.sqrt(x.count)[:, None] for x in root.influence.rows())
-        errors = _multiplied([found.sums] if way else rows, draws, generator)
-    # No draw fits the absorbed effects again, so their part of the noise is put back.
-    factor = 1 if wild else spent(root.means.n, setup.nuisance.count(groupings), 0, dependence)
-    replicates = in_float64(root.reported) + _in_theta(root, errors) * factor**0.5
+        errors = _normal(found.matrix, draws, generator)
+    replicates = in_float64(root.reported) + _in_theta(root, errors)
 
     good = replicates[np.isfinite(replicates).all(axis=1)]
     failed, draws = len(replicates) - len(good), len(replicates)
@@ -174,7 +182,11 @@ def bootstrap(
     if failed:
         warnings.warn(_failures(failed, draws), stacklevel=4)
     # The wild statistics are studentised by the variance that the replicates would settle on.
-    cov = (sums := _in_theta(root, found.sums)).T @ sums if wild else np.atleast_2d(np.cov(good.T))
+    cov = (
+        (sums := _in_theta(root, in_float64(found.sums))).T @ sums
+        if wild
+        else np.atleast_2d(np.cov(good.T))
+    )
     kind = f"wild {wild.capitalize()} " if wild else "" if refit else "multiplier "
     return Bootstrap(
         theta=layout.unflatten(root.reported),
@@ -199,7 +211,7 @@ def _jackknifed(setup: Setup, root: Root, power: float) -> Iterator[Array]:
     )
     for block, lone in corrected_rows(leverage_at(setup, root, None, 1), power):
         exists = insist(~xp.any(lone.touched), lambda x=lone: ValueError(text.format(x.unit)))  # type: ignore[misc]
-        yield xp.where(exists, block.leaves[0], np.nan)
+        yield xp.where(exists, fetched(block).leaves[0], np.nan)
 
 
 def _failures(failed: int, draws: int) -> str:
@@ -213,37 +225,40 @@ def _in_theta(root: Root, rows: Array) -> Array:
     return rows if root.basis is None else rows @ root.basis.T
 
 
-def _multiplied(units: Iterable[Array], draws: int, generator: Generator) -> Array:
-    parts = (block[rows] for block in units for rows in runs(len(block), _HELD // draws))
-    return sum(generator.standard_normal((len(part), draws)).T @ part for part in parts)
+def _normal(cov: Array, draws: int, generator: Generator) -> Array:
+    """A sum of influences times normal multipliers is itself normal, so needs no pass."""
+    matrix, spread = correlations(cov)
+    sizes, axes = np.linalg.eigh(matrix)
+    root = (axes * np.sqrt(np.maximum(sizes, 0))) @ axes.T * spread * (cov.diagonal() > 0)
+    return generator.standard_normal((draws, len(cov))) @ root
 
 
 def _refitted(
     setup: Setup, root: Root, way: Grouping | None, draws: int, generator: Generator
 ) -> Array:
     """The (draws, d) roots, with NaN where none was found."""
-    size, (table,) = root.theta.size, map(table_of, setup.problem.source.parts())
-    step = min(power_of_two(4 * _HELD // (len(table) + 20 * size**2)), _DRAWS)
+    size, (rows,) = root.theta.size, setup.problem.source.parts()
+    step = min(power_of_two(4 * _HELD // (rows.rows + 20 * size**2)), _DRAWS)
     # Drawing whole levels of the effects leaves the rows without them as they are.
     is_transformed = setup.resampled and not (way and all(way.nested))
     is_ordinary = not (root.jumps or setup.problem.holds or is_transformed)
-    found, own = [], is_ordinary and setup.model.refits(table.leaves)
+    found, own = [], is_ordinary and setup.model.refits(lambda: table_of(rows).leaves)
     for first in range(0, draws, step):
-        counts = _resamples(table, way, step, generator).astype(root.theta.dtype)
+        counts = _resamples(rows, way, step, generator).astype(root.theta.dtype)
         if own:
-            weights = counts[: draws - first] * (1 if table.sampling is None else table.sampling)
+            weights = counts[: draws - first] * (1 if rows.sampling is None else rows.sampling)
             found.append(np.linalg.solve(root.readout(), own(weights).T).T)
             continue
-        roots = _by_newton(root, table, counts) if is_ordinary else np.full((step, size), np.nan)
+        roots = _by_newton(root, rows, counts) if is_ordinary else np.full((step, size), np.nan)
         for draw in np.flatnonzero(np.isnan(roots[: draws - first, 0])):
             roots[draw] = _refit(setup, root, counts[draw])
         found.append(roots)
     return np.concatenate(found)[:draws]
 
 
-def _resamples(table: Table, way: Grouping | None, draws: int, generator: Generator) -> Array:
+def _resamples(rows: Rows, way: Grouping | None, draws: int, generator: Generator) -> Array:
     """Each row's frequency in so many draws."""
-    count = np.ones(len(table)) if table.count is None else in_float64(table.count)
+    count = np.ones(rows.rows) if rows.count is None else in_float64(rows.count)
     if not way and np.any(count % 1):
         raise ValueError(
             "Resampling needs frequency weights that are whole. `refit=False` does not."
@@ -251,10 +266,19 @@ def _resamples(table: Table, way: Grouping | None, draws: int, generator: Genera
     units = 1.0 * (np.bincount(way.codes, count) > 0) if way else count
     if np.any(units != 1):
         drawn = generator.multinomial(int(units.sum()), units / units.sum(), draws)
-    else:  # counting uniform picks is six times as fast
+    elif on_cpu():  # counting uniform picks is six times as fast
         picks = generator.integers(len(units), size=(draws, len(units)))
         drawn = np.array([np.bincount(x, minlength=len(units)) for x in picks])
+    else:
+        drawn = _picks(generator.integers(2**31, dtype=np.int32), draws=draws, units=len(units))
     return drawn[:, way.codes] * count if way else drawn
+
+
+@compiled
+def _picks(seed: Array, *, draws: int, units: int) -> Array:
+    """How often each unit is picked. The host could not draw as fast as an accelerator refits."""
+    picks = jax.random.randint(jax.random.key(seed), (draws, units), 0, units)
+    return jax.vmap(lambda own: jax.numpy.bincount(own, length=units))(picks)
 
 
 def _refit(setup: Setup, root: Root, counts: Array) -> Array:
@@ -267,9 +291,9 @@ def _refit(setup: Setup, root: Root, counts: Array) -> Array:
     return outcome.theta if outcome.ok else np.nan
 
 
-def _by_newton(root: Root, table: Table, counts: Array) -> Array:
+def _by_newton(root: Root, rows: Rows, counts: Array) -> Array:
     equation, dtype, n = root.problem.equation, root.theta.dtype, root.means.n
-    source = Arrays(replace(table, leaves=[*table.leaves, counts.T], count=None), dtype)
+    source = rows.map(lambda table: replace(table, leaves=[*table.leaves, counts.T], count=None))
     thetas = np.tile(root.theta, (len(counts), 1))
     # Steps are measured by the sample's own A and Σ, in which they are of order 1.
     inverse, units = root.jacobian.inverse, root.jacobian.units

@@ -17,7 +17,7 @@ from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, RowFunction
 from jaxroot.equations.basis import in_basis
 from jaxroot.equations.setup import Setup, trace_on_rows
-from jaxroot.inference.algebra import transformed
+from jaxroot.inference.algebra import sum_of_squares, transformed
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.dependence import Dependence, Lags, Term
 from jaxroot.inference.influence import Shares
@@ -298,8 +298,8 @@ def _corrected(
     for units in leverage.of_units(way, screened and screened.chosen):
         old = units.influence[:, :size]
         new = units.corrected(rule.power, units.influence[:, None])[0][:, 0, :size]
-        before = before + old.T * units.copies @ old if screened else before
-        after = after + new.T * units.copies @ new
+        before = before + sum_of_squares(old, units.copies) if screened else before
+        after = after + sum_of_squares(new, units.copies)
         lone = joined([lone, leverage.ones(units, results)])
         if rule.kept:
             tally.add(units)
@@ -329,7 +329,10 @@ def _average_rows(
     squares, n = root.check.cov / root.means.n - chosen, copies.sum()
     if leverage.absorbed is not None:
         weights, n = copies / (1 - leverage.absorbed), copies @ (1 - leverage.absorbed)
-        squares = sum(x.leaves[0].T * weights[x.index] @ x.leaves[0] for x in root.influence.rows())
+        squares = sum(
+            sum_of_squares(x.leaves[0], weights[x.index] * (x.index >= 0))
+            for x in root.influence.blocks()
+        )
     df = xp.maximum(n - root.theta.size + used, 1)
     return squares * n / df, df
 
@@ -344,7 +347,7 @@ def _average_clusters(
     odds = share**2 / (1 - share)
     variance = xp.sum(share**2 - odds**2) + xp.sum(odds) ** 2
     df = xp.maximum(xp.sum(share) ** 2 / or_one(variance), 1)
-    return sums.T * (is_light / or_one(left) ** (2 * power)) @ sums, df
+    return sum_of_squares(sums, is_light / or_one(left) ** (2 * power)), df
 
 
 def _is_score(root: Root, leverage: Leverage) -> Array:

@@ -8,15 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, add_at, xp
+from jaxroot.core.arrays import Array, PyTree, add_at, pick, xp
 from jaxroot.core.checks import check_count
-from jaxroot.core.control import in_float64, insist, is_traced
+from jaxroot.core.control import in_float64, insist, is_traced, on_host
+from jaxroot.core.devices import fused, stays
 from jaxroot.data.cpu import one_blas_thread
 from jaxroot.data.groups import factorize
 from jaxroot.data.slab import Batch
 from jaxroot.data.tables.series import check_time_order, long_run_squares, once_each
 from jaxroot.equations.host.host_groups import sums_by_group
 from jaxroot.equations.setup import Setup
+from jaxroot.inference.algebra import sum_of_squares
 from jaxroot.inference.clusters import Grouping, one_cluster, ranks_within, read_ids, wrong_length
 from jaxroot.inference.influence import Influence
 
@@ -60,7 +62,7 @@ class Lags:
         events = np.union1d(self.places, leaving)
         entered, left = (np.searchsorted(x, events[:-1], "right") for x in (self.places, leaving))
         windows = running[entered] - running[left]
-        return (windows.T * np.diff(events).astype(windows.dtype)) @ windows / (self.count + 1)
+        return sum_of_squares(windows, np.diff(events).astype(windows.dtype)) / (self.count + 1)
 
 
 class Dependence(NamedTuple):
@@ -90,9 +92,9 @@ class Dependence(NamedTuple):
 
         Clusters of one row take no room, unless they are kept `apart`.
         """
-        rows = rows or influence.rows()
+        rows = rows or influence.blocks()
         if self.is_independent:
-            return [Term(sum(x.leaves[0].T * x.count @ x.leaves[0] for x in rows))]
+            return [Term(sum(sum_of_squares(x.leaves[0], x.count) for x in rows))]
         _check_order(influence, "lags" if self.lags else "clusters")
         if self.lags:
             return [Term(self.lags.squares(rows))]
@@ -126,31 +128,43 @@ def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = T
     """Each cluster's sum of count·values, for several groupings in one pass."""
     sizes, ids = [x.size if apart else x.shared for x in groupings], len(groupings[0].codes)
     seen = 0
-    totals: list[Array] = []  # the weights, and then the sums
-    squares, singles = [0] * len(sizes), [0] * len(sizes)  # of clusters that are not kept
+    totals: list[_Totals] = []
     with one_blas_thread():
         for block in rows:
-            if (seen := seen + len(block.count)) > ids:
+            if (seen := seen + np.count_nonzero(block.index >= 0)) > ids:
                 raise wrong_length(ids, "more", groupings[0].option)
-            both = xp.column_stack([block.weight, block.leaves[0] * block.count[:, None]])
-            totals = totals or [np.zeros((size, both.shape[1])) for size in sizes]
-            for i, grouping in enumerate(groupings):
-                codes, kept = grouping.codes[seen - len(both) : seen], slice(None)
-                if sizes[i] < grouping.size:
-                    rest = both[~(kept := codes < sizes[i])]
-                    squares[i] += rest[:, 1:].T @ rest[:, 1:]
-                    singles[i] += xp.sum(rest[:, 0] > 0)
-                totals[i] = add_at(totals[i], codes[kept], both[kept])
+            width = 1 + block.leaves[0].shape[1]
+            totals = totals or [_Totals(np.zeros((size + 1, width))) for size in sizes]
+            for i, way in enumerate(groupings):
+                given = totals[i], block._replace(index=None), pick(way.codes, block.index)
+                totals[i] = _added(*given, has_singles=sizes[i] < way.size)
     if seen < ids:
         raise wrong_length(ids, f"{seen:,}", groupings[0].option)
-    return list(map(_term, groupings, totals, squares, singles))
+    return [_term(way, x.kept[:-1], *x[1:]) for way, x in zip(groupings, totals, strict=True)]
+
+
+class _Totals(NamedTuple):
+    kept: Array  # each cluster's weight, and then its sums. The last row takes those not kept.
+    squares: Array = 0.0  # of those others
+    singles: Array = 0  # how many they are
+
+
+@fused
+def _added(totals: _Totals, block: Batch, codes: Array, *, has_singles: bool) -> _Totals:
+    (kept, squares, singles), spare = totals, len(totals.kept) - 1
+    both = xp.column_stack([block.weight, block.leaves[0] * block.count[:, None]])
+    if has_singles:
+        rest = both * (codes >= spare)[:, None]
+        squares, singles = squares + rest[:, 1:].T @ rest[:, 1:], singles + xp.sum(rest[:, 0] > 0)
+    return _Totals(add_at(kept, xp.minimum(codes, spare), both), squares, singles)
 
 
 def _term(grouping: Grouping, totals: Array, squares: Array = 0, singles: Array = 0) -> Term:
-    weights, sums = totals[:, 0], totals[:, 1:]
-    units = (xp.sum(weights > 0) + singles) * grouping.is_complete
+    totals = totals if stays(totals) else in_float64(totals)
+    weights, sums = in_float64(totals[:, 0]), totals[:, 1:]
+    units = (xp.sum(weights > 0) + on_host(singles)) * grouping.is_complete
     insist(units >= 2, one_cluster)
-    return Term(sums.T @ sums + squares, sums, weights, units)
+    return Term(in_float64(sums.T @ sums + squares), sums, weights, units)
 
 
 def _by_products(influence: Influence, groupings: Sequence[Grouping]) -> list[Term]:

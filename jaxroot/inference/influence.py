@@ -1,8 +1,10 @@
 """What each row or cluster supplies to a covariance: its influence, and its part of the Jacobian.
 
-Rows come a block at a time, so that no source is ever held whole. A row's Jacobian is Ω = UᵀV,
-where U and V have a line for each of its linear predictors. A small cluster stacks those of its
-rows, and a large one adds them up. So the cost follows the rank.
+Rows come a block at a time, so that no source is ever held whole. A large block stays on an
+accelerator, padded with rows whose count is 0 and whose index is −1.
+
+A row's Jacobian is Ω = UᵀV, where U and V have a line for each of its linear predictors. A small
+cluster stacks those of its rows, and a large one adds them up. So the cost follows the rank.
 """
 
 import functools
@@ -18,6 +20,7 @@ from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, irregular, pick, put, xp
 from jaxroot.core.control import in_float64, known, on_device
+from jaxroot.core.devices import fused, stays
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.interpreter import interpreted
@@ -52,6 +55,10 @@ class Influence:
 
     def rows(self) -> Iterator[Batch]:
         """Each row's ψ, in order. A row with a frequency has that of one of its copies."""
+        return map(fetched, self.blocks())
+
+    def blocks(self) -> Iterator[Batch]:
+        """The same for sums, to which padding adds nothing."""
         problem, equation, bread = self.problem, self.problem.equation, self.bread
         is_wide, size = problem.diagonal, len(bread)
         width = equation.value_width * size if is_wide else max(equation.rows_width, size)
@@ -63,8 +70,7 @@ class Influence:
         on_batch = Partial(function, equation, self.theta, on_device(bread, self.theta.dtype))
         is_few = not is_wide and (problem.source.rows or np.inf) * width <= _FEW_NUMBERS
         for block in _blocks(problem.source, on_table if is_few else None, on_batch, width):
-            values = block.leaves[0] if self.centre is None else block.leaves[0] - self.centre
-            yield block._replace(leaves=[values * (sampling_of(block) / self.mass)[:, None]])
+            yield block._replace(leaves=[_weighted(block, self.centre, self.mass)])
 
     def products(self, left: Array, right: Array) -> Iterator[Batch]:
         """Each row's uᵀΩv, for each line u of `left` and v of `right`. No dense row is formed."""
@@ -127,7 +133,7 @@ class Jacobians:
 
         on_batch = Partial(functools.partial(_each_factors, self.rank), shared)
         for block in _blocks(problem.source, on_table, on_batch, width, chosen):
-            yield block.index, _shares(self.steps, block)
+            yield block.index, fused(_shares)(self.steps, block)
 
     def of_clusters(self, way: Grouping, chosen: Array = None) -> Iterator[tuple[Array, Shares]]:
         """The codes and shares of the `chosen` clusters, those of like size together."""
@@ -169,6 +175,22 @@ def sampling_of(block: Batch) -> Array:
     return xp.where(block.count > 0, sampling, 0)
 
 
+def fetched(block: Batch) -> Batch:
+    """On the host, and without its padding."""
+    own = np.flatnonzero(block.index >= 0)
+    return _trimmed(block[:3], slice(own[0], own[-1] + 1), block.index[own])
+
+
+def _trimmed(found: PyTree, own: slice, index: Array) -> Batch:
+    return Batch._make([*jax.tree.map(lambda x: x[own], in_float64(found)), index])
+
+
+@fused
+def _weighted(block: Batch, centre: Array, mass: Array) -> Array:
+    values = block.leaves[0] if centre is None else block.leaves[0] - centre
+    return values * (sampling_of(block) / mass)[:, None]
+
+
 def _blocks(
     source: Source,
     on_table: Callable[[Table, int], list[Array]] | None,
@@ -199,8 +221,12 @@ def _blocks(
                 yield from in_parallel(work, spans[some])
         elif len(own):
             rows = part if chosen is None else part.subset(own)
-            for span, found in rows.each_row(Partial(_with_weights, on_batch), width):
-                yield Batch._make([*in_float64(found), first + own[span]])
+            for span, used, found in rows.blocks(Partial(_with_weights, on_batch), width):
+                if chosen is None and stays(found):
+                    index = put(np.full(len(found[1]), -1), used, first + own[span])
+                    yield Batch(found[0], found[1] * (index >= 0), found[2], index)
+                else:
+                    yield _trimmed(found, used, first + own[span])
         first += part.rows
 
 

@@ -15,8 +15,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, irregular, or_one, pick, sum_by, xp
-from jaxroot.core.control import choose, frozen, largest, repeat, when
+from jaxroot.core.arrays import (
+    Array,
+    PyTree,
+    all_finite,
+    epsilon,
+    irregular,
+    or_one,
+    pick,
+    sum_by,
+    xp,
+)
+from jaxroot.core.control import choose, frozen, largest, on_host, repeat, when
+from jaxroot.core.devices import fused
 from jaxroot.core.matrices import Jacobian
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Means
@@ -24,7 +35,7 @@ from jaxroot.equations.names import listed
 from jaxroot.inference import dependence
 from jaxroot.inference.algebra import inverses, matmul, square_roots, times, without
 from jaxroot.inference.clusters import Grouping
-from jaxroot.inference.influence import Influence, Jacobians, Shares, sampling_of
+from jaxroot.inference.influence import Influence, Jacobians, Shares, fetched, sampling_of
 from jaxroot.inference.root import Root
 
 NEGLIGIBLE = 0.004  # a leverage that moves no standard error by 0.2%, and no t quantile by 0.5%
@@ -51,15 +62,20 @@ class Units(NamedTuple):
 
     def corrected(self, power: float, *stacks: Array) -> list[Array]:
         """(I − M)⁻ᵖ times each line of some stacks. A leverage of 1 is left as it is."""
-        identity = np.eye(self.m.shape[1], dtype=self.m.dtype)
-        rest = identity - self.alone
-        B, left = identity - rest @ self.m, self.left[:, None, None]
-        if power < 1:
-            # With instruments a leverage can pass 1. Then there is no root, and p = 1 serves.
-            root, exists = square_roots(B)
-            B = B + xp.where(exists[:, None, None], root, 0)
-        back = (inverses(B) @ rest).mT / left
-        return [(x + x @ self.R.mT @ back @ self.L) / left**power for x in stacks]
+        return _corrected(self._replace(places=None), stacks, power=power)
+
+
+@fused
+def _corrected(units: Units, stacks: Sequence[Array], *, power: float) -> list[Array]:
+    identity = np.eye(units.m.shape[1], dtype=units.m.dtype)
+    rest = identity - units.alone
+    B, left = identity - rest @ units.m, units.left[:, None, None]
+    if power < 1:
+        # With instruments a leverage can pass 1. Then there is no root, and p = 1 serves.
+        root, exists = square_roots(B)
+        B = B + xp.where(exists[:, None, None], root, 0)
+    back = (inverses(B) @ rest).mT / left
+    return [(x + x @ units.R.mT @ back @ units.L) / left**power for x in stacks]
 
 
 class Screened(NamedTuple):
@@ -122,18 +138,16 @@ class Leverage(NamedTuple):
     def of_units(self, way: Grouping | None, chosen: Array = None) -> Iterator[Units]:
         """For the `chosen` clusters of a way, or rows; by default for all."""
         found = self.rows.of_clusters(way, chosen) if way else self.rows.of_rows(chosen)
-        return (self._in_theta(*one) for one in found)
+        bread = self.rows.influence.bread.T / self.rows.influence.mass
+        for places, shares in found:
+            absorbed = None if self.absorbed is None else pick(self.absorbed, places)
+            yield Units(places, *_in_theta(shares, bread, self.units, absorbed, self.margin))
 
     def ones(self, units: Units, readout: Array) -> LeverageOne:
         """Which of the results readout·θ an eigenvector of M for the eigenvalue 1 moves."""
-        mix = units.alone @ irregular(np.ones(units.m.shape[1], units.m.dtype))
-        vectors = frozen(xp.einsum("gk,gkd->gd", mix, units.L)) / self.units
-        readout = frozen(readout) * self.units
-        vectors, readout = (x / or_one(xp.abs(x).max(axis=1))[:, None] for x in (vectors, readout))
-        moved = xp.abs(matmul(vectors, readout.T)) > xp.minimum(10 * self.margin, 0.1)
-        blame = xp.where(xp.any(vectors != 0, axis=1), moved.sum(axis=1), -1)
-        unit = pick(units.places, blame.argmax())
-        return LeverageOne(moved.any(axis=0), blame.max(), unit, nearly=self.nearly)
+        given = frozen((units.L, units.alone, readout))
+        touched, blame, place = on_host(_moved(*given, self.units, self.margin))
+        return LeverageOne(touched, blame, pick(units.places, place), nearly=self.nearly)
 
     def screened(self, way: Grouping | None, floor: float, n: Array = None) -> Screened | None:
         """The units whose M may be more than `floor` from their share of I, the largest first.
@@ -169,34 +183,54 @@ class Leverage(NamedTuple):
         left = -probes @ xp.linalg.solve(factor, influence.bread) / mass
         blocks = influence.products(left, probes @ factor.T)
 
-        def sizes(parts: Array) -> Array:
-            return xp.sqrt(xp.einsum("np,np->n", parts, parts) / _PROBES)
-
-        def weighted(block: Batch) -> Batch:
-            own = sampling_of(block)[:, None]
-            return block._replace(leaves=[xp.hstack([own, block.leaves[0]]) * own])
-
         if way:
-            ((_, sums, weight, _),) = dependence.sum_by([way], map(weighted, blocks))
+            ((_, sums, weight, _),) = dependence.sum_by([way], map(_weighted, blocks))
             parts = sums[:, 1:] - weight[:, None] / mass * (probes**2).sum(axis=1)
-            return sizes(parts), weight, 1.0 * (weight > 0), sums[:, 0].sum() / mass
-        columns = ((sizes(x.leaves[0]), sampling_of(x), x.count) for x in blocks)
+            sizes, sampling = on_host((_sizes(parts), sums[:, 0].sum()))
+            return sizes, weight, 1.0 * (weight > 0), sampling / mass
+        blocks = (fetched(x._replace(leaves=[_sizes(x.leaves[0])])) for x in blocks)
+        columns = ((x.leaves[0], sampling_of(x), x.count) for x in blocks)
         found, sampling, copies = map(xp.concatenate, zip(*columns, strict=True))
         return found * sampling, copies * sampling, copies, xp.sum(copies * sampling**2) / mass
 
-    def _in_theta(self, places: Array, shares: Shares) -> Units:
-        bread = self.rows.influence.bread.T / self.rows.influence.mass
-        L = times(shares.U, bread)
-        N = times(shares.N, bread) if bread.shape[0] == bread.shape[1] else L  # GMM needs none
-        # Lines of one length keep m free of units.
-        lengths = frozen(or_one(xp.abs(L / self.units).max(axis=2, keepdims=True)))
-        L, R, N = L / lengths, -shares.V * lengths, N * lengths
-        left = xp.ones_like(shares.copies)
-        left = left if self.absorbed is None else 1 - pick(self.absorbed, places)
-        m = R @ L.mT * ((shares.copies > 0) / left)[:, None, None]
-        large = xp.any(xp.abs(m).sum(axis=2) > 0.5)  # which bounds its eigenvalues
-        alone = when(large, lambda: _projection(frozen(m), self.margin), xp.zeros_like(m))
-        return Units(places, shares.copies, shares.value @ bread, L, R, N, left, m, alone)
+
+@fused
+def _in_theta(
+    shares: Shares, bread: Array, units: Array, absorbed: Array, margin: Array
+) -> tuple[Array, ...]:
+    """The fields of `Units`, after their places."""
+    L = times(shares.U, bread)
+    N = times(shares.N, bread) if bread.shape[0] == bread.shape[1] else L  # GMM needs none
+    # Lines of one length keep m free of units.
+    lengths = frozen(or_one(xp.abs(L / units).max(axis=2, keepdims=True)))
+    L, R, N = L / lengths, -shares.V * lengths, N * lengths
+    left = xp.ones_like(shares.copies) if absorbed is None else 1 - absorbed
+    m = R @ L.mT * ((shares.copies > 0) / left)[:, None, None]
+    large = xp.any(xp.abs(m).sum(axis=2) > 0.5)  # which bounds its eigenvalues
+    alone = when(large, lambda: _projection(frozen(m), margin), xp.zeros_like(m))
+    return shares.copies, shares.value @ bread, L, R, N, left, m, alone
+
+
+@fused
+def _moved(L: Array, alone: Array, readout: Array, units: Array, margin: Array) -> PyTree:
+    """The results that some unit moves, the most that one does, and that unit's place."""
+    mix = alone @ irregular(np.ones(alone.shape[1], alone.dtype))
+    vectors, readout = xp.einsum("gk,gkd->gd", mix, L) / units, readout * units
+    vectors, readout = (x / or_one(xp.abs(x).max(axis=1))[:, None] for x in (vectors, readout))
+    moved = xp.abs(matmul(vectors, readout.T)) > xp.minimum(10 * margin, 0.1)
+    blame = xp.where(xp.any(vectors != 0, axis=1), moved.sum(axis=1), -1)
+    return moved.any(axis=0), blame.max(), blame.argmax()
+
+
+@fused
+def _sizes(probed: Array) -> Array:
+    return xp.sqrt(xp.einsum("np,np->n", probed, probed) / _PROBES)
+
+
+def _weighted(block: Batch) -> Batch:
+    """Times its sampling weight, which also comes first as a column."""
+    own = sampling_of(block)[:, None]
+    return block._replace(leaves=[xp.hstack([own, block.leaves[0]]) * own])
 
 
 def joined(findings: Iterable[LeverageOne]) -> LeverageOne:
@@ -272,7 +306,7 @@ def _dominant(root: Root, u: Array, way: Grouping | None) -> tuple[Array, Array]
     absorbs the share uᵀΩA⁻¹z / uᵀz of that, which takes one more solve with A.
     """
     influence, penalised = root.influence, root.problem.structure.unique
-    blocks = influence.products(u[None], u[None])
+    blocks = map(fetched, influence.products(u[None], u[None]))
     columns = ((xp.abs(x.leaves[0][:, 0]), x.weight, x.count) for x in blocks)
     parts, weights, counts = map(xp.concatenate, zip(*columns, strict=True))
     # A penalty is in every row's Ω, but is no noise. The row with the least part has little else.

@@ -22,12 +22,20 @@ import scipy
 
 from jaxroot.core.arrays import Array, PyTree, or_one, pick, xp
 from jaxroot.core.checks import check_level
-from jaxroot.core.control import in_float64, insist, is_traced, largest
+from jaxroot.core.control import in_float64, insist, is_traced, largest, on_host
+from jaxroot.core.devices import fused
 from jaxroot.inference.algebra import correlations, matmul, times
 from jaxroot.inference.leverage import Units
 
 # Standard errors from the estimate, between which an interval's end is looked for.
 _SEARCHED = np.concatenate([np.arange(0, 8, 0.125), np.geomspace(8, 1e8, 160)])
+# Fisher's series for a t quantile in powers of 1/df. Each term is z times a polynomial in z².
+_FISHER = (
+    np.array([1, 1]) / 4,
+    np.array([5, 16, 3]) / 96,
+    np.array([3, 19, 17, -15]) / 384,
+    np.array([79, 776, 1482, -1920, -945]) / 92160,
+)
 
 # The p values of a true value that is each of so many standard errors above the estimate.
 Curve = Callable[[np.ndarray], np.ndarray]
@@ -199,20 +207,16 @@ class Tally:
         self.M = self._W = self._B = self._squares = zero  # sums over the units
 
     def add(self, units: Units) -> None:
-        copies, kept = units.copies, self._kept
-        parts = xp.sum(times(units.L, self._results.T) * times(units.N, self._results.T), axis=1)
-        size = xp.sqrt(xp.abs(xp.sum(units.m * units.m.mT, axis=(1, 2))))  # bounds the eigenvalues
-        odds = xp.minimum(size / xp.maximum(1 - size, 1e-3), 1)
-        self.count += len(copies)
-        self.M = self.M + _summed(units.L, units.R, copies)
-        self._W = self._W + _summed(units.L, units.N, copies)
-        self._B = self._B + _summed(units.L, units.N, copies * odds)
-        self._squares = self._squares + copies / units.left @ parts**2
+        units, kept = units._replace(places=None), self._kept
+        size, parts, sums = _tallied(units, self._results)
+        M, W, B, squares = in_float64(sums)
+        self.count, self.M, self._W = self.count + len(size), self.M + M, self._W + W
+        self._B, self._squares = self._B + B, self._squares + squares
 
         floor = kept.size.min() if kept and len(kept.size) == self._most else -1
-        if not len(top := largest(size, floor, self._most)):
+        if not len(top := largest(on_host(size), floor, self._most)):
             return
-        units, size, parts = jax.tree.map(lambda x: pick(x, top), (units, size, parts))
+        units, size, parts = in_float64(_picked((units, size, parts), top))
         L, N = (times(x, self._readout.T) for x in units.corrected(self._power, units.L, units.N))
         own = L.mT @ N * units.left[:, None, None]
         new = _Kept(size, units.copies, units.left, parts, own, L.mT @ units.N, L.mT @ units.R)
@@ -246,6 +250,22 @@ class Tally:
         return Satterthwaite(df, W, B, terms if is_whole else None, self._basis)
 
 
+@fused
+def _tallied(units: Units, results: Array) -> tuple[Array, Array, list[Array]]:
+    """A bound on each unit's leverage, its parts in the results' variances, and `Tally`'s sums."""
+    copies = units.copies
+    parts = xp.sum(times(units.L, results.T) * times(units.N, results.T), axis=1)
+    size = xp.sqrt(xp.abs(xp.sum(units.m * units.m.mT, axis=(1, 2))))
+    odds = xp.minimum(size / xp.maximum(1 - size, 1e-3), 1)
+    pairs = (units.R, copies), (units.N, copies), (units.N, copies * odds)
+    return size, parts, [*(_summed(units.L, *x) for x in pairs), copies / units.left @ parts**2]
+
+
+@fused
+def _picked(tree: PyTree, places: Array) -> PyTree:
+    return jax.tree.map(lambda x: pick(x, places), tree)
+
+
 def critical_value(level: Array, df: Array) -> PyTree:
     """The q with P(|T| ≤ q) = level."""
     check_level(level)
@@ -255,14 +275,29 @@ def critical_value(level: Array, df: Array) -> PyTree:
         return -xp.special.ndtri(tail)
     if not is_traced((tail, df)):
         return -scipy.special.stdtrit(df, tail)
-    df, tail = jax.lax.stop_gradient(jnp.broadcast_arrays(df, tail))
-    return -jax.pure_callback(
-        lambda df, tail: np.asarray(scipy.special.stdtrit(df, tail), df.dtype),
-        jax.ShapeDtypeStruct(df.shape, df.dtype),
-        df,
-        tail,
-        vmap_method="broadcast_all",
+    return _t_quantile(*jax.lax.stop_gradient(jnp.broadcast_arrays(1.0 * df, tail)))
+
+
+def _t_quantile(df: Array, tail: Array) -> Array:
+    """The t with P(T > t) = tail, which JAX lacks."""
+    z = -jax.scipy.special.ndtri(tail)
+    series = z + z * sum(
+        jnp.polyval(c.astype(z.dtype), z**2) / df**k for k, c in enumerate(_FISHER, 1)
     )
+    # Beyond these, the series is more exact than the incomplete beta function.
+    few = jnp.minimum(df, most := 2000 if series.dtype == np.float64 else 40)
+
+    def excess(u: Array) -> Array:
+        beyond = jax.scipy.special.betainc(few / 2, 0.5, few / (few + jnp.exp(2 * u)))
+        return jnp.log(beyond / 2 / tail)
+
+    def newton(_: int, u: Array) -> Array:
+        """On u = log t, in which the log of the tail is concave."""
+        value, slope = jax.jvp(excess, (u,), (jnp.ones_like(u),))
+        return u - value / slope
+
+    start = jnp.log(z + (z**3 + z) / (4 * few))
+    return jnp.where(df < most, jnp.exp(jax.lax.fori_loop(0, 8, newton, start)), series)
 
 
 def upper_tail(chi_square: Array, rank: Array, df: Array) -> PyTree:

@@ -98,13 +98,13 @@ class TwoStage(Regression):
         basis, first = _first_stage(moments, read, self.intercept)
         return replace(self, basis=basis, first=first)
 
-    def refits(self, rows: Sequence[Array]) -> Callable[[np.ndarray], Array] | None:
+    def refits(self, rows: Callable[[], Sequence[Array]]) -> Callable[[np.ndarray], Array] | None:
         """Both stages. With no instrument to spare, the first has no effect on the root."""
         assert self.basis and self.first
         size = self.first.matrix.shape[1]
         if np.count_nonzero(self.basis.matrix.any(axis=0)) == size:
             return None
-        whole = self.side_by_side([np.asarray(dense(x)[:], float) for x in rows])
+        whole = self.side_by_side([np.asarray(dense(x)[:], float) for x in rows()])
         whole[:, size + 1 :] = self.basis.of(whole[:, size + 1 :])
 
         return functools.partial(_two_stages, whole, size)

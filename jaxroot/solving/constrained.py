@@ -10,9 +10,11 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import as_numbers, choose, insist, possibly, when
+from jaxroot.core.devices import on_cpu
 from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.region import Region
 from jaxroot.core.status import Status
+from jaxroot.data.memory import in_one_piece
 from jaxroot.data.sampler import Draws
 from jaxroot.equations.basis import Centring, Subspace, by_column, has_many_columns, working_set
 from jaxroot.equations.equation import Means
@@ -32,6 +34,7 @@ from jaxroot.solving.search import find_root, warm_up
 from jaxroot.solving.status import Outcome, Run
 
 _SLIGHT = 2e8  # products, with fewer than which every step can have its own A
+_QUICK_TO_FETCH = 64  # parameters
 
 
 @settings
@@ -90,7 +93,10 @@ def constrained(
     region = Region(xp.where(is_valid & is_smooth, lower, np.nan), upper, l1)
     setup = replace(setup, problem=replace(setup.problem, region=region)).given(region)
     span = setup.model.centrable(layout)
-    wide = setup if l1 is not None and has_many_columns(setup) else None
+    wide = None
+    if l1 is not None and has_many_columns(setup):  # which are then picked where they lie
+        source = in_one_piece(setup.problem.source)
+        setup = wide = replace(setup, problem=replace(setup.problem, source=source))
     limits = [] if span is None else [lower[: span.start], upper[: span.start]]
     is_bounded = any(possibly(xp.isfinite(side).any()) for side in limits)
     return setup, Constrained(setup.names, span and (span.start, span.stop), is_bounded, wide)
@@ -201,7 +207,9 @@ def _working_set(
 
 
 def _active_set(problem: Problem) -> ActiveSet:
-    is_costly = not (problem.diagonal or problem.size < 32 or problem.costs_under(_SLIGHT))
+    # On an accelerator it is fetching and factoring A that takes the time.
+    is_slight = problem.costs_under(_SLIGHT) if on_cpu() else problem.size < _QUICK_TO_FETCH
+    is_costly = not (problem.diagonal or problem.size < 32 or is_slight)
     entering = max(10, (problem.source.rows or problem.size * 20) // 20)
     return ActiveSet(entering, always_refreshes=not (is_costly and problem.equation.has_loss))
 

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, pick, xp
-from jaxroot.core.control import insist, known
+from jaxroot.core.control import in_float64, insist, known
+from jaxroot.core.devices import fused
 from jaxroot.data.tables.table import is_typed_out
 
 _TIMES = "date", "period", "timedelta"  # how pandas' names for kinds of time begin
@@ -56,17 +57,25 @@ def long_run_squares(blocks: Iterable[Sequence[Array]], lags: int) -> Array:
     So this is a sum of squares of moving sums, and costs the same whatever the lags. Rows of weight
     zero take up no time.
     """
-
-    def squares(rows: PyTree, used: Array) -> PyTree:
-        running = xp.cumsum(xp.pad(rows, [(1, 0), (0, 0)]), axis=0)
-        windows = running[lags + 1 :] - running[: -lags - 1]
-        windows = xp.where((np.arange(len(windows)) < used)[:, None], windows, 0)
-        return windows.T @ windows
-
     total, tail = 0, None
     for values, count, *_ in blocks:
         tail = xp.zeros((lags, values.shape[1]), values.dtype) if tail is None else tail
-        values = pick(once_each(values, count), xp.argsort(count == 0, stable=True))
-        rows, used = xp.concatenate([tail, values]), xp.sum(count != 0)
-        total, tail = total + squares(rows, used), pick(rows, used + np.arange(lags))
-    return (total + squares(xp.pad(tail, [(0, lags), (0, 0)]), lags)) / (lags + 1)
+        squares, tail = _of_block(tail, once_each(values, count), count)
+        total = total + in_float64(squares)
+    last = xp.pad(in_float64(tail), [(0, lags), (0, 0)])
+    return (total + _of_windows(last, lags, lags)) / (lags + 1)
+
+
+@fused
+def _of_block(tail: Array, values: Array, count: Array) -> tuple[Array, Array]:
+    """The squares of the windows that end in a block, and the `tail` of rows for the next."""
+    lags, used = len(tail), xp.sum(count != 0)
+    rows = xp.concatenate([tail, pick(values, xp.argsort(count == 0, stable=True))])
+    return _of_windows(rows, lags, used), pick(rows, used + np.arange(lags))
+
+
+def _of_windows(rows: Array, lags: int, used: Array) -> Array:
+    running = xp.cumsum(xp.pad(rows, [(1, 0), (0, 0)]), axis=0)
+    windows = running[lags + 1 :] - running[: -lags - 1]
+    windows = xp.where((xp.cumsum(xp.ones_like(windows[:, :1], int)) <= used)[:, None], windows, 0)
+    return windows.T @ windows
