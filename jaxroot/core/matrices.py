@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, all_finite, epsilon, or_one, solve_lower, xp
 from jaxroot.core.control import repeat
+from jaxroot.core.devices import offloaded
 
 # Rounding in the sums leaves an exactly singular A with a condition near 0.1/eps or above.
 _RANK_MARGIN = 0.01
@@ -24,26 +25,7 @@ class Jacobian(NamedTuple):
     @classmethod
     def of(cls, matrix: Array, eps: float | None = None) -> "Jacobian":
         """Factor `matrix`, whose entries have relative error `eps`."""
-        eps = eps or epsilon(matrix)
-        rows, columns = equilibrate(matrix)
-        scaled = rows[:, None] * matrix * columns
-        inverse = xp.linalg.inv(scaled)
-        condition = _unit_free_condition(scaled, inverse)
-        full_rank = condition * eps < _RANK_MARGIN
-        sign = xp.where(xp.trace(scaled) > 0, -1, 1).astype(matrix.dtype)
-        symmetric = xp.max(xp.abs(scaled - scaled.T)) <= eps**0.5
-        bowl = xp.linalg.cholesky(-sign * scaled)
-        inverse = xp.where(full_rank, inverse, xp.diag(-sign * xp.ones_like(rows)))
-        return cls(
-            matrix=matrix,
-            inverse=columns[:, None] * inverse * rows,
-            units=columns,
-            condition=condition,
-            full_rank=full_rank,
-            sign=sign,
-            symmetric=symmetric,
-            definite=full_rank & symmetric & all_finite(bowl),
-        )
+        return _factored(matrix, eps or epsilon(matrix))._replace(matrix=matrix)
 
     def newton(self, value: Array) -> Array:
         """The step −A⁻¹G, for each G along the last axis."""
@@ -56,6 +38,29 @@ class Jacobian(NamedTuple):
     def bound(self, size: Array) -> Array:
         """|A|·size: how far G can move when each parameter moves by its `size`."""
         return xp.abs(self.matrix) @ size
+
+
+@offloaded
+def _factored(matrix: Array, eps: float) -> Jacobian:
+    rows, columns = equilibrate(matrix)
+    scaled = rows[:, None] * matrix * columns
+    inverse = xp.linalg.inv(scaled)
+    condition = _unit_free_condition(scaled, inverse)
+    full_rank = condition * eps < _RANK_MARGIN
+    sign = xp.where(xp.trace(scaled) > 0, -1, 1).astype(matrix.dtype)
+    symmetric = xp.max(xp.abs(scaled - scaled.T)) <= eps**0.5
+    bowl = xp.linalg.cholesky(-sign * scaled)
+    inverse = xp.where(full_rank, inverse, xp.diag(-sign * xp.ones_like(rows)))
+    return Jacobian(
+        matrix=None,
+        inverse=columns[:, None] * inverse * rows,
+        units=columns,
+        condition=condition,
+        full_rank=full_rank,
+        sign=sign,
+        symmetric=symmetric,
+        definite=full_rank & symmetric & all_finite(bowl),
+    )
 
 
 class DiagonalJacobian(NamedTuple):
@@ -160,10 +165,7 @@ class Meat(NamedTuple):
             return cls(spread, None, _divisor(spread), np.False_)
         ridge = 100 * (eps or epsilon(second_moments))
         spread = xp.sqrt(xp.diagonal(second_moments))
-        identity = xp.diag(xp.ones_like(spread))
-        correlation = second_moments / or_one(spread) / or_one(spread)[:, None]
-        factor = xp.linalg.cholesky(correlation + ridge * identity)
-        factor = xp.where(all_finite(factor), factor, ridge**0.5 * identity)
+        factor = _of_correlations(second_moments, spread, ridge)
         return cls(spread, factor, _divisor(spread), xp.min(xp.diagonal(factor)) ** 2 < 10 * ridge)
 
     def length(self, value: Array) -> Array:
@@ -173,6 +175,14 @@ class Meat(NamedTuple):
             standard = solve_lower(self.factor, standard)
         length = xp.linalg.norm(standard)
         return xp.where(xp.isnan(length), np.inf, length)
+
+
+@offloaded
+def _of_correlations(second_moments: Array, spread: Array, ridge: float) -> Array:
+    identity = xp.diag(xp.ones_like(spread))
+    correlation = second_moments / or_one(spread) / or_one(spread)[:, None]
+    factor = xp.linalg.cholesky(correlation + ridge * identity)
+    return xp.where(all_finite(factor), factor, ridge**0.5 * identity)
 
 
 def _divisor(spread: Array) -> Array:

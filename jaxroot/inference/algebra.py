@@ -9,7 +9,7 @@ import scipy
 
 from jaxroot.core.arrays import Array, PyTree, epsilon, is_numpy, or_one, xp
 from jaxroot.core.control import in_float64, repeat, when
-from jaxroot.core.devices import fused
+from jaxroot.core.devices import fused, offloaded
 
 _HALVINGS = 24  # enough for the root of a matrix whose eigenvalues are 10¹² apart
 _LARGE, _SPARSE = 256, 0.02  # columns, and the share of entries that are not zero
@@ -31,6 +31,7 @@ class Factored(NamedTuple):
         return xp.linalg.inv(xp.where(xp.all(xp.abs(xp.diagonal(R)) > rounding), R.T, identity))
 
 
+@offloaded
 def transformed(matrix: Array, cov: Array, eps: float) -> PyTree:
     """M·cov·Mᵀ, exactly symmetric, and with no variance that rounding has taken below zero.
 
@@ -137,6 +138,7 @@ def times(stack: Array, matrix: Array) -> Array:
     return flat.reshape(*stack.shape[:2], matrix.shape[1])
 
 
+@offloaded
 def matmul(left: Array, right: Array) -> Array:
     """left @ right. On the host a large matrix of mostly zeros, as dummies give, is quick."""
     if is_numpy(left, right) and right.shape[1] > _LARGE:

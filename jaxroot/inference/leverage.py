@@ -23,11 +23,12 @@ from jaxroot.core.arrays import (
     irregular,
     or_one,
     pick,
+    solve_upper,
     sum_by,
     xp,
 )
 from jaxroot.core.control import choose, frozen, largest, on_host, repeat, when
-from jaxroot.core.devices import fused
+from jaxroot.core.devices import fused, offloaded
 from jaxroot.core.matrices import Jacobian
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Means
@@ -175,14 +176,9 @@ class Leverage(NamedTuple):
     def _probed(self, way: Grouping | None) -> tuple[Array, ...]:
         """The size of each unit's gᵀMg for some random g, in the metric's coordinates."""
         influence, metric, mass = self.rows.influence, self.metric, self.rows.influence.mass
-        spread = or_one(xp.sqrt(xp.abs(xp.diagonal(metric))))
-        identity = np.eye(len(metric), dtype=metric.dtype)
-        factor = xp.linalg.cholesky(metric / spread / spread[:, None] + self.margin * identity)
-        factor = spread[:, None] * xp.where(all_finite(factor), factor, identity)
         probes = np.random.default_rng(0).normal(size=(_PROBES, len(metric))).astype(metric.dtype)
-        left = -probes @ xp.linalg.solve(factor, influence.bread) / mass
-        blocks = influence.products(left, probes @ factor.T)
-
+        left, right = _in_metric(probes, metric, influence.bread, self.margin)
+        blocks = influence.products(-left / mass, right)
         if way:
             ((_, sums, weight, _),) = dependence.sum_by([way], map(_weighted, blocks))
             parts = sums[:, 1:] - weight[:, None] / mass * (probes**2).sum(axis=1)
@@ -222,6 +218,16 @@ def _moved(L: Array, alone: Array, readout: Array, units: Array, margin: Array) 
     return moved.any(axis=0), blame.max(), blame.argmax()
 
 
+@offloaded
+def _in_metric(probes: Array, metric: Array, bread: Array, margin: Array) -> tuple[Array, Array]:
+    """gᵀF⁻¹·bread and Fg for each probe g, where FFᵀ is the metric."""
+    spread = or_one(xp.sqrt(xp.abs(xp.diagonal(metric))))
+    identity = xp.diag(xp.ones_like(spread))
+    factor = xp.linalg.cholesky(metric / spread / spread[:, None] + margin * identity)
+    factor = spread[:, None] * xp.where(all_finite(factor), factor, identity)
+    return solve_upper(factor.T, probes.T).T @ bread, probes @ factor.T
+
+
 @fused
 def _sizes(probed: Array) -> Array:
     return xp.sqrt(xp.einsum("np,np->n", probed, probed) / _PROBES)
@@ -252,14 +258,17 @@ def is_suspect(
     cov, mean, bread = means.meat / means.n, means.value, influence.bread
     if way:
         cov, mean, rounding = squares, bread @ mean, xp.abs(bread) @ rounding
-    cov, mean, rounding = frozen((cov, mean, rounding))
+    is_noisy = _has_noise(*frozen((cov, mean, rounding)), epsilon(influence.theta))
+    # With no rows to spare the fit is exact, which has a remark of its own.
+    return ~is_noisy & (means.n > influence.theta.size * (not way))
+
+
+@offloaded
+def _has_noise(cov: Array, mean: Array, rounding: Array, eps: float) -> Array:
+    """Whether every combination varies by more than its mean and its rounding account for."""
     spread = or_one(xp.sqrt(xp.diagonal(cov)))
     rest = (cov - xp.outer(mean, mean) - xp.diag(rounding**2)) / spread / spread[:, None]
-    slack = 100 * epsilon(influence.theta) * np.eye(len(cov), dtype=rest.dtype)
-    # With no rows to spare the fit is exact, which has a remark of its own.
-    return ~all_finite(xp.linalg.cholesky(rest - slack)) & (
-        means.n > influence.theta.size * (not way)
-    )
+    return all_finite(xp.linalg.cholesky(rest - 100 * eps * xp.diag(xp.ones_like(spread))))
 
 
 def search(

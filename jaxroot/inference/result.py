@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, epsilon, xp
-from jaxroot.core.control import as_numbers, in_float64, insist, is_traced, on_device
+from jaxroot.core.control import as_numbers, in_float64, insist, is_traced, on_device, on_host
 from jaxroot.core.pytrees import HasTheta, Layout, static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision
@@ -276,7 +276,7 @@ class Inference(HasTheta):
 
     @precisely
     def _stderr(self) -> PyTree:
-        return in_float64(self.cov).diagonal(axis1=-2, axis2=-1) ** 0.5
+        return in_float64(on_host(self.cov).diagonal(axis1=-2, axis2=-1)) ** 0.5
 
     @precisely
     def _z(self) -> PyTree:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, all_finite, epsilon, ratio, xp
 from jaxroot.core.control import in_blocks, loop
+from jaxroot.core.devices import offloaded
 from jaxroot.core.matrices import Meat, distance
 from jaxroot.equations.equation import Means
 from jaxroot.equations.jumps.smoothing import differentiable
@@ -124,7 +125,12 @@ class Check(NamedTuple):
     def cov(self) -> Array:
         """V = A⁻¹ΣA⁻ᵀ; None on a wide problem."""
         inverse = getattr(self.view.jacobian, "inverse", None)
-        return None if inverse is None else inverse @ self.means.meat @ inverse.T
+        return None if inverse is None else _sandwich(inverse, self.means.meat)
+
+
+@offloaded
+def _sandwich(bread: Array, meat: Array) -> Array:
+    return bread @ meat @ bread.T
 
 
 def inspect(problem: Problem, theta: Array, start: Array, tol: Array = None) -> Check:
