@@ -38,11 +38,9 @@ store-notebooks: $(VENV)/.with-notebooks
 benchmarks: $(VENV)/.with-bench
 	$(RUN) -m benchmarks $(ARGS)
 
-# For a machine whose own Python already has JAX for its GPU or TPU, and pytest: installs nothing.
-accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+# For a machine whose own Python already has JAX for its GPU or TPU: installs nothing.
 accelerator:
-	$(PYTHON) -m pytest tests/test_accelerator.py
-	$(PYTHON) -m benchmarks accelerator crossover
+	$(PYTHON) -m benchmarks --markdown accelerator $(ARGS)
 
 # One install that serves every target, which is quicker than one for each.
 setup: $(VENV)/.with-dev

@@ -1,98 +1,63 @@
-"""Run benchmarks on whatever device JAX finds: python -m benchmarks [--quick] [name ...]"""
+"""Run benchmarks on the device that JAX finds, and save their figures in benchmarks/results/."""
 
 import argparse
-import datetime
-import importlib
-import importlib.metadata
-import json
+import gc
 import os
-import platform
-import re
-from pathlib import Path
 
 import jax
 
-from benchmarks import RESULTS
-
-SUITE = [
-    "dense",
-    "by_hand",
-    "sparse",
-    "first_call",
-    "front_door",
-    "groups",
-    "absorbed",
-    "lasso_path",
-    "scaling",
-    "many_solves",
-    "sgd_epoch",
-    "sgd_wide",
-    "networks",
-    "tuning",
-    "traced",
-    "crossover",
-    "batch_sizes",
-    "coverage",
-    "default_coverage",
-    "quantile_errors",
-    "few_clusters",
-    "groups_coverage",
-    "effects_coverage",
-    "likelihoods",
-    "recipes",
-    "sklearn_checks",
-    "nist",
-    "libsvm_reader",
-    "stream_memory",
-    "kernel_counts",
-    "accelerator",
-]
-PACKAGES = "jax numpy scipy scikit-learn glum statsmodels delicatessen optimistix torch".split()  # noqa: SIM905
+from benchmarks import records, runner
+from benchmarks.tables import FAMILIES, every_table
 
 
-def machine() -> dict:
-    cpuinfo = Path("/proc/cpuinfo")
-    models = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    installed = {d.name: d.version for d in importlib.metadata.distributions()}
-    return {
-        "date": str(datetime.date.today()),
-        "device": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
-        "cpu": f"{os.cpu_count()} × {models[0] if models else platform.processor()}",
-        "python": platform.python_version(),
-        **{name: installed[name] for name in PACKAGES if name in installed},
-    }
+def compile_quickly() -> None:
+    """A quick run's time goes in tracing and compiling programs that are then hardly used."""
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(100_000, 50, 100)
 
 
-def show(rows: list[dict]) -> None:
-    for row in rows:
-        cells = (f"{k}: {v:.3g}" if isinstance(v, float) else f"{k}: {v}" for k, v in row.items())
-        print("  " + " | ".join(cells), flush=True)
+def size(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(SUITE))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="name",
+        help=f"a family ({', '.join(FAMILIES)}), a table, or some of its cases, as dense:poisson",
+    )
+    parser.add_argument("--list", action="store_true", help="name every table and case")
     parser.add_argument("--quick", action="store_true", help="small sizes: a check, not a figure")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(SUITE):
-        parser.error(f"no benchmark is called {', '.join(unknown)}")
-    RESULTS.mkdir(exist_ok=True)
-    about = machine()
-    show([about])
-    for name in arguments.names or SUITE:
-        print(name, flush=True)
-        jax.config.update("jax_enable_x64", jax.default_backend() != "tpu")
-        try:
-            rows = importlib.import_module(f"benchmarks.{name}").run(arguments.quick)
-        except ImportError as error:
-            if "jaxroot" in (error.name or ""):
-                raise
-            print(f"  passed over: {error}")
-            continue
-        show(rows)
-        record = {"machine": about, "quick": arguments.quick, "rows": rows}
-        (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1, default=float))
-        jax.clear_caches()
+    parser.add_argument("--size", type=size, help="another size, such as 500000x20; not saved")
+    parser.add_argument("--no-save", action="store_true", help="only print the figures")
+    parser.add_argument("--markdown", action="store_true", help="end with the tables, to paste")
+    given = parser.parse_args()
+    names = given.names or list(FAMILIES)
+    try:
+        runner.choose(names)
+    except LookupError as error:
+        parser.error(f"{error}. --list names them all.")
+    if given.list:
+        for table in every_table().values():
+            print(*(f"{table.family}  {table.name}:{c.label}" for c in table.cases()), sep="\n")
+        return
+    if given.quick:
+        compile_quickly()
+    done = list(runner.run(names, given.quick, not given.no_save, given.size))
+    if given.markdown:
+        print(*(f"\n{records.markdown(table, [run])}" for table, run in done), sep="\n")
+    faults = [
+        f"{table.name}:{row['case']}: {row['figures']['Fault']}"
+        for table, run in done
+        for row in run["rows"]
+        if row["figures"].get("Fault")
+    ]
+    if faults:
+        raise SystemExit("\n".join(["These failed:", *faults]))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 from scipy import optimize
 
 import jaxroot
-from benchmarks import nist
+from benchmarks.accuracy import nist
 from jaxroot.models import nonlinear_least_squares
 
 X = np.linspace(0.1, 5, 40)

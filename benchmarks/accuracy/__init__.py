@@ -1,0 +1,1 @@
+"""Answers beside certified values and other packages, where that is too slow for the tests."""
