@@ -14,8 +14,16 @@ from jaxroot.core.tracing.interpreter import in_numpy, interpreted
 from jaxroot.data import cpu
 
 EDGES = np.array([-np.inf, -1000, -7, -1, -0.3, 0, 1e-9, 0.5, 1, 2, 9, 1000, np.inf, np.nan])
-SMOOTH = "abs sqrt rsqrt square exp expm1 log log1p sign sin cos tanh floor asinh erf erfc logistic"
-PAIRED = "add sub mul div pow max min eq ne lt le gt ge"
+SMOOTH = "tan sinh cosh ceil atan atanh lgamma "
+SMOOTH += (
+    "abs sqrt rsqrt square exp expm1 log log1p sign sin cos tanh floor asinh erf erfc logistic"
+)
+PLACES = np.array([2, 9, -1, 0, 2])
+PAIRED = "add sub mul div rem pow max min eq ne lt le gt ge"
+
+
+def log_gamma(x):
+    return special.gammaln(0.1 + x**2)
 
 
 def agree(function, *args, rtol=1e-13, atol=0):
@@ -39,7 +47,9 @@ def test_elementwise_steps(dtype, rtol):
     agree(steps, x, y, rtol=rtol, atol=np.finfo(dtype).tiny)  # XLA takes subnormals for zero
 
 
-@pytest.mark.parametrize("function", [special.log_ndtr, jax.nn.softplus, jax.nn.relu, lax.erfc])
+@pytest.mark.parametrize(
+    "function", [special.log_ndtr, jax.nn.softplus, jax.nn.relu, lax.erfc, log_gamma]
+)
 def test_special_functions_and_their_slopes(function):
     def with_slopes(x):
         return function(x), jax.grad(function)(x), jax.grad(jax.grad(function))(x)
@@ -61,13 +71,24 @@ def test_special_functions_and_their_slopes(function):
         lambda x: (x.max(0), x.min(), (x > 1).any(1), (x > -1).all(0), (x > 0).sum(1)),
         lambda x: (jnp.stack([x, -x], 1), jnp.unstack(x, axis=1), (x > 0) @ (x > 0).T),
         lambda x: lax.select_n((x > 0).astype(np.int32) + (x > 1), x, -x, 2 * x),
+        lambda x: (x.cumsum(1), lax.cumlogsumexp(x, 0, True), x.prod(0), x[::-1], x.argmax(1)),
+        lambda x: (jnp.take(x, PLACES, axis=1), x[PLACES % 3, PLACES], x.at[PLACES, 1:3].get()),
+        lambda x: jax.vmap(lambda row, i: (row[i], row.at[i].set(7)))(x, PLACES[:3]),
+        lambda x: jax.vmap(lambda row, i: lax.dynamic_slice(row, (i,), (2,)))(x, PLACES[:3]),
+        lambda x: (x.at[:, PLACES].add(2), x.at[PLACES].add(x[0], mode="clip")),
+        lambda x: lax.scan(lambda a, b: (a * x[0] + b, a), x[1], x, reverse=True),
+        lambda x: [lax.cond(side * x[0, 0] > 0, jnp.sin, jnp.cos, x) for side in (1, -1)],
+        lambda x: lax.platform_dependent(x, tpu=jnp.sin, cpu=jnp.cos, default=jnp.exp),
+        lambda x: (jnp.append(x, EDGES) * 1e7).astype(np.int32),
     ],
 )
 def test_steps_that_move_or_sum(function):
     agree(function, np.random.default_rng(0).normal(size=(3, 4)))
 
 
-@pytest.mark.parametrize("function", [jnp.cumsum, lambda x: x.astype(np.int32)])
+@pytest.mark.parametrize(
+    "function", [jnp.sort, lambda x: lax.while_loop(lambda x: x[9] < 9, jnp.exp, x)]
+)
 def test_other_steps_are_compiled(function):
     assert in_numpy(function, EDGES) is None
     assert_allclose(interpreted(function)(EDGES), function(jnp.asarray(EDGES)))

@@ -18,13 +18,14 @@ import jax
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.control import on_host
+from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.control import add_up, on_host
 from jaxroot.core.devices import enable_x64, on_cpu
 from jaxroot.core.tracing.interpreter import in_numpy
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.slab import power_of_two
+from jaxroot.data.slab import Batch, Kernel, power_of_two
 from jaxroot.data.source import Source
+from jaxroot.data.tables.table import Table, row_dtype
 
 T = TypeVar("T")
 
@@ -36,8 +37,9 @@ _limits: list[Any] = []  # an entry for each caller of `one_blas_thread`
 # Up to so many rows, all the passes of a fit take NumPy less time than XLA takes to compile one.
 FEW_ROWS = 2**14
 _SELDOM = 4  # times as many are few, for a pass that a fit makes only once or twice
-_NARROW = 8  # numbers of work in a row; one with more counts as several rows
+_NARROW = 32  # numbers of work in a row; one with more counts as several rows
 _NUMPY_ROWS, _COMPILED_ROWS, _NUMBERS = 2**12, 2**14, 2**16  # in one call
+_SUMMED_ROWS = 2**10  # that NumPy adds one after another, which is as many as float32 allows
 
 
 def shares(rows: int, row_size: int) -> list[range]:
@@ -106,7 +108,7 @@ def by_rows(
         return jax.tree.unflatten(tree, [_padded(x[start : start + size], size) for x in leaves])
 
     # These rows are on the host, and an accelerator would not repay sending them there and back.
-    is_few = (among or rows) * max(width / _NARROW, 1) <= FEW_ROWS or not on_cpu()
+    is_few = _are_few(among or rows, width) or not on_cpu()
     size = min(most, _NUMPY_ROWS)
     if not (program := is_few and in_numpy(_each, shared, window(0, size), **static)):
         program, size = functools.partial(compiled(_each), **static), min(most, _COMPILED_ROWS)
@@ -122,6 +124,33 @@ def on_few_rows(function: Callable[..., PyTree], shared: PyTree, source: Source)
     if any(map(scipy.sparse.issparse, table.leaves)):
         return None
     return by_rows(function, shared, table.leaves, among=source.rows // _SELDOM)
+
+
+def sum_in_numpy(
+    table: Table, dtype: DType, kernel: Kernel[T], args: PyTree, width: int
+) -> T | None:
+    """The sum of `kernel(batch, *args)` with nothing compiled. None where that would be slower."""
+    if not _are_few(len(table), width) or any(map(scipy.sparse.issparse, table.leaves)):
+        return None
+    size = min(power_of_two(_NUMBERS * 4 // max(width, table.row_size)), _SUMMED_ROWS)
+
+    def batch(start: int) -> Batch:
+        part, index = table[start : start + size], np.arange(size, dtype=np.int32)
+        used, part = index < len(part), part.map(lambda x: _padded(np.asarray(x), size))
+        leaves = [leaf.astype(row_dtype(leaf.dtype), copy=False) for leaf in part.leaves]
+        count = used if part.count is None else used * part.count
+        return Batch(
+            leaves, *jax.tree.map(lambda x: x.astype(dtype), (count, part.sampling)), index
+        )
+
+    if not (program := in_numpy(kernel, first := batch(0), *args)):
+        return None
+    batches = itertools.chain([first], map(batch, range(size, len(table), size)))
+    return add_up(program(each, *args) for each in batches)
+
+
+def _are_few(rows: int, width: int) -> bool:
+    return rows * max(width / _NARROW, 1) <= FEW_ROWS
 
 
 def _each(shared: PyTree, arrays: PyTree, *, function: PyTree, **static: object) -> PyTree:

@@ -18,7 +18,7 @@ from jaxroot.core.devices import on_cpu
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data import slab as sizes
-from jaxroot.data.cpu import in_parallel, shares
+from jaxroot.data.cpu import in_parallel, shares, sum_in_numpy
 from jaxroot.data.flat import Flat, can_view
 from jaxroot.data.slab import Kernel, Leaf, Slab, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
@@ -100,6 +100,9 @@ class Arrays(Rows):
         def sums(run: range) -> Iterator[T]:
             return (sum_over(s, *args, kernel=kernel, width=width) for s in self._slabs(run))
 
+        found = sum_in_numpy(self.arrays, self.dtype, kernel, args, width) if on_cpu() else None
+        if found is not None:
+            return iter([found])
         runs = shares(self.rows, max(width, self.arrays.row_size, sizes.LEAST_ROW))
         if len(runs) == 1 or not on_cpu():
             return sums(range(self.rows))
