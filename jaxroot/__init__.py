@@ -13,6 +13,7 @@ from jaxroot.data.io.libsvm import read_libsvm
 from jaxroot.data.sampler import Sampler
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
+from jaxroot.equations.keyed import keyed
 from jaxroot.equations.model import from_loss
 from jaxroot.inference.bootstrap import bootstrap, influence
 from jaxroot.inference.comparison import table
@@ -80,6 +81,7 @@ __all__ = [
     "gmm",
     "influence",
     "iterate",
+    "keyed",
     "lasso_path",
     "load",
     "models",

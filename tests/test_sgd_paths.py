@@ -154,7 +154,7 @@ def test_summed_blocks_end_where_k_steps_pass_the_deterministic_limit():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"step": -1.0}, "step"),
+        ({"step": 0.0}, "step"),
         ({"batch_size": 0}, "batch_size"),
         ({"reduction": "max"}, "reduction"),
         ({"order": "random"}, "order"),
@@ -170,3 +170,23 @@ def test_summed_blocks_end_where_k_steps_pass_the_deterministic_limit():
 def test_bad_settings_are_refused(settings, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         jaxroot.SGD(**settings)
+
+
+def test_a_negative_step_suits_an_equation_of_the_other_sign():
+    def gradient(row, theta):
+        return -H(row, theta)
+
+    for step in -0.02, lambda t: -0.02:
+        path = iterate(gradient, (X, y), START, SGD(step, order="cycle"), 2500).theta
+        np.testing.assert_allclose(path, plain_loop(2500, 0.02), rtol=1e-11)
+    fit = jaxroot.solve(gradient, (X, y), START, jaxroot.FixedPoint(-0.5))
+    np.testing.assert_allclose(fit.theta, np.linalg.lstsq(X, y)[0], rtol=1e-6)
+
+    limit = -2 / np.linalg.eigvalsh(X.T @ X / 23).max()
+    with pytest.raises(jaxroot.SolveError, match=f"stable step at theta0 is {limit:.3g}"):
+        jaxroot.solve(gradient, (X, y), START, jaxroot.FixedPoint(-5.0))
+    report = jaxroot.stability(lambda x, theta: theta - x, np.array([-1.0, 1.0]), 0.0)
+    assert report.rate(-0.4) == pytest.approx(0.6) and "down to -2." in " ".join(
+        str(report).split()
+    )
+    np.testing.assert_allclose(report.stationary_cov(-0.4), 0.4 / (2 - 0.4))

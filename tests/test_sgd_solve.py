@@ -78,12 +78,20 @@ def test_one_averaged_epoch_brings_both_intervals():
     np.testing.assert_allclose(fit.cov, OLS.cov_params() * N / (N - 1000), atol=1e-8)
     lower, upper = fit.interval(0.9)
     np.testing.assert_allclose(upper - lower, 2 * 1.644854 * fit.stderr, rtol=1e-6)
+    # The centre is as far from the root as the rows of the burn-in account for, at most.
+    assert np.all(np.abs((lower + upper) / 2 - OLS.params) <= OLS.bse * (1000 / N) ** 0.5 * 1.02)
 
     path = np.asarray(jaxroot.iterate(linear_H, (X, y), START, SGD(decreasing), N).theta)[1000:]
     R = np.cumsum(path - path.mean(axis=0), axis=0)
     lower, upper = fit.interval(kind="random-scaling")
     np.testing.assert_allclose(fit.theta, path.mean(axis=0), rtol=1e-10)
-    half = 6.747 * np.sqrt(np.sum(R**2, axis=0) / len(path) ** 3)
+    s, recent, near = np.arange(1.0, len(path) + 1), 0, 0
+    for count, theta in zip(s, path, strict=True):
+        recent = theta + (1 - 1 / count) ** 16 * (recent - theta)
+        near += count * (theta - recent) ** 2
+    far = s @ (path - np.cumsum(path, axis=0) / s[:, None]) ** 2
+    lost = 0.6 * ((far / near - 1) / 16) ** 2 * far / s.sum()
+    half = 6.747 * np.sqrt(np.sum(R**2, axis=0) / len(path) ** 3 + lost)
     np.testing.assert_allclose((upper - lower) / 2, half, rtol=1e-4)
 
 
@@ -115,7 +123,7 @@ def test_the_average_keeps_its_digits_in_float32_past_two_billion_iterates(float
 
     empty = Average.empty(jnp.zeros(1))
     small = after([[1], [2], [6]], empty)
-    np.testing.assert_allclose([small.mean, 3 * small.random_scale() ** 2], [[3], [13 / 9]], 1e-6)
+    np.testing.assert_allclose([small.mean, small.squares / 9], [[3], [13 / 9]], 1e-6)
 
     # 2³¹ − 1000 iterates at exactly 1000, and then a million that are 1 higher on average.
     old = 2**31 - 1000
@@ -128,7 +136,7 @@ def test_the_average_keeps_its_digits_in_float32_past_two_billion_iterates(float
     squares = shift**2 * old**3 / 3 + np.sum((sums - shift * np.arange(old + 1, t + 1)) ** 2)
     assert large.count.whole() == t
     assert float(large.mean[0]) - float(large.error[0]) - 1000 == pytest.approx(shift, rel=1e-3)
-    assert float(large.random_scale()[0]) == pytest.approx(np.sqrt(squares / t**3), rel=1e-3)
+    assert float(large.squares[0]) == pytest.approx(squares, rel=2e-3)
 
 
 def test_divergence_stops_the_run_and_reports_the_largest_safe_step():
@@ -222,6 +230,17 @@ def test_a_mesh_gives_the_same_run():
     np.testing.assert_allclose(sharded.cov, resident.cov, rtol=1e-8)
 
 
+@pytest.mark.parametrize("traced", [False])
+def test_devices_share_a_batch_that_they_do_not_divide(traced):
+    def path(data, mesh=None):
+        return jaxroot.iterate(linear_H, data, START, SGD(0.1, batch_size=10), 30, mesh=mesh).theta
+
+    mesh, data = jax.make_mesh((4,), ("rows",)), (X[:200], y[:200])
+    spread = jax.device_put(data, jax.NamedSharding(mesh, jax.P("rows")))
+    found = jax.jit(path)(spread) if traced else path(data, mesh)
+    np.testing.assert_allclose(found, path(data), rtol=1e-10)
+
+
 def test_one_pass_takes_frequencies_as_repeated_rows():
     frequency = np.tile([0, 1, 3, 0], N // 4)
     repeated = tuple(np.repeat(part, frequency, axis=0) for part in (X, y))
@@ -231,11 +250,11 @@ def test_one_pass_takes_frequencies_as_repeated_rows():
     np.testing.assert_allclose(fits[0].cov, fits[1].cov, rtol=1e-8)
 
 
-def test_a_binding_projection_gives_the_constrained_minimum_and_warns():
+def test_a_binding_projection_gives_the_constrained_minimum():
     skewed = X + 0.5 * X[:, 1:2]
     method = SGD(projection=optax.projections.projection_non_negative, epochs=6)
-    with pytest.warns(UserWarning, match="No root"):
-        fit = solve(linear_H, (skewed, y), START, method)
+    fit = solve(linear_H, (skewed, y), START, method)
+    assert fit.status == Status.MAX_STEPS
     np.testing.assert_allclose(fit.theta, nnls(skewed, y)[0], atol=2e-3)
 
 
@@ -287,6 +306,8 @@ def test_epoch_gd_takes_the_published_steps():
     with pytest.warns(UserWarning):
         found = [solve(jnp.negative, None, 1.0, method, max_steps=T).theta for T in (3, 4, 11, 12)]
     np.testing.assert_allclose(found, [1, 1 / 4, 1 / 4, 255 / 4096])
+    path = jaxroot.iterate(jnp.negative, None, 1.0, method, 12).theta
+    np.testing.assert_allclose(np.asarray(path)[[2, 3, 10, 11]], found)
 
 
 @pytest.mark.long

@@ -109,8 +109,8 @@ def test_other_columns_do_not_hide_an_unsolved_one(others):
     matrix[:2] = others == "solved"  # two rows with opposite labels cancel at θ = 0
     matrix[:, 0] = 2 * labels - 1
     data = scipy.sparse.csr_array(matrix), labels
-    with pytest.warns(UserWarning, match=r"No root .* x\[0\]"):
-        fit = solve(models.logistic(l2=0.01), data, method=SGD(1e-9, epochs=1))
+    fit = solve(models.logistic(l2=0.01), data, method=SGD(1e-9, epochs=1))
+    assert not fit.ok and "x[0]" in fit.message
     allowance = np.sqrt(2 * np.log(D)) if others == "solved" else 0
     np.testing.assert_allclose(fit.residual, np.sqrt(N) - allowance, rtol=1e-4)
 

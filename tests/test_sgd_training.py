@@ -21,8 +21,6 @@ from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import set_up
 from jaxroot.solving.stochastic import layers
 
-pytestmark = pytest.mark.filterwarnings("ignore:No root within")
-
 STORED = Path(__file__).parent / "stored" / "checkpoint-version-1.npz"
 N, K = 203, 8  # so that a batch runs on over the end of each epoch
 rng = np.random.default_rng(0)
@@ -69,9 +67,9 @@ def no_matrices(monkeypatch):
     monkeypatch.setattr(Problem, "sums", checked)
 
 
-def test_a_network_trains_as_an_optax_loop_does_and_only_warns(no_matrices):
-    with pytest.warns(UserWarning, match="No root within 76 steps.*usual for a network"):
-        fit = solve(NETWORK, DATA, START, adam(3, order="cycle"))
+def test_a_network_trains_as_an_optax_loop_does_and_does_not_warn(no_matrices):
+    fit = solve(NETWORK, DATA, START, adam(3, order="cycle"))
+    assert "usual for a network" in fit.message
 
     def step(carry, rows):
         value, gradient = jax.value_and_grad(loss, 1)(rows, carry[0])
@@ -84,6 +82,29 @@ def test_a_network_trains_as_an_optax_loop_does_and_only_warns(no_matrices):
     assert fit.status == Status.MAX_STEPS and fit.epochs == 3 and fit.history.shape == (128, 4)
     expected = np.mean(losses[:25]), np.mean(losses[25:50]), numpy_loss(DATA, theta)
     np.testing.assert_allclose(fit.history.loss, expected, rtol=1e-6)
+
+
+def test_parameters_keep_their_types_and_resume_exactly(tmp_path):
+    def checked(row, theta):
+        assert theta["W"].dtype == row[0].dtype == jnp.bfloat16
+        return loss(row, theta)
+
+    start = {"W": jnp.asarray(START["W"], jnp.bfloat16), "v": jnp.asarray(START["v"], "f4")}
+    H, data = jaxroot.from_loss(checked), (jnp.asarray(X[:N], jnp.bfloat16), y[:N])
+    solve(H, data, start, adam(1), checkpoint=tmp_path / "run")
+    fit = solve(H, data, start, adam(3))
+    assert_same(fit, solve(H, data, None, adam(2), resume=tmp_path / "run"))
+    assert jax.tree.map(jnp.result_type, fit.theta) == {"W": jnp.bfloat16, "v": jnp.float32}
+    assert fit.history.loss[-1] == pytest.approx(train(3).history.loss[-1], rel=0.03)
+
+
+@pytest.mark.parametrize(("precision", "word"), [(None, "DEFAULT"), ("high", "HIGH")])
+def test_a_networks_updates_follow_the_callers_matmul_precision(precision, word):
+    with jax.default_matmul_precision(precision):
+        run = jax.jit(lambda data: iterate(NETWORK, data, START, adam(None), 2).theta)
+        lines = run.lower(DATA).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and all(f"precision = [{word}, {word}]" in line for line in products)
 
 
 def test_a_network_whose_gradient_is_zero_is_not_called_converged():

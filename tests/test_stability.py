@@ -155,8 +155,8 @@ def test_bad_input():
         jaxroot.stability(jnp.sqrt, None, 0.0)
     with pytest.raises(ValueError, match="invertible"):
         linear(-np.eye(2), Q=np.ones((2, 2)))
-    with pytest.raises(ValueError, match="not negative"):
-        linear(-np.eye(2)).rate(-0.1)
+    with pytest.raises(ValueError, match="must be finite"):
+        linear(-np.eye(2)).rate(np.inf)
     with pytest.raises(TypeError, match="under jit"):
         jax.jit(lambda theta: jaxroot.stability(jnp.sin, None, theta))(0.0)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, DType, xp
 from jaxroot.core.control import is_traced
 
-_BASE = 2**20
+_HALF, _BASE = 2**10, 2**20
 
 
 class Counter(NamedTuple):
@@ -22,6 +22,13 @@ class Counter(NamedTuple):
     def plus(self, more: Array) -> "Counter":
         low = self.low + xp.asarray(more, np.int32)
         return Counter(self.high + low // _BASE, low % _BASE)
+
+    def times(self, factor: int) -> "Counter":
+        """In halves of ten bits, so that no product overflows."""
+        high, low = divmod(factor, _HALF)
+        middle = self.low * high
+        total = Counter(self.high * factor + middle // _HALF, middle % _HALF * _HALF)
+        return total.plus(self.low * low)
 
     def minus(self, other: "Counter", dtype: DType) -> Array:
         return Counter(self.high - other.high, self.low - other.low).real(dtype)

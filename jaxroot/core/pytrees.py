@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -63,6 +64,8 @@ class Layout:
     tree: PyTree
     shapes: tuple[tuple[int, ...], ...]
     dtype: DType
+    # Each leaf's own type, if it is to keep that. The flat θ then holds the master weights.
+    types: tuple[DType, ...] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, theta: PyTree, dtype: DType = None, batched: int = 0) -> "Layout":
@@ -82,7 +85,11 @@ class Layout:
         # NumPy's copy also cuts a result loose from the caller's θ.
         return parts[0] if len(parts) == 1 and library is jnp else library.concatenate(parts)
 
-    def unflatten(self, flat: Array) -> PyTree:
+    def parameters(self, flat: Array) -> PyTree:
+        """`unflatten` for a θ itself, whose leaves may keep their own types."""
+        return self.unflatten(flat, self.types)
+
+    def unflatten(self, flat: Array, types: Sequence[DType] | None = None) -> PyTree:
         """The pytree for the last axis of `flat`. Other axes come first in each leaf."""
         traced = is_traced(flat)
         flat = flat if traced else np.asarray(flat)
@@ -93,6 +100,8 @@ class Layout:
             )
             for (start, end), shape in zip(itertools.pairwise(ends), self.shapes, strict=True)
         ]
+        if types:
+            leaves = [leaf.astype(kind) for leaf, kind in zip(leaves, types, strict=True)]
         return self.tree.unflatten(leaves if traced else placed(leaves, self.dtype))
 
     def flatten_equations(self, value: PyTree) -> Array:

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.core.control import Driver, insist, known
 from jaxroot.data.memory import Arrays, Whole, place
+from jaxroot.data.numbering import with_numbers
 from jaxroot.data.processes import Cluster, Distributed, own_rows
 from jaxroot.data.sampler import Draws, Sampler, traced_draw
 from jaxroot.data.sharded import Sharded
@@ -18,11 +19,13 @@ from jaxroot.data.slab import Slab
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.stream import Stream
 from jaxroot.data.streamed import FRESH, Reader, Streamed, differ
-from jaxroot.data.tables.table import Schema, Table, is_typed_out, read_table
+from jaxroot.data.tables.table import NO_ROW, Schema, Table, is_typed_out, read_table
 
 # `prepare(rows, whole)` is the model's check of all the rows, or of one batch.
 Prepare: TypeAlias = Callable[[PyTree, bool], PyTree]
 Place: TypeAlias = Callable[[DType, Driver], Source]
+
+_ROWS_OF_A_PROCESS = 2**36  # at most, so that the numbers of different ones stay apart
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,19 @@ class Opened:
     inputs: PyTree = None  # whatever of it may be traced
 
 
-def open_data(data: PyTree, prepare: Prepare, mesh: Mesh | None = None) -> Opened:
-    if data is None:
+def open_data(
+    data: PyTree, prepare: Prepare, mesh: Mesh | None = None, numbered: bool = False
+) -> Opened:
+    """Rows are `numbered` for an H that takes a key. With no data, keys are then the samples."""
+    if data is None and not numbered:
         # A deterministic G is an H that reads nothing from its one row.
-        schema = Schema(jax.tree.structure(None), (), (), (), ())
-        return Opened(schema, lambda dtype, driver: Whole(Slab([], None, None, 1, dtype), driver))
-    if isinstance(data, Sampler):
-        return _open_sampler(data, prepare, mesh)
+        return Opened(NO_ROW, lambda dtype, driver: Whole(Slab([], None, None, 1, dtype), driver))
+    if data is None or isinstance(data, Sampler):
+        return _open_sampler(data or Sampler(lambda key: None), prepare, mesh, numbered)
     mesh = check_mesh(mesh) or _mesh_of(data)
     if mesh and (cluster := Cluster(mesh)).processes != [jax.process_index()]:
-        return _open_across(data, prepare, cluster)
-    first, place = _read(data, prepare, mesh, whole=True)
+        return _open_across(data, prepare, cluster, numbered)
+    first, place = _read(data, prepare, mesh, whole=True, number=0 if numbered else None)
     if first is None:
         raise _no_rows(data)
     if first.count is not None and not isinstance(data, Stream):
@@ -53,13 +58,16 @@ def open_data(data: PyTree, prepare: Prepare, mesh: Mesh | None = None) -> Opene
 
 
 def _read(
-    data: PyTree, prepare: Prepare, mesh: Mesh | None, whole: bool
+    data: PyTree, prepare: Prepare, mesh: Mesh | None, whole: bool, number: int | None
 ) -> tuple[Table | None, Place]:
-    """Some of this process's rows, if it has any, and how to place them all."""
+    """Some of this process's rows, if it has any, and how to place them all.
+
+    `number` is that of its first row, if they are to be numbered.
+    """
     if isinstance(data, Stream):
-        reader = Reader(data, lambda rows: prepare(rows, False))
+        reader = Reader(data, lambda rows: prepare(rows, False), number)
         return reader.sample, _on_host_only(lambda dtype: Streamed(reader, dtype, mesh))
-    table = read_table(data, lambda rows: prepare(rows, whole))
+    table = with_numbers(read_table(data, lambda rows: prepare(rows, whole)), number)
 
     def place_table(dtype: DType, driver: Driver) -> Source:
         return Sharded.of(table, dtype, driver, mesh) if mesh else place(table, dtype, driver)
@@ -67,14 +75,14 @@ def _read(
     return table if len(table) else None, place_table
 
 
-def _open_sampler(data: Sampler, prepare: Prepare, mesh: Mesh | None) -> Opened:
+def _open_sampler(data: Sampler, prepare: Prepare, mesh: Mesh | None, numbered: bool) -> Opened:
     if mesh is not None:
         raise ValueError("A Sampler has no stored rows to share out, so it takes no `mesh`.")
-    draw, schema = traced_draw(data, lambda rows: prepare(rows, False))
+    draw, schema = traced_draw(data, lambda rows: prepare(rows, False), numbered)
     return Opened(schema, lambda dtype, driver: Draws(draw, data.rows, dtype, driver), draw)
 
 
-def _open_across(data: PyTree, prepare: Prepare, cluster: Cluster) -> Opened:
+def _open_across(data: PyTree, prepare: Prepare, cluster: Cluster, numbered: bool) -> Opened:
     if len(cluster.processes) < jax.process_count():
         raise ValueError("`mesh` must have devices of this process alone, or of every process.")
     if not jax.sharding.get_abstract_mesh().empty:
@@ -83,7 +91,8 @@ def _open_across(data: PyTree, prepare: Prepare, cluster: Cluster) -> Opened:
         raise _not_traceable()
     devices = cluster.mesh.local_devices
     local = Mesh(np.array(devices), ("rows",)) if len(devices) > 1 else None
-    mine, place = cluster.together(lambda: _read(own_rows(data), prepare, local, whole=False))
+    number = jax.process_index() * _ROWS_OF_A_PROCESS if numbered else None
+    mine, place = cluster.together(lambda: _read(own_rows(data), prepare, local, False, number))
     samples = cluster.exchange(mine and mine.on_host()[np.arange(1)])
     held = [(process, row) for process, row in zip(cluster.processes, samples, strict=True) if row]
     if not held:

@@ -177,7 +177,7 @@ class Batches:
     weighings = 0  # passes that were spent on the weights
 
     def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
-        self._k, self._least = k, chunk * k
+        self._k, self._least, self._visits_all = k, chunk * k, order != "replace"
         self._order, *others = row_orders_over(source, order, key)
         self.length, self.mean_weight = self._order.length, self._order.mean_weight
         self._epochs_per_pass = 1 + len(others)
@@ -192,6 +192,10 @@ class Batches:
     def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
         slab = self._order.take(cursor, batches * self._k, self._capacity)
         return slab, cursor.plus(batches * self._k, self.length)
+
+    def unseen(self, cursor: Cursor) -> Array:
+        """How many of the next samples are rows that come up for the first time."""
+        return xp.where((cursor.epoch == 0) & self._visits_all, self.length - cursor.position, 0)
 
     def passes(self, cursor: Cursor) -> Array:
         epochs = cursor.epoch + cursor.position / xp.maximum(self.length, 1)
@@ -265,7 +269,8 @@ class StreamedBatches(Batches):
     """The same for data that is read part by part, which keeps its own place."""
 
     def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
-        self._k, self._least, self.mean_weight = k, chunk * k, None
+        self._k, self._least, self._visits_all = k, chunk * k, order != "replace"
+        self.mean_weight = None
         self._open = functools.partial(row_orders_over, source, order, key)
         self._parts: Generator[ArrayOrder, None, None] | None = None
         self._epoch = self._epoch_length = 0
@@ -286,6 +291,10 @@ class StreamedBatches(Batches):
         tables, self._waiting = [*self._waiting, picked], []
         slab = self._order.rows.slab_of(tables, self._capacity)
         return slab, Cursor(np.int32(self._epoch), np.int64(self._read - self._unused))
+
+    def unseen(self, cursor: Cursor) -> Array:
+        rows = sum(map(len, self._waiting)) if self._epoch else LONGEST_EPOCH
+        return np.int64(rows if cursor.epoch == 0 and self._visits_all else 0)
 
     def passes(self, cursor: Cursor) -> Array:
         # Until a pass has ended its length is unknown, and it counts as whole.

@@ -14,10 +14,11 @@ from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, as_key, keys_at
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import compiled
+from jaxroot.data.numbering import numbered
 from jaxroot.data.row_order import RowOrder, Span
 from jaxroot.data.slab import Kernel, Slab, power_of_two
 from jaxroot.data.source import Rows, Source
-from jaxroot.data.tables.table import Schema, read_table
+from jaxroot.data.tables.table import NO_ROW, Schema, Table, read_table
 from jaxroot.data.weighted import Weighted
 
 # The most rows and numbers that one call from the host draws.
@@ -88,10 +89,10 @@ class Draws(Source, RowOrder):
     def subtotals(self, kernel: Kernel[PyTree], args: PyTree, width: int) -> Iterator[PyTree]:
         if not self.epochs_per_pass:
             raise TypeError(
-                "A Sampler has no fixed rows to sum over. Solve with SGD(), EpochGD(...) or "
-                "OnePass(), whose solution has its own `.interval()`. For other methods, "
-                "`sandwich`, `stability` or the derivative of a root, draw arrays first: "
-                "jax.vmap(draw)(jax.random.split(key, n))."
+                "A Sampler has no fixed rows to sum over, and nor has a keyed H with no data. "
+                "Solve with SGD(), EpochGD(...) or OnePass(), whose solution has its own "
+                "`.interval()`. For other methods, `sandwich` or the derivative of a root, draw "
+                "arrays first: jax.vmap(draw)(jax.random.split(key, n))."
             )
         for epoch in self.epochs():
             yield from Span(epoch, np.int32(0), self.length).subtotals(kernel, args, width)
@@ -108,17 +109,33 @@ def _drawn(draws: Draws, cursor: Cursor, samples: Array, *, capacity: int) -> Sl
     return Slab(jax.vmap(draws.draw)(keys), None, None, capacity, draws.dtype, span)
 
 
-def traced_draw(sampler: Sampler, prepare: Callable[[PyTree], PyTree]) -> tuple[Traced, Schema]:
-    """A function from a key to the checked leaves of one row, and what that row looks like."""
+def drawn(source: Source, key: Array, samples: Array = None, epochs: Array = None) -> Source:
+    """With a Sampler's rows fixed: so many `samples`, or `epochs` times as many as it gives."""
+    if not isinstance(source, Draws):
+        return source
+    if samples is None:
+        samples = float(source.wanted) * (1 if epochs is None else epochs)
+    return source.first(samples, key)
+
+
+def traced_draw(
+    sampler: Sampler, prepare: Callable[[PyTree], PyTree], is_numbered: bool
+) -> tuple[Traced, Schema]:
+    """A function from a key to the checked leaves of one row, and what that row looks like.
+
+    The words of that key serve as the row's number.
+    """
     schemas = []
 
     def leaves(draw: Callable[[Array], PyTree], key: Array) -> list[Array]:
         if isinstance(row := draw(key), Weighted):
             raise TypeError("A Sampler's rows cannot be Weighted: multiply H by the weight.")
-        table = read_table(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row), prepare)
-        schemas.append(table.schema)
-        shapes = zip(table.leaves, table.schema.shapes, strict=True)
-        return [jnp.asarray(leaf[0], shape.dtype) for leaf, shape in shapes]
+        table = Table([], None, None, NO_ROW)
+        if row is not None or not is_numbered:
+            table = read_table(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row), prepare)
+        schemas.append(schema := numbered(table.schema) if is_numbered else table.schema)
+        found = [*(leaf[0] for leaf in table.leaves), jax.random.key_data(key)[:2]]
+        return [jnp.asarray(x, shape.dtype) for x, shape in zip(found, schema.shapes, strict=False)]
 
     draw = trace(jax.tree_util.Partial(leaves, sampler.draw), jax.eval_shape(jax.random.key, 0))
     return draw, schemas[0]

@@ -31,6 +31,10 @@ class Source:
     """
 
     driver = Driver.HOST
+    has_changed = False  # whether two passes have given different values
+
+    def allow_changes(self) -> None:
+        """Let the values differ from pass to pass, as in a stream that augments its rows."""
 
     @property
     def rows(self) -> int | None:

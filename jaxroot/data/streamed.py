@@ -20,6 +20,7 @@ from jaxroot.core.checks import RowError
 from jaxroot.core.control import Driver
 from jaxroot.core.shuffle import scrambled
 from jaxroot.data.memory import Arrays, slab_rows
+from jaxroot.data.numbering import with_numbers
 from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import Batch, Kernel, on_cpu
 from jaxroot.data.source import Source
@@ -43,8 +44,11 @@ class Reader:
     The user's code runs on the caller's thread, to which database cursors and the like are tied.
     """
 
-    def __init__(self, batches: Iterable[Any], prepare: Callable[[PyTree], PyTree]) -> None:
-        self._batches, self._prepare = batches, prepare
+    def __init__(
+        self, batches: Iterable[Any], prepare: Callable[[PyTree], PyTree], number: int | None = None
+    ) -> None:
+        """`number` is that of the first row, if the rows are to be numbered."""
+        self._batches, self._prepare, self._number = batches, prepare, number
         self.sample: Table | None = None  # a row of the first batch; None if there is none
         self._witnesses: dict[tuple[int, Any], Any] = {}
         tables = self._read()
@@ -64,7 +68,7 @@ class Reader:
             for number, batch in enumerate(batches):
                 try:
                     absent = weightless_rows(batch)
-                    table = None if absent else self._checked(batch)
+                    table = None if absent else self._checked(batch, seen)
                 except (TypeError, ValueError) as error:
                     raise _located(error, number, seen) from error
                 seen += absent or len(table or ())
@@ -74,7 +78,7 @@ class Reader:
                 if table:
                     yield table
 
-    def _checked(self, batch: PyTree) -> Table:
+    def _checked(self, batch: PyTree, seen: int) -> Table:
         raw = []
 
         def prepare(rows: PyTree) -> PyTree:
@@ -84,6 +88,7 @@ class Reader:
         table = read_table(batch, prepare, warn=self.sample is None).on_host()
         if not len(table):
             return table
+        table = with_numbers(table, None if self._number is None else self._number + seen)
         if self.sample is None:
             self.sample = table[np.array([stand_in(table.leaves, np.arange(len(table)))])]
         schema = self.sample.schema
@@ -114,16 +119,19 @@ class Streamed(Source):
     """Python reads one part while the device works on the last."""
 
     def __init__(self, reader: Reader, dtype: DType, mesh: Mesh | None = None) -> None:
-        self._reader, self._dtype, self._mesh = reader, dtype, mesh
+        self._reader, self._dtype, self.mesh = reader, dtype, mesh
         self._room, self._shared_room = Room(), Room()
         self.counted: int | None = None  # the rows in a pass, once one has ended
-        self.checksum = 0
+        self.checksum, self._may_change = 0, False
+
+    def allow_changes(self) -> None:
+        self._may_change = True
 
     def parts(self) -> Generator[Arrays, None, None]:
         rows = checksum = 0
         pending: list[Array] = []  # fetched late, so that reading need not wait
         with closing(self._reader.tables()) as tables:
-            for held in cut(tables, self._mesh.size if self._mesh else 1):
+            for held in cut(tables, self.mesh.size if self.mesh else 1):
                 part = Arrays.joined(held, self._dtype, self._room)
                 rows += part.rows
                 if self.counted is not None and rows > self.counted:
@@ -136,13 +144,13 @@ class Streamed(Source):
         self._compare(rows, (checksum + sum(map(int, pending))) % 2**32)
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
-        return (part.arrays for part in self.parts()) if on_cpu() and not self._mesh else None
+        return (part.arrays for part in self.parts()) if on_cpu() and not self.mesh else None
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         with closing(self.parts()) as parts:
             for part in parts:
                 source: Source = part
-                if mesh := self._mesh:
+                if mesh := self.mesh:
                     source = Sharded.of(
                         part.arrays, part.dtype, Driver.HOST, mesh, self._shared_room
                     )
@@ -156,7 +164,9 @@ class Streamed(Source):
         elif rows != self.counted:
             raise _changed(f"{self.counted:,} rows at first, then {rows:,}")
         elif checksum != self.checksum:
-            raise _changed("different values on two passes")
+            self.has_changed = True
+            if not self._may_change:
+                raise _changed("different values on two passes")
 
 
 def cut(tables: Iterable[Table], slabs: int = 1) -> Iterator[list[Table]]:
@@ -189,8 +199,9 @@ def _split(tables: list[Table], rows: int) -> tuple[list[Table], list[Table]]:
 
 def _changed(how: str) -> ValueError:
     return ValueError(
-        f"The Stream gave {how}. Every pass must give the same rows, in any order: seed any "
-        "random numbers inside `make_batches`. For fresh draws, use a Sampler."
+        f"The Stream gave {how}. Every pass must give the same rows, in any order (for a keyed H, "
+        "in the same order): seed any random numbers inside `make_batches`. Only under SGD may "
+        "their values change. For fresh draws, use a Sampler."
     )
 
 

@@ -28,6 +28,7 @@ class Structure:
     blocks: tuple["Block", ...] = ()
     unique: bool = static(False)  # A has full rank by construction, which saves checking a wide one
     jumps: bool | None = static(None)  # at each of its indicators, or nowhere; None if unknown
+    keyed: bool = static(False)  # the last leaf of a row is its number, from which H makes a key
 
     def map(self, function: Callable[..., RowFunction], of_block: PyTree = None) -> "Structure":
         """With `function` applied to each; or `of_block`, if given, to a block's equation."""

@@ -15,7 +15,7 @@ from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver, known
 from jaxroot.core.pytrees import Layout, theta_of
 from jaxroot.core.tracing.graph import Traced, trace
-from jaxroot.core.tracing.programs import first_process
+from jaxroot.core.tracing.programs import callers_precision, first_process
 from jaxroot.data.groups import is_grouped, read_groups
 from jaxroot.data.memory import in_one_piece
 from jaxroot.data.opening import Opened, open_data
@@ -26,6 +26,7 @@ from jaxroot.data.tables.table import Schema, is_typed_out
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model, RowFunction
 from jaxroot.equations.equation import Equation
+from jaxroot.equations.keyed import for_sample, is_keyed
 from jaxroot.equations.model import anchored, arranged, as_model
 from jaxroot.equations.names import name_by_columns, names_of
 from jaxroot.equations.nuisance import Nuisance, Reducible
@@ -75,12 +76,13 @@ class Setup:
     def names(self) -> Sequence[str]:
         """The parameters' names in flat order. Hashable, so a result can keep them through jit."""
         schema = self.data.schema
-        if (names := self.model.names(schema.row, schema.columns)) is not None:
+        columns = schema.columns[: schema.tree.num_leaves]
+        if (names := self.model.names(schema.row, columns)) is not None:
             return names
         names = names_of(self.layout)
         if self.layout.size <= WIDE and any(schema.columns):
             names = name_by_columns(self.problem.equation.function.graph, names, schema.columns)
-        return self.model.relabel(names, self.layout, schema.row, schema.columns)
+        return self.model.relabel(names, self.layout, schema.row, columns)
 
 
 @jax.tree_util.register_dataclass
@@ -97,17 +99,26 @@ class Reused(Reducible):
         return replace(first, theta=flat).given(flat)
 
 
-def set_up(H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None) -> Setup:
-    """Check the arguments, trace H, and choose the driver."""
+def set_up(
+    H: object, data: PyTree, theta: PyTree, mesh: Mesh | None = None, trains: bool = False
+) -> Setup:
+    """Check the arguments, trace H, and choose the driver.
+
+    For a method that `trains`, θ keeps its types and H its caller's matmul precision.
+    """
     model = as_model(H)
     if isinstance(data, Reducible):
         return data.set_up(model, theta, mesh)
     if is_grouped(data):
-        return _set_up_groups(model, data, theta, mesh)
-    return set_up_opened(model, open_data(data, model.prepare, mesh), theta)
+        return _set_up_groups(model, data, theta, mesh, trains)
+    return set_up_opened(
+        model, open_data(data, model.prepare, mesh, is_keyed(model)), theta, trains
+    )
 
 
-def _set_up_groups(model: Model, data: PyTree, theta: PyTree, mesh: Mesh | None) -> Setup:
+def _set_up_groups(
+    model: Model, data: PyTree, theta: PyTree, mesh: Mesh | None, trains: bool
+) -> Setup:
     """Each group becomes one row."""
     if mesh is not None and jax.process_count() > 1:
         raise ValueError("`Grouped` takes no `mesh` over several processes: a group may span them.")
@@ -116,24 +127,26 @@ def _set_up_groups(model: Model, data: PyTree, theta: PyTree, mesh: Mesh | None)
     model = arranged(model, tree.unflatten(table.leaves), groups)
 
     def open_units(units: PyTree) -> Opened:
-        return open_data(Weighted(units, **weights) if weights else units, lambda x, _: x, mesh)
+        units = Weighted(units, **weights) if weights else units
+        return open_data(units, lambda x, _: x, mesh, is_keyed(model))
 
     if len(groups.labels) * groups.sizes.max() > max(_PADDING * len(groups.members), _FEW_ROWS):
         model, ranks = Uneven.of(model, tree.unflatten(table.leaves), groups, columns)
-        return replace(set_up_opened(model, open_units(ranks), theta), nuisance=OnlyRanks())
+        return replace(set_up_opened(model, open_units(ranks), theta, trains), nuisance=OnlyRanks())
     leaves, mask = groups.padded(table.leaves)
     opened = open_units((tree.unflatten(leaves), mask))
+    columns += opened.schema.columns[len(columns) :]
     opened = replace(opened, schema=replace(opened.schema, columns=columns))
-    return set_up_opened(model, opened, theta)
+    return set_up_opened(model, opened, theta, trains)
 
 
-def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
+def set_up_opened(model: Model, opened: Opened, theta: PyTree, trains: bool = False) -> Setup:
     schema = opened.schema
     theta = theta_of(theta)
     given = jax.tree.leaves(theta)
     theta = model.complete(schema.row, theta)
-    dtype = _precision([*given, *schema.shapes])
-    layout = _layout(theta, dtype)
+    dtype = widest_float([*given, *schema.shapes])
+    layout = layout_of(theta, dtype, trains)
     place = functools.cache(functools.partial(opened.place, dtype))
 
     def source_for(*functions: PyTree) -> Source:
@@ -153,7 +166,7 @@ def set_up_opened(model: Model, opened: Opened, theta: PyTree) -> Setup:
     )
     equation, matrices = Equation(function, schema.sparse), Matrices.for_size(layout.size)
     source = in_one_piece(source_for(function)) if function.graph.holds else source_for(function)
-    problem = Problem(equation, source, structure, matrices)
+    problem = Problem(equation, source, replace(structure, keyed=schema.is_numbered), matrices)
     first_process()  # placing the data has started XLA, even for a fit that compiles nothing
     nuisance = next((hold.nuisance for hold in problem.holds), Nuisance())
     return Setup(problem, layout.flatten(theta), layout, model, opened, nuisance)
@@ -168,18 +181,32 @@ def trace_on_rows(
 ) -> Traced:
     """`function(row, θ)` as a function of a row's leaves and a flat θ."""
 
-    def flat(function: RowFunction, leaves: list[Array], theta: Array) -> PyTree:
-        row = [schema.tree.unflatten(leaves)] if leaves else []
-        args = (*row, layout.unflatten(theta))
+    # Short floats are seen as they came, and other parameters at the precision of the sums.
+    short = tuple(dtype for dtype in layout.types or () if np.dtype(dtype).itemsize < 4)
+    types = short and [x if x in short else layout.dtype for x in layout.types or ()]
+
+    def flat(as_stored: PyTree, function: RowFunction, leaves: list[Array], theta: Array) -> PyTree:
+        function = for_sample(function, leaves[-1]) if schema.is_numbered else function
+        row = [schema.unflatten(leaves, as_stored)] if schema.tree.num_leaves else []
+        args = (*row, layout.unflatten(theta, types))
         return call(function, *args) if call else function(*args)
 
-    theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
-    return trace(
-        jax.tree_util.Partial(flat, function),
-        list(schema.shapes),
-        theta,
-        unblock_gradients=unblock_gradients,
-    )
+    def traced(*as_stored: DType) -> Traced:
+        return trace(
+            jax.tree_util.Partial(functools.partial(flat, as_stored), function),
+            list(schema.shapes),
+            jax.ShapeDtypeStruct((layout.size,), layout.dtype),
+            unblock_gradients=unblock_gradients,
+            precision=_matmul_precision(layout),
+        )
+
+    try:
+        return traced(*short)
+    except TypeError as error:
+        # Unsigned integers are widened, unless H turns out to take them for raw random keys.
+        if "uint32" not in str(error) or np.dtype(np.uint32) not in schema.stored:
+            raise
+        return traced(*short, np.dtype(np.uint32))
 
 
 def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
@@ -191,6 +218,12 @@ def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
     try:
         return trace_on_rows(model, schema, layout, call, unblock_gradients=True)
     except TypeError as error:
+        if "missing 1 required positional argument" in str(error) and not schema.is_numbered:
+            wanted = "(row, theta)" if schema.shapes else "(theta) alone, since there is no data"
+            raise TypeError(
+                f"{error}. H is called with {wanted}. If it also takes a random key, wrap it in "
+                "jaxroot.keyed, as in keyed(H) or from_loss(keyed(loss))."
+            ) from error
         if "string indexing" not in str(error) or not any(schema.columns):
             raise
         raise TypeError(
@@ -203,7 +236,7 @@ def cross_moments(
     source_for: Callable[..., Source], schema: Schema, function: Callable[[PyTree], PyTree]
 ) -> Array:
     """The weighted mean of u·vᵀ, where `function(row)` gives the vectors (u, v)."""
-    traced = trace(lambda leaves: function(schema.tree.unflatten(leaves)), list(schema.shapes))
+    traced = trace(lambda leaves: function(schema.unflatten(leaves)), list(schema.shapes))
     width = max(node.size for node in traced.graph.inputs + traced.graph.outputs)
     total, mass = source_for(traced).total(_cross_sums, traced, width=width)
     return total / mass
@@ -218,7 +251,8 @@ def _typed_shape(theta: PyTree) -> tuple[int, ...]:
     return (len(theta), *_typed_shape(theta[0])) if isinstance(theta, list | tuple) else ()
 
 
-def _layout(theta: PyTree, dtype: DType) -> Layout:
+def layout_of(theta: PyTree, dtype: DType, trains: bool) -> Layout:
+    """Of a θ that has been checked to hold finite numbers."""
     for leaf in jax.tree.leaves(theta):
         values = np.zeros((), leaf.dtype) if known(leaf) is None else np.asarray(leaf)
         if not np.can_cast(values.dtype, np.longdouble):
@@ -227,10 +261,28 @@ def _layout(theta: PyTree, dtype: DType) -> Layout:
             raise ValueError("θ holds NaN or infinity.")
     if not (layout := Layout.of(theta, dtype)).size:
         raise ValueError("θ holds no parameters.")
-    return layout
+    return (
+        replace(layout, types=tuple(_own_type(x, dtype) for x in jax.tree.leaves(theta)))
+        if trains
+        else layout
+    )
 
 
-def _precision(leaves: list[Array]) -> DType:
+def _own_type(leaf: Array, otherwise: DType) -> DType:
+    is_own = hasattr(leaf, "dtype") and not getattr(leaf, "weak_type", False)
+    is_float = is_own and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return jax.dtypes.canonicalize_dtype(leaf.dtype) if is_float else otherwise
+
+
+def _matmul_precision(layout: Layout) -> str | None:
+    """A network, which is several arrays with a matrix among them, trains at the device's own."""
+    if not layout.types:
+        return "highest"
+    is_network = len(layout.shapes) > 1 and max(map(len, layout.shapes)) > 1
+    return callers_precision() or (None if is_network else "highest")
+
+
+def widest_float(leaves: list[Array]) -> DType:
     """The widest float among the data and θ; JAX's default if neither has one."""
     dtypes = [getattr(leaf, "dtype", None) for leaf in leaves if not getattr(leaf, "weak_type", 0)]
     floats = [dtype for dtype in dtypes if isinstance(dtype, np.dtype) and dtype.kind == "f"]

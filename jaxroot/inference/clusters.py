@@ -122,7 +122,7 @@ def one_cluster() -> ValueError:
 def _from_rows(function: Any, setup: Setup) -> list[Array]:
     setup.nuisance.check_rows("A function as `clusters`")
     schema = setup.data.schema
-    traced = trace(lambda leaves: function(schema.tree.unflatten(leaves)), list(schema.shapes))
+    traced = trace(lambda leaves: function(schema.unflatten(leaves)), list(schema.shapes))
     reader, width = jax.tree_util.Partial(_each_row, traced), setup.problem.equation.rows_width
     parts = [jax.tree.leaves(ids) for _, ids in setup.problem.source.each_row(reader, width)]
     return [xp.concatenate(way) for way in zip(*parts, strict=True)]

@@ -31,8 +31,9 @@ class EpochGD(Stochastic):
     """Projected SGD in epochs of 4, 8, 16, … updates, with steps of 1/lam, 1/(2·lam), ….
 
     Each epoch restarts from the mean of the points at which the one before took its gradients, and
-    the last such mean is the estimate. Rows are drawn with replacement. After T updates the
-    expected excess risk is at most `jaxroot.theory.epoch_gd_bound`, 16Γ²/(lam·T).
+    the last such mean is the estimate, of `solve` and of `iterate`. Rows are drawn with
+    replacement. After T updates the expected excess risk is at most 16Γ²/(lam·T), which
+    `jaxroot.theory.epoch_gd_bound` gives.
 
     Args:
         lam: λ, such that the excess risk is at least (λ/2)·‖θ − θ*‖² on the set.
@@ -43,7 +44,7 @@ class EpochGD(Stochastic):
 
     >>> method = jaxroot.EpochGD(1.0, lambda theta: jnp.clip(theta, -1, 1))
     >>> print(jaxroot.iterate(lambda theta: -theta, None, 1.0, method, 12, every=4).theta * 4096)
-    [1024.   64.  255.]
+    [1024. 1024.  255.]
     """
 
     lam: Array

@@ -24,9 +24,9 @@ class FixedPointState(NamedTuple):
 class FixedPoint(Recursion, FullBatch):
     """θ ← θ + step·Q·G(θ), which is gradient descent if H comes from a loss.
 
-    `step` is a number or an optax schedule. `Q` is a matrix, a diagonal or a function, and by
-    default the identity. With no `step` it is set from the largest eigenvalue of QA. With neither,
-    Q = −A⁻¹, which is formed again only when progress slows.
+    `step` is a number of either sign, or an optax schedule. `Q` is a matrix, a diagonal or a
+    function, and by default the identity. With no `step` it is set from the largest eigenvalue of
+    QA. With neither, Q = −A⁻¹, which is formed again only when progress slows.
 
     >>> path = jaxroot.iterate(lambda theta: -theta, None, 1.0, jaxroot.FixedPoint(0.5), 3)
     >>> print(path.theta)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, DType, xp
 from jaxroot.core.checks import check_positive
-from jaxroot.core.control import is_traced, on_host
+from jaxroot.core.control import is_traced, known, on_host
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Traced, trace
@@ -25,7 +25,11 @@ class Recursion(Method):
     Q: Preconditioner = None
 
     def __post_init__(self) -> None:
-        if not callable(self.step):
+        is_number = known(self.step) is not None and np.asarray(self.step).dtype.kind in "fiu"
+        if is_number and np.ndim(self.step) == 0:
+            if not 0 < abs(self.step) < np.inf:
+                raise ValueError(f"`step` must be finite and not zero, but is {self.step}.")
+        elif not callable(self.step):
             check_positive(self.step, "step")
 
     def bind(self, layout: Layout) -> Method:
@@ -43,6 +47,12 @@ class Recursion(Method):
         )
         return xp.asarray(step, dtype)
 
+    @property
+    def direction(self) -> int:
+        """−1 if the steps are negative, which suits a QA whose eigenvalues lie to the right."""
+        first = self.step_at(np.int32(0), float) or self.step_at(np.int32(1), float)  # of a warm-up
+        return -1 if first < 0 else 1
+
 
 def _schedule(step: Callable[[Array], Array]) -> Traced:
     zero = np.zeros((), jnp.result_type(int))
@@ -56,9 +66,9 @@ def _schedule(step: Callable[[Array], Array]) -> Traced:
     if not is_traced(schedule):
         with jax.core.eval_context():
             first = interpreted(Traced.inline)(schedule, zero)
-        if not np.all(np.isfinite(first) & (first >= 0)):
+        if not np.all(np.isfinite(first)):
             raise ValueError(
                 f"The `step` schedule gives {first} at t = 0. It counts the updates already made, "
-                "and must be finite and not negative: write 0.1 / (t + 1) for 0.1 / t."
+                "and must be finite: write 0.1 / (t + 1) for 0.1 / t."
             )
     return schedule

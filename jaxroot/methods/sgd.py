@@ -28,7 +28,7 @@ class SGD(Recursion, Stochastic):
     a decreasing step, and the iterates are averaged.
 
     Args:
-        step: A number, or an optax schedule of the number of updates made.
+        step: A number of either sign, or an optax schedule of the number of updates made.
         Q: A matrix, a diagonal or a function. With a `step`, the default is the identity.
         batch_size: The samples in each update.
         reduction: "mean" averages H over a batch. "sum" adds it up, so the step is per sample.

@@ -50,13 +50,6 @@ class State(NamedTuple):
     trail: Trail | None = None
     loss: Array = None  # if not None, the total over the samples, each at the θ that met it
 
-    @property
-    def shown(self) -> Array:
-        """What a path shows: the iterate, or the average once there is one."""
-        if self.average is None:
-            return self.theta
-        return choose(self.average.count.whole() > 0, self.average.mean, self.theta)
-
     def moved_to(self, new: "State") -> "State":
         """`new`, unless that has left the floats."""
         stopped = self._replace(sound=jnp.bool_(False), trail=new.trail)
@@ -72,6 +65,7 @@ class Stochastic(Method):
     order: str
     key: Array
     epochs: Array = None
+    projection: Array
 
     @property
     def averages_from(self) -> PyTree:
@@ -123,7 +117,7 @@ class Stochastic(Method):
 
         def keeping(carry: PyTree, number: Array) -> tuple[PyTree, Array]:
             carry = choose(number < updates, step(number, carry), carry)
-            return carry, carry[0]
+            return carry, self.answer(*carry[:2])
 
         average, trail = state.average, state.trail
         carry = state.theta, state.memory, None if state.loss is None else jnp.zeros((), dtype)
@@ -142,7 +136,10 @@ class Stochastic(Method):
 
     def result(self, state: State) -> Array:
         """The estimate, if the run were to end here."""
-        return state._replace(theta=self.answer(state.theta, state.memory)).shown
+        answer, average = self.answer(state.theta, state.memory), state.average
+        return (
+            answer if average is None else choose(average.count.whole() > 0, average.mean, answer)
+        )
 
 
 def _in_layers(

@@ -31,6 +31,7 @@ Saved: TypeAlias = Mapping[str, np.ndarray]
 
 _STORED_AS = {"step_multiplier": "caution"}  # the keys of the format are fixed
 _ALWAYS = "origin", "steps", "history", "epoch", "state.theta"
+_OPTIONAL = "state.average.recent", "state.average.far", "state.average.near"
 
 
 def saved(run: PyTree, layout: Layout, method: Method) -> dict[str, np.ndarray]:
@@ -43,6 +44,7 @@ def saved(run: PyTree, layout: Layout, method: Method) -> dict[str, np.ndarray]:
 def restored(like: PyTree, run: Saved) -> PyTree:
     """The tree `like`, filled from a saved run."""
     wanted = _by_path(like)
+    run = {name: _plain(wanted[name]) for name in _OPTIONAL if name in wanted} | dict(run)
     kept = {name for name in run if name.startswith(("state.", "caution"))}
     differing = (kept - wanted.keys()) | {
         name
@@ -66,8 +68,8 @@ def blank_theta(run: Saved) -> PyTree:
         tree = jax.tree.structure(ast.literal_eval(header["tree"]))
     except (ValueError, SyntaxError):
         return None
-    zeros = (np.zeros(shape, header["dtype"]) for shape in header["shapes"].values())
-    return jax.tree.unflatten(tree, zeros)
+    types = header.get("types") or [header["dtype"]] * len(header["shapes"])
+    return jax.tree.unflatten(tree, map(np.zeros, header["shapes"].values(), types))
 
 
 def check_layout(run: Saved, layout: Layout) -> None:
@@ -115,7 +117,8 @@ def read(path: Path) -> Saved:
 def _described(layout: Layout) -> dict[str, PyTree]:
     places = _by_path({"theta": layout.tree.unflatten(range(len(layout.shapes)))})
     shapes = {name: list(layout.shapes[place]) for name, place in places.items()}
-    return {"dtype": np.dtype(layout.dtype).name, "shapes": shapes}
+    types = layout.types and [np.dtype(dtype).name for dtype in layout.types]
+    return {"dtype": np.dtype(layout.dtype).name, "shapes": shapes, "types": types}
 
 
 def _optimizer(method: Method) -> dict[str, PyTree]:

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import check_count
@@ -17,6 +18,7 @@ from jaxroot.core.pytrees import HasTheta, static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.programs import compiled, precisely
+from jaxroot.data.sampler import drawn
 from jaxroot.data.slab import power_of_two
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.problem import Problem
@@ -27,11 +29,11 @@ from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import State, Stochastic, Trail
 from jaxroot.solving.placing import on_best_device
 from jaxroot.solving.run import Task, begin, enter, in_one_program, iteration
-from jaxroot.solving.solve import check_method
+from jaxroot.solving.solve import check_method, trains
 from jaxroot.solving.status import RUNNING, Run
 from jaxroot.solving.stochastic.checking import affordable
 from jaxroot.solving.stochastic.tuning import tune
-from jaxroot.solving.stochastic.updates import ENDLESS, Updater, drawn
+from jaxroot.solving.stochastic.updates import ENDLESS, Updater
 
 _TRAIL_NUMBERS = 2**16  # that are fetched to the host at a time
 _WORTH_A_STOP = 2**20  # numbers in the iterates between two that are kept
@@ -74,11 +76,19 @@ class Path(HasTheta):
 
 @precisely
 def iterate(
-    H: Any, data: PyTree, theta0: PyTree, method: Method, steps: int, *, every: int = 1
+    H: Any,
+    data: PyTree,
+    theta0: PyTree,
+    method: Method,
+    steps: int,
+    *,
+    every: int = 1,
+    mesh: Mesh | None = None,
 ) -> Path:
     """Run `steps` updates of `method`, and keep every `every`-th iterate.
 
-    Nothing is checked: an unstable recursion runs off to infinity, as it would on paper.
+    Nothing is checked: an unstable recursion runs off to infinity, as it would on paper. A method
+    that averages shows its average. With a `mesh`, its devices share each batch or each pass.
 
     >>> x = np.array([1.0, 3.0])
     >>> H = lambda x, theta: x - theta
@@ -89,7 +99,7 @@ def iterate(
     check_count(every, "every")
     if every > steps > 0:
         raise ValueError(f"`every` is {every}, so none of the {steps} iterates would be kept.")
-    setup = set_up(H, data, theta0)
+    setup = set_up(H, data, theta0, mesh, trains(method))
     bound = check_method(method, setup.problem).bind(setup.layout)
     if not isinstance(bound, Stochastic | FullBatch):
         raise TypeError(f"{bound.name} is not a recursion that `iterate` can run.")
@@ -112,7 +122,7 @@ def iterate(
     is_broken = is_eager and not np.all(np.isfinite(path[-1:]))
     if is_broken and (fault := find_bad_row(setup, setup.theta)) and fault.in_data:
         raise ValueError(fault.message)
-    made, unflatten = np.arange(every, steps + 1, every), setup.layout.unflatten
+    made, unflatten = np.arange(every, steps + 1, every), setup.layout.parameters
     samples = made * bound.batch_size if isinstance(bound, Stochastic) else None
     return Path(unflatten(path), made, setup.names, unflatten(setup.theta), samples)
 
@@ -152,11 +162,15 @@ def _stochastic_path(
     problem: Problem, method: Stochastic, start: Array, *, kept: int, every: int, is_eager: bool
 ) -> Array:
     """The (kept, d) flat estimates. They are NaN after the run has left the floats."""
-    steps, endless = kept * every, drawn(problem, method.key, LONGEST_EPOCH)
+    steps = kept * every
+    endless, sample = (
+        replace(problem, source=drawn(problem.source, method.key, samples))
+        for samples in (LONGEST_EPOCH, None)
+    )
     updater = Updater(endless, method, lazily=is_eager, most=ENDLESS if is_eager else steps)
     with contextlib.closing(updater.batches):
         if isinstance(method, SGD) and method.tunes_itself:
-            method, start = _tuned(*frozen((method, drawn(problem, method.key), start)), updater)
+            method, start = _tuned(*frozen((method, sample, start)), updater)
         if is_eager:
             return _in_stretches(updater, method, method.init(start), kept, every)
         state = _trailed(method.init(start), kept, every)
@@ -179,7 +193,7 @@ def _in_stretches(
         if state.trail:
             path[first:last] = state.trail.estimates[: last - first]
         elif state.sound:
-            path[first] = state.shown
+            path[first] = method.result(state)
     return path
 
 

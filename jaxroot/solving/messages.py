@@ -1,5 +1,6 @@
 """Saying what went wrong, to which parameter or row, and what to try."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -19,6 +20,7 @@ from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import Stochastic
 from jaxroot.solving.search import is_as_given
 from jaxroot.solving.status import Outcome
+from jaxroot.solving.stochastic.checking import has_only_keys
 from jaxroot.solving.stochastic.layers import is_layered
 from jaxroot.solving.stochastic.tuning import safe_step
 from jaxroot.theory import spectrum
@@ -74,8 +76,14 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
         message += _method_advice(setup, method, outcome)
     if status == Status.SINGULAR and setup.layout.dtype == np.float32:
         message += " Centring the columns, or float64, tells nearly collinear ones apart."
+    if has_only_keys(setup.problem) and status != Status.DIVERGED and not _has_step(method):
+        message += " With a `step`, SGD needs no derivative of H."
     jumps = not is_as_given(method) and has_hidden_jump(setup.problem, setup.theta)
     return message + (HIDDEN_JUMP if jumps else ""), False
+
+
+def _has_step(method: Method) -> bool:
+    return isinstance(method, Stochastic) and not getattr(method, "tunes_itself", False)
 
 
 def _known_cause(setup: Setup, outcome: Outcome) -> str | None:
@@ -95,15 +103,17 @@ def _method_advice(setup: Setup, method: Method, outcome: Outcome) -> str:
         advice = " A constant step never settles: let it decrease, average, or give no step."
     limit = _largest_step(setup, method) if isinstance(method, FixedPoint) else None
     if isinstance(method, SGD) and method.step is not None and not spent:
-        limit = safe_step(setup, method)
+        with contextlib.suppress(ValueError):  # an H that calls back to Python has no derivative
+            limit = safe_step(setup, method)
     if limit is None or np.isnan(limit):
         return advice
     if limit > 0:
         kind = "safe step is about" if method.stochastic else "stable step at theta0 is"
-        return f"{advice} The largest {kind} {limit:.3g}."
+        return f"{advice} The largest {kind} {method.direction * limit:.3g}."  # type: ignore[attr-defined]
     return (
-        " At theta0 no step is stable, since QA has an eigenvalue that is not in the left "
-        "half-plane: change the sign of H, take a Q from jaxroot.stability, or give no step."
+        " At theta0 no step is stable with this sign, since step·QA has an eigenvalue that is not "
+        "in the left half-plane: change the sign of H or of the step, take a Q from "
+        "jaxroot.stability, or give no step."
     )
 
 
@@ -111,7 +121,7 @@ def _largest_step(setup: Setup, method: FixedPoint) -> float | None:
     if setup.problem.diagonal:
         return None
     means = setup.problem.measure(setup.theta, "jacobian")
-    matrix = slope_times(method.Q, means.jacobian.T)
+    matrix = method.direction * slope_times(method.Q, means.jacobian.T)
     if not (jacobian := Jacobian.of(matrix)).full_rank:
         return None
     return spectrum.max_step(spectrum.eigenvalues_of(matrix, jacobian.inverse))

@@ -123,13 +123,14 @@ class Solution(HasTheta):
     def interval(self, level: float = 0.95, kind: str | None = None) -> tuple[PyTree, PyTree]:
         """Each parameter's (lower, upper) limits from a single pass, with the structure of θ.
 
-        `kind` is "plug-in" or "random-scaling". The first takes the rows to be independent. It is
-        the default if the run offers it, unless SGD took them in their own order ("cycle"). Under
-        `jit` or `vmap` a run that offers no interval gives NaN.
+        `kind` is "plug-in" or "random-scaling". The first takes the rows to be independent, and
+        allows for the lag of SGD's average behind their root. It is the default if the run offers
+        it, unless SGD took them in their own order ("cycle"). Under `jit` or `vmap` a run that
+        offers no interval gives NaN.
         """
         check_level(level)
+        own = self._intervals
         if kind is None:  # Σ leaves out the covariances between rows, which the path takes in
-            own = self._intervals
             needs_path = own and (own.cov is None or own.in_order is not None)
             kind = "random-scaling" if needs_path else "plug-in"
         if kind == "plug-in":
@@ -138,10 +139,9 @@ class Solution(HasTheta):
             half = random_scaling_quantile(float(level)) * on_host(self._offered("random_scale"))
         else:
             raise ValueError(f"`kind` must be 'plug-in' or 'random-scaling', not {kind!r}.")
-        pair = on_host((self.theta, self._layout.unflatten(half)))
-        return jax.device_put(
-            (jax.tree.map(operator.sub, *pair), jax.tree.map(operator.add, *pair))
-        )
+        lag = on_host(own.lag) if own and own.lag is not None and kind == "plug-in" else 0
+        ends = (on_host((self.theta, self._layout.unflatten(lag + x))) for x in (-half, half))
+        return jax.device_put(tuple(jax.tree.map(operator.add, *pair) for pair in ends))
 
     @property
     def _places_at_bounds(self) -> list[int]:
@@ -158,13 +158,15 @@ class Solution(HasTheta):
             raise ValueError(
                 f"Only OnePass and one averaged epoch of SGD bring their own intervals. {_SANDWICH}"
             )
-        if self._is_single and not self.ok:
+        part = getattr(intervals, name)
+        is_lost = part is None or (known(part) is not None and np.isnan(part).any())
+        if self._is_single and not self.ok and is_lost:
             raise ValueError(f"A run that found no root has no intervals. {self.message}")
-        if (part := getattr(intervals, name)) is None:
+        if part is None:
             raise ValueError(
                 "Random scaling needs the iterates of averaged SGD. OnePass has plug-in intervals."
                 if name == "random_scale"
-                else "There are too many parameters for a covariance matrix. Use "
+                else "This run has no A, or too many parameters for a covariance matrix. Use "
                 "`interval(kind='random-scaling')`, or jaxroot.sandwich for chosen parameters."
             )
         if known(intervals) is None or np.ndim(intervals.single_pass):
@@ -174,7 +176,7 @@ class Solution(HasTheta):
                 "This run used some rows more than once, and then plug-in and random-scaling "
                 f"intervals are too narrow. {_SANDWICH} For a single pass, give SGD `epochs=1`."
             )
-        if np.isnan(part).any():
+        if is_lost:
             raise ValueError(
                 "This run kept too little of its path for an interval: nearly all of it was "
                 f"burn-in, or its updates were sparse. {_SANDWICH} If rows depend on their "
@@ -198,7 +200,8 @@ class Solution(HasTheta):
             return f"Solution(theta={self.theta!r}, status={self._status!r})"
         if not self._is_single:
             return f"Solutions by {self.method}: {self.message}"
-        values = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(self.theta)])
+        leaves = jax.tree.leaves(self.theta)
+        values = np.concatenate([np.ravel(leaf).astype(float) for leaf in leaves])
         names = self.names[:_SHOWN]
         width = max(map(len, names))
         lines = [
@@ -223,7 +226,7 @@ def solution_of(setup: Setup, method: str, outcome: Outcome) -> Solution:
         (outcome.residual, outcome.steps, outcome.passes, outcome.intervals)
     )
     return Solution(
-        setup.layout.unflatten(outcome.theta.astype(setup.layout.dtype)),
+        setup.layout.parameters(outcome.theta.astype(setup.layout.dtype)),
         outcome.status,
         residual,
         steps,

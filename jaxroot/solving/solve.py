@@ -33,6 +33,7 @@ from jaxroot.solving.search import default_method, find_root
 from jaxroot.solving.solution import DataError, Interrupted, Solution, SolveError, solution_of
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic.epochs import solve_in_epochs
+from jaxroot.solving.stochastic.layers import is_network
 from jaxroot.solving.stochastic.single_pass import solve_in_one_pass
 from jaxroot.solving.training import Failed, Monitor, Stopped, Training, held_out
 
@@ -73,7 +74,7 @@ def solve(
     Args:
         H: One row's equation, which returns the structure of θ; or a built-in model.
         data: A pytree of arrays with rows on the leading axis, or a `Weighted`, `Stream` or
-            `Sampler`. With None, H is a deterministic function of θ alone.
+            `Sampler`. With None, H is a function of θ alone, or of θ and a key if it is `keyed`.
         theta0: Where to start: any pytree, an earlier `Solution` or a `Path`. Built-in models need
             none.
         method: How to search. None chooses from the problem's size and structure.
@@ -104,8 +105,8 @@ def solve(
     training = Training.of(callback, validation, patience, resume, checkpoint)
     if theta0 is None and training.resume:
         theta0 = resume if isinstance(resume, Solution) else blank_theta(training.resume)
-    H, l1 = split_l1(keeping_loss(H) if isinstance(method, SGD) and not method.tunes_itself else H)
-    setup = set_up(H, data, theta0, mesh)
+    H, l1 = split_l1(keeping_loss(H) if trains(method) else H)
+    setup = set_up(H, data, theta0, mesh, trains(method))
     if bounds is not None or l1 is not None:
         setup, method = constrained(setup.given(tol, max_steps, l1, bounds), method, bounds, l1)
     method = _default_method(setup.problem) if method is None else method
@@ -145,11 +146,24 @@ def solve(
             return solution
     if observer.has_better and outcome.status not in (Status.DIVERGED, Status.NONFINITE):
         return observer.stopped("The run went on past its best.")
-    asked = max_steps is not None or getattr(method, "epochs", None) is not None
-    solution = report(setup, method, bound, outcome, throw, observer.completed, asked)
+    has_epochs, begun = getattr(method, "epochs", None) is not None, training.steps_made
+    is_cut = max_steps is not None and outcome.steps >= begun + max_steps
+    # A network has no root to reach, so `max_steps` too says only how long it is to train.
+    is_done = (
+        is_network(setup.problem.equation)
+        if is_cut and trains(method)
+        else has_epochs and not is_cut
+    )
+    asked = max_steps is not None or has_epochs
+    solution = report(setup, method, bound, outcome, throw, observer.completed, asked, is_done)
     if placed is setup:
         return solution
     return replace(solution, _detail=f"{solution.message} {ON_THE_HOST}")
+
+
+def trains(method: object) -> bool:
+    """Whether it is SGD with a step or an optimizer of the user's, as in a loop of their own."""
+    return isinstance(method, SGD) and not method.tunes_itself
 
 
 def check_method(method: object, problem: Problem) -> Method:
@@ -168,10 +182,12 @@ def report(
     throw: bool,
     completed: Callable[[Solution], Solution] = lambda solution: solution,
     asked: bool = False,
+    is_done: bool = False,
 ) -> Solution:
     """The solution of a run on the host, which warns or raises if it must.
 
-    A stochastic run that was `asked` for so many epochs or steps needs no A of full rank.
+    A stochastic run that was `asked` for so many epochs or steps needs no A of full rank. One that
+    `is_done` has run as long as it was meant to, which calls for no warning.
     """
     solution = completed(solution_of(setup, method.name, outcome))
     if outcome.ok:
@@ -183,7 +199,8 @@ def report(
     solution = replace(solution, _detail=message)
     is_flat = solution.status == Status.SINGULAR and asked and throw
     if bound.stochastic and (solution.status == Status.MAX_STEPS or is_flat):
-        warnings.warn(message, stacklevel=4)
+        if is_flat or not is_done:
+            warnings.warn(message, stacklevel=4)
     elif throw:
         raise (DataError if bad_data else SolveError)(solution)
     return solution

@@ -51,6 +51,7 @@ class Intervals(NamedTuple):
     cov: Array = None
     random_scale: Array = None
     in_order: Array = None  # true if the rows were not shuffled, so may depend on each other
+    lag: Array = None  # what takes θ to the centre of a plug-in interval
 
 
 class Outcome(NamedTuple):

@@ -77,6 +77,11 @@ class Training(NamedTuple):
         checkpoint.check_optimizer(self.resume, method)
         return replace(setup, theta=self.resume["origin"])
 
+    @property
+    def steps_made(self) -> int:
+        """By the run that is resumed."""
+        return int(self.resume["steps"]) if self.resume else 0
+
     def given(self, *names: str) -> str | None:
         """The first of these options that is set."""
         return next((f"`{name}`" for name in names if getattr(self, name) is not None), None)
@@ -94,7 +99,9 @@ def held_out(H: Any, rows: PyTree, setup: Setup, mesh: Mesh | None) -> Problem:
         raise TypeError("`validation` must be arrays or a Stream, with no absorbed effects.")
     unlike = f"`validation` must have rows like those of the data, whose parts are {_row(own)}."
     try:
-        held = set_up(reported, rows, setup.layout.unflatten(setup.theta), mesh)
+        held = set_up(
+            reported, rows, setup.layout.parameters(setup.theta), mesh, bool(setup.layout.types)
+        )
     except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{unlike} With it: {error}") from error
     if held.problem.driver is Driver.TRACED:
@@ -135,7 +142,7 @@ class Monitor(Progress):
         self.resumed = training.resume
         saved = self.resumed or {}
         self._history: list[Array] = list(saved.get("history", ()))
-        self._now = Moment(narrow.setup.theta, int(saved.get("steps", 0)), 0.0, np.inf, None)
+        self._now = Moment(narrow.setup.theta, training.steps_made, 0.0, np.inf, None)
         self._run: PyTree = None
         self._earlier = 0.0  # the passes of a full-batch solve's earlier runs
         self._best, self._lowest, self._waited = self._now, np.inf, 0

@@ -19,6 +19,7 @@ from jaxroot.core.control import Driver
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.sampler import Draws, drawn
 from jaxroot.data.slab import weigh
 from jaxroot.data.tables.series import check_time_order
 from jaxroot.equations.jumps.smoothing import differentiable
@@ -104,8 +105,8 @@ class Stability:
         steps = np.asarray(step)
         if steps.dtype.kind not in "fiu":
             raise TypeError(f"`step` must be a number or an array of numbers, not {step!r}.")
-        if not np.all((steps >= 0) & np.isfinite(steps)):
-            raise ValueError(f"`step` must be finite and not negative, but is {step}.")
+        if not np.all(np.isfinite(steps)):
+            raise ValueError(f"`step` must be finite, but is {step}.")
         rates = spectrum.rate(self.eigenvalues, steps.astype(float))
         return rates if rates.ndim else float(rates)
 
@@ -157,16 +158,17 @@ class Stability:
                 "or is not sorted. Use `.sort_index()`; or `.reset_index(drop=True)` if SGD is to "
                 "take the rows as they are."
             )
-        step = self._per_sample(step, batch_size, reduction)
-        return self._noise.covariance(step, batch_size, lags)
+        noise, step = self._noise_at(step, batch_size, reduction)
+        is_drawn = isinstance(self._with_data()[1].source, Draws)  # so its rows are independent
+        return noise.covariance(step, batch_size, 0 if is_drawn else lags)
 
     def stationary_bias(self, step: float, batch_size: int = 1, reduction: str = "mean") -> PyTree:
         """The mean of those iterates less the root, to first order in the step, shaped like θ.
 
         Averaging does not remove it. It is zero if H is linear in θ.
         """
-        step, layout = self._per_sample(step, batch_size, reduction), self._layout
-        return layout.unflatten(self._noise.bias(step, batch_size).astype(layout.dtype))
+        (noise, step), layout = self._noise_at(step, batch_size, reduction), self._layout
+        return layout.unflatten(noise.bias(step, batch_size).astype(layout.dtype))
 
     @property
     def curvature(self) -> tuple[float, float]:
@@ -241,6 +243,10 @@ class Stability:
             advice = "Some direction of θ is not determined, which no Q can repair."
         elif np.all(values.real > 0):
             advice = f"Change the sign of H or of Q (a loss enters as H = −∇loss), or take {cure}."
+            return (
+                "Unstable with any positive step: every eigenvalue of QA has a positive real part. "
+                f"Negative steps converge, down to {-spectrum.max_step(-values):.6g}. {advice}"
+            )
         else:
             advice = f"With {cure} the root would attract."
         return {
@@ -274,8 +280,13 @@ class Stability:
             )
         return self._setup, self._problem
 
-    def _per_sample(self, step: float, batch_size: int, reduction: str) -> float:
-        """A step at which SGD settles, as it would be for a summed batch."""
+    def _noise_at(self, step: float, batch_size: int, reduction: str) -> tuple[Noise, float]:
+        """With a step at which SGD settles, as a positive one for a summed batch."""
+        if isinstance(step, float | int) and step < 0 and (linear := self._linear):
+            mirrored = replace(linear, Q=-linear.Q)
+            other = replace(self, eigenvalues=-self.eigenvalues[::-1], _linear=mirrored)
+            if other.stable:
+                return other._noise_at(-step, batch_size, reduction)
         step, divisor = as_positive("step", step), _divisor(batch_size, reduction)
         self._need_stable("SGD does not settle")
         if step >= (limit := divisor * self._noise.max_step(batch_size)):
@@ -283,7 +294,7 @@ class Stability:
                 f"At a step of {step:.6g} the variance of SGD grows without bound: the limit for "
                 f"this batch size is {limit:.6g}."
             )
-        return step / divisor
+        return self._noise, step / divisor
 
     def _need_stable(self, consequence: str) -> None:
         if not self.stable:
@@ -314,7 +325,8 @@ def stability(
 
     Args:
         H: One row's equation, or a built-in model.
-        data: As for `solve`. With None, H is a deterministic function of θ alone.
+        data: As for `solve`. With None, H is a function of θ alone, or of θ and a key. A
+            `Sampler` gives its `rows` draws.
         theta: A pytree or a `Solution`.
         Q: A matrix, a diagonal or a function; by default the identity.
         mesh: A `jax.sharding.Mesh` over whose devices the rows are shared out.
@@ -328,6 +340,7 @@ def stability(
       rate at that step         0.8, or 10.3 steps for each digit
     """
     setup = set_up(H, data, theta, mesh)
+    setup = replace(setup, problem=replace(setup.problem, source=drawn(setup.problem.source, None)))
     Q = flat_Q(Q, setup.layout)
     if setup.given(Q).problem.driver is Driver.TRACED:
         raise TypeError("stability works on the host, so cannot run under jit, vmap or grad.")

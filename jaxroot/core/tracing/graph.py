@@ -298,13 +298,14 @@ def trace(
     *examples: PyTree,
     unblock_gradients: bool = False,
     order: int = 2,
+    precision: str | None = "highest",
 ) -> Traced:
     """Trace `function` on arguments like `examples`.
 
     If it is a pytree, such as a `jax.tree_util.Partial`, its numbers become leaves of the result.
     An equation needs `unblock_gradients`: its root depends on its values alone, so A must be their
     true slope, whatever it holds under `stop_gradient`. `order` is that of the highest derivative
-    that will be taken.
+    that will be taken. `precision` is that of its matrix products; None leaves it to the device.
     """
     leaves, tree = jax.tree.flatten(function)
     numbers = {i: leaf for i, leaf in enumerate(leaves) if _is_number(leaf)}
@@ -314,7 +315,7 @@ def trace(
 
     # A graph that recorded the caller's mesh could not run on one device's share of the rows.
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-    with jax.default_matmul_precision("highest"), no_mesh:
+    with jax.default_matmul_precision(precision), no_mesh:
         closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
     refuse_unsupported(closed.jaxpr)
     constants = [*closed.consts, *numbers.values()]

@@ -10,6 +10,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -23,6 +24,7 @@ P = ParamSpec("P")
 KEPT = 128
 
 _lock = threading.Lock()
+_callers_precision: ContextVar[str | None] = ContextVar("callers_precision")
 # The process that holds XLA's threads. A forked child inherits the answer, but not the threads.
 first_process = functools.cache(os.getpid)
 
@@ -64,10 +66,19 @@ def precisely(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with _settings(), np.errstate(all="ignore"):
-            return function(*args, **kwargs)
+        outer = _callers_precision.set(callers_precision())
+        try:
+            with _settings(), np.errstate(all="ignore"):
+                return function(*args, **kwargs)
+        finally:
+            _callers_precision.reset(outer)
 
     return call
+
+
+def callers_precision() -> str | None:
+    """The matmul precision that was set outside jaxroot, if any was."""
+    return _callers_precision.get(jax.config.jax_default_matmul_precision)
 
 
 @contextlib.contextmanager

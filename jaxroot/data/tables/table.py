@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
@@ -38,10 +38,31 @@ class Schema:
     labels: tuple[str, ...]
     columns: tuple[tuple[str, ...] | None, ...]
     weights: tuple[str, ...] = ()  # the kinds that were given
+    # The types that the leaves came in. Only random keys and short floats ever get theirs back.
+    stored: tuple[DType, ...] = field(default=(), compare=False)
 
     @property
     def row(self) -> PyTree:
-        return self.tree.unflatten(self.shapes)
+        return self.tree.unflatten(self.shapes[: self.tree.num_leaves])
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether a last leaf, which is no part of the user's row, holds the row's number."""
+        return len(self.shapes) > self.tree.num_leaves
+
+    def unflatten(self, leaves: list[Array], as_stored: tuple[DType, ...] = ()) -> PyTree:
+        """The user's row, from traced leaves. Those of a type in `as_stored` get it back."""
+        leaves = leaves[: self.tree.num_leaves]
+        for place, dtype in enumerate(self.stored):
+            if _is_key(dtype):
+                impl = jax.random.key_impl(jnp.zeros((), dtype))
+                leaves[place] = jax.random.wrap_key_data(leaves[place].astype(np.uint32), impl=impl)
+            elif dtype in as_stored:
+                leaves[place] = leaves[place].astype(dtype)
+        return self.tree.unflatten(leaves)
+
+
+NO_ROW = Schema(jax.tree.structure(None), (), (), (), ())
 
 
 @dataclass(frozen=True)
@@ -103,6 +124,8 @@ def read_table(
     check_same_index([*originals, weights.sampling, weights.frequency])
     arrays = [as_array(leaf, label) for leaf, label in zip(originals, labels, strict=True)]
     arrays = [a.view(Coded) if is_coded(x) else a for x, a in zip(originals, arrays, strict=True)]
+    stored = tuple(array.dtype for array in arrays)
+    arrays = [jax.random.key_data(a) if _is_key(a.dtype) else a for a in arrays]
     columns = tuple(map(_names_for, originals, arrays))
     n = arrays[0].shape[0]
     for array, label in zip(arrays, labels, strict=True):
@@ -126,7 +149,8 @@ def read_table(
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], row_dtype(leaf.dtype)) for leaf in leaves)
     sparse = tuple(scipy.sparse.issparse(leaf) for leaf in leaves)
     kinds = tuple(kind for kind in ("frequency", "sampling") if getattr(weights, kind) is not None)
-    return Table(leaves, count, sampling, Schema(tree, shapes, sparse, labels, columns, kinds))
+    schema = Schema(tree, shapes, sparse, labels, columns, kinds, stored)
+    return Table(leaves, count, sampling, schema)
 
 
 def weightless_rows(data: PyTree) -> int:
@@ -204,7 +228,12 @@ def as_array(leaf: PyTree, label: str) -> PyTree:
         )
     if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.itemsize > 8:
         return array.astype(np.float64)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    is_swapped = isinstance(array, np.ndarray) and not array.dtype.isnative
+    return array.astype(array.dtype.newbyteorder()) if is_swapped else array
+
+
+def _is_key(dtype: DType) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _is_one_array(value: PyTree) -> bool:

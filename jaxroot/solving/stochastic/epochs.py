@@ -16,6 +16,7 @@ from jaxroot.core.counter import Counter
 from jaxroot.core.shuffle import Cursor
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import is_streamed
+from jaxroot.data.sampler import drawn
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import State, Stochastic
@@ -28,7 +29,7 @@ from jaxroot.solving.stochastic import layers
 from jaxroot.solving.stochastic.checking import Checker, affordable
 from jaxroot.solving.stochastic.pilot import Pilot
 from jaxroot.solving.stochastic.tuning import Tuning, tune
-from jaxroot.solving.stochastic.updates import ENDLESS, Updater, drawn
+from jaxroot.solving.stochastic.updates import ENDLESS, Updater
 
 # With no `epochs` or `max_steps`, a run gives up after this many epochs and this many updates.
 _EPOCHS, _UPDATES = 100, 100_000
@@ -37,6 +38,13 @@ _TUNED_EPOCHS = 40
 _SINGLY = 128
 # With fewer samples than this on some direction of θ, an averaged epoch would end too far off.
 _AVERAGEABLE = 300
+# Ever new keys average away the noise that a check, with one key for each row, still has. So the
+# two roots differ by up to a standard error, and the tolerance is that of `sandwich`.
+_KEYED_TOL = 2.0
+# With no derivative, A comes from differences over so many standard deviations of the iterates.
+_HALF_WIDTH = 3.0
+# A pass over a stream that augments its rows may move G by so many standard errors.
+_AUGMENTED = 6.0
 
 
 def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: Limits) -> Outcome:
@@ -46,7 +54,9 @@ def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: 
     is_tuned = isinstance(method, SGD) and method.tunes_itself
     has_pilot = is_tuned and not problem.diagonal
     start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
-    checker = Checker(problem, start, limits.tol, screens=is_eager)
+    checker = Checker(problem, start, limits.tol, is_eager, is_tuned=is_tuned)
+    if problem.structure.keyed and not (is_tuned or budget.is_fresh) and limits.tol is None:
+        checker = replace(checker, tol=_KEYED_TOL)
     updater = Updater(problem, method, lazily=is_eager)
     with contextlib.closing(updater.batches):
         if not (isinstance(method, SGD) and is_tuned):
@@ -78,7 +88,8 @@ def _budget(problem: Problem, method: Stochastic, limits: Limits) -> tuple[Probl
     begun, made = (int(saved["epoch"]), int(saved["steps"])) if saved else (0, 0)
     asked = epochs is not None or steps is not None
     samples = None if steps is None else steps * float(method.batch_size)
-    if is_fresh := (fixed := drawn(problem, method.key, samples, epochs)) is not problem:
+    fixed = replace(problem, source=drawn(problem.source, method.key, samples, epochs))
+    if is_fresh := fixed.source is not problem.source:
         epochs = fixed.source.epochs_per_pass  # type: ignore[attr-defined]
     updates = Counter(np.int32(ENDLESS)) if steps is None else Counter.of(made + steps)
     last = begun + epochs if epochs is not None else ENDLESS if asked else None
@@ -148,7 +159,7 @@ class Epochs:
             self._pause(now, method.result(state), np.nan, loss)
             return now._replace(go_on=np.True_)
 
-        now = self._review(old, now, self._inspect(method.result(state)))
+        now = self._review(old, now, self._inspect(method.result(state), state))
         now, check = now._replace(checks=now.checks + 1), now.check
         self._report(now, check.theta)
         self._pause(now, check.theta, check.residual, check.loss)
@@ -179,8 +190,12 @@ class Epochs:
         is_idle = self.observer.keeps_history and not self.observer.wants_check
         return is_idle and self.budget.fixed and now.state.sound and self._has_budget(now)
 
-    def _inspect(self, theta: Array) -> Check:
-        return self.checker.inspect(theta)
+    def _inspect(self, theta: Array, state: State | None = None) -> Check:
+        if not (state and self.checker.avoids_derivatives):
+            return self.checker.inspect(theta)
+        spread = abs(theta - self.checker.start) / 100
+        spread = spread if state.average is None else xp.sqrt(state.average.variance)
+        return self.checker.by_differences(theta, _HALF_WIDTH * spread)
 
     def _review(self, old: EpochState, now: EpochState, check: Check) -> EpochState:
         """With the check to keep, and whether another epoch is called for."""
@@ -218,8 +233,7 @@ class Epochs:
         now = restored(first.to_save(), saved)._replace(history=first.history)
         if "check.theta" in saved:
             check = self._inspect(saved["check.theta"])
-            gap = np.linalg.norm(check.means.value - saved["check.G"])
-            if not gap <= epsilon(check.theta) ** 0.5 * np.linalg.norm(check.view.meat.spread):
+            if not self._is_same_equation(check, saved["check.G"]):
                 raise ValueError(
                     "`resume` holds a run of another equation, or on other data: the mean of H is "
                     "not what that run found at the same θ. To start a new run from its θ, pass "
@@ -228,6 +242,16 @@ class Epochs:
             now = now._replace(check=check, checks=now.checks + 1)
         self.updater.batches.seek(now.cursor)
         return now
+
+    def _is_same_equation(self, check: Check, value: Array) -> bool:
+        """Whether an earlier run could have found this G at the same θ."""
+        problem, gap = self.checker.problem, np.linalg.norm(check.means.value - value)
+        spread = np.linalg.norm(check.view.meat.spread)
+        if gap <= epsilon(check.theta) ** 0.5 * spread:
+            return True
+        if is_streamed(problem.source):
+            problem.value(check.theta)  # only a second pass shows that its rows change
+        return problem.source.has_changed and gap <= _AUGMENTED * spread / np.sqrt(check.n)
 
     def _outcome(self, end: EpochState) -> Outcome:
         check, state, batches = end.check, end.state, self.updater.batches
@@ -238,18 +262,32 @@ class Epochs:
         theta = choose(status == Status.NONFINITE, self.checker.start, check.theta)
         counts = state.count.whole(), self._passes(end), end.history
         outcome = Outcome(theta, status, check.residual, *counts, blame).after(passes)
-        return outcome._replace(intervals=self._intervals(state, check, once, outcome.ok))
+        return outcome._replace(intervals=self._intervals(state, check, once, status))
 
-    def _intervals(self, state: State, check: Check, once: Array, ok: Array) -> Intervals | None:
+    def _intervals(
+        self, state: State, check: Check, once: Array, status: Array
+    ) -> Intervals | None:
         """The run read its rows `once`, or else none is valid."""
         if (average := state.average) is None:
             return None
-        updates, V = average.count.real(average.mean.dtype), check.cov
-        valid = xp.where(once & ok & (updates > 1), 1, np.nan).astype(updates.dtype)
+        updates, once = average.count.real(average.mean.dtype), np.True_ & once
+        V = None if self.checker.avoids_derivatives else check.cov
+        ok = has_path = status == Status.CONVERGED
+        in_order = self.method.order == "cycle"
+        if (in_order or self.checker.avoids_derivatives) and not self.method.projection:
+            # The residual takes the rows for independent, and G for smooth. The path needs neither.
+            is_regular = check.view.jacobian.full_rank & (check.cov is not None)
+            has_path = ok | ((status == Status.MAX_STEPS) & is_regular & average.has_settled)
+        scale = xp.where(once & has_path & (updates > 1), average.random_scale(), np.nan)
+        intervals = Intervals(once, None, scale, np.True_ if in_order else None)
+        if V is None:
+            return intervals
         samples = xp.minimum(self.method.batch_size * updates, check.n)
-        cov = None if V is None else valid * V / samples
-        in_order = np.True_ if self.method.order == "cycle" else None
-        return Intervals(np.True_ & once, cov, valid * average.random_scale(), in_order)
+        cov = xp.where(once & ok & (updates > 1), V / samples, np.nan)
+        # `cov` allows for the rows that were not averaged. The rest of the gap to the root is lag.
+        allowed = xp.sqrt(xp.abs(xp.diagonal(cov) * (1 - samples / check.n)))
+        gap = check.view.jacobian.newton(check.means.value)
+        return intervals._replace(cov=cov, lag=gap - xp.clip(gap, -allowed, allowed))
 
 
 @dataclass
@@ -271,7 +309,7 @@ class SelfTuned(Epochs):
 
         if pilot is None:
             return run()
-        failed = pilot.failure(self._intervals(state, pilot.check, np.False_, np.False_))
+        failed = pilot.failure(self._intervals(state, pilot.check, np.False_, pilot.status))
         return select(pilot.ok, run, failed.after(pilot.read / pilot.check.n))
 
     def _plan(self, now: EpochState) -> Plan:
@@ -295,7 +333,7 @@ class SelfTuned(Epochs):
     def _can_skip_check(self, now: EpochState) -> bool:
         return False
 
-    def _inspect(self, theta: Array) -> Check:
+    def _inspect(self, theta: Array, state: State | None = None) -> Check:
         """After a pilot, each epoch is tuned by A."""
         checker = self.checker
         if self.tuning.pilot is None:

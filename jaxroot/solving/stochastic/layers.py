@@ -23,6 +23,7 @@ _PRODUCTS = "dot_general", "conv_general_dilated", "mul"
 # Steps that a sum over rows can pass through.
 _ADDING = "add", "add_any", "sub", "neg"
 _MOVING = "concatenate", "reshape", "transpose", "squeeze", "rev", "optimization_barrier"
+_PASSING = *_ADDING, *_MOVING, "convert_element_type"
 
 
 def is_layered(equation: Equation) -> bool:
@@ -93,7 +94,7 @@ class Layers:
         if node not in self.on_row:
             return (jnp.sum(weight) * self.values[node] ** power).astype(node.aval.dtype)
         step = node.step
-        if step and step.name in _MOVING + _ADDING and self._is_worth_entering(node):
+        if step and step.name in _PASSING and self._is_worth_entering(node):
             parts = [self._sum(part, weight, power) for part in step.inputs]
             if power == 2 and step.name in _ADDING:
                 return functools.reduce(operator.add, parts)
@@ -113,8 +114,8 @@ class Layers:
         """Splitting a sum that holds no product gains nothing, and loses its cross terms."""
         step = node.step
         if step is None or node not in self.on_row or step.name in _PRODUCTS:
-            return node in self.on_row and len(node.shape) > 1
-        return step.name in _MOVING + _ADDING and any(map(self._is_worth_entering, step.inputs))
+            return node in self.on_row and len(node.shape) > 1 and node.is_float
+        return step.name in _PASSING and any(map(self._is_worth_entering, step.inputs))
 
 
 def _form(equation: Equation) -> Factoring:

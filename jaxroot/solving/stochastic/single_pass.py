@@ -13,6 +13,7 @@ from jaxroot.core.control import choose, insist, loop, select, when
 from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import Span
+from jaxroot.data.sampler import drawn
 from jaxroot.data.source import Source
 from jaxroot.equations.equation import Sums
 from jaxroot.equations.jumps.indicators import indicators_of
@@ -24,7 +25,6 @@ from jaxroot.solving.nearness import judge
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.status import Intervals, Outcome, no_history, recorded
 from jaxroot.solving.stochastic.pilot import Prefix, find_pilot
-from jaxroot.solving.stochastic.updates import drawn
 
 # A pilot is large enough once this many of its samples inform every direction of θ.
 _INFORMATIVE = 16
@@ -35,7 +35,7 @@ _GROWTH = 0.25
 def solve_in_one_pass(problem: Problem, start: Array, method: OnePass, limits: Limits) -> Outcome:
     if problem.deterministic:
         raise ValueError("OnePass needs data. For a deterministic G, use Newton().")
-    with contextlib.closing(Prefix(drawn(problem, method.key).source, method.key)) as prefix:
+    with contextlib.closing(Prefix(drawn(problem.source, method.key), method.key)) as prefix:
         pilot = find_pilot(problem, prefix, start, method.pilot, _INFORMATIVE)
         held, rest = prefix.split(pilot.samples)
         part, theta = replace(problem, source=held), pilot.check.theta

@@ -12,6 +12,7 @@ from jaxroot.core.preconditioner import Preconditioner, largest_eigenvalue, time
 from jaxroot.core.pytrees import settings
 from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.data.row_order import is_streamed
+from jaxroot.data.sampler import drawn
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import View
@@ -22,7 +23,7 @@ from jaxroot.solving.nearness import Check
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.search import find_root, warm_up
 from jaxroot.solving.stochastic.pilot import Pilot, Prefix, find_pilot
-from jaxroot.solving.stochastic.updates import Updater, drawn
+from jaxroot.solving.stochastic.updates import Updater
 from jaxroot.theory.noise import Noise
 from jaxroot.theory.spectrum import Linearised
 
@@ -141,7 +142,8 @@ def _preconditioner(method: SGD, view: View) -> tuple[PyTree, PyTree]:
 
 def safe_step(setup: Setup, method: SGD) -> float | None:
     """The mean-square limit: the lesser of those at the start and at a sample's root."""
-    problem, k = drawn(setup.problem, method.key), method.batch_size
+    problem = replace(setup.problem, source=drawn(setup.problem.source, method.key))
+    k = method.batch_size
     start, _ = warm_up(problem, setup.theta, Limits())
     if problem.size > _EXACT:
         # For one sample the limit is about 2/trace, and summing k of them divides it by k at most.
@@ -156,6 +158,7 @@ def safe_step(setup: Setup, method: SGD) -> float | None:
         with contextlib.suppress(ValueError):
             there = replace(setup, problem=part, theta=theta)
             linear = Linearised.of(there, part, method.Q)
+            linear = replace(linear, Q=method.direction * linear.Q)
             if rightmost := linear.eigenvalues.real.max():
                 limits.append(Noise(there, part, linear).max_step(k) if rightmost < 0 else 0.0)
     return method.divisor * min(limits) if limits else None

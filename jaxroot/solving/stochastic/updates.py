@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import loop, on_host, repeat, select
 from jaxroot.core.counter import Counter
 from jaxroot.core.shuffle import Cursor
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.memory import Arrays
+from jaxroot.data.numbering import numbers
 from jaxroot.data.row_order import (
     Batches,
     BatchesInPlace,
@@ -38,13 +40,14 @@ _NETWORK_NUMBERS = 2**22
 _FEW, _IN_PLACE = 2**20, 2**28
 
 
-def drawn(problem: Problem, key: Array, samples: Array = None, epochs: Array = None) -> Problem:
-    """With a Sampler's rows fixed: so many `samples`, or `epochs` times as many as it gives."""
-    if not isinstance(draws := problem.source, Draws):
-        return problem
-    if samples is None:
-        samples = float(draws.wanted) * (1 if epochs is None else epochs)
-    return replace(problem, source=draws.first(samples, key))
+class Samples(NamedTuple):
+    """What a slab's updates need to know besides its rows."""
+
+    mean_weight: Array = None
+    # For a keyed H, the number of the first sample; and how many keep their rows' own numbers. So
+    # a single pass meets the very equation that checks it, and any later sample has a new key.
+    first: Counter | None = None
+    unseen: Array = np.int32(0)
 
 
 class _Place(NamedTuple):
@@ -65,6 +68,10 @@ class Updater:
         self._chunk = min(_chunk_updates(method, problem.equation), max(most, 1))
         given = problem.source, method.order, method.key, method.batch_size, self._chunk
         self.batches = _kind_of_batches(problem)(*given)
+        self._renumbers = problem.structure.keyed and not isinstance(problem.source, Draws)
+        mesh = getattr(problem.source, "mesh", None)
+        self._mesh = mesh if mesh and method.batch_size >= mesh.size > 1 else None
+        problem.source.allow_changes()
 
     def run(
         self,
@@ -88,27 +95,34 @@ class Updater:
             ahead = select(sound & (left > 0), lambda: self.batches.ahead(cursor, epoch, begun), 0)
             return xp.minimum(ahead, left).astype(np.int32)
 
-        def advance(place: _Place) -> _Place:
+        def next_slab(place: _Place) -> _Place:
+            samples = Samples(self.batches.mean_weight)
+            if self._renumbers:
+                first, unseen = (
+                    place.count.times(method.batch_size),
+                    self.batches.unseen(place.cursor),
+                )
+                samples = samples._replace(first=first, unseen=unseen)
             slab, cursor = self.batches.take(place.cursor, place.due)
             before, count = on_host(place.state), place.count.plus(place.due)
-            given = slab, self.batches.mean_weight, before, place.due
             if form := self.lazy_form(method):
-                state = lazy.advance(method, form, *given)
+                state = lazy.advance(method, form, slab, samples.mean_weight, before, place.due)
             else:
-                state = _advance(method, self._equation, *given, size=self._chunk)
+                given = method, self._equation, slab, samples, before, place.due
+                state = _advance_on(*given, size=self._chunk, mesh=self._mesh)
             report(before, place.cursor)
             return _Place(state, cursor, count, due(before.sound, cursor, count))
 
         place = _Place(state, cursor, state.count, due(state.sound, cursor, state.count))
         if exactly is None:
-            place = loop(lambda place: place.due > 0, advance, place)
+            place = loop(lambda place: place.due > 0, next_slab, place)
         else:
-            place = repeat(-(-exactly // self._chunk), lambda _, place: advance(place), place)
+            place = repeat(-(-exactly // self._chunk), lambda _, place: next_slab(place), place)
         return on_host(place.state), self.batches.rest(place.cursor)
 
     def lazy_form(self, method: Stochastic) -> Separable | None:
         """The form of H, if it lets this method touch only the columns of each batch."""
-        form = self.separable if lazy.suits(method) else None
+        form = self.separable if lazy.suits(method) and not self._renumbers else None
         return form if form and lazy.shrinks_evenly(method, form) else None
 
     @functools.cached_property
@@ -135,35 +149,58 @@ def _chunk_updates(method: Stochastic, equation: Equation) -> int:
     return min(power_of_two(numbers // each), _CHUNK_UPDATES)
 
 
-@compiled
-def _advance(
+def advance(
     method: Stochastic,
     equation: Equation,
     slab: Slab,
-    mean_weight: Array,
+    samples: Samples,
     state: State,
     updates: Array,
     *,
-    size: int,
+    size: int = 1,
+    mesh: Mesh | None = None,
 ) -> State:
-    """Make `updates` updates, `size` to a chunk, or stop before a chunk that leaves the floats."""
+    """Make `updates` updates, `size` to a chunk, or stop before a chunk that leaves the floats.
+
+    With a `mesh`, this is the work of one of its devices.
+    """
     k, pieces = method.batch_size, layers.leaves(equation) if layers.suits(equation) else None
+    share = -(-k // mesh.size) if mesh else k
+
+    def batch(number: Array) -> BatchSums:
+        begin = share * lax.axis_index(mesh.axis_names) if mesh else 0
+        start = number * k + xp.minimum(begin, k - share)
+        rows = slab.window(start, share)
+        rows = rows._replace(count=relative_weights(rows, samples.mean_weight), sampling=None)
+        if samples.first:
+            own, new = rows.leaves[-1], numbers(samples.first.plus(start), share)
+            rows.leaves[-1] = jnp.where((rows.index < samples.unseen)[:, None], own, new)
+        if not mesh:
+            return functools.partial(_sums, equation, rows)
+        # The last shares overlap, if the devices do not divide the batch.
+        rows = rows._replace(count=jnp.where(rows.index >= number * k + begin, rows.count, 0))
+        return lambda theta: lax.psum(_sums(equation, rows, theta), mesh.axis_names)
 
     def chunk(carry: tuple[State, Array]) -> tuple[State, Array]:
         state, done = carry
+        left = xp.minimum(updates - done, size)
+        return method.update(state, lambda i: batch(done + i), left, size, pieces), done + size
 
-        def batch(number: Array) -> BatchSums:
-            rows = slab.window((done + number) * k, k)
-            rows = rows._replace(count=relative_weights(rows, mean_weight), sampling=None)
-            return functools.partial(_sums, equation, rows)
-
-        left = jnp.minimum(updates - done, size)
-        return method.update(state, batch, left, size, pieces), done + size
-
-    start = state, jnp.int32(0)
+    start = state, np.int32(0)
     if slab.rows < 2 * size * k:  # and with no loop, it can be differentiated
         return chunk(start)[0]
     return lax.while_loop(lambda carry: carry[0].sound & (carry[1] < updates), chunk, start)[0]
+
+
+@compiled
+def _advance_on(*args: PyTree, size: int, mesh: Mesh | None) -> State:
+    """Every device of a `mesh` holds the slab and the state, and sums its share of each batch."""
+    if mesh is None:
+        return advance(*args, size=size)
+    on_device, everywhere = functools.partial(advance, size=size, mesh=mesh), PartitionSpec()
+    return jax.shard_map(
+        on_device, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
+    )(*args)
 
 
 def _sums(equation: Equation, batch: Batch, theta: Array) -> tuple[Array, Array]:
@@ -171,7 +208,9 @@ def _sums(equation: Equation, batch: Batch, theta: Array) -> tuple[Array, Array]
     if len(batch.count) == 1 and not any(equation.sparse):
         found = equation.function([leaf[0] for leaf in batch.leaves], theta)
         return batch.count[0] * found[0], batch.count[0] * found[-1]
-    if layers.suits(equation):
+    if not layers.suits(equation):
+        return equation.value(batch, theta), equation.loss(batch, theta)
+    # A product that was traced with no precision would take any that is set when it is batched.
+    with jax.default_matmul_precision(None):
         network = layers.Layers(equation, batch, theta)
         return network.value(), network.loss()
-    return equation.value(batch, theta), equation.loss(batch, theta)
