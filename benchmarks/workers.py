@@ -1,5 +1,7 @@
 """Other processes: in one a first call is a first call, and a call that runs long can be ended."""
 
+import contextlib
+import io
 import math
 import multiprocessing
 import time
@@ -98,8 +100,8 @@ def serve(pipe: Connection, platform: str | None) -> None:
 def _attempt(function: Callable, args: tuple) -> object:
     """The result, or else an error of a kind that can be sent between processes."""
     try:
-        # Peers warn of loose tolerances. Their answers are checked instead.
-        with warnings.catch_warnings(action="ignore"):
+        # Peers warn of loose tolerances, and on a terminal a progress bar would be timed too.
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             return function(*args)
     except Absent as error:
         return error
