@@ -69,6 +69,9 @@ def in_parallel(work: Callable[[Any], T], runs: list[Any]) -> list[T]:
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """BLAS's own threads would fight ours, and they spin for a while after each product."""
+    if _blas() is None:
+        yield
+        return
     with _lock:
         _limits.append(_blas().limit(limits=1) if not _limits else _limits[0])
     try:
@@ -82,8 +85,10 @@ def one_blas_thread() -> Iterator[None]:
 
 @functools.cache
 def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController  # it takes a while to find the libraries
-
+    try:
+        from threadpoolctl import ThreadpoolController  # it takes a while to find the libraries
+    except ImportError:  # a checkout on a card's machine, where nothing can be installed
+        return None
     return ThreadpoolController().select(user_api="blas")
 
 
