@@ -225,5 +225,5 @@ def _time(timing: Timing) -> float | str:
     if timing.remark == "stopped":
         return f"> {CAP}"
     if timing.remark == "inaccurate":
-        return f"{timing.seconds:.2g}, inaccurate"
+        return f"inaccurate after {timing.seconds:.2g}"
     return timing.remark or timing.seconds

@@ -25,7 +25,8 @@ PACKAGES += ["optimistix", "lifelines", "pyfixest", "skglm", "torch", "cuml-cu12
 def machine() -> dict:
     cpuinfo = Path("/proc/cpuinfo")
     models = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    packages = reversed([*importlib.metadata.distributions()])  # the first on the path counts
+    installed = {package.name: package.version for package in packages}
     versions = {"Python": platform.python_version(), "jaxroot": jaxroot.__version__}
     return {
         "date": str(datetime.date.today()),

@@ -37,12 +37,13 @@ def run(
     names: list[str], quick: bool = False, save: bool = False, size: Size | None = None
 ) -> Iterator[tuple[Table, dict]]:
     """Each table with its run, as it is finished. Only a table's own sizes are ever saved."""
-    chosen, spare = choose(names), 0.0
+    chosen, started = choose(names), time.monotonic()
     # This process stays off the accelerator, since a TPU serves only one.
     with Worker(Session()) as worker:
-        about = worker(records.machine)
+        about = worker(records.machine, cap=300)
     print(records.described(about), flush=True)
     has_card = about["machine"]["accelerator"] is not None
+    spare = started - time.monotonic()  # starting up counts against the first budget
     for table, text in chosen:
         is_quick = quick or (table.budget is not None and not has_card)
         print(table.name + " (no accelerator, so at quick sizes)" * (is_quick > quick), flush=True)

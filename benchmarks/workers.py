@@ -42,7 +42,7 @@ class Session:
 
 
 class Worker:
-    """Calls functions in a process of its own. If that has to be ended, it starts another."""
+    """Calls functions in a process of its own. After a call fails, it starts another."""
 
     def __init__(self, session: Session, platform: str | None = None) -> None:
         self.session, self.platform, self.process = session, platform, None
@@ -68,13 +68,13 @@ class Worker:
 
     def _reply(self, deadline: float) -> object:
         try:
-            if self.pipe.poll(None if deadline == math.inf else deadline - time.monotonic()):
-                return self.pipe.recv()
-            fault = OutOfTime("out of time")
+            is_ready = self.pipe.poll(None if deadline == math.inf else deadline - time.monotonic())
+            reply = self.pipe.recv() if is_ready else OutOfTime("out of time")
         except (EOFError, ConnectionError):
-            fault = Failed("the process died")
-        self.close()
-        return fault
+            reply = Failed("the process died")
+        if isinstance(reply, Failed):  # an error on a card can spoil every later call
+            self.close()
+        return reply
 
     def close(self) -> None:
         if self.process is not None:

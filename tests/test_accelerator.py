@@ -1,8 +1,9 @@
 """The main paths in float32 on whatever device JAX finds, against NumPy in float64.
 
-These need only JAX and pytest, so they also run on a bare accelerator machine.
+The last two are of what `make accelerator` measures with.
 """
 
+import jax
 import numpy as np
 import pytest
 import scipy.sparse
@@ -10,6 +11,8 @@ import scipy.special
 from problems import logistic_data, logistic_H, numpy_logistic
 
 import jaxroot
+from benchmarks.accelerator import answers, bandwidth
+from benchmarks.workers import Session
 
 
 @pytest.fixture(scope="module")
@@ -42,3 +45,24 @@ def test_self_tuned_sgd(case, float32):
     X, y, theta, stderr = case
     fit = jaxroot.solve(logistic_H, (X, y), np.zeros(24, np.float32), jaxroot.SGD())
     assert np.max(np.abs(fit.theta - theta) / stderr) < 1
+
+
+@pytest.mark.parametrize(("factor", "is_fault"), [(1 + 1e-5, False), (1.01, True), (np.nan, True)])
+def test_a_card_that_differs_from_the_cpu_is_at_fault(factor, is_fault):
+    class Pretend:
+        """Answers `factor` times the CPU's errors, but only from arrays on the device."""
+
+        def __call__(self, _, case, on_device, cap):
+            return 0.0, [np.ones(2), np.full(2, 1e-3 * (factor if on_device else 1))]
+
+        def submit(self, *args, cap):
+            return lambda: self(*args, cap)
+
+    session = Session(kept={None: Pretend(), "cpu": Pretend()})
+    figures = answers.against_the_cpu(answers.ANSWERS.cases()[0], session)
+    assert ("Fault" in figures) == is_fault
+
+
+def test_a_gradient_pass_does_not_outrun_the_bandwidth_at_a_quick_size(float32):
+    X, y = jax.device_put(logistic_data(n=1000, d=24))
+    assert 0 < X.nbytes / bandwidth.pass_seconds(X, y) < bandwidth.bandwidth(X.nbytes)

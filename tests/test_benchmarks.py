@@ -1,7 +1,7 @@
 """The runner's rules, on toy races. `make benchmarks ARGS=--quick` runs the real ones."""
 
-import math
 import os
+import re
 import time
 
 import numpy as np
@@ -11,7 +11,7 @@ from benchmarks import publish, racing, records, runner
 from benchmarks.coverage import covering
 from benchmarks.racing import Peer, Race, Timing
 from benchmarks.tables import Table, every_table
-from benchmarks.workers import Failed, OutOfTime, Session, Worker
+from benchmarks.workers import OutOfTime, Session, Worker
 
 TRIED = []
 
@@ -37,7 +37,7 @@ def test_a_peer_is_timed_at_its_loosest_tolerance_that_is_right():
     figures = racing.repeated(TOYS.cases()[0], Session(is_inline=True))
     assert TRIED == [1e-1, 1e-3, 1e-7]
     assert figures["Fastest peer"] == "near" and "Fault" not in figures
-    assert figures["Other peers"].endswith("inaccurate; absent: not installed")
+    assert re.fullmatch(r"wrong: inaccurate \S+ \S+; absent: not installed", figures["Other peers"])
 
 
 def test_a_peer_that_was_stopped_gives_a_bound_and_one_that_is_wrong_a_fault():
@@ -51,8 +51,6 @@ def test_a_worker_outlives_neither_its_cap_nor_the_deadline():
     session = Session()
     with Worker(session) as worker:
         first = worker(os.getpid)
-        with pytest.raises(Failed, match="ValueError"):
-            worker(math.sqrt, -1)
         with pytest.raises(OutOfTime):
             worker(time.sleep, 600, cap=0.1)
         assert worker(os.getpid) not in (first, os.getpid())

@@ -42,7 +42,7 @@ def bandwidth(size: int) -> float:
     return turns * A.nbytes / min(times)
 
 
-def pass_seconds(X: jax.Array, y: jax.Array, steps: int = 50) -> float:
+def pass_seconds(X: jax.Array, y: jax.Array, steps: int = 200) -> float:
     """Of a step of gradient descent, with its share of the time that a call takes to start."""
     given = logistic_H, (X, y), jnp.zeros(X.shape[1]), jaxroot.FixedPoint(1e-3), steps
     return _warm_seconds(lambda: jaxroot.iterate(*given, every=steps).theta) / steps

@@ -88,7 +88,7 @@ def logistic(n: int, d: int) -> Race:
 
 def sparse(even: bool, n: int, d: int) -> Race:
     def by_lbfgs(linear_model, X, y):
-        options = {"fit_intercept": False, "tol": 0.1 / n, "max_iter": 1000}
+        options = {"fit_intercept": False, "tol": 0.01 / n, "max_iter": 1000}
         return linear_model.LogisticRegression(**options).fit(X, y).coef_[0]
 
     X, y = problems.clicks(n, d, even=even)

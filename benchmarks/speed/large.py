@@ -123,7 +123,7 @@ def absorbed(kind: str, few_movers: bool, n: int, d: int) -> Race:
 
     (X, y, worker, firm), columns = panel(kind, n, d, few_movers), [f"x{j}" for j in range(d)]
     frame = pd.DataFrame(X, columns=columns, copy=False).assign(y=y, worker=worker, firm=firm)
-    return Race((frame,), ours, [Peer("pyfixest", "pyfixest", theirs)], agrees)
+    return Race((frame,), ours, [Peer("pyfixest", "pyfixest.estimation", theirs)], agrees)
 
 
 FRAME, SMALL_FRAME, PANEL = (1_000_000, 40), (1000, 12), (1_000_000, 10)
