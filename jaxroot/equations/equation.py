@@ -161,8 +161,8 @@ class Equation:
     def value(self, batch: Batch, theta: Array) -> Array:
         """Σ w·H."""
         if products := self._products(batch, theta):
-            return products.value(self._nan_guard(batch))
-        return contract("n,np->p", batch.weight + self._nan_guard(batch), self.rows(batch, theta))
+            return products.value(self.nan_guard(batch))
+        return contract("n,np->p", batch.weight + self.nan_guard(batch), self.rows(batch, theta))
 
     def loss(self, batch: Batch, theta: Array) -> Array:
         if not self.has_loss:
@@ -215,7 +215,7 @@ class Equation:
     def _products(self, batch: Batch, theta: Array) -> Products | None:
         return Products(self.stages, batch, theta) if self.form else None
 
-    def _nan_guard(self, batch: Batch) -> Array:
+    def nan_guard(self, batch: Batch) -> Array:
         """For each row 0, or NaN if what H reads is not finite: `y < θ` or a clip would hide that.
 
         A design passes its NaN on through the product, so needs no second read.

@@ -76,7 +76,7 @@ class Factoring:
         self.graph = graph
         self.row = graph.inputs[-1 - row_leaves : -1]
         self.on_row = graph.reached_from(self.row)
-        self._on_theta = graph.reached_from(graph.inputs[-1:])
+        self.on_theta = graph.reached_from(graph.inputs[-1:])
         self._shared = graph.reached_from(graph.inputs) - self.on_row
         self._visits = 0
         self.terms: list[Term] = []
@@ -87,7 +87,7 @@ class Factoring:
         self.predictors = self._predictors_of(parts)
         # Slopes pass through whatever lies between the predictors and c, so rows compute that.
         cut = {predictor.value for predictor in self.predictors}
-        between = (graph.needs(parts, cut) - cut) & self._on_theta
+        between = (graph.needs(parts, cut) - cut) & self.on_theta
         self._shared -= {node for node in between if node.is_float}
 
     @functools.cached_property
@@ -127,7 +127,7 @@ class Factoring:
         return leaf not in self.graph.needs(wanted, (dot.value for dot in self.dots))
 
     def _is_design(self, node: Node) -> bool:
-        is_data = node in self.on_row and node not in self._on_theta
+        is_data = node in self.on_row and node not in self.on_theta
         return is_data and len(node.shape) == 1 and node.size > 1 and node.is_float
 
     def _as_dot(self, outputs: list[Node]) -> LinearPredictor | None:
@@ -158,14 +158,14 @@ class Factoring:
         is made from, as when a density takes several functions of one scale.
         """
         dots, entries = {dot.value: dot for dot in self.dots}, {self.graph.inputs[-1]}
-        varying = self._on_theta | self.on_row
+        varying = self.on_theta | self.on_row
         for step in (step for step in self.graph.steps if step.name in _PICKS):
             if step.inputs[0] in entries and varying.isdisjoint(step.inputs[1:]):
                 entries.update(step.outputs)
         # A boolean or an integer has no slope, so the floats that it comes from stand in for it.
-        read = {node for node in self._on_theta - self.on_row if node.is_float}
+        read = {node for node in self.on_theta - self.on_row if node.is_float}
         ends = dots.keys() | read, dots.keys() | entries
-        cuts = (self.graph.needs(parts, end) & end & self._on_theta for end in ends)
+        cuts = (self.graph.needs(parts, end) & end & self.on_theta for end in ends)
         found = min(cuts, key=lambda cut: sum(node.size for node in cut))
         return [
             dots.get(node) or LinearPredictor(node, None, node)
