@@ -63,6 +63,7 @@ def test_the_listing_is_the_interface():
 
 def test_importing_loads_no_extra_and_leaves_x64_alone():
     extras = "{'formulaic', 'matplotlib', 'pandas', 'pyarrow', 'tqdm', 'scipy.stats', 'sklearn'}"
+    extras += ".union(['jax.experimental.pallas'])"
     check = f"assert not {extras} & set(sys.modules) and not jax.config.jax_enable_x64"
     command = [sys.executable, "-c", f"import sys, jax, jaxroot; {check}"]
     assert subprocess.run(command, cwd=LISTING.parents[1]).returncode == 0

@@ -104,6 +104,8 @@ class Slab:
         size = power_of_two(max(budget, 8 * carried) // row)
         if self.reach:
             return min(size, self.reach)
+        if reads_in_place:  # even chunks, since the last is moved back and reads some rows again
+            size = min(size, _BLOCK * math.ceil(self.rows / math.ceil(self.rows / size) / _BLOCK))
         return self.rows if self.rows <= (2 if on_cpu() else 1) * size else size
 
     def row_size(self, width: int) -> int:
@@ -128,7 +130,9 @@ class Slab:
 
 @compiled
 def sum_over(slab: Slab, *args: PyTree, kernel: Kernel[T], width: int) -> T:
-    """The sum of `kernel(batch, *args)` over the chunks."""
+    """The sum of `kernel(batch, *args)` over the chunks, unless the kernel has its own way."""
+    if hasattr(kernel, "over_slab") and (sums := kernel.over_slab(slab, *args)) is not None:
+        return sums
     part = jax.jit(lambda batch: kernel(batch, *args), inline=True)  # so it is traced only once
     chunk = jax.eval_shape(lambda slab: slab.window(np.int32(0), slab.chunk_rows(width)), slab)
     zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(chunk))

@@ -19,6 +19,7 @@ from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
+from jaxroot.equations.accelerated import Pass
 from jaxroot.equations.base import Structure
 from jaxroot.equations.equation import Equation, Means, Sums, Wanted
 from jaxroot.equations.holding import Hold, held
@@ -139,7 +140,8 @@ class Problem:
         ):
             return found
         wanted = self._with_free_parts(wanted)
-        return self.source.total(_Sums(wanted), equation, theta, width=equation.width(wanted))
+        kernel = Pass.best(equation, self.source, wanted)
+        return self.source.total(kernel, equation, theta, width=equation.width(wanted))
 
     def value(self, theta: Array) -> Array:
         """G at one more point."""
@@ -198,14 +200,6 @@ class Problem:
     def _eps(self) -> float:
         single = self.matrices is Matrices.SINGLE
         return self.noise * float(np.finfo(np.float32 if single else self.equation.dtype).eps)
-
-
-@dataclass(frozen=True)
-class _Sums:
-    wanted: Wanted
-
-    def __call__(self, batch: Batch, equation: Equation, theta: Array) -> Sums:
-        return equation.sums(batch, theta, self.wanted)
 
 
 @dataclass(frozen=True)
