@@ -75,6 +75,8 @@ class Estimable:
         has_start: Whether it needs no θ₀.
         has_baseline: Whether it has `baseline_hazard`, `residuals`, `curve_errors` and
             `with_strata`.
+        has_formulas: Whether it is, or has as a block, a model `.on` a formula.
+        has_learners: Whether it needs `cross_fitted` first.
         link: Between η and the mean.
         classes: The labels that y may hold.
     """
@@ -86,6 +88,8 @@ class Estimable:
     is_keyed = False
     has_start = False
     has_baseline = False
+    has_formulas = False
+    has_learners = False
     link: str | None = None
     classes: tuple[Any, ...] | None = None
 
@@ -124,6 +128,14 @@ class Estimable:
         if self.is_keyed:
             return {**self.by_name(rows), **columns}
         return (*rows, columns["offset"]) if "offset" in columns else rows
+
+    def cross_fitted(self, rows: PyTree, weights: Array, predict: Callable[..., Array]) -> PyTree:
+        """The model and its rows, once `predict(learner, X, y, weights, name)` has served it."""
+        raise NotImplementedError
+
+    def uses(self, row: PyTree, theta: PyTree) -> dict[str, PyTree]:
+        """For each of its blocks, values that depend on all that it reads of a row."""
+        return {"": self(row, theta)}  # type: ignore[operator]
 
     def by_name(self, rows: PyTree) -> Mapping[str, Array]:
         """The parts of its data, among them "X" and any "offset". Empty if they are unknown."""

@@ -76,6 +76,13 @@ def is_hand_written(model: Model) -> bool:
     return isinstance(model, _Plain | _Loss)
 
 
+def with_function(model: Model, change: Callable[[Any], Any]) -> Model:
+    """A hand-written model, with its H or its loss changed."""
+    if isinstance(model, _Loss):
+        return replace(model, loss=change(model.loss))
+    return _Plain(change(model.function))  # type: ignore[attr-defined]
+
+
 def from_loss(loss: Callable[..., Array]) -> Model:
     """The equation H = −∇loss of one row's `loss(row, θ)`, or of `loss(θ)` with no data.
 

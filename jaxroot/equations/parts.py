@@ -19,13 +19,24 @@ from jaxroot.equations.base import Model, Structure
 class Selectable(Model):
     """The base of every model that users make."""
 
-    def on(self, *parts: PyTree, weight: Array = None) -> "Model":
+    def on(self, *parts: PyTree, weight: Array = None, **generated: PyTree) -> "Model":
         """This model on some parts of a larger row, as in `logistic().on("W", "treated")`.
 
         Each part is a key or a position in the row, or a function of one row. `weight` is
         another such part, which multiplies the row's equation. In a stack a part may also be
         `function(row, theta)`, where `theta` holds the other blocks' parameters.
+
+        Or give one formula, as in `logistic().on("treated ~ age + C(region)")`, for a block of a
+        stack that `estimate` fits to a table. Each further keyword is a function that generates
+        the column of that name, which the formula can then use.
         """
+        if len(parts) == 1 and isinstance(parts[0], str) and "~" in parts[0]:
+            for name in (name for name, part in generated.items() if not callable(part)):
+                raise TypeError(f"The column `{name}` must be a function of (row, theta).")
+            read = OnParts.of(self, [*generated.values()], weight)
+            return OnFormula(self, read.parts, read.weight, text=parts[0], generated=(*generated,))
+        if generated:
+            raise TypeError(f"`on` takes `{min(generated)}` only as a column of a formula.")
         return OnParts.of(self, parts, weight)
 
 
@@ -129,6 +140,10 @@ class OnParts(Selectable):
     def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:
         return self._through(self.model.with_loss, row, theta)
 
+    def uses(self, row: PyTree, theta: PyTree) -> dict[str, PyTree]:
+        own = self._pick(row) if self.parts else self.model.uses(row, theta)
+        return {"": (own, self.weight and self.weight(row))}
+
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         if all(isinstance(part, _Key) for part in self.parts):
             self.model.prepare(self._pick(rows), whole)
@@ -210,6 +225,26 @@ class OnParts(Selectable):
             return picked
 
         return jax.eval_shape(pick, row), found
+
+
+@settings
+@dataclass(frozen=True)
+class OnFormula(OnParts):
+    """It stands for an `OnParts` until `estimate` has a table. Its parts generate columns."""
+
+    text: str = static("")
+    generated: tuple[str, ...] = static(())
+
+    has_formulas = True
+
+    def _pick(self, row: PyTree) -> PyTree:
+        raise TypeError(
+            f"The formula {self.text!r} needs a table, so must be a block of the very stack that "
+            "is passed to `estimate`."
+        )
+
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
+        return self._pick(rows)
 
 
 def _weighable(structure: Structure) -> Structure:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import jax
@@ -102,8 +102,9 @@ def read_arrays(
     assembly: Assembly,
     drop: bool,
     on_mesh: bool,
+    unused: Array = None,
 ) -> ArraySample:
-    """`roles` are the weights, offset and ids that were given, as names or arrays."""
+    """`roles` are the weights, offset and ids, as names or arrays. `unused` rows are dropped."""
     if "trials" in roles:
         raise ValueError("`trials` needs a formula. Or make y the share, with trials as `weights`.")
     effects = None
@@ -131,7 +132,7 @@ def read_arrays(
     if in_memory and not (effects or isinstance(data, Grouped | Absorbed)):
         if "observed" in H.takes:
             data = _with_censored_filled(data, roles.get("observed"))
-        data, roles = _complete_rows(data, roles, missing_rows)
+        data, roles = _complete_rows(data, roles, missing_rows, unused)
         if H.outcome == "ranks" and isinstance(data, tuple | list):
             H = H.for_outcome("numbers", np.ravel(data[1]))  # to label predictions
     ids = {role: roles[role] for role in ID_ROLES if role in roles}
@@ -149,26 +150,59 @@ def without_unread(
         return data
     if not (faulty := [name for name, part in data.items() if _has_text_or_gaps(part)]):
         return data
-    zeros = {name: np.zeros(np.shape(data[name]), np.int32) for name in faulty}
+    read = set().union(*columns_read(H, data, theta0, is_grouped)[1].values())
+    read |= {way for way in jax.tree.leaves(dict(roles)) if isinstance(way, str)}
+    unread = (name for name in faulty if name not in read)
+    return data | {name: np.zeros(np.shape(data[name]), np.int32) for name in unread}
+
+
+def columns_read(
+    H: Model, data: Mapping[str, PyTree], theta0: PyTree, is_grouped: bool
+) -> tuple[set[str], dict[str, set[str]]]:
+    """The columns that H looks up; and for each of its blocks, those that it depends on."""
+    seen: set[str] = set()
 
     def example(leaf: PyTree) -> jax.ShapeDtypeStruct:
         array = as_array(leaf, "The data")
-        return jax.ShapeDtypeStruct((2,) * is_grouped + array.shape[1:], row_dtype(array.dtype))
+        dtype = row_dtype(array.dtype if array.dtype.kind in "biuf" else np.int32)
+        return jax.ShapeDtypeStruct((2,) * is_grouped + array.shape[1:], dtype)
 
     def unit(row: PyTree) -> PyTree:
         return (row, np.ones(2, bool)) if is_grouped else row
 
-    def equation(row: PyTree, theta: PyTree, *last: Array) -> PyTree:
-        return H(unit(row | dict(zip(faulty, last, strict=True))), theta)
-
-    row = jax.tree.map(example, data | zeros, is_leaf=is_typed_out)
+    row = jax.tree.map(example, dict(data), is_leaf=is_typed_out)
     theta = H.complete(unit(row), theta_of(theta0))
     theta = jax.tree.map(lambda part: np.zeros(np.shape(part)), theta, is_leaf=is_typed_out)
-    graph = trace(equation, row, theta, *(row[name] for name in faulty)).graph
-    needed, inputs = graph.needs(graph.outputs), graph.inputs[-len(faulty) :]
-    read = {name for name, node in zip(faulty, inputs, strict=True) if node in needed}
-    read |= {way for way in jax.tree.leaves(dict(roles)) if isinstance(way, str)}
-    return data | {name: zeros[name] for name in faulty if name not in read}
+    traced = trace(lambda theta, row: H.uses(unit(_Noting(row, seen.add)), theta), theta, row)
+    graph, tree = traced.graph, jax.tree.structure(row)
+    inputs, outputs = tree.unflatten(graph.inputs[-tree.num_leaves :]), graph.outputs
+    needs = {
+        k: graph.needs(jax.tree.leaves(x)) for k, x in traced.result.unflatten(outputs).items()
+    }
+    return seen, {
+        block: {name for name, nodes in inputs.items() if needed & {*jax.tree.leaves(nodes)}}
+        for block, needed in needs.items()
+    }
+
+
+@jax.tree_util.register_pytree_node_class
+class _Noting(dict[str, PyTree]):
+    """A row that notes the names that are looked up in it."""
+
+    def __init__(self, row: Mapping[str, PyTree], note: Callable[[str], None]) -> None:
+        super().__init__(row)
+        self._note = note
+
+    def __getitem__(self, name: str) -> PyTree:
+        self._note(name)
+        return super().__getitem__(name)
+
+    def tree_flatten(self) -> tuple[PyTree, PyTree]:
+        return [dict(self.items())], self._note
+
+    @classmethod
+    def tree_unflatten(cls, note: Callable[[str], None], rows: PyTree) -> "_Noting":
+        return cls(rows[0], note)
 
 
 def _has_text_or_gaps(part: PyTree) -> bool:
@@ -225,7 +259,7 @@ def _is_on_host(tree: PyTree) -> bool:
 
 
 def _complete_rows(
-    data: PyTree, roles: dict[str, PyTree], missing_rows: MissingRows
+    data: PyTree, roles: dict[str, PyTree], missing_rows: MissingRows, unused: Array
 ) -> tuple[PyTree, dict]:
     functions = {role: roles.pop(role) for role in list(roles) if callable(roles[role])}
     tree: PyTree
@@ -233,14 +267,15 @@ def _complete_rows(
     leaves = [leaf for _, leaf in found]
     labels = [path[0].key + jax.tree_util.keystr(path[1:]) for path, _ in found]  # type: ignore[attr-defined]
     check_same_index(leaves)
-    index = next((leaf.index for leaf in leaves if hasattr(leaf, "iloc")), None)
+    missing_rows.index = index = next((x.index for x in leaves if hasattr(x, "iloc")), None)
     arrays = [
         _as_ids(leaf) if label.startswith(ID_ROLES) else as_array(leaf, label)
         for leaf, label in zip(leaves, labels, strict=True)
     ]
     rows = next((a.shape[0] for a, x in zip(arrays, labels, strict=True) if x[:4] == "data"), 0)
     row_labels = np.arange(rows) if index is None else np.asarray(index)
-    lost = np.zeros(rows, bool)
+    lost = np.zeros(rows, bool) if unused is None else unused.copy()
+    missing_rows.count("every block", lost, row_labels.item)
     for leaf, array, label in zip(leaves, arrays, labels, strict=True):
         check_length(array, label, rows, "the data")
         names = column_names(leaf)

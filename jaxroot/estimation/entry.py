@@ -1,5 +1,6 @@
 """`estimate`, `gmm` and `lasso_path`: from a table or arrays to a result."""
 
+import functools
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,14 +10,18 @@ from jax.sharding import Mesh
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.data.precision import for_caller, precision_for
+from jaxroot.core.control import known
+from jaxroot.data.precision import for_caller, precision_for, with_x64
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import column_names
 from jaxroot.equations.model import as_model
-from jaxroot.estimation.arrays import without_unread
+from jaxroot.estimation.arrays import ArraySample, without_unread
+from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.fitting import fit_with_errors
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.result import Estimate, GMMEstimate
+from jaxroot.estimation.sample import Annotated, Assembly, MissingRows
+from jaxroot.estimation.solved import Minimised, Solved
 from jaxroot.inference.gmm import gmm as minimise
 from jaxroot.inference.sandwich import check_options, sandwich
 from jaxroot.methods.base import Method
@@ -61,7 +66,8 @@ def estimate(
         H: One row's equation, or a built-in model. With a formula, a row is (x, y), followed by
             the instruments z and by the offset if there are any.
         data: With a formula, a pandas, polars or Arrow table, or a `Stream` of them. Otherwise,
-            whatever `solve` takes.
+            whatever `solve` takes. A `Survey`, `CrossFitted` or `Predicted` table serves for a
+            formula, or for an H that reads `row["name"]`.
         theta0: Where to start. With a formula, by default a zero for each column of the design.
         formula: Such as "y ~ age + I(age**2) + C(region)", or "y ~ w + [x ~ z]" for instruments.
             "y ~ x | firm + year" absorbs effects, and "Surv(time, event) ~ x" is for survival
@@ -100,11 +106,16 @@ def estimate(
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}
     roles |= {"strata": strata, "treatment": treatment, "observed": observed}
     mesh, lags, scope = covariance.get("mesh"), covariance.get("lags"), callers_scope()
-    with precision_for(data, formula):
-        if formula is None:
-            data = without_unread(H, data, theta0, roles, groups is not None and lags is None)
-        reading = Reading.of(H, data, formula, roles, missing, lags, mesh, scope)
-        fit = fit_with_errors(reading, theta0, method, tol, bounds, covariance)
+    fitter = functools.partial(_fit, method, tol, bounds, covariance)
+    is_designed = isinstance(data, Annotated) or H.has_formulas or H.has_learners
+    with with_x64() if is_designed else precision_for(data, formula):
+        if is_designed:
+            request = _request(H, data, theta0, formula, roles, missing, lags, mesh, scope)
+            fit = request.fitted(fitter, covariance)
+        else:
+            if formula is None:
+                data = without_unread(H, data, theta0, roles, groups is not None and lags is None)
+            fit = fitter(Reading.of(H, data, formula, roles, missing, lags, mesh, scope), theta0)
         if isinstance(data, Stream) or not H.is_built_in:
             fit._fit.complete()  # now, since the files, or what H closes over, may change
     return for_caller(fit)
@@ -171,15 +182,25 @@ def gmm(
     options = {"weight": weight, "steps": steps, "center": center, "lags": lags}
     options |= {"covariance": covariance, "max_steps": max_steps, "mesh": mesh}
     is_bare = all(one is None for one in (formula, missing, *roles.values()))
-    missing, scope = missing or ("raise" if formula is None else "drop"), callers_scope()
+    has_table = formula is not None or isinstance(data, Annotated)
+    missing, scope = missing or ("drop" if has_table else "raise"), callers_scope()
+    fitter = functools.partial(_gmm, moments, options)
+    if isinstance(data, Annotated):
+        given = formula, roles | ids, missing, lags, mesh, scope, False
+        with with_x64():
+            fit = _request(moments, data, theta0, *given).fitted(fitter, None)
+        return for_caller(fit)
     with precision_for(data, formula):
         if formula is None:
             data = without_unread(as_model(moments), data, theta0, roles | ids, is_grouped=False)
         if is_bare and not _has_names(ids.values(), data):
-            fit = GMMEstimate(**vars(minimise(moments, data, theta0, **ids, **options)))
+            found = minimise(moments, data, theta0, **ids, **options)
+            # The rows are not copied. A later use checks that θ is still their minimum.
+            sample = ArraySample(None, data, ids, Assembly(()), MissingRows(False), False)
+            fit = _minimised(found, known((found, ids)) and Fitted(), sample, moments, options)
         else:
-            given = moments, data, formula, roles | ids, missing, lags, mesh, scope
-            fit = _gmm(moments, Reading.of(*given, may_group=False), theta0, options)
+            given = formula, roles | ids, missing, lags, mesh, scope, False
+            fit = fitter(Reading.of(moments, data, *given), theta0)
     return for_caller(fit)
 
 
@@ -249,17 +270,39 @@ def lasso_path(
 
 def _check_covariance(options: Mapping[str, PyTree]) -> None:
     """Before the solve, which may be long."""
-    known = inspect.signature(sandwich).parameters
+    taken = inspect.signature(sandwich).parameters
     for name in options:
-        if name not in known or known[name].kind is not inspect.Parameter.KEYWORD_ONLY:
-            takes = ", ".join(list(known)[3:])
+        if name not in taken or taken[name].kind is not inspect.Parameter.KEYWORD_ONLY:
+            takes = ", ".join(list(taken)[3:])
             raise TypeError(f"`estimate` has no argument `{name}`. Its covariance takes {takes}.")
     checked = "correction", "clusters", "lags", "cluster_adjust"
-    check_options(*(options.get(name, known[name].default) for name in checked))
+    check_options(*(options.get(name, taken[name].default) for name in checked))
+
+
+def _request(*arguments: PyTree) -> PyTree:
+    from jaxroot.estimation.designs.request import Request  # which imports pandas and formulaic
+
+    return Request(*arguments)
+
+
+def _fit(
+    method: Method | None,
+    tol: float | None,
+    bounds: PyTree,
+    covariance: dict[str, PyTree],
+    reading: Reading,
+    theta0: PyTree,
+) -> Estimate:
+    fit = fit_with_errors(reading, theta0, method, tol, bounds, covariance)
+    if not ((sample := fit._fit.sample) and known(fit.solution)):
+        return fit
+    options = {k: x for k, x in covariance.items() if k not in ("parameters", "contrasts", "mesh")}
+    solved = Solved(sample, for_caller(fit.solution), options)
+    return replace(fit, _fitted=replace(fit._fit, solved=solved))
 
 
 def _gmm(
-    moments: PyTree, reading: Reading, theta0: PyTree, options: Mapping[str, PyTree]
+    moments: PyTree, options: Mapping[str, PyTree], reading: Reading, theta0: PyTree
 ) -> GMMEstimate:
     if reading.formula and reading.formula.effects:
         raise ValueError(_NO_EFFECTS)
@@ -269,6 +312,16 @@ def _gmm(
         found = minimise(moments, sample.prepared(), start, **sample.ids, **options)
     found = replace(found, names=reading.names(found.names, theta0))
     fitted = reading.fitted(reading.predictor(found.theta, found.names), found.remarks)
+    return _minimised(found, fitted, fitted.sample, moments, options)
+
+
+def _minimised(
+    found: PyTree, fitted: PyTree, sample: PyTree, moments: PyTree, options: Mapping[str, PyTree]
+) -> GMMEstimate:
+    if fitted and sample and known(found):
+        root, weight = for_caller((found.theta, found.weight))
+        solved = Minimised(sample, root, {**options, "mesh": None}, None, moments, weight)
+        fitted = replace(fitted, solved=solved)
     return GMMEstimate(**vars(found), _fitted=fitted)
 
 

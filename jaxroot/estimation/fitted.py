@@ -20,6 +20,7 @@ from jaxroot.data.tables.table import as_array, check_length
 from jaxroot.equations.estimable import Encoded, LogLikelihood
 from jaxroot.estimation.prediction import Function, Mean, Predictor, flat, intervals, means
 from jaxroot.estimation.sample import Sample
+from jaxroot.estimation.solved import Solved
 from jaxroot.inference.algebra import Factored
 
 if TYPE_CHECKING:
@@ -91,6 +92,9 @@ class Fitted:
     likelihood: Deferred[LogLikelihood] = field(default_factory=Deferred)
     effects: Deferred[Effects] = field(default_factory=Deferred)
     baseline: Deferred[PyTree] = field(default_factory=Deferred)
+    solved: Solved | None = None  # a file holds neither this nor the next
+    blocks: Mapping[str, "Fitted"] = field(default_factory=dict)  # of a stack, with formulas
+    is_biased: bool = False  # by a learnt column
 
     def at(self, theta: PyTree, dropped_ids: Mapping[str, np.ndarray] | None) -> "Fitted":
         """With the parts that depend on θ. `dropped_ids` are of rows that effects left out."""
@@ -262,7 +266,7 @@ class Fitted:
     def _curve_errors(self, theta: PyTree, bands: Bands) -> Callable[..., np.ndarray]:
         sample = self.training("level", "Find the bands before the fit is saved.")
         ways = ways if isinstance(ways := sample.ids.get("clusters"), tuple) else (ways,)
-        if bands.has_lags or ways[1:] or callable(ways[0]):
+        if bands.has_lags or ways[1:] or callable(ways[0]) or sample.assembly.design:
             raise ValueError(
                 "The bands of a Cox model's curves need independent rows, or one column of "
                 "`clusters`."

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
 import jax
@@ -42,6 +42,8 @@ class Reading:
     sample: PyTree  # a `Sample`, which with a formula has its frames
     formula: "Formula | None" = None
     notes: tuple[str, ...] = ()
+    theta0: PyTree = None  # these two, from the blocks of a stack that have formulas
+    blocks: Mapping[str, Fitted] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -55,6 +57,7 @@ class Reading:
         mesh: Mesh | None,
         scope: Mapping[str, PyTree],
         may_group: bool = True,
+        unused: Array = None,
     ) -> Self:
         """`roles` are the weights, offset and ids: each a name, an array or None."""
         check_choice(missing, "missing", ("drop", "raise"))
@@ -71,7 +74,8 @@ class Reading:
             groups = data[groups]
         check_lags(lags, ids.get("clusters"), ids.get("time"), groups, data)
         if formula is None:
-            return cls(read_arrays(H, data, roles, assembly, missing == "drop", mesh is not None))
+            drop, on_mesh = missing == "drop", mesh is not None
+            return cls(read_arrays(H, data, roles, assembly, drop, on_mesh, unused))
         if mesh is not None and jax.process_count() > 1:
             raise ValueError("A formula is read by one process. Pass each process its own arrays.")
         from jaxroot.estimation.formulas.learning import read_formula
@@ -141,7 +145,7 @@ class Reading:
             self.sample.check_rounding()
         _, columns, has_offset, is_sampled = self.sample.shape
         fitted = Fitted(predictor, self.formula, columns, has_offset, is_sampled, kept)
-        return replace(fitted, dropped=sample.missing_rows.dropped, notes=notes)
+        return replace(fitted, dropped=sample.missing_rows.dropped, notes=notes, blocks=self.blocks)
 
     @contextlib.contextmanager
     def counting_rows(self) -> Iterator[None]:

@@ -15,12 +15,16 @@ from jaxroot.data.precision import at_own_precision, for_caller, with_x64
 from jaxroot.equations.estimable import LogLikelihood
 from jaxroot.estimation import saving
 from jaxroot.estimation.fitted import Bands, Deferred, Fitted
+from jaxroot.estimation.fragility import Fragility, fragility
 from jaxroot.estimation.prediction import Function
+from jaxroot.estimation.solved import Solved
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
+from jaxroot.inference.contrasts import picking, positions
 from jaxroot.inference.gmm import GMM
 from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.reference import critical_value
 from jaxroot.inference.result import Inference
+from jaxroot.inference.score import ScoreTest
 from jaxroot.solving.solution import Solution
 
 _NOTHING = Fitted()
@@ -32,7 +36,8 @@ class Estimate(Inference):
     """An `Inference` that knows its model and its data.
 
     Attributes:
-        solution: The `Solution`, with the solver's status and counts. None after `gmm`.
+        solution: The `Solution`, with the solver's status and counts. None after `gmm` or `pool`,
+            and with `Predicted`.
     """
 
     solution: Solution | None = None
@@ -207,12 +212,75 @@ class Estimate(Inference):
         chosen = [names[i] for i in places[columns].ravel() if i >= 0]
         return Inference.wald(self._having(chosen), chosen, value)
 
+    @precisely
+    @at_own_precision
+    def score_test(self, restriction: Array, value: PyTree = 0.0) -> ScoreTest:
+        """Test a linear hypothesis, such as "x = 0", by the equations that it leaves unsolved.
+
+        Unlike `wald`, it holds however weakly the data identify the parameters that are tested. It
+        uses the fit's clusters, lags or survey design. Any spare moments are tested too, and count
+        in the degrees of freedom. The arguments are as for `wald`, but for a function.
+        """
+        whole, solved = self._solved("score_test")
+        if callable(restriction):
+            raise TypeError('`score_test` takes linear equations, such as "a - 2*b = 1".')
+        matrix, constant = whole._restrictions(restriction, value)
+        if np.size(value) not in (1, len(matrix)):
+            raise ValueError(f"`value` must be one number, or {len(matrix)} of them.")
+        whole._check_errors(np.flatnonzero(np.any(matrix, axis=0)))
+        return solved.hypothesis(matrix).test(constant + np.ravel(value) + np.zeros(len(matrix)))
+
+    @precisely
+    @at_own_precision
+    def score_interval(self, name: str | int, level: float = 0.95) -> list[tuple[float, float]]:
+        """The values of a parameter that `score_test` does not reject, as (lower, upper) pieces.
+
+        Under weak identification they may be unbounded. With spare moments there may be none,
+        which says that the moments are at odds.
+        """
+        whole, solved = self._solved("score_interval")
+        whole._check_errors(places := positions([name], whole.names))
+        hypothesis = solved.hypothesis(picking(places, len(whole.names)))
+        return hypothesis.interval(float(whole._stderr()[places[0]]), level)
+
+    @precisely
+    @at_own_precision
+    def fragility(self, name: str | int, change: str = "sign", level: float = 0.95) -> Fragility:
+        """The fewest rows or clusters found whose removal changes a parameter's "sign".
+
+        With `change="significance"`, it is whether the interval at this `level` holds zero. A refit
+        confirms the change. The count is an upper bound: another set may be smaller.
+        """
+        whole, solved = self._solved("fragility")
+        (place,) = positions([name], whole.names)
+        whole._check_errors([place] * (change != "sign"))
+        found = fragility(whole, solved, place, change, level)
+        return replace(found, refit=jax.device_get(found.refit))
+
+    @at_own_precision
+    def block(self, name: str) -> "Estimate":
+        """One block of a stack that has a formula, as a fit that predicts, has margins and saves.
+
+        Its covariance allows for the blocks that it reads.
+        """
+        if name not in (blocks := self._fit.blocks):
+            raise ValueError(f"This fit holds formulas for the blocks {[*blocks]}, not {name!r}.")
+        whole = self._whole("`block`")
+        places = positions(name, whole.names, blocks=True)
+        names = tuple(whole.names[place][len(name) + 1 :] for place in places)
+        found = whole._linearised(whole.theta[name], picking(places, len(whole.names)), names)
+        return Estimate(**vars(found), _fitted=blocks[name])
+
     @at_own_precision
     def bootstrap(self, **options: PyTree) -> Bootstrap:
         """`jaxroot.bootstrap` on this fit's rows and clusters, such as with `wild="webb"`."""
         sample = self._fit.training("bootstrap", "Call it on what `estimate` returns.")
         if self.solution is None or self.lags is not None:
-            raise ValueError("`bootstrap` draws rows or clusters, so is not for `lags` or `gmm`.")
+            raise ValueError(
+                "`bootstrap` draws rows or clusters, so is not for `lags`, `gmm` or `Predicted`."
+            )
+        if sample.assembly.design or self._fit.is_biased:
+            raise ValueError("`bootstrap` would ignore a survey's design, or a learner's bias.")
         if "clusters" in options:
             raise TypeError("`bootstrap` draws the fit's own clusters. Give them to `estimate`.")
         data, clusters = sample.prepared(), sample.ids.get("clusters")
@@ -264,6 +332,19 @@ class Estimate(Inference):
         if not (whole := self._completed())._fit.is_whole:
             raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
         return whole._single("margins")
+
+    def _solved(self, method: str) -> tuple["Estimate", Solved]:
+        whole = self._single(method)._whole(f"`{method}`")
+        if (solved := self._fit.solved) is None:
+            raise ValueError(
+                f"`{method}` needs the equations and the data, which this fit does not hold. Call "
+                "it on what `estimate` or `gmm` returns, outside jit."
+            )
+        return whole, solved
+
+    def _check_errors(self, places: Sequence[int]) -> None:
+        for place in (place for place in places if not self._stderr()[place] > 0):
+            raise ValueError(f"{self.names[place]} has no standard error. The table says why.")
 
     def _bands(self, level: float) -> Bands:
         whole = self._whole("An interval")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import jax
@@ -21,11 +21,16 @@ ID_ROLES = "clusters", "groups", "time", "strata"
 _COVARIANCE_ROLES, _MODEL_ROLES = ID_ROLES[:3], ("strata", "treatment", "observed")
 
 
+class Annotated:
+    """A table with what `estimate` must know of how it came about: see `designs/`."""
+
+
 @dataclass(frozen=True)
 class Assembly:
     """From rows and the columns beside them to the data that `solve` takes."""
 
     taken: tuple[str, ...]  # the roles whose columns go into the data, and not to `sandwich`
+    design: PyTree = None  # a survey's, whose units the clusters are
 
     @classmethod
     def of(cls, H: Model, roles: Collection[str], has_lags: bool, is_raw: bool) -> Self:
@@ -70,6 +75,8 @@ class Assembly:
             each = Grouped(None, np.asarray(roles["groups"])).per_group
             ways = ways if isinstance(ways, tuple) else (ways,)
             ids["clusters"] = tuple(each(np.asarray(way)) for way in ways)
+        if self.design:
+            ids["clusters"] = replace(self.design, ids=np.ravel(ids["clusters"]))
         return ids
 
 
@@ -81,6 +88,7 @@ class MissingRows:
     by_column: Counter[str] = field(default_factory=Counter)
     labels: list[np.ndarray] = field(default_factory=list)
     positions: list[np.ndarray] = field(default_factory=list)
+    index: PyTree = None  # pandas' labels of all the rows, where no frame keeps them
 
     def count(self, name: str, missing: np.ndarray, label: Callable[[int], PyTree]) -> None:
         if not missing.any():
@@ -113,6 +121,12 @@ class MissingRows:
         lost = np.concatenate([np.zeros(0, int), *self.positions])
         return row + int(np.searchsorted(lost - np.arange(len(lost)), row, side="right"))
 
+    def kept(self, count: int) -> np.ndarray:
+        """The positions in the user's data of the rows that were kept, or of the first so many."""
+        lost = np.concatenate([np.zeros(0, int), *self.positions])
+        places = np.arange(count + len(lost))
+        return places[~np.isin(places, lost)][:count]
+
     def nothing_left(self) -> ValueError:
         if not self.by_column:
             return ValueError("The data has no rows.")
@@ -144,7 +158,18 @@ class Sample:
     @property
     def ids(self) -> Mapping[str, PyTree]:
         """As `sandwich` takes them."""
-        return self.assembly.for_covariance(self.roles)
+        return self.assembly.for_covariance(self.id_roles)
+
+    @property
+    def id_roles(self) -> Mapping[str, PyTree]:
+        """The arrays of the clusters, groups, times and strata."""
+        return self.roles
+
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        """Those of the rows at some increasing places: pandas' labels, or else positions."""
+        lost = self.missing_rows
+        places = lost.kept(rows[-1] + 1)[rows]
+        return places if lost.index is None else np.asarray(lost.index[places])
 
     @property
     def shape(self) -> Shape:

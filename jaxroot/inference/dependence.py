@@ -19,7 +19,14 @@ from jaxroot.data.tables.series import check_time_order, long_run_squares, once_
 from jaxroot.equations.host.host_groups import sums_by_group
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import sum_of_squares
-from jaxroot.inference.clusters import Grouping, one_cluster, ranks_within, read_ids, wrong_length
+from jaxroot.inference.clusters import (
+    Grouping,
+    one_cluster,
+    ranks_within,
+    read_clusters,
+    read_ids,
+    wrong_length,
+)
 from jaxroot.inference.influence import Influence
 
 _FULL = 0.5  # the least share of a grid's points that must be used, for it to be the calendar
@@ -65,11 +72,22 @@ class Lags:
         return sum_of_squares(windows, np.diff(events).astype(windows.dtype)) / (self.count + 1)
 
 
-class Dependence(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Dependence:
     """Which rows may share noise. By default none do."""
 
     groupings: Sequence[Grouping] = ()
     lags: Lags | None = None
+
+    is_centred = False  # whether the units' sums are taken about their mean
+
+    def on(self, setup: Setup, data: PyTree, mesh: Mesh | None) -> "Dependence":
+        """With all that it needs of the rows."""
+        return self
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        return self.lags.remarks if self.lags else ()
 
     @property
     def ways(self) -> list[Grouping]:
@@ -98,7 +116,10 @@ class Dependence(NamedTuple):
         _check_order(influence, "lags" if self.lags else "clusters")
         if self.lags:
             return [Term(self.lags.squares(rows))]
-        return _by_products(influence, self.groupings) or sum_by(self.groupings, rows, apart)
+        terms = sums_by(self.groupings, influence, apart)
+        for term in terms:
+            insist(term.units >= 2, one_cluster)
+        return terms
 
     def counts(self, terms: Sequence[Term]) -> tuple[Array, ...]:
         """How many clusters each way has."""
@@ -122,6 +143,18 @@ class Dependence(NamedTuple):
             factor = xp.where(count > 1, count / (count - 1) if adjust else 1, np.nan)
             total = total + way.sign * factor.astype(term.squares.dtype) * term.squares
         return total
+
+
+def read_dependence(clusters: PyTree, setup: Setup, data: PyTree, mesh: Mesh | None) -> Dependence:
+    """From the argument `clusters`, which `estimate` makes a survey's design."""
+    if isinstance(clusters, Dependence):
+        return clusters.on(setup, data, mesh)
+    return Dependence(read_clusters(clusters, setup, data, mesh))
+
+
+def sums_by(groupings: Sequence[Grouping], influence: Influence, apart: bool = True) -> list[Term]:
+    """Each cluster's sum of influences."""
+    return _by_products(influence, groupings) or sum_by(groupings, influence.blocks(), apart)
 
 
 def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = True) -> list[Term]:
@@ -163,7 +196,6 @@ def _term(grouping: Grouping, totals: Array, squares: Array = 0, singles: Array 
     totals = totals if stays(totals) else in_float64(totals)
     weights, sums = in_float64(totals[:, 0]), totals[:, 1:]
     units = (xp.sum(weights > 0) + on_host(singles)) * grouping.is_complete
-    insist(units >= 2, one_cluster)
     return Term(in_float64(sums.T @ sums + squares), sums, weights, units)
 
 

@@ -23,8 +23,8 @@ from jaxroot.equations.names import listed
 from jaxroot.equations.nuisance import Reducible
 from jaxroot.equations.setup import Setup, cross_moments, set_up, trace_on_rows
 from jaxroot.inference.algebra import correlations, transformed
-from jaxroot.inference.clusters import Grouping, read_clusters
-from jaxroot.inference.dependence import Dependence, check_lags, read_lags
+from jaxroot.inference.clusters import Grouping
+from jaxroot.inference.dependence import check_lags, read_dependence, read_lags
 from jaxroot.inference.leverage import Leverage, LeverageOne, is_suspect, search
 from jaxroot.inference.reference import upper_tail
 from jaxroot.inference.result import Inference
@@ -90,13 +90,13 @@ def gmm(
     """`jaxroot.gmm` on data as `solve` takes it. That function describes the arguments."""
     _check_options(data, steps, covariance, max_steps)
     check_lags(lags, clusters, time, groups, data)
-    setup, size = _set_up(moments, data, theta0, mesh, (weight, clusters))
+    setup, size = set_up_moments(moments, data, theta0, mesh, (weight, clusters))
     first = _two_stage(setup) if weight is None else given_weight(weight, size)
-    groupings = read_clusters(clusters, setup, data, mesh)
+    dependence = read_dependence(clusters, setup, data, mesh)
     is_smooth = _is_smooth(setup, setup.theta)
     start = Moments.at(setup.problem, frozen(setup.theta))
-    dependence = Dependence(
-        groupings, read_lags(lags, time, groups, setup, data, mesh, start.means.n)
+    dependence = replace(
+        dependence, lags=read_lags(lags, time, groups, setup, data, mesh, start.means.n)
     )
     steps = steps if size > setup.theta.size else 1
     plan = Plan(setup, dependence, bool(center), first, steps, max_steps)
@@ -143,8 +143,7 @@ def _estimate(plan: Plan, start: Moments, covariance: str, ok: Array) -> GMM:
     def result(array: Array) -> Array:
         return on_device(array * xp.where(ok, 1, np.nan), theta.dtype)  # derivatives are spoilt too
 
-    lags = dependence.lags
-    remarks = lags.remarks if lags else ()
+    lags, remarks = dependence.lags, dependence.remarks
     if setup.problem.driver is Driver.HOST:  # where values can be looked at
         tested = int(tested)
         remarks = selection.remarks() + remarks + lone.remarks(setup.names, ways)
@@ -265,8 +264,8 @@ class _Square(Model):
         return theta, None
 
 
-def _set_up(
-    moments: Any, data: PyTree, theta0: PyTree, mesh: Mesh | None, settings: PyTree
+def set_up_moments(
+    moments: Any, data: PyTree, theta0: PyTree, mesh: Mesh | None = None, settings: PyTree = ()
 ) -> tuple[Setup, int]:
     """With an `Objective` for its problem; and the number of moments."""
     if not callable(moments):

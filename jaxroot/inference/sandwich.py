@@ -1,6 +1,7 @@
 """The public entry point for standard errors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,9 @@ from jaxroot.core.tracing.programs import precisely
 from jaxroot.equations.names import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
-from jaxroot.inference.clusters import read_clusters
 from jaxroot.inference.contrasts import checked_matrix, picking, positions
 from jaxroot.inference.covariance import CORRECTIONS, checked_likelihood, covariance, model_based
-from jaxroot.inference.dependence import Dependence, check_lags, read_lags
+from jaxroot.inference.dependence import check_lags, read_dependence, read_lags
 from jaxroot.inference.instruments import with_score_tests
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, is_near_in_contrasts, set_up_at_root
@@ -75,14 +75,14 @@ def sandwich(
     check_lags(lags, clusters, time, groups, data)
     setup, solved = set_up_at_root(H, data, theta, mesh)
     chosen, names = _chosen(setup, parameters, contrasts, correction)
-    groupings = read_clusters(clusters, setup, data, mesh)
-    setup, dtype = setup.given(chosen, [way.codes for way in groupings]), setup.layout.dtype
+    dependence, dtype = read_dependence(clusters, setup, data, mesh), setup.layout.dtype
+    setup = setup.given(chosen, [way.codes for way in dependence.groupings])
     if correction == "model":
         checked_likelihood(setup)
 
     root = examine(setup, chosen)
-    dependence = Dependence(
-        groupings, read_lags(lags, time, groups, setup, data, mesh, root.means.n)
+    dependence = replace(
+        dependence, lags=read_lags(lags, time, groups, setup, data, mesh, root.means.n)
     )
     if correction == "model":
         found = model_based(setup, root)
@@ -103,7 +103,7 @@ def sandwich(
     if is_multiway:
         cov = _repaired(cov) if repair else _checked(lone.hide(cov), names)
 
-    remarks, reference = dependence.lags.remarks if dependence.lags else (), found.reference
+    remarks, reference = dependence.remarks, found.reference
     if setup.problem.driver is Driver.HOST:  # where values can be looked at
         remarks = _warnings(root) + remarks + lone.remarks(names, dependence.units)
         if correction == "auto":

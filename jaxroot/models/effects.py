@@ -1,6 +1,6 @@
 """Average treatment effects, as stacks on rows (W, a, y): covariates, treatment and outcome."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,8 +13,7 @@ from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import insist, known, on_host
 from jaxroot.core.pytrees import settings, static
 from jaxroot.equations.estimable import BuiltIn
-from jaxroot.equations.parts import OnParts
-from jaxroot.models import families
+from jaxroot.models.arms import ArmMean, Censoring, Contrast, Learnt, Member, with_treatment
 from jaxroot.models.checks import average, is_flag, like
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM, glm
@@ -31,86 +30,7 @@ _CONTRASTS = {
 # Overlap fails if too many rows have a rare chance of an arm, or if the weights leave Kish's
 # effective size below a share of an arm. The sample's weights alone miss rows that it lacks.
 _RARE, _MOST_EXTREME, _LEAST_EFFECTIVE = 0.01, 0.01, 0.1
-
-
-@settings
-@dataclass(frozen=True)
-class Member:
-    """1 for a row of this arm whose outcome was observed, and 0 for any other."""
-
-    arm: str = static()
-
-    def __call__(self, row: PyTree) -> Array:
-        member = _flag(row[1]) if self.arm == "treated" else 1 - _flag(row[1])
-        return member * _flag(row[3]) if len(row) > 3 else member
-
-
-@settings
-@dataclass(frozen=True)
-class ArmMean:
-    """The equation for the mean outcome, had everyone `among` some rows been in one arm.
-
-    It is (fitted − mean) + weight·(y − fitted). With no model of the outcome, `fitted` is the mean
-    if the weights are normalised, and otherwise 0. With no propensity, the weight is 0.
-    """
-
-    propensity: GLM | None
-    outcome: GLM | None
-    censoring: GLM | None
-    member: Member
-    normalise: bool = static()
-    among: str = static()
-
-    def __call__(self, row: PyTree, theta: PyTree) -> Array:
-        mean, y = theta[self.member.arm], jnp.reshape(row[2], ())
-        fitted = mean if self.normalise else 0
-        if self.outcome:
-            fitted = self.outcome.mean((row[0], None), theta[f"{self.member.arm}_outcome"])
-        counts = _flag(row[1]) if self.among == "treated" else 1
-        terms = [] if fitted is mean else [counts * (fitted - mean)]
-        if self.propensity:
-            terms.append(self.weight(self.propensity, row, theta) * (y - fitted))
-        return sum(terms[1:], terms[0])
-
-    def weight(self, propensity: GLM, row: PyTree, theta: PyTree) -> Array:
-        treated, member = propensity.mean((row[0], None), theta["propensity"]), self.member(row)
-        chance = treated if self.member.arm == "treated" else 1 - treated
-        if self.censoring:
-            chance *= self.censoring.mean((with_treatment(row), None), theta["censoring"])
-        # A row of the other arm may have no chance at all of being in this one.
-        weight = member / (chance + (1 - member))
-        return weight * treated if self.among == "treated" else weight
-
-
-@settings
-@dataclass(frozen=True)
-class Contrast:
-    name: str = static()
-    link: str = static()
-
-    def __call__(self, _: PyTree, theta: PyTree) -> Array:
-        scale = families.LINKS[self.link].predictor
-        return scale(theta["treated"]) - scale(theta["untreated"]) - theta[self.name]
-
-
-@settings
-@dataclass(frozen=True)
-class Censoring(OnParts):
-    """A model of `observed` given the covariates and then the treatment."""
-
-    def names(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str] | None:
-        covariates = columns[0] or [f"x[{i}]" for i in range(row[0].size)]
-        return self.model.names(self._described(row, columns)[0], [(*covariates, "treatment")])
-
-
-def with_treatment(row: PyTree) -> Array:
-    return jnp.append(row[0], row[1])
-
-
-def _flag(value: Array) -> Array:
-    """A traced flag that is neither 0 nor 1 could not be refused, so must spoil the sum."""
-    value = jnp.reshape(value, ())
-    return jnp.where(is_flag(value), value == 1, jnp.nan)
+_CLIPPED = 1 + 1e-6  # so that a learner's chance that was clipped to a limit counts as beyond it
 
 
 @settings
@@ -182,8 +102,8 @@ class Effect(BuiltIn, Stack):
         low *= means[0].among == "all"  # no row stands in for those who are never treated
 
         def is_extreme(row: PyTree) -> Array:
-            chance = propensity.mean((row[0], None), theta["propensity"])
-            return (chance < low) | (chance > 1 - high)
+            chance = propensity.mean((row[0], None), theta.get("propensity"))
+            return jnp.minimum(chance - low * _CLIPPED, 1 - chance - high * _CLIPPED) < 0
 
         extreme = average(moments, is_extreme).item()
         if extreme <= _MOST_EXTREME and np.all(effective >= _LEAST_EFFECTIVE * sizes):
@@ -197,13 +117,14 @@ class Effect(BuiltIn, Stack):
         )
 
     def _check_parts(self, parts: int) -> None:
-        if parts not in (3, 4) or (parts == 3 and "censoring" in self.blocks):
+        mean: ArmMean = self.blocks["treated"].function  # type: ignore[attr-defined]
+        if parts not in (3, 4) or (parts == 3 and mean.censoring):
             raise TypeError(
                 "A treatment effect takes its data as (covariates, treatment, outcome), or with "
                 "censoring as (covariates, treatment, outcome, observed). With a formula, give "
                 "`observed=`."
             )
-        if parts == 4 and "propensity" in self.blocks and "censoring" not in self.blocks:
+        if parts == 4 and mean.propensity and not mean.censoring:
             raise TypeError("To weight by the chance of being observed, pass `censoring=True`.")
 
     def _check_flags(self, whole: bool, y: Array, treated: Array, observed: Array = None) -> None:
@@ -238,6 +159,33 @@ class Effect(BuiltIn, Stack):
                 'Use contrast="difference".'
             )
             insist(xp.any((y != end) & seen), lambda error=error: error)  # type: ignore[misc]
+
+
+@settings
+@dataclass(frozen=True)
+class Learning(Effect):
+    """Its blocks read their models' predictions from W, where `cross_fitted` puts them."""
+
+    learners: tuple[Any, ...] = ()  # of the treatment, the outcome and any censoring
+
+    has_learners = True
+
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
+        raise TypeError("Learners have to be cross-fitted, so pass this model to `estimate`.")
+
+    def cross_fitted(self, rows: PyTree, weights: Array, predict: Callable[..., Array]) -> PyTree:
+        effect, (propensity, outcome, *censoring) = Effect(self.blocks, self.link), self.learners
+        W, *rest = effect.prepare(rows, True)
+        W, (treated, y, *observed) = W.reshape(len(W), -1), (1.0 * np.ravel(x) for x in rest)
+        share, seen = np.average(treated, weights=weights), weights * np.prod(observed, axis=0)
+        # A forest can give a chance of 0 or 1.
+        low, high = np.minimum(_RARE, np.array([share, 1 - share]) / 10)
+        columns = [np.clip(predict(propensity, W, treated, weights, "propensity"), low, 1 - high)]
+        columns += [predict(outcome, W, y, seen * (treated == arm), "outcome") for arm in (1, 0)]
+        for model in censoring:
+            chance = predict(model, np.column_stack([W, treated]), *observed, weights, "censoring")
+            columns.append(np.maximum(chance, _RARE))
+        return effect, (np.column_stack(columns), treated, y, *observed)
 
 
 def ipw(
@@ -284,9 +232,33 @@ def aipw(
     contrast: str = "difference",
     censoring: Any = None,
 ) -> Effect:
-    """The doubly robust combination of `ipw` and `g_formula`, with the entries of both."""
-    models = _chance(propensity, "propensity"), _as_glm(outcome, "gaussian")
-    return _effect(*models, among, contrast, censoring)
+    """The doubly robust combination of `ipw` and `g_formula`, with the entries of both.
+
+    Any of its models may be a scikit-learn learner. `estimate` then cross-fits them all, in five
+    folds or in those of a `CrossFitted` table, and θ has no entries for them. A learnt propensity
+    is kept 0.01 from 0 and 1, or a tenth of an arm's share if that is less.
+    """
+    if not any(map(_is_learner, (propensity, outcome, censoring))):
+        models = _chance(propensity, "propensity"), _as_glm(outcome, "gaussian")
+        return _effect(*models, among, contrast, censoring)
+    chances = {"propensity": propensity}
+    if _is_learner(censoring) or censoring:
+        chances["censoring"] = None if censoring is True else censoring
+    first, *last = (x if _is_learner(x) else _chance(x, name) for name, x in chances.items())
+    learners = first, outcome if _is_learner(outcome) else _as_glm(outcome, "gaussian"), *last
+    found, censored = _contrast(among, contrast), Learnt(3) if last else None
+    means = {
+        arm: ArmMean(Learnt(0), Learnt(place), censored, Member(arm), True, among)
+        for place, arm in enumerate(_ARMS, 1)
+    }
+    return Learning(as_blocks({found.name: found, **means}), found.link, learners)
+
+
+def _contrast(among: str, contrast: str) -> Contrast:
+    check_choice(among, "among", ("all", "treated"))
+    check_choice(contrast, "contrast", tuple(_CONTRASTS))
+    name, link = _CONTRASTS[contrast]
+    return Contrast("att" if (name, among) == ("ate", "treated") else name, link)
 
 
 def _effect(
@@ -297,11 +269,8 @@ def _effect(
     censoring: Any = None,
     normalise: bool = True,
 ) -> Effect:
-    check_choice(among, "among", ("all", "treated"))
-    check_choice(contrast, "contrast", tuple(_CONTRASTS))
-    name, link = _CONTRASTS[contrast]
-    name = "att" if (name, among) == ("ate", "treated") else name
-    blocks: dict[str, Any] = {name: Contrast(name, link)}
+    found = _contrast(among, contrast)
+    blocks: dict[str, Any] = {found.name: found}
     if propensity:
         blocks["propensity"] = propensity.on(0, 1)
     if censoring := censoring and _chance(None if censoring is True else censoring, "censoring"):
@@ -311,7 +280,11 @@ def _effect(
         blocks[arm] = ArmMean(propensity, outcome, censoring or None, member, normalise, among)
         if outcome:
             blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
-    return Effect(as_blocks(blocks), link)
+    return Effect(as_blocks(blocks), found.link)
+
+
+def _is_learner(model: Any) -> bool:
+    return hasattr(model, "fit")
 
 
 def _is_glm(part: PyTree) -> bool:
@@ -331,6 +304,10 @@ def _as_glm(model: Any, default: str) -> GLM:
     if isinstance(model, LeastSquares) or (isinstance(model, Logistic) and not model.classes):
         family = "binomial" if model.link == "logit" else "gaussian"
         return glm(family, l1=model.l1, l2=model.l2, intercept=model.intercept)
+    if _is_learner(model):
+        raise TypeError(
+            "Only `aipw` takes learners: no other effect is orthogonal to their errors."
+        )
     if not isinstance(model, GLM):
         raise TypeError(
             "The models of a treatment effect come from least_squares(), logistic() without "

@@ -112,7 +112,15 @@ class TwoStage(Regression):
     def moments(self, row: PyTree, theta: Array) -> Array:
         """z·(y − x·θ), for `gmm` to weight."""
         error = self._error(row, theta)
-        return self.instruments(row, error.dtype) * error
+        value = jnp.atleast_1d(row[2]).astype(error.dtype) * error  # a product that BLAS can sum
+        return jnp.append(error, value) if self.intercept else value
+
+    @property
+    def first_stage(self) -> Array:
+        """The matrix that takes the `moments` to H."""
+        assert self.first
+        centre, matrix = self.first
+        return matrix.T - np.outer(centre @ matrix, np.arange(len(centre)) == 0)
 
     def instruments(self, row: PyTree, dtype: DType) -> Array:
         return self._padded(row[2], dtype)

@@ -49,6 +49,21 @@ class Stack(OfGroups):
                 raise ValueError(f"The names for the block {name!r} must differ: {list(own)}.")
         return replace(self, labels=tuple(found.items()))
 
+    @property
+    def has_formulas(self) -> bool:  # type: ignore[override]
+        return any(model.has_formulas for model in self.blocks.values())
+
+    def with_blocks(self, blocks: Mapping[str, Model]) -> "Stack":
+        """With these in place of the blocks of their names."""
+        return replace(self, blocks=as_blocks(self.blocks | dict(blocks)))
+
+    def uses(self, row: PyTree, theta: PyTree) -> dict[str, PyTree]:
+        def of_block(name: str, model: Model) -> PyTree:
+            own = theta if is_hand_written(model) else theta[name]
+            return _blaming(name, _within(model, name, theta).uses, row, own)
+
+        return {name: of_block(name, model) for name, model in self.blocks.items()}
+
     def with_loss(self, *args: PyTree) -> tuple[PyTree, None]:  # type: ignore[override]
         return {name: self._block(name, *args)[0] for name in self.blocks}, None
 
@@ -159,9 +174,9 @@ def stack(**blocks: Array) -> Stack:
 
     A hand-written block is `block(row, theta)`. It sees the whole dict, and returns the shape of
     its own entry, which starts at the number 0 unless `theta0` has it. A built-in model sees its
-    own entry, and the whole row unless `.on(...)` picks parts of it. A part that is a function
-    of `(row, theta)` reads the other blocks' parameters. `solve` takes the blocks in the order in
-    which they read each other, and `sandwich` gives their joint covariance.
+    own entry, and the whole row unless `.on(...)` picks parts of it or gives it a formula. A part
+    that is a function of `(row, theta)` reads the other blocks' parameters. `solve` takes the
+    blocks in the order in which they read each other, and `sandwich` gives their joint covariance.
 
     >>> H = jaxroot.stack(
     ...     mean=lambda x, theta: x - theta["mean"],

@@ -61,9 +61,9 @@ class FormulaSample(Sample):
     assembly: Assembly
     rounded: Sequence[str]  # the variables that are fractions in float32
 
-    @property
-    def ids(self) -> dict[str, PyTree]:
-        return self.assembly.for_covariance(self._ids)
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        (frame,) = self.frames
+        return frame.labels[rows].to_numpy()
 
     def prepared(self, lazily: bool = False) -> PyTree:
         if isinstance(self.frames, list):
@@ -159,7 +159,7 @@ class FormulaSample(Sample):
                 yield X, Projection(dummies_in(part, effects), ones).residuals(X) if effects else X
 
     @property
-    def _ids(self) -> dict[str, PyTree]:
+    def id_roles(self) -> dict[str, PyTree]:
         ways = {
             role: tuple(self.id_columns[name] for name in self.roles[role])
             for role in ID_ROLES
@@ -203,7 +203,7 @@ class FormulaSample(Sample):
             sampling = rows.trials if sampling is None else sampling * rows.trials
         Z = (named(rows.Z, self.instruments[0].names),) if self.instruments else ()
         roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
-        roles = {role: value for role, value in roles.items() if value is not None} | self._ids
+        roles = {role: value for role, value in roles.items() if value is not None} | self.id_roles
         if "strata" in roles:  # of a stream, only this batch's
             roles["strata"] = frame[self.roles["strata"][0]]
         for role in {"treatment", "observed"} & self.roles.keys():

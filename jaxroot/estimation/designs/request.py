@@ -1,0 +1,219 @@
+"""`estimate` and `gmm` where the table says more than its columns, or H asks more of it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from jax.sharding import Mesh
+
+from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.control import on_device
+from jaxroot.data.stream import Stream
+from jaxroot.data.weighted import Weighted
+from jaxroot.equations.model import as_model
+from jaxroot.equations.names import listed
+from jaxroot.equations.parts import OnFormula
+from jaxroot.estimation.arrays import ArraySample
+from jaxroot.estimation.designs import blocks, orthogonality
+from jaxroot.estimation.designs.columns import as_table, column, dense, joined
+from jaxroot.estimation.designs.learning import Learners, Learnt, splits
+from jaxroot.estimation.designs.tables import Wrapper
+from jaxroot.estimation.formulas.frame import count_rows, names_in
+from jaxroot.estimation.reading import Reading
+from jaxroot.estimation.result import Estimate
+from jaxroot.estimation.sample import Sample, ways_of
+from jaxroot.inference.algebra import without
+
+_NOT_ORTHOGONAL = (
+    "Warning: the equation for {} is not orthogonal to the learnt column {}, so a learner's bias "
+    "passes into the estimate, and its standard error is NaN. Use a doubly robust or "
+    "partialled-out equation, or fit that column's model as a block of a stack."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    H: PyTree
+    table: PyTree
+    theta0: PyTree
+    formula: str | None
+    roles: Mapping[str, PyTree]
+    missing: str
+    lags: int | str | None
+    mesh: Mesh | None
+    scope: Mapping[str, PyTree]
+    may_group: bool = True
+    wrapper: Wrapper | None = None
+    learnt: Learnt | None = None
+
+    def fitted(
+        self, fit: Callable[[Reading, PyTree], Estimate], covariance: dict[str, PyTree] | None
+    ) -> Estimate:
+        """`fit` takes a reading and a start. `covariance` is its options, unless it is GMM."""
+        self = self._with_formula()._unwrapped()
+        sampling, guesses = (
+            self.wrapper and self.wrapper._sampling,
+            self.wrapper and self.wrapper._guesses,
+        )
+        if sampling and covariance is not None:
+            if covariance["correction"] not in ("auto", "HC0") or covariance.get("cluster_adjust"):
+                raise ValueError(
+                    "A Survey's design gives the covariance, so takes no `correction`."
+                )
+            covariance["correction"] = "HC0"
+        if guesses:
+            found = self._corrected(covariance)
+        else:
+            reading = self.read(self.table)
+            found = fit(reading, reading.theta0)
+            if sampling and found.solution and found._fit.is_whole and np.isfinite(found.cov).any():
+                found = found._fit.solved.by_replicates(found, reading.sample.prepared())
+        if sampling and covariance is not None:
+            found = replace(found, correction=sampling.design.name)
+        return self._if_orthogonal(found) if self.learnt and self.learnt.columns else found
+
+    def read(self, table: PyTree, **changes: PyTree) -> Reading:
+        if changes:
+            return replace(self, **changes).read(table)
+        H, roles = as_model(self.H), dict(self.roles)
+        columns = blocks.Columns(self.H, table, self.theta0)
+        if H.has_formulas:
+            counts = np.nan_to_num(self._numbers("frequency")) * (self._numbers("weights") > 0)
+            columns = blocks.by_block(H, table, self.theta0, counts, self.missing, self.scope)
+        elif self.formula is None and self.wrapper:
+            is_grouped = "groups" in roles and self.lags is None and self.may_group
+            columns = blocks.by_name(H, table, self.theta0, is_grouped)
+        if columns.data is not table:
+            roles = {role: self._values(role) for role in roles}
+        given = self.formula, roles, self.missing, self.lags, self.mesh, self.scope, self.may_group
+        reading = Reading.of(columns.H, columns.data, *given, unused=columns.unused)
+        sample = reading.sample
+        if sampling := self.wrapper and self.wrapper._sampling:
+            if sample.assembly.is_grouped and sampling.units is None:
+                raise ValueError("With `groups`, a Survey needs a `psu` that holds whole groups.")
+            sample = replace(sample, assembly=replace(sample.assembly, design=sampling.design))
+        notes = reading.notes + columns.notes
+        reading = replace(reading, sample=sample, notes=notes, theta0=columns.theta0)
+        return (
+            self._cross_fitted(reading)
+            if H.has_learners
+            else replace(reading, blocks=columns.blocks)
+        )
+
+    def _with_formula(self) -> Self:
+        """A model on a formula, outside a stack, is the same as `formula=`."""
+        H = as_model(self.H)
+        if H.has_formulas and (self.formula or not self.may_group):
+            raise ValueError(
+                "This H has its own formulas, so is for `estimate` with no `formula=`."
+            )
+        if not isinstance(H, OnFormula):
+            return self
+        if H.generated or H.weight is not None:
+            raise ValueError("`weight` and generated columns are for a block of a stack.")
+        return replace(self, H=H.model, formula=H.text)
+
+    def _unwrapped(self) -> Self:
+        roles = {role: value for role, value in self.roles.items() if value is not None}
+        if not isinstance(wrapper := self.table, Wrapper):
+            table = as_table(self.table) if as_model(self.H).has_formulas else self.table
+            return replace(self, table=table, roles=roles)
+        if sampling := wrapper._sampling:
+            given = {*roles, *["lags"] * (self.lags is not None)}
+            for role in sorted(given & {"weights", "frequency", "clusters", "lags"}):
+                raise ValueError(f"A Survey has its own weights and units, so takes no `{role}`.")
+            roles |= sampling.roles
+        learners, learnt, table = wrapper._learners, wrapper._learnt, wrapper._plain
+        if learners and learners.clusters is not None and self.lags is None:
+            roles.setdefault("clusters", learners.clusters)
+        found = replace(self, table=table, roles=roles, wrapper=wrapper)
+        if not (learners and learnt):
+            return found
+        if splits(learnt.folds, units := found._units()):
+            learnt = learners.fit(table, units, sampling and sampling.weights)
+        return replace(found, table=joined(table, learnt.columns), learnt=learnt)
+
+    def _values(self, role: str) -> PyTree:
+        """An argument's arrays, where it may name columns."""
+        if callable(value := self.roles[role]) or isinstance(self.table, tuple | list | Weighted):
+            return value
+        ways = ways_of(value, names_in(self.table), count_rows(self.table))
+        found = tuple(np.asarray(column(self.table, role, way)) for way in ways)
+        return found if found[1:] else found[0]
+
+    def _numbers(self, role: str) -> np.ndarray:
+        is_given = role in self.roles
+        return self._values(role).astype(float) if is_given else np.ones(count_rows(self.table))
+
+    def _units(self) -> Array:
+        """Codes for the rows that must share a fold: the first way of clustering, or the groups."""
+        role = next((role for role in ("clusters", "groups") if role in self.roles), None)
+        if role is None or callable(ids := self._values(role)):
+            return None
+        ids = np.asarray(ids[0] if isinstance(ids, tuple) else ids)
+        return pd.factorize(ids, use_na_sentinel=False)[0]
+
+    def _cross_fitted(self, reading: Reading) -> Reading:
+        """The model's rows, with its learners' predictions in place of the covariates."""
+        sample, data = reading.sample, reading.sample.prepared()
+        if isinstance(data, Stream):
+            raise TypeError("Learners need the rows in memory, not a Stream.")
+        given = data if isinstance(data, Weighted) else Weighted(data)
+        rows, lost = tuple(map(dense, given.data)), sample.missing_rows
+        weights = np.prod([x for x in (given.sampling, given.frequency) if x is not None], axis=0)
+        learners = (self.wrapper and self.wrapper._learners) or Learners()
+        total = len(rows[0]) + len(lost.dropped)
+        folds = self.learnt.folds if self.learnt else learners.drawn(total, self._units())
+        predict = functools.partial(learners.predict, folds[lost.kept(len(rows[0]))])
+        with reading.counting_rows():
+            H, rows = sample.H.cross_fitted(rows, weights * np.ones(len(rows[0])), predict)
+        data = replace(given, data=rows) if given is data else rows
+        lost.index = getattr(self.table, "index", None) if reading.formula else lost.index
+        note = f"The nuisance models are cross-fitted, in {len(np.unique(folds))} folds."
+        sample = ArraySample(H, data, sample.id_roles, sample.assembly, lost, True)
+        return replace(reading, sample=sample, formula=None, notes=(*reading.notes, note))
+
+    def _corrected(self, covariance: dict[str, PyTree] | None) -> Estimate:
+        if covariance is None:
+            raise TypeError("`Predicted` is for `estimate`, with as many equations as parameters.")
+        for option in {"parameters", "contrasts", "mesh"} & covariance.keys():
+            raise ValueError(f"`Predicted` takes no `{option}`.")
+        if covariance["correction"] == "model":
+            raise ValueError('Guesses follow no likelihood, so cannot have correction="model".')
+        solved, true = self.wrapper._guesses.stacked(self.read, self.table, self.theta0)  # type: ignore[union-attr]
+        found, solved = replace(solved, options=covariance).again(solved.sample.prepared())
+        fitted, lost = (
+            true.fitted(true.predictor(found.theta, found.names), ()),
+            solved.sample.missing_rows,
+        )
+        fitted = replace(fitted, dropped=lost.dropped, notes=true.notes + lost.notes, solved=solved)
+        own = {name: replace(one, notes=()) for name, one in fitted.blocks.items()}
+        return Estimate(**vars(found), _fitted=replace(fitted, blocks=own))
+
+    def _if_orthogonal(self, fit: Estimate) -> Estimate:
+        if not np.isfinite(fit.cov).any():
+            return fit
+        guesses = self.wrapper._guesses  # type: ignore[union-attr]
+
+        def read(columns: dict[str, Array]) -> Sample:
+            table = joined(self.table, columns)
+            if guesses:
+                return guesses.stacked(self.read, table, self.theta0)[0].sample
+            return self.read(table).sample
+
+        failures = orthogonality.failures(fit._fit.solved, self.learnt, read)  # type: ignore[arg-type]
+        names, fails = (fit.solution or fit).names, np.any(list(failures.values()), axis=0)
+        if not fails.any():
+            return fit
+        remarks = [
+            _NOT_ORTHOGONAL.format(listed(names, 1.0 * x), k)
+            for k, x in failures.items()
+            if x.any()
+        ]
+        hidden = fails if fit._fit.is_whole else np.ones(len(fit.cov), bool)
+        cov = on_device(without(np.asarray(fit.cov), hidden), fit.cov.dtype)
+        fitted = replace(fit._fit, whole=type(fit._fit.whole)(), is_biased=True)
+        return replace(fit, cov=cov, remarks=(*fit.remarks, *remarks), _fitted=fitted)
