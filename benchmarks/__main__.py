@@ -1,21 +1,9 @@
 """Run benchmarks on the device that JAX finds, and save their figures in benchmarks/results/."""
 
 import argparse
-import gc
-import os
-
-import jax
 
 from benchmarks import records, runner
 from benchmarks.tables import FAMILIES, every_table
-
-
-def compile_quickly() -> None:
-    """A quick run's time goes in tracing and compiling programs that are then hardly used."""
-    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", flags)
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    gc.set_threshold(100_000, 50, 100)
 
 
 def size(text: str) -> tuple[int, ...]:
@@ -45,8 +33,6 @@ def main() -> None:
         for table in every_table().values():
             print(*(f"{table.family}  {table.name}:{c.label}" for c in table.cases()), sep="\n")
         return
-    if given.quick:
-        compile_quickly()
     done = list(runner.run(names, given.quick, not given.no_save, given.size))
     if given.markdown:
         print(*(f"\n{records.markdown(table, [run])}" for table, run in done), sep="\n")

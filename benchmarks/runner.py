@@ -1,6 +1,8 @@
 """Choose cases by name, run them, and save their figures."""
 
+import gc
 import math
+import os
 import time
 from collections.abc import Iterator
 
@@ -33,6 +35,14 @@ def _quick_cases(table: Table, cases: list[Case], is_cut: bool) -> list[Case]:
     return found[: table.quick_cases] if is_cut else found
 
 
+def _compile_quickly() -> None:
+    """A quick run's time goes in tracing and compiling programs that are then hardly used."""
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(100_000, 50, 100)
+
+
 def run(
     names: list[str], quick: bool = False, save: bool = False, size: Size | None = None
 ) -> Iterator[tuple[Table, dict]]:
@@ -43,6 +53,8 @@ def run(
         about = worker(records.machine, cap=300)
     print(records.described(about), flush=True)
     has_card = about["machine"]["accelerator"] is not None
+    if quick or (not has_card and all(table.budget for table, _ in chosen)):
+        _compile_quickly()
     spare = started - time.monotonic()  # starting up counts against the first budget
     for table, text in chosen:
         is_quick = quick or (table.budget is not None and not has_card)
