@@ -120,3 +120,24 @@ def test_faults_are_named():
         jaxroot.solve(mean, np.where(np.arange(101) == 77, np.nan, y), 0.0, mesh=LINE)
     with pytest.raises(TypeError, match=r"must be a jax\.sharding\.Mesh"):
         jaxroot.solve(mean, y, 0.0, mesh=jax.devices())
+
+
+@pytest.mark.long_except("rows")
+@pytest.mark.parametrize("spread", ["studies", "rows", "shard_map"])
+def test_a_batch_of_solves_on_explicit_axes_and_its_gradient(spread):
+    mesh, values = jax.make_mesh((4,), ("a",)), rng.normal(size=(8, 12))
+    spec = PartitionSpec(None, "a") if spread == "rows" else PartitionSpec("a")
+
+    def total(l2, values):
+        def shrunk(l2, x):
+            return jaxroot.solve(lambda x, theta: x - theta - l2 * theta, x, 0.0).theta
+
+        each = jax.vmap(shrunk, (None, 0))
+        if spread == "shard_map":
+            each = jax.shard_map(each, in_specs=(PartitionSpec(), spec), out_specs=spec)
+        return (found := each(l2, values)).sum(), found
+
+    with jax.set_mesh(mesh):
+        slope, found = jax.jit(jax.grad(total, has_aux=True))(0.5, jax.device_put(values, spec))
+    np.testing.assert_allclose(found, values.mean(axis=1) / 1.5)
+    np.testing.assert_allclose(slope, -values.mean(axis=1).sum() / 1.5**2)

@@ -76,13 +76,14 @@ def test_a_median_that_mostly_reads_few_rows_compiles_nothing():
     assert not compiles
 
 
-def test_a_row_stage_is_compiled_once_for_any_number_of_rows(monkeypatch):
+@pytest.mark.parametrize(("job", "most"), [("sandwich", 1), ("any H", 3)])
+def test_rows_that_are_not_few_share_their_programs_too(job, most, monkeypatch):
     monkeypatch.setattr("jaxroot.data.cpu.FEW_ROWS", 100)
     programs._program.cache_clear()
     with counting() as compiles:
         for n in (12_000, 5000, 200):
-            JOBS["sandwich"]((X[:n], y[:n]))
-    assert len(compiles) == 1
+            JOBS[job]((X[:n], y[:n]))
+    assert 1 <= len(compiles) <= most
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -93,10 +94,8 @@ def test_subgroups_of_any_size_share_a_handful_of_programs(job):
         for n in sizes:
             JOBS[job]((X[:n], y[:n]))
     assert len(compiles) <= 6
-    # On so few rows, NumPy does the whole of a regression.
-    assert (not compiles) == (
-        job in ("sandwich", "weights", "sparse", "quantile", "clusters", "lags")
-    )
+    # On so few rows NumPy does it all, unless each row takes much work, or the rows are streamed.
+    assert (not compiles) == (job not in ("any H", "stream", "bootstrap", "SGD"))
 
 
 def test_large_data_compiles_nothing_for_other_rows():
@@ -126,3 +125,41 @@ def test_old_programs_are_let_go(monkeypatch):
 def test_a_long_plain_recursion_is_handed_to_a_compiled_loop():
     fit = solve(lambda x, theta: x - theta, y[:50], 0.0, jaxroot.FixedPoint(2e-3))
     assert fit.steps > 5000 and fit.theta == pytest.approx(y[:50].mean(), abs=1e-9)
+
+
+SHIFTS = {"by": np.zeros(1)}
+
+
+class Settings:
+    shift = 0.0
+
+
+def _shifted_by_global(x):
+    return x + SHIFTS["by"][0] * 1.0
+
+
+def test_a_function_is_traced_again_only_if_something_that_it_reaches_has_changed(monkeypatch):
+    x, scale, traces, trace = np.arange(5.0), 1.0, [], jax.make_jaxpr
+
+    def H(x, theta):
+        return scale * _shifted_by_global(x) + H.shift - theta
+
+    def root(H):
+        traces.clear()
+        return jaxroot.solve(H, x, 0.0).theta
+
+    monkeypatch.setattr(jax, "make_jaxpr", lambda *a, **k: (traces.append(1), trace(*a, **k))[1])
+    H.shift = 0.0
+    assert root(H) == 2 and traces
+    assert root(H) == 2 and not traces
+    scale = 2.0
+    assert root(H) == 4
+    monkeypatch.setitem(SHIFTS, "by", np.ones(1))
+    assert root(H) == 6
+    SHIFTS["by"][0] = 2
+    assert root(H) == 8
+    H.shift = 1.0
+    assert root(H) == 9
+    for shift in (0.0, 3.0):
+        monkeypatch.setattr(Settings, "shift", shift)
+        assert root(lambda x, theta: x + Settings.shift - theta) == 2 + shift

@@ -188,7 +188,7 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     with one_blas_thread():
         run = compiled(_reduced) if on_device else _reduced
         leaves, *found = run(leaves, weight, table.count, dummies, index)
-    kept, alone, noises = on_host(found)
+    kept, alone, noises = jax.tree.map(on_host, found)
     advice = (
         "No rows are left: each is alone in a level of an effect, or the effects predict its "
         f"outcome perfectly. Absorb coarser groups than {_named(factors)}."

@@ -144,9 +144,8 @@ def sum_in_numpy(
         used, part = index < len(part), part.map(lambda x: _padded(np.asarray(x), size))
         leaves = [leaf.astype(row_dtype(leaf.dtype), copy=False) for leaf in part.leaves]
         count = used if part.count is None else used * part.count
-        return Batch(
-            leaves, *jax.tree.map(lambda x: x.astype(dtype), (count, part.sampling)), index
-        )
+        count, sampling = jax.tree.map(lambda x: x.astype(dtype), (count, part.sampling))
+        return Batch._make([leaves, count, sampling, index])
 
     if not (program := in_numpy(kernel, first := batch(0), *args)):
         return None

@@ -201,20 +201,28 @@ class _Mapped(Source):
 def fold_with(
     source: Source, step: PyTree, column: Array, shapes: PyTree, width: int
 ) -> list[Array]:
-    """Totals, where the rows lie, by `step(totals, batch, the batch's part of column)`."""
+    """Totals, where the rows lie, by `step(totals, batch, the batch's part of column)`.
+
+    The batch's `index` is among all the rows.
+    """
 
     def of_slab(slab: Slab, places: slice) -> list[Array]:
         own = xp.pad(column[places], (slab.bounds[0], slab.rows - slab.bounds[1]))
-        return _fold_slab(slab, step, own, shapes=shapes, width=width)
+        shift = np.int32(places.start - slab.bounds[0])
+        return _fold_slab(slab, step, own, shift, shapes=shapes, width=width)
 
     return in_float64(total_of(of_slab(*placed) for placed in source.placed_slabs()))
 
 
 @compiled
-def _fold_slab(slab: Slab, step: PyTree, column: Array, *, shapes: PyTree, width: int) -> PyTree:
+def _fold_slab(
+    slab: Slab, step: PyTree, column: Array, shift: Array, *, shapes: PyTree, width: int
+) -> PyTree:
+    def add(totals: list[Array], batch: Batch) -> list[Array]:
+        return step(totals, batch._replace(index=batch.index + shift), column[batch.index])
+
     zeros = [jnp.zeros(shape, slab.dtype) for shape in shapes]
-    chunk = slab.chunk_rows(width, shapes[0][-1])
-    return slab.fold(lambda totals, batch: step(totals, batch, column[batch.index]), zeros, chunk)
+    return slab.fold(add, zeros, slab.chunk_rows(width, shapes[0][-1]))
 
 
 def one_in(stride: int, rows: int) -> Array:

@@ -164,7 +164,7 @@ def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = T
     totals: list[_Totals] = []
     with one_blas_thread():
         for block in rows:
-            if (seen := seen + np.count_nonzero(block.index >= 0)) > ids:
+            if (seen := seen + int(np.sum(block.index >= 0))) > ids:
                 raise wrong_length(ids, "more", groupings[0].option)
             width = 1 + block.leaves[0].shape[1]
             totals = totals or [_Totals(np.zeros((size + 1, width))) for size in sizes]

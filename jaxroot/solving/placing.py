@@ -1,13 +1,17 @@
 """Where a solve on the host does its work: on which device, and in which of θ's coordinates."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.control import Driver, on_host
+from jaxroot.core.meshes import on_any_mesh
+from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import on_cpu
 from jaxroot.equations.basis import Subspace, row_span, used_columns
 from jaxroot.equations.setup import Setup
@@ -19,6 +23,8 @@ from jaxroot.solving.search import find_root
 from jaxroot.solving.status import Outcome
 from jaxroot.solving.stochastic import lazy
 from jaxroot.solving.strategy import Automatic
+
+T = TypeVar("T")
 
 ON_THE_HOST = "The updates ran on the host's CPU, since each is too small to fill the accelerator."
 
@@ -72,3 +78,15 @@ def widened(outcome: Outcome, subspace: Subspace) -> Outcome:
 
 def _has_cpu() -> bool:
     return "cpu" in (jax.config.jax_platforms or "cpu")
+
+
+def on_callers_mesh(function: Callable[..., T], setup: Setup, *args: PyTree) -> T:
+    """`function(setup, *args)`, whatever mesh the caller has spread traced arrays over."""
+    if setup.problem.driver is Driver.HOST or isinstance(setup.problem.source, Sharded):
+        return function(setup, *args)
+
+    def of_arrays(inputs: PyTree) -> T:
+        problem, theta, model, args = inputs
+        return function(replace(setup, problem=problem, theta=theta, model=model), *args)
+
+    return on_any_mesh(of_arrays, (setup.problem, setup.theta, setup.model, args))

@@ -352,8 +352,7 @@ def _halt(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) 
         | (near.at_rounding & ((run.stalls >= patience) | is_singular))
         | (near.near_rounding & ((run.stalls >= 5 * patience) | said.stuck))
     )
-    # A fair subsample's root is about √stride standard errors away.
-    unfair = task.subsample is not None and near.residual > 10 * task.stride(problem) ** 0.5
+    unfair = task.subsample is not None and ~is_fair(near.residual, task.stride(problem))
     reasons = {
         NONFINITE: ~all_finite(view.point.value),
         CERTAIN: near.certain,
@@ -366,6 +365,11 @@ def _halt(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) 
     for reason, holds in reversed(reasons.items()):
         halt = choose(holds, np.int32(reason), halt)
     return halt
+
+
+def is_fair(residual: Array, stride: int) -> Array:
+    """A fair subsample's root is about √stride standard errors from that of all the rows."""
+    return residual <= 10 * stride**0.5
 
 
 def _fades(problem: Problem, task: Task, run: Run) -> Array:

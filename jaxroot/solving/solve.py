@@ -26,7 +26,7 @@ from jaxroot.solving.checkpoint import blank_theta
 from jaxroot.solving.constrained import Constrained, constrained, find_optimum
 from jaxroot.solving.implicit import implicitly
 from jaxroot.solving.messages import explain
-from jaxroot.solving.placing import ON_THE_HOST, narrowest, on_best_device, widened
+from jaxroot.solving.placing import ON_THE_HOST, narrowest, on_best_device, on_callers_mesh, widened
 from jaxroot.solving.progress import Limits, Observer, is_repeated_ctrl_c
 from jaxroot.solving.run import enter
 from jaxroot.solving.search import default_method, find_root
@@ -114,8 +114,9 @@ def solve(
     bound = method.bind(setup.layout)
     setup = training.suited(setup.given(bound, tol, max_steps), method)
     if setup.problem.driver is Driver.TRACED:
-        how = setup.theta, bound, tol, max_steps
-        return solution_of(setup, method.name, implicitly(_find, setup.problem, how))
+        return solution_of(
+            setup, method.name, on_callers_mesh(_traced, setup, bound, tol, max_steps)
+        )
     with on_best_device(setup, bound) as placed:
         judged_on = None if validation is None else held_out(H, validation, setup, mesh)
         narrow = narrowest(placed, bound)
@@ -217,6 +218,10 @@ def _find(
     limits = Limits(tol, max_steps, observer)
     search = next(search for kind, search in _SEARCHES.items() if isinstance(method, kind))
     return search(problem, start, method, limits)
+
+
+def _traced(setup: Setup, *how: PyTree) -> Outcome:
+    return implicitly(_find, setup.problem, (setup.theta, *how))
 
 
 def _default_method(problem: Problem) -> Method:

@@ -29,7 +29,7 @@ from jaxroot.methods.normal_equations import NormalEquations
 from jaxroot.solving.certify import certify, is_lost_in_rounding
 from jaxroot.solving.nearness import rounding
 from jaxroot.solving.progress import Limits
-from jaxroot.solving.run import REACH, HeadStart, Task, begin, drive
+from jaxroot.solving.run import REACH, HeadStart, Task, begin, drive, is_fair
 from jaxroot.solving.status import CERTAIN, Outcome, Run
 
 # From this many parameters on, a subsample's A and Σ are a large part of a solve.
@@ -38,6 +38,8 @@ _MANY_PARAMETERS = 64
 _DIRECT = 512
 # From this many on, BLAS saves more by forming that A in float32 than the corrections cost.
 _IN_SINGLE = 192
+# Up to this many, A costs BLAS about three passes.
+_NARROW = 48
 # Most problems that a diagonal suits are solved in fewer steps than this.
 _LONG_SEARCH = 100
 
@@ -81,6 +83,8 @@ def _attempts(method: Method, problem: Problem, limits: Limits) -> Iterator[Atte
     if isinstance(method, Automatic):
         yield from _automatic(problem, limits)
     elif isinstance(method, NormalEquations):
+        if problem.structure.regression is not None and _is_tall(problem):
+            yield Attempt(lambda last: _after_one_step(problem, last.theta, limits))
         yield Attempt(lambda last: _refined(method, problem, problem, last.theta, limits))
         if problem.structure.regression is not None:
             unless_nan = tuple(set(_FAILURES) - {Status.NONFINITE})
@@ -116,15 +120,21 @@ def _automatic(problem: Problem, limits: Limits) -> Iterator[Attempt]:
         yield Attempt(briefly)
 
     is_direct = problem.structure.regression is not None
-    # A card multiplies so fast that a narrow A costs no more than reading the rows.
-    is_cheap = problem.is_cheap or (not on_cpu() and problem.size < _MANY_PARAMETERS)
-    is_cheap |= problem.source.rows is None
-    method = NormalEquations() if is_direct else Newton() if is_cheap else Anderson()
-    if not is_cheap and _subsample_stride(problem) > 1:
-        is_small = is_direct and problem.size <= _DIRECT
-        quick, name = (_after_one_step, method) if is_small else (_from_subsample, Anderson())
-        yield Attempt(lambda last: quick(problem, last.theta, limits).by(name.name))
+    method = NormalEquations() if is_direct else Newton() if _is_cheap(problem) else Anderson()
+    if _is_tall(problem) and not (is_direct and problem.size <= _DIRECT):
+        yield Attempt(lambda last: _from_subsample(problem, last.theta, limits).by(Anderson().name))
     yield Attempt(lambda last: run_method(method, problem, last.theta, limits).by(method.name))
+
+
+def _is_cheap(problem: Problem) -> bool:
+    """A card multiplies so fast that a narrow A costs no more than reading the rows."""
+    is_narrow = not on_cpu() and problem.size < _MANY_PARAMETERS
+    return problem.is_cheap or is_narrow or problem.source.rows is None
+
+
+def _is_tall(problem: Problem) -> bool:
+    """Whether some of the work is better done on a subsample."""
+    return not (_is_cheap(problem) or problem.diagonal) and _subsample_stride(problem) > 1
 
 
 def _steps_for_one_jacobian(problem: Problem) -> int:
@@ -177,15 +187,37 @@ def _from_subsample(problem: Problem, start: Array, limits: Limits) -> Outcome:
     first = drive(sample, task, limits.observer, begin(sample, task, head_start))
     head_start = HeadStart(first.view.jacobian, first.view.meat, first.passes / stride)
     is_root = first.found & ~is_lost_in_rounding(sample, first, start)
-    return when(
-        is_root & first.view.jacobian.full_rank,
-        lambda: _finish(problem, sample, first.view.point.theta, head_start, limits),
-        Outcome.unmade(start),
-    )
+    theta, is_root = first.view.point.theta, is_root & first.view.jacobian.full_rank
+    finish = _with_whole_jacobian if _jacobian_repays(problem) else _finish
+    go_on = functools.partial(finish, problem, sample, theta, head_start, limits)
+    return when(is_root, go_on, Outcome.unmade(start))
 
 
-def _after_one_step(problem: Problem, start: Array, limits: Limits) -> Outcome:
-    """The normal equations, checked by a Σ from a subsample, which would cost as much as A."""
+def _jacobian_repays(problem: Problem) -> bool:
+    """Whether A from all the rows takes BLAS less time than the five passes that it saves."""
+    equation = problem.equation
+    is_narrow = problem.size * equation.value_width <= _NARROW
+    return is_narrow and equation.suits_blas and bool(problem.source.tables()) and not problem.holds
+
+
+def _with_whole_jacobian(
+    problem: Problem, sample: Problem, start: Array, head_start: HeadStart, limits: Limits
+) -> Outcome:
+    """After one step with the subsample's A, that of all the rows gains three digits a pass."""
+    means = _lean(problem).measure(start)
+    stride, gap = problem.source.rows // sample.source.rows, head_start.meat.length(means.value)  # type: ignore[operator]
+    if not (is_fair(gap * np.sqrt(means.n / problem.size), stride) and _has_room(limits, 2)):
+        return _finish(problem, sample, start, head_start, limits).after(1)
+    theta = start + head_start.jacobian.newton(means.value)
+    found = _after_one_step(problem, theta, limits.spending(1), sample)
+    found = found.after(1 + head_start.passes, 1)
+    return found if found.ok else Outcome.unmade(start).after(found.passes)
+
+
+def _after_one_step(
+    problem: Problem, start: Array, limits: Limits, sample: Problem | None = None
+) -> Outcome:
+    """Newton's step, and then more with the same A. They are checked by a Σ from a subsample."""
     is_large = problem.size >= _IN_SINGLE and problem.source.tables()
     for rough in [_in_single(problem), problem] if is_large else [problem]:
         means = rough.measure(start, "jacobian", once=True)
@@ -195,14 +227,23 @@ def _after_one_step(problem: Problem, start: Array, limits: Limits) -> Outcome:
     theta = start + jacobian.newton(means.value)
 
     def finish() -> Outcome:
-        sample = rough.thinned(max((problem.source.rows or 0) // (4096 + 4 * problem.size), 1))
-        meat = sample.factor_meat(sample.measure(theta, "meat").meat)
+        stride = max((problem.source.rows or 0) // (4096 + 4 * problem.size), 1)
+        some = sample or rough.thinned(stride)
+        meat = some.factor_meat(some.measure(theta, "meat").meat)
         head_start = HeadStart(jacobian, meat, np.float32(1))
-        return _finish(problem, sample, theta, head_start, limits.spending(1)).after(0, 1)
+        return _finish(problem, some, theta, head_start, limits.spending(1)).after(0, 1)
 
-    has_room = True if limits.max_steps is None else limits.max_steps > 0
-    usable = jacobian.full_rank & all_finite(theta) & has_room
+    usable = jacobian.full_rank & all_finite(theta) & _has_room(limits, 1)
     return when(usable, finish, Outcome.unmade(start).after(1))
+
+
+def _has_room(limits: Limits, steps: int) -> Array:
+    return True if limits.max_steps is None else limits.max_steps >= steps
+
+
+def _lean(problem: Problem) -> Problem:
+    """So near the root, the loss is not worth its cost."""
+    return replace(problem, equation=problem.equation.without_loss())
 
 
 def _at_most(limits: Limits, steps: int) -> Limits:
@@ -220,8 +261,7 @@ def _finish(
 ) -> Outcome:
     """Steps on all the rows, from near their root. Any further A and Σ come from `sample`."""
     task = Task.of(Anderson(), start, _at_most(limits, 30), reach=None, subsample=sample)
-    # So near the root, the loss is not worth its cost.
-    lean = replace(problem, equation=problem.equation.without_loss())
+    lean = _lean(problem)
     run = drive(lean, task, limits.observer, begin(lean, task, head_start))
     failed = Outcome.unmade(start).after(run.passes)
     is_found = run.found & run.view.jacobian.full_rank

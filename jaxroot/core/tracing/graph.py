@@ -1,15 +1,15 @@
 """A user's function as a graph of JAX primitives that can be compared, inspected and run in parts.
 
-Functions are traced on every call, and compiled programs are looked up by what the function
-computes, not by which Python object it is. So a fresh lambda compiles nothing, and a global that
-changed since the last call is not missed.
+Compiled programs are looked up by what a function computes, not by which Python object it is, so a
+fresh lambda compiles nothing. A function is traced on every call unless all that it can reach is
+known to be unchanged, so a global that changed since the last call is not missed.
 """
 
 import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -28,7 +28,8 @@ from jaxroot.core.tracing.derivatives import (
     with_forward_mode,
     without_stop_gradient,
 )
-from jaxroot.core.tracing.programs import compiled
+from jaxroot.core.tracing.identity import SMALL, Value, identity
+from jaxroot.core.tracing.programs import KEPT, compiled
 
 
 @dataclass(eq=False)
@@ -120,7 +121,7 @@ _LONG_JOIN = 16
 _ITERATIONS = 100  # a guess at the length of a `while_loop`
 
 
-class Graph:
+class Graph(Value):
     """A jaxpr with nested `jit` calls inlined and repeated steps merged.
 
     Its inputs are the jaxpr's constants followed by its arguments. With `unblock_gradients`, it has
@@ -134,6 +135,7 @@ class Graph:
         self.steps: list[Step] = []
         self._unblock_gradients, self._order = unblock_gradients, order
         self._seen: dict[Hashable, list[Node]] = {}
+        self._needs: dict[Hashable, frozenset[Node]] = {}
         self._count = 0
         self.inputs = [self._node(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)]
         self.outputs = self._inline(jaxpr, self.inputs)
@@ -170,16 +172,18 @@ class Graph:
     def holds(self) -> list[Step]:
         """The steps that stand for something of all the rows, and that the outputs need."""
         steps = [step for step in self.steps if step.name == HOLD]
-        needed = self.needs(self.outputs) if steps else set()
+        needed = self.needs(self.outputs) if steps else frozenset()
         return [step for step in steps if not needed.isdisjoint(step.outputs)]
 
-    def needs(self, wanted: Iterable[Node], given: Iterable[Node] = ()) -> set[Node]:
+    def needs(self, wanted: Iterable[Node], given: Iterable[Node] = ()) -> frozenset[Node]:
         """Every node that `wanted` is computed from, not looking behind the `given` ones."""
-        needed, stops = set(wanted), set(given)
-        for step in reversed(self.steps):
-            if any(node in needed and node not in stops for node in step.outputs):
-                needed.update(step.inputs)
-        return needed
+        if (key := (frozenset(wanted), frozenset(given))) not in self._needs:
+            needed, stops = set(key[0]), key[1]
+            for step in reversed(self.steps):
+                if any(node in needed and node not in stops for node in step.outputs):
+                    needed.update(step.inputs)
+            self._needs[key] = frozenset(needed)
+        return self._needs[key]
 
     def reached_from(self, sources: Iterable[Node]) -> set[Node]:
         """`sources` and every node computed from them."""
@@ -313,15 +317,32 @@ def trace(
     def call(numbers: dict[int, Array], *args: PyTree) -> PyTree:
         return jax.tree.unflatten(tree, [numbers.get(i, x) for i, x in enumerate(leaves)])(*args)
 
-    # A graph that recorded the caller's mesh could not run on one device's share of the rows.
-    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-    with jax.default_matmul_precision(precision), no_mesh:
-        closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
-    refuse_unsupported(closed.jaxpr)
-    constants = [*closed.consts, *numbers.values()]
-    return Traced(
-        constants, Graph(closed.jaxpr, unblock_gradients, order), jax.tree.structure(result)
-    )
+    def key() -> Hashable:
+        others = [leaf for i, leaf in enumerate(leaves) if i not in numbers]
+        known = identity((tree, others, structure, unblock_gradients, order, precision))
+        return known and (known, kinds, tuple(numbers), jax.config.jax_enable_x64)
+
+    given, structure = jax.tree.flatten((list(numbers.values()), examples))
+    kinds = tuple(x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in given)
+    kept = _traces(before) if (before := key()) else []
+    if not kept:
+        # A graph that recorded the caller's mesh could not run on one device's share of the rows.
+        no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+        with jax.default_matmul_precision(precision), no_mesh:
+            closed, result = jax.make_jaxpr(call, return_shape=True)(numbers, *examples)
+        refuse_unsupported(closed.jaxpr)
+        graph, constants = Graph(closed.jaxpr, unblock_gradients, order), list(closed.consts)
+        # If tracing changed what the function reaches, its caller counts on that happening again.
+        is_light = not is_traced(constants) and sum(map(np.size, constants)) <= SMALL
+        kept = kept if is_light and before == key() else []
+        kept.append(Traced(constants, graph, jax.tree.structure(result)))
+    return replace(kept[0], constants=[*kept[0].constants, *numbers.values()])
+
+
+@functools.lru_cache(maxsize=KEPT)
+def _traces(key: Hashable) -> list[Traced]:
+    """A place for the trace of the function that has this key."""
+    return []
 
 
 def _is_number(leaf: PyTree) -> bool:

@@ -140,7 +140,8 @@ class _Windows(NamedTuple):
             if axis in self.batched:
                 places.append(others[self.batched[axis]])
                 continue
-            offset, start = np.int32(0) if axis in self.dropped else next(offsets), np.int32(0)
+            offset = np.int32(0) if axis in self.dropped else next(offsets)
+            start: Array = np.int32(0)
             if axis in self.indexed:
                 start = np.expand_dims(indices[..., self.indexed.index(axis)], self.window_axes)
             inside = np.clip(start, 0, length - offset.size)

@@ -125,9 +125,8 @@ def _cross(
 def _tile_product(left: Array, right: Array) -> Array:
     """leftᵀ·right."""
     (n, p), q = left.shape, right.shape[1]
-    if n % _SHORT or _SHORT * p * q > _UNPACKED:
+    if left is right or n % _SHORT or _SHORT * p * q > _UNPACKED:
         return left.T @ right
-    right = right.copy("K") if left is right else right  # or NumPy would ask for one triangle
     return (left.reshape(-1, _SHORT, p).mT @ right.reshape(-1, _SHORT, q)).sum(axis=0)
 
 

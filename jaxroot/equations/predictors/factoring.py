@@ -91,7 +91,7 @@ class Factoring:
         self._shared -= {node for node in between if node.is_float}
 
     @functools.cached_property
-    def row_stage(self) -> set[Node]:
+    def row_stage(self) -> frozenset[Node]:
         """What c and the loss are computed from, given each η and what all the rows share."""
         wanted = [node for term in self.terms for node in term.parts] + self.graph.outputs[1:]
         return self.graph.needs(wanted, self._shared | {dot.value for dot in self.dots})
