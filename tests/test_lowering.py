@@ -13,6 +13,8 @@ from problems import logistic_data, logistic_H, numpy_logistic
 
 import jaxroot
 from jaxroot import models
+from jaxroot.data.slab import Batch
+from jaxroot.data.streamed import digest
 
 SPARSE = scipy.sparse.random_array((4096, 5000), density=1e-3, rng=0, dtype=np.float32)
 CLUSTERED = {"groups": np.arange(1200) // 3, "use_correction": False}
@@ -117,3 +119,13 @@ def test_small_updates_run_on_the_host_and_say_so(monkeypatch):
     fit = jaxroot.solve(logistic_H, (jnp.asarray(X), y), np.zeros(4), jaxroot.SGD())
     assert fit.ok and "host's CPU" in fit.message and "CPU" not in expected.message
     np.testing.assert_allclose(fit.theta, expected.theta)
+
+
+def test_a_tpu_gets_no_bit_cast_of_64_bits():
+    def of_rows(X, labels):
+        return digest(Batch([X, labels], jnp.ones(len(X)), None, None))
+
+    traced = jax.jit(of_rows).trace(np.ones((8, 3)), np.arange(8))
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    casts = re.findall(r"bitcast_convert.*", text)
+    assert casts and not any("64>" in cast for cast in casts)

@@ -222,11 +222,24 @@ def digest(batch: Batch) -> Array:
 def _hash(values: Array, columns: Array) -> Array:
     salt = (columns.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
     if values.dtype.itemsize == 8:
-        bits = lax.bitcast_convert_type(values, jnp.uint64)
-        low, high = bits.astype(jnp.uint32), (bits >> 32).astype(jnp.uint32)
+        low, high = lax.platform_dependent(values, tpu=_emulated_halves, default=_halves)
         return scrambled(scrambled(low + salt) + high)
     values = values if values.dtype.itemsize == 4 else values.astype(jnp.float32)
     return scrambled(lax.bitcast_convert_type(values, jnp.uint32) + salt)
+
+
+def _halves(values: Array) -> tuple[Array, Array]:
+    is_whole = jnp.issubdtype(values.dtype, jnp.integer)
+    bits = values.astype(jnp.uint64) if is_whole else lax.bitcast_convert_type(values, jnp.uint64)
+    return bits.astype(jnp.uint32), (bits >> 32).astype(jnp.uint32)
+
+
+def _emulated_halves(values: Array) -> tuple[Array, ...]:
+    """A TPU holds a float64 as the sum of two float32s, so cannot give its bits."""
+    if jnp.issubdtype(values.dtype, jnp.integer):
+        return _halves(values)
+    halves = values - values.astype(jnp.float32), values
+    return tuple(lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in halves)
 
 
 def _weightless(sample: Table, rows: int) -> Table:

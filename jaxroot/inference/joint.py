@@ -89,11 +89,15 @@ def sup_t(cov: Array, df: Array, level: float, key: Array, draws: int) -> Array:
 
 @compiled
 def _simulate_sup_t(factor: Array, df: Array, level: float, key: Array, *, thousands: int) -> Array:
+    # A float is drawn by a bit cast, which a TPU lacks for float64.
+    widest = np.float32 if jax.default_backend() == "tpu" else float
+    dtype = np.float32 if widest is np.float32 else factor.dtype
+
     def largest(key: Array) -> Array:
         top, bottom = jax.random.split(key)
-        sizes = jnp.abs(jax.random.normal(top, (1000, len(factor)), factor.dtype) @ factor.T)
+        sizes = jnp.abs(jax.random.normal(top, (1000, len(factor)), dtype) @ factor.T)
         if df is None:
             return sizes.max(axis=1)
-        return sizes.max(axis=1) / jnp.sqrt(jax.random.chisquare(bottom, df, (1000,)) / df)
+        return sizes.max(axis=1) / jnp.sqrt(jax.random.chisquare(bottom, df, (1000,), widest) / df)
 
     return jnp.quantile(jax.lax.map(largest, jax.random.split(key, thousands)), level)
