@@ -104,8 +104,6 @@ class Slab:
         size = power_of_two(max(budget, 8 * carried) // row)
         if self.reach:
             return min(size, self.reach)
-        if reads_in_place:  # even chunks, since the last is moved back and reads some rows again
-            size = min(size, _BLOCK * math.ceil(self.rows / math.ceil(self.rows / size) / _BLOCK))
         return self.rows if self.rows <= (2 if on_cpu() else 1) * size else size
 
     def row_size(self, width: int) -> int:
@@ -137,6 +135,9 @@ def sum_over(slab: Slab, *args: PyTree, kernel: Kernel[T], width: int) -> T:
     chunk = jax.eval_shape(lambda slab: slab.window(np.int32(0), slab.chunk_rows(width)), slab)
     zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(chunk))
     size = slab.chunk_rows(width, _size(zeros))
+    if size < slab.rows and not (on_cpu() or any(isinstance(x, Sparse) for x in slab.leaves)):
+        # Even chunks, since the last is moved back, and reads some rows again.
+        size = min(size, _BLOCK * math.ceil(slab.rows / math.ceil(slab.rows / size) / _BLOCK))
     if slab.dtype == np.float64:
         return slab.fold(lambda sums, batch: jax.tree.map(jnp.add, sums, part(batch)), zeros, size)
 
