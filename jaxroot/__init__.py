@@ -15,7 +15,8 @@ from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.keyed import keyed
 from jaxroot.equations.model import from_loss
-from jaxroot.inference.bootstrap import bootstrap, influence
+from jaxroot.inference.attribution import influence
+from jaxroot.inference.bootstrap import bootstrap
 from jaxroot.inference.comparison import table
 from jaxroot.inference.result import Inference
 from jaxroot.inference.sandwich import sandwich
@@ -31,6 +32,7 @@ from jaxroot.models.parametric import from_likelihood
 from jaxroot.models.stacks import stack
 from jaxroot.solving.iterate import Path, iterate
 from jaxroot.solving.lasso_path import LassoPath
+from jaxroot.solving.online import Online
 from jaxroot.solving.solution import Solution, SolveError
 from jaxroot.solving.solve import solve
 from jaxroot.theory.stability import Stability, stability
@@ -66,6 +68,7 @@ __all__ = [
     "Newton",
     "NormalEquations",
     "OnePass",
+    "Online",
     "Path",
     "Sampler",
     "Solution",

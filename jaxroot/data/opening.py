@@ -28,6 +28,10 @@ Place: TypeAlias = Callable[[DType, Driver], Source]
 _ROWS_OF_A_PROCESS = 2**36  # at most, so that the numbers of different ones stay apart
 
 
+class NoRows(ValueError):
+    """No row has any weight."""
+
+
 @dataclass(frozen=True)
 class Opened:
     """Checked data. It is placed once the precision of the sums and their driver are known."""
@@ -53,7 +57,7 @@ def open_data(
     if first is None:
         raise _no_rows(data)
     if first.count is not None and not isinstance(data, Stream):
-        insist(first.count.any(), lambda: ValueError("Every row has a weight of zero."))
+        insist(first.count.any(), lambda: NoRows("Every row has a weight of zero."))
     return Opened(first.schema, place, (first.leaves, first.count, first.sampling))
 
 
@@ -148,4 +152,4 @@ def _mesh_of(data: PyTree) -> Mesh | None:
 def _no_rows(data: PyTree) -> ValueError:
     if isinstance(data, Stream):
         return ValueError(f"The Stream is empty: it has no rows with any weight. {FRESH}")
-    return ValueError("The data has no rows.")
+    return NoRows("The data has no rows.")

@@ -285,5 +285,5 @@ def _matmul_precision(layout: Layout) -> str | None:
 def widest_float(leaves: list[Array]) -> DType:
     """The widest float among the data and θ; JAX's default if neither has one."""
     dtypes = [getattr(leaf, "dtype", None) for leaf in leaves if not getattr(leaf, "weak_type", 0)]
-    floats = [dtype for dtype in dtypes if isinstance(dtype, np.dtype) and dtype.kind == "f"]
+    floats = [x for x in dtypes if isinstance(x, np.dtype) and jnp.issubdtype(x, jnp.floating)]
     return jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *floats) if floats else float)

@@ -18,6 +18,7 @@ from jaxroot.estimation.fitted import Bands, Deferred, Fitted
 from jaxroot.estimation.fragility import Fragility, fragility
 from jaxroot.estimation.prediction import Function
 from jaxroot.estimation.solved import Solved
+from jaxroot.inference.attribution import influence
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.contrasts import picking, positions
 from jaxroot.inference.gmm import GMM
@@ -286,6 +287,14 @@ class Estimate(Inference):
         data, clusters = sample.prepared(), sample.ids.get("clusters")
         found = bootstrap(sample.H, data, self.solution, clusters=clusters, **options)
         return replace(found, names=self.solution.names)
+
+    @at_own_precision
+    def influence(self, **options: PyTree) -> PyTree:
+        """`jaxroot.influence` of each row that was fitted, such as with `correction="HC3"`."""
+        sample = self._fit.training("influence", "Call it on what `estimate` returns.")
+        if self.solution is None:
+            raise ValueError("`influence` is not for `gmm` or `Predicted`.")
+        return influence(sample.H, sample.prepared(), self.solution, **options)
 
     @at_own_precision
     def save(self, path: str | PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""Influence values, and the bootstraps, in which each draw gives every row or cluster a weight.
+"""The bootstraps, in which each draw gives every row or cluster a weight.
 
 A draw's error is the sum of the influences times those weights; or, for a refit, it comes from
 solving again with them as frequencies. A resample's root is a few standard errors from the
@@ -6,7 +6,6 @@ sample's, so Newton's plain steps reach nearly all of them, many at a time.
 """
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +14,9 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.random import Generator
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
-from jaxroot.core.control import Driver, in_float64, insist, on_device
+from jaxroot.core.control import Driver, in_float64, on_device
 from jaxroot.core.devices import on_cpu
 from jaxroot.core.shuffle import key_words
 from jaxroot.core.tracing.programs import compiled, precisely
@@ -29,9 +28,8 @@ from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import correlations
 from jaxroot.inference.clusters import Grouping, read_clusters
-from jaxroot.inference.covariance import CORRECTIONS, corrected_rows, covariance, leverage_at, spent
+from jaxroot.inference.covariance import covariance, leverage_at, spent
 from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.influence import fetched
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.wild import WEIGHTS, Wild
@@ -77,32 +75,6 @@ class Bootstrap(Inference):
         draws = len(jax.tree.leaves(self.replicates)[0])
         note = f"Warning: {_failures(self.failed, draws)}" if self.failed else f"{draws:,} draws."
         return [*super()._notes(), note]
-
-
-@precisely
-def influence(
-    H: Any, data: PyTree, theta: PyTree, *, correction: str = "HC0", mesh: Mesh | None = None
-) -> PyTree:
-    """Each row's influence −A⁻¹H on θ, along a new first axis of θ's structure.
-
-    The estimate's error is about their mean, and the mean of their squares is n times its variance.
-    With correction="HC3", leaving a row out moves θ by about −influence/n. Sampling weights are
-    included, and a row with a frequency weight gets the influence of one of its copies.
-
-    >>> print(jaxroot.influence(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 3.0))
-    [-2. -1.  3.]
-    """
-    check_choice(correction, "correction", ("HC0", "HC2", "HC3"))
-    setup, solved = set_up_at_root(H, data, theta, mesh)
-    refuse_wide(setup.layout.size, setup.layout.dtype, "`influence`", _INSTEAD)
-    root = examine(setup)
-    if power := CORRECTIONS[correction].power:
-        rows = _jackknifed(setup, root, power)
-    else:
-        rows = (block.leaves[0] for block in root.influence.rows())
-    values = xp.concatenate([_in_theta(root, part) * root.means.n for part in rows])
-    values = xp.where(root.ok & solved, values, np.nan)
-    return setup.layout.unflatten(values.astype(setup.layout.dtype))
 
 
 @precisely
@@ -202,16 +174,6 @@ def bootstrap(
         replicates=layout.unflatten(replicates.astype(layout.dtype)),
         failed=failed,
     )
-
-
-def _jackknifed(setup: Setup, root: Root, power: float) -> Iterator[Array]:
-    text = (
-        "Row {} has leverage 1: it alone determines some combination of the parameters, so there "
-        'is no fit without it. Drop it with the parameter that fits it, or use correction="HC0".'
-    )
-    for block, lone in corrected_rows(leverage_at(setup, root, None, 1), power):
-        exists = insist(~xp.any(lone.touched), lambda x=lone: ValueError(text.format(x.unit)))  # type: ignore[misc]
-        yield xp.where(exists, fetched(block).leaves[0], np.nan)
 
 
 def _failures(failed: int, draws: int) -> str:

@@ -75,8 +75,9 @@ class OnePass(Method):
         plain = jax.tree.map(xp.add, state.plain, batch)
         proxy = jax.tree.map(xp.add, state.proxy, _scaled(pilot, batch.mass))
         sums = self.result(state._replace(plain=plain, proxy=proxy), pilot)
-        moves = state.steps < max_steps
-        theta = state.theta + xp.where(moves, Jacobian.of(sums.jacobian).newton(sums.value), 0)
+        jacobian = Jacobian.of(sums.jacobian)
+        moves = (state.steps < max_steps) & jacobian.full_rank
+        theta = state.theta + xp.where(moves, jacobian.newton(sums.value), 0)
         shift = theta - state.theta
         return OnePassState(theta, _moved(plain, shift), _moved(proxy, shift), state.steps + moves)
 

@@ -147,5 +147,5 @@ def _flat_optimizer(optimizer: Any, layout: Layout, divisor: int) -> _Optimizer:
 
     theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
     first = trace(init, theta)
-    state = first.result.unflatten(node.aval for node in first.graph.outputs)
+    state = first.result.unflatten(node.example for node in first.graph.outputs)
     return _Optimizer(first, trace(update, theta, state, theta))

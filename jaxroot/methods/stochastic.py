@@ -103,7 +103,10 @@ class Stochastic(Method):
         size: int,
         layers: Layout | None = None,
     ) -> State:
-        """After `batch(0)`, `batch(1)`, …, of which `size` exist and so many `updates` count."""
+        """After `batch(0)`, `batch(1)`, …, of which `size` exist and so many `updates` count.
+
+        The caller decides whether to keep a state that has left the floats.
+        """
         dtype, numbers = state.theta.dtype, jnp.arange(size, dtype=np.int32)
         counts, live = state.count.plus(numbers), numbers < updates
         # Without this much work outside its loops, JAX takes the program for a trifle, and keeps
@@ -132,7 +135,7 @@ class Stochastic(Method):
             average = average.including(*counted)
         trail = trail and trail.including(iterates, counts, live & state.sound)
         count, loss = state.count.plus(updates), None if loss is None else state.loss + loss
-        return state.moved_to(State(theta, memory, count, average, state.sound, trail, loss))
+        return State(theta, memory, count, average, state.sound, trail, loss)
 
     def result(self, state: State) -> Array:
         """The estimate, if the run were to end here."""

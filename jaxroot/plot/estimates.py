@@ -11,7 +11,7 @@ from jaxroot.core.checks import check_count
 from jaxroot.data.groups import is_grouped
 from jaxroot.data.precision import at_own_precision
 from jaxroot.data.weighted import Weighted
-from jaxroot.inference import bootstrap
+from jaxroot.inference import attribution
 from jaxroot.inference.result import Inference
 from jaxroot.plot.drawing import (
     CIRCLE,
@@ -176,7 +176,9 @@ def _about(root: PyTree, result: Any) -> Any:
 @at_own_precision
 def _influences(fit: "Estimate", sample: PyTree, correction: str) -> tuple[PyTree, np.ndarray]:
     data = sample.prepared()
-    return data, flat_rows(bootstrap.influence(sample.H, data, fit.solution, correction=correction))
+    return data, flat_rows(
+        attribution.influence(sample.H, data, fit.solution, correction=correction)
+    )
 
 
 def _units(fit: "Estimate", data: PyTree, count: int) -> tuple[str, Sequence[Any]]:

@@ -122,6 +122,11 @@ def _described(layout: Layout) -> dict[str, PyTree]:
 
 
 def _optimizer(method: Method) -> dict[str, PyTree]:
+    version = getattr(sys.modules.get("optax"), "__version__", None)
+    return {"optax": version, "optimizer": transformations(method)}
+
+
+def transformations(method: Method) -> list[str]:
     """The optax transformations that its update closes over, apart from schedules.
 
     Behaviour would not tell them apart: LAMB is Adam with another step for each leaf.
@@ -142,8 +147,7 @@ def _optimizer(method: Method) -> dict[str, PyTree]:
         for f, module in modules.items()
         if module[0] == "optax" and "schedules" not in module
     }
-    version = getattr(sys.modules.get("optax"), "__version__", None)
-    return {"optax": version, "optimizer": sorted(names)}
+    return sorted(names)
 
 
 def _by_path(tree: PyTree) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import jax
@@ -65,6 +65,15 @@ class Solution(HasTheta):
     _is_penalised: bool = static(False)
     _at_bound: Array = None  # for each parameter, if there were bounds
     _run: Mapping[str, Array] | None = None  # what `resume` goes on from
+
+    @classmethod
+    def _of(cls, layout: Layout, names: Sequence[str], method: str, outcome: Outcome) -> "Solution":
+        theta = layout.parameters(outcome.theta.astype(layout.dtype))
+        *counts, intervals = jax.device_put(
+            (outcome.residual, outcome.steps, outcome.passes, outcome.intervals)
+        )
+        found = theta, outcome.status, *counts, outcome.history, intervals, outcome.choice
+        return cls(*found, names, method)  # type: ignore[call-arg]
 
     def __post_init__(self) -> None:
         # JAX also rebuilds a pytree round placeholders, and users map anything over its leaves.
@@ -222,20 +231,8 @@ class Solution(HasTheta):
 
 def solution_of(setup: Setup, method: str, outcome: Outcome) -> Solution:
     region = setup.problem.region
-    residual, steps, passes, intervals = jax.device_put(
-        (outcome.residual, outcome.steps, outcome.passes, outcome.intervals)
-    )
-    return Solution(
-        setup.layout.parameters(outcome.theta.astype(setup.layout.dtype)),
-        outcome.status,
-        residual,
-        steps,
-        passes,
-        outcome.history,
-        intervals,
-        outcome.choice,
-        setup.names,
-        method,
+    return replace(
+        Solution._of(setup.layout, setup.names, method, outcome),
         _is_penalised=setup.problem.is_penalised,
         _at_bound=region and frozen(region).at_bound(frozen(outcome.theta)),
     )

@@ -15,7 +15,6 @@ from jaxroot.core.control import Driver, known
 from jaxroot.core.status import Status
 from jaxroot.data.groups import is_grouped
 from jaxroot.data.sampler import Draws, Sampler
-from jaxroot.data.tables.table import Schema
 from jaxroot.equations.basis import Subspace
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.model import keeping_loss
@@ -97,7 +96,9 @@ def held_out(H: Any, rows: PyTree, setup: Setup, mesh: Mesh | None) -> Problem:
         )
     if isinstance(rows, Sampler | Reducible):
         raise TypeError("`validation` must be arrays or a Stream, with no absorbed effects.")
-    unlike = f"`validation` must have rows like those of the data, whose parts are {_row(own)}."
+    unlike = (
+        f"`validation` must have rows like those of the data, whose parts are {own.described()}."
+    )
     try:
         held = set_up(
             reported, rows, setup.layout.parameters(setup.theta), mesh, bool(setup.layout.types)
@@ -106,8 +107,8 @@ def held_out(H: Any, rows: PyTree, setup: Setup, mesh: Mesh | None) -> Problem:
         raise ValueError(f"{unlike} With it: {error}") from error
     if held.problem.driver is Driver.TRACED:
         raise _not_traceable("`validation`")
-    if not is_grouped(rows) and not _are_alike(held.data.schema, own):
-        raise ValueError(f"{unlike} Its own are {_row(held.data.schema)}.")
+    if not is_grouped(rows) and not held.data.schema.is_like(own):
+        raise ValueError(f"{unlike} Its own are {held.data.schema.described()}.")
     is_broken = not np.isfinite(mean_loss(held.problem, setup.theta))
     if is_broken and (fault := find_bad_row(held, held.theta)) and fault.in_data:
         raise ValueError(f"In `validation`, {fault.message}")
@@ -292,16 +293,3 @@ def _writable(path: Any) -> Path | None:
 
 def _not_traceable(option: str) -> TypeError:
     return TypeError(f"{option} needs Python's loop, so cannot be used under jit, vmap or grad.")
-
-
-def _are_alike(one: Schema, other: Schema) -> bool:
-    """H may well run on rows of another shape, by broadcasting, or on columns in another order."""
-    if [leaf.shape for leaf in one.shapes] != [leaf.shape for leaf in other.shapes]:
-        return False
-    pairs = zip(one.shapes, one.columns, other.columns, strict=True)
-    return all(a == b for leaf, a, b in pairs if a and b and leaf.size > 1)
-
-
-def _row(schema: Schema) -> str:
-    leaves = zip(schema.shapes, schema.columns, strict=True)
-    return ", ".join(str(list(names) if names else leaf.shape) for leaf, names in leaves)

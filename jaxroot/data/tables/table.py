@@ -50,6 +50,17 @@ class Schema:
         """Whether a last leaf, which is no part of the user's row, holds the row's number."""
         return len(self.shapes) > self.tree.num_leaves
 
+    def is_like(self, other: "Schema") -> bool:
+        """H may well run on rows of another shape, or on columns in another order."""
+        if [leaf.shape for leaf in self.shapes] != [leaf.shape for leaf in other.shapes]:
+            return False
+        pairs = zip(self.shapes, self.columns, other.columns, strict=True)
+        return all(a == b for leaf, a, b in pairs if a and b and leaf.size > 1)
+
+    def described(self) -> str:
+        leaves = zip(self.shapes[: self.tree.num_leaves], self.columns, strict=False)
+        return ", ".join(str(list(names) if names else leaf.shape) for leaf, names in leaves)
+
     def unflatten(self, leaves: list[Array], as_stored: tuple[DType, ...] = ()) -> PyTree:
         """The user's row, from traced leaves. Those of a type in `as_stored` get it back."""
         leaves = leaves[: self.tree.num_leaves]

@@ -7,6 +7,7 @@ slope behind it. The sum of those over a batch is one larger product, as in back
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,31 @@ def leaves(equation: Equation) -> Layout:
 
     found = shapes(equation.function.graph.outputs[0])
     return Layout(jax.tree.structure([0] * len(found)), tuple(found), equation.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Network(Equation):
+    """An equation that `suits`, for which G and products with A go layer by layer."""
+
+    form = None
+
+    @classmethod
+    def of(cls, equation: Equation) -> "Network":
+        return cls(equation.function, equation.sparse)
+
+    @functools.cached_property
+    def value_width(self) -> int:
+        return width(self)
+
+    def value(self, batch: Batch, theta: Array) -> Array:
+        return Layers(self, batch, theta).value()
+
+    def loss(self, batch: Batch, theta: Array) -> Array:
+        return Layers(self, batch, theta).loss()
+
+    def meat_diagonal(self, batch: Batch, theta: Array) -> Array:
+        return Layers(self, batch, theta).squares()
 
 
 class Layers:

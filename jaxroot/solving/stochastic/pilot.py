@@ -119,9 +119,13 @@ def find_pilot(
         theta = xp.where(usable, check.theta, start)
         return Pilot(samples, theta, read, enough, status, blame, check, rarity)
 
-    samples = min(samples or max(1024, 64 * problem.size), LONGEST_EPOCH)
-    first = Pilot(np.int32(samples), start, np.float32(0))
+    first = Pilot(np.int32(pilot_rows(samples, problem.size)), start, np.float32(0))
     return problem.driver.do_while(attempt, lambda pilot: ~pilot.enough, first)
+
+
+def pilot_rows(asked: int | None, size: int) -> int:
+    """Those of a first pilot, for so many parameters."""
+    return min(asked or max(1024, 64 * size), LONGEST_EPOCH)
 
 
 def _rarity(problem: Problem, check: Check) -> Array:

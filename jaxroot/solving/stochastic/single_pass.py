@@ -1,8 +1,8 @@
-"""`OnePass` under `solve`. It has no epochs, and its batches grow."""
+"""Running `OnePass`. It has no epochs, and its batches grow."""
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import jax
@@ -14,7 +14,6 @@ from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import Span
 from jaxroot.data.sampler import drawn
-from jaxroot.data.source import Source
 from jaxroot.equations.equation import Sums
 from jaxroot.equations.jumps.indicators import indicators_of
 from jaxroot.equations.jumps.probing import jumping
@@ -39,33 +38,47 @@ def solve_in_one_pass(problem: Problem, start: Array, method: OnePass, limits: L
         pilot = find_pilot(problem, prefix, start, method.pilot, _INFORMATIVE)
         held, rest = prefix.split(pilot.samples)
         part, theta = replace(problem, source=held), pilot.check.theta
-        is_smooth = insist(
-            not indicators_of(part.equation).steps or ~jumping(part, theta).any(),
-            lambda: ValueError("H jumps, and OnePass needs it smooth. Use SGD() or method=None."),
-        )
+        is_smooth = insist_on_smooth(part, theta)
 
-        def read() -> Outcome:
-            state, sums = _read(method, part, rest, theta, limits)
-            return _outcome(problem, state, sums, is_smooth, start, limits.tol)
+        def read_all() -> Outcome:
+            state = method.init(theta, sums_at(part, theta))
+            state, sums = read(
+                method, functools.partial(sums_at, part), problem, rest, state, limits
+            )
+            return outcome_of(problem, state, sums, is_smooth, start, limits.tol)
 
         failed = pilot.failure(Intervals(np.True_, pilot.check.cov * np.nan)).after(1)
-        return select(pilot.ok, read, failed)
+        return select(pilot.ok, read_all, failed)
 
 
-def _read(
-    method: OnePass, pilot: Problem, spans: Iterable[Span], theta: Array, limits: Limits
+def insist_on_smooth(pilot: Problem, theta: Array) -> Array:
+    return insist(
+        not indicators_of(pilot.equation).steps or ~jumping(pilot, theta).any(),
+        lambda: ValueError("H jumps, and OnePass needs it smooth. Use SGD() or method=None."),
+    )
+
+
+def sums_at(problem: Problem, theta: Array) -> Sums:
+    return problem.sums(theta, "jacobian", "meat")._replace(loss=None)
+
+
+def read(
+    method: OnePass,
+    pilot: Callable[[Array], Sums],
+    problem: Problem,
+    spans: Iterable[Span],
+    state: OnePassState,
+    limits: Limits,
 ) -> tuple[OnePassState, Sums]:
-    """The state after the pass, and its result."""
+    """The state after these `spans` of the problem's rows, and its result.
 
-    def sums(theta: Array, source: Source = pilot.source) -> Sums:
-        return replace(pilot, source=source).sums(theta, "jacobian", "meat")._replace(loss=None)
-
-    state = method.init(theta, sums(theta))
+    `pilot` gives the pilot's sums at a θ.
+    """
     batch = nothing = jax.tree.map(xp.zeros_like, state.plain)
     max_steps = LONGEST_EPOCH if limits.max_steps is None else limits.max_steps
 
     def update(state: OnePassState, batch: Sums) -> tuple[OnePassState, Sums]:
-        state = method.update(state, batch, sums(state.theta), max_steps)
+        state = method.update(state, batch, pilot(state.theta), max_steps)
         limits.observer.update(state.theta, state.steps, 1.0, np.inf, state.plain.n)
         return state, nothing
 
@@ -75,17 +88,18 @@ def _read(
         wanted = xp.nan_to_num(_GROWTH * state.plain.n - batch.n)
         wanted, left = xp.clip(wanted, 1, LONGEST_EPOCH).astype(np.int32), span.last - first
         last = first + xp.minimum(wanted, left)
-        batch = jax.tree.map(xp.add, batch, sums(state.theta, Span(span.row_order, first, last)))
+        part = replace(problem, source=Span(span.row_order, first, last))
+        batch = jax.tree.map(xp.add, batch, sums_at(part, state.theta))
         return last, *when(wanted <= left, lambda: update(state, batch), (state, batch))
 
     for span in spans:
         is_open = functools.partial(lambda last, carry: carry[0] < last, span.last)
         _, state, batch = loop(is_open, functools.partial(absorb, span), (span.first, state, batch))
     state, _ = update(*update(state, batch))
-    return state, method.result(state, sums(state.theta))
+    return state, method.result(state, pilot(state.theta))
 
 
-def _outcome(
+def outcome_of(
     problem: Problem, state: OnePassState, sums: Sums, is_smooth: Array, start: Array, tol: Array
 ) -> Outcome:
     """With no second pass to check on, the residual is the size of the pilot's correction."""

@@ -109,7 +109,7 @@ class Updater:
                 state = lazy.advance(method, form, slab, samples.mean_weight, before, place.due)
             else:
                 given = method, self._equation, slab, samples, before, place.due
-                state = _advance_on(*given, size=self._chunk, mesh=self._mesh)
+                state = _advance(*given, size=self._chunk, mesh=self._mesh)
             report(before, place.cursor)
             return _Place(state, cursor, count, due(before.sound, cursor, count))
 
@@ -149,7 +149,27 @@ def _chunk_updates(method: Stochastic, equation: Equation) -> int:
     return min(power_of_two(numbers // each), _CHUNK_UPDATES)
 
 
-def advance(
+def batch_at(
+    equation: Equation, slab: Slab, samples: Samples, first: Array, size: int, mesh: Mesh | None
+) -> BatchSums:
+    """The `size` samples from `first` on. With a `mesh`, one of its devices sums its own share."""
+    share = -(-size // mesh.size) if mesh else size
+    own = first + share * lax.axis_index(mesh.axis_names) if mesh else first
+    start = jnp.minimum(own, first + size - share) if mesh else first
+    rows = slab.window(start, share)
+    rows = rows._replace(count=relative_weights(rows, samples.mean_weight), sampling=None)
+    if samples.first:
+        is_unseen, new = rows.index < samples.unseen, numbers(samples.first.plus(start), share)
+        rows.leaves[-1] = jnp.where(is_unseen[:, None], rows.leaves[-1], new)
+    if not mesh:
+        return functools.partial(_sums, equation, rows)
+    # The last shares overlap, if the devices do not divide the batch.
+    rows = rows._replace(count=jnp.where(rows.index >= own, rows.count, 0))
+    return lambda theta: lax.psum(_sums(equation, rows, theta), mesh.axis_names)
+
+
+@compiled
+def _advance(
     method: Stochastic,
     equation: Equation,
     slab: Slab,
@@ -157,50 +177,37 @@ def advance(
     state: State,
     updates: Array,
     *,
-    size: int = 1,
-    mesh: Mesh | None = None,
+    size: int,
+    mesh: Mesh | None,
 ) -> State:
-    """Make `updates` updates, `size` to a chunk, or stop before a chunk that leaves the floats.
-
-    With a `mesh`, this is the work of one of its devices.
-    """
+    """Make `updates` updates, `size` to a chunk, or stop before a chunk that leaves the floats."""
     k, pieces = method.batch_size, layers.leaves(equation) if layers.suits(equation) else None
-    share = -(-k // mesh.size) if mesh else k
 
-    def batch(number: Array) -> BatchSums:
-        begin = share * lax.axis_index(mesh.axis_names) if mesh else 0
-        start = number * k + xp.minimum(begin, k - share)
-        rows = slab.window(start, share)
-        rows = rows._replace(count=relative_weights(rows, samples.mean_weight), sampling=None)
-        if samples.first:
-            own, new = rows.leaves[-1], numbers(samples.first.plus(start), share)
-            rows.leaves[-1] = jnp.where((rows.index < samples.unseen)[:, None], own, new)
-        if not mesh:
-            return functools.partial(_sums, equation, rows)
-        # The last shares overlap, if the devices do not divide the batch.
-        rows = rows._replace(count=jnp.where(rows.index >= number * k + begin, rows.count, 0))
-        return lambda theta: lax.psum(_sums(equation, rows, theta), mesh.axis_names)
+    def run(method: Stochastic, *given: PyTree) -> State:
+        equation, slab, samples, state, updates = given
 
-    def chunk(carry: tuple[State, Array]) -> tuple[State, Array]:
-        state, done = carry
-        left = xp.minimum(updates - done, size)
-        return method.update(state, lambda i: batch(done + i), left, size, pieces), done + size
+        def chunk(carry: tuple[State, Array]) -> tuple[State, Array]:
+            (state, done), left = carry, jnp.minimum(updates - carry[1], size)
+            new = method.update(
+                state,
+                lambda i: batch_at(equation, slab, samples, (done + i) * k, k, mesh),
+                left,
+                size,
+                pieces,
+            )
+            return state.moved_to(new), done + size
 
-    start = state, np.int32(0)
-    if slab.rows < 2 * size * k:  # and with no loop, it can be differentiated
-        return chunk(start)[0]
-    return lax.while_loop(lambda carry: carry[0].sound & (carry[1] < updates), chunk, start)[0]
+        start = state, jnp.int32(0)
+        if slab.rows < 2 * size * k:  # and with no loop, it can be differentiated
+            return chunk(start)[0]
+        return lax.while_loop(lambda now: now[0].sound & (now[1] < updates), chunk, start)[0]
 
-
-@compiled
-def _advance_on(*args: PyTree, size: int, mesh: Mesh | None) -> State:
-    """Every device of a `mesh` holds the slab and the state, and sums its share of each batch."""
-    if mesh is None:
-        return advance(*args, size=size)
-    on_device, everywhere = functools.partial(advance, size=size, mesh=mesh), PartitionSpec()
-    return jax.shard_map(
-        on_device, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
-    )(*args)
+    if mesh:  # every device holds the slab and the state
+        everywhere = PartitionSpec()
+        run = jax.shard_map(
+            run, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
+        )
+    return run(method, equation, slab, samples, state, updates)
 
 
 def _sums(equation: Equation, batch: Batch, theta: Array) -> tuple[Array, Array]:

@@ -1,0 +1,305 @@
+"""Learning from batches as they arrive, by the updates that `solve` and `iterate` make."""
+
+import functools
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+
+from jaxroot.core.arrays import Array, PyTree, all_finite, xp
+from jaxroot.core.checks import RowError
+from jaxroot.core.control import as_numbers, choose, known, on_host, surely
+from jaxroot.core.counter import Counter
+from jaxroot.core.pytrees import Layout, theta_of
+from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor
+from jaxroot.core.status import Status
+from jaxroot.core.tracing.programs import compiled, precisely
+from jaxroot.data.groups import is_grouped
+from jaxroot.data.memory import Whole
+from jaxroot.data.numbering import numbers
+from jaxroot.data.opening import NoRows, Opened, open_data
+from jaxroot.data.sampler import Draws, Sampler
+from jaxroot.data.slab import Slab
+from jaxroot.data.sparse import SparseRows
+from jaxroot.data.stream import Stream
+from jaxroot.data.tables.table import Schema, Table, is_typed_out, read_table
+from jaxroot.equations.equation import Equation
+from jaxroot.equations.keyed import is_keyed
+from jaxroot.equations.model import as_model, keeping_loss
+from jaxroot.equations.names import names_of
+from jaxroot.equations.nuisance import Reducible
+from jaxroot.equations.problem import Problem
+from jaxroot.equations.setup import layout_of, set_up_opened, widest_float
+from jaxroot.methods.base import Method
+from jaxroot.methods.one_pass import OnePass
+from jaxroot.methods.stochastic import State, Stochastic
+from jaxroot.solving.checkpoint import transformations
+from jaxroot.solving.solution import Solution
+from jaxroot.solving.solve import check_method, trains
+from jaxroot.solving.status import Intervals, Outcome
+from jaxroot.solving.stochastic.packing import About, Contents, OnlineState
+from jaxroot.solving.stochastic.renewal import Renewal, renewed
+from jaxroot.solving.stochastic.updates import Samples, batch_at
+
+_UNDER_WAY = "The run is under way. No row is read twice, so θ is not checked against a root."
+_OF_ONE_PASS = {
+    Status.CONVERGED: "Converged.",
+    Status.MAX_STEPS: "The pilot's rows are too unlike the later ones to trust the estimate. Give "
+    "the rows in a random order. If some kind of row is rare, raise OnePass's `pilot`.",
+}
+_NO_ROOT = "The rows so far determine no root. More may."
+
+
+class Online:
+    """A learner for batches that keep arriving, with pure `init`, `update` and `result`.
+
+    The state is a pytree of fixed size, so they work under `jit`, `scan` and `vmap`. A batch with
+    NaN or infinity, or on which H² overflows, changes nothing but the count `state.skipped`.
+
+    Args:
+        H: One row's equation, or a built-in model.
+        method: `SGD` with a step or an optimizer, or `EpochGD`, for one update with each batch.
+            Or `OnePass()`, which renews an estimate and its covariance.
+
+    >>> learner = jaxroot.Online(lambda x, theta: x - theta, jaxroot.OnePass())
+    >>> state = learner.init(0.0)
+    >>> for batch in np.array([1.0, 2.0]), np.array([6.0]):
+    ...     state = learner.update(state, batch)
+    >>> print(learner.result(state).theta.round(6), state.skipped)
+    3.0 0
+    """
+
+    def __init__(self, H: Any, method: Method) -> None:
+        if not isinstance(method, Stochastic | OnePass):
+            raise TypeError(f"Online needs SGD(...), EpochGD(...) or OnePass(), not {method!r}.")
+        if getattr(method, "tunes_itself", False):
+            raise ValueError(
+                "SGD tunes its step on rows that it can read again. Give Online's SGD a `step` or "
+                "an `optimizer`, or use OnePass(), which needs neither."
+            )
+        self._model = as_model(keeping_loss(H) if trains(method) else H)
+        self._model.calibrated(_refuse_calibration)
+        self._method, self._owner = method, (_fingerprint(self._model), _kind(method))
+        self._rows: dict[Layout, Schema] = {}  # as the first batch had them
+        self._program = functools.cache(self._compile)
+        # OnePass stays on the host, where its programs serve batches of any size.
+        self._is_compiled = isinstance(method, Stochastic)
+
+    @precisely
+    def init(self, theta0: PyTree) -> OnlineState:
+        """The state before any batch. Built-in models too need a `theta0`."""
+        if (theta := theta_of(theta0)) is None:
+            raise TypeError("Online needs a theta0, since it has seen no row to size θ by.")
+        theta = as_numbers(theta) if is_typed_out(theta) else theta
+        layout = layout_of(theta, widest_float(jax.tree.leaves(theta)), trains(self._method))
+        method, flat = self._method.bind(layout), layout.flatten(theta)
+        if isinstance(method, Stochastic):
+            state = method.init(flat)
+        else:
+            state = State(flat, Renewal.empty(method, flat), Counter(), None, np.True_)  # type: ignore[arg-type]
+        return OnlineState.of(
+            Contents(state._replace(sound=None)), About(layout, layout.types, *self._owner)
+        )
+
+    def update(self, state: OnlineState, batch: PyTree = None) -> OnlineState:
+        """The state after a `batch`: any number of rows, or None for an H that takes no data."""
+        # A model's first batch is checked on the host, where a fault can be named.
+        is_checked = self._rows or not self._model.is_built_in
+        if self._is_compiled and is_checked and type(state) is OnlineState:
+            form = state._about, state._plan
+            try:
+                return OnlineState(self._program(*form)(state._arrays, batch), *form)
+            except TypeError:  # `jit` takes no frame or sparse matrix. A real fault comes up again.
+                pass
+        return self._update(state, batch)
+
+    @precisely
+    def result(self, state: OnlineState) -> Solution:
+        """The estimate so far, with any intervals that the method brings."""
+        self._check(state)
+        now, _, skipped = on_host(state).contents()
+        theta = self._method.result(now) if isinstance(self._method, Stochastic) else now.theta
+        outcome = Outcome.unmade(theta, Status.INTERRUPTED).after(1, now.count.whole())
+        outcome, detail = outcome._replace(residual=outcome.residual + np.nan), _UNDER_WAY
+        if isinstance(found := now.memory, Renewal):
+            judged = {"status": found.status, "residual": found.residual}
+            outcome = outcome._replace(**judged, intervals=Intervals(np.True_, found.cov))
+            detail = "" if known(found.status) is None else _OF_ONE_PASS.get(found.status, _NO_ROOT)
+        elif (average := now.average) is not None:
+            is_known = average.has_settled & (average.count.whole() > 1)
+            scale = xp.where(is_known, average.random_scale(), np.nan)
+            outcome = outcome._replace(intervals=Intervals(np.True_, None, scale))
+            detail += " Intervals need iterates that have settled." * surely(~is_known)
+        if known(skipped.whole()):
+            detail += (
+                f" Batches that were skipped, since they were not finite: {skipped.whole():,}."
+            )
+        solution = Solution._of(
+            state._about.layout, names_of(state._about.layout), self._method.name, outcome
+        )
+        return replace(solution, _detail=detail) if known(state) is not None else solution
+
+    def __reduce__(self) -> tuple[PyTree, ...]:
+        return Online, (self._model, self._method)
+
+    def _compile(self, *form: PyTree) -> Callable[[list[Array], PyTree], list[Array]]:
+        """On bare arrays, since JAX takes longer to open a class than to make a small update."""
+        return jax.jit(
+            lambda arrays, batch: self._update(OnlineState(arrays, *form), batch)._arrays
+        )
+
+    @precisely
+    def _update(self, state: OnlineState, batch: PyTree) -> OnlineState:
+        self._check(state)
+        try:
+            opened, problem = self._set_up(state, batch)
+        except NoRows:
+            return state
+        except RowError:  # a model's check, which NaN fails too
+            leaves = (x.data if scipy.sparse.issparse(x) else x for x in read_table(batch).leaves)
+            if all(map(all_finite, leaves)):
+                raise
+            return OnlineState.of(_skipping(on_host(state).contents()), state._about)
+        if isinstance(self._method, OnePass):
+            return _renewed(self._method, problem, Table(*opened.inputs), on_host(state))
+        source, size = problem.source, self._method.batch_size
+        if isinstance(source, Draws):
+            made = state.contents().samples
+            epochs, blocks = divmod(made.high, LONGEST_EPOCH // 2**20)
+            cursor = Cursor(epochs, Counter(blocks, made.low).real(np.int32))
+            slab = source.first(LONGEST_EPOCH, self._method.key).take(cursor, size, size)
+        elif 1 < size < (rows := source.rows or 0):
+            raise ValueError(
+                f"This batch has {rows:,} rows, but the method's `batch_size` is {size:,}. Each "
+                "call is one update: split the batch, or leave `batch_size` out."
+            )
+        else:
+            size, slab = source.rows or 0, _one_slab(source)
+        method = replace(self._method, batch_size=size).bind(state._about.layout)  # type: ignore[type-var]
+        drawn = isinstance(source, Draws)
+        return _stepped(
+            method, problem.equation, slab, state, keyed=problem.structure.keyed, drawn=drawn
+        )
+
+    def _set_up(self, state: OnlineState, batch: PyTree) -> tuple[Opened, Problem]:
+        layout, model = state._about.layout, self._model
+        if isinstance(batch, Stream | Sampler | Reducible) or is_grouped(batch):
+            raise TypeError(
+                f"A batch is arrays, which may be Weighted, not {type(batch).__name__}."
+            )
+        if batch is None and isinstance(self._method, OnePass):
+            raise TypeError("OnePass needs a batch of rows.")
+
+        def narrowed(leaf: Array) -> Array:
+            is_wide = leaf.dtype.kind == "f" and leaf.dtype.itemsize > layout.dtype.itemsize
+            return leaf.astype(layout.dtype) if is_wide else leaf
+
+        def prepare(rows: PyTree, _: bool) -> PyTree:
+            return jax.tree.map(narrowed, model.prepare(rows, False))
+
+        opened = open_data(batch, prepare, None, is_keyed(model))
+        schema, first = opened.schema, self._rows.get(layout, opened.schema)
+        if not schema.is_like(first):
+            raise ValueError(
+                f"The rows of this batch have the parts {schema.described()}, but those of earlier "
+                f"ones had {first.described()}. For other rows, make another learner."
+            )
+        try:
+            problem = set_up_opened(model, opened, state.theta, trains(self._method)).problem
+        except (TypeError, ValueError, IndexError) as error:
+            error.add_note(
+                f"The first axis of a batch counts its rows, whose parts are {schema.described()}."
+            )
+            raise
+        self._rows[layout] = first
+        check_method(self._method, problem)
+        return opened, problem
+
+    def _check(self, state: OnlineState) -> None:
+        if not isinstance(state, OnlineState):
+            raise TypeError(f"`state` must come from `init` or `update`, not be {type(state)}.")
+        for kind, theirs, own in zip(
+            ("equation", "method"), state._about[2:], self._owner, strict=True
+        ):
+            if theirs != own:
+                raise ValueError(
+                    f"This state is from another {kind}: {theirs}, where this learner has {own}. "
+                    "To go on from its θ, pass `state.theta` to `init`."
+                )
+
+
+@compiled
+def _stepped(
+    method: Stochastic,
+    equation: Equation,
+    slab: Slab,
+    old: OnlineState,
+    *,
+    keyed: bool,
+    drawn: bool,
+) -> OnlineState:
+    """Drawn samples are used up even if they are skipped, or they would come up for ever."""
+    now, size = old.contents(), method.batch_size
+    is_weighted = slab.count is not None or slab.sampling is not None
+    samples = Samples(1.0 if is_weighted else None, now.samples if keyed and not drawn else None)
+    value, loss = batch_at(equation, slab, samples, 0, size, None)(now.run.theta)
+    # H is judged before it is used, so that XLA fuses the choice with the update. A comparison or
+    # a clip in H would hide a NaN in the rows.
+    pairs = zip(slab.window(0, size).leaves, equation.used_leaves(), strict=True)
+    rows = [x.values if isinstance(x, SparseRows) else x for x, is_used in pairs if is_used]
+    is_sound = jnp.isfinite(value @ value + sum(x.sum() for x in rows if x.dtype.kind == "f"))
+
+    run = method.update(now.run, lambda _: lambda _: (value, loss), 1, 1)
+    taken = OnlineState.of(now._replace(run=run, samples=now.samples.plus(size)), old._about)
+    return choose(is_sound, taken, OnlineState.of(_skipping(now, size * drawn), old._about))
+
+
+def _renewed(method: OnePass, problem: Problem, rows: Table, old: OnlineState) -> OnlineState:
+    now = old.contents()
+    if problem.structure.keyed:
+        rows = replace(rows, leaves=[*rows.leaves[:-1], numbers(now.samples, len(rows))])
+    memory, is_sound = renewed(method, problem, rows, now.run.memory)
+    run = now.run._replace(theta=memory.state.theta, memory=memory, count=now.run.count.plus(1))
+    taken = now._replace(run=run, samples=now.samples.plus(len(rows)))
+    return OnlineState.of(choose(is_sound, taken, _skipping(now)), old._about)
+
+
+def _skipping(now: Contents, samples: int = 0) -> Contents:
+    return now._replace(samples=now.samples.plus(samples), skipped=now.skipped.plus(1))
+
+
+def _one_slab(rows: Any) -> Slab:
+    return (
+        rows.slab
+        if isinstance(rows, Whole)
+        else rows.slab_of([rows.table], rows.capacity(rows.rows))
+    )
+
+
+def _refuse_calibration(function: PyTree) -> Array:
+    raise TypeError(
+        "This model takes constants from all the rows at once, as a first stage does, so cannot "
+        "learn from batches. Write its stages as one H."
+    )
+
+
+def _fingerprint(model: PyTree) -> str:
+    """A name that tells equations apart by their code, and is the same in another process."""
+    leaves, tree = jax.tree.flatten(model)
+    codes = [leaf.__code__ for leaf in leaves if hasattr(leaf, "__code__")]
+    text = repr([tree, *((code.co_code, code.co_consts, code.co_names) for code in codes)])
+    number = zlib.crc32(re.sub(r" at 0x[^>]*", "", text).encode())
+    return f"{codes[0].co_name if codes else type(model).__name__} ({number:08x})"
+
+
+def _kind(method: Method) -> str:
+    parts = transformations(method) + ["an average"] * (
+        getattr(method, "averages_from", None) is not None
+    )
+    return method.name + f" with {', '.join(parts)}" * bool(parts)
