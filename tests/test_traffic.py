@@ -40,6 +40,12 @@ JOBS = {
         LOGIT, (X, y), jaxroot.solve(LOGIT, (X, y)), correction="HC3"
     ),
     "folds": lambda: jaxroot.lasso_path(LOGIT, (X, y), 3, folds=3).loss,
+    "uneven groups": lambda: (
+        jaxroot.solve(
+            models.gee("binomial"),
+            jaxroot.Grouped(jax.device_put((X, y)), np.minimum(np.arange(1300) // 2, 600)),
+        ).theta
+    ),
     "absorbed counts": lambda: absorbed(models.poisson()),
 }
 

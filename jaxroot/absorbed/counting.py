@@ -130,7 +130,7 @@ class Counted(Nuisance):
         X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
         if self.profile.slopes:  # what the rows hold ends with an offset
             weight = self.profile.at(X @ root.reported + table.leaves[-1]).curvature
-        weight = frozen(weight / self.kept.sum())
+        weight = frozen(in_float64(weight) / self.kept.sum())
         if way and rough:
             return leverage._replace(absorbed=xp.minimum(_bound(crossed, weight, way), _MOST))
         X = X if root.basis is None else X @ root.basis

@@ -23,7 +23,7 @@ from jaxroot.absorbed.profile import (
     weights_of,
 )
 from jaxroot.absorbed.projection import AnyDummies, Projection, blocks, dummies_of, over_rows
-from jaxroot.core.arrays import Array, DType, all_finite, is_numpy, or_one, sum_by, xp
+from jaxroot.core.arrays import Array, DType, is_numpy, or_one, sum_by, xp
 from jaxroot.core.checks import check_finite, refuse_wide
 from jaxroot.core.control import (
     Driver,
@@ -38,7 +38,6 @@ from jaxroot.core.control import (
     select,
     when,
 )
-from jaxroot.core.devices import fused
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.cpu import one_blas_thread
 from jaxroot.data.memory import Arrays, fits_in_one_piece, place
@@ -170,8 +169,8 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     library, exact = (jnp, dtype) if on_device else (np, float)
     table, levels = table.map(library.asarray), [library.asarray(f.codes) for f in factors]
     for leaf, label, columns in zip(table.leaves, schema.labels, schema.columns, strict=True):
-        if driver is Driver.HOST and not fused(all_finite)(leaf):
-            check_finite(np.asarray(leaf), label, columns, possible)
+        if driver is Driver.HOST:
+            check_finite(leaf, label, columns, possible)
     weight = library.ones(len(table), exact)
     for given in (table.count, table.sampling):
         weight = weight if given is None else weight * given.astype(exact)

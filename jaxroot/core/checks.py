@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, DType
 from jaxroot.core.control import is_traced
+from jaxroot.core.devices import is_finite_on_device
 
 # With more parameters than this, nothing forms a d×d matrix.
 WIDE = 4096
@@ -25,14 +26,16 @@ class RowError(ValueError):
 
 
 def check_finite(
-    values: np.ndarray,
+    values: Array,
     label: str,
     columns: Sequence[str] | None = None,
     present: Array = True,
     remark: Callable[[int], str] = lambda row: "",
-) -> np.ndarray:
+) -> Array:
     """Name the first value that is not, among the rows that are `present`."""
-    if (fine := np.isfinite(values)).all():
+    if is_finite_on_device(values):
+        return values
+    if (fine := np.isfinite(values := np.asarray(values))).all():
         return values
     table, faulty = values.reshape(len(values), -1), ~fine.reshape(len(values), -1)
     for row, column in np.argwhere(faulty & np.reshape(present, (-1, 1)))[:1].tolist():

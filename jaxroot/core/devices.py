@@ -10,7 +10,7 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, all_finite
 from jaxroot.core.control import add_compensated, add_up, is_traced, on_host
 from jaxroot.core.tracing.programs import compiled
 
@@ -66,6 +66,11 @@ def stays(tree: PyTree) -> bool:
     """Whether these arrays lie on an accelerator, and are too large to be worth fetching."""
     size = sum(map(np.size, jax.tree.leaves(tree)))
     return not on_cpu() and size > _FEW_NUMBERS and _lies_on_device(tree)
+
+
+def is_finite_on_device(array: Array) -> bool:
+    """Whether an array that `stays` has no NaN or infinity, and so need not be fetched to look."""
+    return stays(array) and bool(fused(all_finite)(array))
 
 
 def total_of(parts: Iterable[T]) -> T:

@@ -136,7 +136,7 @@ def read_groups(data: PyTree) -> tuple[Table, Groups, dict[str, Array]]:
     def checked(leaf: Array, label: str, names: tuple[str, ...] | None) -> Array:
         if known(leaf) is None:
             return leaf
-        return check_finite(np.asarray(leaf), label, names, present, remark)
+        return check_finite(leaf, label, names, present, remark)
 
     schema, present = table.schema, np.bincount(groups.members, minlength=len(table)) > 0
     leaves = list(map(checked, table.leaves, schema.labels, schema.columns))

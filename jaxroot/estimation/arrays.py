@@ -12,6 +12,7 @@ import scipy
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import known, on_host
+from jaxroot.core.devices import is_finite_on_device
 from jaxroot.core.pytrees import theta_of
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.groups import Grouped
@@ -308,6 +309,8 @@ def _as_ids(ids: PyTree) -> np.ndarray:
 
 
 def _missing_by_column(array: Array) -> Iterator[tuple[int, np.ndarray]]:
+    if is_finite_on_device(array):
+        return
     array = array if scipy.sparse.issparse(array) else np.asarray(array).reshape(len(array), -1)
     rows, columns = (array != array).nonzero()
     for place in np.unique(columns):

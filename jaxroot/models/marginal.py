@@ -277,7 +277,7 @@ class GEE(OnGroups):
 
         The solver's own cure needs a symmetric A, which the scale's equation spoils.
         """
-        middle, spread = np.median(some := some.astype(float), axis=0), some.std(axis=0)
+        middle, spread = np.median(some := np.asarray(some, float), axis=0), some.std(axis=0)
         is_far = np.abs(middle) > 16 * spread
         constant = [j for j in np.flatnonzero(is_far) if np.all(X[:, j] == X[0, j])]
         is_far[constant] = False
