@@ -76,7 +76,9 @@ def test_data_that_a_card_has_no_room_for_is_sent_on_each_pass(monkeypatch):
     monkeypatch.setattr("jaxroot.data.slab.ACCELERATOR_SLAB", 2**13)
     X, y = logistic_data(n=1200)
     put, sent = jax.device_put, []
-    monkeypatch.setattr(jax, "device_put", lambda x: (sent.append(np.size(x)), put(x))[1])
+    monkeypatch.setattr(
+        jax, "device_put", lambda x: (sent.append(np.size(jax.tree.leaves(x)[0])), put(x))[1]
+    )
     counts = []
     for room in (np.inf, 25_000):  # for all three slabs, and for one
         monkeypatch.setattr("jaxroot.core.devices.device_room", lambda room=room: room)

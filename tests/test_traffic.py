@@ -35,6 +35,7 @@ JOBS = {
     "zero weights": errors(Weighted((X, y), sampling=WEIGHTS), correction="HC3"),
     "two ways": errors(clusters=(IDS, np.arange(1300) // 37), correction="HC1"),
     "CR2": errors(clusters=IDS, correction="CR2"),
+    "rounded": errors((X.astype(np.float32).astype(float), y), correction="HC0"),
     "lags": errors(lags=3),
     "influence": lambda: jaxroot.influence(
         LOGIT, (X, y), jaxroot.solve(LOGIT, (X, y)), correction="HC3"
@@ -74,7 +75,9 @@ def test_an_accelerator_agrees_with_the_cpu(job, pretend):
 def test_an_estimate_sends_each_row_once(pretend, monkeypatch):
     pretend()
     put, sent = jax.device_put, []
-    monkeypatch.setattr(jax, "device_put", lambda x: (sent.append(np.shape(x)), put(x))[1])
+    monkeypatch.setattr(
+        jax, "device_put", lambda x: (sent.extend(map(np.shape, jax.tree.leaves(x))), put(x))[1]
+    )
     jaxroot.estimate(LOGIT, (X, y))
     assert sent.count((512, 8)) == 3
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, DType, PyTree, pick
 from jaxroot.core.checks import RowError, check_finite
 from jaxroot.core.control import known
+from jaxroot.core.devices import fused
 from jaxroot.data.tables.frames import check_same_index, column_values
 from jaxroot.data.tables.table import Table, as_array, check_length, is_typed_out, read_table
 from jaxroot.data.weighted import Weighted
@@ -91,7 +92,7 @@ class Groups(NamedTuple):
         mask = np.arange(sizes.max()) < sizes[:, None]
         places = (np.cumsum(sizes) - sizes)[:, None] + mask * np.arange(sizes.max())
         rows = self.members.take(places, mode="clip")
-        return [pick(leaf, rows) for leaf in leaves], mask
+        return [fused(pick)(leaf, rows) for leaf in leaves], mask
 
 
 def is_grouped(data: PyTree) -> bool:

@@ -31,7 +31,34 @@ LEAST_ROW = 16
 # Products and scatters add rows one after another, so float32 only keeps its digits over this many.
 _BLOCK = 2**10
 
-Leaf: TypeAlias = Array | Flat | Sparse
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Halved:
+    """Float64 rows that float32 holds exactly, which halves what a card is sent and must read."""
+
+    values: Array
+
+    @classmethod
+    def if_exact(cls, rows: np.ndarray) -> "Halved | np.ndarray":
+        is_likely = rows.dtype == np.float64 and (rows[:64] == rows[:64].astype(np.float32)).all()
+        return (
+            cls(short) if is_likely and ((short := rows.astype(np.float32)) == rows).all() else rows
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    def window(self, start: Array, size: int) -> Array:
+        return lax.dynamic_slice_in_dim(self.values, start, size).astype(row_dtype(np.float64))
+
+
+Leaf: TypeAlias = Array | Flat | Halved | Sparse
 # `kernel(batch, *args)` gives sums over the batch's rows. It must be hashable.
 Kernel: TypeAlias = Callable[..., T]
 
@@ -81,7 +108,7 @@ class Slab:
         """`size` neighbouring rows."""
 
         def read(leaf: Leaf) -> Array:
-            if isinstance(leaf, Sparse):
+            if isinstance(leaf, Sparse | Halved):
                 return leaf.window(start, size)
             if isinstance(leaf, Flat):
                 return leaf.window(start, size).astype(row_dtype(leaf.dtype))
