@@ -230,7 +230,7 @@ def test_a_mesh_gives_the_same_run():
     np.testing.assert_allclose(sharded.cov, resident.cov, rtol=1e-8)
 
 
-@pytest.mark.parametrize("traced", [False])
+@pytest.mark.parametrize("traced", [False, True])
 def test_devices_share_a_batch_that_they_do_not_divide(traced):
     def path(data, mesh=None):
         return jaxroot.iterate(linear_H, data, START, SGD(0.1, batch_size=10), 30, mesh=mesh).theta
@@ -326,3 +326,14 @@ def test_epoch_gd_keeps_under_its_bound():
     excess = np.mean(np.sum((paths[:, T // 4 - 1] - centre) ** 2, axis=-1) / 2, axis=0)
     assert np.all(excess < [jaxroot.theory.epoch_gd_bound(gamma, 1.0, int(t)) for t in T])
     assert np.polyfit(np.log(T[3:]), np.log(excess[3:]), 1)[0] == pytest.approx(-1, abs=0.1)
+
+
+def test_small_updates_that_cannot_leave_an_accelerator_say_so(monkeypatch):
+    def path():
+        return jaxroot.iterate(linear_H, (X[:200], y[:200]), START, SGD(0.1), 30).theta
+
+    expected = path()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("jaxroot.solving.placing._has_cpu", lambda: False)
+    with pytest.warns(UserWarning, match="JAX_PLATFORMS"):
+        np.testing.assert_allclose(path(), expected, rtol=1e-10)

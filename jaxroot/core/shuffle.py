@@ -53,7 +53,7 @@ def positions(
         starts = (cursor.plus(first, length) for first in range(0, size, step))
         drawn = [_replaced(key, start, length, size=step) for start in starts]
         return xp.concatenate(on_host(drawn))[:size]
-    steps = np.arange(size, dtype=np.int32)
+    steps = (jnp if traced else np).arange(size, dtype=np.int32)
     if not traced and cursor.position + size <= length:  # one epoch, and so one seed
         epoch, position = cursor.epoch, cursor.position + steps
     else:

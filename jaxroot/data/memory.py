@@ -291,17 +291,17 @@ def place(table: Table, dtype: DType, driver: Driver) -> Rows:
     return Arrays(table.on_host(), dtype)
 
 
-def in_one_piece(source: Source) -> Source:
+def in_one_piece(source: Source, copies: int = _COPIES) -> Source:
     """For work on all the rows at once, which an accelerator can do if it has the room."""
-    if isinstance(source, Arrays) and fits_in_one_piece(source.table):
+    if isinstance(source, Arrays) and fits_in_one_piece(source.table, copies):
         return Whole.of(source.table, source.dtype, Driver.HOST)
     return source
 
 
-def fits_in_one_piece(table: Table) -> bool:
+def fits_in_one_piece(table: Table, copies: int = _COPIES) -> bool:
     if on_cpu() or any(map(scipy.sparse.issparse, table.leaves)):
         return False
-    return _COPIES * _host_bytes(table) <= devices.device_room()
+    return copies * _host_bytes(table) <= devices.device_room()
 
 
 def _host_bytes(table: Table) -> int:

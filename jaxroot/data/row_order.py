@@ -14,10 +14,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from jaxroot.core.arrays import Array, PyTree, or_one, pick, xp
 from jaxroot.core.control import Driver, on_host
+from jaxroot.core.devices import fused, on_cpu
 from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, order_key, positions
 from jaxroot.data.flat import Flat
-from jaxroot.data.memory import Arrays
+from jaxroot.data.memory import Arrays, Whole
 from jaxroot.data.slab import CPU_CHUNK, Batch, Kernel, Leaf, Slab, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.tables.table import Table
@@ -82,8 +83,9 @@ class ArrayOrder(RowOrder):
         return self.rows.capacity(least)
 
     def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
-        slab = self.rows.take(*self.choose(cursor, samples, capacity), samples, capacity)
-        return replace(slab, span=xp.array([0, samples], np.int32))
+        """An accelerator that holds the rows works out their order too, so is sent no index."""
+        take = fused(_take) if isinstance(self.rows, Whole) and not on_cpu() else _take
+        return take(self, cursor, samples, capacity=capacity)
 
     def table(self, epoch: int, position: int, samples: int) -> Table:
         """The same, of rows on the host, as NumPy's and SciPy's arrays."""
@@ -99,6 +101,11 @@ class ArrayOrder(RowOrder):
         copies = pick(self.ends, index) - xp.where(index > 0, pick(self.ends, index - 1), 0)
         count = pick(on_host(self.rows.count), index)
         return index, count / xp.maximum(copies, 1).astype(count.dtype)
+
+
+def _take(order: ArrayOrder, cursor: Cursor, samples: Array, *, capacity: int) -> Slab:
+    slab = order.rows.take(*order.choose(cursor, samples, capacity), samples, capacity)
+    return replace(slab, span=xp.array([0, samples], np.int32))
 
 
 def row_orders_over(source: Source, order: str, key: Array) -> Generator[Any, None, None]:

@@ -22,12 +22,12 @@ from jaxroot.data.sampler import drawn
 from jaxroot.data.slab import power_of_two
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.problem import Problem
-from jaxroot.equations.setup import set_up
+from jaxroot.equations.setup import Setup, set_up
 from jaxroot.methods.base import FullBatch, Method
 from jaxroot.methods.fixed_point import FixedPoint
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import State, Stochastic, Trail
-from jaxroot.solving.placing import on_best_device
+from jaxroot.solving.placing import on_best_device, on_callers_mesh
 from jaxroot.solving.run import Task, begin, enter, in_one_program, iteration
 from jaxroot.solving.solve import check_method, trains
 from jaxroot.solving.status import RUNNING, Run
@@ -110,14 +110,8 @@ def iterate(
         too_many = f"{counts['kept']:,} iterates do not fit in memory. Raise `every`."
         raise ValueError(too_many) from error
     with on_best_device(setup.given(bound), bound) as placed:
-        problem, given = placed.problem, (bound, setup.theta)
-        is_eager = problem.driver is Driver.HOST
-        if isinstance(bound, Stochastic):
-            path = enter(_stochastic_path, problem, *given, **counts, is_eager=is_eager)
-        elif is_eager and _is_bare(bound) and (small := in_one_program(problem)):
-            path = on_host(compiled(_full_batch_path)(small, *given, **counts))
-        else:
-            path = enter(_full_batch_path, problem, *given, **counts)
+        is_eager = placed.problem.driver is Driver.HOST
+        path = on_callers_mesh(functools.partial(_path, **counts), placed, bound)
     path = path.astype(setup.layout.dtype, copy=False)
     is_broken = is_eager and not np.all(np.isfinite(path[-1:]))
     if is_broken and (fault := find_bad_row(setup, setup.theta)) and fault.in_data:
@@ -125,6 +119,16 @@ def iterate(
     made, unflatten = np.arange(every, steps + 1, every), setup.layout.parameters
     samples = made * bound.batch_size if isinstance(bound, Stochastic) else None
     return Path(unflatten(path), made, setup.names, unflatten(setup.theta), samples)
+
+
+def _path(setup: Setup, method: Method, **counts: int) -> Array:
+    problem, given = setup.problem, (method, setup.theta)
+    is_eager = problem.driver is Driver.HOST
+    if isinstance(method, Stochastic):
+        return enter(_stochastic_path, problem, *given, **counts, is_eager=is_eager)
+    if is_eager and _is_bare(method) and (small := in_one_program(problem)):
+        return on_host(compiled(_full_batch_path)(small, *given, **counts))
+    return enter(_full_batch_path, problem, *given, **counts)
 
 
 def _is_bare(method: Method) -> bool:

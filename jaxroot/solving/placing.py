@@ -1,6 +1,7 @@
 """Where a solve on the host does its work: on which device, and in which of θ's coordinates."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
@@ -11,6 +12,7 @@ import numpy as np
 from jaxroot.core.arrays import PyTree
 from jaxroot.core.control import Driver, on_host
 from jaxroot.core.meshes import on_any_mesh
+from jaxroot.data.memory import in_one_piece
 from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import on_cpu
 from jaxroot.equations.basis import Subspace, row_span, used_columns
@@ -27,6 +29,11 @@ from jaxroot.solving.strategy import Automatic
 T = TypeVar("T")
 
 ON_THE_HOST = "The updates ran on the host's CPU, since each is too small to fill the accelerator."
+_NO_CPU = (
+    "Each update is too small to fill the accelerator, and would run far faster on the CPU, which "
+    'JAX_PLATFORMS leaves out. Add it, as in "cuda,cpu", or raise `batch_size`.'
+)
+_COPIES = 3  # of the rows: whole, in slabs for the checks, and in a new order
 
 # A CPU works through this many numbers while a card starts the kernels of one update.
 _FILLS_A_CARD = 2**13
@@ -35,15 +42,20 @@ _SPARSE_ROW = 2**7  # numbers, at a guess
 
 @contextlib.contextmanager
 def on_best_device(setup: Setup, method: Method) -> Iterator[Setup]:
-    """`setup` itself, unless it is moved to the CPU, which is then JAX's default device."""
+    """`setup` with its rows where a stochastic method does best, and otherwise as it is.
+
+    That is the CPU for small updates, which is then JAX's default device.
+    """
     problem, equation = setup.problem, setup.problem.equation
-    is_movable = problem.driver is Driver.HOST and not on_cpu() and _has_cpu()
-    if not (is_movable and isinstance(method, Stochastic)):
+    if problem.driver is Driver.TRACED or on_cpu() or not method.stochastic:
         yield setup
         return
-    width = _SPARSE_ROW if any(equation.sparse) and lazy.suits(method) else equation.rows_width
-    if method.batch_size * width >= _FILLS_A_CARD:
-        yield setup
+    width = _SPARSE_ROW if any(equation.sparse) and lazy.suits(method) else equation.rows_width  # type: ignore[arg-type]
+    is_small = isinstance(method, Stochastic) and method.batch_size * width < _FILLS_A_CARD
+    if is_small and not _has_cpu():
+        warnings.warn(_NO_CPU, stacklevel=5)
+    if not (is_small and _has_cpu()):  # the accelerator shuffles rows that it holds whole
+        yield replace(setup, problem=replace(problem, source=in_one_piece(problem.source, _COPIES)))
         return
     with jax.default_device(jax.devices("cpu")[0]):
         source = setup.data.place(setup.layout.dtype, Driver.HOST)

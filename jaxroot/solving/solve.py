@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_limit, check_positive
 from jaxroot.core.control import Driver
+from jaxroot.core.devices import on_cpu
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.sampler import Draws
@@ -119,7 +120,7 @@ def solve(
         )
     with on_best_device(setup, bound) as placed:
         judged_on = None if validation is None else held_out(H, validation, setup, mesh)
-        narrow = narrowest(placed, bound)
+        narrow, is_on_cpu = narrowest(placed, bound), on_cpu()
         how = narrow.setup.theta, bound, tol, max_steps
         observer = Monitor(progress, training, judged_on, setup, narrow, method)
         try:
@@ -157,7 +158,7 @@ def solve(
     )
     asked = max_steps is not None or has_epochs
     solution = report(setup, method, bound, outcome, throw, observer.completed, asked, is_done)
-    if placed is setup:
+    if is_on_cpu == on_cpu():
         return solution
     return replace(solution, _detail=f"{solution.message} {ON_THE_HOST}")
 
