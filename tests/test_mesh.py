@@ -130,14 +130,19 @@ def test_a_batch_of_solves_on_explicit_axes_and_its_gradient(spread):
 
     def total(l2, values):
         def shrunk(l2, x):
-            return jaxroot.solve(lambda x, theta: x - theta - l2 * theta, x, 0.0).theta
+            def H(x, theta):
+                return x - theta - l2 * theta
+
+            fit = jaxroot.solve(H, x, 0.0)
+            return fit.theta, jaxroot.sandwich(H, x, fit).stderr
 
         each = jax.vmap(shrunk, (None, 0))
         if spread == "shard_map":
             each = jax.shard_map(each, in_specs=(PartitionSpec(), spec), out_specs=spec)
-        return (found := each(l2, values)).sum(), found
+        return (found := each(l2, values))[0].sum(), found
 
     with jax.set_mesh(mesh):
         slope, found = jax.jit(jax.grad(total, has_aux=True))(0.5, jax.device_put(values, spec))
-    np.testing.assert_allclose(found, values.mean(axis=1) / 1.5)
+    np.testing.assert_allclose(found[0], values.mean(axis=1) / 1.5)
+    np.testing.assert_allclose(found[1], values.std(axis=1) / 12**0.5 / 1.5)
     np.testing.assert_allclose(slope, -values.mean(axis=1).sum() / 1.5**2)

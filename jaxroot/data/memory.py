@@ -20,7 +20,7 @@ from jaxroot.core.tracing.programs import compiled
 from jaxroot.data import slab as sizes
 from jaxroot.data.cpu import in_parallel, shares, sum_in_numpy
 from jaxroot.data.flat import Flat, can_view
-from jaxroot.data.slab import Kernel, Leaf, Slab, power_of_two, sum_over
+from jaxroot.data.slab import Halved, Kernel, Leaf, Slab, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.sparse import Room, Sparse
 from jaxroot.data.tables.table import Table
@@ -174,6 +174,7 @@ class Arrays(Rows):
         elif not on_cpu():
             leaf = array[start : start + size]
             leaf = leaf if used == size else array[np.r_[:used, np.full(size - used, self._filler)]]
+            leaf = Halved.if_exact(leaf)
         elif can_view(array, size):
             leaf = Flat.view(array, start, size)
         else:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, PyTree, put, xp
 from jaxroot.core.control import is_traced
+from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.data.groups import as_ids, factorize
 from jaxroot.data.processes import Cluster
@@ -24,16 +25,17 @@ from jaxroot.equations.setup import Setup
 _MOST_WAYS = 6
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Grouping:
     """Rows that are summed together: by a way of clustering, or by an intersection of some."""
 
     codes: Array  # each row's cluster. Those with several rows come first.
-    size: int  # the number of codes; if they are traced, a bound
-    shared: int  # how many clusters may have several rows
+    size: int = static()  # the number of codes; if they are traced, a bound
+    shared: int = static()  # how many clusters may have several rows
     ids: tuple[Array, ...]  # the user's, for each way that is intersected
     nested: tuple[Array, ...]  # for each absorbed effect, whether no level spans two clusters
-    option: str = "clusters"  # the argument to blame if the ids do not match the rows
+    option: str = static("clusters")  # the argument to blame if the ids do not match the rows
     is_complete: Array = True  # whether no id is missing, which traced ones may be
 
     @property

@@ -15,11 +15,18 @@ from jaxroot.equations.names import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
 from jaxroot.inference.contrasts import checked_matrix, picking, positions
-from jaxroot.inference.covariance import CORRECTIONS, checked_likelihood, covariance, model_based
-from jaxroot.inference.dependence import check_lags, read_dependence, read_lags
+from jaxroot.inference.covariance import (
+    CORRECTIONS,
+    Covariance,
+    checked_likelihood,
+    covariance,
+    model_based,
+)
+from jaxroot.inference.dependence import Dependence, check_lags, read_dependence, read_lags
 from jaxroot.inference.instruments import with_score_tests
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, is_near_in_contrasts, set_up_at_root
+from jaxroot.solving.placing import on_callers_mesh
 
 _FEW_DF = 5  # below which t's tails depend on those of the noise
 
@@ -75,22 +82,49 @@ def sandwich(
     check_lags(lags, clusters, time, groups, data)
     setup, solved = set_up_at_root(H, data, theta, mesh)
     chosen, names = _chosen(setup, parameters, contrasts, correction)
-    dependence, dtype = read_dependence(clusters, setup, data, mesh), setup.layout.dtype
+    dependence = read_dependence(clusters, setup, data, mesh)
     setup = setup.given(chosen, [way.codes for way in dependence.groupings])
     if correction == "model":
         checked_likelihood(setup)
 
-    root = examine(setup, chosen)
-    dependence = replace(
-        dependence, lags=read_lags(lags, time, groups, setup, data, mesh, root.means.n)
-    )
-    if correction == "model":
-        found = model_based(setup, root)
-    else:
-        adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-        found = covariance(setup, root, dependence, correction, chosen, adjust)
+    def errors(setup: Setup, solved: Array, chosen: Array, groupings: PyTree) -> Inference:
+        root = examine(setup, chosen)
+        in_time = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
+        among = replace(dependence, groupings=groupings, lags=in_time)
+        if correction == "model":
+            found = model_based(setup, root)
+        else:
+            adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
+            found = covariance(setup, root, among, correction, chosen, adjust)
+        result = _reported(
+            setup,
+            root._replace(ok=root.ok & solved),
+            among,
+            found,
+            chosen,
+            names,
+            correction,
+            repair,
+        )
+        is_repaired = repair and len(found.counts) > 1
+        return replace(result, correction=_described(found.correction, cluster_adjust, is_repaired))
 
-    cov, lone, ok, factored = found.matrix, found.leverage_one, root.ok & solved, None
+    return on_callers_mesh(errors, setup, solved, chosen, dependence.groupings)
+
+
+def _reported(
+    setup: Setup,
+    root: Root,
+    dependence: Dependence,
+    found: Covariance,
+    chosen: Array,
+    names: Sequence[str],
+    correction: str,
+    repair: bool,
+) -> Inference:
+    """In terms of θ or of the `chosen` combinations, with NaN for what the data cannot show."""
+    dtype = setup.layout.dtype
+    cov, lone, ok, factored = found.matrix, found.leverage_one, root.ok, None
     is_multiway = len(found.counts) > 1
     if correction == "auto":
         ok &= xp.logical_not(root.is_at_edge)
@@ -121,7 +155,7 @@ def sandwich(
         residual=root.distance,
         remarks=setup.nuisance.remarks + remarks,
         names=names,
-        correction=_described(found.correction, cluster_adjust, repair and is_multiway),
+        correction=found.correction,
         lags=dependence.lags.count if dependence.lags else None,
         _own_reference=reference,
         _factored=factored,
