@@ -58,6 +58,8 @@ nav:
       - penalties.md
       - stacks.md
       - inference.md
+      - robustness.md
+      - designs.md
       - plots.md
       - sklearn.md
   - Solve and train:

@@ -39,7 +39,9 @@ from jaxroot.theory.stability import Stability, stability
 
 if TYPE_CHECKING:
     from jaxroot.absorbed.data import Absorbed
+    from jaxroot.estimation.designs.tables import CrossFitted, Predicted, Survey
     from jaxroot.estimation.entry import estimate, gmm, lasso_path
+    from jaxroot.estimation.pooling import pool
     from jaxroot.estimation.result import Estimate, load
 
 # These load on first use, to keep `import jaxroot` quick.
@@ -50,6 +52,10 @@ _LATER = {
     "lasso_path": "jaxroot.estimation.entry",
     "Estimate": "jaxroot.estimation.result",
     "load": "jaxroot.estimation.result",
+    "pool": "jaxroot.estimation.pooling",
+    "Survey": "jaxroot.estimation.designs.tables",
+    "CrossFitted": "jaxroot.estimation.designs.tables",
+    "Predicted": "jaxroot.estimation.designs.tables",
 }
 
 __version__ = "0.1.0"
@@ -59,6 +65,7 @@ __all__ = [
     "SGD",
     "Absorbed",
     "Anderson",
+    "CrossFitted",
     "EpochGD",
     "Estimate",
     "FixedPoint",
@@ -70,12 +77,14 @@ __all__ = [
     "OnePass",
     "Online",
     "Path",
+    "Predicted",
     "Sampler",
     "Solution",
     "SolveError",
     "Stability",
     "Status",
     "Stream",
+    "Survey",
     "Weighted",
     "bootstrap",
     "estimate",
@@ -89,6 +98,7 @@ __all__ = [
     "load",
     "models",
     "plot",
+    "pool",
     "read_libsvm",
     "sandwich",
     "solve",

@@ -282,7 +282,7 @@ def _check_covariance(options: Mapping[str, PyTree]) -> None:
 def _request(*arguments: PyTree) -> PyTree:
     from jaxroot.estimation.designs.request import Request  # which imports pandas and formulaic
 
-    return Request(*arguments)
+    return Request.of(*arguments)
 
 
 def _fit(

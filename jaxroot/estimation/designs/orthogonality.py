@@ -28,6 +28,7 @@ _RARE = 0.01  # the chance at which inverse weights are usually cut off
 
 def failures(solved: Solved, learnt: Learnt, read: Callable[[dict], Sample]) -> dict[str, Array]:
     """For each learnt column, which parameters fail. `read` gives the sample with other columns."""
+    solved = replace(solved, sample=read({}))  # with any rows that absorbed effects left out
     data = solved.sample.prepared()
     influence = solved.influence(data)
     way = next(iter(solved.dependence(influence, data)[1].ways), None)

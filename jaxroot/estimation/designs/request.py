@@ -21,11 +21,13 @@ from jaxroot.estimation.designs import blocks, orthogonality
 from jaxroot.estimation.designs.columns import as_table, column, dense, joined
 from jaxroot.estimation.designs.learning import Learners, Learnt, splits
 from jaxroot.estimation.designs.tables import Wrapper
+from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.formulas.frame import count_rows, names_in
 from jaxroot.estimation.reading import Reading
 from jaxroot.estimation.result import Estimate
 from jaxroot.estimation.sample import Sample, ways_of
 from jaxroot.inference.algebra import without
+from jaxroot.inference.survey import Replicated
 
 _NOT_ORTHOGONAL = (
     "Warning: the equation for {} is not orthogonal to the learnt column {}, so a learner's bias "
@@ -49,28 +51,28 @@ class Request:
     wrapper: Wrapper | None = None
     learnt: Learnt | None = None
 
+    @classmethod
+    def of(cls, *arguments: PyTree) -> Self:
+        return cls(*arguments)._with_formula()._unwrapped()
+
     def fitted(
         self, fit: Callable[[Reading, PyTree], Estimate], covariance: dict[str, PyTree] | None
     ) -> Estimate:
-        """`fit` takes a reading and a start. `covariance` is its options, unless it is GMM."""
-        self = self._with_formula()._unwrapped()
-        sampling, guesses = (
-            self.wrapper and self.wrapper._sampling,
-            self.wrapper and self.wrapper._guesses,
-        )
+        """`fit` takes a reading and a start. `covariance` is its own options, unless it is GMM."""
+        sampling = self.wrapper and self.wrapper._sampling
         if sampling and covariance is not None:
             if covariance["correction"] not in ("auto", "HC0") or covariance.get("cluster_adjust"):
-                raise ValueError(
-                    "A Survey's design gives the covariance, so takes no `correction`."
-                )
-            covariance["correction"] = "HC0"
-        if guesses:
+                raise ValueError("A Survey's design gives its errors, so takes no `correction`.")
+            covariance["correction"] = "HC0"  # the design has its own factors
+        if self.wrapper and self.wrapper._guesses:
             found = self._corrected(covariance)
         else:
             reading = self.read(self.table)
             found = fit(reading, reading.theta0)
-            if sampling and found.solution and found._fit.is_whole and np.isfinite(found.cov).any():
-                found = found._fit.solved.by_replicates(found, reading.sample.prepared())
+            is_refitted = isinstance(reading.sample.assembly.design, Replicated) and found.solution
+            if is_refitted and found._fit.is_whole and np.isfinite(found.cov).any():
+                solved: PyTree = found._fit.solved
+                found = solved.by_replicates(found, solved.sample.prepared())
         if sampling and covariance is not None:
             found = replace(found, correction=sampling.design.name)
         return self._if_orthogonal(found) if self.learnt and self.learnt.columns else found
@@ -97,11 +99,8 @@ class Request:
             sample = replace(sample, assembly=replace(sample.assembly, design=sampling.design))
         notes = reading.notes + columns.notes
         reading = replace(reading, sample=sample, notes=notes, theta0=columns.theta0)
-        return (
-            self._cross_fitted(reading)
-            if H.has_learners
-            else replace(reading, blocks=columns.blocks)
-        )
+        reading = replace(reading, blocks=columns.blocks)
+        return self._cross_fitted(reading) if H.has_learners else reading
 
     def _with_formula(self) -> Self:
         """A model on a formula, outside a stack, is the same as `formula=`."""
@@ -215,5 +214,5 @@ class Request:
         ]
         hidden = fails if fit._fit.is_whole else np.ones(len(fit.cov), bool)
         cov = on_device(without(np.asarray(fit.cov), hidden), fit.cov.dtype)
-        fitted = replace(fit._fit, whole=type(fit._fit.whole)(), is_biased=True)
+        fitted = replace(fit._fit, whole=Deferred(), is_biased=True)
         return replace(fit, cov=cov, remarks=(*fit.remarks, *remarks), _fitted=fitted)
