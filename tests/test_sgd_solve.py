@@ -87,7 +87,7 @@ def test_one_averaged_epoch_brings_both_intervals():
     np.testing.assert_allclose(fit.theta, path.mean(axis=0), rtol=1e-10)
     s, recent, near = np.arange(1.0, len(path) + 1), 0, 0
     for count, theta in zip(s, path, strict=True):
-        recent = theta + (1 - 1 / count) ** 16 * (recent - theta)
+        recent = theta + (1 - 16 / (count + 15)) * (recent - theta)
         near += count * (theta - recent) ** 2
     far = s @ (path - np.cumsum(path, axis=0) / s[:, None]) ** 2
     lost = 0.6 * ((far / near - 1) / 16) ** 2 * far / s.sum()
@@ -118,7 +118,7 @@ def test_random_scaling_quantiles_match_the_published_table():
 
 def test_the_average_keeps_its_digits_in_float32_past_two_billion_iterates(float32):
     def after(chunks, average):
-        step = lambda average, chunk: (average.including(chunk, 0, len(chunk)), None)  # noqa: E731
+        step = lambda average, chunk: (average.including(chunk, 0, len(chunk))[0], None)  # noqa: E731
         return jax.lax.scan(step, average, jnp.asarray(chunks, "f4")[..., None])[0]
 
     empty = Average.empty(jnp.zeros(1))

@@ -130,16 +130,23 @@ class Arrays(Rows):
         if not on_cpu() or any(map(scipy.sparse.issparse, self.arrays.leaves)):
             return self.slab_of([self.picked(index, count)], capacity)
         reach = min(capacity, _REACH)
+        first, table = int(index[0]), replace(self.arrays, count=None)
+        is_run = first + capacity <= self.rows and index[-1] - first == len(index) - 1
+        is_run = is_run and bool(np.all(np.diff(index) == 1))
         index = np.pad(index, (0, min(reach, capacity - len(index))), "edge")
-        table = replace(self.arrays, count=None)
-        picked = table.map(lambda array: _room_for(array, capacity))
 
-        def gather(run: range) -> None:
-            part = index[run.start : run.stop]
-            table.map(lambda array, flat: flat.write_taken(run.start, array, part), picked)
+        def picked_from(array: Array) -> Flat:
+            if is_run and can_view(array, capacity):  # rows in their own order need no copy
+                return Flat.view(array, first, capacity)
+            flat = _room_for(array, capacity)
+            # A core waits on memory for each row, so several gather faster than one.
+            in_parallel(
+                lambda run: flat.write_taken(run.start, array, index[run.start : run.stop]),
+                shares(len(index), array[0].size),
+            )
+            return flat
 
-        # A core waits on memory for each row, so several gather faster than one.
-        in_parallel(gather, shares(len(index), max(table.row_size, sizes.LEAST_ROW)))
+        picked = table.map(picked_from)
         if count is not None:
             count = _packed([np.pad(count, (0, len(index) - len(count)), "edge")], capacity)
         span = np.array([0, used], np.int32)

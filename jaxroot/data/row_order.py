@@ -17,6 +17,7 @@ from jaxroot.core.control import Driver, on_host
 from jaxroot.core.devices import fused, on_cpu
 from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, order_key, positions
+from jaxroot.data.cpu import sum_in_numpy
 from jaxroot.data.flat import Flat
 from jaxroot.data.memory import Arrays, Whole
 from jaxroot.data.slab import CPU_CHUNK, Batch, Kernel, Leaf, Slab, power_of_two, sum_over
@@ -147,6 +148,12 @@ class Span(Source):
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         order, total = self.row_order, functools.partial(sum_over, kernel=kernel, width=width)
+        if (tables := self.tables()) and self.last - self.first <= order.capacity(1):
+            dtype = order.rows.dtype  # type: ignore[attr-defined]
+            found = [sum_in_numpy(table, dtype, kernel, args, width) for table in tables]
+            if found and found[0] is not None:
+                yield found[0]
+                return
         size = order.capacity(min(power_of_two(CPU_CHUNK // width), _CHUNK_ROWS))
         slab, count = self._parts(
             "slabs", size, lambda start, samples: order.take(Cursor(position=start), samples, size)

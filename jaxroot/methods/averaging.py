@@ -9,11 +9,11 @@ import numpy as np
 import scipy
 from jax import lax
 
-from jaxroot.core.arrays import Array, ratio, xp
+from jaxroot.core.arrays import Array, PyTree, ratio, xp
 from jaxroot.core.control import add_compensated
 from jaxroot.core.counter import Counter
 
-# The recent mean weighs iterate s as s to this power, so it reaches back over 1/16 of the path.
+# The recent mean moves so many times as fast as the mean, so reaches back over 1/16 of the path.
 _RECENCY = 16
 # Prewhitening in full would restore all of memory²·variance. Its estimate is noisy, and in
 # simulations of memories from 0.4% to 20% of the path this share covered nearest to 95%.
@@ -42,39 +42,47 @@ class Average(NamedTuple):
         zeros = xp.zeros_like(theta)
         return cls(Counter(), theta, *[zeros] * 6)
 
-    def including(self, iterates: Array, first: Array, last: Array) -> "Average":
-        """After the rows of `iterates` from `first` up to `last`."""
-        dtype, t = iterates.dtype, self.count.real(iterates.dtype)
-        mean, terms, s, counted = self._about_mean(iterates, first, last)
-        # With Wₛ = (s/t)¹⁶ at the new t, the recent mean is Σ (Wⱼ − Wⱼ₋₁)·θⱼ over Wₛ.
-        before, W = ((x / jnp.maximum(s[-1], 1)) ** _RECENCY for x in (t, s))
-        weights = -W * jnp.expm1(_RECENCY * jnp.log1p(-1 / jnp.maximum(s, 1)))
-        sums, weighted = jnp.split(_running_sums(jnp.hstack([terms, weights * terms])), 2, axis=1)
-        recent = (before * self.recent + weighted) / jnp.where(W > 0, W, 1)
-        far, near = (
-            jnp.sum(jnp.where(counted, s * (terms - centre) ** 2, 0), axis=0)
-            for centre in (sums / jnp.maximum(s, 1), recent)
-        )
-        count = self.count.plus(jnp.maximum(last - first, 0))
-        shift = sums[-1] / jnp.maximum(count.real(dtype), 1)
-        R = jnp.where(counted, sums - s * shift, 0)
-        # Moving the mean changes every earlier Rₛ by −s·shift, and so the moment by this.
+    def including(self, iterates: Array, first: Array, last: Array) -> tuple["Average", Array]:
+        """After the rows of `iterates` from `first` up to `last`; and the mean after each row.
+
+        While there is no mean, the iterate stands for it.
+        """
+        dtype, rows = iterates.dtype, jnp.arange(len(iterates), dtype=np.int32)
+        t, count = self.count.real(dtype), self.count.plus(jnp.maximum(last - first, 0))
+        mean = jnp.where(t == 0, iterates[jnp.maximum(last - 1, 0)], self.mean)
+
+        def add(sums: tuple[Array, ...], given: tuple[Array, Array]) -> tuple[PyTree, Array]:
+            """The chunk's own sums, about `mean`. One small loop is quick to compile."""
+            (total, moment, squares, recent, far, near), (row, theta) = sums, given
+            s = jnp.maximum(t + (jnp.minimum(row + 1, last) - first).astype(dtype), 1)
+            counts = ((row >= first) & (row < last)).astype(dtype)
+            term = theta - mean + self.error
+            total, weight = total + counts * term, counts * s
+            recent += counts * _RECENCY / (s + (_RECENCY - 1)) * (term - recent)
+            moment, squares = moment + weight * total, squares + counts * total**2
+            far, near = (
+                far + weight * (term - total * (1 / s)) ** 2,
+                near + weight * (term - recent) ** 2,
+            )
+            shown = jnp.where((t > 0) | (row >= first), mean + (total / s - self.error), theta)
+            return (total, moment, squares, recent, far, near), shown
+
+        zeros = jnp.zeros_like(mean)
+        start = zeros, zeros, zeros, self.recent + zeros, zeros, zeros
+        (total, moment, squares, recent, far, near), means = lax.scan(add, start, (rows, iterates))
+        # Moving the mean changes every Rₛ by −s·shift, and so the moment by `change`.
+        t, moment = count.real(dtype), self.moment + moment
+        shift = total / jnp.maximum(t, 1)
         change = shift * t * (t + 1) * (2 * t + 1) / 6
         return Average(
             count,
             *add_compensated((mean, self.error), shift),
-            moment=self.moment - change + jnp.sum(s * R, axis=0),
-            squares=self.squares + shift * (change - 2 * self.moment) + jnp.sum(R**2, axis=0),
-            recent=recent[-1] - shift,
+            moment=moment - change,
+            squares=self.squares + (squares + shift * (change - 2 * moment)),
+            recent=recent - shift,
             far=self.far + far,
             near=self.near + near,
-        )
-
-    def along(self, iterates: Array, first: Array, last: Array) -> Array:
-        """The mean as it stands after each of those rows; the iterate, while there is none."""
-        mean, terms, s, _ = self._about_mean(iterates, first, last)
-        offset = _running_sums(terms) / jnp.maximum(s, 1) - self.error
-        return jnp.where(s > 0, mean + offset, iterates)
+        ), means
 
     @property
     def variance(self) -> Array:
@@ -104,27 +112,6 @@ class Average(NamedTuple):
         t, memory = self.count.real(self.mean.dtype), xp.minimum(self.memory, _DRIFTING)
         bridge = xp.maximum(self.squares, 0) / t / t / t
         return xp.sqrt(bridge + _RESTORED * memory**2 * self.variance)
-
-    def _about_mean(self, iterates: Array, first: Array, last: Array) -> tuple[Array, ...]:
-        """A point near the mean; each row less that; the count at each; and which count."""
-        rows, t = jnp.arange(len(iterates))[:, None], self.count.real(iterates.dtype)
-        counted = (rows >= first) & (rows < last)
-        mean = jnp.where(
-            t == 0, lax.dynamic_index_in_dim(iterates, first, keepdims=False), self.mean
-        )
-        s = t + jnp.maximum(jnp.minimum(rows + 1, last) - first, 0).astype(iterates.dtype)
-        return mean, jnp.where(counted, iterates - mean + self.error, 0), s, counted
-
-
-def _running_sums(terms: Array) -> Array:
-    if len(terms) == 1:
-        return terms
-    return lax.platform_dependent(terms, cpu=_one_by_one, default=lambda x: jnp.cumsum(x, axis=0))
-
-
-def _one_by_one(terms: Array) -> Array:
-    """For a CPU, XLA makes `cumsum` into eight functions, all slow to compile."""
-    return lax.scan(lambda total, term: (total + term,) * 2, jnp.zeros_like(terms[0]), terms)[1]
 
 
 @functools.lru_cache

@@ -130,9 +130,7 @@ class Stochastic(Method):
             (theta, memory, loss), iterates = lax.scan(keeping, carry, numbers)
         if average is not None:
             first = jnp.clip(Counter.of(self.averages_from).minus(state.count, dtype), 0, size)
-            counted = iterates, first.astype(np.int32), updates
-            iterates = average.along(*counted) if trail else iterates
-            average = average.including(*counted)
+            average, iterates = average.including(iterates, first.astype(np.int32), updates)
         trail = trail and trail.including(iterates, counts, live & state.sound)
         count, loss = state.count.plus(updates), None if loss is None else state.loss + loss
         return State(theta, memory, count, average, state.sound, trail, loss)
