@@ -66,6 +66,9 @@ nav:
       - methods.md
       - stochastic.md
       - training.md
+      - flax.md
+      - keys.md
+      - online.md
       - stability.md
       - Statuses: statuses.md
       - large-data.md

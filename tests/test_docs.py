@@ -42,6 +42,8 @@ def preamble():
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: str(page.relative_to(ROOT)))
 def test_page(page):
+    if page.name == "flax.md":  # flax imports private parts of JAX, so lags behind its releases
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     pages.run(page, **(preamble() if page.parent == REFERENCE else {}))
 
 
