@@ -58,7 +58,7 @@ import jaxroot
 
 jax.config.update("jax_enable_x64", True)
 x = np.arange(5.0)
-by_hand = lambda: jaxroot.solve(lambda x, theta: x - theta, x, 0.0).theta
+by_hand = lambda: jaxroot.solve(lambda x, theta: x - theta, x.repeat(10**4), 0.0).theta
 data = np.c_[x, x**0], np.sin(x)
 built_in = lambda: jaxroot.solve(jaxroot.models.least_squares(), data).theta[0]
 

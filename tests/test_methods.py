@@ -191,7 +191,7 @@ def test_iterate_gives_newtons_iterates():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: FixedPoint(-0.1), "positive"),
+        (lambda: FixedPoint(0.0), "zero"),
         (lambda: FixedPoint(0.1, np.ones((4, 4))), "invertible"),
         (lambda: FixedPoint(0.1, np.ones(3)), r"\(4, 4\).*\(3,\)"),
         (lambda: LBFGS(memory=0), "at least 1"),

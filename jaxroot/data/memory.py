@@ -96,13 +96,14 @@ class Arrays(Rows):
     def slabs(self) -> Iterator[Slab]:
         return self._slabs(range(self.rows))
 
+    def total(self, kernel: Kernel[T], *args: PyTree, width: int = 1) -> T:
+        found = sum_in_numpy(self.arrays, self.dtype, kernel, args, width) if on_cpu() else None
+        return super().total(kernel, *args, width=width) if found is None else found
+
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         def sums(run: range) -> Iterator[T]:
             return (sum_over(s, *args, kernel=kernel, width=width) for s in self._slabs(run))
 
-        found = sum_in_numpy(self.arrays, self.dtype, kernel, args, width) if on_cpu() else None
-        if found is not None:
-            return iter([found])
         runs = shares(self.rows, max(width, self.arrays.row_size, sizes.LEAST_ROW))
         if len(runs) == 1 or not on_cpu():
             return sums(range(self.rows))
