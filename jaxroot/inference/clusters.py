@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -31,8 +31,8 @@ class Grouping:
     """Rows that are summed together: by a way of clustering, or by an intersection of some."""
 
     codes: Array  # each row's cluster. Those with several rows come first.
-    size: int = static()  # the number of codes; if they are traced, a bound
-    shared: int = static()  # how many clusters may have several rows
+    size: int = field(metadata={"static": True})  # the number of codes; if they are traced, a bound
+    shared: int = field(metadata={"static": True})  # how many clusters may have several rows
     ids: tuple[Array, ...]  # the user's, for each way that is intersected
     nested: tuple[Array, ...]  # for each absorbed effect, whether no level spans two clusters
     option: str = static("clusters")  # the argument to blame if the ids do not match the rows

@@ -181,8 +181,8 @@ class Hypothesis:
             return start
         equation = self.problem.equation
         equation = equation if self.is_gradient else equation.without_loss()
-        arrays = self.solved, self.fixed @ value, self.free, start
-        *arrays, start = (x.astype(equation.dtype) for x in arrays)
+        given = self.solved, self.fixed @ value, self.free, start
+        *arrays, start = (x.astype(equation.dtype) for x in given)
         function = jax.tree_util.Partial(_restricted, equation.function, *arrays)
         problem = self.problem.with_function(trace(function, equation.arguments[0], start))
         if not (outcome := enter(find_root, problem, start, None, limits=Limits())).ok:

@@ -48,7 +48,7 @@ class _Itself:
 
 
 def identity(value: object) -> Hashable | None:
-    found: list[Hashable] = []
+    found: list[Any] = []
     try:
         _describe(value, found, ())
     except _Unknown:
@@ -56,7 +56,7 @@ def identity(value: object) -> Hashable | None:
     return tuple(found)
 
 
-def _describe(value: Any, found: list[Hashable], above: tuple[int, ...]) -> None:
+def _describe(value: Any, found: list[Any], above: tuple[int, ...]) -> None:
     if len(found) > _MOST_PARTS or len(above) > _DEEPEST:
         raise _Unknown
     if id(value) in above:  # a function that calls itself

@@ -162,8 +162,8 @@ def _generated(block: OnFormula, reading: Reading, spread: Spread, key: str) -> 
 
 def _filled(key: str, uses: list, is_outcome: tuple, parts: PyTree, row: PyTree) -> PyTree:
     own = row[key]
-    filled, (X, y) = dict(own) if isinstance(own, dict) else list(own), (0, 1)
-    X = "X" if isinstance(own, dict) else X
+    filled: PyTree = dict(own) if isinstance(own, dict) else list(own)
+    X, y = "X" if isinstance(own, dict) else 0, 1
     for part, used, is_y in zip(parts, uses, is_outcome, strict=True):
         value = jnp.reshape(part(row), ())
         filled[y if is_y else X] = value if is_y else filled[X] * jnp.where(used, value, 1)

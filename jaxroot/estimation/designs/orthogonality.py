@@ -32,7 +32,7 @@ def failures(solved: Solved, learnt: Learnt, read: Callable[[dict], Sample]) -> 
     data = solved.sample.prepared()
     influence = solved.influence(data)
     way = next(iter(solved.dependence(influence, data)[1].ways), None)
-    count = influence.problem.source.rows
+    count = influence.problem.source.rows or 0
     units = np.arange(count)[observations_of(data)]
     places = solved.sample.missing_rows.kept(len(units))
     _, examined, rows = np.intersect1d(learnt.examined, places, return_indices=True)
