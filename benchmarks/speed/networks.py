@@ -90,7 +90,25 @@ def training(is_checked: bool, batch: int, epochs: int, n: int, *widths: int) ->
     return Race((X, y), ours, peers, agrees)
 
 
+def arriving(batch: int, n: int, *widths: int) -> Race:
+    def fed(update, state, X, y):
+        for first in range(0, n, batch):
+            state = update(state, (X[first : first + batch], y[first : first + batch]))
+        return state
+
+    def theirs(_, *data):
+        return fed(step, (start, ADAM.init(start)), *data)[0]
+
+    start, race = random_network(widths, 0), training(False, batch, 1, n, *widths)
+    learner = jaxroot.Online(jaxroot.from_loss(loss), jaxroot.SGD(optimizer=ADAM))
+    return race._replace(
+        ours=partial(fed, learner.update, learner.init(start)),
+        peers=[Peer("optax, by steps", "optax", theirs, compiles=True)],
+    )
+
+
 SMALL, LARGE = ((32_000, 20, 32, 3), (32_000, 123, 16, 2)), (30_000, 784, 256, 10)
 NETWORKS.add("`iterate`, 1,000 steps of 32 rows", partial(training, False, 32, 1), *SMALL)
 NETWORKS.add("`iterate`, 2 epochs in batches of 128", partial(training, False, 128, 2), LARGE)
 NETWORKS.add("`solve`, the same", partial(training, True, 128, 2), LARGE)
+NETWORKS.add("`Online`, an epoch in batches of 128", partial(arriving, 128), SMALL[0], LARGE)
