@@ -55,11 +55,13 @@ nav:
       - groups.md
       - survival.md
       - absorbed.md
+      - panels.md
       - penalties.md
       - stacks.md
       - inference.md
       - robustness.md
       - designs.md
+      - tables.md
       - plots.md
       - sklearn.md
   - Solve and train:

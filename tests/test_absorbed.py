@@ -295,9 +295,6 @@ REFUSED = {
     "none shows the noise": lambda: solved(OLS, (X[:4], Y[:4]), [0, 0, 1, 1]),
     "different indexes": lambda: solved(OLS, beside(), pd.Series(FIRM)[::-1]),
     "cannot take this Stream": lambda: Absorbed(jaxroot.Stream(lambda: [(X, Y)]), FIRM),
-    "year is not": lambda: jaxroot.bootstrap(
-        OLS, DATA, jaxroot.solve(OLS, DATA), clusters=FIRM, wild="webb"
-    ),
     "they cannot be traced": lambda: jax.jit(lambda ids: Absorbed((X, Y), ids))(FIRM),
     "need a full-batch method": lambda: jaxroot.solve(POISSON, DATA, method=jaxroot.SGD()),
     "function as `clusters`": lambda: fitted(OLS, DATA, clusters=lambda row: row[1]),

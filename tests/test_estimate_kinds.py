@@ -309,7 +309,7 @@ def test_a_treatment_effect_keeps_the_rows_whose_outcome_is_censored():
         (models.poisson(), "k ~ x", {"groups": "g"}, "use `clusters=`"),
         (models.poisson(), "k ~ x | firm^year", {}, "a \\+ b:c"),
         (models.poisson(), "k ~ x | np.log(t)", {}, "Add `np.log\\(t\\)` as a column"),
-        (models.least_squares(), "y ~ x + year | year", {}, "year"),
+        (models.least_squares(), "y ~ year | year", {}, "year"),
         (models.gee("gaussian"), "y ~ x", {}, "needs `groups=`"),
         (models.gee("gaussian"), "y ~ x", {"groups": "firm", "lags": 1}, "no `lags`"),
         (models.gee("gaussian"), "y ~ x", {"groups": "firm", "time": "g"}, "order is unknown"),

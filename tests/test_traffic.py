@@ -26,7 +26,8 @@ def errors(data=(X, y), **options):
 
 
 def absorbed(model):
-    data = jaxroot.Absorbed((X[:, 1:], y), (IDS, np.arange(1300) // 100))
+    effects = {"firm": IDS, "year": (year := np.arange(1300) // 100), "trend": (IDS, year)}
+    data = jaxroot.Absorbed((X[:, 1:], y), effects)
     return jaxroot.estimate(model, data, clusters=IDS).stderr
 
 

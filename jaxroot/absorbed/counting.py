@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import jax.numpy as jnp
 import numpy as np
-import scipy
 
+from jaxroot.absorbed.levels import Levels, dummies_for, largest_first, rank
 from jaxroot.absorbed.profile import Profile
-from jaxroot.absorbed.projection import Dummies, Projection, dummies_of
-from jaxroot.core.arrays import Array, epsilon, or_one, pick, raise_at, sum_by, xp
-from jaxroot.core.control import frozen, in_float64, insist, largest, select, surely
-from jaxroot.data.groups import factorize
+from jaxroot.absorbed.projection import Projection
+from jaxroot.core.arrays import Array, epsilon, is_numpy, or_one, pick, raise_at, sum_by, xp
+from jaxroot.core.control import frozen, in_float64, largest, select, surely
 from jaxroot.data.source import Rows
 from jaxroot.equations.nuisance import Nuisance
 from jaxroot.inference.clusters import Grouping, cells_of
@@ -23,65 +23,8 @@ from jaxroot.inference.root import Root
 # Effects become columns, which makes degrees of freedom exact, up to so many of each.
 _COLUMNS, _PRODUCTS = 320, 2**27
 _HELD = 2**24  # numbers of dense dummies, up to which each row's leverage is exact
-_FACTORED = 1500  # levels of the second and later effects, up to which the rank of three is exact
+_MOST_REDRAWN = 2**11  # levels that the wild bootstrap fits again in each draw
 _MOST = 0.9  # for a leverage that is approximate
-
-
-@dataclass(frozen=True)
-class Levels:
-    """Each row's level in one effect."""
-
-    name: str
-    labels: np.ndarray
-    codes: np.ndarray  # each row's place among the labels
-
-    @classmethod
-    def of(cls, name: str, ids: np.ndarray, present: np.ndarray) -> "Levels":
-        if len(ids) != len(present):
-            raise ValueError(
-                f"`{name}` has {len(ids):,} ids, but the data has {len(present):,} rows."
-            )
-        ids = ids if present.all() else np.where(present, ids, ids[present.argmax()])
-        return cls(name, *factorize(ids, f"`{name}`", dtype=np.int32))
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def totals(self, values: Array) -> Array:
-        return sum_by(self.codes, values, len(self))
-
-    def used(self, kept: Array) -> Array:
-        """Whether each level has one of these rows."""
-        return self.totals(kept.astype(np.int32)) > 0
-
-    def shares(self, weight: Array) -> Array:
-        """Each row's, of its level's weight."""
-        return weight / or_one(pick(self.totals(weight), self.codes))
-
-    def joined(self, other: "Levels", rows: np.ndarray) -> "Levels":
-        """The sets of levels of two effects that these rows connect."""
-        size, ends = len(self) + len(other), (self.codes[rows], other.codes[rows] + len(self))
-        graph = scipy.sparse.csr_array((np.ones(len(ends[0]), bool), ends), (size, size))
-        count, sets = scipy.sparse.csgraph.connected_components(graph, directed=False)
-        return Levels("", np.arange(count), sets[self.codes])
-
-
-def rank(factors: Sequence[Levels], rows: np.ndarray) -> int:
-    """The rank of the effects' dummies on some rows."""
-    factors = sorted(factors, key=len, reverse=True)
-    # Two effects share one parameter for each set of levels that their rows connect.
-    own = [
-        factor.used(rows).sum()
-        - max((x.joined(factor, rows).used(rows).sum() for x in factors[:j]), default=0)
-        for j, factor in enumerate(factors)
-    ]
-    rest = list(itertools.compress(factors[1:], own[1:]))
-    if len(rest) < 2 or sum(map(len, rest)) > _FACTORED:
-        return int(sum(own))
-    dummies = Dummies([x.codes for x in (factors[0], *rest)], [*map(len, (factors[0], *rest))])
-    schur = Projection(dummies, 1.0 * rows).schur.matrix().toarray()  # type: ignore[union-attr]
-    spread = np.sqrt(or_one(dummies.totals(1.0 * rows)[dummies.first :]))
-    return int(own[0] + np.sum(np.linalg.eigvalsh(schur / spread / spread[:, None]) > 1e-10))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,45 +63,39 @@ class Counted(Nuisance):
     def added_to(
         self, leverage: Leverage, root: Root, way: Grouping | None, rough: bool
     ) -> Leverage:
-        # A cluster that holds whole levels takes their effects with it, and moves no others.
-        within = [bool(way and surely(way.nested[i])) for i in range(len(self.factors))]
-        nested = list(itertools.compress(self.factors, within))
-        if not (crossed := [x for x, own in zip(self.factors, within, strict=True) if not own]):
+        crossed, nested = self._apart(way)
+        if not crossed:
             return leverage
-        source, weight = root.problem.source, self.profile.weight
-        table, width = next(source.parts()).table, root.theta.size + sum(map(len, crossed))
-        X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
-        if self.profile.slopes:  # what the rows hold ends with an offset
-            weight = self.profile.at(X @ root.reported + table.leaves[-1]).curvature
-        weight = frozen(in_float64(weight) / self.kept.sum())
+        X, weight = self._design(root)
         if way and rough:
             return leverage._replace(absorbed=xp.minimum(_bound(crossed, weight, way), _MOST))
         X = X if root.basis is None else X @ root.basis
-        # Columns need every row's place, and an H that is a multiple of its row of the design.
-        suits_columns = isinstance(source, Rows) and not root.problem.structure.unique
-        if suits_columns and width <= _COLUMNS and len(weight) * width**2 <= _PRODUCTS:
-            return _with_columns(
-                leverage, in_float64(X), _basis(crossed, nested, weight), weight, root.jacobian.sign
-            )
+        width = root.theta.size + sum(map(len, crossed))
+        if _suits_columns(root) and width <= _COLUMNS and len(weight) * width**2 <= _PRODUCTS:
+            return _with_columns(leverage, X, _basis(crossed, nested, weight), weight, root)
         if way:
             each, is_exact = _of_clusters(crossed, weight, frozen(X), way), False
         else:
             each, is_exact = _of_rows(crossed, weight, self._rank)
-            each = each if table.count is None else each / or_one(table.count)
+            count = next(root.problem.source.parts()).table.count
+            each = each if count is None else each / or_one(count)
         # A row that the effects fit exactly has nothing left to correct.
         each = xp.where(each < 1 - epsilon(root.theta) ** 0.5, each, 0)
         return leverage._replace(absorbed=each, nearly=leverage.nearly or not is_exact)
 
-    def check_nested(self, option: str, ways: Sequence[Grouping]) -> None:
-        for i, factor in enumerate(self.factors):
-            insist(
-                xp.array([way.nested[i] for way in ways]).any(),
-                lambda name=factor.name: ValueError(  # type: ignore[misc]
-                    f"With absorbed effects, {option} needs clusters in which every effect is "
-                    f"nested, and {name} is not. Give it dummies in X instead, or use "
-                    'correction="auto".'
-                ),
+    def as_columns(self, leverage: Leverage, root: Root, way: Grouping) -> Leverage:
+        crossed, nested = self._apart(way)
+        if not crossed:
+            return leverage
+        (X, weight), size = self._design(root), sum(map(len, crossed))
+        if not _suits_columns(root) or size > _MOST_REDRAWN or len(weight) * size > _PRODUCTS:
+            raise ValueError(
+                f"Each draw would fit the {size:,} levels of {crossed[0].name} again, since they "
+                "cross the clusters. That needs a dense column for each, on one device and with no "
+                'penalty. Use correction="auto" instead.'
             )
+        X = X if root.basis is None else X @ root.basis
+        return _with_columns(leverage, X, _basis(crossed, nested, weight), weight, root)
 
     def check_rows(self, option: str) -> None:
         raise TypeError(
@@ -166,29 +103,49 @@ class Counted(Nuisance):
             "Give the levels dummies in X; or for clusters, pass an array of ids."
         )
 
+    def _apart(self, way: Grouping | None) -> tuple[list[Levels], list[Levels]]:
+        """The effects that cross the clusters; and the others, which go with their clusters."""
+        within = [bool(way and surely(way.nested[i])) for i in range(len(self.factors))]
+        crossed = [x for x, own in zip(self.factors, within, strict=True) if not own]
+        return crossed, list(itertools.compress(self.factors, within))
+
+    def _design(self, root: Root) -> tuple[Array, Array]:
+        """x̃, and each row's share of the curvature."""
+        table, weight = next(root.problem.source.parts()).table, self.profile.weight
+        X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
+        if self.profile.slopes:  # what the rows hold ends with an offset
+            weight = self.profile.at(X @ root.reported + table.leaves[-1]).curvature
+        return X, frozen(in_float64(weight) / self.kept.sum())
+
     @functools.cached_property
     def _rank(self) -> Array:
         return self._rank_of(self.factors)
 
     def _rank_of(self, factors: Sequence[Levels]) -> Array:
         def dropped(levels: Levels) -> Array:
-            return levels.used(self.possible).sum() - levels.used(self.kept).sum()
+            return levels.columns(self.possible) - levels.columns(self.kept)
 
         def lost() -> Array:
             """A dropped level takes a parameter with it, unless its whole set went too."""
-            sets = factors[0].joined(factors[-1], self.possible)
-            return sum(map(dropped, factors)) - dropped(sets) * (len(factors) - 1)
+            plain = [factor for factor in factors if not factor.slope] or factors
+            sets = plain[0].joined(plain[-1], self.possible)
+            return sum(map(dropped, factors)) - dropped(sets) * (len(plain) - 1)
 
         return rank(factors, self.possible) - select(xp.any(self.kept != self.possible), lost, 0)
 
 
-def _with_columns(leverage: Leverage, X: Array, Z: Array, weight: Array, sign: Array) -> Leverage:
+def _suits_columns(root: Root) -> bool:
+    """Columns need every row's place, and an H that is a multiple of its row of the design."""
+    return isinstance(root.problem.source, Rows) and not root.problem.structure.unique
+
+
+def _with_columns(leverage: Leverage, X: Array, Z: Array, weight: Array, root: Root) -> Leverage:
     """With the effects as more columns Z of the design, where ZᵀWZ = I."""
-    influence, extra = leverage.rows.influence, Z.shape[1]
+    influence, extra, sign = leverage.rows.influence, Z.shape[1], root.jacobian.sign
     is_extra = np.repeat([0, 1], [len(leverage.units), extra]).astype(Z.dtype)
     bread = xp.pad(influence.bread, (0, extra)) + sign * np.diag(is_extra)
     rows = replace(leverage.rows, influence=replace(influence, bread=bread))
-    rows = rows.then(_widened, X, Z, sign * weight * influence.mass)
+    rows = rows.then(_widened, in_float64(X), Z, sign * weight * influence.mass)
     return leverage._replace(rows=rows, units=xp.pad(leverage.units, (0, extra)) + is_extra)
 
 
@@ -208,19 +165,19 @@ def _widened(X: Array, Z: Array, weight: Array, places: Array, rows: Shares) -> 
 
 def _basis(factors: Sequence[Levels], given: Sequence[Levels], weight: Array) -> Array:
     """Columns Z with ZᵀWZ = I, or zeros, that span what some effects add to the `given` ones."""
-    columns = [factor.codes[:, None] == np.arange(len(factor)) for factor in factors]
-    D = xp.zeros_like(weight)[:, None] + np.hstack(columns)
-    D = D / or_one(xp.sqrt(xp.abs(weight @ D)))
+    columns = [((np.arange(len(x))[:, None] == x.codes) * x.entries).T for x in factors]
+    D = xp.zeros_like(weight)[:, None] + np.hstack(columns, dtype=weight.dtype)
+    D = D / or_one(xp.sqrt(xp.abs(weight @ D**2)))
     if given:
-        levels = [xp.zeros_like(weight, np.int32) + factor.codes for factor in given]
-        D = Projection(dummies_of(levels, list(map(len, given))), weight).remove(D)[0]
+        dummies = dummies_for(given, np if is_numpy(weight) else jnp, weight.dtype)
+        D = Projection(dummies, weight).remove(D)[0]
     sizes, axes = xp.linalg.eigh(D.T * weight @ D)
     return D @ (axes * (sizes > epsilon(D) ** 0.55) / xp.sqrt(or_one(sizes)))
 
 
 def _of_rows(factors: Sequence[Levels], weight: Array, count: Array) -> tuple[Array, bool]:
     """The diagonal of the effects' hat matrix, whose trace is `count`; and whether it is exact."""
-    first, *others = sorted(factors, key=lambda factor: -len(factor))
+    first, *others = largest_first(factors)
     own = first.shares(weight)
     if not others:
         return own, True
@@ -240,7 +197,7 @@ def _bound(factors: Sequence[Levels], weight: Array, way: Grouping) -> Array:
 def _of_clusters(factors: Sequence[Levels], weight: Array, X: Array, way: Grouping) -> Array:
     """The share of each cluster's design that the effects would fit, were it the only outcome."""
     bound = _bound(factors, weight, way)
-    average = sum(factor.used(weight != 0).sum() for factor in factors) / xp.sum(weight != 0)
+    average = sum(factor.columns(weight != 0) for factor in factors) / xp.sum(weight != 0)
     if not len(rows := largest(pick(bound, way.codes), NEGLIGIBLE)):
         return xp.minimum(bound, average)
     scale = 1 / or_one(xp.einsum("n,nd,nd->d", weight, X, X))
@@ -250,8 +207,10 @@ def _of_clusters(factors: Sequence[Levels], weight: Array, X: Array, way: Groupi
         size = min(len(rows), way.size * len(factor))
         # Each row takes an equal part of its cell's.
         members = or_one(sum_by(cells, xp.ones_like(own), size))
-        parts = pick(sum_by(cells, X, size, own) ** 2 @ scale / members, cells)
-        fitted += sum_by(clusters, parts / or_one(pick(factor.totals(weight), levels)), way.size)
+        entries = factor.entries[rows] if factor.slope else 1
+        parts = pick(sum_by(cells, X, size, own * entries) ** 2 @ scale / members, cells)
+        masses = factor.totals(weight * factor.entries**2)
+        fitted += sum_by(clusters, parts / or_one(pick(masses, levels)), way.size)
     whole = sum_by(clusters, xp.einsum("nd,nd,d->n", X, X, scale), way.size, own)
     return xp.where(
         bound > NEGLIGIBLE, xp.minimum(fitted / or_one(whole), _MOST), xp.minimum(bound, average)

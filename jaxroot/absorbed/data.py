@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.absorbed import index
-from jaxroot.absorbed.effects import Effects, read_effects
+from jaxroot.absorbed.effects import Effects
+from jaxroot.absorbed.levels import read_effects
 from jaxroot.absorbed.rows import AbsorbedRows, absorb, is_linear
 from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.control import Driver, as_numbers, insist, is_traced, on_host
@@ -57,7 +58,8 @@ class Absorbed(Reducible):
 
     Args:
         data: (X, y), (X, y, offset) or (X, y, Z), with no intercept; or a `Weighted` of those.
-        effects: An id for each row; or a tuple, dict or frame of such arrays.
+        effects: An id for each row; or a tuple, dict or frame of such arrays. In a dict, a pair
+            (ids, x) gives each level a slope on x too: {"firm": ids, "trend": (ids, year)}.
 
     >>> X, y = np.array([[0.0], [1.0], [0.0], [2.0], [1.0]]), np.array([1.0, 3.0, 10.0, 14.0, 12.0])
     >>> data = jaxroot.Absorbed((X, y), ["a", "a", "b", "b", "b"])

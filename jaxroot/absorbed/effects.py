@@ -6,18 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxroot.absorbed.counting import Levels
-from jaxroot.absorbed.projection import Dummies, Projection
+from jaxroot.absorbed.levels import Levels, dummies_for, is_slope, labels_in, read_effects
+from jaxroot.absorbed.projection import Projection
 from jaxroot.core.checks import RowError
-from jaxroot.data.groups import as_ids, factorize
-from jaxroot.inference.clusters import split
+from jaxroot.data.groups import factorize
 
-
-def read_effects(effects: Any) -> dict[str, np.ndarray]:
-    """Copies of the ids, by name."""
-    if not (named := split(effects, "effects")):
-        raise ValueError("`effects` needs at least one array of ids.")
-    return {name: as_ids(ids, f"`{name}`").copy() for name, ids in named.items()}
+_LOOSE = 1e-5  # what a free change of order 1 may add to a sum that the rows determine
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +22,18 @@ class Effects:
         levels: For each effect's name, its labels. Levels whose rows were all dropped are left out.
         values: For each effect's name, the values of those levels.
         free: The same for a random change of the values that alters no fitted row.
+        slopes: The names of the effects that multiply a covariate. No level of theirs is set to 0.
     """
 
     levels: dict[str, np.ndarray]
     values: dict[str, np.ndarray]
     free: dict[str, np.ndarray]
+    slopes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, factors: Sequence[Levels], kept: np.ndarray, sums: np.ndarray) -> "Effects":
         """From the sum of the effects in each row that was kept."""
-        dummies = Dummies([factor.codes for factor in factors], list(map(len, factors)))
+        dummies: Any = dummies_for(factors)
         projection, noise = Projection(dummies, 1.0 * kept), np.zeros(dummies.size)
         if factors[1:]:
             noise = np.random.default_rng(0).normal(size=dummies.size)
@@ -45,18 +41,25 @@ class Effects:
         totals = dummies.totals(rows, projection.weight)
         values, explained = projection.fit(totals, projection.squares(rows)).T
         used = {factor.name: factor.used(kept) for factor in factors}
+        slopes = {factor.name: factor.slope for factor in factors if factor.slope}
 
         def by_name(flat: np.ndarray) -> dict[str, np.ndarray]:
-            pairs = zip(used.items(), dummies.spans, strict=True)
-            return {name: flat[span][own] for (name, own), span in pairs}
+            own = {
+                x.name: flat[span].copy() for x, span in zip(factors, dummies.spans, strict=True)
+            }
+            for name, slope in reversed(slopes.items()):  # in terms of the covariates as given
+                own[name] /= slope.scale
+                for earlier, loading in slope.loadings.items():
+                    own[earlier] -= loading * own[name]
+            return {name: own[name][used[name]] for name in own}
 
         found = by_name(values)
-        first, *others = found.values()
+        first, *others = (found[name] for name in found if name not in slopes)
         for other in others:
             first += other[0]
             other -= other[0]
         levels = {factor.name: factor.labels[used[factor.name]] for factor in factors}
-        return cls(levels, found, by_name(noise - explained))
+        return cls(levels, found, by_name(noise - explained), tuple(slopes))
 
     def at(self, effects: Any) -> np.ndarray:
         """Their sum in new rows, for the offset of `model.predict`. Ids go as in `Absorbed`."""
@@ -67,9 +70,17 @@ class Effects:
             given = dict(zip(self.levels, given.values(), strict=True))
         if len(lengths := {len(ids) for ids in given.values()}) > 1:
             raise ValueError(f"The effects' ids differ in length: {sorted(lengths)}.")
+        for name, ids in given.items():
+            if is_slope(ids) != (name in self.slopes):
+                raise ValueError(f"`{name}` takes {'ids alone' if is_slope(ids) else '(ids, x)'}.")
         places = {name: self._places(name, ids) for name, ids in given.items()}
-        total, free = (sum(x[k][places[k]] for k in places) for x in (self.values, self.free))
-        if (loose := np.abs(free) > 1e-5).any():
+        for name, own in places.items():
+            for row in np.flatnonzero(own < 0)[:1]:
+                label = labels_in(given[name])[row : row + 1].tolist()[0]
+                cause = ", a level that the fit lacked or dropped, so has no effect for."
+                raise RowError(f"`{name}` is {label!r}", row, cause)
+        total, free = self._sums(given, places)
+        if (loose := np.abs(free) > _LOOSE).any():
             raise RowError(
                 "The fit does not determine the sum of the effects",
                 loose.argmax(),
@@ -77,17 +88,27 @@ class Effects:
             )
         return np.asarray(total)
 
+    def where_known(self, given: dict[str, np.ndarray]) -> np.ndarray:
+        """`at`, for what `read_effects` gives, with NaN in place of a refusal."""
+        total, free = self._sums(given, {k: self._places(k, ids) for k, ids in given.items()})
+        return np.where(np.abs(free) > _LOOSE, np.nan, total)
+
+    def _sums(self, given: dict[str, np.ndarray], places: dict[str, np.ndarray]) -> list[Any]:
+        """Of the values, and of their free change."""
+        times = {k: ids["covariate"] if is_slope(ids) else 1 for k, ids in given.items()}
+        return [
+            sum(np.append(x[k], np.nan)[places[k]] * times[k] for k in places)
+            for x in (self.values, self.free)
+        ]
+
     def _places(self, name: str, ids: np.ndarray) -> np.ndarray:
-        levels = self.levels[name]
+        """−1 for a level that the fit lacks."""
+        levels, ids = self.levels[name], labels_in(ids)
         kind = None if ids.dtype.kind == levels.dtype.kind else object
         codes = factorize(np.concatenate([ids, levels], dtype=kind), f"`{name}`")[1]
         places = np.full(codes.max() + 1, -1)
         places[codes[len(ids) :]] = np.arange(len(levels))
-        if (unseen := (places := places[codes[: len(ids)]]) < 0).any():
-            label = ids[unseen][:1].tolist()[0]
-            cause = ", a level that the fit lacked or dropped, so has no effect for."
-            raise RowError(f"`{name}` is {label!r}", unseen.argmax(), cause)
-        return places
+        return places[codes[: len(ids)]]
 
     def __repr__(self) -> str:
         return f"Effects({', '.join(f'{k}: {len(v):,} levels' for k, v in self.levels.items())})"

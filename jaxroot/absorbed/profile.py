@@ -197,7 +197,7 @@ def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta
 
 @dataclass(frozen=True)
 class Within(Hold):
-    """From a row (x, y, offset, levels), the x̃ and the offset that stand for the effects."""
+    """From a row (x, y, offset, levels, *slopes), the x̃ and offset that stand for the effects."""
 
     sizes: tuple[int, ...]
     by_expected: bool = False  # whether rows are weighted by their expected curvature
@@ -218,10 +218,11 @@ class Within(Hold):
     def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], tuple[Array, Array]]:
         (part,), (beta, slopes) = site.parts(), site.shared
         memory = site.memory.setdefault("effects", {})
-        X, y, offset, levels = part.rows
+        X, y, offset, levels, *entries = part.rows
         if "profile" not in memory:
             weight = weights_of(part.weight > 0, in_float64(part.weight))
-            memory["profile"] = Profile(slopes, y, weight, dummies_of(levels.T, self.sizes))
+            dummies = dummies_of(levels.T, self.sizes, entries)
+            memory["profile"] = Profile(slopes, y, weight, dummies)
         profile, kept = memory["profile"], part.weight > 0
         found = profiled(profile, Start(0 * beta, offset, X), memory, beta)
         # The scores sum to zero in every level, so any x̃ gives the same G.

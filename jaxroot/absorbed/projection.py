@@ -41,12 +41,26 @@ def blocks(run: slice, size: int = _BLOCK) -> Iterator[slice]:
     return (slice(at, min(at + size, run.stop)) for at in range(run.start, run.stop, size))
 
 
-def dummies_of(levels: Sequence[Array], sizes: Sequence[int]) -> "AnyDummies":
-    """From each row's level in each effect, and the numbers of levels."""
-    if is_numpy(*levels):
-        return Dummies(levels, sizes)
+def dummies_of(
+    levels: Sequence[Array], sizes: Sequence[int], slopes: Sequence[Array] = ()
+) -> "AnyDummies":
+    """From each row's level in each effect, and the numbers of levels.
+
+    The last effects have `slopes` in place of ones. Each follows an effect that is no smaller.
+    """
     order, spans = _spans(sizes)
-    return DeviceDummies([levels[i] + spans[i].start for i in order], max(sizes), sum(sizes))
+    entries = [([None] * (len(sizes) - len(slopes)) + [*slopes])[i] for i in order]
+    if is_numpy(*levels):
+        return Dummies(levels, sizes, entries)
+    columns = [levels[i] + spans[i].start for i in order]
+    return DeviceDummies(columns, entries, max(sizes), sum(sizes))
+
+
+def _times(rows: Array, entries: Array) -> Array:
+    """Each row times its entry. None stands for ones."""
+    if rows is None or entries is None:
+        return entries if rows is None else rows
+    return (rows.T * entries).T
 
 
 def _spans(sizes: Sequence[int]) -> tuple[list[int], list[slice]]:
@@ -62,44 +76,59 @@ class DeviceDummies:
     """Like `Dummies`, by gathers and scatters."""
 
     columns: list[Array]
+    entries: list[Array]
     first: int = static()
     size: int = static()
 
     def totals(self, values: Array, weight: Array = None) -> Array:
-        return sum(sum_by(column, values, self.size, weight) for column in self.columns)
+        pairs = zip(self.columns, self.entries, strict=True)
+        return sum(sum_by(column, values, self.size, _times(weight, x)) for column, x in pairs)
+
+    def masses(self, weight: Array) -> Array:
+        pairs = zip(self.columns, self.entries, strict=True)
+        return sum(sum_by(column, _times(weight, x), self.size, x) for column, x in pairs)
 
     def add(self, effects: Array, to: Array) -> Array:
-        return sum((effects[column] for column in self.columns), to)
+        pairs = zip(self.columns, self.entries, strict=True)
+        return sum((_times(effects[column], x) for column, x in pairs), to)
 
 
 class Dummies:
     """D = [D₁ D₂]: the `first` columns are the largest effect's, and D₂ has the others'."""
 
-    def __init__(self, levels: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
-        order, self.spans = _spans(sizes)
+    def __init__(self, levels: Sequence[Array], sizes: Sequence[int], entries: list[Array]) -> None:
+        (order, self.spans), self.entries = _spans(sizes), entries
         self.rows, self.first, self.size = len(levels[0]), max(sizes), sum(sizes)
         index = np.int32 if self.rows * len(levels) < 2**31 else np.int64
         self.columns = [np.add(levels[i], self.spans[i].start, dtype=index) for i in order]
         self._steps = np.arange(self.rows + 1, dtype=index)
         self.is_loose = False  # whether its levels were found to have few links between them
 
-    def totals(self, values: np.ndarray, weight: Array = None) -> np.ndarray:
-        """DᵀW·values."""
+    def totals(self, values: np.ndarray, weight: Array = None, power: int = 1) -> np.ndarray:
+        """DᵀW·values, with D's entries to some `power`."""
         weight = self._ones if weight is None else weight
 
         def part(run: slice) -> Array:
-            turned = (self._turned(weight[run], column[run]) for column in self.columns)
+            turned = (
+                self._turned(weight[run] if x is None else weight[run] * x[run] ** power, own[run])
+                for own, x in zip(self.columns, self.entries, strict=True)
+            )
             return functools.reduce(operator.iadd, (matrix @ values[run] for matrix in turned))
 
         return functools.reduce(operator.iadd, over_rows(part, self.rows, values[0].size))
+
+    def masses(self, weight: np.ndarray) -> np.ndarray:
+        """The diagonal of DᵀWD."""
+        return self.totals(weight, power=2)
 
     def add(self, effects: np.ndarray, to: np.ndarray) -> np.ndarray:
         """Add D·effects in place."""
 
         def part(run: slice) -> None:
             for rows in blocks(run):
-                for column in self.columns:
-                    to[rows] += effects.take(column[rows], axis=0)
+                for column, x in zip(self.columns, self.entries, strict=True):
+                    own = effects.take(column[rows], axis=0)
+                    to[rows] += own if x is None else _times(own, x[rows])
 
         over_rows(part, self.rows, to[0].size)
         return to
@@ -112,7 +141,8 @@ class Dummies:
 
     def others(self, weight: np.ndarray) -> Array:
         """D₂ᵀWD₂, as a sparse matrix."""
-        turned: Array = sum(self._turned(self._ones, column) for column in self.columns[1:])
+        pairs = zip(self.columns[1:], self.entries[1:], strict=True)
+        turned: Array = sum(self._turned(_times(self._ones, x), column) for column, x in pairs)
         return (turned[self.first :] * weight).tocsr() @ turned[self.first :].T
 
     @functools.cached_property
@@ -128,6 +158,10 @@ class Dummies:
         is_new[pairs.indptr] = True
         starts = np.flatnonzero(is_new).astype(rows.dtype)
         sums = np.ones(pairs.nnz) if each > 1 else self._ones, pairs.data.copy(), starts
+        for column, x in zip(self.columns, self.entries, strict=True):
+            if x is not None:
+                is_own = column[pairs.data] == pairs.indices + self.first
+                sums = np.where(is_own, x[pairs.data], sums[0]), *sums[1:]
         pairs.sum_duplicates()
         return pairs, sparse_view(scipy.sparse.csr_array, sums, (pairs.nnz, self.rows))
 
@@ -149,7 +183,7 @@ class Projection:
 
     def __init__(self, dummies: AnyDummies, weight: Array) -> None:
         self.dummies, self.weight, weight = dummies, weight, frozen(weight)
-        first, rest = xp.split(dummies.totals(weight), [dummies.first])
+        first, rest = xp.split(dummies.masses(weight), [dummies.first])
         self._inverse = _inverted(first, first > 0)[:, None]
         self._mass = or_one(xp.abs(rest))[:, None]
         if rest.size:
@@ -244,8 +278,8 @@ class _RowSchur:
     def __init__(self, dummies: DeviceDummies, weight: Array, inverse: Array, rest: Array) -> None:
         (first, *others), size, self._weight = dummies.columns, dummies.first, weight
         self._inverse = inverse
-        self._first = DeviceDummies([first], 0, size)
-        self._others = DeviceDummies([column - size for column in others], 0, len(rest))
+        self._first = DeviceDummies([first], [None], 0, size)
+        self._others = DeviceDummies([x - size for x in others], dummies.entries[1:], 0, len(rest))
         self.scales = _inverted(rest, rest > 0)[:, None]
 
     def up(self, V: Array) -> Array:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.absorbed.counting import Counted, Levels
+from jaxroot.absorbed.counting import Counted
 from jaxroot.absorbed.index import HandWritten, Index
+from jaxroot.absorbed.levels import Levels, factors_of, orthonormal
 from jaxroot.absorbed.profile import (
     Profile,
     Start,
@@ -104,7 +105,7 @@ class AbsorbedRows:
         return source
 
     def eta(self, beta: Array) -> Array:
-        X, _, offset, _ = self.table.leaves
+        X, _, offset, *_ = self.table.leaves
         return profiled(self.counted.profile, Start(0 * beta, offset, X), self.memory, beta).eta
 
     @property
@@ -163,7 +164,7 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
 
     present = np.ones(len(table), bool) if table.count is None else table.count > 0
     possible = np.ones(len(table), bool) if is_traced(present) else np.asarray(present)
-    factors = [Levels.of(name, own, possible) for name, own in ids.items()]
+    factors = factors_of(ids, possible)
     table = replace(table, leaves=[dense(leaf) for leaf in table.leaves])
     on_device = driver is Driver.TRACED or fits_in_one_piece(table)
     library, exact = (jnp, dtype) if on_device else (np, float)
@@ -176,7 +177,8 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
         weight = weight if given is None else weight * given.astype(exact)
 
     X, y, *rest = table.leaves
-    X, dummies = X.reshape(len(X), -1), dummies_of(levels, list(map(len, factors)))
+    slopes = [library.asarray(factor.entries, exact) for factor in factors if factor.slope]
+    X, dummies = X.reshape(len(X), -1), dummies_of(levels, list(map(len, factors)), slopes)
     index = None if is_linear(model) else Index.of(model, [X, y, *rest], dtype)
     if isinstance(model, TwoStage):
         leaves = [X, y[:, None], rest[0].reshape(len(X), -1)]
@@ -194,14 +196,20 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     )
     insist(kept.any(), lambda: ValueError(advice))
 
+    names = {0: schema.columns[0]}
     if isinstance(model, TwoStage) and driver is Driver.HOST:
-        leaves[2] = _instruments(leaves[2], np.isinf(noises[2]), X.shape[1], schema.columns[2])
-    leaves = [*leaves, xp.stack(levels, 1)] if index else [leaves[0], leaves[1][:, 0], *leaves[2:]]
+        empty = np.isinf(noises[2])
+        leaves[2], names[2] = _instruments(leaves[2], empty, X.shape[1], schema.columns[2])
+    if index:
+        leaves = [*leaves, xp.stack(levels, 1), *slopes]
+    else:
+        leaves = [leaves[0], leaves[1][:, 0], *leaves[2:]]
     leaves = [x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for x in leaves]
     count, dropped = table.count, present & ~kept
     remarks: tuple[str, ...] = (f"Absorbed: {', '.join(ids)}.",)
     if driver is Driver.HOST:  # where values can be looked at
         possible, remarks = np.asarray(kept), _remarks(model, factors, kept, alone, dropped)
+        factors = orthonormal(factors, possible) if dropped.any() else factors
     if driver is Driver.TRACED or dropped.any():
         count = kept.astype(dtype) if count is None else kept * count
     profile = Profile(index and index.slopes, leaves[1], weights_of(kept, weight), dummies)  # type: ignore[arg-type]
@@ -211,7 +219,7 @@ def absorb(model: Any, table: Table, ids: dict[str, np.ndarray], driver: Driver)
     memory: dict[str, Any] = {"profile": profile}
     if index and not on_device:  # the hold keeps the only x̃, and makes each new one from X itself
         memory["last"], leaves[0] = Start(np.full(X.shape[1], np.nan), None, leaves[0]), X
-    table = Table(leaves, count, table.sampling, _schema(table, leaves))
+    table = Table(leaves, count, table.sampling, _schema(table, leaves, names))
     scale = on_host(weight.sum() / (weight * kept).sum())
     noise = None if driver is Driver.TRACED else noises[0]
     return AbsorbedRows(model, table, counted, dropped, scale, noise, memory)
@@ -299,14 +307,14 @@ def _start(
 
 
 def _instruments(Z: Array, empty: Array, regressors: int, names: Sequence[str] | None) -> Array:
-    """Less those that the effects absorb, which a compiled program keeps as zeros."""
+    """Z and its names, less those that the effects absorb, which a program keeps as zeros."""
+    names = names or [f"z[{i}]" for i in range(len(empty))]
     if empty.any() and np.sum(~empty) < regressors:
-        names = names or [f"z[{i}]" for i in range(len(empty))]
         raise ValueError(
             f"The effects absorb {', '.join(np.array(names)[empty])}, which leaves fewer "
             "instruments than regressors. An instrument must vary within the groups."
         )
-    return Z[:, ~empty] if empty.any() else Z
+    return Z[:, ~empty] if empty.any() else Z, tuple(np.array(names)[~empty].tolist())
 
 
 def _remarks(
@@ -330,7 +338,7 @@ def _remarks(
     return tuple(remarks)
 
 
-def _schema(table: Table, leaves: list[Array]) -> Any:
+def _schema(table: Table, leaves: list[Array], columns: dict[int, Any]) -> Any:
     places = range(len(leaves))
     return replace(
         table.schema,
@@ -338,7 +346,7 @@ def _schema(table: Table, leaves: list[Array]) -> Any:
         shapes=tuple(jax.ShapeDtypeStruct(x.shape[1:], row_dtype(x.dtype)) for x in leaves),
         sparse=(False,) * len(leaves),
         labels=tuple(f"data[{i}]" for i in places),
-        columns=(table.schema.columns[0], *[None] * (len(leaves) - 1)),
+        columns=tuple(map(columns.get, places)),
     )
 
 

@@ -46,6 +46,17 @@ class LogLikelihood(NamedTuple):
     events: float | None = None  # which BIC takes for n, after a partial likelihood
 
 
+class Explicit(NamedTuple):
+    """Estimates that have a closed form."""
+
+    names: tuple[str, ...]
+    theta: np.ndarray
+    cov: np.ndarray
+    correction: str
+    baseline: Any
+    remarks: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class MeanForm:
     """η = x·β + offset, where β is the entries `places` of θ, with a column for each output.
@@ -73,8 +84,9 @@ class Estimable:
         needs: Those of them that it cannot do without.
         is_keyed: Whether those columns make its rows a dict.
         has_start: Whether it needs no θ₀.
-        has_baseline: Whether it has `baseline_hazard`, `residuals`, `curve_errors` and
-            `with_strata`.
+        has_baseline: Whether it has `baseline_hazard`, `residuals`, `curve_errors`,
+            `schoenfeld` and `with_strata`.
+        is_explicit: Whether it has `explicit` in place of an equation, and strata for covariates.
         has_formulas: Whether it is, or has as a block, a model `.on` a formula.
         has_learners: Whether it needs `cross_fitted` first.
         link: Between η and the mean.
@@ -88,6 +100,7 @@ class Estimable:
     is_keyed = False
     has_start = False
     has_baseline = False
+    is_explicit = False
     has_formulas = False
     has_learners = False
     link: str | None = None
@@ -100,6 +113,16 @@ class Estimable:
     @property
     def is_binomial(self) -> bool:
         return self.outcome in ("events", "shares")
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether its likelihood, if it has one, is that of classes or counts."""
+        return self.outcome in ("events", "shares", "classes", "ranks")
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it has `weights` that balance two arms, on rows (W, treatment, ...)."""
+        return False
 
     @property
     def is_penalised(self) -> bool:

@@ -31,8 +31,9 @@ class Nuisance:
         """A way's `Leverage`, or the rows', with theirs; or if `rough`, with a bound on it."""
         return leverage
 
-    def check_nested(self, option: str, ways: Sequence[Any]) -> None:
-        """Refuse an option that gives clusters new outcomes, if others' fits would move too."""
+    def as_columns(self, leverage: Any, root: Any, way: Any) -> Any:
+        """For the wild bootstrap, a `Leverage` with a column for each that spans clusters."""
+        return leverage
 
     def check_rows(self, option: str) -> None:
         """Refuse an option that reads the rows, if those are no longer the user's."""

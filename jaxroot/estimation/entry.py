@@ -18,7 +18,9 @@ from jaxroot.equations.model import as_model
 from jaxroot.estimation.arrays import ArraySample, without_unread
 from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.fitting import fit_with_errors
+from jaxroot.estimation.omitting import omitting, with_omitted
 from jaxroot.estimation.reading import Reading, callers_scope
+from jaxroot.estimation.reports import with_reports
 from jaxroot.estimation.result import Estimate, GMMEstimate
 from jaxroot.estimation.sample import Annotated, Assembly, MissingRows
 from jaxroot.estimation.solved import Minimised, Solved
@@ -106,7 +108,7 @@ def estimate(
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}
     roles |= {"strata": strata, "treatment": treatment, "observed": observed}
     mesh, lags, scope = covariance.get("mesh"), covariance.get("lags"), callers_scope()
-    fitter = functools.partial(_fit, method, tol, bounds, covariance)
+    fitter = functools.partial(omitting, functools.partial(_fit, method, tol, bounds, covariance))
     is_designed = isinstance(data, Annotated) or H.has_formulas or H.has_learners
     with with_x64() if is_designed else precision_for(data, formula):
         if is_designed:
@@ -118,6 +120,7 @@ def estimate(
             fit = fitter(Reading.of(H, data, formula, roles, missing, lags, mesh, scope), theta0)
         if isinstance(data, Stream) or not H.is_built_in:
             fit._fit.complete()  # now, since the files, or what H closes over, may change
+        fit = with_omitted(fit)
     return for_caller(fit)
 
 
@@ -184,11 +187,11 @@ def gmm(
     is_bare = all(one is None for one in (formula, missing, *roles.values()))
     has_table = formula is not None or isinstance(data, Annotated)
     missing, scope = missing or ("drop" if has_table else "raise"), callers_scope()
-    fitter = functools.partial(_gmm, moments, options)
+    fitter = functools.partial(omitting, functools.partial(_gmm, moments, options))
     if isinstance(data, Annotated):
         given = formula, roles | ids, missing, lags, mesh, scope, False
         with with_x64():
-            fit = _request(moments, data, theta0, *given).fitted(fitter, None)
+            fit = with_omitted(_request(moments, data, theta0, *given).fitted(fitter, None))
         return for_caller(fit)
     with precision_for(data, formula):
         if formula is None:
@@ -200,7 +203,7 @@ def gmm(
             fit = _minimised(found, known((found, ids)) and Fitted(), sample, moments, options)
         else:
             given = formula, roles | ids, missing, lags, mesh, scope, False
-            fit = fitter(Reading.of(moments, data, *given), theta0)
+            fit = with_omitted(fitter(Reading.of(moments, data, *given), theta0))
     return for_caller(fit)
 
 
@@ -312,6 +315,8 @@ def _gmm(
         found = minimise(moments, sample.prepared(), start, **sample.ids, **options)
     found = replace(found, names=reading.names(found.names, theta0))
     fitted = reading.fitted(reading.predictor(found.theta, found.names), found.remarks)
+    if known(found):
+        fitted = with_reports(fitted, found.theta, found.names, options, None)
     return _minimised(found, fitted, fitted.sample, moments, options)
 
 

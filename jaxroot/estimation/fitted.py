@@ -2,14 +2,14 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxroot.absorbed.counting import Levels, rank
-from jaxroot.absorbed.effects import Effects, read_effects
+from jaxroot.absorbed.effects import Effects
+from jaxroot.absorbed.levels import factors_of, labels_in, rank
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import on_host
@@ -95,6 +95,8 @@ class Fitted:
     solved: Solved | None = None  # a file holds neither this nor the next
     blocks: Mapping[str, "Fitted"] = field(default_factory=dict)  # of a stack, with formulas
     is_biased: bool = False  # by a learnt column
+    omitted: tuple[int, ...] = ()  # the result's places for collinear columns, which hold NaN
+    reports: Mapping[str, Deferred[PyTree]] = field(default_factory=dict)
 
     def at(self, theta: PyTree, dropped_ids: Mapping[str, np.ndarray] | None) -> "Fitted":
         """With the parts that depend on θ. `dropped_ids` are of rows that effects left out."""
@@ -123,12 +125,19 @@ class Fitted:
             raise ValueError(f"{what} needs a fit that was made with `formula=`.")
         return self.formula
 
-    def frames(self, method: str, new: PyTree, offset: Array, *also: str) -> Iterable["Frame"]:
+    def frames(
+        self, method: str, new: PyTree, offset: Array, *also: str, by: Sequence[str] = ()
+    ) -> Iterable["Frame"]:
         """The complete rows of `new`, with the columns that the design and `also` need."""
         formula = self.needs_formula(f"`{method}`")
         if new is not None:
-            return formula.read(new, offset, *also)
-        return self.training(method, "Pass it the table.").frames  # type: ignore[attr-defined]
+            return formula.read(new, offset, *also, by=by)
+        frames = self.training(method, "Pass it the table.").frames  # type: ignore[attr-defined]
+        for name in (name for name in by if name not in next(iter(frames)).columns):
+            raise ValueError(
+                f"The fit did not use `{name}`, so lacks it. Pass the table as `data=`."
+            )
+        return frames
 
     def segments(self, method: str, new: PyTree, offset: Array, *also: str) -> Iterator[Segment]:
         """The rows of `new`, or else those that were fitted. `also` is as for `Formula.read`."""
@@ -155,6 +164,8 @@ class Fitted:
     def predictions(
         self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
     ) -> np.ndarray:
+        if self.formula and not self.formula.names and self.predictor.is_relative:
+            raise ValueError("This fit has curves and no coefficients. Use `survival`.")
         mean, segments = self.predictor.mean(kind), self.segments("predict", new, offset)
         values = self._by_class(mean, segments, lambda rows: self._means(theta, mean, rows))
         if self.predictor.is_relative and kind == "mean" and np.isin(values, (0, np.inf)).any():
@@ -212,7 +223,7 @@ class Fitted:
 
         predictor, baseline, errors = self.predictor, self.baseline(), self.predictor.model.errors
         if not errors or (predictor.is_relative and not baseline):
-            raise ValueError("`survival` needs a fit of models.cox or models.aft.")
+            raise ValueError("`survival` needs a fit of models.cox, aft or kaplan_meier.")
         if times is None and not baseline:
             raise ValueError("Give the `times` at which to read each row's curve.")
         if baseline and baseline.strata is not None:
@@ -254,9 +265,9 @@ class Fitted:
             nonlocal free
             for rows in sample.batches() or ():
                 if absorbed := effects():
-                    ids = read_effects(sample.formula.effect_ids(*sample.frames))
+                    ids = sample.formula.effect_ids(*sample.frames)
                     rows, every = rows.shifted(absorbed.at(ids)), np.ones(len(rows.y), bool)
-                    free += rank([Levels.of(name, own, every) for name, own in ids.items()], every)
+                    free += rank(factors_of(ids, every), every)
                 yield from ((self.predictor.eta(theta, block), block) for block in rows.blocks())
 
         if H.is_penalised or not (found := H.log_likelihood(theta, sample.prepared, blocks())):
@@ -264,6 +275,8 @@ class Fitted:
         return found._replace(free=None if self.is_sampled else free + found.free)
 
     def _curve_errors(self, theta: PyTree, bands: Bands) -> Callable[..., np.ndarray]:
+        if (baseline := self.baseline()) and baseline.log_stderr is not None:
+            return lambda X, times, strata: baseline.stderr(len(X), times, strata)
         sample = self.training("level", "Find the bands before the fit is saved.")
         ways = ways if isinstance(ways := sample.ids.get("clusters"), tuple) else (ways,)
         if bands.has_lags or ways[1:] or callable(ways[0]) or sample.assembly.design:
@@ -349,7 +362,7 @@ def _baseline(sample: Sample, theta: PyTree) -> PyTree:
 def _effects(sample: Sample, theta: PyTree, dropped: Mapping[str, np.ndarray]) -> Effects:
     """`dropped` holds the ids of the rows left out. A level that has no others gets NaN."""
     found = sample.prepared(lazily=True).effects(sample.H, theta)
-    for name, ids in dropped.items():
+    for name, ids in ((name, labels_in(ids)) for name, ids in dropped.items()):
         idle = set(ids.tolist()).difference(found.levels[name].tolist()) if len(ids) else set()
         firsts = {one: row for row, one in enumerate(ids.tolist()) if one in idle}
         found.levels[name] = np.concatenate([found.levels[name], ids[list(firsts.values())]])

@@ -13,6 +13,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known, on_device
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.groups import factorize
 from jaxroot.data.slab import on_cpu
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import split_l1
@@ -20,9 +21,11 @@ from jaxroot.equations.setup import Reused, cross_moments, set_up
 from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.reading import Reading
+from jaxroot.estimation.reports import with_reports
 from jaxroot.estimation.result import Estimate
 from jaxroot.estimation.sample import Sample
 from jaxroot.estimation.trials import by_trial
+from jaxroot.inference.clusters import one_cluster
 from jaxroot.inference.contrasts import positions
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import why_no_errors
@@ -46,6 +49,8 @@ def fit_with_errors(
 
     with reading.counting_rows():
         start, rows = reading.start(theta0), sample.prepared(lazily=in_blocks)
+        if H.is_explicit:
+            return _explicit(reading, rows, covariance)
         if reading.formula and not reading.formula.names:
             return _effects_alone(reading, rows)
         bounds = reading.bounds(bounds, rows, theta0, mesh)
@@ -77,6 +82,9 @@ def fit_with_errors(
     fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
     if is_solved:
         fitted = fitted.at(solution.theta, left_out and left_out[1])
+        fitted = with_reports(
+            fitted, solution.theta, solution.names, covariance, reading.covariates
+        )
     if narrow and len(solution.names) <= WIDE:
         given = fitted.sample, flat(solution.theta), covariance
         fitted = replace(fitted, whole=Deferred.of(_of_all_terms, *given))
@@ -112,6 +120,32 @@ def _of_other_terms(
 
 def _of_all_terms(sample: Sample, theta: np.ndarray, covariance: Mapping[str, PyTree]) -> Inference:
     return jax.device_get(sandwich(sample.H, sample.prepared(), theta, **sample.ids, **covariance))
+
+
+@precisely
+def _explicit(reading: Reading, rows: PyTree, covariance: Mapping[str, PyTree]) -> Estimate:
+    sample, ways = reading.sample, reading.sample.ids.get("clusters")
+    given = [name for name, value in covariance.items() if value not in (None, "auto")]
+    if given or isinstance(ways, tuple) or sample.assembly.design:
+        raise ValueError(
+            "This model has its own errors, which allow for `weights` and one column of "
+            "`clusters`, but for no survey design, `correction` or other option."
+        )
+    labels, codes = ((), None) if ways is None else factorize(np.asarray(ways), "The cluster")
+    if len(labels) == 1:
+        raise one_cluster()
+    found = sample.H.explicit(rows, codes)
+    fitted = reading.fitted(reading.predictor(np.zeros(0), ()), ())
+    return Estimate(
+        theta=on_device(found.theta, sample.dtype),
+        cov=on_device(found.cov, sample.dtype),
+        n=_observations(rows, np.ones(len(sample.frames[0]), bool)),
+        n_clusters=() if ways is None else (len(labels),),
+        names=found.names,
+        correction=found.correction,
+        remarks=found.remarks,
+        _fitted=replace(fitted, baseline=Deferred(found.baseline)),
+    )
 
 
 def _effects_alone(reading: Reading, rows: Absorbed) -> Estimate:

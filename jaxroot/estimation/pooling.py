@@ -52,7 +52,9 @@ def pool(fits: Iterable[Inference]) -> Estimate:
     remarks = [x for x in first.remarks if all(x in fit.remarks for fit in fits)]
     remarks += [x for fit in fits for x in fit.remarks if x.startswith("Warning")]
     remarks += [_WEAK] * any(isinstance(fit._own_reference, WeakInstruments) for fit in fits)
-    pooled = f"Pooled over {count} imputations, which give up to {lost.max():.0%} of a variance."
+    pooled = (
+        f"Pooled over {count} imputations, which give up to {np.nanmax(lost):.0%} of a variance."
+    )
     with with_x64():
         result = Estimate(
             theta=first._layout.unflatten(thetas.mean(axis=0).astype(first.cov.dtype)),
@@ -97,7 +99,7 @@ def _factored(fits: Sequence[Inference], spread: Array) -> Factored | None:
         return None
     parts = in_float64([fit._factored or (np.eye(len(spread)), fit.cov) for fit in fits])
     inner = scipy.linalg.block_diag(*(x / len(fits) for _, x in parts), np.eye(len(fits)))
-    return Factored(np.hstack([*(basis for basis, _ in parts), spread]), inner)
+    return Factored(np.hstack([*(basis for basis, _ in parts), np.nan_to_num(spread)]), inner)
 
 
 def _shared(fits: Sequence[Fitted]) -> Fitted:
@@ -117,5 +119,6 @@ def _shared(fits: Sequence[Fitted]) -> Fitted:
         blocks={name: _shared([fit.blocks[name] for fit in fits]) for name in first.blocks},
         sample=None,
         solved=None,
+        reports={name: one for name, one in first.reports.items() if name == "clusters"},
         **{part: Deferred() for part in ("whole", "likelihood", "effects", "baseline")},
     )

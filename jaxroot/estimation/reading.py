@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from jaxroot.estimation.formulas.formula import Formula
 
 _RENUMBERED = "Rows are numbered here as they are after those with missing values are dropped."
+_SHIFT = re.compile(r"(?<![\w.])(lag|lead|diff)\(")
 _FOR_LAG = {"groups": "unit", "time": "period"}
 _ONE_GROUP = (
     "With `groups=`, H sees a group as ((X, y), mask). If it takes one row, give the ids as "
@@ -44,6 +45,7 @@ class Reading:
     notes: tuple[str, ...] = ()
     theta0: PyTree = None  # these two, from the blocks of a stack that have formulas
     blocks: Mapping[str, Fitted] = field(default_factory=dict)
+    covariates: PyTree = None  # the `Sample` as it was read, if learners have replaced its columns
 
     @classmethod
     def of(
@@ -64,8 +66,8 @@ class Reading:
         H, roles = as_model(H), {role: x for role, x in roles.items() if x is not None}
         assembly = Assembly.of(H, roles, lags is not None, formula is not None)
         assembly = assembly if may_group else Assembly(())
-        if lags is None and isinstance(formula, str) and re.search(r"\blag\(", formula):
-            # These ids are only for the formula's `lag`, and not for the covariance.
+        if lags is None and isinstance(formula, str) and _SHIFT.search(formula):
+            # These ids are only for the formula's shifts, and not for the covariance.
             renamed = {k: v for k, v in _FOR_LAG.items() if k not in assembly.taken}
             roles = {renamed.get(role, role): value for role, value in roles.items()}
         ids = {role: value for role, value in roles.items() if role not in assembly.taken}
@@ -73,6 +75,8 @@ class Reading:
         if isinstance(groups, str) and groups in (column_names(data) or ()):
             groups = data[groups]
         check_lags(lags, ids.get("clusters"), ids.get("time"), groups, data)
+        if formula is None and H.is_explicit:
+            raise TypeError('This model needs a table and a formula, as "Surv(time, event) ~ 1".')
         if formula is None:
             drop, on_mesh = missing == "drop", mesh is not None
             return cls(read_arrays(H, data, roles, assembly, drop, on_mesh, unused))

@@ -1,5 +1,6 @@
 """What `estimate` returns."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -8,41 +9,35 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.control import in_float64, on_device
-from jaxroot.core.pytrees import static
+from jaxroot.core.checks import check_choice
+from jaxroot.core.control import on_device
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision, for_caller, with_x64
-from jaxroot.equations.estimable import LogLikelihood
 from jaxroot.estimation import saving
-from jaxroot.estimation.fitted import Bands, Deferred, Fitted
 from jaxroot.estimation.fragility import Fragility, fragility
 from jaxroot.estimation.prediction import Function
-from jaxroot.estimation.solved import Solved
+from jaxroot.estimation.with_fit import WithFit
 from jaxroot.inference.attribution import influence
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.contrasts import picking, positions
+from jaxroot.inference.first_stage import FirstStage
 from jaxroot.inference.gmm import GMM
 from jaxroot.inference.joint import WaldTest
-from jaxroot.inference.reference import critical_value
+from jaxroot.inference.ratios import Ratios
+from jaxroot.inference.reference import upper_tail
 from jaxroot.inference.result import Inference
 from jaxroot.inference.score import ScoreTest
-from jaxroot.solving.solution import Solution
-
-_NOTHING = Fitted()
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Estimate(Inference):
+class Estimate(WithFit):
     """An `Inference` that knows its model and its data.
 
     Attributes:
         solution: The `Solution`, with the solver's status and counts. None after `gmm` or `pool`,
             and with `Predicted`.
     """
-
-    solution: Solution | None = None
-    _fitted: Fitted | None = static(None)
 
     @property
     def dropped(self) -> np.ndarray:
@@ -118,11 +113,17 @@ class Estimate(Inference):
     @at_own_precision
     def residuals(
         self, new: PyTree = None, *, kind: str | Function = "mean", offset: Array = None
-    ) -> np.ndarray:
+    ) -> PyTree:
         """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`.
 
-        For a Cox model they are the martingale residuals of the fitted rows.
+        For a Cox model they are the martingale residuals of the fitted rows. `kind="schoenfeld"`
+        gives a DataFrame of Schoenfeld's instead, with a row for each event, indexed by its time.
         """
+        if kind == "schoenfeld" and new is None and offset is None:
+            import pandas
+
+            found, names = self._schoenfeld(), list(self._estimated().names)
+            return pandas.DataFrame(found.residuals, pandas.Index(found.time, name="time"), names)
         return self._single("residuals")._fit.residuals(self._root, new, kind, offset)
 
     @precisely
@@ -153,6 +154,47 @@ class Estimate(Inference):
         strata = {} if found.strata is None else {"stratum": found.strata}
         return pandas.DataFrame({**strata, "time": found.time, "cumulative": found.cumulative})
 
+    def proportional_hazards(self) -> PyTree:
+        """After a Cox model, tests that each term's effect is constant over time, and then all.
+
+        A DataFrame of statistic, df and pvalue, as R's `cox.zph` gives with its defaults.
+        """
+        import pandas
+
+        found = self._needed("hazards", "proportional_hazards", "models.cox with no penalty")
+        frame = pandas.DataFrame(found).set_index("term")[["statistic", "df"]]
+        tests = zip(frame["statistic"].to_numpy(), frame["df"], strict=True)
+        return frame.assign(pvalue=[upper_tail(x, df, None) for x, df in tests])
+
+    def first_stage(self) -> dict[str, FirstStage]:
+        """For each endogenous column, its regression on the instruments, with this fit's errors."""
+        found = self._needed("instruments", "first_stage", "least squares with instruments")
+        shared = {name: getattr(self, name) for name in ("n", "n_clusters", "lags")}
+        stages = copy.deepcopy(found["stages"])
+        return {name: FirstStage(**stage, **shared) for name, stage in stages.items()}
+
+    @property
+    @precisely
+    @at_own_precision
+    def weights(self) -> np.ndarray:
+        """After `ipw` or `aipw`, each fitted row's weight in its arm, less any sampling weight."""
+        self._needed("balance", "weights", "models.ipw or models.aipw")
+        sample = self._fit.training("weights", "Take them from what `estimate` returns.")
+        return sample.H.weights(self._root, sample.prepared())
+
+    def balance(self) -> PyTree:
+        """After `ipw` or `aipw`, a DataFrame that compares the arms on each covariate.
+
+        It has their weighted means, and their difference before and after weighting. Both
+        differences are in units of the arms' pooled standard deviation before it.
+        """
+        import pandas
+
+        found = self._needed("balance", "balance", "models.ipw or models.aipw")
+        values = np.vstack([found["means"], found["differences"]]).T
+        columns = ["treated", "untreated", "smd_before", "smd_after"]
+        return pandas.DataFrame(values, list(found["names"]), columns)
+
     @precisely
     @at_own_precision
     def margins(
@@ -162,6 +204,8 @@ class Estimate(Inference):
         at: Mapping[str, PyTree] | None = None,
         kind: str | Function = "mean",
         data: PyTree = None,
+        by: str | Sequence[str] | None = None,
+        contrast: str = "difference",
     ) -> Inference:
         """Average effects on the mean, through every term that uses a variable.
 
@@ -173,7 +217,11 @@ class Estimate(Inference):
             at: Values to give some variables in every row. A list gives an effect for each.
             kind: As for `predict`.
             data: The rows to average over, with their weights. By default, the fitted ones.
+            by: Columns, for an average over the rows of each of their values.
+            contrast: "difference" or "ratio" of the mean at each level and at the base. "mean"
+                gives those adjusted means themselves; or with no `variables`, the overall mean.
         """
+        check_choice(contrast, "contrast", ("difference", "ratio", "mean"))
         formula, predictor = self._fit.needs_formula("`margins`"), self._fit.predictor
         from jaxroot.estimation.formulas.margins import Averager
 
@@ -184,32 +232,39 @@ class Estimate(Inference):
                 "This model has no mean. `summary(exponentiate=True)` gives its ratios."
             )
         mean = predictor.mean(kind)
-        if formula.effects and kind != "linear" and (kind, predictor.link) != ("mean", "identity"):
+        is_linear = kind == "linear" or (kind, predictor.link) == ("mean", "identity")
+        if formula.effects and not (is_linear and contrast == "difference"):
             raise ValueError(
                 "These margins depend on the absorbed effects, which have no standard errors. Use "
-                'kind="linear", or give each level a coefficient with + C(name).'
+                'differences with kind="linear", or give each level a coefficient with + C(name).'
             )
         whole = self._whole("`margins`")
-        averager = Averager(formula, predictor, mean, whole.theta)
-        frames = self._fit.frames("margins", data, None, "weights")
-        found = averager.effects(frames, variables, {} if at is None else at)
+        averager = Averager(formula, predictor, mean, whole.theta, contrast)
+        by = [by] if isinstance(by, str) else list(by or ())
+        frames = self._fit.frames("margins", data, None, "weights", by=by)
+        found = averager.effects(frames, variables, {} if at is None else at, by)
         result = whole._linearised(
             on_device(found.values, self.cov.dtype), found.slopes, found.names
         )
-        return replace(result, remarks=result.remarks + found.remarks)
+        result = replace(result, remarks=result.remarks + found.remarks)
+        return Ratios(**vars(result)) if contrast == "ratio" else result
 
     def wald(
         self, restriction: Array = None, value: PyTree = 0.0, *, term: str | list[str] | None = None
     ) -> WaldTest:
         """As `Inference.wald`. Or test all the columns of a `term`, such as "C(region)"."""
         if term is None:
-            return super().wald(restriction, value)
+            return Inference.wald(
+                self._estimated() if restriction is None else self, restriction, value
+            )
         if restriction is not None:
             raise ValueError("Give a `restriction` or a `term`, not both.")
         columns = self._fit.needs_formula("`term`").columns_of(term)
         if (places := self._fit.predictor.places) is None or self._fit.predictor.curve:
             raise ValueError("This fit cannot tell which parameters a term has. List their names.")
-        names = (self.solution or self).names
+        if not columns:
+            raise ValueError(f"{term} was left out as collinear, so has no estimate to test.")
+        names = (self.solution or self._estimated()).names
         chosen = [names[i] for i in places[columns].ravel() if i >= 0]
         return Inference.wald(self._having(chosen), chosen, value)
 
@@ -225,7 +280,7 @@ class Estimate(Inference):
         whole, solved = self._solved("score_test")
         if callable(restriction):
             raise TypeError('`score_test` takes linear equations, such as "a - 2*b = 1".')
-        matrix, constant = whole._restrictions(restriction, value)
+        matrix, constant = self._solved_for(restriction, value)
         if np.size(value) not in (1, len(matrix)):
             raise ValueError(f"`value` must be one number, or {len(matrix)} of them.")
         whole._check_errors(np.flatnonzero(np.any(matrix, axis=0)))
@@ -240,7 +295,7 @@ class Estimate(Inference):
         which says that the moments are at odds.
         """
         whole, solved = self._solved("score_interval")
-        whole._check_errors(places := positions([name], whole.names))
+        whole._check_errors(places := [self._place(name)])
         hypothesis = solved.hypothesis(picking(places, len(whole.names)))
         return hypothesis.interval(float(whole._stderr()[places[0]]), level)
 
@@ -253,7 +308,7 @@ class Estimate(Inference):
         confirms the change. The count is an upper bound: another set may be smaller.
         """
         whole, solved = self._solved("fragility")
-        (place,) = positions([name], whole.names)
+        place = self._place(name)
         whole._check_errors([place] * (change != "sign"))
         found = fragility(whole, solved, place, change, level)
         return replace(found, refit=jax.device_get(found.refit))
@@ -307,72 +362,6 @@ class Estimate(Inference):
 
     def __reduce__(self) -> tuple[PyTree, ...]:
         return _rebuilt, (jax.device_get(vars(self)),)
-
-    @property
-    def _fit(self) -> Fitted:
-        return self._fitted or _NOTHING
-
-    @property
-    def _root(self) -> PyTree:
-        """All of θ, even where the table is for some of it."""
-        return (self.solution or self).theta
-
-    @at_own_precision
-    def _likelihood(self) -> LogLikelihood | None:
-        return self._fit.likelihood()
-
-    def _single(self, method: str) -> "Estimate":
-        super()._single(method)
-        return self
-
-    @at_own_precision
-    def _completed(self) -> "Estimate":
-        """With the levels of large factors too, whose covariance is found on first use."""
-        if not (self.solution and (whole := self._fit.whole())):
-            return self
-        notes = self._fit.notes[:-1]  # the last tells of those levels
-        fitted = replace(self._fit, is_whole=True, whole=Deferred(), notes=notes)
-        return replace(self, **vars(replace(whole, names=self.solution.names)), _fitted=fitted)
-
-    def _having(self, names: PyTree) -> "Estimate":
-        return self if all(name in self for name in names) else self._completed()
-
-    def _whole(self, what: str) -> "Estimate":
-        if not (whole := self._completed())._fit.is_whole:
-            raise ValueError(f"{what} needs the covariance of all of θ, and this fit has part.")
-        return whole._single("margins")
-
-    def _solved(self, method: str) -> tuple["Estimate", Solved]:
-        whole = self._single(method)._whole(f"`{method}`")
-        if (solved := self._fit.solved) is None:
-            raise ValueError(
-                f"`{method}` needs the equations and the data, which this fit does not hold. Call "
-                "it on what `estimate` or `gmm` returns, outside jit."
-            )
-        return whole, solved
-
-    def _check_errors(self, places: Sequence[int]) -> None:
-        for place in (place for place in places if not self._stderr()[place] > 0):
-            raise ValueError(f"{self.names[place]} has no standard error. The table says why.")
-
-    def _bands(self, level: float) -> Bands:
-        whole = self._whole("An interval")
-        cov, factored = in_float64((whole.cov, whole._factored))
-        critical = float(critical_value(level, whole._reference.least_df()))
-        is_robust, has_lags = self.correction != "model", self.lags is not None
-
-        def critical_for(contrasts: Array) -> Array:
-            df = whole._reference.df_of(contrasts)
-            return np.broadcast_to(critical_value(level, df), len(contrasts))
-
-        return Bands(cov, factored, critical, critical_for, is_robust, has_lags)
-
-    def _title(self) -> str:
-        formula = self._fit.formula
-        return f"{formula.text}\n{super()._title()}" if formula else super()._title()
-
-    def _notes(self) -> list[str]:
-        return [*self._fit.notes, *super()._notes()]
 
 
 @jax.tree_util.register_dataclass

@@ -154,6 +154,7 @@ class Sample:
     assembly: Assembly
     missing_rows: MissingRows
     roles: Mapping[str, PyTree]  # for each of the weights, ids and so on that were given
+    in_memory: bool
 
     @property
     def ids(self) -> Mapping[str, PyTree]:

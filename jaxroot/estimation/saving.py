@@ -26,7 +26,7 @@ from jaxroot.solving.solution import Solution
 
 _FORMAT = archive.Format(
     name="jaxroot.Estimate",
-    version=3,
+    version=4,
     key="document",
     source="`Estimate.save`",
     cure="Copy or save it again.",
@@ -35,8 +35,9 @@ _FORMAT = archive.Format(
 _INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks"
 _GMM = "j_statistic", "j_df", "j_pvalue", "weight", "steps"
 _COUNTS = "residual", "steps", "passes", "history"
-_FITTED = "columns", "has_offset", "notes", "is_whole"
+_FITTED = "columns", "has_offset", "notes", "is_whole", "omitted"
 _FORMULA = "text", "adds_intercept", "offset", "weights", "effects", "strata", "types"
+_FORMULA += ("slopes",)
 _EXPRESSION = "text", "columns", "is_column", "state", "optional", "is_exact"
 
 
@@ -56,6 +57,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         "baseline": baseline and jax.tree.map(_plain_labels, baseline._asdict()),
         **_describe_reference(members["_own_reference"]),
         "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
+        "reports": {name: one() for name, one in fitted.reports.items()},
         "predictor": _describe_predictor(fitted.predictor),
         "solution": solution and _describe_solution(solution),
         "formula": fitted.formula and _describe_formula(fitted.formula),
@@ -113,7 +115,7 @@ def _reference(document: Mapping[str, PyTree]) -> Student | None:
 
 def _describe_effects(effects: Effects) -> dict[str, PyTree]:
     levels = {name: _plain_labels(labels) for name, labels in effects.levels.items()}
-    return {"levels": levels, "values": effects.values, "free": effects.free}
+    return vars(effects) | {"levels": levels}
 
 
 def _describe_predictor(predictor: Predictor) -> dict[str, PyTree]:
@@ -147,7 +149,8 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
     if predictor.curve is not None or not predictor.model:
         raise ValueError("its predictor is unknown")
     formula = formula and _formula(formula, transforms)
-    kept = {name: document[name] for name in _FITTED}
+    kept = {name: document[name] for name in _FITTED if name in document}
+    kept["reports"] = {name: Deferred(one) for name, one in document.get("reports", {}).items()}
     if document["loglik"] is not None:
         kept["likelihood"] = Deferred(LogLikelihood(*map(document.get, LogLikelihood._fields)))  # type: ignore[arg-type]
     for name, kind in ("effects", Effects), ("baseline", BaselineHazard):
@@ -179,13 +182,21 @@ def _describe_formula(formula: PyTree) -> dict[str, PyTree]:
     def coding(one: PyTree) -> dict[str, PyTree]:
         matrix = one.matrix.tocoo()
         entries = {"values": matrix.data, "rows": matrix.row, "columns": matrix.col}
-        return {"factor": one.factor, "labels": one.labels, "shape": matrix.shape} | entries
+        return entries | {
+            "factor": one.factor,
+            "labels": one.labels,
+            "shape": matrix.shape,
+            "base": one.base,
+        }
 
-    outcome, blocks = formula.outcome, formula.design.blocks
+    outcome, blocks, aliasing = formula.outcome, formula.design.blocks, formula.aliasing
+    effects = aliasing and aliasing.effects and _describe_effects(aliasing.effects)
     return {name: getattr(formula, name) for name in _FORMULA} | {
         "outcome": list(map(_describe_factor, outcome.factors)),
         "outcome_kind": outcome.kind,
         "trials": outcome.trials,
+        "omitted": formula.design.omitted,
+        "aliasing": aliasing and aliasing._asdict() | {"effects": effects},
         "factors": list(map(_describe_factor, formula.factors.values())),
         "blocks": [{"term": one.term, "codings": list(map(coding, one.codings))} for one in blocks],
     }
@@ -206,7 +217,7 @@ def _formula(saved: Mapping[str, PyTree], transforms: Mapping[str, PyTree]) -> P
     # These import pandas and formulaic, which a fit with no formula does without.
     from jaxroot.estimation.formulas.design import Coding, Design, Factor, TermBlock
     from jaxroot.estimation.formulas.expression import Expression
-    from jaxroot.estimation.formulas.formula import Formula
+    from jaxroot.estimation.formulas.formula import Aliasing, Formula
     from jaxroot.estimation.formulas.outcome import Response
 
     def factor(one: Mapping[str, PyTree]) -> Factor:
@@ -226,13 +237,22 @@ def _formula(saved: Mapping[str, PyTree], transforms: Mapping[str, PyTree]) -> P
 
     def coding(one: Mapping[str, PyTree]) -> Coding:
         entries = one["values"], (one["rows"], one["columns"])
-        return Coding(one["factor"], one["labels"], scipy.sparse.csr_array(entries, one["shape"]))
+        return Coding(
+            one["factor"],
+            one["labels"],
+            scipy.sparse.csr_array(entries, one["shape"]),
+            one.get("base"),
+        )
 
     outcomes = tuple(map(factor, saved["outcome"]))
     blocks = (TermBlock(one["term"], tuple(map(coding, one["codings"]))) for one in saved["blocks"])
+    if aliasing := saved.get("aliasing"):
+        effects = aliasing["effects"] and Effects(**aliasing["effects"])
+        aliasing = Aliasing(**aliasing | {"effects": effects})
     return Formula(
         outcome=Response(outcomes, saved["outcome_kind"], saved["trials"]),
         factors={one["text"]: factor(one) for one in saved["factors"]},
-        design=Design(tuple(blocks)),
+        design=Design(tuple(blocks), saved.get("omitted", ())),
+        aliasing=aliasing,
         **{name: saved[name] for name in _FORMULA if name in saved},
     )

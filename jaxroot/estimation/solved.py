@@ -1,6 +1,6 @@
 """The equations behind a result, kept so that they can be tested, or solved under other weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -66,13 +66,11 @@ class Solved:
         return replace(root.influence, bread=root.readout(self.readout) @ root.influence.bread)
 
     def dependence(self, influence: Influence, data: PyTree) -> tuple[Setup, Dependence]:
-        setup, ids = self._set_up(data), self.sample.ids
-        found = read_dependence(ids.get("clusters"), setup, data, None)
-        if (lags := self.options.get("lags")) is None:
-            return setup, found
-        n = in_float64(influence.problem.sums(influence.theta, once=True).n)
-        lags = read_lags(lags, ids.get("time"), ids.get("groups"), setup, data, None, n)
-        return setup, replace(found, lags=lags)
+        def count() -> Array:
+            return in_float64(influence.problem.sums(influence.theta, once=True).n)
+
+        setup = self._set_up(data)
+        return setup, dependence_of(self.sample, setup, data, self.options.get("lags"), count)
 
     def hypothesis(self, matrix: np.ndarray) -> Hypothesis:
         data = self.sample.prepared()
@@ -113,6 +111,17 @@ class Minimised(Solved):
 
     def _set_up(self, data: PyTree) -> Setup:
         return set_up_moments(self.moments, data, self.root)[0]
+
+
+def dependence_of(
+    sample: Sample, setup: Setup, data: PyTree, lags: int | str | None, count: Callable[[], Array]
+) -> Dependence:
+    ids = sample.ids
+    found = read_dependence(ids.get("clusters"), setup, data, None)
+    if lags is None:
+        return found
+    given = ids.get("time"), ids.get("groups"), setup, data, None, count()
+    return replace(found, lags=read_lags(lags, *given))
 
 
 def reweighted(data: PyTree, factors: np.ndarray) -> PyTree:

@@ -86,6 +86,25 @@ def triangle(blocks: Iterable[np.ndarray]) -> np.ndarray:
     return found[0]
 
 
+def dependent_columns(R: np.ndarray, rounding: np.ndarray) -> dict[int, np.ndarray]:
+    """For each column that earlier ones determine, the combination of them all that is zero.
+
+    `rounding` is how far each column may be from its exact values.
+    """
+    size, found = R.shape[1], {}
+    Q, T = np.zeros((size, len(R))), np.zeros((size, size))  # Qᵀ = R·Tᵀ, and is orthonormal
+    for j in range(size):
+        left, combination = R[:, j], 1.0 * (np.arange(size) == j)
+        for _ in range(2):  # the second round removes the rounding of the first
+            along = Q[:j] @ left
+            left, combination = left - along @ Q[:j], combination - along @ T[:j]
+        if (norm := np.linalg.norm(left)) <= np.abs(combination) @ rounding:
+            found[j] = combination
+        else:
+            Q[j], T[j] = left / norm, combination / norm
+    return found
+
+
 def inverses(stack: Array) -> Array:
     """The inverse of each matrix in a stack. One that is singular gives NaN or infinity."""
     if stack.shape[-1] == 1:

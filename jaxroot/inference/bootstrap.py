@@ -28,8 +28,9 @@ from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import correlations
 from jaxroot.inference.clusters import Grouping, read_clusters
-from jaxroot.inference.covariance import covariance, leverage_at, spent
+from jaxroot.inference.covariance import covariance, spent
 from jaxroot.inference.dependence import Dependence
+from jaxroot.inference.leverage import Leverage
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.wild import WEIGHTS, Wild
@@ -119,8 +120,6 @@ def bootstrap(
     groupings = read_clusters(clusters, setup, data, mesh)
     if len(groupings) > 1:
         raise ValueError("`bootstrap` draws clusters one way. For several, use `sandwich`.")
-    if wild:
-        setup.nuisance.check_nested("`wild`", groupings)
     if setup.given(solved, key, [way.codes for way in groupings]).problem.driver is Driver.TRACED:
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
@@ -129,16 +128,11 @@ def bootstrap(
     (way,), reference, generator = dependence.units, None, np.random.default_rng(key.ravel())
     remarks = setup.nuisance.remarks + found.leverage_one.remarks(setup.names, [way])
     if wild and way:
-        given = (
-            leverage_at(setup, root, way),
-            way,
-            in_float64(found.sums),
-            WEIGHTS[wild],
-            draws,
-            generator,
-        )
-        reference = Wild.drawn(root, *given)
-        errors, remarks = reference.weights @ reference.influences, remarks + reference.remarks()
+        leverage = Leverage.of(root.influence, root.jacobian, root.metric)
+        leverage = setup.nuisance.as_columns(leverage, root, way)
+        reference = Wild.drawn(root, leverage, way, WEIGHTS[wild], draws, generator)
+        errors = reference.weights @ reference.influences[:, : root.theta.size]
+        remarks += reference.remarks()
     elif refit:
         errors = _refitted(setup, root, way, draws, generator) - in_float64(root.theta)
         # No draw fits the absorbed effects again, so their part of the noise is put back.

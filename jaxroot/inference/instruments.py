@@ -117,9 +117,8 @@ def with_score_tests(
     setup: Setup, root: Root, dependence: Dependence, found: Covariance, chosen: Array
 ) -> tuple[Student | None, tuple[str, ...]]:
     """The reference distribution for chosen·θ, and a remark for each endogenous column."""
-    source, size = setup.problem.source, root.theta.size
-    is_too_large = any(setup.problem.equation.sparse) and (source.rows or 0) * size > _DENSE
-    if not hasattr(setup.model, "instruments") or is_too_large or jax.process_count() > 1:
+    size = root.theta.size
+    if not can_factor(setup):
         return found.reference, ()
     cov = transformed(root.readout(), found.matrix, epsilon(root.theta))
     tests, remarks = {}, []
@@ -138,18 +137,29 @@ def with_score_tests(
     return weak if tests else found.reference, tuple(remarks)
 
 
-def _strengths(
-    setup: Setup, root: Root, dependence: Dependence, stderr: Array
-) -> Iterator[tuple[int, float, ScoreTest | None]]:
-    """Each endogenous column's place and first-stage F; and its test, if the F is small."""
+def can_factor(setup: Setup) -> bool:
+    """Whether the model has instruments, and this process can hold its rows as dense blocks."""
+    numbers = (setup.problem.source.rows or 0) * setup.layout.size
+    is_too_large = any(setup.problem.equation.sparse) and numbers > _DENSE
+    return hasattr(setup.model, "instruments") and not is_too_large and jax.process_count() == 1
+
+
+def factored_rows(setup: Setup, root: Root) -> tuple[Callable[[Table], np.ndarray], np.ndarray]:
+    """A function that gives some rows' [X y Z], and the R of all the rows' mean squares."""
     model: Any = setup.model
-    source, size = setup.problem.source, root.theta.size
 
     def matrix(table: Table) -> np.ndarray:
         return model.side_by_side([np.asarray(dense(x)[:]) for x in table.leaves])
 
-    blocks = (block for part in source.parts() for block in _blocks(part.table))
-    R = triangle(matrix(x) * (_weight(x) / root.mass)[:, None] ** 0.5 for x in blocks)
+    blocks = (block for part in setup.problem.source.parts() for block in _blocks(part.table))
+    return matrix, triangle(matrix(x) * (_weight(x) / root.mass)[:, None] ** 0.5 for x in blocks)
+
+
+def _strengths(
+    setup: Setup, root: Root, dependence: Dependence, stderr: Array
+) -> Iterator[tuple[int, float, ScoreTest | None]]:
+    """Each endogenous column's place and first-stage F; and its test, if the F is small."""
+    (matrix, R), source, size = factored_rows(setup, root), setup.problem.source, root.theta.size
     X, Z, noise = R[:, :size], R[:, size + 1 :], epsilon(root.theta) ** 0.7
     scales = or_one(np.linalg.norm(Z, axis=0))
     span, sizes, axes = np.linalg.svd(Z / scales, full_matrices=False)
@@ -161,7 +171,7 @@ def _strengths(
     def cov_of(outcome: Array, chosen: Array) -> tuple[Array, Array]:
         """Of chosen·γ, where γ is from the regression of a combination of [X y] on them."""
         weights = scipy.linalg.block_diag(outcome[:, None], recoding)
-        problem = _regression(source, lambda table: matrix(table) @ weights, root, len(chosen.T))
+        problem = regression(source, lambda table: matrix(table) @ weights, root, len(chosen.T))
         own = Root.at(problem, (fitted @ outcome).astype(root.theta.dtype))
         found = covariance(setup, own, dependence, "auto", chosen)
         return found.leverage_one.hide(chosen @ found.matrix @ chosen.T), np.min(found.df)
@@ -201,7 +211,7 @@ def _blocks(table: Table) -> Iterator[Table]:
     return map(table.on_host().__getitem__, runs(len(table), _BLOCK // table.row_size))
 
 
-def _regression(
+def regression(
     source: Source, matrix: Callable[[Table], np.ndarray], root: Root, size: int
 ) -> Problem:
     """Least squares for the first column of a `matrix` on the others, with the rows' weights."""

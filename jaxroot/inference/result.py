@@ -174,7 +174,8 @@ class Inference(HasTheta):
         if restriction is not None or self._factored:
             given = np.eye(len(cov)) if restriction is None else restriction
             matrix, constant = self._restrictions(given, value)
-            estimate, reference = matrix @ estimate - constant, reference.of(matrix)
+            estimate = xp.sum(xp.where(matrix != 0, matrix * estimate, 0), axis=1) - constant
+            reference = reference.of(matrix)
             if self._factored and len(matrix) > 1:
                 mixing = self._factored.orthonormalising(matrix)
             cov = self._cov_of(matrix if mixing is None else mixing @ matrix)
@@ -328,6 +329,10 @@ class Inference(HasTheta):
         summary = Summary("\n".join([title, *aligned(rows), *notes]))
         summary.markup = as_html(title, rows, notes)
         return summary
+
+    def _report(self, name: str) -> PyTree:
+        """For a table: what only a result that knows its model has. See `estimation/reports.py`."""
+        return None
 
     def _title(self) -> str:
         parts = [f"{float(self.n):,.12g} observation{'s' * bool(self.n != 1)}"]

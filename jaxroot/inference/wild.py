@@ -3,7 +3,8 @@
 One Newton step from θ gives the fit on which Cθ is lower by λ. There cluster g has the influence
 ψ_g + M_g·bλ, with b = BCᵀ(CBCᵀ)⁻¹. A draw multiplies each by a random v_g, takes their sum δ as its
 estimate's error, and studentises with what is left of each once M_g·δ is taken away. For least
-squares no step is approximate, and this is the restricted wild cluster bootstrap.
+squares no step is approximate, and this is the restricted wild cluster bootstrap. Absorbed effects
+that cross the clusters count as more entries of θ, since each draw fits them again.
 """
 
 import functools
@@ -48,30 +49,30 @@ class Wild(Student):
         root: Root,
         leverage: Leverage,
         way: Grouping,
-        sums: Array,
         choices: Array,
         draws: int,
         generator: np.random.Generator,
     ) -> "Wild":
-        """`sums` holds each cluster's influence. With few clusters, every draw is made once."""
-        size = root.theta.size
+        """With few clusters, every draw is made once."""
+        size = len(leverage.units)
         if way.size * (each := max(size**2, draws)) > _KEPT:
             raise ValueError(
                 f"The wild bootstrap keeps arrays of {each:,} numbers for each of {way.size:,} "
                 f'clusters, and the limit is {_KEPT:,} in all. With so many, correction="auto" is '
                 "as good."
             )
-        M = np.empty((way.size, size, size))
+        M, sums = np.empty((way.size, size, size)), np.empty((way.size, size))
         for units in leverage.of_units(way):
-            M[units.places] = units.L.mT @ units.R
+            M[units.places], sums[units.places] = units.L.mT @ units.R, units.influence
         used = M.any(axis=(1, 2)) | sums.any(axis=1)  # not those whose rows all have weight 0
         M, sums = M[used], sums[used]
         if len(M) * np.log(len(choices)) <= np.log(draws) + 1e-9:
             v = np.array([*itertools.product(choices, repeat=len(M))])
         else:
             v = np.vstack([np.ones(len(M)), generator.choice(choices, (draws - 1, len(M)))])
-        sums, df, C = sums - M @ sums.sum(axis=0), np.float64(len(M) - 1), root.readout()
-        return cls(df, influences=sums, shares=M, metric=root.metric, readout=C, weights=v)
+        sums, df = sums - M @ sums.sum(axis=0), np.float64(len(M) - 1)
+        C, B = leverage.widened(root.readout()), np.pad(root.metric, (0, size - root.theta.size))
+        return cls(df, influences=sums, shares=M, metric=B, readout=C, weights=v)
 
     def least_df(self) -> Array:
         raise ValueError('The wild bootstrap has no `band`. correction="auto" in `sandwich` does.')

@@ -9,6 +9,7 @@ from jaxroot.models.grouped import conditional_logistic
 from jaxroot.models.instruments import two_stage_least_squares
 from jaxroot.models.marginal import gee
 from jaxroot.models.parametric import beta
+from jaxroot.models.product_limit import kaplan_meier
 from jaxroot.models.regression import least_squares, nonlinear_least_squares
 from jaxroot.models.robust import huber, quantile, tukey
 from jaxroot.models.survival import cox
@@ -24,6 +25,7 @@ __all__ = [
     "glm",
     "huber",
     "ipw",
+    "kaplan_meier",
     "least_squares",
     "logistic",
     "negative_binomial",

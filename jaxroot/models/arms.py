@@ -62,6 +62,10 @@ class ArmMean:
         if self.outcome:
             fitted = self.outcome.mean((row[0], None), theta.get(f"{self.member.arm}_outcome"))
         counts = _flag(row[1]) if self.among == "treated" else 1
+        if self.propensity and self.among == "overlap":
+            # The square has the mean e(1 − e), and errors in e move that only to second order.
+            chance = self.propensity.mean((row[0], None), theta.get("propensity"))
+            counts = (_flag(row[1]) - chance) ** 2
         terms = [] if fitted is mean else [counts * (fitted - mean)]
         if self.propensity:
             terms.append(self.weight(self.propensity, row, theta) * (y - fitted))
@@ -74,7 +78,9 @@ class ArmMean:
             chance *= self.censoring.mean((with_treatment(row), None), theta.get("censoring"))
         # A row of the other arm may have no chance at all of being in this one.
         weight = member / (chance + (1 - member))
-        return weight * treated if self.among == "treated" else weight
+        return (
+            weight * {"all": 1, "treated": treated, "overlap": treated * (1 - treated)}[self.among]
+        )
 
 
 @settings

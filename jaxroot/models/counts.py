@@ -30,7 +30,7 @@ class Counts(Parametric):
 
     is_dispersed: bool = static(True)
 
-    link, extras = "log", ("dispersion",)
+    link, extras, is_discrete = "log", ("dispersion",), True
 
     def log_density(self, eta: Array, y: Array, theta: PyTree) -> Array:
         if self.is_dispersed:

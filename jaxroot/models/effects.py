@@ -12,6 +12,9 @@ from jaxroot.core.arrays import Array, PyTree, xp
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import insist, known, on_host
 from jaxroot.core.pytrees import settings, static
+from jaxroot.data.cpu import by_rows
+from jaxroot.data.sparse import dense
+from jaxroot.data.tables.table import read_table
 from jaxroot.equations.estimable import BuiltIn
 from jaxroot.models.arms import ArmMean, Censoring, Contrast, Learnt, Member, with_treatment
 from jaxroot.models.checks import average, is_flag, like
@@ -21,6 +24,7 @@ from jaxroot.models.regression import LeastSquares
 from jaxroot.models.stacks import Stack, as_blocks
 
 _ARMS = "treated", "untreated"
+_AMONG = {"all": "ate", "treated": "att", "overlap": "ato"}
 # Each contrast's entry in θ, and the link of the means whose difference it is.
 _CONTRASTS = {
     "difference": ("ate", "identity"),
@@ -30,6 +34,7 @@ _CONTRASTS = {
 # Overlap fails if too many rows have a rare chance of an arm, or if the weights leave Kish's
 # effective size below a share of an arm. The sample's weights alone miss rows that it lacks.
 _RARE, _MOST_EXTREME, _LEAST_EFFECTIVE = 0.01, 0.01, 0.1
+_HELD = 2**20  # numbers in a block of rows
 _CLIPPED = 1 + 1e-6  # so that a learner's chance that was clipped to a limit counts as beyond it
 
 
@@ -43,6 +48,22 @@ class Effect(BuiltIn, Stack):
     @property
     def is_penalised(self) -> bool:
         return any(_is_glm(x) and x.is_penalised for x in jax.tree.leaves(self, _is_glm))
+
+    @property
+    def has_weights(self) -> bool:
+        return self._means[0].propensity is not None
+
+    @property
+    def _means(self) -> list[ArmMean]:
+        return [self.blocks[arm].function for arm in _ARMS]  # type: ignore[attr-defined]
+
+    def weights(self, theta: PyTree, data: PyTree) -> np.ndarray:
+        """Each row's in the mean of its arm, less any sampling weight. A censored row's is zero."""
+        table = read_table(data, lambda rows: self.prepare(rows, True), warn=False).on_host()
+        step = _HELD // table.row_size + 1
+        blocks = ([*map(dense, table[at : at + step].leaves)] for at in range(0, len(table), step))
+        found = np.concatenate([by_rows(_weight, (self._means, theta), rows) for rows in blocks])
+        return found if table.count is None else found * (table.count > 0)
 
     def with_intercept(self, intercept: bool) -> Self:
         def changed(part: PyTree) -> PyTree:
@@ -86,8 +107,8 @@ class Effect(BuiltIn, Stack):
 
     def diagnose(self, theta: PyTree, moments: Callable[..., Array], n: float) -> tuple[str, ...]:
         """A warning if the arms do not overlap, so that a few rows carry most of the weight."""
-        means: list[ArmMean] = [self.blocks[arm].function for arm in _ARMS]  # type: ignore[attr-defined]
-        if not (propensity := means[0].propensity):
+        means = self._means
+        if not (propensity := means[0].propensity) or means[0].among == "overlap":
             return ()
 
         def weights(row: PyTree) -> Array:
@@ -117,7 +138,7 @@ class Effect(BuiltIn, Stack):
         )
 
     def _check_parts(self, parts: int) -> None:
-        mean: ArmMean = self.blocks["treated"].function  # type: ignore[attr-defined]
+        mean = self._means[0]
         if parts not in (3, 4) or (parts == 3 and mean.censoring):
             raise TypeError(
                 "A treatment effect takes its data as (covariates, treatment, outcome), or with "
@@ -204,7 +225,8 @@ def ipw(
         propensity: A binomial model of a given W; by default logistic, with an intercept.
         normalise: Whether each arm's weights are scaled to sum to one (Hájek's estimator) or
             not (Horvitz and Thompson's).
-        among: "all", or "treated" for the effect on the treated, whose entry is "att".
+        among: "all"; "treated" for the effect on the treated, whose entry is "att"; or "overlap"
+            for "ato", in which each row counts for e(1 − e), where e is its propensity.
         contrast: "difference" of the means; or "ratio" or "odds_ratio", whose entries are their
             logarithms, "log_ratio" and "log_odds_ratio".
         censoring: A binomial model of being observed given W and a, or True for a logistic one.
@@ -221,6 +243,8 @@ def g_formula(outcome: Any = None, *, among: str = "all", contrast: str = "diffe
     observed rows of each arm. θ has the entries "ate", "treated", "untreated", "treated_outcome"
     and "untreated_outcome". `among` and `contrast` are as in `ipw`.
     """
+    if among == "overlap":
+        raise ValueError('among="overlap" needs a propensity. Use `ipw` or `aipw`.')
     return _effect(None, _as_glm(outcome, "gaussian"), among, contrast)
 
 
@@ -255,10 +279,10 @@ def aipw(
 
 
 def _contrast(among: str, contrast: str) -> Contrast:
-    check_choice(among, "among", ("all", "treated"))
+    check_choice(among, "among", tuple(_AMONG))
     check_choice(contrast, "contrast", tuple(_CONTRASTS))
     name, link = _CONTRASTS[contrast]
-    return Contrast("att" if (name, among) == ("ate", "treated") else name, link)
+    return Contrast(_AMONG[among] if name == "ate" else name, link)
 
 
 def _effect(
@@ -281,6 +305,11 @@ def _effect(
         if outcome:
             blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
     return Effect(as_blocks(blocks), found.link)
+
+
+def _weight(shared: tuple[list[Any], PyTree], row: PyTree) -> Array:
+    means, theta = shared
+    return sum(mean.weight(mean.propensity, row, theta) for mean in means)
 
 
 def _is_learner(model: Any) -> bool:

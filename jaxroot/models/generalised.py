@@ -42,6 +42,10 @@ class GLM(LinearModel):
     level: Array = None  # the mean of y, where the start needs it
 
     @property
+    def is_discrete(self) -> bool:
+        return not self.family.free_dispersion
+
+    @property
     def outcome(self) -> Outcome:  # type: ignore[override]
         return "shares" if self.family is families.Binomial else "numbers"
 

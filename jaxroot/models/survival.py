@@ -25,6 +25,7 @@ from jaxroot.models.checks import like
 from jaxroot.models.parametric import Relative
 from jaxroot.models.risk.curves import CurveErrors
 from jaxroot.models.risk.hazards import Cohort, Hazards, Totals
+from jaxroot.models.risk.proportional import Schoenfeld
 from jaxroot.models.risk.score import PartialScore, Subject
 from jaxroot.models.risk.sets import HostRiskSets, Timeline
 from jaxroot.models.risk.times import Times, as_ranks, refuse
@@ -39,6 +40,7 @@ class BaselineHazard(NamedTuple):
     time: np.ndarray
     log_cumulative: np.ndarray
     strata: Array  # None without strata
+    log_stderr: Array = None  # of log Λ, where that is the same for every row
 
     @property
     def cumulative(self) -> np.ndarray:
@@ -61,6 +63,10 @@ class BaselineHazard(NamedTuple):
             logs[wanted] = np.append(-np.inf, self.log_cumulative[steps])[passed]
         return np.where(np.isnan(times), np.nan, logs + eta[:, None])
 
+    def stderr(self, rows: int, times: Array, strata: Array) -> np.ndarray:
+        """Of log Λ, for so many rows. It is zero before the first event."""
+        return np.exp(self._replace(log_cumulative=self.log_stderr).logs([0] * rows, times, strata))
+
 
 class _Rows(NamedTuple):
     """Some rows at one θ."""
@@ -72,7 +78,7 @@ class _Rows(NamedTuple):
     eta: np.ndarray
 
 
-class _Steps(NamedTuple):
+class Steps(NamedTuple):
     """The slots at which the baseline rises, by stratum and then by time."""
 
     slots: np.ndarray
@@ -81,8 +87,8 @@ class _Steps(NamedTuple):
     strata: Array
 
     @classmethod
-    def of(cls, parts: Iterable[tuple[_Rows, Cohort]], hazards: Hazards) -> "_Steps":
-        def of_part(rows: _Rows, cohort: Cohort) -> _Steps:
+    def of(cls, parts: Iterable[tuple[_Rows, Cohort]], hazards: Hazards) -> "Steps":
+        def of_part(rows: _Rows, cohort: Cohort) -> Steps:
             sets: Any = cohort.sets
             every = cls(sets.slot, sets.strata, rows.given["time"], rows.given.get("strata"))
             return every.earliest(sets.event & (hazards.log_steps > -np.inf)[sets.slot])
@@ -90,7 +96,7 @@ class _Steps(NamedTuple):
         found = jax.tree.map(lambda *x: np.concatenate(x), *(of_part(*part) for part in parts))
         return found.earliest(found.slots >= 0)
 
-    def earliest(self, counts: np.ndarray) -> "_Steps":
+    def earliest(self, counts: np.ndarray) -> "Steps":
         """The first of each slot, among the entries that count."""
         order = np.flatnonzero(counts)[np.lexsort((self.time[counts], self.codes[counts]))]
         order = order[np.diff(self.slots[order], prepend=-1) != 0]
@@ -163,10 +169,24 @@ class Cox(Relative):
     def baseline_hazard(self, theta: PyTree, data: PyTree) -> BaselineHazard:
         """Breslow's estimate of the cumulative hazard, or Efron's if ties are handled his way."""
         parts, hazards = self._at(theta, data)
-        slots, codes, time, strata = _Steps.of(parts(), hazards)
+        slots, codes, time, strata = Steps.of(parts(), hazards)
         logs = np.split(hazards.log_steps[slots], np.flatnonzero(np.diff(codes)) + 1)
         cumulative = np.hstack([np.logaddexp.accumulate(stratum) for stratum in logs])
         return BaselineHazard(time.astype(float), cumulative, strata)
+
+    @precisely
+    def schoenfeld(self, theta: PyTree, data: PyTree, clusters: Array = None) -> Schoenfeld:
+        """The residuals of the events. `clusters` are codes, which only sampling weights use."""
+        ((rows, cohort),) = self._at(theta, data)[0]()
+        count = blas.product(np.ones(len(rows.table)), rows.table.count)
+        units = np.arange(len(count)) if clusters is None else clusters
+        given = (
+            rows.times,
+            rows.given["time"],
+            count,
+            None if rows.table.sampling is None else units,
+        )
+        return Schoenfeld.of(cohort, _dense(rows.X), *given)
 
     def curve_errors(
         self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array, robust: bool
@@ -175,7 +195,7 @@ class Cox(Relative):
         if isinstance(data, Stream):
             raise ValueError("Bands need each row's influence at each time, so rows in memory.")
         parts, hazards = self._at(theta, data)
-        ((rows, cohort),), (slots, _, time, labels) = parts(), _Steps.of(parts(), hazards)
+        ((rows, cohort),), (slots, _, time, labels) = parts(), Steps.of(parts(), hazards)
         X, weight = _dense(rows.X), cohort.weight
         origin, units, loading = X[weight.argmax()], clusters, weight
         if robust and clusters is None:  # each copy of a repeated row is a unit

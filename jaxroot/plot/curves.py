@@ -148,6 +148,9 @@ def survival(
     from jaxroot.plot.grid import Grid, listed
 
     grid, curves = Grid.of("survival", fits, at, data), list[tuple[Curve, str | None]]()
+    for formula in (fit._fit.needs_formula("") for fit in grid.fits.values() if at is None):
+        if formula.strata and not formula.factors:  # the strata are all that there is to compare
+            grid.at[formula.strata] = sorted(set(grid.columns[formula.strata][0].tolist()))
     held = grid.held(None)
     for label, fit in grid.fits.items():
         times, step = _times(fit, until, data)
@@ -169,7 +172,7 @@ def _times(fit: "Estimate", until: float | None, data: PyTree) -> tuple[np.ndarr
     """Where to read a survival curve, and whether it moves in steps."""
     outcome = fit._fit.needs_formula("`plot.survival`").outcome
     if outcome.kind != "times":
-        raise ValueError("`plot.survival` needs a fit of models.cox or models.aft.")
+        raise ValueError("`plot.survival` needs a fit of models.cox, aft or kaplan_meier.")
     frames = fit._fit.frames("survival", data, None, "outcome")
     last = max(outcome.encode(frame)[0][:, -2].max() for frame in frames if len(frame))
     end = last if until is None else as_positive("until", until)

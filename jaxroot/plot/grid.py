@@ -95,7 +95,7 @@ def shown(value: Any) -> str:
 def _needs(formula: Formula) -> Iterator[str]:
     """The columns that a new row must have."""
     yield from formula.variables
-    yield from (name for term in formula.effects for name in term)
+    yield from formula.effect_columns
     yield from filter(None, [formula.offset, formula.strata])
 
 

@@ -173,7 +173,8 @@ class Request:
         lost.index = getattr(self.table, "index", None) if reading.formula else lost.index
         note = f"The nuisance models are cross-fitted, in {len(np.unique(folds))} folds."
         sample = ArraySample(H, data, sample.id_roles, sample.assembly, lost, True)
-        return replace(reading, sample=sample, formula=None, notes=(*reading.notes, note))
+        notes, covariates = (*reading.notes, note), reading.sample.owned()
+        return replace(reading, sample=sample, formula=None, notes=notes, covariates=covariates)
 
     def _corrected(self, covariance: dict[str, PyTree] | None) -> Estimate:
         if covariance is None:

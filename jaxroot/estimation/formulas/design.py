@@ -68,6 +68,7 @@ class Coding:
     factor: str
     labels: tuple[str, ...]
     matrix: scipy.sparse.csr_array
+    base: str | None = None  # the label of a base level that was named, but has a column
 
 
 @dataclass(eq=False)
@@ -120,6 +121,8 @@ class FactorSummary:
             dates = {x: k for k, x in self.seen.items() if isinstance(x, pd.Timestamp)}
             if dates and not (is_text and base in self.seen):
                 base = dates.get(pd.Timestamp(base, tz=next(iter(dates)).tz), base)
+            if base not in self.seen:
+                raise ValueError(f"The base level {given.base!r} is not among them.")
             return replace(given, base=base)
         if given is None:
             return TreatmentContrasts()
@@ -141,7 +144,12 @@ class FactorSummary:
             raise ValueError(f"`{text}` has the levels {listing(levels)}. {error}") from error
         name = contrasts.get_factor_format(given, reduced).format
         labels = tuple(name(name=text, field=one) for one in fields)
-        return Coding(text, labels, scipy.sparse.csr_array(matrix, dtype=float))
+        base = (
+            None
+            if reduced
+            else dict(zip(fields, labels, strict=True)).get(getattr(contrasts, "base", UNSET))
+        )
+        return Coding(text, labels, scipy.sparse.csr_array(matrix, dtype=float), base)
 
 
 @dataclass(frozen=True)
@@ -153,13 +161,17 @@ class TermBlock:
 
     @property
     def names(self) -> list[str]:
-        labels = itertools.product(*(coding.labels for coding in reversed(self.codings)))
-        return [":".join(reversed(some)) or "Intercept" for some in labels]
+        return [":".join(some) or "Intercept" for some in self.crossed(lambda x: x.labels)]
+
+    def crossed(self, each: Callable[[Coding], Sequence[PyTree]]) -> list[tuple[PyTree, ...]]:
+        """For every column, its entries of the lists that `each` gives for the codings."""
+        return [some[::-1] for some in itertools.product(*map(each, reversed(self.codings)))]
 
 
 @dataclass(frozen=True)
 class Design:
     blocks: tuple[TermBlock, ...]
+    omitted: tuple[str, ...] = ()  # the blocks' columns that are left out, as collinear
 
     @classmethod
     def of(
@@ -182,7 +194,28 @@ class Design:
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(name for block in self.blocks for name in block.names)
+        omitted = set(self.omitted)
+        return tuple(name for block in self.blocks for name in block.names if name not in omitted)
+
+    @functools.cached_property
+    def whole(self) -> "Design":
+        return Design(self.blocks)
+
+    @property
+    def bases(self) -> list[str]:
+        """The columns of any base level that the formula names."""
+
+        def are_base(coding: Coding) -> list[bool]:
+            return [label == coding.base for label in coding.labels]
+
+        flags = (some for block in self.blocks for some in block.crossed(are_base))
+        return list(itertools.compress(self.whole.names, map(any, flags)))
+
+    @functools.cached_property
+    def _is_kept(self) -> Array:
+        return (
+            ~np.isin(self.whole.names, self.omitted) if self.omitted else [True] * len(self.names)
+        )
 
     @property
     def factors(self) -> list[str]:
@@ -192,7 +225,8 @@ class Design:
         if not self.is_sparse(factors):
             return self.row_maker(factors, frame, dtype)(slice(None))
         blocks = [_sparse(block, factors, frame) for block in self.blocks]
-        return scipy.sparse.hstack(blocks, format="csr", dtype=dtype)
+        matrix = scipy.sparse.hstack(blocks, format="csr", dtype=dtype)
+        return matrix[:, self._is_kept] if self.omitted else matrix
 
     def row_maker(
         self, factors: Mapping[str, Factor], frame: Frame, dtype: DType
@@ -211,7 +245,7 @@ class Design:
             count = len(range(len(frame))[rows] if isinstance(rows, slice) else rows)
             matrix = np.empty((count, len(self.names)), dtype, order="F")
             products = (x for block in self.blocks for x in _products(block.codings, columns))
-            for place, column in enumerate(products):
+            for place, column in enumerate(itertools.compress(products, self._is_kept)):
                 matrix[:, place] = column
             return matrix
 

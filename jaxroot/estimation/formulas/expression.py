@@ -150,7 +150,7 @@ class Expression:
 
     def _shifts(self, call: ast.Call) -> bool:
         if isinstance(call.func, ast.Name):
-            return self._function(call.func.id) is KNOWN["lag"]
+            return bool(transforms.shift_name(self._function(call.func.id)))
         return code.called_name(call) in SHIFTING
 
     def _optional(self, body: ast.expr) -> set[str]:
@@ -178,12 +178,12 @@ class Expression:
             name: str, needs: PyTree, function: PyTree, /, *args: PyTree, **options: PyTree
         ) -> PyTree:
             """It `needs` a value in some columns; or None, if its own gaps are seen to."""
-            if is_lag := function is KNOWN["lag"]:
+            if shift := transforms.shift_name(function):
                 gaps = np.any([frame[column].isna() for column in needs or ()], axis=0)
-                result = transforms.lag(frame, gaps, *args, **options)
+                result = transforms.shifted(shift, frame, gaps, *args, **options)
             else:
                 result = transforms.without_overflow(function, *args, **options)
-            if (is_lag or name in (*SHIFTING, "diff")) and transforms.is_column(result, frame):
+            if (shift or name in (*SHIFTING, "diff")) and transforms.is_column(result, frame):
                 undefined.extend([] if needs is None else [any_in_row(pd.isna(result))])
             given = getattr(function, "__self__", None), *args
             is_statistic = np.isscalar(result) and any(isinstance(x, pd.Series) for x in given)

@@ -4,19 +4,34 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from jaxroot.absorbed.effects import Effects
+from jaxroot.absorbed.levels import with_covariate
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.equations.estimable import Encoded
-from jaxroot.estimation.formulas.columns import ColumnType, as_fitted
-from jaxroot.estimation.formulas.design import Design, Factor, TermBlock
+from jaxroot.estimation.formulas.columns import ColumnType, as_fitted, listing
+from jaxroot.estimation.formulas.design import Coding, Design, Factor, TermBlock
 from jaxroot.estimation.formulas.frame import Frame, frames_of
 from jaxroot.estimation.formulas.outcome import Response
 from jaxroot.estimation.formulas.rows import Selection, depends_on_other_rows
 from jaxroot.estimation.formulas.syntax import Term, term_named
+
+
+class Aliasing(NamedTuple):
+    """In the fitted rows, the whole design times `direction` is `constant` plus some effects.
+
+    It mixes the relations of all the columns that were left out, on a scale where 1 is no rounding.
+    """
+
+    direction: np.ndarray
+    constant: float
+    terms: tuple[Term, ...]  # of the effects, which may be strata or groups
+    effects: Effects | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +48,8 @@ class Formula:
     effects: tuple[Term, ...] = ()  # the columns of each that is absorbed
     strata: str | None = None
     types: Mapping[str, ColumnType] = field(default_factory=dict)  # which new rows are given
+    slopes: tuple[tuple[Term, str], ...] = ()  # an effect, and a column that its levels multiply
+    aliasing: Aliasing | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -51,12 +68,36 @@ class Formula:
     def terms(self) -> dict[Term, list[int]]:
         """The places in `names` of each term's columns."""
         places: dict[Term, list[int]] = {(): [0]} if self.adds_intercept else {}
-        first = len(places)
+        first, omitted = len(places), set(self.design.omitted)
         for block in self.design.blocks:
-            places.setdefault(block.term, []).extend(
-                range(first, first := first + len(block.names))
-            )
+            count = sum(name not in omitted for name in block.names)
+            places.setdefault(block.term, []).extend(range(first, first := first + count))
         return places
+
+    @functools.cached_property
+    def parts(self) -> dict[str, tuple[tuple[str, PyTree], ...]]:
+        """What each column is a product of: a variable with a level, or a label with None."""
+
+        def each(coding: Coding) -> list[tuple[str, PyTree]]:
+            levels, matrix = self.factors[coding.factor].levels, coding.matrix.tocsc()
+            if not (levels and (np.diff(matrix.indptr) == 1).all() and (matrix.data == 1).all()):
+                return [(label, None) for label in coding.labels]
+            return [(self._plain(coding.factor), levels[row]) for row in matrix.indices]
+
+        found = (parts for block in self.design.blocks for parts in block.crossed(each))
+        return dict(zip(self.design.whole.names, found, strict=True))
+
+    def gaps(self, frame: Frame) -> np.ndarray:
+        """The whole design along the `aliasing`. No estimate tells of a change in this above 1."""
+        assert self.aliasing
+        whole, direction = self.design.whole, self.aliasing.direction
+        return np.hstack([whole.matrix(self.factors, x, float) @ direction for x in frame.chunks()])
+
+    def not_estimable(self, what: str) -> ValueError:
+        return ValueError(
+            f"{what} depends on a coefficient that the data do not determine. These columns were "
+            f"left out as collinear: {listing(self.design.omitted)}."
+        )
 
     def using(self, variable: str) -> list[Factor]:
         if variable not in self.variables:
@@ -68,7 +109,9 @@ class Formula:
         """The columns of the design that depend on a variable, and their places in `names`."""
         blocks = self._blocks_using[variable]
         terms = dict.fromkeys(block.term for block in blocks)
-        return Design(tuple(blocks)), [place for term in terms for place in self.terms[term]]
+        return Design(tuple(blocks), self.design.omitted), [
+            place for term in terms for place in self.terms[term]
+        ]
 
     def columns_of(self, terms: str | Sequence[str]) -> list[int]:
         """The places in `names` of some terms' columns. `g` will do for `C(g)`."""
@@ -91,7 +134,19 @@ class Formula:
         return Encoded(self.design.matrix(self.factors, frame, float), offset=offset)
 
     def effect_ids(self, frame: Frame) -> dict[str, np.ndarray]:
-        return {":".join(term): _ids(frame, term) for term in self.effects}
+        """As `Absorbed` takes them."""
+        ids = {":".join(term): _ids(frame, term) for term in self.effects}
+        for unit, name in ((":".join(term), name) for term, name in self.slopes):
+            ids[f"{unit}[{name}]"] = with_covariate(ids[unit], frame.numbers(name))
+        return ids
+
+    @property
+    def effect_names(self) -> list[str]:
+        return [*map(":".join, self.effects), *(f"{':'.join(k)}[{x}]" for k, x in self.slopes)]
+
+    @property
+    def effect_columns(self) -> list[str]:
+        return [*(name for term in self.effects for name in term), *(x for _, x in self.slopes)]
 
     def responses(self, frame: Frame) -> Array:
         y = self.outcome.encode(frame)[0]
@@ -111,7 +166,7 @@ class Formula:
     def as_fitted(self, name: str, column: pd.Series) -> pd.Series:
         return as_fitted(column, self.types[name], name) if name in self.types else column
 
-    def read(self, new: PyTree, offset: Array, *also: str) -> Stream:
+    def read(self, new: PyTree, offset: Array, *also: str, by: Sequence[str] = ()) -> Stream:
         """The complete rows of a table, or of a Stream's.
 
         They have the design's columns, and `also` the "outcome", "weights", "effects" or "strata".
@@ -126,10 +181,10 @@ class Formula:
             if factor.expression.reads != "row":
                 raise depends_on_other_rows(factor.expression.text)
         arrays = {self.offset: offset} if self.offset and offset is not None else {}
-        names = [*self.weights * weighs]
+        names = [*by, *self.weights * weighs]
         names += [self.outcome.trials] if self.outcome.trials and with_outcome else []
         names += [self.offset] if self.offset and not arrays else []
-        names += [name for term in self.effects for name in term] * ("effects" in also)
+        names += self.effect_columns * ("effects" in also)
         names += [self.strata] if self.strata and "strata" in also else []
         if lacking := [name for name in names if name.startswith("`")]:
             raise ValueError(
@@ -146,9 +201,21 @@ class Formula:
                 frame = selection.complete(frame.joined(typed))
                 for expression in expressions if len(frame) else ():
                     frame.refuse_infinite(expression.text, expression.values(frame).data)
+                if self.aliasing and len(frame):
+                    self._check_estimable(frame, self.aliasing)
                 yield frame
 
         return Stream(frames)
+
+    def _check_estimable(self, frame: Frame, aliasing: Aliasing) -> None:
+        """A row must keep the relations that made the fitted rows' columns collinear."""
+        absorbing, gaps = replace(self, effects=aliasing.terms), self.gaps(frame)
+        if not set(absorbing.effect_columns) <= set(frame.columns):
+            return  # the result is relative to the rows of one level
+        if aliasing.effects:
+            gaps -= aliasing.effects.where_known(absorbing.effect_ids(frame))
+        for row in np.flatnonzero(np.abs(gaps - aliasing.constant) > 1)[:1]:
+            raise self.not_estimable(f"The prediction for row {frame.label(row)!r}")
 
     @functools.cached_property
     def _blocks_using(self) -> dict[str, list[TermBlock]]:

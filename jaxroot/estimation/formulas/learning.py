@@ -32,7 +32,7 @@ from jaxroot.estimation.formulas.sample import (
     dummies_in,
 )
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
-from jaxroot.estimation.formulas.transforms import KNOWN, with_periods
+from jaxroot.estimation.formulas.transforms import shift_name, with_periods
 from jaxroot.estimation.sample import ID_ROLES, Assembly, ways_of
 from jaxroot.models.families import UNBOUNDED
 
@@ -57,8 +57,15 @@ def read_formula(
     beside = [name for names in roles.values() for name in names]
     columns = available[: getattr(table, "shape", (0, None))[1]]  # less the index
     parsed = parse(text, available, [name for name in columns if name not in beside], scope)
+    if H.is_explicit:
+        parsed, roles = _as_strata(parsed, roles, is_stream)
+        assembly, beside = (
+            replace(assembly, taken=(*roles.keys() & H.takes,)),
+            [*beside, *roles.get("strata", ())],
+        )
     _check_combination(H, parsed, roles, assembly, is_stream)
     absorbed = [name for term in parsed.effects for name in term]
+    absorbed += [name for _, name in parsed.slopes]
     H = H.with_instruments(parsed.instruments is not None)
     outcomes = [as_labels(parsed.expressions[one], H) for one in parsed.outcomes]
     used = dict.fromkeys(one for term in parsed.terms + (parsed.instruments or ()) for one in term)
@@ -74,8 +81,8 @@ def read_formula(
     batches = Stream(functools.partial(_batches, data, names, arrays, roles, outcomes))
     source: Stream | Frame = batches if is_stream else next(iter(batches))
     notes: tuple[str, ...] = ()
-    if isinstance(source, Frame) and any(KNOWN["lag"] in one.functions for one in expressions):
-        source, note = with_periods(source, roles, parsed.effects)
+    if isinstance(source, Frame) and (shifts := _shifts_in(expressions)):
+        source, note = with_periods(source, roles, parsed.effects, shifts)
         notes += (note,)
     id_names = [name for role in ID_ROLES for name in roles.get(role, ())]
     frame, summaries, ids, dropped = _first_pass(source, selection, id_names, drop)
@@ -85,13 +92,16 @@ def read_formula(
 
     # Where effects or a baseline stand for the intercept, factors lose a level all the same.
     kind = "none" if parsed.effects else H.constant
-    if kind == "none" and not (any(parsed.terms) or (parsed.effects and H.is_built_in)):
+    if kind == "none" and not (
+        any(parsed.terms) or H.is_explicit or (parsed.effects and H.is_built_in)
+    ):
         cure = " Give one effect coefficients, as in y ~ C(a) | b." * bool(parsed.effects)
         raise ValueError(
             f"This fit has no intercept, so the formula needs at least one term.{cure}"
         )
     has_intercept = kind == "none" or () in parsed.terms
-    _refuse_constants(summaries, [one.text for one in outcomes], has_intercept)
+    may_omit = H.is_built_in and not H.is_penalised  # a constant is then one more collinear column
+    _refuse_constants(summaries, [one.text for one in outcomes], has_intercept and not may_omit)
     trials, offset, strata = (roles.get(r, [None])[0] for r in ("trials", "offset", "strata"))
     weights = (*roles.get("weights", ()), *roles.get("frequency", ()))
     outcome, H, remarks = read_outcome(H, [one.text for one in outcomes], summaries, trials)
@@ -108,7 +118,7 @@ def read_formula(
 
     design, factors = design_of(parsed.terms)
     types = _types(frame, summaries.values(), [*absorbed, *roles.get("strata", ())])
-    beside_design = offset, weights, parsed.effects, strata, types
+    beside_design = offset, weights, parsed.effects, strata, types, parsed.slopes
     formula = Formula(text, outcome, factors, design, adds_intercept, *beside_design)
     sample = FormulaSample(
         H.with_intercept(adds_intercept),
@@ -128,6 +138,11 @@ def read_formula(
     for name in (name for name, count in Counter(formula.names).items() if count > 1):
         raise ValueError(f"Two coefficients would be named {name!r}. Rename that column.")
     return sample, remarks + notes
+
+
+def _shifts_in(expressions: Iterable[Expression]) -> list[str]:
+    names = (shift_name(function) for one in expressions for function in one.functions)
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def _roles(
@@ -156,6 +171,20 @@ def _roles(
             arrays |= {} if isinstance(way, str) else {name: way}
             roles[role].append(name)
     return roles, arrays
+
+
+def _as_strata(parsed: Parsed, roles: Roles, is_stream: bool) -> tuple[Parsed, dict[str, PyTree]]:
+    """A model that has no coefficients is fitted to each value of its one term."""
+    if is_stream or "offset" in roles:
+        raise TypeError("This model needs a table in memory, and takes no Stream or `offset`.")
+    names = [parsed.expressions[text].labelled_column for term in parsed.terms for text in term]
+    names += roles.get("strata", ())
+    if names[1:] or None in names:
+        raise ValueError(
+            'This model takes "~ 1", or one column whose values each get a curve. For other '
+            "groups, add a column of their labels."
+        )
+    return replace(parsed, terms=((),)), {**roles, **({"strata": names} if names else {})}
 
 
 def _check_combination(

@@ -19,6 +19,7 @@ from jaxroot.estimation.prediction import Mean, Predictor, along, flat, means
 
 _STEP = 2.0**-17  # of a value's size
 _JUMP = 1e-4  # the second difference, as a share of a column's size, that no smooth term has
+_MOST_GROUPS = 1000
 _HELD = 2**22  # numbers in the slopes of the effects that share one product with the design
 
 
@@ -68,8 +69,9 @@ class _Variable:
         faults = (depends_on_other_rows(expression.text) for expression in others)
         self.fault = next(faults, None if self.levels else self.fault)
 
-    @property
-    def effects(self) -> list[str]:
+    def effects(self, contrast: str) -> list[str]:
+        if contrast == "mean":
+            return [f"{self.name}[{level}]" for level in self.levels] or [self.name]
         if self.is_binary or not self.levels:
             return [self.name]
         return [f"{self.name}[T.{level}]" for level in self.levels[1:]]
@@ -90,34 +92,51 @@ class Averager:
     predictor: Predictor
     mean: Mean
     theta: PyTree
+    contrast: str  # between a variable's levels; or "mean", for none
 
     def effects(
         self,
         frames: Iterable[Frame],
         names: str | Sequence[str] | None,
         at: Mapping[str, PyTree],
+        by: Sequence[str],
     ) -> MarginalEffects:
         """`frames` is read twice."""
         variables, remarks = self._variables(frames, names)
         settings = self._settings(at)
-        totals: Array = 0.0
-        mass = 0.0
+        totals: dict[tuple[PyTree, ...], Array] = {}
+        masses: dict[tuple[PyTree, ...], float] = {}
         for frame in (part for whole in self._weighted(frames) for part in whole.chunks()):
-            weight = self.formula.weight(frame)
-            sums = [list(self._totals(self._set(frame, s), variables, weight)) for s in settings]
-            totals, mass = totals + np.array(sums), mass + weight.sum()
+            for name in (name for s in settings for name in s if self._is_aliased(frame, s)):
+                raise self.formula.not_estimable(f"Setting {name} in every row")
+            for key, part in _groups(frame, by):
+                weight = self.formula.weight(part)
+                sums = [[*self._totals(self._set(part, s), variables, weight)] for s in settings]
+                totals[key] = totals.get(key, 0) + np.array(sums)
+                masses[key] = masses.get(key, 0) + weight.sum()
+        keys = sorted(totals, key=lambda key: [(rank, isinstance(x, str), x) for rank, x in key])
+        found = np.array([totals[key] / masses[key] for key in keys])
+        found = _ratios(found, variables) if self.contrast == "ratio" else found
         varying = [name for name, values in at.items() if np.size(values) > 1]
         labels = [
-            ", ".join([effect, *output, *(f"{name}={setting[name]}" for name in varying)])
+            ", ".join([effect, *output, *(f"{name}={setting[name]}" for name in varying), *group])
+            for group in ([f"{k}={x}" for k, (_, x) in zip(by, key, strict=True)] for key in keys)
             for setting in settings
             for variable in variables
-            for effect in variable.effects
-            for output in [[str(c)] for c in self.predictor.outputs(totals.shape[2])] or [[]]
+            for effect in variable.effects(self.contrast)
+            for output in [[str(c)] for c in self.predictor.outputs(found.shape[3])] or [[]]
         ]
         if fixed := [f"{name} = {settings[0][name]}" for name in at if name not in varying]:
             remarks += (f"In every row, {' and '.join(fixed)}.",)
-        totals = totals.reshape(len(labels), -1) / mass
-        return MarginalEffects(tuple(labels), totals[:, 0], totals[:, 1:], remarks)
+        found = found.reshape(len(labels), -1)
+        return MarginalEffects(tuple(labels), found[:, 0], found[:, 1:], remarks)
+
+    def _is_aliased(self, frame: Frame, setting: Mapping[str, PyTree]) -> bool:
+        """Whether it takes the rows to where a column that was left out would matter."""
+        if not self.formula.aliasing:
+            return False
+        moved = self.formula.gaps(self._set(frame, setting)) - self.formula.gaps(frame)
+        return bool(np.any(np.abs(moved) > 1))
 
     def _weighted(self, frames: Iterable[Frame]) -> Iterator[Frame]:
         return filter(len, (f.without(self.formula.weight(f) == 0) for f in filter(len, frames)))
@@ -126,8 +145,12 @@ class Averager:
         self, frames: Iterable[Frame], names: str | Sequence[str] | None
     ) -> tuple[list[_Variable], tuple[str, ...]]:
         """With no `names`, all the variables that have an effect, and remarks on the others."""
-        absorbed = {name for term in self.formula.effects for name in term}
+        absorbed = set(self.formula.effect_columns)
         chosen = [names] if isinstance(names, str) else names
+        if chosen is None and self.contrast == "mean":
+            if next(self._weighted(frames), None) is not None:
+                return [_Variable("mean")], ()
+            chosen = []
         if chosen is None:
             chosen = [name for name in self.formula.variables if name not in absorbed]
         for name in absorbed.intersection(chosen):
@@ -142,14 +165,30 @@ class Averager:
             raise ValueError("`margins` needs a variable, and some rows with no missing value.")
         for variable in variables:
             variable.settle(self.formula)
+            variable.fault = variable.fault or self._fault(variable, frames)
             if variable.fault and (names is not None or len(variables) == 1):
                 raise variable.fault
         remarks = [f"No effect is given for {v.name}. {v.fault}" for v in variables if v.fault]
         if not (variables := [variable for variable in variables if not variable.fault]):
             raise ValueError(" ".join(remarks))
         if flags := [one.name for one in variables if one.levels and one.is_binary]:
-            remarks.append(f"The effect is of a change from 0 to 1 for {', '.join(flags)}.")
+            remark = f"The effect is of a change from 0 to 1 for {', '.join(flags)}."
+            remarks += [remark] * (self.contrast != "mean")
         return variables, tuple(remarks)
+
+    def _fault(self, variable: _Variable, frames: Iterable[Frame]) -> ValueError | None:
+        name, values = variable.name, variable.levels or [variable.least, variable.most]
+        if self.contrast != "difference" and not variable.levels:
+            return ValueError(
+                f"`{name}` has no levels. For the mean at some of its values, write "
+                f'margins(at={{"{name}": [...]}}, contrast="mean").'
+            )
+        if variable.least == variable.most and not variable.levels:
+            values = [variable.least + 1]
+        for frame in self._weighted(frames) if self.formula.aliasing else ():
+            if any(self._is_aliased(frame, {name: value}) for value in values):
+                return self.formula.not_estimable(f"The effect of {name}")
+        return None
 
     def _settings(self, at: Mapping[str, PyTree]) -> list[dict[str, PyTree]]:
         if not isinstance(at, Mapping):
@@ -189,6 +228,10 @@ class Averager:
     def _sums(
         self, frame: Frame, variable: _Variable, eta: np.ndarray, weight: np.ndarray
     ) -> Iterator[_Sum]:
+        if self.contrast == "mean" and not variable.levels:
+            value, slopes = means(self.mean, eta)
+            yield _Sum(value, slopes, [], np.zeros((0, *slopes.shape[1:])))
+            return
         design, columns = self.formula.part_using(variable.name)
         # A column that is the offset too moves it, with a coefficient of 1.
         on_offset = np.arange(eta.shape[1]) < (1 if self.predictor.has_extras else np.inf)
@@ -215,6 +258,9 @@ class Averager:
             value, slopes = means(self.mean, eta + moved)
             return value, slopes, direct(change, slopes)
 
+        if self.contrast != "difference":
+            yield from (_Sum(a, b, columns, own) for a, b, own in map(at, variable.levels))
+            return
         base = at(variable.levels[0])
         for found in map(at, variable.levels[1:]):
             value, slopes, own = (a - b for a, b in zip(found, base, strict=True))
@@ -246,6 +292,38 @@ class Averager:
     @functools.cached_property
     def _beta(self) -> np.ndarray:
         return self.predictor.beta(self.theta)
+
+
+def _groups(frame: Frame, by: Sequence[str]) -> Iterator[tuple[tuple[PyTree, ...], Frame]]:
+    """The rows of each combination. Its key has each value's place among categories, and it."""
+    if not by:
+        yield (), frame
+        return
+    for name in (name for name in by if frame[name].hasnans):
+        raise ValueError(f"`{name}` is missing in some rows, so they belong to no group.")
+    codes = frame.codes(by)
+    if codes.max() >= _MOST_GROUPS:
+        raise ValueError(f"`by` gives over {_MOST_GROUPS:,} groups. Bin {', '.join(by)} first.")
+    for rows in np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1]):
+        part = frame.take(rows).copy()
+        firsts = (part[name].iloc[:1] for name in by)
+        yield (
+            tuple((x.cat.codes[0] if hasattr(x, "cat") else 0, x.tolist()[0]) for x in firsts),
+            part,
+        )
+
+
+def _ratios(means: np.ndarray, variables: Sequence[_Variable]) -> np.ndarray:
+    """Each level's over its base's. Levels run along axis 2, and a value leads its gradient."""
+    if not np.all(means[..., 0] > 0):
+        raise ValueError('A ratio needs means that are positive. Use contrast="difference".')
+    found = []
+    for own in np.split(means, np.cumsum([len(one.levels) for one in variables])[:-1], axis=2):
+        relative = own / own[..., :1]
+        changes = relative[:, :, 1:] - relative[:, :, :1]
+        changes[..., 0] = 1
+        found.append(changes * own[:, :, 1:, :, :1] / own[:, :, :1, :, :1])
+    return np.concatenate(found, axis=2)
 
 
 def _base_first(formula: Formula, factor: Factor) -> list[PyTree]:

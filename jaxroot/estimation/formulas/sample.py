@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxroot.absorbed.data import can_absorb
+from jaxroot.absorbed.levels import dummies_for, factors_of
 from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
@@ -61,6 +62,10 @@ class FormulaSample(Sample):
     assembly: Assembly
     rounded: Sequence[str]  # the variables that are fractions in float32
 
+    @property
+    def in_memory(self) -> bool:  # type: ignore[override]
+        return isinstance(self.frames, list)
+
     def labels(self, rows: np.ndarray) -> np.ndarray:
         (frame,) = self.frames
         return frame.labels[rows].to_numpy()
@@ -105,7 +110,8 @@ class FormulaSample(Sample):
                 spans_all = len(places) + (() in formula.terms) == len(factor.levels or ())
                 if spans_all and (column := factor.expression.labelled_column):
                     effects[term] = (column,)
-        design = Design(tuple(one for one in formula.design.blocks if one.term not in effects))
+        blocks = tuple(one for one in formula.design.blocks if one.term not in effects)
+        design = replace(formula.design, blocks=blocks)
         if not (effects and 0 < len(design.names) <= _MANY):
             return None
         formula = replace(
@@ -155,8 +161,11 @@ class FormulaSample(Sample):
             for part in [frame] if effects and len(frame) else frame.chunks():
                 X = formula.design.row_maker(formula.factors, part, float)(slice(None))
                 X = np.c_[np.ones((len(X), int(formula.adds_intercept))), X]
-                ones = np.ones(len(X))
-                yield X, Projection(dummies_in(part, effects), ones).residuals(X) if effects else X
+                factors = factors_of(formula.effect_ids(part), every := np.ones(len(X), bool))
+                yield (
+                    X,
+                    Projection(dummies_for(factors), 1.0 * every).residuals(X) if effects else X,
+                )
 
     @property
     def id_roles(self) -> dict[str, PyTree]:

@@ -11,7 +11,7 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Token
 
 from jaxroot.core.arrays import PyTree
-from jaxroot.estimation.formulas.code import spelt, with_aliases, without_aliases
+from jaxroot.estimation.formulas.code import COLUMN, spelt, with_aliases, without_aliases
 from jaxroot.estimation.formulas.expression import Expression
 
 Term: TypeAlias = tuple[str, ...]  # the intercept is the empty product
@@ -29,6 +29,7 @@ class Parsed:
     instruments: tuple[Term, ...] | None  # with the exogenous terms
     expressions: Mapping[str, Expression]
     effects: tuple[Term, ...]  # as names of columns
+    slopes: tuple[tuple[Term, str], ...]  # an effect, and a column on which its levels have slopes
 
     def columns_of(self, term: Term) -> set[str]:
         """Those that a term reads in its own row."""
@@ -76,13 +77,15 @@ def parse(
     outcomes = read(formula.lhs)
     if {len(term) for term in outcomes} != {1}:
         raise ValueError(_ONE_OUTCOME)
-    effects = tuple(_effect(term, expressions) for term in read(*absorbed or [()]) if term)
+    parts = [_effect(term, expressions) for term in read(*absorbed or [()]) if term]
+    effects = tuple(term for term, _ in parts)
+    slopes = tuple(dict.fromkeys((term, name) for term, names in parts for name in names))
     # A dot leaves out every column that has another part in the formula.
     staged = read(term for stage in _stages(right) for term in (*stage.lhs, *stage.rhs))
     taken = {
         name for term in outcomes + staged for one in term for name in expressions[one].columns
     }
-    taken |= {name for term in effects for name in term}
+    taken |= {name for term, names in parts for name in (*term, *names)}
     with _explained(text):
         right = _terms(tree, [name for name in spare if name not in taken]).rhs
     right = right[0] if absorbed else right
@@ -98,7 +101,7 @@ def parse(
         if any(outcome in term for term in terms + (instruments or ())):
             raise ValueError(f"`{outcome}` is on both sides of the formula.")
     outcome_texts, effects = tuple(one for (one,) in outcomes), tuple(dict.fromkeys(effects))
-    parsed = Parsed(outcome_texts, terms, instruments, expressions, effects)
+    parsed = Parsed(outcome_texts, terms, instruments, expressions, effects, slopes)
     for endogenous in read(term for stage in stages for term in stage.lhs if term.degree):
         _check_endogenous(parsed, endogenous, exogenous, excluded)
     return parsed
@@ -215,10 +218,24 @@ def _check_operators(left: PyTree, right: PyTree) -> None:
             )
 
 
-def _effect(term: Term, expressions: Mapping[str, Expression]) -> Term:
-    for text in (text for text in term if expressions[text].labelled_column is None):
-        raise ValueError(f"An absorbed effect is a column, or a:b. Add `{text}` as a column.")
-    return tuple(str(expressions[text].labelled_column) for text in term)
+def _effect(term: Term, expressions: Mapping[str, Expression]) -> tuple[Term, list[str]]:
+    """The columns of its levels, and those on which each has a slope."""
+    ids, slopes = [], []
+    for one in map(expressions.__getitem__, term):
+        match None if one.is_column else one.tree.body:
+            case ast.Subscript(unit, inside):
+                nodes = unit, *(inside.elts if isinstance(inside, ast.Tuple) else [inside])
+                names = [getattr(node, "id", "") for node in nodes]
+            case _:
+                names = [COLUMN + one.labelled_column if one.labelled_column else ""]
+        if not all(name.startswith(COLUMN) for name in names):
+            raise ValueError(
+                "An absorbed effect is a column, a:b, or a[x] for slopes on a column x. Add "
+                f"`{one.text}` as a column."
+            )
+        ids.append(names[0][1:])
+        slopes += [name[1:] for name in names[1:]]
+    return tuple(ids), slopes
 
 
 def _check_endogenous(

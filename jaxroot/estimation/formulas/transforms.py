@@ -1,6 +1,6 @@
 """What a formula may call without being given it, and how those calls differ from formulaic's.
 
-Transforms learn from weighted rows, `lag` stays within a unit, and integers do not wrap round.
+Transforms learn from weighted rows, shifts stay within a unit, and integers do not wrap round.
 """
 
 import builtins
@@ -38,8 +38,9 @@ def Surv(*columns: Array) -> np.ndarray:
     return np.column_stack(columns)
 
 
+_SHIFTS = "lag", "lead", "diff"
 _LEARNERS = "bs cc cr cs center scale standardize poly"
-_FORMULAIC = f"{_LEARNERS} C lag hashed I log log2 log10 exp exp2 Treatment Poly Sum Helmert Diff"
+_FORMULAIC = f"{_LEARNERS} C hashed I log log2 log10 exp exp2 Treatment Poly Sum Helmert Diff"
 _CONTRASTS = "treatment SAS sum helmert diff poly custom"
 _NUMPY = """abs absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh array cbrt ceil clip
     cos cosh digitize e exp exp2 expm1 float32 float64 floor hypot inf int32 int64 isfinite isin
@@ -50,6 +51,7 @@ KNOWN: dict[str, PyTree] = {
     "cbind": cbind,
     "Surv": Surv,
     "sqrt": np.sqrt,
+    **{name: lambda: None for name in _SHIFTS},  # stand-ins for `shifted`, which sees the table
     **{name: TRANSFORMS[name] for name in _FORMULAIC.split()},
     **{f"contr.{name}": getattr(TRANSFORMS["contr"], name) for name in _CONTRASTS.split()},
     **{f"{np_}.{name}": getattr(np, name) for np_ in ("np", "numpy") for name in _NUMPY.split()},
@@ -196,12 +198,24 @@ def without_overflow(function: PyTree, /, *args: PyTree, **options: PyTree) -> P
     return result
 
 
-def lag(
-    frame: Frame, gaps: Array, column: PyTree, offset: int = 1, *, k: int | None = None
+def shift_name(function: object) -> str | None:
+    """Its name, if it is one of the transforms that read another period of a unit."""
+    return next((name for name in _SHIFTS if function is KNOWN[name]), None)
+
+
+def shifted(
+    name: str, frame: Frame, gaps: Array, column: PyTree, offset: int = 1, *, k: int | None = None
 ) -> PyTree:
+    if (k := offset if k is None else k) % 1:
+        raise ValueError(f"{name}() takes a whole number of periods, not {k}.")
+    other = _lag(frame, gaps, column, -k if name == "lead" else k)
+    return np.asarray(column, float) - np.asarray(other.astype(float)) if name == "diff" else other
+
+
+def _lag(frame: Frame, gaps: Array, column: PyTree, k: int) -> PyTree:
     """The value so many periods earlier in its unit; NaN if that row is absent, or in `gaps`."""
     units, periods = frame[_UNIT], frame[_PERIOD]
-    wanted = pd.MultiIndex.from_arrays([units, periods - (offset if k is None else k)])
+    wanted = pd.MultiIndex.from_arrays([units, periods - k])
     rows = pd.MultiIndex.from_arrays([units, periods]).get_indexer(wanted)
     rows = np.where(np.broadcast_to(gaps, rows.shape)[rows], -1, rows)
     if np.ndim(column) == 2:
@@ -213,9 +227,12 @@ def lag(
 
 
 def with_periods(
-    frame: Frame, roles: Mapping[str, Sequence[str]], effects: Sequence[Sequence[str]]
+    frame: Frame,
+    roles: Mapping[str, Sequence[str]],
+    effects: Sequence[Sequence[str]],
+    used: Sequence[str],
 ) -> tuple[Frame, str]:
-    """The whole table with what `lag` needs, and a note that says how it is read."""
+    """The whole table with what the shifts that are `used` need, and a note on how they run."""
     groups = [*roles.get("groups", ()), *roles.get("unit", ())]
     timed = [*roles.get("time", ()), *roles.get("period", ())]
     absorbed = [name for term in effects for name in term]
@@ -227,7 +244,7 @@ def with_periods(
         units |= {one.name or f"index level {i}": pd.Series(one) for i, one in enumerate(levels)}
     if time is None and units and not groups:
         raise ValueError(
-            f"`lag` could run from one unit into the next, since the rows are grouped by "
+            f"`{used[0]}` could run from one unit into the next, since the rows are grouped by "
             f"`{next(iter(units))}`. {_CURE}"
         )
     codes = {name: pd.factorize(ids)[0] for name, ids in units.items()}
@@ -237,13 +254,14 @@ def with_periods(
         period = pd.Series(unit).groupby(unit).cumcount().to_numpy()
     else:
         period = _periods(time)
-        name, unit = _unit(codes if groups else {None: series, **codes}, period, time)
+        name, unit = _unit(codes if groups else {None: series, **codes}, period, time, used[0])
     # A row with no unit or no period follows no other.
     unit = np.where((unit < 0) | (period < 0), -1 - np.arange(len(unit)), unit)
     within = f" within each {name.strip('`')}" if name else ""
     order = "in the order of the rows" if time is None else f"by {time.name or 'the index'}"
     columns = {_UNIT: pd.Series(unit), _PERIOD: pd.Series(period)}
-    return frame.joined(columns), f"lag() runs{within} {order.replace('`', '')}."
+    runs = " and ".join(f"{name}()" for name in used) + (" run" if used[1:] else " runs")
+    return frame.joined(columns), f"{runs}{within} {order.replace('`', '')}."
 
 
 def _time_in(index: pd.Index, units: Sequence[str], is_certain: bool) -> pd.Series | None:
@@ -267,7 +285,7 @@ def _periods(time: pd.Series) -> np.ndarray:
 
 
 def _unit(
-    codes: Mapping[PyTree, np.ndarray], period: np.ndarray, time: pd.Series
+    codes: Mapping[PyTree, np.ndarray], period: np.ndarray, time: pd.Series, shift: str
 ) -> tuple[PyTree, np.ndarray]:
     """The one way of grouping the rows under which no period is repeated."""
     found: dict[bytes, PyTree] = {}
@@ -280,8 +298,8 @@ def _unit(
     if len(found) == 1:
         return (name := found.popitem()[1]), codes[name]
     if found:
-        raise ValueError(f"`lag` could run within {' or '.join(found.values())}. {_CURE}")
+        raise ValueError(f"`{shift}` could run within {' or '.join(found.values())}. {_CURE}")
     raise ValueError(
-        f"`lag` needs one row for each period of a unit, but {time[again].tolist()[0]!r} is "
+        f"`{shift}` needs one row for each period of a unit, but {time[again].tolist()[0]!r} is "
         f"repeated{f' within `{name}`' if name else ''}. {_CURE}"
     )

@@ -6,7 +6,7 @@ those of its weight included.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,9 +44,9 @@ class _Held(NamedTuple):
 class Baseline(Nuisance):
     """The baseline hazard, which every row moves."""
 
-    def check_nested(self, option: str, ways: Sequence[Array]) -> None:
+    def as_columns(self, leverage: Array, root: Array, way: Array) -> Array:
         raise ValueError(
-            f"{option} is not available for a Cox model, since each cluster's outcomes change the "
+            "`wild` is not available for a Cox model, since each cluster's outcomes change the "
             'risk sets of others. Use correction="auto", or `bootstrap` without it.'
         )
 

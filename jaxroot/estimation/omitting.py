@@ -1,0 +1,69 @@
+"""A formula whose columns are collinear is fitted without some, whose estimates are then NaN."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from jaxroot.core.arrays import PyTree
+from jaxroot.core.control import on_device
+from jaxroot.core.pytrees import Layout
+from jaxroot.core.tracing.programs import precisely
+from jaxroot.equations.setup import set_up
+from jaxroot.estimation.reading import Reading
+from jaxroot.estimation.result import Estimate
+from jaxroot.inference.algebra import without
+from jaxroot.solving.solution import Interrupted, SolveError
+
+T = TypeVar("T", bound=Estimate)
+
+_NAMED = 8  # columns in the note
+
+
+def omitting(fit: Callable[[Reading, PyTree], T], reading: Reading, theta0: PyTree) -> T:
+    """Such columns are looked for only once a fit has failed, so they cost the others nothing.
+
+    A hand-written H or a start may count on each column's place, so they are left as they are.
+    """
+    try:
+        return fit(reading, theta0)
+    except (SolveError, ValueError) as error:
+        H = reading.sample.H
+        may_omit = reading.formula and theta0 is None and H.is_built_in and not H.is_penalised
+        if isinstance(error, Interrupted) or not may_omit:
+            raise
+        from jaxroot.estimation.formulas.collinear import without_collinear
+
+        with reading.counting_rows():
+            sample = without_collinear(reading.sample)
+        if sample is None:
+            raise
+    names, formula = sample.formula.design.omitted, sample.formula
+    shown = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
+    cause = "the other columns" + " or the effects" * bool(formula.effects)
+    notes = *reading.notes, f"Left out, as collinear with {cause}: {shown}."
+    return fit(replace(reading, sample=sample, formula=formula, notes=notes), None)
+
+
+@precisely
+def with_omitted(fit: T) -> T:
+    """With a place in θ for each column that was left out, unless the result is for part of θ."""
+    formula, sample = fit._fit.formula, fit._fit.sample
+    if not (formula and formula.design.omitted and sample and fit._fit.is_whole):
+        return fit
+    formula = replace(formula, design=formula.design.whole)
+    sample = replace(sample, formula=formula)  # type: ignore[type-var]
+    names, layout = formula.names, Layout.of(np.zeros(len(formula.names)), fit.cov.dtype)
+    if tuple(fit.names) != fit._fit.formula.names:  # type: ignore[union-attr]
+        setup = set_up(sample.H, sample.prepared(), None)
+        names, layout = tuple(Reading(sample, formula).names(setup.names, None)), setup.layout
+    is_lost = ~np.isin(names, fit.names)
+    embedding = np.eye(len(names))[:, ~is_lost]
+    theta = np.where(is_lost, np.nan, embedding @ fit._flat()).astype(fit.cov.dtype)
+    found = fit._linearised(layout.unflatten(theta), embedding, names)
+    members = vars(found) | {"cov": on_device(without(found.cov, is_lost), theta.dtype)}
+    if np.ndim(found.df):
+        members["df"] = np.where(is_lost, np.nan, found.df)
+    omitted = tuple(np.flatnonzero(is_lost).tolist())
+    return replace(fit, **members, _fitted=replace(fit._fit, omitted=omitted))

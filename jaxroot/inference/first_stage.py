@@ -1,0 +1,100 @@
+"""The regression of each endogenous column on the instruments, and a test of the spare ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import scipy
+
+from jaxroot.core.arrays import Array, epsilon
+from jaxroot.core.control import in_float64
+from jaxroot.equations.setup import Setup
+from jaxroot.inference.algebra import dependent_columns, transformed
+from jaxroot.inference.covariance import Covariance, covariance
+from jaxroot.inference.dependence import Dependence
+from jaxroot.inference.instruments import factored_rows, regression
+from jaxroot.inference.result import Inference
+from jaxroot.inference.root import Root
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class FirstStage(Inference):
+    """An `Inference` for the regression of one endogenous column on all the instruments.
+
+    Attributes:
+        robust_f: The Wald statistic of the excluded instruments, over their number.
+        effective_f: Montiel Olea and Pflueger's F, which is the better guide to the bias of
+            two-stage least squares. With one excluded instrument the two are the same.
+    """
+
+    robust_f: Array
+    effective_f: Array
+
+    def _notes(self) -> list[str]:
+        both = f"Robust F = {self.robust_f:,.2f}, and effective F = {self.effective_f:,.2f}."
+        return [both, *super()._notes()]
+
+
+def examined(
+    setup: Setup, root: Root, dependence: Dependence, options: dict[str, Any], names: Sequence[str]
+) -> dict[str, Any]:
+    """As plain data: the "stages" by column, and Hansen's "j" with its degrees of freedom."""
+    model: Any = setup.model
+    (matrix, R), size, eps = factored_rows(setup, root), root.theta.size, epsilon(root.theta)
+    X, Z = R[:, :size], R[:, size + 1 :]
+    own = setup.data.schema.columns[2] or [f"z[{i}]" for i in range(len(Z.T) - model.intercept)]
+    labels = np.array([*names[: model.intercept], *own])
+    redundant = dependent_columns(Z, eps**0.7 * np.linalg.norm(Z, axis=0))
+    kept = np.delete(np.arange(len(labels)), [*redundant])
+    span, T = np.linalg.qr(Z[:, kept])
+    inverse, fitted = np.linalg.inv(T), span.T @ R[:, : size + 1]
+    recoding = np.eye(len(labels))[:, kept] @ inverse  # to orthonormal instruments
+
+    def regressed(outcome: Array, on: Array, at: Array, *rule: Any) -> Covariance:
+        weights = scipy.linalg.block_diag(outcome[:, None], on)
+        problem = regression(setup.problem.source, lambda x: matrix(x) @ weights, root, len(at))
+        return covariance(setup, Root.at(problem, at.astype(root.theta.dtype)), dependence, *rule)
+
+    left = np.linalg.norm(X - span @ fitted[:, :size], axis=0)
+    is_endogenous = left > eps**0.5 * np.linalg.norm(X, axis=0)
+    excluded = _complement(fitted[:, :size][:, ~is_endogenous])
+    # A first stage has no likelihood to trust, and `gmm` makes no correction.
+    correction = options.get("correction", "HC0").replace("model", "auto")
+    adjust = options.get("cluster_adjust")
+    adjust, chosen = correction == "HC1" if adjust is None else adjust, np.r_[inverse, excluded]
+    stages, count = {}, len(kept)
+    for place in np.flatnonzero(is_endogenous).tolist():
+        at = fitted[:, place]
+        found = regressed(np.eye(size + 1)[place], recoding, at, correction, chosen, adjust)
+        cov = found.leverage_one.hide(transformed(chosen, in_float64(found.matrix), eps))
+        p, V = excluded @ at, cov[count:, count:]
+        stages[names[place]] = {
+            "names": tuple(labels[kept].tolist()),
+            "theta": inverse @ at,
+            "cov": cov[:count, :count],
+            "df": found.df[:count] if np.ndim(found.df) else found.df,
+            "correction": found.correction,
+            "robust_f": _wald(p, V, eps) / len(p),
+            "effective_f": p @ p / np.trace(V),
+        }
+    if not len(spare := _complement(fitted[:, :size])):
+        return {"stages": stages, "j": None}
+    # The moments that the fit leaves free, with their covariance at its own residuals.
+    residual = np.append(-in_float64(root.reported), 1)
+    V = regressed(residual, recoding @ spare.T, np.zeros(len(spare)), "HC0").matrix
+    return {"stages": stages, "j": (_wald(spare @ fitted @ residual, V, eps), len(spare))}
+
+
+def _complement(columns: np.ndarray) -> np.ndarray:
+    """Orthonormal rows for all the directions that some independent columns lack."""
+    return np.linalg.qr(columns, mode="complete")[0][:, columns.shape[1] :].T
+
+
+def _wald(value: np.ndarray, cov: np.ndarray, eps: float) -> float:
+    """NaN if there are too few clusters to test so many."""
+    if not np.isfinite(cov).all() or np.linalg.eigvalsh(cov)[0] <= 100 * eps * np.trace(cov):
+        return np.nan
+    return float(value @ np.linalg.solve(cov, value))

@@ -1,0 +1,34 @@
+"""Estimates of ratios, whose sampling errors are nearer to normal as logarithms."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jaxroot.core.arrays import PyTree
+from jaxroot.inference.result import Inference
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Ratios(Inference):
+    def _z(self) -> PyTree:
+        return self._logs._z()
+
+    def _pvalue(self) -> PyTree:
+        return self._logs._pvalue()
+
+    def _ends(self, level: float) -> tuple[PyTree, PyTree]:
+        lower, upper = np.exp(self._logs._ends(level))
+        return lower, upper
+
+    def _notes(self) -> list[str]:
+        return [
+            "The tests are of a ratio of 1, and they and the intervals are on the log scale.",
+            *super()._notes(),
+        ]
+
+    @property
+    def _logs(self) -> Inference:
+        ratios = self._flat()
+        return self._linearised(np.log(ratios), np.diag(1 / ratios), self.names)
