@@ -81,3 +81,13 @@ def test_a_fit_knows_its_own_rows():
 def test_misuse_is_named(options, cause):
     with pytest.raises(ValueError, match=cause):
         influence(models.least_squares(), (X, y), np.ones(4), **options)
+
+
+@pytest.mark.parametrize("steps", [2000, 1])
+def test_damping_need_not_outweigh_all_the_negative_curvature(steps, monkeypatch):
+    monkeypatch.setattr("jaxroot.core.krylov._MAX_STEPS", steps)
+    monkeypatch.setattr("jaxroot.core.krylov._INDEFINITE_STEPS", steps)
+    curvature, contrast = np.array([2.0, 1.0, -0.5, -3.0]), C[0]
+    H = jaxroot.from_loss(lambda x, theta: x @ theta + curvature @ theta**2 / 2)
+    found = influence(H, X, np.zeros(4), contrasts=contrast, damping=0.1)
+    np.testing.assert_allclose(found, -X @ (contrast / (curvature + 0.1)), rtol=1e-7)

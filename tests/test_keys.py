@@ -8,6 +8,7 @@ import scipy.stats
 
 import jaxroot
 from jaxroot import SGD, Sampler, Stream, Weighted, iterate, keyed, solve
+from jaxroot.core.counter import Counter
 
 x = np.random.default_rng(0).normal(3, 1, 400)
 
@@ -139,3 +140,9 @@ def test_sgd_takes_a_stream_that_augments_its_rows():
 def test_misuse_is_named(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+@pytest.mark.parametrize("size", [1, 1000, 4097, 2**20 + 3])
+def test_samples_are_numbered_past_two_billion(size):
+    for steps in 0, 2**20 - 1, 2**29 + 12345:
+        assert Counter.of(steps).times(size).whole() == steps * size

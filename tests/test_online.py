@@ -37,11 +37,15 @@ def fed(learner, batches, state=None):
 
 
 def scanned(learner, state, batches, length=None):
-    return jax.lax.scan(lambda state, batch: (learner.update(state, batch), None), state, batches, length)[0]
+    return jax.lax.scan(
+        lambda state, batch: (learner.update(state, batch), None), state, batches, length
+    )[0]
 
 
 def test_it_gives_the_iterates_and_the_interval_of_one_epoch():
-    method = SGD(lambda t: 0.5 * (1 + t) ** -0.6, batch_size=8, order="cycle", average=True, epochs=1)
+    method = SGD(
+        lambda t: 0.5 * (1 + t) ** -0.6, batch_size=8, order="cycle", average=True, epochs=1
+    )
     learner = Online(keyed(dropped_out), method)
     found = learner.result(fed(learner, zip(*BATCHES, strict=True)))
     fit = jaxroot.solve(keyed(dropped_out), (X, y), START, method)
@@ -88,7 +92,8 @@ def test_one_pass_renews_its_estimate_from_batches_of_any_size():
     for last in 1, 4, 300, 301, 1500, 1507, 4000:
         state = learner.update(state, (X[first:last], labels[first:last]))
         state, first = pickle.loads(pickle.dumps(state)), last
-        assert (fit := learner.result(state)).ok == (last > 4)
+        fit = learner.result(state)
+        assert fit.ok == (last > 4)
         if fit.ok:
             exact = sm.Logit(labels[:last], X[:last]).fit(disp=0, cov_type="HC0")
             assert np.all(abs(fit.theta - exact.params) < (0.1 if last > 500 else 1e-4) * exact.bse)
@@ -104,7 +109,9 @@ def test_one_pass_is_exact_for_an_affine_equation_in_a_scan():
     np.testing.assert_allclose(fit.theta, np.linalg.lstsq(X, y)[0], rtol=1e-10)
 
 
-@pytest.mark.parametrize("method", [SGD(optimizer=optax.adam(0.1), average=True), OnePass(pilot=20)])
+@pytest.mark.parametrize(
+    "method", [SGD(optimizer=optax.adam(0.1), average=True), OnePass(pilot=20)]
+)
 def test_a_batch_with_nan_is_only_counted(method):
     learner, good = Online(H, method), list(zip(*BATCHES, strict=True))[:5]
     bad = X[:8], np.where(np.arange(8) == 7, np.nan, y[:8])

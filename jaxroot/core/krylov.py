@@ -12,6 +12,8 @@ from jaxroot.core.arrays import Array, epsilon, or_one, ratio, xp
 from jaxroot.core.control import loop, repeat
 
 _MAX_STEPS = 2000
+# A large matrix with eigenvalues of both signs is solved soon if few lie near zero, or else never.
+_INDEFINITE_STEPS = 300
 
 
 class _State(NamedTuple):
@@ -51,6 +53,32 @@ def solve(product: Callable[[Array], Array], target: Array, units: Array) -> tup
         lambda state: (xp.linalg.norm(state.residual) > goal) & (state.steps < _MAX_STEPS),
         step,
         _State(xp.zeros_like(first), first, first, first @ first, np.int32(0)),
+    )
+    return units * end.solution, xp.linalg.norm(end.residual) <= goal
+
+
+def solve_symmetric(
+    product: Callable[[Array], Array], target: Array, units: Array
+) -> tuple[Array, Array]:
+    """`solve` by conjugate residuals, for a symmetric matrix that need not be definite."""
+    first = units * target
+    goal = epsilon(target) ** 0.6 * xp.linalg.norm(first)
+
+    def step(carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
+        (state, along, most), image = carry, units * product(units * carry[0].residual)
+        overlap = state.residual @ image
+        beta = xp.where(state.steps > 0, ratio(overlap, state.overlap), 0)
+        direction, along = state.residual + beta * state.direction, image + beta * along
+        alpha = ratio(state.residual @ along, along @ along)
+        moved = state.solution + alpha * direction, state.residual - alpha * along
+        most = xp.where((beta < 0) & (target.size > _MAX_STEPS), _INDEFINITE_STEPS, most)
+        return _State(*moved, direction, overlap, state.steps + 1), along, most
+
+    zeros = xp.zeros_like(first)
+    end, *_ = loop(
+        lambda now: (xp.linalg.norm(now[0].residual) > goal) & (now[0].steps < now[2]),
+        step,
+        (_State(zeros, first, zeros, first @ first, np.int32(0)), zeros, np.int32(_MAX_STEPS)),
     )
     return units * end.solution, xp.linalg.norm(end.residual) <= goal
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.core import krylov
-from jaxroot.core.arrays import Array, PyTree, all_finite, irregular, or_one, xp
+from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, irregular, or_one, xp
 from jaxroot.core.checks import check_choice, check_positive, refuse_wide
-from jaxroot.core.control import in_float64, insist, known, on_device
+from jaxroot.core.control import in_float64, insist, known, on_device, possibly
 from jaxroot.core.matrices import Jacobian
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.programs import precisely
@@ -125,9 +125,7 @@ def _damped(setup: Setup, chosen: Array, damping: Array) -> tuple[Array, Array]:
         smooth = problem = replace(problem, equation=layers.Network.of(problem.equation))
     else:
         smooth = differentiable(problem, theta)
-    if chosen is not None:
-        problem, smooth = problem.by_diagonal(), smooth.by_diagonal()
-    sums = smooth.sums(theta, "jacobian", once=True)
+    sums = smooth.by_diagonal().sums(theta, "jacobian", once=True)
     means = sums.means()
 
     def not_finite() -> ValueError:
@@ -138,12 +136,17 @@ def _damped(setup: Setup, chosen: Array, damping: Array) -> tuple[Array, Array]:
     shift, probe = damping, irregular(theta)
     if not problem.equation.has_loss:
         shift = xp.where(probe @ smooth.product(theta, probe) > 0, -damping, damping)
-    if chosen is None:
-        factored = Jacobian.of(means.jacobian - shift * np.eye(len(theta), dtype=theta.dtype))
-        bread, is_solved = -factored.inverse, insist(factored.full_rank, _too_slight)
-    else:
-        units = 1 / xp.sqrt(or_one(abs(means.jacobian) + damping))
+    if chosen is not None:
+        problem, units = problem.by_diagonal(), 1 / xp.sqrt(or_one(abs(means.jacobian) + damping))
         bread, is_solved = _solved(smooth, theta, chosen, shift, units.astype(theta.dtype))
+    # Curvature of both signs can defeat products, but not a matrix, if there is room for one.
+    if chosen is None or not (smooth.diagonal or possibly(is_solved)):
+        matrix = in_float64(smooth.measure(theta, "jacobian", once=True).jacobian)
+        damped = matrix - shift * np.eye(len(theta), dtype=matrix.dtype)
+        factored = Jacobian.of(damped, epsilon(theta))
+        bread = -factored.inverse if chosen is None else -chosen @ factored.inverse
+        is_solved = factored.full_rank
+    insist(is_solved, _too_slight)
     blocks = Influence(problem, theta, in_float64(bread), in_float64(sums.mass)).rows()
     return xp.concatenate([block.leaves[0] * means.n for block in blocks]), is_finite & is_solved
 
@@ -153,20 +156,22 @@ def _solved(
 ) -> tuple[Array, Array]:
     """−chosen·(A − shift·I)⁻¹, a row at a time. The A of a loss is its own transpose."""
     product = problem.linearised(theta, transposed=not problem.equation.has_loss)
+    solve = krylov.solve_symmetric if problem.equation.has_loss else krylov.solve
 
     def damped(vector: Array) -> Array:
         return (product(vector) - shift * vector).astype(theta.dtype)
 
     rows, ok = [], True
     for target in chosen.astype(theta.dtype):
-        row, converged = krylov.solve(damped, target, units)
+        row, converged = solve(damped, target, units)
         rows.append(-row)
-        ok &= insist(converged, _too_slight)
+        if not possibly(ok := ok & converged):
+            break
     return xp.stack(rows), ok
 
 
 def _too_slight() -> ValueError:
     return ValueError(
         "Even with this `damping` the Jacobian is singular, or too badly conditioned to solve "
-        "with. Raise it: it should outweigh any negative curvature of the loss."
+        "with. Try ten times as much: it should outweigh any negative curvature of the loss."
     )

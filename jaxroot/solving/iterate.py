@@ -103,7 +103,7 @@ def iterate(
     bound = check_method(method, setup.problem).bind(setup.layout)
     if not isinstance(bound, Stochastic | FullBatch):
         raise TypeError(f"{bound.name} is not a recursion that `iterate` can run.")
-    counts = {"kept": int(steps // every), "every": int(every)}
+    counts: Any = {"kept": int(steps // every), "every": int(every)}
     try:
         np.empty((counts["kept"], setup.layout.size), setup.layout.dtype)
     except MemoryError as error:

@@ -136,13 +136,10 @@ class Online:
             scale = xp.where(is_known, average.random_scale(), np.nan)
             outcome = outcome._replace(intervals=Intervals(np.True_, None, scale))
             detail += " Intervals need iterates that have settled." * surely(~is_known)
-        if known(skipped.whole()):
-            detail += (
-                f" Batches that were skipped, since they were not finite: {skipped.whole():,}."
-            )
-        solution = Solution._of(
-            state._about.layout, names_of(state._about.layout), self._method.name, outcome
-        )
+        if count := known(skipped.whole()):
+            detail += f" Batches that were skipped, since they were not finite: {count:,}."
+        layout = state._about.layout
+        solution = Solution._of(layout, names_of(layout), self._method.name, outcome)
         return replace(solution, _detail=detail) if known(state) is not None else solution
 
     def __reduce__(self) -> tuple[PyTree, ...]:
@@ -168,24 +165,10 @@ class Online:
             return OnlineState.of(_skipping(on_host(state).contents()), state._about)
         if isinstance(self._method, OnePass):
             return _renewed(self._method, problem, Table(*opened.inputs), on_host(state))
-        source, size = problem.source, self._method.batch_size
-        if isinstance(source, Draws):
-            made = state.contents().samples
-            epochs, blocks = divmod(made.high, LONGEST_EPOCH // 2**20)
-            cursor = Cursor(epochs, Counter(blocks, made.low).real(np.int32))
-            slab = source.first(LONGEST_EPOCH, self._method.key).take(cursor, size, size)
-        elif 1 < size < (rows := source.rows or 0):
-            raise ValueError(
-                f"This batch has {rows:,} rows, but the method's `batch_size` is {size:,}. Each "
-                "call is one update: split the batch, or leave `batch_size` out."
-            )
-        else:
-            size, slab = source.rows or 0, _one_slab(source)
-        method = replace(self._method, batch_size=size).bind(state._about.layout)  # type: ignore[type-var]
-        drawn = isinstance(source, Draws)
-        return _stepped(
-            method, problem.equation, slab, state, keyed=problem.structure.keyed, drawn=drawn
-        )
+        size, slab = _batch_of(problem.source, self._method, state.contents().samples)
+        method: Any = replace(self._method, batch_size=size).bind(state._about.layout)  # type: ignore[type-var]
+        kind = {"keyed": problem.structure.keyed, "drawn": isinstance(problem.source, Draws)}
+        return _stepped(method, problem.equation, slab, state, **kind)
 
     def _set_up(self, state: OnlineState, batch: PyTree) -> tuple[Opened, Problem]:
         layout, model = state._about.layout, self._model
@@ -224,14 +207,30 @@ class Online:
     def _check(self, state: OnlineState) -> None:
         if not isinstance(state, OnlineState):
             raise TypeError(f"`state` must come from `init` or `update`, not be {type(state)}.")
-        for kind, theirs, own in zip(
-            ("equation", "method"), state._about[2:], self._owner, strict=True
-        ):
+        pairs = zip(("equation", "method"), state._about[2:], self._owner, strict=True)
+        for kind, theirs, own in pairs:
             if theirs != own:
                 raise ValueError(
                     f"This state is from another {kind}: {theirs}, where this learner has {own}. "
                     "To go on from its θ, pass `state.theta` to `init`."
                 )
+
+
+def _batch_of(source: Any, method: Stochastic, used: Counter) -> tuple[int, Slab]:
+    """How many samples the next update takes, and a slab that begins with them."""
+    size = method.batch_size
+    if isinstance(source, Draws):  # those that `iterate` draws once so many are `used`
+        epoch = Counter.of(LONGEST_EPOCH).high
+        cursor = Cursor(used.high // epoch, used._replace(high=used.high % epoch).real(np.int32))
+        return size, source.first(LONGEST_EPOCH, method.key).take(cursor, size, size)
+    if 1 < size < source.rows:
+        raise ValueError(
+            f"This batch has {source.rows:,} rows, but the method's `batch_size` is {size:,}. Each "
+            "call is one update: split the batch, or leave `batch_size` out."
+        )
+    if isinstance(source, Whole):
+        return source.rows, source.slab
+    return source.rows, source.slab_of([source.table], source.capacity(source.rows))
 
 
 @compiled
@@ -274,14 +273,6 @@ def _skipping(now: Contents, samples: int = 0) -> Contents:
     return now._replace(samples=now.samples.plus(samples), skipped=now.skipped.plus(1))
 
 
-def _one_slab(rows: Any) -> Slab:
-    return (
-        rows.slab
-        if isinstance(rows, Whole)
-        else rows.slab_of([rows.table], rows.capacity(rows.rows))
-    )
-
-
 def _refuse_calibration(function: PyTree) -> Array:
     raise TypeError(
         "This model takes constants from all the rows at once, as a first stage does, so cannot "
@@ -299,7 +290,7 @@ def _fingerprint(model: PyTree) -> str:
 
 
 def _kind(method: Method) -> str:
-    parts = transformations(method) + ["an average"] * (
-        getattr(method, "averages_from", None) is not None
-    )
-    return method.name + f" with {', '.join(parts)}" * bool(parts)
+    parts = transformations(method)
+    if isinstance(method, Stochastic) and method.averages_from is not None:
+        parts.append("an average")
+    return f"{method.name} with {', '.join(parts)}" if parts else method.name

@@ -76,6 +76,10 @@ class Network(Equation):
     def value_width(self) -> int:
         return width(self)
 
+    @property
+    def jacobian_width(self) -> int:
+        return self.value_width * self.size
+
     def value(self, batch: Batch, theta: Array) -> Array:
         return Layers(self, batch, theta).value()
 

@@ -60,7 +60,7 @@ class OnlineState:
         """The latest iterate, with no averaging."""
         leaves, tree = jax.tree.flatten(on_host(self)._unpacked().run.theta)
         types = self._about.types or [leaf.dtype for leaf in leaves]
-        return jax.device_put(tree.unflatten(map(xp.asarray, leaves, types)))
+        return jax.device_put(jax.tree.unflatten(tree, map(xp.asarray, leaves, types)))
 
     @property
     def skipped(self) -> Array:

@@ -56,10 +56,9 @@ class Renewal(NamedTuple):
 def renewed(method: OnePass, problem: Problem, rows: Table, old: Renewal) -> tuple[Renewal, Array]:
     """After the `rows`, on which `problem` is posed; and whether all the sums stayed finite."""
     dtype, n = problem.equation.dtype, len(rows)
-    weights = (
-        np.ones(n, dtype) if x is None else x.astype(dtype) for x in (rows.count, rows.sampling)
-    )
-    rows = Table(rows.leaves, *weights)
+    given = rows.count, rows.sampling
+    count, sampling = (np.ones(n, dtype) if x is None else x.astype(dtype) for x in given)
+    rows = Table(rows.leaves, count, sampling)
     words, held, pilot = _with_more_rows(method, problem, rows, old)
 
     def solved() -> tuple[Array, OnePassState]:
