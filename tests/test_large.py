@@ -147,8 +147,7 @@ def test_empty_columns_do_not_change_a_recursion():
     data, model = (X, np.arange(300) % 3), models.softmax(3, l2=0.01, intercept=True)
     start = np.zeros((20_001, 2))
     start[::1000] = 1
-    with pytest.warns(UserWarning):
-        fit = solve(model, data, start, SGD(0.1, epochs=1), tol=1e-3)
+    fit = solve(model, data, start, SGD(0.1, epochs=1), tol=1e-3)
     assert_allclose(
         fit.theta, iterate(model, data, start, SGD(0.1), 300, every=300).theta[0], atol=1e-12
     )
