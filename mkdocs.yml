@@ -42,21 +42,26 @@ plugins:
 
 nav:
   - Home: README.md
-  - Start:
-      - For a statistician: start-statistics.md
-      - For an ML engineer: start-ml.md
-      - Notebooks: notebooks/README.md
-      - migrating.md
+  - Notebooks: notebooks/README.md
+  - Solve and train:
+      - equations.md
+      - methods.md
+      - Statuses: statuses.md
+      - stochastic.md
+      - stability.md
+      - training.md
+      - flax.md
+      - keys.md
+      - online.md
+      - penalties.md
+      - large-data.md
   - Fit a model:
       - formulas.md
-      - equations.md
       - models.md
-      - likelihoods.md
       - groups.md
       - survival.md
       - absorbed.md
       - panels.md
-      - penalties.md
       - stacks.md
       - inference.md
       - robustness.md
@@ -64,19 +69,11 @@ nav:
       - tables.md
       - plots.md
       - sklearn.md
-  - Solve and train:
-      - methods.md
-      - stochastic.md
-      - training.md
-      - flax.md
-      - keys.md
-      - online.md
-      - stability.md
-      - Statuses: statuses.md
-      - large-data.md
+      - migrating.md
   - Background:
       - mathematics.md
       - performance.md
+      - accuracy.md
       - architecture.md
       - CHANGELOG.md
       - CONTRIBUTING.md
@@ -91,4 +88,5 @@ nav:
       - reference/theory.md
       - reference/plots.md
       - reference/sklearn.md
+      - reference/corner-cases.md
       - reference/file-format.md

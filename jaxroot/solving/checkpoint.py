@@ -1,6 +1,6 @@
 """A run's whole state as named arrays, in memory or as one NumPy archive with no pickle in it.
 
-docs/training.md describes the format. A file of any earlier version must go on being read.
+docs/reference/file-format.md describes it. A file of any earlier version must go on being read.
 """
 
 import ast
