@@ -120,5 +120,8 @@ def _shared(fits: Sequence[Fitted]) -> Fitted:
         sample=None,
         solved=None,
         reports={name: one for name, one in first.reports.items() if name == "clusters"},
-        **{part: Deferred() for part in ("whole", "likelihood", "effects", "baseline")},
+        whole=Deferred(),
+        likelihood=Deferred(),
+        effects=Deferred(),
+        baseline=Deferred(),
     )

@@ -283,7 +283,7 @@ class Estimate(WithFit):
         matrix, constant = self._solved_for(restriction, value)
         if np.size(value) not in (1, len(matrix)):
             raise ValueError(f"`value` must be one number, or {len(matrix)} of them.")
-        whole._check_errors(np.flatnonzero(np.any(matrix, axis=0)))
+        whole._check_errors(np.flatnonzero(np.any(matrix, axis=0)).tolist())
         return solved.hypothesis(matrix).test(constant + np.ravel(value) + np.zeros(len(matrix)))
 
     @precisely

@@ -36,8 +36,7 @@ _INFERENCE = "n", "df", "n_clusters", "residual", "correction", "lags", "remarks
 _GMM = "j_statistic", "j_df", "j_pvalue", "weight", "steps"
 _COUNTS = "residual", "steps", "passes", "history"
 _FITTED = "columns", "has_offset", "notes", "is_whole", "omitted"
-_FORMULA = "text", "adds_intercept", "offset", "weights", "effects", "strata", "types"
-_FORMULA += ("slopes",)
+_FORMULA = "text", "adds_intercept", "offset", "weights", "effects", "slopes", "strata", "types"
 _EXPRESSION = "text", "columns", "is_column", "state", "optional", "is_exact"
 
 

@@ -62,7 +62,7 @@ class WithFit(Inference):
         """Without the places of collinear columns."""
         if not self._fit.omitted:
             return self
-        kept = np.delete(np.arange(len(self.names)), self._fit.omitted)
+        kept = np.delete(np.arange(len(self.names)), self._fit.omitted).tolist()
         theta = self.solution.theta if self.solution else self._flat()[kept]
         names = tuple(self.names[place] for place in kept)
         found = self._linearised(theta, picking(kept, len(self.names)), names)

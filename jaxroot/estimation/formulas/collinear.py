@@ -91,4 +91,4 @@ def _triangle(
                 yield X
 
     R = triangle(blocks())
-    return R, *np.sqrt(squares)
+    return R, np.sqrt(squares[0]), np.sqrt(squares[1])
