@@ -72,7 +72,7 @@ def _broadcast(step: Step) -> Rule:
     axes = step.eqn.params["broadcast_dimensions"]
     sizes, order = dict(zip(axes, source.shape, strict=True)), np.argsort(axes)
     thin = [sizes.get(axis, 1) for axis in range(len(result.shape))]
-    if source.size == result.size:
+    if tuple(thin) == result.shape:
         return lambda x: x.transpose(order).reshape(thin)
     return lambda x: np.broadcast_to(x.transpose(order).reshape(thin), result.shape)
 
