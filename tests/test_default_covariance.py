@@ -326,7 +326,7 @@ def test_a_joint_test_says_which_distribution_it_used():
     expected = sm.OLS(y, X).fit(cov_type="HC1", use_t=True).f_test(np.eye(3)[1:])
     test = estimate(LS, (X, y), correction="HC1").wald([1, 2])
     assert (test.f_statistic, test.f_df) == pytest.approx((expected.fvalue, expected.df_denom))
-    assert repr(test).startswith(f"WaldTest(F={test.f_statistic}, df=(2, 57.0)")
+    assert repr(test).startswith(f"WaldTest(f_statistic={test.f_statistic}, df=2, f_df=57.0")
     assert repr(estimate(LS, (X, y), correction="HC0").wald([1, 2])).startswith("WaldTest(χ²=")
 
 

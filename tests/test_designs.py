@@ -11,6 +11,8 @@ from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 from scipy.special import expit
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
 
 import jaxroot
@@ -189,6 +191,16 @@ def test_only_an_orthogonal_equation_gets_a_standard_error():
         fit = estimate(OLS, data, formula=formula)
         assert np.isnan(fit.stderr[1])
         assert "is not orthogonal to the learnt column m" in str(fit)
+
+
+def test_a_pipeline_gets_the_weights_that_its_last_step_takes():
+    survey = Survey(people(), weights="w")
+    learners = LinearRegression(), make_pipeline(StandardScaler(), LinearRegression())
+    found = [CrossFitted(survey, folds="fold", m=(x, "y ~ a")).table["m"] for x in learners]
+    other = people().query("fold == 1")
+    line = np.polyfit(other.a, other.y, 1, w=np.sqrt(other.w))
+    assert_allclose(found[1], found[0])
+    assert_allclose(found[1].iloc[0], np.polyval(line, people().a.iloc[0]))
 
 
 def test_a_learner_never_sees_a_row_or_its_cluster():

@@ -14,7 +14,7 @@ from jaxroot.core.tracing.interpreter import in_numpy, interpreted
 from jaxroot.data import cpu
 
 EDGES = np.array([-np.inf, -1000, -7, -1, -0.3, 0, 1e-9, 0.5, 1, 2, 9, 1000, np.inf, np.nan])
-SMOOTH = "tan sinh cosh ceil atan atanh lgamma "
+SMOOTH = "tan sinh cosh ceil atan atanh "
 SMOOTH += (
     "abs sqrt rsqrt square exp expm1 log log1p sign sin cos tanh floor asinh erf erfc logistic"
 )
@@ -122,3 +122,7 @@ def test_a_quantile_is_the_same_when_compiled(monkeypatch):
     theirs = jaxroot.estimate(models.quantile(0.3), data)
     assert_allclose(ours.theta, theirs.theta, atol=1e-8)
     assert_allclose(ours.cov, theirs.cov, rtol=1e-6)
+
+
+def test_the_log_gamma_function_at_its_poles_and_zeros():
+    agree(lax.lgamma, EDGES, atol=1e-14)  # at the zeros, only an absolute error means anything

@@ -126,6 +126,17 @@ def test_iterates_that_still_drift_give_no_interval():
         learner.result(fed(learner, zip(*BATCHES, strict=True))).interval()
 
 
+def test_a_step_that_is_too_long_is_named_and_gives_no_interval():
+    learner = Online(lambda x, theta: x - theta, SGD(1e20, average=True))
+    state = learner.init(0.0)
+    for _ in range(20):
+        state = learner.update(state, np.ones(2))
+    fit = learner.result(state)
+    assert fit.status == jaxroot.Status.DIVERGED and "smaller step" in fit.message
+    with pytest.raises(ValueError, match="no intervals"):
+        fit.interval()
+
+
 def test_misuse_is_named_and_loses_nothing():
     learner = Online(lambda x, theta: x - theta, SGD(1.0, batch_size=4))
     state = fed(learner, [X[:4]])

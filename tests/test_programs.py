@@ -94,8 +94,8 @@ def test_subgroups_of_any_size_share_a_handful_of_programs(job):
         for n in sizes:
             JOBS[job]((X[:n], y[:n]))
     assert len(compiles) <= 6
-    # On so few rows NumPy does it all, unless each row takes much work, or the rows are streamed.
-    assert (not compiles) == (job not in ("any H", "stream", "bootstrap", "SGD"))
+    # On so few rows NumPy does it all, but for a stream, refits together and SGD's updates.
+    assert (not compiles) == (job not in ("stream", "bootstrap", "SGD"))
 
 
 def test_large_data_compiles_nothing_for_other_rows():

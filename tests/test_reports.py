@@ -72,6 +72,13 @@ def test_a_table_for_a_paper(reloaded):
             table(fits, **{option: ["wage"]})
 
 
+def test_parameters_with_one_label_share_a_row():
+    values = np.arange(9.0)
+    fits = [jaxroot.estimate(lambda x, t, k=k: {k: x - t[k]}, values, {k: 0.0}) for k in "ab"]
+    lines = str(jaxroot.table(fits, labels={"a": "mean", "b": "mean"})).splitlines()
+    assert [x.split() for x in lines if x.startswith("mean")] == [["mean", "4.000", "4.000"]]
+
+
 def test_first_stages(reloaded):
     fit = estimate(OLS, FRAME, formula="y ~ w + [x ~ z + v]", correction="HC0")
     first = smf.ols("x ~ w + z + v", FRAME).fit(cov_type="HC0")

@@ -135,7 +135,10 @@ class WithFit(Inference):
 
     def _needed(self, report: str, method: str, kind: str) -> PyTree:
         if (found := self._single(method)._report(report)) is None:
-            raise ValueError(f"`{method}` needs {kind}, on rows that are in memory.")
+            raise ValueError(
+                f"`{method}` needs {kind}, on rows that are in memory. After `pool`, call it on "
+                "each fit."
+            )
         return found
 
     @precisely

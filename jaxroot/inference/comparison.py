@@ -1,6 +1,7 @@
 """Several fits side by side."""
 
 import contextlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -110,9 +111,13 @@ class Comparison:
     def _body(self) -> list[list[str]]:
         columns = [self._cells(fit) for fit in self._fits.values()]
         rows = []
-        for name, label in self._rows.items():
-            estimates, errors = zip(*(cells.get(name, ("", "")) for cells in columns), strict=True)
-            rows += [[label, *estimates], ["", *errors]]
+        for label in dict.fromkeys(self._rows.values()):
+            # Parameters with one label share a row, unless a single fit has several of them.
+            names = [name for name, own in self._rows.items() if own == label]
+            found = ([cells[name] for name in names if name in cells] for cells in columns)
+            for row in itertools.zip_longest(*found, fillvalue=("", "")):
+                estimates, errors = zip(*row, strict=True)
+                rows += [[label, *estimates], ["", *errors]]
         return rows
 
     def _cells(self, fit: Inference) -> dict[str, tuple[str, str]]:

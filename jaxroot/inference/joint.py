@@ -35,7 +35,8 @@ class WaldTest(_Test):
     def __repr__(self) -> str:
         if self.f_df is None:
             return f"WaldTest(χ²={self.statistic}, df={self.df}, pvalue={self.pvalue})"
-        return f"WaldTest(F={self.f_statistic}, df=({self.df}, {self.f_df}), pvalue={self.pvalue})"
+        both = f"df={self.df}, f_df={self.f_df}"
+        return f"WaldTest(f_statistic={self.f_statistic}, {both}, pvalue={self.pvalue})"
 
     def tree_flatten(self) -> tuple[PyTree, None]:
         return (*self, self.f_statistic, self.f_df), None

@@ -48,6 +48,8 @@ from jaxroot.solving.stochastic.renewal import Renewal, renewed
 from jaxroot.solving.stochastic.updates import Samples, batch_at
 
 _UNDER_WAY = "The run is under way. No row is read twice, so θ is not checked against a root."
+_OVERFLOWS = 5  # batches in a row, which no longer suggests odd rows but a θ that has run off
+_DIVERGED = "H overflows on every new batch, so θ has run off. Start again with a smaller step."
 _OF_ONE_PASS = {
     Status.CONVERGED: "Converged.",
     Status.MAX_STEPS: "The pilot's rows are too unlike the later ones to trust the estimate. Give "
@@ -123,21 +125,26 @@ class Online:
     def result(self, state: OnlineState) -> Solution:
         """The estimate so far, with any intervals that the method brings."""
         self._check(state)
-        now, _, skipped = on_host(state).contents()
+        now, _, skipped, overflows = on_host(state).contents()
         theta = self._method.result(now) if isinstance(self._method, Stochastic) else now.theta
         outcome = Outcome.unmade(theta, Status.INTERRUPTED).after(1, now.count.whole())
         outcome, detail = outcome._replace(residual=outcome.residual + np.nan), _UNDER_WAY
+        is_lost = overflows >= _OVERFLOWS
+        outcome = outcome._replace(
+            status=choose(is_lost, np.int32(Status.DIVERGED), outcome.status)
+        )
+        detail = _DIVERGED if surely(is_lost) else detail
         if isinstance(found := now.memory, Renewal):
             judged = {"status": found.status, "residual": found.residual}
             outcome = outcome._replace(**judged, intervals=Intervals(np.True_, found.cov))
             detail = "" if known(found.status) is None else _OF_ONE_PASS.get(found.status, _NO_ROOT)
         elif (average := now.average) is not None:
-            is_known = average.has_settled & (average.count.whole() > 1)
+            is_known = average.has_settled & (average.count.whole() > 1) & ~is_lost
             scale = xp.where(is_known, average.random_scale(), np.nan)
             outcome = outcome._replace(intervals=Intervals(np.True_, None, scale))
-            detail += " Intervals need iterates that have settled." * surely(~is_known)
+            detail += " Intervals need iterates that have settled." * surely(~is_known & ~is_lost)
         if count := known(skipped.whole()):
-            detail += f" Batches that were skipped, since they were not finite: {count:,}."
+            detail += f" Batches that were skipped, since they or H were not finite: {count:,}."
         layout = state._about.layout
         solution = Solution._of(layout, names_of(layout), self._method.name, outcome)
         return replace(solution, _detail=detail) if known(state) is not None else solution
@@ -252,7 +259,9 @@ def _stepped(
     # a clip in H would hide a NaN in the rows.
     pairs = zip(slab.window(0, size).leaves, equation.used_leaves(), strict=True)
     rows = [x.values if isinstance(x, SparseRows) else x for x, is_used in pairs if is_used]
-    is_sound = jnp.isfinite(value @ value + sum(x.sum() for x in rows if x.dtype.kind == "f"))
+    is_finite = jnp.isfinite(sum(x.sum() for x in rows if x.dtype.kind == "f"))
+    is_sound = is_finite & jnp.isfinite(value @ value)
+    now = now._replace(overflows=jnp.where(is_sound, 0, now.overflows + is_finite))
 
     run = method.update(now.run, lambda _: lambda _: (value, loss), 1, 1)
     taken = OnlineState.of(now._replace(run=run, samples=now.samples.plus(size)), old._about)

@@ -169,13 +169,14 @@ class Solution(HasTheta):
             )
         part = getattr(intervals, name)
         is_lost = part is None or (known(part) is not None and np.isnan(part).any())
-        if self._is_single and not self.ok and is_lost:
+        has_other = name == "cov" and part is None and intervals.random_scale is not None
+        if self._is_single and not self.ok and is_lost and not has_other:
             raise ValueError(f"A run that found no root has no intervals. {self.message}")
         if part is None:
             raise ValueError(
                 "Random scaling needs the iterates of averaged SGD. OnePass has plug-in intervals."
                 if name == "random_scale"
-                else "This run has no A, or too many parameters for a covariance matrix. Use "
+                else "This run formed no A, or has too many parameters for a covariance. Use "
                 "`interval(kind='random-scaling')`, or jaxroot.sandwich for chosen parameters."
             )
         if known(intervals) is None or np.ndim(intervals.single_pass):

@@ -34,7 +34,8 @@ _PLAIN: dict[str, Rule] = {
     "digamma": lambda x: np.where(x == 0, np.nan, scipy.special.digamma(x)),
     "polygamma": lambda order, x: scipy.special.polygamma(order.astype(int), x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
-    "optimization_barrier": lambda *values: values,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    **dict.fromkeys(["device_put", "optimization_barrier"], lambda *values: values),
     "polynomial": lambda x, *c: functools.reduce(lambda total, one: total * x + one, c[::-1]),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }

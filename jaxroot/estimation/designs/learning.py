@@ -141,15 +141,20 @@ class Learners:
         for name, value in getattr(learner, "get_params", dict)().items():
             if name.endswith("random_state") and value is None:
                 learner.set_params(**{name: self.seed})
-        is_weighted = (
-            np.ptp(weights) and "sample_weight" in inspect.signature(learner.fit).parameters
-        )
-        learner.fit(X, y, **({"sample_weight": weights / weights.mean()} if is_weighted else {}))
+        option = _weights_option(learner) if np.ptp(weights) else None
+        learner.fit(X, y, **({option: weights / weights.mean()} if option else {}))
         if not hasattr(learner, "classes_"):
             return np.ravel(learner.predict(new))
         if not hasattr(learner, "predict_proba"):
             raise TypeError(f"{learner!r} gives classes, not their probabilities. Calibrate it.")
         return learner.predict_proba(new) @ learner.classes_
+
+
+def _weights_option(learner: PyTree) -> str | None:
+    """The argument of `fit` that takes weights, if any does. A pipeline's are its last step's."""
+    if steps := getattr(learner, "steps", None):
+        return (inner := _weights_option(steps[-1][1])) and f"{steps[-1][0]}__{inner}"
+    return "sample_weight" if "sample_weight" in inspect.signature(learner.fit).parameters else None
 
 
 def is_learner(thing: PyTree) -> bool:

@@ -20,6 +20,7 @@ class Contents(NamedTuple):
     run: State
     samples: Counter = Counter()  # so far, by which keys are numbered
     skipped: Counter = Counter()  # batches
+    overflows: Array = np.int32(0)  # the latest batches in a row that were finite, though H was not
 
 
 class About(NamedTuple):
