@@ -80,6 +80,7 @@ def test_special_functions_and_their_slopes(function):
         lambda x: [lax.cond(side * x[0, 0] > 0, jnp.sin, jnp.cos, x) for side in (1, -1)],
         lambda x: lax.platform_dependent(x, tpu=jnp.sin, cpu=jnp.cos, default=jnp.exp),
         lambda x: jnp.hstack([jnp.broadcast_to(x[0, :0], (3, 0)), x]),
+        jax.grad(lambda x: jnp.tanh(x).sum()),
         lambda x: (jnp.append(x, EDGES) * 1e7).astype(np.int32),
     ],
 )

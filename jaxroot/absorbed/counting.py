@@ -16,7 +16,7 @@ from jaxroot.core.control import frozen, in_float64, largest, select, surely
 from jaxroot.data.source import Rows
 from jaxroot.equations.nuisance import Nuisance
 from jaxroot.inference.clusters import Grouping, cells_of
-from jaxroot.inference.influence import Shares
+from jaxroot.inference.jacobians import Shares
 from jaxroot.inference.leverage import NEGLIGIBLE, Leverage
 from jaxroot.inference.root import Root
 

@@ -20,7 +20,7 @@ from jaxroot.equations.setup import Setup, trace_on_rows
 from jaxroot.inference.algebra import sum_of_squares, transformed
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.dependence import Dependence, Lags, Term
-from jaxroot.inference.influence import Shares
+from jaxroot.inference.jacobians import Shares
 from jaxroot.inference.leverage import (
     NEARLY,
     NEGLIGIBLE,

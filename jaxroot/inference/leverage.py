@@ -36,7 +36,8 @@ from jaxroot.equations.names import listed
 from jaxroot.inference import dependence
 from jaxroot.inference.algebra import inverses, matmul, square_roots, times, without
 from jaxroot.inference.clusters import Grouping
-from jaxroot.inference.influence import Influence, Jacobians, Shares, fetched, sampling_of
+from jaxroot.inference.influence import Influence, fetched, sampling_of
+from jaxroot.inference.jacobians import Jacobians, Shares
 from jaxroot.inference.root import Root
 
 NEGLIGIBLE = 0.004  # a leverage that moves no standard error by 0.2%, and no t quantile by 0.5%

@@ -215,7 +215,8 @@ class Averager:
         sums = (one for v in variables for one in self._sums(frame, v, linear.eta, weight))
         step = max(_HELD // (linear.eta.size * linear.eta.shape[1]), 1)
         while some := list(itertools.islice(sums, step)):
-            slopes = np.array([one.slopes * weight[:, None, None] for one in some])
+            slopes: Array = np.array([one.slopes for one in some])
+            slopes *= weight.reshape(-1, 1, 1)
             flattened = np.moveaxis(slopes, 1, 0).reshape(len(frame), -1)
             products = (linear.design.T @ flattened).reshape(-1, len(some), *slopes.shape[2:])
             for one, product in zip(some, products.swapaxes(0, 1), strict=True):
