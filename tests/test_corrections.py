@@ -42,7 +42,7 @@ def test_hc3_is_the_jackknife_for_least_squares(ids):
 
 
 def test_clustered_hc2_is_bell_and_mccaffreys(monkeypatch):
-    monkeypatch.setattr("jaxroot.inference.influence._HELD", 5 * 16)  # three passes
+    monkeypatch.setattr("jaxroot.inference.jacobians.HELD", 5 * 16)  # three passes
     hat, errors = X @ np.linalg.pinv(X), Y - X @ THETA
     sums = []
     for rows in np.unique(IDS)[:, None] == IDS:

@@ -366,7 +366,7 @@ def test_the_order_of_the_blocks_does_not_choose_the_rows_that_count(monkeypatch
     X, theta = np.column_stack([X, np.arange(1500) % 2]), np.zeros(2)
     y = y - X @ np.linalg.lstsq(X, y)[0]
     whole = sandwich(LS, (X, y), theta, correction="auto")
-    monkeypatch.setattr("jaxroot.inference.influence._HELD", 2**10)
+    monkeypatch.setattr("jaxroot.inference.jacobians.HELD", 2**10)
     np.testing.assert_allclose(sandwich(LS, (X, y), theta, correction="auto").df, whole.df, 1e-10)
 
 

@@ -79,7 +79,7 @@ def test_against_r(correction, stderr, df, pvalue):
 
 def test_contrasts_streams_and_several_passes(monkeypatch):
     expected = sandwich(linear_H, (X, Y), THETA, correction="CR2", clusters=IDS)
-    monkeypatch.setattr("jaxroot.inference.influence._HELD", 5 * 16)
+    monkeypatch.setattr("jaxroot.inference.jacobians.HELD", 5 * 16)
     halves = Stream(lambda: zip(np.split(X, 2), np.split(Y, 2), strict=True))
     found = sandwich(linear_H, halves, THETA, correction="CR2", clusters=IDS, contrasts=C)
     assert found.wald().pvalue == pytest.approx(expected.wald(C).pvalue)

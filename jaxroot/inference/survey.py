@@ -104,7 +104,7 @@ class Replicated(Design):
         rows, columns = self._counted(setup), self.replicates.values()
         blocks = (np.array([x[rows[some]] for x in columns]) for some in runs(len(rows), _BLOCK))
         sizes = np.linalg.eigvalsh(correlations(sum(x @ x.T for x in blocks))[0])
-        df = max(np.sum(sizes > _DEPENDENT) - 1, 1)
+        df = max(int(np.sum(sizes > _DEPENDENT)) - 1, 1)
         text = f"Survey: {len(self.scales):,} sets of replicate weights."
         return replace(self, design_df=float(df), description=text)
 
