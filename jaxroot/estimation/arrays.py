@@ -175,7 +175,8 @@ def columns_read(
     theta = H.complete(unit(row), theta_of(theta0))
     theta = jax.tree.map(lambda part: np.zeros(np.shape(part)), theta, is_leaf=is_typed_out)
     traced = trace(lambda theta, row: H.uses(unit(_Noting(row, seen.add)), theta), theta, row)
-    graph, tree = traced.graph, jax.tree.structure(row)
+    graph = traced.graph
+    tree: PyTree = jax.tree.structure(row)
     inputs, outputs = tree.unflatten(graph.inputs[-tree.num_leaves :]), graph.outputs
     needs = {
         k: graph.needs(jax.tree.leaves(x)) for k, x in traced.result.unflatten(outputs).items()

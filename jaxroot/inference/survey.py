@@ -104,9 +104,9 @@ class Replicated(Design):
         rows, columns = self._counted(setup), self.replicates.values()
         blocks = (np.array([x[rows[some]] for x in columns]) for some in runs(len(rows), _BLOCK))
         sizes = np.linalg.eigvalsh(correlations(sum(x @ x.T for x in blocks))[0])
-        df = max(int(np.sum(sizes > _DEPENDENT)) - 1, 1)
+        rank = int(np.sum(sizes > _DEPENDENT))
         text = f"Survey: {len(self.scales):,} sets of replicate weights."
-        return replace(self, design_df=float(df), description=text)
+        return replace(self, design_df=max(rank - 1.0, 1.0), description=text)
 
     def factors(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each replicate's name, and what it multiplies the rows' weights by."""

@@ -238,8 +238,8 @@ class Averager:
         on_offset = np.arange(eta.shape[1]) < (1 if self.predictor.has_extras else np.inf)
         on_offset = on_offset * (variable.name == self.formula.offset)
 
-        def direct(change: Array, slopes: np.ndarray) -> np.ndarray:
-            weighted = (weight[:, None, None] * slopes).reshape(len(frame), -1)
+        def direct(change: Array, slopes: Array) -> np.ndarray:
+            weighted = (slopes.T * weight).T.reshape(len(frame), -1)
             return (change.T @ weighted).reshape(-1, *slopes.shape[1:])
 
         if not variable.levels:  # Σ μ′(η)·dη
