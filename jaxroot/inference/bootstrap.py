@@ -17,7 +17,7 @@ from numpy.random import Generator
 from jaxroot.core.arrays import Array, PyTree, epsilon
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
 from jaxroot.core.control import Driver, in_float64, on_device
-from jaxroot.core.devices import on_cpu
+from jaxroot.core.devices import on_cpu, total_of
 from jaxroot.core.shuffle import key_words
 from jaxroot.core.tracing.programs import compiled, precisely
 from jaxroot.data.memory import table_of
@@ -260,7 +260,9 @@ def _by_newton(root: Root, rows: Rows, counts: Array) -> Array:
     reached = ~going
     width = max(len(counts) * max(equation.jacobian_width, equation.value_width) // 4, 1)
     for _ in range(_STEPS):
-        values, slopes, mass = in_float64(source.total(_sums, equation, thetas, width=width))
+        # So many passes repay a kernel, however few the rows.
+        parts = source.subtotals(_sums, (equation, thetas), width)
+        values, slopes, mass = in_float64(total_of(parts))
         relative = inverse @ (slopes / mass[:, None, None]) * units / units[:, None]
         going &= np.isfinite(relative).all(axis=(1, 2))
         going[going] = np.abs(np.linalg.slogdet(relative[going])[1]) < np.inf

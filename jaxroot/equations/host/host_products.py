@@ -179,7 +179,8 @@ def row_stage(
     loss = wanted.loss or (equation.has_loss and wanted.jacobian)
     slopes = wanted.jacobian or len(equation.stages.form.terms) == equation.value_width <= 2
     width = max(equation.value_width, *(x[0].size for x in jax.tree.leaves(rows)))
-    width *= min(width, PROBES if wanted.diagonal else width) if slopes else 1
+    directions = sum(predictor.value.size for predictor in equation.stages.form.predictors)
+    width *= min(directions, PROBES if wanted.diagonal else directions) if slopes else 1
     function = _row_function(
         equation.form, loss, slopes, wanted.diagonal, jax.config.jax_enable_x64
     )

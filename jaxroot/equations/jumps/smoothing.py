@@ -121,8 +121,7 @@ def induced(problem: Problem, theta: Array, pilot: Array, tied: Array, reach: Ar
     R, free = np.zeros((theta.size, theta.size), theta.dtype), (pilot > 0) & ~tied
     by_row = jax.tree_util.Partial(widths, frozen(problem.equation), theta, pilot, free, R)
     smooth = smoothed(problem, by_row, gaussian)
-    # Reading the whole row makes a pass look d times as costly, but these few repay no compiling.
-    fixed = frozen(smooth := replace(smooth, usual_rows=-(-smooth.usual_rows // theta.size)))
+    fixed = frozen(smooth)
     return _with_constant(smooth, -1, problem.driver.repeat(_REFINEMENTS, refine, R))
 
 
