@@ -170,7 +170,8 @@ def intervals(mean: Mean, eta: np.ndarray, spread: np.ndarray, critical: Array) 
         half = critical * stderr / (value * (1 - value))
         bent = scipy.special.expit(scipy.special.logit(value) + np.array([-half, half]))
     elif value.shape[1] == 1 and not slopes[:, :, 1:].any():
-        half = critical * np.sqrt(np.maximum(spread[:, 0], 0)) * (np.arange(len(spread.T)) == 0)
+        variance = np.maximum(spread[:, 0], 0)
+        half = critical * variance**0.5 * (np.arange(spread.shape[-1]) == 0)
         bent = np.sort([means(mean, eta + side * half)[0] for side in (-1, 1)], axis=0)
     # A mean that turns, or has a pole, within the interval keeps the symmetric one.
     ends = np.where((bent[0] <= value) & (value <= bent[1]), bent, ends)

@@ -101,9 +101,12 @@ class Replicated(Design):
     name = "replicate"
 
     def on(self, setup: Setup, data: PyTree, mesh: Mesh | None) -> Self:
-        rows, columns = self._counted(setup), self.replicates.values()
-        blocks = (np.array([x[rows[some]] for x in columns]) for some in runs(len(rows), _BLOCK))
-        sizes = np.linalg.eigvalsh(correlations(sum(x @ x.T for x in blocks))[0])
+        rows: Array = self._counted(setup)
+        products: Array = 0
+        for some in runs(len(rows), _BLOCK):
+            block: Array = np.array([x[rows[some]] for x in self.replicates.values()])
+            products += block @ block.T
+        sizes = np.linalg.eigvalsh(correlations(products)[0])
         rank = int(np.sum(sizes > _DEPENDENT))
         text = f"Survey: {len(self.scales):,} sets of replicate weights."
         return replace(self, design_df=max(rank - 1.0, 1.0), description=text)

@@ -196,7 +196,8 @@ def _is_same(found: Values, expected: Values) -> bool:
     if found.is_categorical or expected.is_categorical:
         return list(map(str, found.data)) == list(map(str, expected.data))
     a, b = (np.asarray(values.data, float) for values in (found, expected))
-    typical = np.median(np.abs(np.append(b[np.isfinite(b)], 0)))
+    finite = np.append(b[np.isfinite(b)], 0)
+    typical = np.median(abs(finite))
     return a.shape == b.shape and np.allclose(a, b, 1e-6, 1e-6 * typical, equal_nan=True)
 
 
