@@ -86,6 +86,14 @@ def test_special_functions_and_their_slopes(function):
 )
 def test_steps_that_move_or_sum(function):
     agree(function, np.random.default_rng(0).normal(size=(3, 4)))
+    rows = np.random.default_rng(1).normal(size=(5, 3, 4))
+    found = cpu.by_rows(_shifted, np.ones((3, 4)), rows, then=function)
+    expected = [in_numpy(function, row)(row + 1) for row in rows]
+    jax.tree.map(lambda ours, *each: assert_allclose(ours, each, rtol=1e-12), found, *expected)
+
+
+def _shifted(shift, row, *, then):
+    return then(row + shift)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ import scipy
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.control import add_up, on_host
 from jaxroot.core.devices import enable_x64, on_cpu
-from jaxroot.core.tracing.interpreter import in_numpy
+from jaxroot.core.tracing.graph import Traced
+from jaxroot.core.tracing.interpreter import in_numpy, over_rows, traced_for
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.slab import Batch, Kernel, power_of_two
 from jaxroot.data.source import Source
@@ -105,20 +106,23 @@ def by_rows(
 
     Whether that is compiled goes by `among`, the rows of a usual pass; by default, by these.
     """
-    leaves, tree = jax.tree.flatten(arrays)
+    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), arrays)
+    traced, leaves = traced_for(function, shared, row, **static), jax.tree.leaves(arrays)
     rows, most = len(leaves[0]), power_of_two(_NUMBERS // max(width, *(x[0].size for x in leaves)))
-    static |= {"function": function}
-
-    def window(start: int, size: int) -> PyTree:
-        return jax.tree.unflatten(tree, [_padded(x[start : start + size], size) for x in leaves])
-
+    common = jax.tree.leaves(shared)
     # These rows are on the host, and an accelerator would not repay sending them there and back.
     is_few = _are_few(among or rows, width) or not on_cpu()
-    size = min(most, _NUMPY_ROWS)
-    if not (program := is_few and in_numpy(_each, shared, window(0, size), **static)):
-        program, size = functools.partial(compiled(_each), **static), min(most, _COMPILED_ROWS)
-    parts = on_host([program(shared, window(start, size)) for start in range(0, rows, size)])
-    return jax.tree.map(lambda *x: (np.concatenate(x) if x[1:] else x[0])[:rows], *parts)
+    program = over_rows(traced.graph, len(leaves)) if is_few else None
+    size = min(most, _NUMPY_ROWS if program else _COMPILED_ROWS)
+
+    def part(start: int) -> list[Array]:
+        window = [x[start : start + size] for x in leaves]
+        if program:
+            return program(*traced.constants, *common, *window)
+        return _each(traced, common, [_padded(x, size) for x in window])
+
+    parts = zip(*on_host([part(start) for start in range(0, rows, size)]), strict=True)
+    return traced.result.unflatten((np.concatenate(x) if x[1:] else x[0])[:rows] for x in parts)
 
 
 def on_few_rows(function: Callable[..., PyTree], shared: PyTree, source: Source) -> PyTree | None:
@@ -157,8 +161,10 @@ def _are_few(rows: int, width: int) -> bool:
     return rows * max(width / _NARROW, 1) <= FEW_ROWS
 
 
-def _each(shared: PyTree, arrays: PyTree, *, function: PyTree, **static: object) -> PyTree:
-    return jax.vmap(lambda row: function(shared, row, **static))(arrays)
+@compiled
+def _each(traced: Traced, common: list[Array], window: list[Array]) -> list[Array]:
+    """Its program depends on the graph alone, so models that work alike on a row share it."""
+    return jax.tree.leaves(jax.vmap(functools.partial(traced.inline, common))(window))
 
 
 def _padded(part: Array, size: int) -> Array:

@@ -5,7 +5,8 @@ that. A function with a step that has no rule is compiled instead.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -13,8 +14,8 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import on_host
-from jaxroot.core.tracing.graph import Graph, Node, Step
-from jaxroot.core.tracing.primitives import Rule, rule_for
+from jaxroot.core.tracing.graph import Graph, Node, Step, Traced
+from jaxroot.core.tracing.primitives import Rule, rule_for, rule_for_rows
 from jaxroot.core.tracing.programs import KEPT, compiled, precisely
 
 T = TypeVar("T")
@@ -40,19 +41,46 @@ def in_numpy(
     function: Callable[..., T], /, *args: PyTree, **static: object
 ) -> Callable[..., T] | None:
     """`function` for arguments of these shapes, if every step has a rule."""
+    return _program(function, *_signature(args, static))
+
+
+def traced_for(function: Callable[..., PyTree], /, *args: PyTree, **static: object) -> Traced:
+    """A function of the package's own, traced once for arguments of these shapes."""
+    return _traced(function, *_signature(args, static))
+
+
+@functools.lru_cache(maxsize=KEPT)
+def over_rows(graph: Graph, leaves: int) -> Rule | None:
+    """Like `vmap` in the last so many inputs, but with nothing traced again.
+
+    In between, the rows lie along the last axis, so that NumPy's inner loop is the long one.
+    """
+    if not (run := _run(graph, (), [False] * (len(graph.inputs) - leaves) + [True] * leaves)):
+        return None
+
+    def call(*given: Array) -> list[Array]:
+        rows = [np.ascontiguousarray(np.moveaxis(np.asarray(x), 0, -1)) for x in given[-leaves:]]
+        with np.errstate(all="ignore"):
+            found = run(*given[:-leaves], *rows)
+        return [np.array(np.moveaxis(x, -1, 0), order="C") for x in found]
+
+    return call
+
+
+def _signature(args: PyTree, static: dict[str, object]) -> tuple[PyTree, ...]:
     leaves, tree = jax.tree.flatten(args)
-    kinds: PyTree = tuple(
+    kinds = tuple(
         (x.shape, x.dtype) if hasattr(x, "shape") else type(np.asarray(x).item()) for x in leaves
     )
-    return _program(function, tree, kinds, tuple(static.items()), jax.config.jax_enable_x64)
+    return tree, kinds, tuple(static.items()), jax.config.jax_enable_x64
 
 
 @functools.lru_cache(maxsize=KEPT)
 @precisely
-def _program(
-    function: Callable[..., T], tree: PyTree, kinds: PyTree, static: PyTree, x64: bool
-) -> Callable[..., T] | None:
-    def flat(*leaves: Array) -> T:
+def _traced(
+    function: Callable[..., PyTree], tree: PyTree, kinds: PyTree, static: PyTree, x64: bool
+) -> Traced:
+    def flat(*leaves: Array) -> PyTree:
         return function(*tree.unflatten(leaves), **dict(static))
 
     def example(kind: PyTree) -> Array:
@@ -61,30 +89,39 @@ def _program(
         return jax.ShapeDtypeStruct(kind[0], jax.dtypes.canonicalize_dtype(kind[1]))
 
     closed, result = jax.make_jaxpr(flat, return_shape=True)(*map(example, kinds))
-    if not (run := _runner(closed)):
+    return Traced(list(closed.consts), Graph(closed.jaxpr, order=0), jax.tree.structure(result))
+
+
+@functools.lru_cache(maxsize=KEPT)
+def _program(function: Callable[..., T], *signature: PyTree) -> Callable[..., T] | None:
+    traced = _traced(function, *signature)
+    if not (run := _run(traced.graph, traced.constants)):
         return None
-    structure = jax.tree.structure(result)
 
     def call(*args: PyTree) -> T:
         with np.errstate(all="ignore"):
-            return jax.tree.unflatten(structure, [x[()] for x in run(*jax.tree.leaves(args))])
+            return traced.result.unflatten(x[()] for x in run(*jax.tree.leaves(args)))
 
     return call
 
 
-def _runner(closed: PyTree) -> Rule | None:
-    """From a closed jaxpr's arguments to a list of its results."""
-    graph = Graph(closed.jaxpr, order=0)
+def _runner(closed: PyTree, mapped: Sequence[bool] = ()) -> Rule | None:
+    return _run(Graph(closed.jaxpr, order=0), closed.consts, mapped)
+
+
+def _run(graph: Graph, constants: Sequence[Array], mapped: Sequence[bool] = ()) -> Rule | None:
+    """From the other inputs to a list of the results. If any input is `mapped`, all those are."""
     needed = graph.needs(graph.outputs)
     if not all(isinstance(n.aval.dtype, np.dtype) and n.aval.dtype.kind in "biuf" for n in needed):
         return None
-    fixed = dict(zip(graph.inputs, closed.consts, strict=False))
+    fixed = dict(zip(graph.inputs, constants, strict=False))
     arguments = [node if node in needed else None for node in graph.inputs[len(fixed) :]]
     fixed |= {node: node.literal for node in needed if node.literal is not None}
     fixed = {node: np.asarray(x, node.aval.dtype) for node, x in fixed.items() if node in needed}
+    on_rows = graph.reached_from(itertools.compress(graph.inputs[len(constants) :], mapped))
     rules: dict[Step, Rule] = {}
     for step in (step for step in graph.steps if not needed.isdisjoint(step.outputs)):
-        if not (rule := _WITH_BODIES.get(step.name, rule_for)(step)):
+        if not (rule := _rule(step, [node in on_rows for node in step.inputs])):
             return None
         if fixed.keys() >= set(step.inputs) and all(n.size <= _FOLDED for n in step.outputs):
             _apply(step, rule, fixed)
@@ -100,9 +137,38 @@ def _runner(closed: PyTree) -> Rule | None:
             _apply(step, rule, values)
             for node in spent[step]:
                 del values[node]
-        return [values[node].copy() if node in fixed else values[node] for node in graph.outputs]
+        if not on_rows:
+            return [values[x].copy() if x in fixed else values[x] for x in graph.outputs]
+        rows = given[mapped.index(True)].shape[-1]
+        return [
+            values[x] if x in on_rows else np.broadcast_to(values[x][..., None], (*x.shape, rows))
+            for x in graph.outputs
+        ]
 
     return run
+
+
+def _rule(step: Step, mapped: list[bool]) -> Rule | None:
+    if step.name == "custom_jvp_call":
+        return _runner(step.eqn.params["call_jaxpr"], mapped)
+    if any(mapped) and (rule := rule_for_rows(step, mapped)):
+        return rule
+    rule = _WITH_BODIES.get(step.name, rule_for)(step)
+    return _by_vmap(step, mapped) if rule and any(mapped) else rule
+
+
+def _by_vmap(step: Step, mapped: list[bool]) -> Rule:
+    """JAX knows how to batch a gather, a scatter, a branch or a loop."""
+    axes = tuple(-1 if own else None for own in mapped)
+    batched = jax.vmap(lambda *values: step.apply(values), axes, -1)
+    # A cache for each step, of which a graph may have more than the common one could hold.
+    program = functools.lru_cache(maxsize=4)(functools.partial(_program.__wrapped__, batched))
+
+    def rule(*given: Array) -> PyTree:
+        found = (program(*_signature(given, {})) or interpreted(batched))(*given)
+        return found if step.eqn.primitive.multiple_results else found[0]
+
+    return rule
 
 
 def _apply(step: Step, rule: Rule, values: dict[Node, Array]) -> None:
@@ -140,8 +206,4 @@ def _scan(step: Step) -> Rule | None:
     return scan
 
 
-_WITH_BODIES: dict[str, Callable[[Step], Rule | None]] = {
-    "cond": _branch,
-    "custom_jvp_call": lambda step: _runner(step.eqn.params["call_jaxpr"]),
-    "scan": _scan,
-}
+_WITH_BODIES: dict[str, Callable[[Step], Rule | None]] = {"cond": _branch, "scan": _scan}

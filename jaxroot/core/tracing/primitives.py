@@ -63,6 +63,34 @@ def rule_for(step: Step) -> Rule | None:
     return rule
 
 
+def rule_for_rows(step: Step, mapped: Sequence[bool]) -> Rule | None:
+    """The same where the `mapped` operands and the result have a last axis of rows."""
+    is_mapped_alone = not any(mapped[1:]) and step.name in _ON_LEADING_AXES
+    if not (rule := rule_for(step)) or step.name == "dot_general" or is_mapped_alone:
+        return rule
+    if step.name in ("concatenate", "stack"):
+
+        def join(*parts: Array) -> Array:
+            rows = parts[mapped.index(True)].shape[-1]
+            pairs = zip(parts, mapped, strict=True)
+            return rule(*(x if own else x[..., None].repeat(rows, -1) for x, own in pairs))
+
+        return join
+    if step.name not in _ELEMENTWISE or step.eqn.primitive.multiple_results:
+        return None
+    plain = _PLAIN.get(step.name, rule)
+    thin = [bool(node.shape) and not own for node, own in zip(step.inputs, mapped, strict=True)]
+    if not any(thin):
+        return plain
+    return lambda *given: plain(
+        *(x[..., None] if t else x for x, t in zip(given, thin, strict=True))
+    )
+
+
+def _transposed(x: Array, order: Sequence[int]) -> Array:
+    return x.transpose(*order, *range(len(order), x.ndim))
+
+
 def _bitcast(step: Step) -> Rule:
     (result,) = step.outputs
     return lambda x: np.ravel(x).view(result.aval.dtype).reshape(result.shape)
@@ -72,10 +100,14 @@ def _broadcast(step: Step) -> Rule:
     (source,), (result,) = step.inputs, step.outputs
     axes = step.eqn.params["broadcast_dimensions"]
     sizes, order = dict(zip(axes, source.shape, strict=True)), np.argsort(axes)
-    thin = [sizes.get(axis, 1) for axis in range(len(result.shape))]
-    if tuple(thin) == result.shape:
-        return lambda x: x.transpose(order).reshape(thin)
-    return lambda x: np.broadcast_to(x.transpose(order).reshape(thin), result.shape)
+    thin = tuple(sizes.get(axis, 1) for axis in range(len(result.shape)))
+
+    def broadcast(x: Array) -> Array:
+        rows = x.shape[len(order) :]
+        x = _transposed(x, order).reshape(thin + rows)
+        return x if thin == result.shape else np.broadcast_to(x, result.shape + rows)
+
+    return broadcast
 
 
 def _convert(step: Step) -> Rule:
@@ -99,18 +131,21 @@ def _dot(step: Step) -> Rule:
     for i, j in [*zip(*contracted, strict=True), *zip(*batched, strict=True)]:
         right[j] = left[i]
     free = [axis for axis in left + right if (left + right).count(axis) == 1]
-    subscripts = "{},{}->{}".format(
+    subscripts = "{}...,{}...->{}...".format(
         *map("".join, (left, right, [left[i] for i in batched[0]] + free))
     )
-    dtype, by_blas = step.outputs[0].aval.dtype, x.size * y.size > 2**19 and not batched[0]
-    return lambda *pair: np.einsum(
-        subscripts, *(np.asarray(one, dtype) for one in pair), optimize=by_blas
-    )
+    dtype, axes = step.outputs[0].aval.dtype, len(left + right)
+
+    def dot(x: Array, y: Array) -> Array:
+        by_blas = x.size * y.size > 2**19 and not batched[0] and x.ndim + y.ndim < axes + 2
+        return np.einsum(subscripts, np.asarray(x, dtype), np.asarray(y, dtype), optimize=by_blas)
+
+    return dot
 
 
 def _window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
     """XLA moves one that would reach past an end."""
-    firsts = [max(min(int(i), n - k), 0) for i, n, k in zip(starts, x.shape, sizes, strict=True)]
+    firsts = [max(min(int(i), n - k), 0) for i, n, k in zip(starts, x.shape, sizes, strict=False)]
     return tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
 
 
@@ -209,7 +244,7 @@ def _pad(step: Step) -> Rule:
     kept = tuple(map(slice, before - lows, before - lows + wanted))
 
     def pad(x: Array, fill: Array) -> Array:
-        whole = np.full(shape, fill)
+        whole = np.full((*shape, *x.shape[len(shape) :]), fill)
         whole[own] = x
         return whole[kept]
 
@@ -224,8 +259,8 @@ def _platform_index(step: Step) -> Rule:
 
 def _reshape(step: Step) -> Rule:
     order = step.eqn.params.get("dimensions") if step.name == "reshape" else None
-    shape = step.outputs[0].shape
-    return lambda x: (x if order is None else x.transpose(order)).reshape(shape)
+    shape, axes = step.outputs[0].shape, len(step.inputs[0].shape)
+    return lambda x: (x if order is None else _transposed(x, order)).reshape(shape + x.shape[axes:])
 
 
 def _select(step: Step) -> Rule:
@@ -269,6 +304,10 @@ _SHAPED: dict[str, Callable[[Step], Rule]] = {
     "split": _split,
     "squeeze": _reshape,
     "stack": lambda step: lambda *parts: np.stack(parts, step.eqn.params["axis"]),
-    "transpose": lambda step: lambda x: x.transpose(step.eqn.params["permutation"]),
+    "transpose": lambda step: lambda x: _transposed(x, step.eqn.params["permutation"]),
     "unstack": lambda step: lambda x: np.moveaxis(x, step.eqn.params["axis"], 0),
 }
+_ELEMENTWISE = {*_PLAIN, "convert_element_type", "integer_pow", "select_n"}
+# Their rules leave alone any further axes of the first operand.
+_ON_LEADING_AXES = {*_REDUCTIONS, *_RUNNING, "argmax", "broadcast_in_dim", "dynamic_slice", "pad"}
+_ON_LEADING_AXES |= {"reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}

@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 import scipy
-from jax.flatten_util import ravel_pytree
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import add_up, in_float64
-from jaxroot.core.tracing.interpreter import interpreted
-from jaxroot.data.cpu import in_parallel, one_blas_thread, shares
+from jaxroot.data.cpu import by_rows, in_parallel, one_blas_thread, shares
 from jaxroot.data.slab import power_of_two
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation, Wanted
 from jaxroot.equations.host import blas
-from jaxroot.equations.host.host_products import before_rows, predicted, row_stage
+from jaxroot.equations.host.host_products import affine, before_rows, predicted, row_stage
+from jaxroot.equations.predictors.products import Stages
 
 _BLOCK = 2**21  # numbers of the data that are worked on at a time
 _MOST_TERMS = 512  # numbers in all the terms, for each of which Λ is evaluated
@@ -32,8 +31,7 @@ def sums_by_group(
     if not equation.suits_blas:
         return None
     form = equation.stages.form
-    shapes = [term.shape for term in form.terms]
-    width = sum(map(math.prod, shapes))
+    width = sum(math.prod(term.shape) for term in form.terms)
     if width > _MOST_TERMS or width * sum(size for _, size in ways) > _BLOCK:
         return None
     betas, shared = before_rows(equation, theta)
@@ -57,9 +55,9 @@ def sums_by_group(
 
     with one_blas_thread():
         totals = add_up(in_parallel(add_run, shares(len(table), table.row_size)))
-    zeros = [np.zeros(shape, equation.dtype) for shape in shapes]
-    affine = np.vstack(in_float64(_affine(equation, theta, zeros)))
-    return [(total[:, 0], total @ affine) for total in totals]
+    h, times_L = affine(equation.stages, theta)
+    matrix = np.vstack(in_float64([h, times_L(np.eye(width, dtype=theta.dtype))]))
+    return [(total[:, 0], total @ matrix) for total in totals]
 
 
 def row_products(
@@ -67,8 +65,8 @@ def row_products(
 ) -> Callable[[Table, int], list[Array]]:
     """A function that gives each row's uᵀΩv, for each line u of `left` and v of `right`."""
     form, (betas, shared) = equation.stages.form, before_rows(equation, theta)
-    zeros = [np.zeros(term.shape, theta.dtype) for term in form.terms]
-    direct, pulls, bends, moves = _along(equation, theta, zeros, left, right)
+    found = by_rows(_along, (equation.stages, theta), (left, right), among=1)
+    direct, pulls, bends, moves = jax.tree.map(lambda x: np.moveaxis(x, 0, -1), found)
     wanted = Wanted(False, True, False, False, equation.dtype)
 
     def times(design: Array, stack: Array) -> Array:
@@ -98,16 +96,13 @@ def row_products(
     return of_table
 
 
-@interpreted
-def _along(equation: Equation, theta: Array, zeros: list[Array], U: Array, V: Array) -> PyTree:
+def _along(at: tuple[Stages, Array], pair: tuple[Array, Array]) -> PyTree:
     """Where uᵀH = h + Σ pull·term: the slope of h along v, the pulls, their slopes, and β's."""
-
-    def one(u: Array, v: Array) -> PyTree:
-        parts = jax.value_and_grad(lambda terms, at: u @ equation.stages.assemble(at, terms))
-        (_, pulls), (direct, bends) = jax.jvp(lambda at: parts(zeros, at), (theta,), (v,))
-        return direct, pulls, bends, jax.jvp(equation.stages.betas, (theta,), (v,))[1]
-
-    return jax.vmap(one, out_axes=-1)(U, V)
+    (stages, theta), (u, v) = at, pair
+    zeros = [np.zeros(term.shape, theta.dtype) for term in stages.form.terms]
+    parts = jax.value_and_grad(lambda terms, at: u @ stages.assemble(at, terms))
+    (_, pulls), (direct, bends) = jax.jvp(lambda at: parts(zeros, at), (theta,), (v,))
+    return direct, pulls, bends, jax.jvp(stages.betas, (theta,), (v,))[1]
 
 
 def _totals(design: Array, values: Array, codes: Array, size: int) -> Array:
@@ -117,11 +112,3 @@ def _totals(design: Array, values: Array, codes: Array, size: int) -> Array:
     parts = (picker @ design for picker in pickers)
     dense = [part.toarray() if scipy.sparse.issparse(part) else part for part in parts]
     return np.stack(dense, axis=-1).reshape(size, -1)
-
-
-@interpreted
-def _affine(equation: Equation, theta: Array, zeros: list[Array]) -> tuple[Array, Array]:
-    """h and Lᵀ, where H = h + Lz and z holds a row's terms end to end."""
-    flat, unravel = ravel_pytree(zeros)
-    h, times_L = jax.linearize(lambda z: equation.stages.assemble(theta, unravel(z)), flat)
-    return h, jax.vmap(times_L)(jax.numpy.eye(len(flat), dtype=flat.dtype))

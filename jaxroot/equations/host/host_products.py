@@ -9,15 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from jaxroot.core.arrays import Array, PyTree, all_finite, or_one
 from jaxroot.core.control import add_up
-from jaxroot.core.tracing.graph import Node, Traced, trace
+from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.interpreter import interpreted
-from jaxroot.core.tracing.programs import KEPT
 from jaxroot.data.cpu import by_rows, in_parallel, one_blas_thread, shares
 from jaxroot.data.slab import power_of_two
 from jaxroot.data.tables.table import Table
@@ -25,7 +22,7 @@ from jaxroot.equations.equation import Equation, Sums, Wanted
 from jaxroot.equations.host import blas
 from jaxroot.equations.host.blas import Design
 from jaxroot.equations.predictors.factoring import Factoring
-from jaxroot.equations.predictors.products import PROBES, Stages
+from jaxroot.equations.predictors.products import PROBES, Stages, move_of_value
 
 _BLOCK = 2**22  # numbers of the data that are worked on at a time
 # Σ is put together from its terms only if it keeps this share of their size.
@@ -67,8 +64,7 @@ def sums(
     with one_blas_thread():
         terms = add_up(map(add_table, tables))
     terms = jax.tree.map(lambda total: np.asarray(total, theta.dtype), terms)
-    found, size = _after(equation, theta, terms, diagonal=wanted.diagonal)
-    return None if size is not None and np.any(found.meat.diagonal() < _KEPT * size) else found
+    return _assembled(equation.stages, theta, terms, wanted.diagonal)
 
 
 def _add(
@@ -148,7 +144,7 @@ def linearised(
                 blas.each_times(s, eta) for s, eta in zip(row, etas, strict=True) if s is not None
             ]
             moves.append(total(functools.reduce(np.add, own)) if own else 0 * mean)
-        return _move_of_value(equation, (theta, means), (vector, moves))
+        return interpreted(move_of_value)((equation.stages, theta, means), (vector, moves))
 
     return product
 
@@ -165,12 +161,6 @@ def _moves_of_betas(equation: Equation, theta: Array, vector: Array) -> list[Arr
     return jax.jvp(equation.stages.betas, (theta,), (vector,))[1]
 
 
-@interpreted
-def _move_of_value(equation: Equation, at: PyTree, moves: PyTree) -> Array:
-    at, moves = jax.tree.map(lambda x: x.astype(equation.dtype), (at, moves))
-    return jax.jvp(equation.stages.assemble, at, moves)[1]
-
-
 def row_stage(
     equation: Equation, shared: list[Array], rows: PyTree, wanted: Wanted, among: int
 ) -> PyTree:
@@ -181,10 +171,8 @@ def row_stage(
     width = max(equation.value_width, *(x[0].size for x in jax.tree.leaves(rows)))
     directions = sum(predictor.value.size for predictor in equation.stages.form.predictors)
     width *= min(directions, PROBES if wanted.diagonal else directions) if slopes else 1
-    function = _row_function(
-        equation.form, loss, slopes, wanted.diagonal, jax.config.jax_enable_x64
-    )
-    return by_rows(_one_row, (function, shared), rows, width=width, among=among)
+    parts = {"form": equation.form, "loss": loss, "slopes": slopes, "diagonal": wanted.diagonal}
+    return by_rows(_one_row, shared, rows, width=width, among=among, **parts)
 
 
 @interpreted
@@ -193,52 +181,63 @@ def before_rows(equation: Equation, theta: Array) -> tuple[list[Array], list[Arr
     return stages.betas(theta, stages.form.dots), stages.shared(stages.form.handed_on, theta)
 
 
-@functools.lru_cache(maxsize=KEPT)
-def _row_function(form: Factoring, loss: bool, slopes: bool, diagonal: bool, x64: bool) -> Traced:
-    """A graph with no design in it, so that designs of any width share one program."""
-    stages = Stages(form, [])
-    nodes = [*form.handed_on, *(dot.value for dot in form.dots), *form.row_leaves]
-
-    def function(values: list[Array]) -> PyTree:
-        given = dict(zip(nodes, values, strict=True))
-        return (
-            stages.coefficients(given),
-            form.graph.evaluate(form.graph.outputs[1:], given)[0] if loss else None,
-            (stages.own_slopes if diagonal else stages.slopes)(given) if slopes else None,
-        )
-
-    return trace(function, [node.example for node in nodes], order=0)
+def _one_row(
+    shared: list[Array], row: PyTree, *, form: Factoring, loss: bool, slopes: bool, diagonal: bool
+) -> PyTree:
+    """It has no design in it, so designs of any width share one program."""
+    stages, nodes = Stages(form, []), [*(dot.value for dot in form.dots), *form.row_leaves]
+    given = dict(zip(form.handed_on, shared, strict=True))
+    for node, leaf in zip(nodes, jax.tree.leaves(row), strict=True):
+        given[node] = leaf.reshape(node.shape).astype(node.aval.dtype)
+    return (
+        stages.coefficients(given),
+        form.graph.evaluate(form.graph.outputs[1:], given)[0] if loss else None,
+        (stages.own_slopes if diagonal else stages.slopes)(given) if slopes else None,
+    )
 
 
-def _one_row(common: tuple[Traced, list[Array]], row: PyTree) -> PyTree:
-    (function, shared), leaves = common, jax.tree.leaves(row)
-    pairs = zip(leaves, function.graph.inputs[-len(leaves) :], strict=True)
-    return function.inline(shared, [x.reshape(n.shape).astype(n.aval.dtype) for x, n in pairs])
-
-
-@interpreted
-def _after(equation: Equation, theta: Array, sums: _Terms, *, diagonal: bool) -> tuple[Sums, Array]:
-    stages, mass, jacobian, meat, size = equation.stages, sums.mass, None, None, None
+def _assembled(stages: Stages, theta: Array, sums: _Terms, diagonal: bool) -> Sums | None:
+    """The terms' sums, taken through Λ."""
+    mass, jacobian, meat = sums.mass, None, None
     share = 1 / or_one(mass)
     means, slopes = jax.tree.map(lambda total: total * share, (sums.terms, sums.slopes))
-    if slopes is not None:
-        jacobian = mass * (stages.diagonal if diagonal else stages.jacobian)(theta, means, slopes)
+    if slopes is not None and diagonal:
+        jacobian = mass * interpreted(Stages.diagonal)(stages, theta, means, slopes)
+    elif slopes is not None:
+        jacobian = mass * stages.jacobian(theta, means, slopes, _each)
     if sums.squares and diagonal:
-        meat = stages.squares(theta, sums.squares, sums.variance_mass)
+        meat = interpreted(Stages.squares)(stages, theta, sums.squares, sums.variance_mass)
     elif sums.squares:
         meat, size = _meat(stages, theta, sums.variance_mass, *sums.squares)
-    value = (mass + sums.nan_guard) * stages.assemble(theta, means)
-    return Sums(sums.n, mass, value, sums.loss, jacobian, meat), size
+        if np.any(meat.diagonal() < _KEPT * size):
+            return None
+    value = (mass + sums.nan_guard) * _assemble(stages, theta, means)
+    return Sums(sums.n[()], mass[()], value, sums.loss, jacobian, meat)
 
 
 def _meat(
     stages: Stages, theta: Array, weight: Array, first: list[Array], gram: Array
 ) -> tuple[Array, Array]:
     """Σ w·HHᵀ for H = h + Lz, from Σ w·z and Σ w·zzᵀ; and its diagonal if nothing cancelled."""
-    flat, unravel = ravel_pytree(first)
-    h, times_L = jax.linearize(lambda z: stages.assemble(theta, unravel(z)), 0 * flat)
-    half = jax.vmap(times_L)(gram).T
-    cross = jnp.outer(h, times_L(flat) + weight / 2 * h)
-    identity = jnp.eye(len(flat), dtype=flat.dtype)
-    sizes = jnp.sum(jax.vmap(times_L)(identity * gram) * jax.vmap(times_L)(identity), axis=0)
-    return jax.vmap(times_L)(half) + cross + cross.T, sizes + weight * h**2
+    flat, (h, times_L) = np.concatenate([total.ravel() for total in first]), affine(stages, theta)
+    columns = times_L(np.eye(len(flat), dtype=flat.dtype))
+    cross = np.outer(h, flat @ columns + weight / 2 * h)
+    sizes = gram.diagonal() @ columns**2 + weight * h**2
+    return times_L(times_L(gram).T) + cross + cross.T, sizes
+
+
+def affine(stages: Stages, theta: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """h, and L times each of some rows, where H = h + Lz and z holds the terms end to end."""
+    zeros = [np.zeros(term.shape, theta.dtype) for term in stages.form.terms]
+
+    def times_L(rows: Array) -> Array:
+        parts = np.split(rows, np.cumsum([term.size for term in zeros])[:-1], axis=1)
+        moves = [x.reshape(-1, *term.shape) for x, term in zip(parts, zeros, strict=True)]
+        still = np.broadcast_to(np.zeros_like(theta), (len(rows), theta.size))
+        return _each(move_of_value, (stages, theta, zeros), (still, moves))
+
+    return _assemble(stages, theta, zeros), times_L
+
+
+_assemble = interpreted(Stages.assemble)
+_each = functools.partial(by_rows, among=1)  # a few slices and sums never repay compiling

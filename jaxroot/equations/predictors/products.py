@@ -1,14 +1,17 @@
 """A factored H, summed by matrix products: β(θ) before the rows, c(row, η) on each, Λ after."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType, PyTree, contract, irregular, or_one
-from jaxroot.core.tracing.graph import Node
+from jaxroot.core.arrays import Array, DType, PyTree, contract, irregular, or_one, xp
+from jaxroot.core.pytrees import static
+from jaxroot.core.tracing.graph import Graph, Node
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.predictors.factoring import Factoring, LinearPredictor, Term
@@ -17,13 +20,29 @@ PROBES = 4  # directions from which the diagonal of a row's slopes is found
 Design: TypeAlias = Array | SparseRows | None
 
 
+def _by_vmap(function: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> PyTree:
+    return jax.vmap(functools.partial(function, shared))(rows)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Stages:
     """Coefficients have m entries for each row, and the mean of a term is a (p, m) matrix."""
 
-    def __init__(self, form: Factoring, constants: Sequence[Array]) -> None:
-        self.form, self.graph = form, form.graph
-        self.constants = dict(zip(form.graph.inputs, constants, strict=False))
-        self.dtype = form.graph.inputs[-1].aval.dtype
+    form: Factoring = static()
+    values: Sequence[Array]  # of the graph's constants
+
+    @property
+    def graph(self) -> Graph:
+        return self.form.graph
+
+    @property
+    def constants(self) -> dict[Node, Array]:
+        return dict(zip(self.graph.inputs, self.values, strict=False))
+
+    @property
+    def dtype(self) -> DType:
+        return self.graph.inputs[-1].aval.dtype
 
     def shared(self, nodes: Sequence[Node], theta: Array) -> list[Array]:
         """Values that are the same for every row."""
@@ -80,24 +99,32 @@ class Stages:
         shared = zip(self.form.shared, self.shared(self.form.shared, theta), strict=True)
         return self.form.assemble(dict(shared), means).astype(theta.dtype)
 
-    def jacobian(self, theta: Array, means: list[Array], blocks: list[list[Array | None]]) -> Array:
-        """The chain rule through Λ, the means of xₜ ⊗ ∂cₜ/∂ηⱼ ⊗ xⱼ, and β(θ)."""
-        betas, pull_back = jax.vjp(self.betas, theta)
+    def jacobian(
+        self,
+        theta: Array,
+        means: list[Array],
+        blocks: list[list[Array | None]],
+        each: Callable[..., PyTree] = _by_vmap,
+    ) -> Array:
+        """The chain rule through Λ, the means of xₜ ⊗ ∂cₜ/∂ηⱼ ⊗ xⱼ, and β(θ).
+
+        `each(function, shared, rows)` maps a function over rows.
+        """
+        shapes = [(p.coefficients.size // p.value.size, p.value.size) for p in self.form.predictors]
         moves = []
         for mean, row in zip(means, blocks, strict=True):
             filled = [
-                jnp.zeros((mean.size, *beta.shape), beta.dtype)
-                if x is None
-                else x.astype(beta.dtype)
-                for beta, x in zip(betas, row, strict=True)
+                xp.zeros_like(theta, shape=(mean.size, *shape)) if x is None else x
+                for shape, x in zip(shapes, row, strict=True)
             ]
-            (move,) = jax.vmap(pull_back, axis_size=mean.size)(filled)
+            move = (
+                each(_pulled_back, (self, theta), filled)
+                if row
+                else np.zeros((mean.size, theta.size))
+            )
             moves.append(move.T.reshape(-1, *mean.shape).astype(mean.dtype))
-
-        def column(direction: Array, moves: list[Array]) -> Array:
-            return jax.jvp(self.assemble, (theta, means), (direction, moves))[1]
-
-        return jax.vmap(column, out_axes=1)(jnp.eye(theta.size, dtype=theta.dtype), moves)
+        directions = xp.diag(xp.ones_like(theta))
+        return each(move_of_value, (self, theta, means), (directions, moves)).T
 
     def own_slopes(self, given: Mapping[Node, Array]) -> list[list[Array | None]]:
         """For A's diagonal: the diagonal of each slope in which a design meets itself.
@@ -145,6 +172,19 @@ class Stages:
         zeros = [jnp.zeros_like(size) for size in sizes]
         shared, varying = jax.jvp(lambda means: self.assemble(theta, means), (zeros,), (sizes,))
         return varying**2 + weight * shared**2
+
+
+def move_of_value(at: tuple[Stages, Array, list[Array]], moves: PyTree) -> Array:
+    """How Λ moves with θ and with the terms' means."""
+    stages, *point = at
+    point, moves = jax.tree.map(lambda x: x.astype(stages.dtype), (point, list(moves)))
+    return jax.jvp(stages.assemble, point, moves)[1]
+
+
+def _pulled_back(at: tuple[Stages, Array], slopes: list[Array]) -> Array:
+    """From slopes in each β to the slope in θ."""
+    betas, pull_back = jax.vjp(at[0].betas, at[1])
+    return pull_back([x.astype(beta.dtype) for x, beta in zip(slopes, betas, strict=True)])[0]
 
 
 class Products:
