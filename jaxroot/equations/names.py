@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxroot.core.arrays import Array
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Graph, Node
+from jaxroot.core.tracing.interpreter import interpreted
 
 _LISTED = 8
 _MOVES = {"slice", "reshape", "squeeze", "transpose", "split", "convert_element_type"}
@@ -85,9 +87,8 @@ def name_by_columns(
             labels = row.get(_origin(data))
             if not labels or _origin(part) is not theta or data.shape != (len(labels),):
                 continue
-            with jax.ensure_compile_time_eval():
-                given = {theta: np.arange(theta.size, dtype=theta.aval.dtype)}
-                places = np.asarray(graph.evaluate([part], given)[0]).astype(int)
+            places = np.arange(theta.size, dtype=theta.aval.dtype)
+            places = _moved(places, graph=graph, part=part).astype(int)
             if step.name == "dot_general":
                 axes = step.eqn.params["dimension_numbers"][0][step.inputs.index(part)]
                 places = np.moveaxis(places, axes[0], 0) if axes else places.reshape(0)
@@ -95,6 +96,11 @@ def name_by_columns(
                 for position, place in np.ndenumerate(places):
                     renamed[place] = _label(names[place], labels[position[0]], position[1:])
     return tuple(renamed) if len(set(renamed)) == len(renamed) else names
+
+
+@interpreted
+def _moved(theta: Array, *, graph: Graph, part: Node) -> Array:
+    return graph.evaluate([part], {graph.inputs[-1]: theta})[0]
 
 
 def _label(old: str, column: str, rest: tuple[int, ...]) -> str:

@@ -1,5 +1,6 @@
 """The public entry point for standard errors."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from jaxroot.core.arrays import Array, PyTree, epsilon, xp
 from jaxroot.core.checks import check_choice, refuse_wide
 from jaxroot.core.control import Driver, in_float64, insist, on_device
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.cpu import one_blas_thread
 from jaxroot.equations.names import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
@@ -109,7 +111,10 @@ def sandwich(
         is_repaired = repair and len(found.counts) > 1
         return replace(result, correction=_described(found.correction, cluster_adjust, is_repaired))
 
-    return on_callers_mesh(errors, setup, solved, chosen, dependence.groupings)
+    # Waking BLAS's threads for a small product takes longer than it does, and far longer if they
+    # must wait for a core.
+    with one_blas_thread() if setup.problem.is_cheap else contextlib.nullcontext():
+        return on_callers_mesh(errors, setup, solved, chosen, dependence.groupings)
 
 
 def _reported(

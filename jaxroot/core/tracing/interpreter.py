@@ -59,10 +59,10 @@ def over_rows(graph: Graph, leaves: int) -> Rule | None:
         return None
 
     def call(*given: Array) -> list[Array]:
-        rows = [np.ascontiguousarray(np.moveaxis(np.asarray(x), 0, -1)) for x in given[-leaves:]]
+        rows = [np.asarray(x).transpose(*range(1, x.ndim), 0).copy() for x in given[-leaves:]]
         with np.errstate(all="ignore"):
             found = run(*given[:-leaves], *rows)
-        return [np.array(np.moveaxis(x, -1, 0), order="C") for x in found]
+        return [x.transpose(-1, *range(x.ndim - 1)).copy() for x in found]
 
     return call
 

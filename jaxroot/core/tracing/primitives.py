@@ -76,6 +76,8 @@ def rule_for_rows(step: Step, mapped: Sequence[bool]) -> Rule | None:
             return rule(*(x if own else x[..., None].repeat(rows, -1) for x, own in pairs))
 
         return join
+    if step.name == "bitcast_convert_type" and step.inputs[0].shape == step.outputs[0].shape:
+        return rule
     if step.name not in _ELEMENTWISE or step.eqn.primitive.multiple_results:
         return None
     plain = _PLAIN.get(step.name, rule)
@@ -92,7 +94,9 @@ def _transposed(x: Array, order: Sequence[int]) -> Array:
 
 
 def _bitcast(step: Step) -> Rule:
-    (result,) = step.outputs
+    (source,), (result,) = step.inputs, step.outputs
+    if source.shape == result.shape:
+        return lambda x: x.view(result.aval.dtype)
     return lambda x: np.ravel(x).view(result.aval.dtype).reshape(result.shape)
 
 
