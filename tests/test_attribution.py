@@ -34,7 +34,12 @@ def test_a_network_that_is_at_no_root():
 
     theta = {"W": rng.normal(size=(4, 30)) / 4, "v": rng.normal(size=30) / 10}
     test = jax.tree.map(lambda x: rng.normal(size=x.shape), theta)
-    found = influence(jaxroot.from_loss(loss), (X, y), theta, contrasts=test, damping=5.0)
+    both = jax.tree.map(lambda x: np.stack([x, -2 * x]), test)
+    found, stacked = (
+        influence(jaxroot.from_loss(loss), (X, y), theta, contrasts=given, damping=5.0)
+        for given in (test, both)
+    )
+    np.testing.assert_allclose(stacked, np.outer(found, [1, -2]), atol=1e-8)
 
     @jax.jit
     def by_matrices(theta):

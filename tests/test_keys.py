@@ -104,6 +104,13 @@ def test_robbins_monro_needs_no_derivative():
         solve(noise, None, 1.0, method, max_steps=4000).interval()
 
 
+def test_sgd_tunes_itself_on_a_simulator_that_counts():
+    """E⌊u + z⌋ is u − 1/2, to eight digits. The first differences are too narrow to see a slope."""
+    H = keyed(lambda theta, key: 2.3 - jnp.floor(theta / 1000 + jax.random.normal(key)))
+    lower, upper = solve(H, None, 0.0, max_steps=10_000).interval()
+    assert lower < 2800 < upper < lower + 150
+
+
 def test_stability_takes_a_sampler_or_a_keyed_equation():
     # For least squares on one standard normal regressor, the limits are 2 and 2/3.
     for H, data in [
@@ -133,6 +140,7 @@ def test_sgd_takes_a_stream_that_augments_its_rows():
         (lambda: solve(jaxroot.from_loss(simulated), x, 0.0), "jaxroot.keyed"),
         (lambda: solve(lambda *args: keyed(simulated)(*args), x, 0.0), "given no key"),
         (lambda: keyed(jaxroot.from_loss(simulated)), r"from_loss\(keyed"),
+        (lambda: solve(keyed(simulated), None, 0.0), r"\(theta, key\), with no data"),
         (lambda: keyed(simulated, 0.5), "`key`"),
         (lambda: solve(keyed(simulated), Weighted(x, frequency=x**2), 0.0), "Repeat the rows"),
     ],

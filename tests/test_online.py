@@ -143,6 +143,8 @@ def test_misuse_is_named_and_loses_nothing():
     for call, cause in [
         (lambda: learner.update(state, X[:4, :1]), r"parts \(1,\), but .* had \(3,\)"),
         (lambda: learner.update(state, X[:8]), "`batch_size` is 4"),
+        (lambda: learner.update(state), "needs a batch"),
+        (lambda: learner.update(state, (X[0], 1.0)), "first axis"),
         (lambda: learner.update(START, X[:4]), "must come from `init`"),
         (lambda: Online(lambda x, theta: x + theta, SGD(1.0)).update(state, X), "another equation"),
         (lambda: Online(lambda x, theta: x - theta, OnePass()).result(state), "another method"),

@@ -90,7 +90,8 @@ def test_one_averaged_epoch_brings_both_intervals():
         recent = theta + (1 - 16 / (count + 15)) * (recent - theta)
         near += count * (theta - recent) ** 2
     far = s @ (path - np.cumsum(path, axis=0) / s[:, None]) ** 2
-    lost = 0.6 * ((far / near - 1) / 16) ** 2 * far / s.sum()
+    memory = (far / near - 1) / 16
+    lost = (0.4 + np.minimum(memory / 0.07, 4) ** 2) * memory**2 * far / s.sum()
     half = 6.747 * np.sqrt(np.sum(R**2, axis=0) / len(path) ** 3 + lost)
     np.testing.assert_allclose((upper - lower) / 2, half, rtol=1e-4)
 
@@ -231,14 +232,17 @@ def test_a_mesh_gives_the_same_run():
 
 
 @pytest.mark.parametrize("traced", [False, True])
-def test_devices_share_a_batch_that_they_do_not_divide(traced):
+def test_devices_share_a_batch_that_they_do_not_divide(traced, monkeypatch):
     def path(data, mesh=None):
         return jaxroot.iterate(linear_H, data, START, SGD(0.1, batch_size=10), 30, mesh=mesh).theta
 
     mesh, data = jax.make_mesh((4,), ("rows",)), (X[:200], y[:200])
     spread = jax.device_put(data, jax.NamedSharding(mesh, jax.P("rows")))
+    expected = path(data)
+    if not traced:  # accelerators are sent only their own rows
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     found = jax.jit(path)(spread) if traced else path(data, mesh)
-    np.testing.assert_allclose(found, path(data), rtol=1e-10)
+    np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
 def test_one_pass_takes_frequencies_as_repeated_rows():

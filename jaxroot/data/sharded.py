@@ -11,10 +11,11 @@ import scipy
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.control import Driver, known
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
+from jaxroot.data.flat import Flat
 from jaxroot.data.memory import Whole, place
 from jaxroot.data.slab import Kernel, Leaf, Slab, sum_over
 from jaxroot.data.source import Rows, Source
@@ -89,6 +90,55 @@ class Sharded(Source):
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         yield _sum_over_devices(self.shares, args, mesh=self.mesh, kernel=kernel, width=width)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Shares(Flat):
+    """Batches along the first axis of `values`, and their devices' shares along the second."""
+
+    batch_size: int = static(1)
+
+    def window(self, start: Array, size: int) -> Array:
+        """On one device, whose share is all that it asks for."""
+        return self.values[start // self.batch_size]
+
+
+def share_of(batch_size: int, mesh: Mesh, device: Array) -> tuple[Array, int]:
+    """A device's first row in a batch, and how many it has. The last shares may overlap."""
+    rows = -(-batch_size // mesh.size)
+    return xp.minimum(rows * device, batch_size - rows), rows
+
+
+def shared_out(slab: Slab, batch_size: int, mesh: Mesh) -> Slab:
+    """A slab of batches, of whose dense rows each device is sent only its own shares."""
+    starts, rows = share_of(batch_size, mesh, np.arange(mesh.size))
+    batches = _by_batch(slab, (starts[:, None] + np.arange(rows)).ravel(), size=batch_size)
+    batches = jax.device_put(batches, NamedSharding(mesh, PartitionSpec(None, mesh.axis_names)))
+    leaves = [
+        leaf if values is None else _Shares(values, None, leaf.shape, batch_size)
+        for leaf, values in zip(slab.leaves, batches, strict=True)
+    ]
+    return replace(slab, leaves=leaves)
+
+
+def specs_of(slab: Slab, mesh: Mesh) -> PyTree:
+    """For `shard_map`. Every device holds all that was not `shared_out`."""
+
+    def is_shared(part: PyTree) -> bool:
+        return isinstance(part, _Shares)
+
+    def spec(part: PyTree) -> PartitionSpec:
+        return PartitionSpec(None, mesh.axis_names) if is_shared(part) else PartitionSpec()
+
+    return jax.tree.map(spec, slab, is_leaf=is_shared)
+
+
+@compiled
+def _by_batch(slab: Slab, places: Array, *, size: int) -> list[Array]:
+    index = size * jnp.arange(slab.rows // size)[:, None] + places
+    pairs = zip(slab.leaves, slab.window(0, slab.rows).leaves, strict=True)
+    return [None if isinstance(leaf, Sparse) else rows[index] for leaf, rows in pairs]
 
 
 def assemble(parts: PyTree, mesh: Mesh) -> Array:

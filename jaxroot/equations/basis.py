@@ -268,7 +268,8 @@ class _Rebased(Equation):
 
 def can_rebase(problem: Problem) -> bool:
     is_small = problem.size <= _MOST_PARAMETERS and not problem.deterministic
-    return not problem.diagonal and (problem.structure.regression is not None or is_small)
+    has_matrix = not (problem.diagonal or problem.equation.is_black_box)
+    return has_matrix and (problem.structure.regression is not None or is_small)
 
 
 def rebase(problem: Problem, theta: Array) -> tuple[Problem, Array, Array]:

@@ -66,6 +66,8 @@ class Equation:
     function: Traced
     sparse: tuple[bool, ...] = static()  # for each leaf of a row
 
+    is_black_box = False  # whether H is never to be differentiated
+
     def __call__(self, row: list[Array], theta: Array) -> Array:
         return self.function(row, theta)[0]
 

@@ -45,8 +45,9 @@ def keyed(f: Callable[..., PyTree], key: Array = 0) -> Keyed:
     3.0
     """
     if isinstance(f, Model | Keyed) or not callable(f):
+        given = "a model or another wrapper of jaxroot's" if callable(f) else type(f).__name__
         raise TypeError(
-            f"keyed needs a function f(row, theta, key), not {type(f).__name__}. For a loss, write "
+            f"keyed needs a function f(row, theta, key), not {given}. For a loss, write "
             "from_loss(keyed(loss))."
         )
     check_key(key)

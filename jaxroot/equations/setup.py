@@ -218,7 +218,10 @@ def _trace_equation(model: Model, schema: Schema, layout: Layout) -> Traced:
     try:
         return trace_on_rows(model, schema, layout, call, unblock_gradients=True)
     except TypeError as error:
-        if "missing 1 required positional argument" in str(error) and not schema.is_numbered:
+        if "positional argument" in str(error) and schema.is_numbered:
+            wanted = "(row, theta, key)" if schema.tree.num_leaves else "(theta, key), with no data"
+            raise TypeError(f"{error}. A keyed function is called with {wanted}.") from error
+        if "missing 1 required positional argument" in str(error):
             wanted = "(row, theta)" if schema.shapes else "(theta) alone, since there is no data"
             raise TypeError(
                 f"{error}. H is called with {wanted}. If it also takes a random key, wrap it in "

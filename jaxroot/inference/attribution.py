@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxroot.core import krylov
 from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, irregular, or_one, xp
 from jaxroot.core.checks import check_choice, check_positive, refuse_wide
-from jaxroot.core.control import in_float64, insist, known, on_device, possibly
+from jaxroot.core.control import in_float64, insist, known, on_device, on_host, possibly
 from jaxroot.core.matrices import Jacobian
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.programs import precisely
@@ -49,7 +49,8 @@ def influence(
         theta: The `Solution`, or its θ.
         contrasts: A matrix C, for the influences on C·θ, with a column for each of its rows. One
             vector, or a pytree like θ such as the gradient of a test loss, gives one number a row.
-            There is then no limit on the number of parameters.
+            Several such pytrees may be stacked, as by `vmap`. With `contrasts` there is no limit
+            on the number of parameters.
         damping: A λ that is added to the Hessian of the mean loss, as Koh and Liang do. With one,
             θ need not be a root, so it may be any trained network.
         correction: "HC2" or "HC3" to allow for each row's leverage.
@@ -85,12 +86,23 @@ def _as_matrix(contrasts: PyTree, layout: Layout) -> tuple[Array, bool]:
     """And whether a single contrast was given."""
     if contrasts is None:
         return None, False
-    is_like_theta = jax.tree.structure(contrasts) == layout.tree
-    if is_like_theta and Layout.of(contrasts, layout.dtype) == layout:
-        return checked_matrix(layout.flatten(contrasts), layout.size), True
-    if is_like_theta and layout.tree.num_nodes > 1 and not isinstance(contrasts, list):
-        own, given = layout.tree.unflatten(layout.shapes), jax.tree.map(np.shape, contrasts)
-        raise ValueError(f"`contrasts` must be a matrix, or have θ's shapes {own}, not {given}.")
+    if any(map(callable, jax.tree.leaves(contrasts))):
+        raise TypeError(
+            "`contrasts` must be numbers. For a function f of θ, pass jax.grad(f)(theta)."
+        )
+    if jax.tree.structure(contrasts) == layout.tree:
+        leaves = jax.tree.leaves(contrasts)
+        if Layout.of(contrasts, layout.dtype) == layout:
+            return checked_matrix(layout.flatten(contrasts), layout.size), True
+        counts = {np.shape(leaf)[:1] for leaf in leaves}
+        if Layout.of(contrasts, layout.dtype, batched=1) == layout and len(counts) == 1:
+            columns = [xp.reshape(leaf, (len(leaf), -1)) for leaf in on_host(leaves)]
+            return checked_matrix(xp.hstack(columns), layout.size), False
+        if layout.tree.num_nodes > 1 and not isinstance(contrasts, list):
+            own, given = layout.tree.unflatten(layout.shapes), jax.tree.map(np.shape, contrasts)
+            raise ValueError(
+                f"`contrasts` must be a matrix, or have θ's shapes {own}, not {given}."
+            )
     return checked_matrix(contrasts, layout.size), np.ndim(contrasts) == 1
 
 

@@ -15,9 +15,11 @@ from jaxroot.core.counter import Counter
 
 # The recent mean moves so many times as fast as the mean, so reaches back over 1/16 of the path.
 _RECENCY = 16
-# Prewhitening in full would restore all of memory²·variance. Its estimate is noisy, and in
-# simulations of memories from 0.4% to 20% of the path this share covered nearest to 95%.
-_RESTORED = 0.6
+# The share of memory²·variance that is restored. Simulations set it and the next two numbers.
+_RESTORED = 0.4
+# A random walk shows a memory below this one time in twenty, so a longer one may really be endless.
+# The share then grows by the square of their ratio, up to a limit that spares a slow start.
+_DOUBTFUL, _MOST_DOUBT = 0.07, 4.0
 # A steady drift shows a memory of 4.4 times the path, and a random walk one of about 0.6.
 _DRIFTING = 2.0
 
@@ -111,7 +113,8 @@ class Average(NamedTuple):
         """
         t, memory = self.count.real(self.mean.dtype), xp.minimum(self.memory, _DRIFTING)
         bridge = xp.maximum(self.squares, 0) / t / t / t
-        return xp.sqrt(bridge + _RESTORED * memory**2 * self.variance)
+        share = _RESTORED + xp.minimum(memory / _DOUBTFUL, _MOST_DOUBT) ** 2
+        return xp.sqrt(bridge + share * memory**2 * self.variance)
 
 
 @functools.lru_cache

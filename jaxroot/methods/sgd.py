@@ -126,15 +126,17 @@ class _Optimizer(NamedTuple):
 def _flat_optimizer(optimizer: Any, layout: Layout, divisor: int) -> _Optimizer:
     """Traced, so that an optimizer that is built anew for each call compiles only once."""
 
+    start, transform = optimizer.init, optimizer.update
+
     def init(theta: Array) -> PyTree:
-        return jax.tree.map(jnp.asarray, optimizer.init(layout.unflatten(theta)))
+        return jax.tree.map(jnp.asarray, start(layout.unflatten(theta)))
 
     def update(value: Array, state: PyTree, theta: Array) -> tuple[Array, PyTree]:
         # With all the arithmetic on leaves, XLA never has to form a flat vector.
         gradient = jax.tree.map(lambda leaf: leaf * (-1 / divisor), layout.unflatten(value))
         theta = layout.unflatten(theta)
         try:
-            move, new = optimizer.update(gradient, state, theta)
+            move, new = transform(gradient, state, theta)
         except TypeError as error:
             if "required keyword" not in str(error):
                 raise

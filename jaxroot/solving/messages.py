@@ -77,7 +77,7 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
     if status == Status.SINGULAR and setup.layout.dtype == np.float32:
         message += " Centring the columns, or float64, tells nearly collinear ones apart."
     if has_only_keys(setup.problem) and status != Status.DIVERGED and not _has_step(method):
-        message += " With a `step`, SGD needs no derivative of H."
+        message += " SGD with a `step` needs no pilot, so may find a root that this did not."
     jumps = not is_as_given(method) and has_hidden_jump(setup.problem, setup.theta)
     return message + (HIDDEN_JUMP if jumps else ""), False
 
@@ -99,7 +99,8 @@ def _method_advice(setup: Setup, method: Method, outcome: Outcome) -> str:
     if method.stochastic and spent and is_layered(setup.problem.equation):
         return _NETWORK
     advice = ""
-    if method.stochastic and spent:
+    is_constant = isinstance(method, SGD) and not callable(method.step)
+    if spent and is_constant and method.averages_from is None:  # type: ignore[attr-defined]
         advice = " A constant step never settles: let it decrease, average, or give no step."
     limit = _largest_step(setup, method) if isinstance(method, FixedPoint) else None
     if isinstance(method, SGD) and method.step is not None and not spent:

@@ -43,7 +43,7 @@ from jaxroot.solving.checkpoint import transformations
 from jaxroot.solving.solution import Solution
 from jaxroot.solving.solve import check_method, trains
 from jaxroot.solving.status import Intervals, Outcome
-from jaxroot.solving.stochastic.packing import About, Contents, OnlineState
+from jaxroot.solving.stochastic.packing import About, Contents, Form, OnlineState
 from jaxroot.solving.stochastic.renewal import Renewal, renewed
 from jaxroot.solving.stochastic.updates import Samples, batch_at
 
@@ -90,6 +90,7 @@ class Online:
         self._method, self._owner = method, (_fingerprint(self._model), _kind(method))
         self._rows: dict[Layout, Schema] = {}  # as the first batch had them
         self._program = functools.cache(self._compile)
+        self._latest: tuple[Any, Any] = None, None  # a state's form, and its program
         # OnePass stays on the host, where its programs serve batches of any size.
         self._is_compiled = isinstance(method, Stochastic)
 
@@ -114,9 +115,11 @@ class Online:
         # A model's first batch is checked on the host, where a fault can be named.
         is_checked = self._rows or not self._model.is_built_in
         if self._is_compiled and is_checked and type(state) is OnlineState:
-            form = state._about, state._plan
+            form, program = self._latest
+            if state._form is not form:  # even hashing it takes long, beside a small update
+                self._latest = form, program = state._form, self._program(state._form)
             try:
-                return OnlineState(self._program(*form)(state._arrays, batch), *form)
+                return OnlineState(program(state._arrays, batch), form)
             except TypeError:  # `jit` takes no frame or sparse matrix. A real fault comes up again.
                 pass
         return self._update(state, batch)
@@ -129,7 +132,7 @@ class Online:
         theta = self._method.result(now) if isinstance(self._method, Stochastic) else now.theta
         outcome = Outcome.unmade(theta, Status.INTERRUPTED).after(1, now.count.whole())
         outcome, detail = outcome._replace(residual=outcome.residual + np.nan), _UNDER_WAY
-        is_lost = overflows >= _OVERFLOWS
+        is_lost = overflows.whole() >= _OVERFLOWS
         outcome = outcome._replace(
             status=choose(is_lost, np.int32(Status.DIVERGED), outcome.status)
         )
@@ -152,11 +155,9 @@ class Online:
     def __reduce__(self) -> tuple[PyTree, ...]:
         return Online, (self._model, self._method)
 
-    def _compile(self, *form: PyTree) -> Callable[[list[Array], PyTree], list[Array]]:
+    def _compile(self, form: Form) -> Callable[[list[Array], PyTree], list[Array]]:
         """On bare arrays, since JAX takes longer to open a class than to make a small update."""
-        return jax.jit(
-            lambda arrays, batch: self._update(OnlineState(arrays, *form), batch)._arrays
-        )
+        return jax.jit(lambda arrays, batch: self._update(OnlineState(arrays, form), batch)._arrays)
 
     @precisely
     def _update(self, state: OnlineState, batch: PyTree) -> OnlineState:
@@ -183,8 +184,11 @@ class Online:
             raise TypeError(
                 f"A batch is arrays, which may be Weighted, not {type(batch).__name__}."
             )
-        if batch is None and isinstance(self._method, OnePass):
-            raise TypeError("OnePass needs a batch of rows.")
+        first = self._rows.get(layout)
+        if batch is None and (
+            isinstance(self._method, OnePass) or (first and first.tree.num_leaves)
+        ):
+            raise TypeError("This learner needs a batch of rows: call update(state, batch).")
 
         def narrowed(leaf: Array) -> Array:
             is_wide = leaf.dtype.kind == "f" and leaf.dtype.itemsize > layout.dtype.itemsize
@@ -193,8 +197,12 @@ class Online:
         def prepare(rows: PyTree, _: bool) -> PyTree:
             return jax.tree.map(narrowed, model.prepare(rows, False))
 
-        opened = open_data(batch, prepare, None, is_keyed(model))
-        schema, first = opened.schema, self._rows.get(layout, opened.schema)
+        try:
+            opened = open_data(batch, prepare, None, is_keyed(model))
+        except TypeError as error:
+            error.add_note("A batch of one row needs a first axis too, as in (x[None], y[None]).")
+            raise
+        schema, first = opened.schema, first or opened.schema
         if not schema.is_like(first):
             raise ValueError(
                 f"The rows of this batch have the parts {schema.described()}, but those of earlier "
@@ -261,11 +269,11 @@ def _stepped(
     rows = [x.values if isinstance(x, SparseRows) else x for x, is_used in pairs if is_used]
     is_finite = jnp.isfinite(sum(x.sum() for x in rows if x.dtype.kind == "f"))
     is_sound = is_finite & jnp.isfinite(value @ value)
-    now = now._replace(overflows=jnp.where(is_sound, 0, now.overflows + is_finite))
+    now = now._replace(overflows=choose(is_sound, Counter(), now.overflows.plus(is_finite)))
 
     run = method.update(now.run, lambda _: lambda _: (value, loss), 1, 1)
-    taken = OnlineState.of(now._replace(run=run, samples=now.samples.plus(size)), old._about)
-    return choose(is_sound, taken, OnlineState.of(_skipping(now, size * drawn), old._about))
+    taken = now._replace(run=run, samples=now.samples.plus(size))
+    return old.then(is_sound, taken, _skipping(now, size * drawn))
 
 
 def _renewed(method: OnePass, problem: Problem, rows: Table, old: OnlineState) -> OnlineState:
@@ -275,7 +283,7 @@ def _renewed(method: OnePass, problem: Problem, rows: Table, old: OnlineState) -
     memory, is_sound = renewed(method, problem, rows, now.run.memory)
     run = now.run._replace(theta=memory.state.theta, memory=memory, count=now.run.count.plus(1))
     taken = now._replace(run=run, samples=now.samples.plus(len(rows)))
-    return OnlineState.of(choose(is_sound, taken, _skipping(now)), old._about)
+    return old.then(is_sound, taken, _skipping(now))
 
 
 def _skipping(now: Contents, samples: int = 0) -> Contents:

@@ -130,7 +130,9 @@ def _find_indicators(graph: Graph, row_leaves: int) -> Indicators:
 
 
 def indicators_of(equation: Equation) -> Indicators:
-    return _find_indicators(equation.function.graph, len(equation.sparse))
+    graph = equation.function.graph
+    graph = graph.with_outputs([]) if equation.is_black_box else graph  # which needs no smoothing
+    return _find_indicators(graph, len(equation.sparse))
 
 
 def _branch(

@@ -14,7 +14,7 @@ from jaxroot.core.arrays import Array, PyTree, add_at, or_one, xp
 from jaxroot.core.control import frozen, insist, possibly, surely
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.cpu import on_few_rows
-from jaxroot.data.memory import Arrays
+from jaxroot.data.memory import Arrays, fits_in_one_piece
 from jaxroot.data.slab import Batch
 from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Structure
@@ -60,6 +60,8 @@ def gaussian(u: Array) -> Array:
 def first_stride(problem: Problem) -> int:
     """For a subsample that leaves about as many rows in doubt as it has; or 1, if none pays."""
     if not isinstance(source := problem.source, Arrays) or problem.diagonal or problem.region:
+        return 1
+    if fits_in_one_piece(source.table, 1):  # an accelerator reads its rows sooner than it gets more
         return 1
     stride = int(source.rows / max((source.rows * problem.size) ** (2 / 3), 2000))
     return stride if stride >= 4 else 1

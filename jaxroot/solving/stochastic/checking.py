@@ -4,16 +4,17 @@ A and Σ take n·d² products, and an epoch only n·d. So each equation is first
 and the matrices are formed only for a θ that may be a root.
 """
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, epsilon, or_one, xp
+from jaxroot.core.arrays import Array, xp
 from jaxroot.core.control import choose
 from jaxroot.core.status import Status
+from jaxroot.core.tracing.derivatives import contains
 from jaxroot.data.slab import Batch, weigh
-from jaxroot.equations.equation import Equation, Means, Sums, Wanted
+from jaxroot.equations.equation import Equation, Means, Sums
+from jaxroot.equations.jumps.indicators import indicators_of
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.certify import Verdict, certify_estimate, diagnose_estimate
@@ -31,6 +32,7 @@ _SPARSE_WIDE = 1024
 # Correlated equations can look so many times farther from a root by themselves than together.
 _NEAR = 3
 _SAMPLE = 2048  # rows that are enough to tell the spread of each equation
+_CALLBACK = "pure_callback"
 
 
 def affordable(problem: Problem) -> Problem:
@@ -44,6 +46,19 @@ def has_only_keys(problem: Problem) -> bool:
     return problem.structure.keyed and len(problem.equation.sparse) == 1
 
 
+def takes_differences(problem: Problem, is_tuned: bool) -> bool:
+    """Robbins–Monro asks only for noisy values, so H may be any simulator.
+
+    Autodiff is faster on many parameters, and better to tune a step by, wherever it applies.
+    """
+    if not has_only_keys(problem) or layers.is_network(equation := problem.equation):
+        return False
+    steps = equation.function.graph.steps
+    calls_back = any(step.name == _CALLBACK or contains(step.eqn, _CALLBACK) for step in steps)
+    is_opaque = calls_back or indicators_of(equation).hidden
+    return is_opaque or (not is_tuned and problem.size <= _NARROW)
+
+
 @dataclass(frozen=True)
 class Checker:
     problem: Problem
@@ -51,12 +66,6 @@ class Checker:
     tol: Array = None
     screens: bool = True  # whether to try a cheap look before a costly one
     is_singular: bool = False
-    is_tuned: bool = False  # the step comes from A
-
-    @property
-    def avoids_derivatives(self) -> bool:
-        """Robbins–Monro asks only for noisy values, so H may be any simulator."""
-        return has_only_keys(self.problem) and not self.is_tuned and self.problem.size <= _NARROW
 
     @property
     def can_converge(self) -> bool:
@@ -74,15 +83,6 @@ class Checker:
             if not rough.residual <= _NEAR * (1 if self.tol is None else self.tol):
                 return rough
         return inspect(problem, *given)
-
-    def by_differences(self, theta: Array, width: Array) -> Check:
-        """With A from central differences of G, on the same keys, over this half-`width`."""
-        problem, means = self.problem, functools.partial(_noisy_means, self.problem)
-        width = or_one(xp.maximum(width, epsilon(theta) ** 0.5 * abs(theta))).astype(theta.dtype)
-        points = theta + xp.vstack([xp.diag(width), -xp.diag(width)])
-        values = problem.driver.on_demand(lambda at: means(at).value, points)(0, len(points))
-        slopes = (values[: len(theta)] - values[len(theta) :]).T / (2 * width)
-        return judge(problem, means(theta)._replace(jacobian=slopes), theta, self.start, self.tol)
 
     def verdict(self, check: Check, sound: Array, asked: bool) -> Verdict:
         """For a run that ended at `check`, and is `sound` if it stayed finite.
@@ -107,14 +107,10 @@ class Checker:
         if not self.can_converge:
             return shortfall()
         can_solve = not (asked and layers.is_layered(problem.equation))
-        can_solve &= not (self.avoids_derivatives or problem.source.has_changed)
-        found = certify_estimate(problem, check, shortfall, solve if can_solve else None, not asked)
-        return found._replace(passes=found.passes + 2 * problem.size * self.avoids_derivatives)
+        can_solve &= not (problem.equation.is_black_box or problem.source.has_changed)
+        return certify_estimate(problem, check, shortfall, solve if can_solve else None, not asked)
 
     def _beside_start(self, problem: Problem, check: Check, sound: Array) -> Verdict:
-        if self.avoids_derivatives:
-            means = _noisy_means(problem, self.start)
-            return diagnose_estimate(check, sound, means.value, xp.sqrt(xp.diagonal(means.meat)))
         look = _inspect_roughly if check.means.meat.ndim == 1 else inspect
         first = look(problem, self.start, self.start, None)
         spread = first.view.meat.spread
@@ -141,16 +137,6 @@ def _rough_means(problem: Problem, theta: Array) -> Means:
     width = layers.width(equation) if layers.suits(equation) else equation.value_width
     theta = xp.asarray(theta, equation.dtype)
     return problem.source.total(_rough_sums, equation, theta, width=width).means()
-
-
-def _noisy_means(problem: Problem, theta: Array) -> Means:
-    """All but A, which `Problem.measure` may form unasked."""
-    equation = problem.equation
-    return problem.source.total(_noisy_sums, equation, theta, width=equation.rows_width).means()
-
-
-def _noisy_sums(batch: Batch, equation: Equation, theta: Array) -> Sums:
-    return equation.sums(batch, theta, Wanted(equation.has_loss, False, True, False, theta.dtype))
 
 
 def _rough_sums(batch: Batch, equation: Equation, theta: Array) -> Sums:

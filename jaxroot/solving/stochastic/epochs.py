@@ -17,6 +17,7 @@ from jaxroot.core.shuffle import Cursor
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import is_streamed
 from jaxroot.data.sampler import drawn
+from jaxroot.equations.differences import differenced
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import State, Stochastic
@@ -28,7 +29,7 @@ from jaxroot.solving.status import Intervals, Outcome, no_history, recorded
 from jaxroot.solving.stochastic import layers
 from jaxroot.solving.stochastic.checking import Checker, affordable
 from jaxroot.solving.stochastic.pilot import Pilot
-from jaxroot.solving.stochastic.tuning import Tuning, tune
+from jaxroot.solving.stochastic.tuning import Tuning, tune, with_any_differences
 from jaxroot.solving.stochastic.updates import ENDLESS, Updater
 
 # With no `epochs` or `max_steps`, a run gives up after this many epochs and this many updates.
@@ -45,6 +46,9 @@ _KEYED_TOL = 2.0
 _HALF_WIDTH = 3.0
 # A pass over a stream that augments its rows may move G by so many standard errors.
 _AUGMENTED = 6.0
+# A path that barely moves looks settled, but lags behind the root. So a random scale is at least
+# this share of the lag, which makes a 95% interval reach three times as far.
+_LAG_SHARE = 0.45
 
 
 def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: Limits) -> Outcome:
@@ -54,10 +58,11 @@ def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: 
     is_tuned = isinstance(method, SGD) and method.tunes_itself
     has_pilot = is_tuned and not problem.diagonal
     start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
-    checker = Checker(problem, start, limits.tol, is_eager, is_tuned=is_tuned)
+    updater = Updater(problem, method, lazily=is_eager)
+    problem, start = with_any_differences(problem, start, is_tuned)
+    checker = Checker(problem, start, limits.tol, is_eager)
     if problem.structure.keyed and not (is_tuned or budget.is_fresh) and limits.tol is None:
         checker = replace(checker, tol=_KEYED_TOL)
-    updater = Updater(problem, method, lazily=is_eager)
     with contextlib.closing(updater.batches):
         if not (isinstance(method, SGD) and is_tuned):
             return Epochs(method, checker, updater, budget, limits.observer).solve().after(spent)
@@ -191,11 +196,13 @@ class Epochs:
         return is_idle and self.budget.fixed and now.state.sound and self._has_budget(now)
 
     def _inspect(self, theta: Array, state: State | None = None) -> Check:
-        if not (state and self.checker.avoids_derivatives):
-            return self.checker.inspect(theta)
-        spread = abs(theta - self.checker.start) / 100
-        spread = spread if state.average is None else xp.sqrt(state.average.variance)
-        return self.checker.by_differences(theta, _HALF_WIDTH * spread)
+        checker = self.checker
+        if state and checker.problem.equation.is_black_box:
+            spread = abs(theta - checker.start) / 100
+            spread = spread if state.average is None else xp.sqrt(state.average.variance)
+            problem = differenced(checker.problem, theta, _HALF_WIDTH * spread)
+            checker = replace(checker, problem=problem)
+        return checker.inspect(theta)
 
     def _review(self, old: EpochState, now: EpochState, check: Check) -> EpochState:
         """With the check to keep, and whether another epoch is called for."""
@@ -271,23 +278,29 @@ class Epochs:
         if (average := state.average) is None:
             return None
         updates, once = average.count.real(average.mean.dtype), np.True_ & once
-        V = None if self.checker.avoids_derivatives else check.cov
         ok = has_path = status == Status.CONVERGED
-        in_order = self.method.order == "cycle"
-        if (in_order or self.checker.avoids_derivatives) and not self.method.projection:
+        in_order, is_rough = (
+            self.method.order == "cycle",
+            self.checker.problem.equation.is_black_box,
+        )
+        if (in_order or is_rough) and not self.method.projection:
             # The residual takes the rows for independent, and G for smooth. The path needs neither.
             is_regular = check.view.jacobian.full_rank & (check.cov is not None)
             has_path = ok | ((status == Status.MAX_STEPS) & is_regular & average.has_settled)
         scale = xp.where(once & has_path & (updates > 1), average.random_scale(), np.nan)
         intervals = Intervals(once, None, scale, np.True_ if in_order else None)
-        if V is None:
+        if (V := check.cov) is None:
             return intervals
         samples = xp.minimum(self.method.batch_size * updates, check.n)
-        cov = xp.where(once & ok & (updates > 1), V / samples, np.nan)
         # `cov` allows for the rows that were not averaged. The rest of the gap to the root is lag.
-        allowed = xp.sqrt(xp.abs(xp.diagonal(cov) * (1 - samples / check.n)))
+        allowed = xp.sqrt(xp.abs(xp.diagonal(V) * (1 / samples - 1 / check.n)))
         gap = check.view.jacobian.newton(check.means.value)
-        return intervals._replace(cov=cov, lag=gap - xp.clip(gap, -allowed, allowed))
+        lag = gap - xp.clip(gap, -allowed, allowed)
+        intervals = intervals._replace(random_scale=xp.maximum(scale, _LAG_SHARE * abs(lag)))
+        if is_rough:  # differences give A well enough to steer by, but not for a covariance
+            return intervals
+        cov = xp.where(once & ok & (updates > 1), V / samples, np.nan)
+        return intervals._replace(cov=cov, lag=lag)
 
 
 @dataclass

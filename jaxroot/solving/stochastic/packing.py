@@ -1,5 +1,6 @@
 """The state of an online learner, which crosses into a compiled program with every batch."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,20 +8,25 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import on_host
+from jaxroot.core.arrays import Array, DType, PyTree, xp
+from jaxroot.core.control import choose, on_host
 from jaxroot.core.counter import Counter
 from jaxroot.core.pytrees import Layout, static
 from jaxroot.methods.stochastic import State
 
 _SMALL = 2**12  # numbers in an array that costs less to copy than to pass by itself
+_FUSED = 2**12  # additions that take less time than starting a few kernels
 
 
 class Contents(NamedTuple):
     run: State
     samples: Counter = Counter()  # so far, by which keys are numbered
     skipped: Counter = Counter()  # batches
-    overflows: Array = np.int32(0)  # the latest batches in a row that were finite, though H was not
+    overflows: Counter = Counter()  # the latest batches in a row that were finite, though H was not
+
+    def in_pieces(self, layout: Layout) -> "Contents":
+        """So a large θ is never joined: XLA cancels that against the slices."""
+        return self._replace(run=self.run._replace(theta=layout.unflatten(self.run.theta)))
 
 
 class About(NamedTuple):
@@ -30,20 +36,32 @@ class About(NamedTuple):
     method: str
 
 
+class Form(NamedTuple):
+    about: About
+    tree: PyTree
+    places: PyTree  # each leaf's array, its start there, and its shape
+
+
 @jax.tree_util.register_dataclass
 @dataclass(eq=False, slots=True)  # a frozen one takes longer to build than a small update does
 class OnlineState:
     """All that a learner remembers. Small arrays of one type lie end to end."""
 
     _arrays: list[Array]
-    _about: About = static()
-    _plan: PyTree = static()  # the structure; and each leaf's array, its start there, and its shape
+    _form: Form = static()
 
     @classmethod
     def of(cls, contents: Contents, about: About) -> "OnlineState":
-        # In its own pieces, a large θ is never joined: XLA cancels that against the slices.
-        run = contents.run._replace(theta=about.layout.unflatten(contents.run.theta))
-        leaves, tree = jax.tree.flatten(on_host(contents._replace(run=run)))
+        return cls._packed(contents.in_pieces(about.layout), about)
+
+    def then(self, flag: Array, yes: Contents, no: Contents) -> "OnlineState":
+        """The next state, which holds `yes` if `flag`, else `no`."""
+        either = (contents.in_pieces(self._about.layout) for contents in (yes, no))
+        return self._packed(choose(flag, *either), self._about)
+
+    @classmethod
+    def _packed(cls, contents: Contents, about: About) -> "OnlineState":
+        leaves, tree = jax.tree.flatten(_counted_in(about.layout.dtype, on_host(contents)))
         groups: dict[object, list[Array]] = {}
         places = []
         for number, leaf in enumerate(map(xp.asarray, leaves)):
@@ -53,8 +71,12 @@ class OnlineState:
             start = sum(part.size for part in group) if is_small else None
             places.append((list(groups).index(name), start, leaf.shape))
             group.append(leaf.ravel() if is_small else leaf)
-        arrays = [xp.concatenate(group) if group[1:] else group[0] for group in groups.values()]
-        return cls(jax.device_put(arrays), about, (tree, tuple(places)))
+        arrays = [_joined(group) if group[1:] else group[0] for group in groups.values()]
+        return cls(jax.device_put(arrays), Form(about, tree, tuple(places)))
+
+    @property
+    def _about(self) -> About:
+        return self._form.about
 
     @property
     def theta(self) -> PyTree:
@@ -70,7 +92,7 @@ class OnlineState:
 
     def contents(self) -> Contents:
         """With a flat θ."""
-        if self._arrays[self._plan[1][-1][0]].ndim > 1:
+        if self._arrays[self._form.places[-1][0]].ndim > 1:
             raise ValueError("This is a batch of states. Make the call inside jax.vmap too.")
         found = self._unpacked()
         return found._replace(
@@ -82,9 +104,26 @@ class OnlineState:
             array = self._arrays[number]
             if start is None:
                 return array
-            return array[..., start : start + math.prod(shape)].reshape(array.shape[:-1] + shape)[
-                ()
-            ]
+            part = array[..., start : start + math.prod(shape)]
+            return part.reshape(array.shape[:-1] + shape)[()]
 
-        tree, places = self._plan
-        return tree.unflatten(leaf(*place) for place in places)
+        _, tree, places = self._form
+        return _counted_in(np.int32, tree.unflatten(leaf(*place) for place in places))
+
+
+def _joined(parts: list[Array]) -> Array:
+    """`concatenate`. XLA gives each part of that a kernel, but fuses a sum of padded parts."""
+    ends = np.cumsum([part.size for part in parts]).tolist()
+    if len(parts) * ends[-1] > _FUSED:
+        return xp.concatenate(parts)
+    padded = (xp.pad(x, (end - x.size, ends[-1] - end)) for x, end in zip(parts, ends, strict=True))
+    return functools.reduce(xp.add, padded)
+
+
+def _counted_in(dtype: DType, contents: Contents) -> Contents:
+    """Floats hold the halves of a `Counter` exactly, and so counts need no array of their own."""
+
+    def cast(part: PyTree) -> PyTree:
+        return Counter(*(xp.asarray(x, dtype) for x in part)) if type(part) is Counter else part
+
+    return jax.tree.map(cast, contents, is_leaf=lambda part: type(part) is Counter)

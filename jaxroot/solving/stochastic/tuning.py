@@ -8,21 +8,25 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, irregular, or_one, xp
+from jaxroot.core.control import choose
 from jaxroot.core.preconditioner import Preconditioner, largest_eigenvalue, times_Q
 from jaxroot.core.pytrees import settings
 from jaxroot.core.shuffle import LONGEST_EPOCH
+from jaxroot.core.status import Status
 from jaxroot.data.row_order import is_streamed
 from jaxroot.data.sampler import drawn
+from jaxroot.equations.differences import differenced
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.methods.base import View
 from jaxroot.methods.newton import Newton
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import BatchSums
-from jaxroot.solving.nearness import Check
+from jaxroot.solving.nearness import Check, inspect
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.search import find_root, warm_up
-from jaxroot.solving.stochastic.pilot import Pilot, Prefix, find_pilot
+from jaxroot.solving.stochastic.checking import takes_differences
+from jaxroot.solving.stochastic.pilot import Pilot, Prefix, find_pilot, pilot_rows
 from jaxroot.solving.stochastic.updates import Updater
 from jaxroot.theory.noise import Noise
 from jaxroot.theory.spectrum import Linearised
@@ -34,6 +38,9 @@ _INFORMATIVE = 4
 _GAIN = 2.0
 # The exact safe step is found for this many parameters, from about this many numbers of the data.
 _EXACT, _NUMBERS = 256, 2**20
+# Differences reach this share of the error that one sample would give θ. A search for that makes
+# so many tries of so many steps, and after a failure changes the widths by this factor.
+_HALF_WIDTH, _TRIES, _STEPS, _WIDER = 0.25, 8, 30, 16
 
 
 class Decay(NamedTuple):
@@ -61,12 +68,45 @@ class SVRG(SGD):
         return super().move(theta, memory, lambda theta: (sums(theta)[0] + shift, None), rate)
 
 
+class _Widths(NamedTuple):
+    theta: Array
+    widths: Array
+    tries: Array  # that are left
+
+
 class Tuning(NamedTuple):
     first: SGD  # the method for the first epoch
     start: Array
     later: Callable[[Check, Array], SGD]  # for one from a checked point, with a step multiplier
     pilot: Pilot | None = None
     passes: Array = 1  # besides the pilot's
+
+
+def with_any_differences(problem: Problem, start: Array, is_tuned: bool) -> tuple[Problem, Array]:
+    """The problem as checks and pilots are to see it, and where to start.
+
+    The half-widths of differences come from a pilot's root, which is found with earlier ones.
+    """
+    if not takes_differences(problem, is_tuned):
+        return problem, start
+    theta, widths = start, _HALF_WIDTH * or_one(abs(start))
+
+    def refined(state: _Widths) -> _Widths:
+        part = differenced(replace(problem, source=first), state.theta, state.widths)
+        root = find_root(part, state.theta, Newton(), Limits(0.25, _STEPS))
+        spread = xp.sqrt(xp.diagonal(inspect(part, root.theta, start).cov))
+        # Too narrow a width sees no slope in an H that counts. Too wide a one sees the wrong slope.
+        retry = state.widths * xp.where(root.status == Status.SINGULAR, _WIDER, 1 / _WIDER)
+        widths = xp.where(root.ok, _HALF_WIDTH * spread, retry).astype(start.dtype)
+        is_steady = root.ok & xp.all((widths < 2 * state.widths) & (state.widths < 2 * widths))
+        tries = xp.where(is_steady, 0, state.tries - 1)
+        return _Widths(choose(root.ok, root.theta, state.theta), widths, tries)
+
+    if is_tuned and not problem.diagonal:
+        first = drawn(problem.source, problem.source.key, pilot_rows(None, problem.size))  # type: ignore[attr-defined]
+        state = _Widths(theta, widths, np.int32(_TRIES))
+        theta, widths, _ = problem.driver.loop(lambda state: state.tries > 0, refined, state)
+    return differenced(problem, theta, widths), theta
 
 
 def tune(method: SGD, problem: Problem, start: Array, updater: Updater) -> Tuning:

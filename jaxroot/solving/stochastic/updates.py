@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import loop, on_host, repeat, select
+from jaxroot.core.control import Driver, loop, on_host, repeat, select
 from jaxroot.core.counter import Counter
 from jaxroot.core.shuffle import Cursor
 from jaxroot.core.tracing.programs import compiled
@@ -25,6 +25,7 @@ from jaxroot.data.row_order import (
     relative_weights,
 )
 from jaxroot.data.sampler import Draws
+from jaxroot.data.sharded import share_of, shared_out, specs_of
 from jaxroot.data.slab import Batch, Slab, on_cpu, power_of_two
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
@@ -71,6 +72,8 @@ class Updater:
         self._renumbers = problem.structure.keyed and not isinstance(problem.source, Draws)
         mesh = getattr(problem.source, "mesh", None)
         self._mesh = mesh if mesh and method.batch_size >= mesh.size > 1 else None
+        # A CPU's devices share its memory, and in a trace the compiler places the rows.
+        self._sends_rows = problem.driver is Driver.HOST and not on_cpu()
         problem.source.allow_changes()
 
     def run(
@@ -104,12 +107,17 @@ class Updater:
                 )
                 samples = samples._replace(first=first, unseen=unseen)
             slab, cursor = self.batches.take(place.cursor, place.due)
-            before, count = on_host(place.state), place.count.plus(place.due)
+            # The device is given its next work before the host waits for the last. A state that
+            # lay on a mesh would be compiled for again.
+            start = on_host(place.state) if self._mesh else place.state
             if form := self.lazy_form(method):
-                state = lazy.advance(method, form, slab, samples.mean_weight, before, place.due)
+                state = lazy.advance(method, form, slab, samples.mean_weight, start, place.due)
             else:
-                given = method, self._equation, slab, samples, before, place.due
+                if self._mesh and self._sends_rows:
+                    slab = shared_out(slab, method.batch_size, self._mesh)
+                given = method, self._equation, slab, samples, start, place.due
                 state = _advance(*given, size=self._chunk, mesh=self._mesh)
+            before, count = on_host(start), place.count.plus(place.due)
             report(before, place.cursor)
             return _Place(state, cursor, count, due(before.sound, cursor, count))
 
@@ -153,17 +161,15 @@ def batch_at(
     equation: Equation, slab: Slab, samples: Samples, first: Array, size: int, mesh: Mesh | None
 ) -> BatchSums:
     """The `size` samples from `first` on. With a `mesh`, one of its devices sums its own share."""
-    share = -(-size // mesh.size) if mesh else size
-    own = first + share * lax.axis_index(mesh.axis_names) if mesh else first
-    start = jnp.minimum(own, first + size - share) if mesh else first
-    rows = slab.window(start, share)
+    offset, share = share_of(size, mesh, lax.axis_index(mesh.axis_names)) if mesh else (0, size)
+    rows = slab.window(start := first + offset, share)
     rows = rows._replace(count=relative_weights(rows, samples.mean_weight), sampling=None)
     if samples.first:
         is_unseen, new = rows.index < samples.unseen, numbers(samples.first.plus(start), share)
         rows.leaves[-1] = jnp.where(is_unseen[:, None], rows.leaves[-1], new)
     if not mesh:
         return functools.partial(_sums, equation, rows)
-    # The last shares overlap, if the devices do not divide the batch.
+    own = first + share * lax.axis_index(mesh.axis_names)  # earlier rows are another device's
     rows = rows._replace(count=jnp.where(rows.index >= own, rows.count, 0))
     return lambda theta: lax.psum(_sums(equation, rows, theta), mesh.axis_names)
 
@@ -202,11 +208,9 @@ def _advance(
             return chunk(start)[0]
         return lax.while_loop(lambda now: now[0].sound & (now[1] < updates), chunk, start)[0]
 
-    if mesh:  # every device holds the slab and the state
-        everywhere = PartitionSpec()
-        run = jax.shard_map(
-            run, mesh=mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False
-        )
+    if mesh:  # every device holds the state
+        specs = PartitionSpec(), PartitionSpec(), specs_of(slab, mesh), *[PartitionSpec()] * 3
+        run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
     return run(method, equation, slab, samples, state, updates)
 
 
