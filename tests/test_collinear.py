@@ -69,8 +69,18 @@ def test_what_depends_on_them_is_refused(tmp_path):
         for test in {"restriction": "x = both"}, {"term": "both"}:
             with pytest.raises(ValueError, match="both was left out"):
                 one.wald(**test)
+        with pytest.raises(ValueError, match=r"function depends.*'both'"):
+            one.delta(lambda b: b["x"] / b["both"])
     with pytest.raises(jaxroot.SolveError):
         jaxroot.solve(OLS, (FRAME[["one", "x", "w", "both"]].to_numpy(float), FRAME.y))
+
+
+def test_they_are_left_out_with_a_start_and_with_missing_rows():
+    frame = FRAME.assign(z=FRAME.z.mask(FRAME.index < 9))
+    plain = estimate(OLS, frame, formula="y ~ x + z")
+    fit = estimate(OLS, frame, np.ones(4), formula="y ~ x + I(x / 7) + z")
+    close(fit.theta, np.insert(plain.theta, 2, np.nan))
+    close(fit.margins().theta, plain.theta[1:], 1e-6)
 
 
 def test_a_column_that_is_only_far_from_zero_stays():

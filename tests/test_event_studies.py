@@ -33,7 +33,7 @@ def test_leads_and_differences_follow_the_periods():
     by_hand = estimate(OLS, PANEL.assign(a=at[1], b=PANEL.x - at[-2]), formula="y ~ a + b")
     options = {"formula": "y ~ lead(x) + diff(x, 2)", "groups": "firm", "time": "year"}
     close(estimate(OLS, PANEL, **options).to_frame(), by_hand.to_frame())
-    with pytest.raises(ValueError, match=r"`lead` needs one row .* repeated within `firm`"):
+    with pytest.raises(ValueError, match=r"`lead` needs one row .* repeated within `firm`, for \d"):
         estimate(OLS, pd.concat([PANEL, PANEL[:1]]), **options)
 
 
@@ -95,16 +95,25 @@ def test_an_event_study_leaves_out_its_base(effects):
 
 
 def test_the_wild_bootstrap_fits_the_periods_effects_again():
-    """Against every one of the 256 draws, each fitted with dummies."""
+    """Against all the 256 draws, each fitted with dummies, on a weighted panel with gaps."""
     D = np.column_stack([pd.get_dummies(PANEL.firm), pd.get_dummies(PANEL.t)]).astype(float)
-    X, y = np.c_[PANEL.w, PANEL.x, D], PANEL.y.to_numpy()
-    pulls, null = np.linalg.pinv(X), X[:, 1:] @ np.linalg.lstsq(X[:, 1:], y)[0]
     signs = np.array([*itertools.product([1, -1], repeat=8)])[:, PANEL.firm]
-    drawn = null + signs * (y - null)
-    sums = (pulls[0] * (drawn - drawn @ pulls.T @ X.T)) @ D[:, :8]
-    t = np.abs(drawn @ pulls[0]) / np.linalg.norm(sums, axis=1)
-    fit = estimate(OLS, PANEL, formula="y ~ w + x | firm + t", clusters="firm")
-    assert fit.bootstrap(wild="rademacher").pvalue[0] == np.mean(t >= t[0] * (1 - 1e-9))
+    root = np.sqrt(PANEL["count"].to_numpy())
+    X = np.c_[PANEL.w, PANEL.x, D] * root[:, None]
+
+    def pvalue(slope):
+        y = PANEL.y.to_numpy() * root - slope * X[:, 0]
+        pulls, null = np.linalg.pinv(X), X[:, 1:] @ np.linalg.lstsq(X[:, 1:], y)[0]
+        drawn = null + signs * (y - null)
+        sums = (pulls[0] * (drawn - drawn @ pulls.T @ X.T)) @ D[:, :8]
+        t = np.abs(drawn @ pulls[0]) / np.linalg.norm(sums, axis=1)
+        return np.mean(t >= t[0] * (1 - 1e-9))
+
+    fit = estimate(OLS, PANEL, formula="y ~ w + x | firm + t", clusters="firm", weights="count")
+    wild = fit.bootstrap(wild="rademacher")
+    assert (wild.pvalue[0], wild.wald("w = 0.7").pvalue) == (pvalue(0), pvalue(0.7))
+    for end, outwards in zip(wild.interval(0.9), (-1e-3, 1e-3), strict=True):
+        assert pvalue(end[0] + outwards) <= 0.1 < pvalue(end[0] - outwards)
 
 
 def test_the_recipe_for_staggered_adoption():

@@ -325,9 +325,9 @@ BAD = FRAME.assign(
         (LOGIT, "k ~ x", {"trials": np.full(300, 3)}, "4 successes in 3 trials"),
         (OLS, "y ~ x", {"weights": "x"}, r"cannot be negative, but `x` is -.* in row \d"),
         (
-            OLS,
+            lambda row, theta: (row[1] - row[0] @ theta) * row[0],
             "y ~ x + g:C(g == 'a')",
-            {"theta0": np.zeros(7)},
+            {},
             r"No row has g\[.*Merge rare levels",
         ),
         (OLS, "y ~ x", {"cluster": "firm"}, "no argument `cluster`"),

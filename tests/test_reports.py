@@ -1,8 +1,10 @@
 """What a paper reports beside its estimates, before and after saving."""
 
+import functools
 import json
 import re
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -117,11 +119,39 @@ def test_kaplan_meier_by_group_and_on_split_rows(lung):
     close(fit.theta, [*young.theta, 1, 1])
     close(fit.cov, np.pad(young.cov, (0, 2)))
     halves = frame.assign(time=frame.time / 2, event=0), frame.assign(start=frame.time / 2)
-    split = estimate(
-        model, pd.concat(halves), formula="Surv(start, time, event) ~ old", clusters="id"
+    split = functools.partial(
+        estimate, model, pd.concat(halves), formula="Surv(start, time, event) ~ old"
     )
-    close(split.cov, fit.cov, atol=1e-14)
-    close(*(one.survival(frame[:9], [200], level=0.9) for one in (split, fit)))
+    for one in split(), split(clusters="id", correction="HC0"):
+        close(one.cov, fit.cov, atol=1e-14)
+        close(*(x.survival(frame[:9], [200], level=0.9)["stderr"] for x in (one, fit)))
+
+
+def test_greenwoods_errors_with_late_entry():
+    rows = {"start": [0, 0, 0, 1.5, 1.5], "stop": [1, 2, 4, 3, 4], "event": [1, 1, 0, 1, 0]}
+    fit = estimate(models.kaplan_meier([3]), rows, formula="Surv(start, stop, event) ~ 1")
+    at_risk = np.array([3, 4, 3])
+    S = np.prod(1 - 1 / at_risk)
+    close([fit.theta, fit.cov[0]], [[S], [S**2 * np.sum(1 / at_risk / (at_risk - 1))]])
+
+
+@pytest.mark.long
+def test_kaplan_meier_traces_and_has_no_error_at_zero():
+    time, event = np.array([1.0, 2, 2, 3, 4, 6]), np.array([1, 1, 0, 1, 0, 1])
+    model, weight = models.kaplan_meier([0.5, 3, 6]), np.array([1.0, 2, 3, 1, 2, 1])
+
+    def by_hand(weight):
+        steps = [1 - weight @ ((time == t) * event) / (weight @ (time >= t)) for t in (1, 2, 3)]
+        return steps[0] * steps[1] * steps[2]
+
+    def solved(weight):
+        return jaxroot.solve(model, jaxroot.Weighted((time, event), sampling=weight)).theta[1]
+
+    value, slopes = jax.value_and_grad(by_hand)(weight)
+    traced = jax.jit(jax.value_and_grad(solved))(weight)
+    close(np.append(*traced), np.append(value, slopes), atol=1e-12)
+    fit = estimate(model, (time, event), weights=weight)
+    close([fit.theta, fit.stderr], [[1, value, 0], [0, np.linalg.norm(weight * slopes), np.nan]])
 
 
 def test_proportional_hazards_as_in_r(lung, reloaded):
@@ -155,6 +185,8 @@ def test_margins_by_group_and_as_ratios():
     plain = fit.delta(lambda beta: means(beta)[1] / means(beta)[0]).to_frame().iloc[0]
     close(ratio[["estimate", "stderr"]], plain[["estimate", "stderr"]])
     close(ratio.lower * ratio.upper, ratio.estimate**2)
+    ratios = fit.margins("a", by="region", contrast="ratio")
+    close(ratios.to_frame(exponentiate=True), ratios.to_frame())
     close(fit.margins(contrast="mean").theta, FRAME.flag.mean())
     with pytest.raises(ValueError, match="did not use `firm`"):
         fit.margins(by="firm")

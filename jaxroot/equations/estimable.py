@@ -46,17 +46,6 @@ class LogLikelihood(NamedTuple):
     events: float | None = None  # which BIC takes for n, after a partial likelihood
 
 
-class Explicit(NamedTuple):
-    """Estimates that have a closed form."""
-
-    names: tuple[str, ...]
-    theta: np.ndarray
-    cov: np.ndarray
-    correction: str
-    baseline: Any
-    remarks: tuple[str, ...]
-
-
 @dataclass(frozen=True, eq=False)
 class MeanForm:
     """η = x·β + offset, where β is the entries `places` of θ, with a column for each output.
@@ -86,7 +75,7 @@ class Estimable:
         has_start: Whether it needs no θ₀.
         has_baseline: Whether it has `baseline_hazard`, `residuals`, `curve_errors`,
             `schoenfeld` and `with_strata`.
-        is_explicit: Whether it has `explicit` in place of an equation, and strata for covariates.
+        has_curves: Whether it has strata in place of covariates, with `for_curves` and `amended`.
         has_formulas: Whether it is, or has as a block, a model `.on` a formula.
         has_learners: Whether it needs `cross_fitted` first.
         link: Between η and the mean.
@@ -100,7 +89,7 @@ class Estimable:
     is_keyed = False
     has_start = False
     has_baseline = False
-    is_explicit = False
+    has_curves = False
     has_formulas = False
     has_learners = False
     link: str | None = None

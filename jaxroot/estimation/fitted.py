@@ -14,7 +14,6 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import on_host
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.groups import factorize
 from jaxroot.data.tables.frames import check_same_index, column_names
 from jaxroot.data.tables.table import as_array, check_length
 from jaxroot.equations.estimable import Encoded, LogLikelihood
@@ -63,6 +62,7 @@ class Bands(NamedTuple):
     critical_for: Callable[[Array], Array]  # for each row of a matrix of contrasts
     is_robust: bool
     has_lags: bool
+    ways: int  # of clustering
 
 
 class Segment(NamedTuple):
@@ -125,6 +125,10 @@ class Fitted:
             raise ValueError(f"{what} needs a fit that was made with `formula=`.")
         return self.formula
 
+    def needs_coefficients(self) -> None:
+        if self.formula and not self.formula.names and self.predictor.is_relative:
+            raise ValueError("This fit has curves and no coefficients. Use `survival`.")
+
     def frames(
         self, method: str, new: PyTree, offset: Array, *also: str, by: Sequence[str] = ()
     ) -> Iterable["Frame"]:
@@ -164,8 +168,7 @@ class Fitted:
     def predictions(
         self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
     ) -> np.ndarray:
-        if self.formula and not self.formula.names and self.predictor.is_relative:
-            raise ValueError("This fit has curves and no coefficients. Use `survival`.")
+        self.needs_coefficients()
         mean, segments = self.predictor.mean(kind), self.segments("predict", new, offset)
         values = self._by_class(mean, segments, lambda rows: self._means(theta, mean, rows))
         if self.predictor.is_relative and kind == "mean" and np.isin(values, (0, np.inf)).any():
@@ -222,12 +225,12 @@ class Fitted:
         import pandas
 
         predictor, baseline, errors = self.predictor, self.baseline(), self.predictor.model.errors
+        if baseline and (baseline.strata is not None or predictor.places is None):
+            self.needs_formula("With strata or no covariates, `survival`")
         if not errors or (predictor.is_relative and not baseline):
             raise ValueError("`survival` needs a fit of models.cox, aft or kaplan_meier.")
         if times is None and not baseline:
             raise ValueError("Give the `times` at which to read each row's curve.")
-        if baseline and baseline.strata is not None:
-            self.needs_formula("With strata, `survival`")
         times = np.unique(baseline.time) if times is None else np.ravel(times).astype(float)  # type: ignore[union-attr]
         if not baseline and (times < 0).any():
             raise ValueError(f"A time cannot be negative, but `times` holds {times.min():g}.")
@@ -275,16 +278,16 @@ class Fitted:
         return found._replace(free=None if self.is_sampled else free + found.free)
 
     def _curve_errors(self, theta: PyTree, bands: Bands) -> Callable[..., np.ndarray]:
-        if (baseline := self.baseline()) and baseline.log_stderr is not None:
+        baseline, is_dependent = self.baseline(), bands.has_lags or bands.ways
+        if baseline and baseline.log_stderr is not None and not is_dependent:
             return lambda X, times, strata: baseline.stderr(len(X), times, strata)
         sample = self.training("level", "Find the bands before the fit is saved.")
-        ways = ways if isinstance(ways := sample.ids.get("clusters"), tuple) else (ways,)
-        if bands.has_lags or ways[1:] or callable(ways[0]) or sample.assembly.design:
+        codes = sample.cluster_codes
+        is_one_way = bands.ways == (codes is not None) and not sample.assembly.design
+        if bands.has_lags or not is_one_way:
             raise ValueError(
-                "The bands of a Cox model's curves need independent rows, or one column of "
-                "`clusters`."
+                "The bands of these curves need independent rows, or one column of `clusters`."
             )
-        codes = None if ways[0] is None else factorize(np.asarray(ways[0]), "The cluster")[1]
         return sample.H.curve_errors(theta, sample.prepared(), bands.cov, codes, bands.is_robust)
 
     def _means(self, theta: PyTree, mean: Mean, rows: Encoded) -> np.ndarray:

@@ -13,7 +13,6 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known, on_device
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.groups import factorize
 from jaxroot.data.slab import on_cpu
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.model import split_l1
@@ -25,7 +24,6 @@ from jaxroot.estimation.reports import with_reports
 from jaxroot.estimation.result import Estimate
 from jaxroot.estimation.sample import Sample
 from jaxroot.estimation.trials import by_trial
-from jaxroot.inference.clusters import one_cluster
 from jaxroot.inference.contrasts import positions
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import why_no_errors
@@ -49,9 +47,7 @@ def fit_with_errors(
 
     with reading.counting_rows():
         start, rows = reading.start(theta0), sample.prepared(lazily=in_blocks)
-        if H.is_explicit:
-            return _explicit(reading, rows, covariance)
-        if reading.formula and not reading.formula.names:
+        if reading.formula and reading.formula.effects and not reading.formula.names:
             return _effects_alone(reading, rows)
         bounds = reading.bounds(bounds, rows, theta0, mesh)
         placed = Reused(rows)
@@ -61,17 +57,21 @@ def fit_with_errors(
         chosen, notes = _parameters(reading, predictor, solution, covariance)
         is_solved = known(solution) is not None and solution.ok
         is_plain = covariance["correction"] == "auto" and not ids and covariance.get("lags") is None
-        narrow = None
+        narrow, is_whole = None, not chosen and covariance.get("contrasts") is None
         if reason := why_no_errors(H, solution):
             inference = _without_errors(H, placed, solution, reason, chosen, mesh)
+        elif H.has_curves and is_whole:
+            options = covariance | {"correction": "HC0"} if is_plain else covariance
+            inference = H.amended(sandwich(H, placed, found, **ids, **options), rows, is_plain)
         elif is_plain and is_solved and (trials := by_trial(sample, rows, predictor, found.theta)):
             inference = sandwich(H, trials.data, found, **covariance | chosen)
             inference = replace(inference, n=trials.n, remarks=(*inference.remarks, trials.remark))
         elif is_solved and (narrow := _narrowed(reading, covariance)):
             chosen, notes, inference = _of_other_terms(narrow, rows, solution, covariance)
+            is_whole = False
         else:
             inference = sandwich(H, placed, found, **ids, **covariance | chosen)
-    names, is_whole = solution.names, not chosen and covariance.get("contrasts") is None
+    names = solution.names
     if not is_whole:
         names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
     faults = _diagnosis(H, placed, solution, inference.n, mesh) if is_solved else ()
@@ -120,32 +120,6 @@ def _of_other_terms(
 
 def _of_all_terms(sample: Sample, theta: np.ndarray, covariance: Mapping[str, PyTree]) -> Inference:
     return jax.device_get(sandwich(sample.H, sample.prepared(), theta, **sample.ids, **covariance))
-
-
-@precisely
-def _explicit(reading: Reading, rows: PyTree, covariance: Mapping[str, PyTree]) -> Estimate:
-    sample, ways = reading.sample, reading.sample.ids.get("clusters")
-    given = [name for name, value in covariance.items() if value not in (None, "auto")]
-    if given or isinstance(ways, tuple) or sample.assembly.design:
-        raise ValueError(
-            "This model has its own errors, which allow for `weights` and one column of "
-            "`clusters`, but for no survey design, `correction` or other option."
-        )
-    labels, codes = ((), None) if ways is None else factorize(np.asarray(ways), "The cluster")
-    if len(labels) == 1:
-        raise one_cluster()
-    found = sample.H.explicit(rows, codes)
-    fitted = reading.fitted(reading.predictor(np.zeros(0), ()), ())
-    return Estimate(
-        theta=on_device(found.theta, sample.dtype),
-        cov=on_device(found.cov, sample.dtype),
-        n=_observations(rows, np.ones(len(sample.frames[0]), bool)),
-        n_clusters=() if ways is None else (len(labels),),
-        names=found.names,
-        correction=found.correction,
-        remarks=found.remarks,
-        _fitted=replace(fitted, baseline=Deferred(found.baseline)),
-    )
 
 
 def _effects_alone(reading: Reading, rows: Absorbed) -> Estimate:

@@ -1,6 +1,6 @@
 """A formula whose columns are collinear is fitted without some, whose estimates are then NaN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.core.control import on_device
-from jaxroot.core.pytrees import Layout
+from jaxroot.core.pytrees import Layout, theta_of
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.equations.setup import set_up
 from jaxroot.estimation.reading import Reading
@@ -24,13 +24,13 @@ _NAMED = 8  # columns in the note
 def omitting(fit: Callable[[Reading, PyTree], T], reading: Reading, theta0: PyTree) -> T:
     """Such columns are looked for only once a fit has failed, so they cost the others nothing.
 
-    A hand-written H or a start may count on each column's place, so they are left as they are.
+    A hand-written H may count on each column's place, so is left as it is.
     """
     try:
         return fit(reading, theta0)
     except (SolveError, ValueError) as error:
         H = reading.sample.H
-        may_omit = reading.formula and theta0 is None and H.is_built_in and not H.is_penalised
+        may_omit = reading.formula and H.is_built_in and not H.is_penalised
         if isinstance(error, Interrupted) or not may_omit:
             raise
         from jaxroot.estimation.formulas.collinear import without_collinear
@@ -43,7 +43,15 @@ def omitting(fit: Callable[[Reading, PyTree], T], reading: Reading, theta0: PyTr
     shown = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
     cause = "the other columns" + " or the effects" * bool(formula.effects)
     notes = *reading.notes, f"Left out, as collinear with {cause}: {shown}."
-    return fit(replace(reading, sample=sample, formula=formula, notes=notes), None)
+    start = _of_kept(theta_of(theta0), np.isin(reading.sample.formula.names, formula.names))
+    return fit(replace(reading, sample=sample, formula=formula, notes=notes), start)
+
+
+def _of_kept(theta: PyTree, is_kept: np.ndarray) -> PyTree:
+    """A start without its entries for the other columns, if it has them."""
+    if isinstance(theta, Mapping):
+        return {**theta, "coef": _of_kept(theta["coef"], is_kept)} if "coef" in theta else theta
+    return np.asarray(theta)[is_kept] if np.shape(theta)[:1] == is_kept.shape else theta
 
 
 @precisely

@@ -75,8 +75,6 @@ class Reading:
         if isinstance(groups, str) and groups in (column_names(data) or ()):
             groups = data[groups]
         check_lags(lags, ids.get("clusters"), ids.get("time"), groups, data)
-        if formula is None and H.is_explicit:
-            raise TypeError('This model needs a table and a formula, as "Surv(time, event) ~ 1".')
         if formula is None:
             drop, on_mesh = missing == "drop", mesh is not None
             return cls(read_arrays(H, data, roles, assembly, drop, on_mesh, unused))

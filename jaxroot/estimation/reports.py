@@ -11,7 +11,6 @@ from jaxroot.absorbed.rows import is_linear
 from jaxroot.core.arrays import PyTree
 from jaxroot.core.control import on_host
 from jaxroot.core.tracing.programs import precisely
-from jaxroot.data.groups import factorize
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import read_table
 from jaxroot.data.weighted import Weighted
@@ -44,19 +43,11 @@ def with_reports(
         if hasattr(H, "instruments"):
             kept = {k: options[k] for k in {"correction", "cluster_adjust", "lags"} & {*options}}
             found["instruments"] = Deferred.of(_instruments, sample, theta, names, kept)
-        if H.has_baseline and not H.is_penalised:
+        if H.has_baseline and not (H.is_penalised or H.has_curves):
             found["hazards"] = Deferred.of(_hazards, fitted, theta, names)
         if H.has_weights:
             found["balance"] = Deferred.of(_balance, sample, theta, covariates or sample)
     return replace(fitted, reports=found)
-
-
-def schoenfeld(sample: Sample, theta: PyTree) -> PyTree:
-    """Sampling weights make the model's variance wrong, so the test is then robust."""
-    ids = sample.id_roles.get("clusters")
-    ids = ids[0] if isinstance(ids, tuple) else ids
-    codes = None if ids is None or callable(ids) else factorize(np.asarray(ids), "The cluster")[1]
-    return sample.H.schoenfeld(theta, sample.prepared(), codes)
 
 
 @precisely
@@ -128,7 +119,8 @@ def _instruments(sample: Sample, theta: PyTree, names: Sequence[str], options: d
 
 @precisely
 def _hazards(fitted: Fitted, theta: PyTree, names: Sequence[str]) -> dict[str, list]:
-    found = schoenfeld(fitted.sample, theta)  # type: ignore[arg-type]
+    sample: PyTree = fitted.sample
+    found = sample.H.schoenfeld(theta, sample.prepared(), sample.cluster_codes)
     terms = [(name, [place]) for place, name in enumerate(names)]
     if fitted.formula:
         terms = [(":".join(term), own) for term, own in fitted.formula.terms.items() if own]

@@ -227,6 +227,7 @@ class Estimate(WithFit):
 
         if predictor.curve:
             raise ValueError("`margins` needs a linear predictor. Compare `predict` at two values.")
+        self._fit.needs_coefficients()
         if predictor.is_relative and kind == "mean":
             raise ValueError(
                 "This model has no mean. `summary(exponentiate=True)` gives its ratios."

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.data.groups import Grouped
+from jaxroot.data.groups import Grouped, factorize
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import columns_of
 from jaxroot.data.weighted import Weighted
@@ -165,6 +165,12 @@ class Sample:
     def id_roles(self) -> Mapping[str, PyTree]:
         """The arrays of the clusters, groups, times and strata."""
         return self.roles
+
+    @property
+    def cluster_codes(self) -> np.ndarray | None:
+        """Of the first way of clustering, if that is an array."""
+        ids = ids[0] if isinstance(ids := self.id_roles.get("clusters"), tuple) else ids
+        return None if ids is None or callable(ids) else factorize(np.asarray(ids), "An id")[1]
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
         """Those of the rows at some increasing places: pandas' labels, or else positions."""

@@ -3,7 +3,7 @@
 The table may lack the levels of a large factor, and may have NaN for collinear columns.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,7 +16,6 @@ from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision
 from jaxroot.equations.estimable import LogLikelihood
 from jaxroot.estimation.fitted import Bands, Deferred, Fitted
-from jaxroot.estimation.reports import schoenfeld
 from jaxroot.estimation.solved import Solved
 from jaxroot.inference.contrasts import picking, positions
 from jaxroot.inference.reference import critical_value, upper_tail
@@ -76,6 +75,14 @@ class WithFit(Inference):
             )
         return matrix, constant
 
+    def delta(self, function: Callable[[PyTree], PyTree]) -> Inference:
+        try:
+            return super().delta(function)
+        except ValueError as error:
+            if self._fit.formula and self._fit.omitted and "NaN" in str(error):
+                raise self._fit.formula.not_estimable("The function") from error
+            raise
+
     def _solved_for(self, restriction: Array, value: PyTree = 0.0) -> tuple[Array, Array]:
         """`_restrictions`, with a column for each parameter of `_whole`."""
         matrix, constant = self._completed()._restrictions(restriction, value)
@@ -116,7 +123,9 @@ class WithFit(Inference):
             df = whole._reference.df_of(contrasts)
             return np.broadcast_to(critical_value(level, df), len(contrasts))
 
-        return Bands(cov, factored, critical, critical_for, is_robust, has_lags)
+        return Bands(
+            cov, factored, critical, critical_for, is_robust, has_lags, len(self.n_clusters)
+        )
 
     def _title(self) -> str:
         formula = self._fit.formula
@@ -146,7 +155,7 @@ class WithFit(Inference):
     def _schoenfeld(self) -> PyTree:
         self._needed("hazards", "schoenfeld", "a fit of models.cox with no penalty")
         sample = self._fit.training("schoenfeld", "Call it on what `estimate` returns.")
-        return schoenfeld(sample, self._root)
+        return sample.H.schoenfeld(self._root, sample.prepared(), sample.cluster_codes)
 
     def _reported(self) -> Iterator[str]:
         """The notes that some models' reports add to the table."""

@@ -146,7 +146,11 @@ class Comparison:
             notes.append(", ".join(f"{'*' * i} p < {p}" for i, p in enumerate(_STARS, 1)))
         owners: dict[str, list[str]] = {}
         for label, fit in self._fits.items():
-            in_rows = ("Over-identification:", *["Absorbed:"] * bool(fit._report("effect_names")))
+            in_rows = (
+                "Over-identification:",
+                "J = ",
+                *["Absorbed:"] * bool(fit._report("effect_names")),
+            )
             for note in fit._notes():
                 if not (note.startswith(in_rows) or re.fullmatch(_BARE_F, note)):
                     owners.setdefault(note, []).append(label)
@@ -230,7 +234,9 @@ def _parameters(
         parts |= {name: known.get(name) or _parts_in(name) for name in fit.names}
 
     def label(name: str) -> str:
-        each = (labels.get(k, k) + ("" if x is None else f": {x}") for k, x in parts[name])
+        each = (
+            labels.get(k, k) + ("" if x is None else f": {level_text(x)}") for k, x in parts[name]
+        )
         return labels.get(name, " × ".join(each))
 
     def matching(entry: str, option: str) -> list[str]:
@@ -252,6 +258,12 @@ def _parameters(
     kept = [*parts] if keep is None else [x for entry in keep for x in matching(entry, "keep")]
     dropped = {name for entry in drop for name in matching(entry, "drop")}
     return {name: label(name) for name in kept if name not in dropped}
+
+
+def level_text(level: object) -> str:
+    """Without the ".0" of a whole number, or the time of a date at midnight."""
+    text = str(level)
+    return text.removesuffix(".0" if isinstance(level, float) else " 00:00:00")
 
 
 def _parts_in(name: str) -> tuple[tuple[str, str | None]]:

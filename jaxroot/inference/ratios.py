@@ -22,6 +22,12 @@ class Ratios(Inference):
         lower, upper = np.exp(self._logs._ends(level))
         return lower, upper
 
+    def _estimates(self, exponentiate: bool) -> tuple[PyTree, PyTree]:
+        return super()._estimates(False)  # a ratio is exponentiated already
+
+    def _columns(self, level: float, exponentiate: bool) -> dict[str, np.ndarray]:
+        return super()._columns(level, False)
+
     def _notes(self) -> list[str]:
         return [
             "The tests are of a ratio of 1, and they and the intervals are on the log scale.",

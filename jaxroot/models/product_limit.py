@@ -1,136 +1,237 @@
-"""Kaplan and Meier's curve, from the risk sets of a Cox model that has no covariates."""
+"""Kaplan and Meier's curve, from the risk sets of a Cox model that has no covariates.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+Each step multiplies S by R/(R + W), where W is the weight that has its event and R survives it. A
+row's pseudo-value is S plus its influence on S, so θ = S is the mean of those.
+"""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, or_one, sum_by
+from jaxroot.core.arrays import Array, PyTree, epsilon, is_numpy, or_one, raise_at, sum_by, xp
+from jaxroot.core.checks import refuse_wide
+from jaxroot.core.control import known, on_device, on_host
 from jaxroot.core.pytrees import settings, static
-from jaxroot.equations.estimable import Explicit
-from jaxroot.models.survival import BaselineHazard, Cox, Steps
+from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.groups import factorize
+from jaxroot.data.weighted import Weighted
+from jaxroot.equations.estimable import MeanForm
+from jaxroot.equations.holding import Part, Site
+from jaxroot.models.risk.hazards import Cohort, Hazards
+from jaxroot.models.risk.score import PartialScore, Subject
+from jaxroot.models.risk.times import Times
+from jaxroot.models.survival import BaselineHazard, Cox, Steps, checked_ranks, times_of
 
 _HELD = 2**21  # numbers in the influences of all the rows on some of the times
-_ROUNDING = 1e-12  # of a running sum of weights, as a share of the last events'
+_ENDED = "A curve that has fallen to zero has no standard error."
 
 
 class _Curves:
-    """Each step multiplies S by R/(R + W), where W has its event and R survives it."""
+    """S in each stratum at some times, which have a column each."""
 
-    def __init__(self, model: Cox, data: PyTree) -> None:
-        parts, self.hazards = model._at(None, data)
-        ((self.rows, self.cohort),), self.steps = parts(), Steps.of(parts(), self.hazards)
-        self.W, R = (x[self.steps.slots] for x in (self.hazards.totals.W, self.hazards.totals.R))
-        self.R = R * (R > _ROUNDING * self.W)
+    def __init__(
+        self, parts: Iterable[tuple[Times, Cohort]], hazards: Hazards, at: Array, strata: int
+    ) -> None:
+        W, R = hazards.totals.W, hazards.totals.R
+        earliest, codes = xp.full_like(W, -np.inf), xp.zeros_like(W, np.int32)
+        self.mass: Array = 0
+        for rows, cohort in parts:
+            slot, dies = cohort.sets.slot, cohort.sets.event & (cohort.weight > 0)
+            earliest = raise_at(earliest, slot, xp.where(dies, -1.0 * rows.stop, -np.inf))
+            codes = raise_at(codes, slot, dies * _codes(rows))
+            self.mass += sum_by(_codes(rows), cohort.weight, strata)
+        passed, odds = -earliest[:, None] <= at, (W / or_one(R))[:, None]
+        has_ended = sum_by(codes, passed * (W * (R == 0))[:, None], strata) > 0
+        self.S = xp.where(has_ended, 0, xp.exp(-sum_by(codes, passed * xp.log1p(odds), strata)))
+        self._hazards, self._shares = hazards, passed * odds
 
-    def baseline(self, with_errors: bool) -> BaselineHazard:
-        _, codes, time, strata = self.steps
+    def influences(self, cohort: Cohort) -> Array:
+        """The slope of log S in each row's weight, for the row's own stratum."""
+        observed, expected = cohort.parts_in(self._hazards, self._shares)
+        return expected - observed
 
-        def running(terms: np.ndarray) -> np.ndarray:
-            return np.hstack([*map(np.cumsum, np.split(terms, np.flatnonzero(np.diff(codes)) + 1))])
 
-        cumulative = running(np.log1p(self.W / self.R))
-        greenwood = running(self.W / self.R / (self.R + self.W))
-        logs = np.log([cumulative, np.sqrt(greenwood) / cumulative])
-        if strata is not None:  # one that has no event stays at 1
-            quiet = [label for label in self.last_times() if not (strata == label).any()]
-            strata = np.append(strata, np.array(quiet, strata.dtype))
-            time = np.pad(time, (0, len(quiet)), "edge")
-            logs = np.pad(logs, [(0, 0), (0, len(quiet))], constant_values=-np.inf)
-        return BaselineHazard(time.astype(float), logs[0], strata, logs[1] if with_errors else None)
+def _codes(rows: Times) -> Array:
+    return xp.zeros_like(rows.stop, np.int32) if rows.strata is None else rows.strata
 
-    def last_times(self) -> dict[Any, float]:
-        """For each stratum, in order."""
-        counts = self.cohort.weight > 0
-        time, strata = self.rows.given["time"][counts], self.rows.given.get("strata")
-        if strata is None:
-            return {None: time.max()}
-        codes: Any = self.cohort.sets.strata[counts]  # type: ignore[attr-defined]
-        order = np.lexsort([time, codes])
-        lasts = order[np.diff(codes[order], append=-1) != 0]
-        return dict(zip(strata[counts][lasts].tolist(), time[lasts], strict=True))
 
-    def influences(self, times: np.ndarray, label: Any, clusters: Array) -> np.ndarray:
-        """Of each row or cluster, on −log S at some times in one stratum."""
-        is_in = (self.steps.time[:, None] <= times).T & (
-            label is None or self.steps.strata == label
-        )
-        shares = np.zeros((self.cohort.sets.size, len(times)))
-        shares[self.steps.slots] = (is_in * self.W / or_one(self.R)).T
-        each = np.subtract(*self.cohort.parts_in(self.hazards, shares))
-        if clusters is not None:
-            return sum_by(clusters, each, clusters.max() + 1, self.cohort.weight)
-        count = 1 if self.rows.table.count is None else or_one(self.rows.table.count)
-        return (each.T * self.cohort.weight / np.sqrt(count)).T  # each copy of a row is a unit
+@dataclass(frozen=True)
+class PseudoValues(PartialScore):
+    at: tuple[float, ...]
+    strata: int
+
+    allows_subsample = False  # since one step finds the root
+
+    def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], Array]:
+        if site.is_streamed:
+            return self._of_parts(site, for_matrices)
+        # The rows are the same object at each θ, unless that moves their weights.
+        (part,), last = site.parts(), site.own_memory.get("values")
+        if not (last and last[0] is part and last[1] >= for_matrices):
+            last = part, for_matrices, self._of_parts(site, for_matrices)(part)
+            site.own_memory.update({"values": last} if is_numpy(part.weight) else {})
+        return lambda _: last[2]
+
+    def _of_parts(self, site: Site, for_matrices: bool) -> Callable[[Part], Array]:
+        cohort, hazards = self.risk_sets(site, with_X=False, squares=True)
+        parts = ((part.rows.times, cohort(part)[0]) for part in site.parts())
+        curves = _Curves(parts, hazards, np.array(self.at, site.shared.dtype), self.strata)
+
+        def held(part: Part) -> Array:
+            rows, codes = cohort(part)[0], _codes(part.rows.times)
+            change = curves.mass[codes, None] * curves.influences(rows) if for_matrices else 0
+            # η is zero, or NaN if traced times are invalid.
+            return curves.S[codes] * (1 + change) + rows.eta[:, None]
+
+        return held
+
+    def row(self, now: Subject, beta: Array, held: Array, held_at: Array) -> list[Array]:  # type: ignore[override]
+        return [held]
 
 
 @settings
 @dataclass(frozen=True)
 class KaplanMeier(Cox):
+    """Its rows hold each stratum as a place among the labels `strata`."""
+
     times: tuple[float, ...] = static(())
 
-    is_explicit = True
+    has_curves = True
+    tuples = ("time", "event"), ("start", "time", "event")
+    optional = "start", "strata"
 
-    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
-        raise TypeError(
-            "A Kaplan–Meier curve has no equation to solve. Pass it to `estimate`, with a formula "
-            'such as "Surv(time, event) ~ 1".'
-        )
+    def for_curves(self, stop: np.ndarray, strata: Array) -> Self:
+        """By default the times are a few round ones, up to which every stratum was followed."""
+        labels, codes = factorize(0 * stop if strata is None else strata, "The group", sort=True)
+        end = raise_at(np.zeros(len(labels)), codes, stop).min()
+        named = () if strata is None else tuple(labels)
+        return replace(self, strata=named, times=self.times or _round_times(end))
+
+    def joined(self, rows: PyTree, columns: Mapping[str, Array]) -> PyTree:
+        parts = super().joined(rows, columns)
+        if "strata" in parts and self.strata:  # any other label is of a row that has no weight
+            labels, codes = factorize(np.asarray(parts["strata"]), "The group")
+            places = {label: place for place, label in enumerate(self.strata)}
+            parts["strata"] = np.array([places.get(x, 0) for x in labels], np.int32)[codes]
+        return parts
+
+    def prepare(self, rows: PyTree, whole: bool) -> PyTree:
+        if "strata" in (parts := self._parts(rows)) and not self.strata:
+            raise TypeError(
+                'Several curves need a formula, as "Surv(time, event) ~ group". On arrays, give '
+                "the other groups' rows a weight of zero."
+            )
+        if not self.times:
+            raise TypeError("On arrays, give the times to estimate, as kaplan_meier([1, 5]).")
+        if whole:
+            checked_ranks(parts)
+        return rows
 
     def complete(self, unit: PyTree, theta: PyTree) -> PyTree:
-        return np.zeros(self.n_columns(unit))
+        """From zero, a curve that has fallen to zero stays there exactly."""
+        shape = (self._count * len(self.times),)
+        if theta is not None and np.shape(theta) != shape:
+            raise ValueError(f"θ has an entry for each time, so must have shape {shape}.")
+        return np.zeros(shape) if theta is None else theta
+
+    def names(self, unit: PyTree, columns: PyTree) -> Sequence[str]:
+        ends = [f"[{label}]" for label in self.strata] or [""]
+        return tuple(f"S({time:.12g}){end}" for end in ends for time in self.times)
+
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, None]:
+        refuse_wide(theta.size, theta.dtype, "A set of curves", "Use fewer groups or times.")
+        rows = times_of({key: jnp.reshape(x, ()) for key, x in self._parts(row).items()})
+        hold, zero = PseudoValues(self.ties, self.times, self._count), jnp.zeros(1, theta.dtype)
+        like = jax.ShapeDtypeStruct((len(self.times),), theta.dtype)
+        errors = hold(Subject(zero, None, rows), zero, like)[0] - theta.reshape(self._count, -1)
+        return jnp.ravel(errors * (jnp.arange(self._count) == _codes(rows))[:, None]), None
+
+    def likelihood(self) -> Any:
+        return None
 
     def log_likelihood(self, *_: PyTree) -> Any:  # type: ignore[override]
         return None
 
-    def explicit(self, data: PyTree, clusters: Array) -> Explicit:
-        curves = _Curves(self, data)
-        is_robust = clusters is not None or curves.rows.table.sampling is not None
-        baseline, lasts = curves.baseline(not is_robust), curves.last_times()
-        times = np.array(self.times) if self.times else _round_times(min(lasts.values()))
-        strata = None if baseline.strata is None else np.array([*lasts], baseline.strata.dtype)
-        cumulative = np.exp(baseline.logs(np.zeros(len(lasts)), times, strata)).ravel()
-        if is_robust:
-            moves = np.hstack([curves.influences(times, label, clusters) for label in lasts])
-            cov = moves.T @ moves
-        else:  # the steps are uncorrelated, so two times share the earlier one's variance
-            variances = (baseline.stderr(len(lasts), times, strata).ravel() * cumulative) ** 2
-            codes = np.repeat(np.arange(len(lasts)), len(times))
-            cov = np.minimum.outer(variances, variances) * (codes[:, None] == codes)
-        S = np.exp(-cumulative)
-        ends = ["" if label is None else f"[{label}]" for label in lasts]
-        names = tuple(f"S({time:.12g}){end}" for end in ends for time in times)
-        cov = np.where(np.outer(S, S) > 0, np.outer(S, S) * cov, np.nan)
-        remarks = ("A curve that has fallen to zero has no standard error.",) * (not S.all())
-        return Explicit(names, S, cov, "HC0" if is_robust else "Greenwood's", baseline, remarks)
+    def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
+        return MeanForm(np.zeros((0, 1), int), self.mean_name)
+
+    @precisely
+    def baseline_hazard(self, theta: PyTree, data: PyTree) -> BaselineHazard:
+        """−log S, with Greenwood's errors unless there are sampling weights."""
+        parts, hazards = self._at(theta, data)
+        slots, codes, time, strata = Steps.of(parts(), hazards)
+        W, R = hazards.totals.W[slots], hazards.totals.R[slots]
+        terms = np.split([np.log1p(W / R), W / R / (R + W)], np.flatnonzero(np.diff(codes)) + 1, 1)
+        cumulative, greenwood = np.hstack([np.cumsum(stratum, axis=1) for stratum in terms])
+        logs = np.log([cumulative, np.sqrt(greenwood) / cumulative])
+        if self.strata:  # one that has no event stays at 1
+            quiet = np.setdiff1d(np.arange(self._count), strata)
+            strata = np.array(self.strata)[np.append(strata, quiet)]
+            time = np.pad(time, (0, len(quiet)), "edge")
+            logs = np.pad(logs, [(0, 0), (0, len(quiet))], constant_values=-np.inf)
+        is_sampled = next(iter(parts()))[0].table.sampling is not None
+        return BaselineHazard(time.astype(float), logs[0], strata, None if is_sampled else logs[1])
+
+    @precisely
+    def amended(self, found: PyTree, data: PyTree, are_independent: bool) -> PyTree:
+        """The sandwich of independent rows is Greenwood's formula, but not with late entry."""
+        S, cov = on_host((found.theta, found.cov))
+        given = data if isinstance(data, Weighted) else Weighted(data)
+        if are_independent and known(found) and given.sampling is None:
+            found = replace(found, correction="Greenwood's")
+            if isinstance(given.data, Mapping) and "start" in given.data:
+                labels, codes = np.array(self.strata), np.arange(len(S)) // len(self.times)
+                baseline = self.baseline_hazard(None, data)
+                errors = baseline.stderr(self._count, self.times, labels if self.strata else None)
+                # The steps are uncorrelated, so two times share the earlier one's variance.
+                variances = (errors.ravel() * np.log(S)) ** 2
+                cov = np.outer(S, S) * np.minimum.outer(variances, variances)
+                cov *= codes[:, None] == codes
+        is_flat = 1 - 4 * epsilon(S) < S  # but for the rounding of the solve
+        cov = xp.where(is_flat | is_flat[:, None], 0, cov)
+        has_ended = known(S) is not None and not (S > 0).all()
+        cov = on_device(xp.where(xp.outer(S > 0, S > 0), cov, np.nan), found.cov.dtype)
+        return replace(found, cov=cov, remarks=found.remarks + (_ENDED,) * has_ended)
 
     def curve_errors(
         self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array, robust: bool
     ) -> Callable[[Array, np.ndarray, Array], np.ndarray]:
-        curves = _Curves(self, data)
-        baseline = curves.baseline(with_errors=False)
+        parts, hazards = self._at(theta, data)
+        ((rows, cohort),), labels = parts(), np.array(self.strata)
+        units, loading = rows.units(cohort.weight, clusters)
+        cells, members = np.unique(units * self._count + _codes(rows.times), return_inverse=True)
+
+        def of_log(times: np.ndarray) -> np.ndarray:
+            curves = _Curves([(rows.times, cohort)], hazards, times, self._count)
+            moves = sum_by(members, curves.influences(cohort), len(cells), loading)
+            squares = sum_by(cells % self._count, moves**2, self._count)
+            return np.sqrt(squares) / or_one(-np.log(curves.S)) * np.where(curves.S > 0, 1, np.nan)
 
         def stderr(X: Array, times: np.ndarray, strata: Array) -> np.ndarray:
-            found = np.exp(baseline.logs(np.zeros(len(X)), times, strata))
-            blocks = np.array_split(times, len(times) * len(curves.cohort.weight) // _HELD + 1)
-            for label in [None] if strata is None else set(strata.tolist()):
-                sizes = [
-                    np.linalg.norm(curves.influences(t, label, clusters), axis=0) for t in blocks
-                ]
-                own = slice(None) if label is None else np.asarray(strata == label)
-                found[own] = np.hstack(sizes) / or_one(found[own])
-            return found
+            blocks = np.array_split(times, len(times) * len(units) // _HELD + 1)
+            codes = [0] * len(X) if strata is None else (np.c_[strata] == labels).argmax(axis=1)
+            return np.hstack([*map(of_log, blocks)])[codes]
 
         return stderr
 
+    @property
+    def _count(self) -> int:
+        return len(self.strata) or 1
+
+    def _eta(self, theta: PyTree, row: PyTree, parts: Mapping[str, Array]) -> np.ndarray:
+        return np.zeros(len(parts["time"]))
+
 
 def kaplan_meier(times: Sequence[float] | None = None) -> KaplanMeier:
-    """The Kaplan–Meier curve, for `estimate` with "Surv(time, event) ~ 1" or "~ group".
+    """The Kaplan–Meier curve, on data (time, event) or (start, stop, event).
 
-    θ is the chance of outliving some `times`, by default a few round ones. The result's `survival`
-    gives it at any others. The errors are Greenwood's; or with `weights` or `clusters`, the
-    sandwich's.
+    θ is the chance of outliving each of `times`. `estimate` takes "Surv(time, event) ~ 1" or
+    "~ group". The times are then by default a few round ones, the errors are Greenwood's unless
+    there are `weights` or `clusters`, and the result's `survival` reads the curve at any time.
 
     >>> table = {"years": [1, 2, 3, 4, 5], "died": [1, 0, 1, 1, 0]}
     >>> model = jaxroot.models.kaplan_meier(times=[1, 3])
@@ -143,10 +244,10 @@ def kaplan_meier(times: Sequence[float] | None = None) -> KaplanMeier:
     return KaplanMeier(ties="breslow", times=tuple(given.tolist()))
 
 
-def _round_times(end: float) -> np.ndarray:
+def _round_times(end: float) -> tuple[float, ...]:
     """From four to seven multiples of a round number, up to the `end`."""
-    if not end > 0:
-        return np.zeros(1)
+    if not 0 < end < np.inf:
+        return (0.0,)
     unit = 10 ** np.floor(np.log10(end / 4))
     step = end / 4 // unit * unit
-    return np.array([float(f"{k * step:.12g}") for k in range(1, int(end / step) + 1)])
+    return tuple(float(f"{k * step:.12g}") for k in range(1, int(end / step) + 1))

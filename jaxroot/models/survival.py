@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings, static, theta_of
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import factorize
+from jaxroot.data.sparse import dense
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
@@ -30,8 +31,7 @@ from jaxroot.models.risk.score import PartialScore, Subject
 from jaxroot.models.risk.sets import HostRiskSets, Timeline
 from jaxroot.models.risk.times import Times, as_ranks, refuse
 
-_TUPLES = {3: ("X", "time", "event"), 4: ("X", "start", "time", "event")}
-_KEYS = {"X", "time", "event", "start", "strata", "offset"}
+_TIMES = "time", "event", "start", "strata"  # the keys of the fields of `Times`
 
 
 class BaselineHazard(NamedTuple):
@@ -77,6 +77,16 @@ class _Rows(NamedTuple):
     times: Times
     eta: np.ndarray
 
+    @property
+    def count(self) -> np.ndarray:  # type: ignore[override]
+        return blas.product(np.ones(len(self.table)), self.table.count)
+
+    def units(self, weight: np.ndarray, clusters: Array) -> tuple[Array, np.ndarray]:
+        """Each row's independent unit, and what it counts for there. Each copy of a row is one."""
+        if clusters is not None:
+            return clusters, weight
+        return np.arange(len(weight)), weight / np.sqrt(or_one(self.count))
+
 
 class Steps(NamedTuple):
     """The slots at which the baseline rises, by stratum and then by time."""
@@ -111,49 +121,48 @@ class Cox(Relative):
 
     outcome, takes, has_baseline = "times", ("strata",), True
     errors = ERRORS["weibull"]  # log Λ(T) has the distribution of the log of a Weibull time
+    tuples: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("X", "time", "event"),
+        ("X", "start", "time", "event"),
+    )
+    optional: ClassVar[tuple[str, ...]] = "start", "strata", "offset"  # in a dict
 
     def by_name(self, rows: PyTree) -> Mapping[str, Array]:
         if isinstance(rows, tuple) and len(rows) == 2 and getattr(rows[1], "ndim", 1) == 2:
             # As Surv(...) gives it. Its flags need no float64, which would draw a warning.
             *times, event = rows[1].T
-            rows = rows[0], *times, event.astype(np.float32)
-        return by_key(rows)
+            design = rows[:1] if "X" in self.tuples[0] else ()
+            rows = *design, *times, event.astype(np.float32)
+        return self._parts(rows)
 
     def with_strata(self, labels: Array) -> "Cox":
         return replace(self, strata=tuple(factorize(labels, "`strata`", sort=True)[0].tolist()))
 
     def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
-        parts, theta = by_key(row), jnp.atleast_1d(theta)
+        parts, theta = self._parts(row), jnp.atleast_1d(theta)
         x = jnp.ravel(parts.pop("X")).astype(theta.dtype)
         if x.shape != theta.shape:
             raise ValueError(f"X has {x.size} columns, so θ must have shape {x.shape}.")
         refuse_wide(x.size, x.dtype, "A Cox model", "Use fewer columns.")
         parts = {key: jnp.reshape(value, ()) for key, value in parts.items()}
-        subject = Subject(x, parts.get("offset"), _times(parts))
+        subject = Subject(x, parts.get("offset"), times_of(parts))
         return self.penalised(theta, *PartialScore(self.ties).of(subject, theta))
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         """Times become ranks, so that ties are decided before any digits are cut."""
-        parts = by_key(rows)
+        parts = self._parts(rows)
         if isinstance(parts["X"], Coded):
             raise only_labels("X")
-        rest = {key: value for key, value in parts.items() if key != "X"}
         if not (whole or self.strata):
             return rows
-        if "strata" in parts and known(rest["strata"]) is not None:
-            labels, codes = factorize(_column(rest["strata"], "strata"), "`strata`", sort=True)
+        if "strata" in parts and known(parts["strata"]) is not None:
+            labels, codes = factorize(_column(parts["strata"], "strata"), "`strata`", sort=True)
             if self.strata:
                 places = {label: place for place, label in enumerate(self.strata)}
                 codes = np.array([places[label] for label in labels.tolist()])[codes]
             parts["strata"] = codes.astype(np.int32)
-        if whole and known(times := _times(rest)._replace(strata=None)) is not None:
-            times = as_ranks(Times(*map(_column, times, ("time", "event", "start", "strata"))))
-            if not times.event.any():
-                raise ValueError(
-                    "There are no events: every time is censored, so nothing can be compared."
-                )
-            ranked = {"time": times.stop, "event": times.event, "start": times.start}
-            parts |= {key: value for key, value in ranked.items() if key in parts}
+        if whole:
+            parts |= checked_ranks(parts)
         if isinstance(rows, Mapping):
             return {key: parts.get(key) for key in rows}
         return like(rows, list(parts.values()))
@@ -178,15 +187,10 @@ class Cox(Relative):
     def schoenfeld(self, theta: PyTree, data: PyTree, clusters: Array = None) -> Schoenfeld:
         """The residuals of the events. `clusters` are codes, which only sampling weights use."""
         ((rows, cohort),) = self._at(theta, data)[0]()
-        count = blas.product(np.ones(len(rows.table)), rows.table.count)
-        units = np.arange(len(count)) if clusters is None else clusters
-        given = (
-            rows.times,
-            rows.given["time"],
-            count,
-            None if rows.table.sampling is None else units,
+        units = None if rows.table.sampling is None else rows.units(cohort.weight, clusters)[0]
+        return Schoenfeld.of(
+            cohort, _dense(rows.X), rows.times, rows.given["time"], rows.count, units
         )
-        return Schoenfeld.of(cohort, _dense(rows.X), *given)
 
     def curve_errors(
         self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array, robust: bool
@@ -197,10 +201,8 @@ class Cox(Relative):
         parts, hazards = self._at(theta, data)
         ((rows, cohort),), (slots, _, time, labels) = parts(), Steps.of(parts(), hazards)
         X, weight = _dense(rows.X), cohort.weight
-        origin, units, loading = X[weight.argmax()], clusters, weight
-        if robust and clusters is None:  # each copy of a repeated row is a unit
-            count = blas.product(np.ones(len(X)), rows.table.count)
-            units, loading = np.arange(len(X)), weight / np.sqrt(or_one(count))
+        origin, (units, loading) = X[weight.argmax()], rows.units(weight, clusters)
+        units = units if robust else None
         ridge = self.l2 * weight.sum()
         errors = CurveErrors(cohort, hazards, X - origin, units, loading, cov, ridge)
 
@@ -244,7 +246,7 @@ class Cox(Relative):
 
         def with_cohort(rows: _Rows) -> tuple[_Rows, Cohort]:
             sets, table = HostRiskSets(rows.times, timeline), rows.table
-            weight = blas.product(np.ones(len(table)), blas.product(table.count, table.sampling))
+            weight = blas.product(rows.count, table.sampling)
             return rows, Cohort(sets, rows.eta, weight, table.count, self.ties)
 
         def parts() -> Iterable[tuple[_Rows, Cohort]]:
@@ -260,17 +262,33 @@ class Cox(Relative):
         given: dict[str, Array] = {}
 
         def prepare(rows: PyTree) -> PyTree:
-            given.update((k, _column(x, k)) for k, x in by_key(rows).items() if k != "X")
+            given.update((k, _column(x, k)) for k, x in self._parts(rows).items() if k != "X")
             return self.prepare(rows, whole)
 
         if not len(table := read_table(data, prepare, warn=False).on_host()):
             return []
-        parts = by_key(table.schema.tree.unflatten(table.leaves))
-        X = parts["X"] if scipy.sparse.issparse(parts["X"]) else np.asarray(parts["X"])
-        beta = np.asarray(self.complete(table.schema.row, theta_of(theta)), float)
-        eta = X.reshape(len(table), -1) @ beta + np.ravel(parts.get("offset", 0))
+        parts = self._parts(table.schema.tree.unflatten(table.leaves))
+        eta = self._eta(theta, table.schema.row, parts)
         refuse(~np.isfinite(eta), "The linear predictor is {}", "Drop that row.", eta)
-        return [_Rows(given, X, table, _times(parts), eta)]
+        return [_Rows(given, parts.get("X"), table, times_of(parts), eta)]
+
+    def _eta(self, theta: PyTree, row: PyTree, parts: Mapping[str, Array]) -> np.ndarray:
+        X, beta = parts["X"], np.asarray(self.complete(row, theta_of(theta)), float)
+        X = X if scipy.sparse.issparse(X) else np.asarray(X)
+        return X.reshape(X.shape[0], -1) @ beta + np.ravel(parts.get("offset", 0))
+
+    def _parts(self, row: PyTree) -> dict[str, Any]:
+        for keys in self.tuples:
+            if isinstance(row, tuple | list) and len(row) == len(keys):
+                return dict(zip(keys, row, strict=True))
+        needed = self.tuples[0]
+        if isinstance(row, Mapping) and {*needed} <= row.keys() <= {*needed, *self.optional}:
+            return {key: value for key, value in row.items() if value is not None}
+        forms = " or ".join(f"({', '.join(keys)})" for keys in self.tuples)
+        raise TypeError(
+            f"This model takes its data as {forms}; or as a dict with the keys {needed}, and any "
+            f"of {self.optional}."
+        )
 
 
 def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:
@@ -292,19 +310,18 @@ def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:
     return Cox(ties=ties, l1=l1, l2=l2)
 
 
-def by_key(row: PyTree) -> dict[str, Any]:
-    if isinstance(row, tuple | list) and len(row) in _TUPLES:
-        return dict(zip(_TUPLES[len(row)], row, strict=True))
-    if isinstance(row, Mapping) and set(_TUPLES[3]) <= row.keys() <= _KEYS:
-        return {key: value for key, value in row.items() if value is not None}
-    raise TypeError(
-        "A Cox model takes its data as (X, time, event) or (X, start, stop, event); or as a dict "
-        'with "X", "time" and "event", and any of "start", "strata" and "offset".'
-    )
+def times_of(parts: Mapping[str, Array]) -> Times:
+    return Times(*map(parts.get, _TIMES))
 
 
-def _times(parts: Mapping[str, Array]) -> Times:
-    return Times(*map(parts.get, ("time", "event", "start", "strata")))
+def checked_ranks(parts: Mapping[str, Array]) -> dict[str, Array]:
+    """The times of all the rows as ranks, with their events. Nothing if they are traced."""
+    if known(times := times_of(parts)._replace(strata=None)) is None:
+        return {}
+    times = as_ranks(Times(*map(_column, times, _TIMES)))
+    if not times.event.any():
+        raise ValueError("There are no events: every time is censored, so nothing can be compared.")
+    return {key: x for key, x in zip(_TIMES, times, strict=True) if x is not None}
 
 
 def _by_stratum(own: Array, wanted: Array) -> Iterator[tuple[Array, Array]]:
@@ -319,7 +336,7 @@ def _by_stratum(own: Array, wanted: Array) -> Iterator[tuple[Array, Array]]:
 
 
 def _dense(X: Array) -> np.ndarray:
-    return np.asarray(X.toarray() if scipy.sparse.issparse(X) else X, float).reshape(X.shape[0], -1)
+    return np.asarray(dense(X), float).reshape(X.shape[0], -1)
 
 
 def _column(values: Array, name: str) -> Array:

@@ -15,6 +15,8 @@ from jaxroot.plot.drawing import (
     flat,
     joined,
     mark_unknown,
+    mark_values,
+    offsets,
     percent,
     text,
     with_legend,
@@ -184,21 +186,18 @@ def _times(fit: "Estimate", until: float | None, data: PyTree) -> tuple[np.ndarr
 
 
 def _draw(curves: Sequence[Curve], along: str, held: str, ax: Any) -> Any:
-    from jaxroot.plot.grid import shown
-
     ax, x = axes(ax), curves[0][1]
     if is_line := len(x) > _FEW and np.array(x).dtype.kind in "iuf":
         for label, _, ys in curves:
             band(ax, label, np.sort(x), np.array(ys)[:, np.argsort(x)])
     else:
-        for number, (label, _, (y, *ends)) in enumerate(curves):
-            places = np.arange(len(x)) + 0.4 * (number - (len(curves) - 1) / 2) / len(curves)
+        for shift, (label, _, (y, *ends)) in zip(offsets(len(curves), 0.4), curves, strict=True):
+            places = np.arange(len(x)) + shift
             (dots,) = ax.plot(places, y, "o", markersize=4, label=label)
             if ends:
                 ax.vlines(places, *ends, color=dots.get_color())
                 mark_unknown(ax, places, y, ends[0])
-        labels = [text(shown(value)) for value in x]
-        ax.set_xticks(range(len(x)), labels, rotation=90 * (len(x) * max(map(len, labels)) > 60))
+        mark_values(ax, range(len(x)), x)
         ax.set_xlim(-0.5, len(x) - 0.5)
     _caption(ax, text(along), held)
     return with_legend(ax, "best" if is_line else "beside")

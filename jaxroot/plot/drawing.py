@@ -9,6 +9,7 @@ import numpy as np
 from jaxroot import extras
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.pytrees import theta_of
+from jaxroot.inference.comparison import level_text
 
 T = TypeVar("T")
 Parameters = Sequence[str | int] | str | int | None
@@ -60,6 +61,21 @@ def mark_unknown(ax: Any, x: Array, y: Array, ends: Array) -> None:
 def text(label: str) -> str:
     """Matplotlib reads $…$ as a formula, and hides a label that starts with an underscore."""
     return " " * label.startswith("_") + label.replace("$", r"\$")
+
+
+def shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) and value % 1 else level_text(value)
+
+
+def mark_values(ax: Any, places: Array, values: Sequence[Any]) -> None:
+    """Ticks along the bottom, which are turned if their labels would overlap."""
+    labels = [text(shown(value)) for value in values]
+    ax.set_xticks(places, labels, rotation=90 * (len(labels) * max(map(len, labels)) > 60))
+
+
+def offsets(count: int, width: float) -> np.ndarray:
+    """To set the points of so many results side by side, within a `width`."""
+    return width * (np.arange(count) - (count - 1) / 2) / count
 
 
 def joined(*parts: str) -> str:

@@ -11,7 +11,6 @@ from jaxroot.core.checks import check_count
 from jaxroot.data.groups import is_grouped
 from jaxroot.data.precision import at_own_precision
 from jaxroot.data.weighted import Weighted
-from jaxroot.inference import attribution
 from jaxroot.inference.result import Inference
 from jaxroot.plot.drawing import (
     CIRCLE,
@@ -23,6 +22,7 @@ from jaxroot.plot.drawing import (
     flat,
     flat_rows,
     mark_unknown,
+    offsets,
     pair,
     percent,
     plane,
@@ -59,10 +59,9 @@ def intervals(
     }
     rows = list(dict.fromkeys(key for each in keys.values() for key in each))
     ax = axes(ax, height=1.4 + len(rows) * (0.2 + 0.08 * len(found)))
-    for number, (label, result) in enumerate(found.items()):
+    for shift, (label, result) in zip(offsets(len(found), 0.6), found.items(), strict=True):
         index = [index for _, index in chosen[label]]
         centre, lower, upper = (flat(x)[index] for x in (result, *ends[label]))
-        shift = 0.6 * (number - (len(found) - 1) / 2) / len(found)
         y = [rows.index(key) + shift for key in keys[label]]
         (dots,) = ax.plot(centre, y, "o", markersize=3, label=text(label))
         ax.hlines(y, lower, upper, color=dots.get_color())
@@ -141,9 +140,9 @@ def influence(
     if not (stderr := flat(fit.stderr)[place]) > 0:
         raise ValueError(f"{name} has no standard error to measure by. The fit's table says why.")
     sample = fit._fit.training("influence", "Draw what `estimate` returns.")
-    data, found = _influences(fit, sample, correction)
+    found = flat_rows(fit.influence(correction=correction))
     moves = -found[:, place] / (float(fit.n) * stderr)
-    unit, labels = _units(fit, data, len(moves))
+    unit, labels = _units(fit, sample, len(moves))
     ax = axes(ax)
     ax.plot(moves, ".", color="0.45", markersize=3, rasterized=len(moves) > 10_000)
     # Names beside the points would overlap, since such rows often lie together.
@@ -174,21 +173,10 @@ def _about(root: PyTree, result: Any) -> Any:
 
 
 @at_own_precision
-def _influences(fit: "Estimate", sample: PyTree, correction: str) -> tuple[PyTree, np.ndarray]:
-    data = sample.prepared()
-    return data, flat_rows(
-        attribution.influence(sample.H, data, fit.solution, correction=correction)
-    )
-
-
-def _units(fit: "Estimate", data: PyTree, count: int) -> tuple[str, Sequence[Any]]:
+def _units(fit: "Estimate", sample: PyTree, count: int) -> tuple[str, Sequence[Any]]:
     """What an observation is, and the label of each."""
-    if is_grouped(data):
+    if is_grouped(data := sample.prepared(lazily=True)):
         return "group", (data.data if isinstance(data, Weighted) else data).labels
     if fit._fit.formula:
-        frames = fit._fit.frames("influence", None, None)
-        return "row", [label for frame in frames for label in frame.labels]
-    lost = np.concatenate(
-        [np.zeros(0, int), *fit._fit.training("influence", "").missing_rows.positions]
-    )
-    return "position", np.delete(np.arange(count + len(lost)), lost).tolist()
+        return "row", [label for frame in sample.frames for label in frame.labels]
+    return "position", sample.missing_rows.kept(count).tolist()

@@ -10,8 +10,9 @@ import pandas as pd
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.estimation.formulas.formula import Formula
+from jaxroot.estimation.formulas.margins import choices_in
 from jaxroot.estimation.result import Estimate
-from jaxroot.plot.drawing import MOST_LINES, fits_of
+from jaxroot.plot.drawing import MOST_LINES, fits_of, shown
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,8 @@ class Grid:
             for name in _needs(formula):
                 column = pd.concat([frame[name] for frame in frames], ignore_index=True)
                 columns[name] = column[weight > 0], weight[weight > 0]
-        if not isinstance(at, Mapping | None):
-            raise TypeError(f'`at` maps variables to values, as {{"age": [30, 40]}}, not {at!r}.')
-        lists = {name: np.ravel(np.array(x, object)).tolist() for name, x in (at or {}).items()}
-        grid = cls(found, columns, lists)
-        for name, values in lists.items():
-            grid._check(name)
-            if not values or pd.isna(values).any():
-                raise ValueError(f"`at` needs a value for {name!r} that is not missing.")
+        grid = cls(found, columns, {})
+        grid.at.update(choices_in({} if at is None else at, grid._check))
         return grid
 
     def along(self, name: str, points: int) -> list[Any]:
@@ -86,10 +81,6 @@ def listed(values: Mapping[str, Any]) -> str:
     return ", ".join(
         f"{name}\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}{shown(x)}" for name, x in values.items()
     )
-
-
-def shown(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _needs(formula: Formula) -> Iterator[str]:

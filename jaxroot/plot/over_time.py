@@ -17,6 +17,8 @@ from jaxroot.plot.drawing import (
     fits_of,
     flat,
     mark_unknown,
+    mark_values,
+    offsets,
     percent,
     text,
     with_legend,
@@ -50,8 +52,8 @@ def event_study(
     places = dict(zip(every, every if is_numeric else range(len(every)), strict=True))
     gap = np.diff(np.unique([*places.values()])).min()
     ax = axes(ax)
-    for number, (label, (_, effects, periods, bases)) in enumerate(studies.items()):
-        shift = 0.7 * gap * (number - (len(studies) - 1) / 2) / len(studies)
+    for label, shift in zip(studies, offsets(len(studies), 0.7 * gap), strict=True):
+        _, effects, periods, bases = studies[label]
         x = np.array([places[one] for one in periods if one not in bases]) + shift
         (dots,) = ax.plot(x, y := flat(effects), "o", markersize=4, label=text(label))
         colour, (lower, upper) = dots.get_color(), map(flat, effects.band(level))
@@ -64,8 +66,7 @@ def event_study(
     ax.use_sticky_edges = False
     ax.axhline(0, **GUIDE)
     if len(every) <= _FEW or not is_numeric:
-        labels = [text(one) if isinstance(one, str) else f"{one:.12g}" for one in every]
-        ax.set_xticks([*places.values()], labels, rotation=90 * (len("".join(labels)) > 50))
+        mark_values(ax, [*places.values()], every)
     ax.set_xlabel(text(studies[label][0]))
     ax.set_ylabel(f"effect, with {percent(level)} interval\nand simultaneous band")
     return with_legend(ax)

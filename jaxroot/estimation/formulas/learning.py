@@ -57,12 +57,10 @@ def read_formula(
     beside = [name for names in roles.values() for name in names]
     columns = available[: getattr(table, "shape", (0, None))[1]]  # less the index
     parsed = parse(text, available, [name for name in columns if name not in beside], scope)
-    if H.is_explicit:
+    if H.has_curves:
         parsed, roles = _as_strata(parsed, roles, is_stream)
-        assembly, beside = (
-            replace(assembly, taken=(*roles.keys() & H.takes,)),
-            [*beside, *roles.get("strata", ())],
-        )
+        assembly = replace(assembly, taken=(*roles.keys() & H.takes,))
+        beside += roles.get("strata", ())
     _check_combination(H, parsed, roles, assembly, is_stream)
     absorbed = [name for term in parsed.effects for name in term]
     absorbed += [name for _, name in parsed.slopes]
@@ -93,7 +91,7 @@ def read_formula(
     # Where effects or a baseline stand for the intercept, factors lose a level all the same.
     kind = "none" if parsed.effects else H.constant
     if kind == "none" and not (
-        any(parsed.terms) or H.is_explicit or (parsed.effects and H.is_built_in)
+        any(parsed.terms) or H.has_curves or (parsed.effects and H.is_built_in)
     ):
         cure = " Give one effect coefficients, as in y ~ C(a) | b." * bool(parsed.effects)
         raise ValueError(
@@ -107,6 +105,9 @@ def read_formula(
     outcome, H, remarks = read_outcome(H, [one.text for one in outcomes], summaries, trials)
     if outcome.kind == "times":
         refuse_times_as_terms(parsed, frame)
+    if H.has_curves:
+        rows = frame.without(~frame.counted)
+        H = H.for_curves(outcome.encode(rows)[0][:, -2], strata and np.asarray(rows[strata]))
     if strata and is_stream:
         H = H.with_strata(np.asarray(ids[strata]))
     adds_intercept = has_intercept and kind == "own"

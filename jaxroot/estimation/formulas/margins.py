@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -103,10 +103,11 @@ class Averager:
     ) -> MarginalEffects:
         """`frames` is read twice."""
         variables, remarks = self._variables(frames, names)
-        settings = self._settings(at)
+        choices = choices_in(at, self.formula.using)
+        settings = [dict(zip(at, one, strict=True)) for one in itertools.product(*choices.values())]
         totals: dict[tuple[PyTree, ...], Array] = {}
         masses: dict[tuple[PyTree, ...], float] = {}
-        for frame in (part for whole in self._weighted(frames) for part in whole.chunks()):
+        for frame in self._chunks(frames):
             for name in (name for s in settings for name in s if self._is_aliased(frame, s)):
                 raise self.formula.not_estimable(f"Setting {name} in every row")
             for key, part in _groups(frame, by):
@@ -117,7 +118,7 @@ class Averager:
         keys = sorted(totals, key=lambda key: [(rank, isinstance(x, str), x) for rank, x in key])
         found = np.array([totals[key] / masses[key] for key in keys])
         found = _ratios(found, variables) if self.contrast == "ratio" else found
-        varying = [name for name, values in at.items() if np.size(values) > 1]
+        varying = [name for name, values in choices.items() if values[1:]]
         labels = [
             ", ".join([effect, *output, *(f"{name}={setting[name]}" for name in varying), *group])
             for group in ([f"{k}={x}" for k, (_, x) in zip(by, key, strict=True)] for key in keys)
@@ -140,6 +141,10 @@ class Averager:
 
     def _weighted(self, frames: Iterable[Frame]) -> Iterator[Frame]:
         return filter(len, (f.without(self.formula.weight(f) == 0) for f in filter(len, frames)))
+
+    def _chunks(self, frames: Iterable[Frame]) -> Iterator[Frame]:
+        """Copies of the rows that count, in which a variable can be set."""
+        return (part for whole in self._weighted(frames) for part in whole.chunks())
 
     def _variables(
         self, frames: Iterable[Frame], names: str | Sequence[str] | None
@@ -185,20 +190,10 @@ class Averager:
             )
         if variable.least == variable.most and not variable.levels:
             values = [variable.least + 1]
-        for frame in self._weighted(frames) if self.formula.aliasing else ():
+        for frame in self._chunks(frames) if self.formula.aliasing else ():
             if any(self._is_aliased(frame, {name: value}) for value in values):
                 return self.formula.not_estimable(f"The effect of {name}")
         return None
-
-    def _settings(self, at: Mapping[str, PyTree]) -> list[dict[str, PyTree]]:
-        if not isinstance(at, Mapping):
-            raise TypeError(f'`at` maps variables to values, as {{"age": [30, 40]}}, not {at!r}.')
-        choices = [np.ravel(np.array(values, object)).tolist() for values in at.values()]
-        for name, values in zip(at, choices, strict=True):
-            self.formula.using(name)
-            if not values or any(value is None or value != value for value in values):
-                raise ValueError(f"`at` needs a value for {name!r} that is not missing.")
-        return [dict(zip(at, some, strict=True)) for some in itertools.product(*choices)]
 
     def _set(self, frame: Frame, setting: Mapping[str, PyTree]) -> Frame:
         for name, value in setting.items():
@@ -293,6 +288,18 @@ class Averager:
     @functools.cached_property
     def _beta(self) -> np.ndarray:
         return self.predictor.beta(self.theta)
+
+
+def choices_in(at: Mapping[str, PyTree], check: Callable[[str], object]) -> dict[str, list[PyTree]]:
+    """A list of values for each variable, whose name must pass a `check`."""
+    if not isinstance(at, Mapping):
+        raise TypeError(f'`at` maps variables to values, as {{"age": [30, 40]}}, not {at!r}.')
+    choices = {name: np.ravel(np.array(values, object)).tolist() for name, values in at.items()}
+    for name, values in choices.items():
+        check(name)
+        if not values or pd.isna(values).any():
+            raise ValueError(f"`at` needs a value for {name!r} that is not missing.")
+    return choices
 
 
 def _groups(frame: Frame, by: Sequence[str]) -> Iterator[tuple[tuple[PyTree, ...], Frame]]:

@@ -247,20 +247,20 @@ def with_periods(
             f"`{used[0]}` could run from one unit into the next, since the rows are grouped by "
             f"`{next(iter(units))}`. {_CURE}"
         )
-    codes = {name: pd.factorize(ids)[0] for name, ids in units.items()}
-    series = np.zeros(len(frame), int)
     if time is None:
-        name, unit = next(iter(codes.items()), (None, series))
+        name = next(iter(units), None)
+        unit = pd.factorize(units[name])[0] if name else np.zeros(len(frame), int)
         period = pd.Series(unit).groupby(unit).cumcount().to_numpy()
     else:
-        period = _periods(time)
-        name, unit = _unit(codes if groups else {None: series, **codes}, period, time, used[0])
+        period, series = _periods(time), {} if groups else {None: np.zeros(len(frame), int)}
+        name, unit = _unit(series | units, period, time, used[0])
     # A row with no unit or no period follows no other.
     unit = np.where((unit < 0) | (period < 0), -1 - np.arange(len(unit)), unit)
     within = f" within each {name.strip('`')}" if name else ""
     order = "in the order of the rows" if time is None else f"by {time.name or 'the index'}"
     columns = {_UNIT: pd.Series(unit), _PERIOD: pd.Series(period)}
-    runs = " and ".join(f"{name}()" for name in used) + (" run" if used[1:] else " runs")
+    *others, last = (f"{name}()" for name in used)
+    runs = f"{', '.join(others)} and {last} run" if others else f"{last} runs"
     return frame.joined(columns), f"{runs}{within} {order.replace('`', '')}."
 
 
@@ -285,12 +285,15 @@ def _periods(time: pd.Series) -> np.ndarray:
 
 
 def _unit(
-    codes: Mapping[PyTree, np.ndarray], period: np.ndarray, time: pd.Series, shift: str
+    units: Mapping[PyTree, Array], period: np.ndarray, time: pd.Series, shift: str
 ) -> tuple[PyTree, np.ndarray]:
     """The one way of grouping the rows under which no period is repeated."""
     found: dict[bytes, PyTree] = {}
+    codes = {name: pd.factorize(ids)[0] for name, ids in units.items()}
+    repeats: dict[PyTree, np.ndarray] = {}
     for name, unit in codes.items():
         again = pd.MultiIndex.from_arrays([unit, period]).duplicated() & (unit >= 0) & (period >= 0)
+        repeats |= {name: np.flatnonzero(again)} if again.any() else {}
         if name is None and not again.any():
             return name, unit
         if not again.any() and not np.array_equal(unit, pd.factorize(time)[0]):
@@ -299,7 +302,10 @@ def _unit(
         return (name := found.popitem()[1]), codes[name]
     if found:
         raise ValueError(f"`{shift}` could run within {' or '.join(found.values())}. {_CURE}")
+    name = min(repeats, key=lambda name: (len(repeats[name]), name is None))  # the likeliest unit
+    row, cure = repeats[name][0], "Drop or merge one of the rows." if None not in codes else _CURE
+    within = f" within `{name}`, for {units[name].iloc[[row]].tolist()[0]!r}" if name else ""
     raise ValueError(
-        f"`{shift}` needs one row for each period of a unit, but {time[again].tolist()[0]!r} is "
-        f"repeated{f' within `{name}`' if name else ''}. {_CURE}"
+        f"`{shift}` needs one row for each period of a unit, but {time.iloc[[row]].tolist()[0]!r} "
+        f"is repeated{within}. {cure}"
     )

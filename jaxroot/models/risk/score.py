@@ -46,8 +46,9 @@ class Baseline(Nuisance):
 
     def as_columns(self, leverage: Array, root: Array, way: Array) -> Array:
         raise ValueError(
-            "`wild` is not available for a Cox model, since each cluster's outcomes change the "
-            'risk sets of others. Use correction="auto", or `bootstrap` without it.'
+            "`wild` is not available for a Cox model or a Kaplan–Meier curve, since each cluster's "
+            'outcomes change the risk sets of others. Use correction="auto", or `bootstrap` '
+            "without it."
         )
 
 
@@ -60,8 +61,9 @@ class PartialScore(Hold):
     nuisance = Baseline()
     takes_weight_from_H = True
     refusal = (
-        "A Cox model compares each row with all the rows at risk, so it cannot be worked out from "
-        "some rows alone. Use `solve` with a full-batch method, and `sandwich`: not SGD or `gmm`. "
+        "A Cox model or a Kaplan–Meier curve compares each row with all the rows at risk, so it "
+        "cannot be worked out from some rows alone. Use `solve` with a full-batch method, and "
+        "`sandwich`: not SGD or `gmm`. "
         "In its block of a stack, keep it out of loops and branches, and bound weights with "
         "`jnp.clip` rather than by a comparison that depends on θ."
     )
@@ -70,22 +72,10 @@ class PartialScore(Hold):
         return self(subject, beta, *(jax.ShapeDtypeStruct(x, beta.dtype) for x in (beta.shape, ())))
 
     def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], _Held]:
-        arrange = _arranger(site)
-
-        def cohort(part: Part) -> tuple[Cohort, Array]:
-            (sets, X), offset = arrange(part), part.rows.offset
-            eta = X @ site.shared if offset is None else X @ site.shared + offset
-            return Cohort(sets, eta, part.weight.astype(eta.dtype), part.count, self.ties), X
-
-        totals = None
-        for last in map(cohort, site.parts()):
-            own = last[0].totals(last[1] if for_matrices else None)
-            totals = own if totals is None else Totals.plus(totals, own)
-        assert totals is not None
-        hazards = Hazards.of(totals, last[0], for_matrices)
+        cohort, hazards = self.risk_sets(site, for_matrices, for_matrices)
 
         def held(part: Part) -> _Held:
-            (rows, X), (x, offset, _) = cohort(part) if site.is_streamed else last, part.rows
+            (rows, X), (x, offset, _) = cohort(part), part.rows
             residual = rows.residuals(hazards)
             # The scores have the same sum as x times the residual, which needs no x̄.
             scale = xp.ones_like(residual) if for_matrices else residual
@@ -95,6 +85,24 @@ class PartialScore(Hold):
             return moved._replace(offset=offset) if site.moves.offset else moved
 
         return held
+
+    def risk_sets(
+        self, site: Site, with_X: bool, squares: bool
+    ) -> tuple[Callable[[Part], tuple[Cohort, Array]], Hazards]:
+        """A function that gives a part's cohort and centred X; and the hazards of all the rows."""
+        arrange = _arranger(site)
+
+        def cohort(part: Part) -> tuple[Cohort, Array]:
+            (sets, X), offset = arrange(part), part.rows.offset
+            eta = X @ site.shared if offset is None else X @ site.shared + offset
+            return Cohort(sets, eta, part.weight.astype(eta.dtype), part.count, self.ties), X
+
+        totals = None
+        for last in map(cohort, site.parts()):
+            own = last[0].totals(last[1] if with_X else None)
+            totals = own if totals is None else Totals.plus(totals, own)
+        assert totals is not None
+        return cohort if site.is_streamed else lambda _: last, Hazards.of(totals, last[0], squares)
 
     def row(self, now: Subject, beta: Array, held: _Held, held_at: Array) -> tuple[Array, Array]:
         score, change = held.scale * held.score, held.centred @ (beta - held_at)

@@ -99,7 +99,7 @@ class Timeline:
         self.size, self._shifts = int(sizes.sum()), self.bases - before[:-1]
 
     def ranked(self, times: Times) -> Times:
-        ranked = with_times(times, self._ranks[np.searchsorted(self._times, times.all)])
+        ranked = with_times(times, self._ranks[_passed(self._times, times.all) - 1])
         check_intervals(times, ranked)
         if times.strata is None:
             return ranked._replace(strata=np.zeros(len(times.stop), int))
@@ -107,8 +107,14 @@ class Timeline:
 
     def slot_by(self, ranks: Array, strata: Array) -> Array:
         """The last slot that is no later."""
-        passed = np.searchsorted(self._keys, self._origins[strata] + ranks, side="right")
-        return passed + self._shifts[strata]
+        return _passed(self._keys, self._origins[strata] + ranks) + self._shifts[strata]
+
+
+def _passed(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """How many entries are no more than each value. A search in order stays in the cache."""
+    order, found = np.argsort(values), np.empty(len(values), np.intp)
+    found[order] = np.searchsorted(ordered, values[order], side="right")
+    return found
 
 
 class HostRiskSets(RiskSets):
