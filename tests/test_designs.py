@@ -34,6 +34,14 @@ def mean(row, theta):
     return row["y"] - theta
 
 
+def hajek(row, theta):
+    return row["d"] / row["e"] * (row["y"] - theta)
+
+
+def doubly_robust(row, theta):
+    return row["m"] + row["d"] / jnp.maximum(row["e"], 0.02) * (row["y"] - row["m"]) - theta
+
+
 def by_design(table, influences):
     """The textbook's variance of a total, for strata s of units u."""
     totals = pd.DataFrame(influences).groupby([table.s.to_numpy(), table.u.to_numpy()]).sum()
@@ -132,6 +140,7 @@ def test_replicates_are_refitted_in_a_domain_with_absorbed_effects():
     whole, *slopes = (np.linalg.lstsq(X * w[:, None], table.y * w)[0][0] for w in roots)
     fit = estimate(OLS, survey, formula="y ~ a | g")
     assert_allclose(fit.cov, 0.75 * np.sum((slopes - whole) ** 2))
+    assert_allclose(estimate(OLS, survey, formula="y ~ a + g", parameters=["a"]).cov, fit.cov)
 
 
 def test_a_weighted_imputed_doubly_robust_effect_is_three_calls(tmp_path):
@@ -169,6 +178,9 @@ def test_a_pooled_fit_predicts_the_mean_prediction():
     fits = [estimate(OLS, people(seed=seed), formula="y ~ a + g") for seed in range(3)]
     expected = np.mean([fit.predict(people()) for fit in fits], axis=0)
     assert_allclose(jaxroot.pool(fits).predict(people()), expected)
+    ratios = [fit.margins("g", contrast="ratio") for fit in fits]
+    logs = jaxroot.pool(ratio.delta(jnp.log) for ratio in ratios)
+    assert_allclose(jaxroot.pool(ratios).interval(), np.exp(logs.interval()))
     with pytest.raises(ValueError, match=r"different parameters: only one has a"):
         jaxroot.pool([fits[0], estimate(OLS, people(), formula="y ~ g")])
     with pytest.raises(ValueError, match="different outcomes"):
@@ -191,6 +203,22 @@ def test_only_an_orthogonal_equation_gets_a_standard_error():
         fit = estimate(OLS, data, formula=formula)
         assert np.isnan(fit.stderr[1])
         assert "is not orthogonal to the learnt column m" in str(fit)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_a_rare_treatment_inverse_weights_fail_and_a_doubly_robust_score_passes(seed):
+    table = people(seed=seed)
+    table["d"] = 1.0 * (np.random.default_rng(seed).random(400) < expit(0.7 * table.a - 3.2))
+    stump = DecisionTreeRegressor(max_depth=1)
+    data = CrossFitted(table, e=(LogisticRegression(), "d ~ a + b"), m=(stump, "y ~ a + b", "d"))
+    assert np.isnan(estimate(hajek, data, 0.0).stderr)
+    assert estimate(doubly_robust, data, 0.0).stderr > 0
+
+
+def test_a_poor_learner_may_adjust_a_randomised_trial():
+    table = people().assign(d=np.random.default_rng(1).integers(2, size=400))
+    data = CrossFitted(table, m=(DecisionTreeRegressor(max_depth=1), "y ~ a + b"))
+    assert estimate(OLS, data, formula="I(y - m) ~ d")["d"].stderr > 0
 
 
 def test_a_pipeline_gets_the_weights_that_its_last_step_takes():
@@ -244,6 +272,46 @@ def test_predicted_values_are_the_regression_of_influences(column):
     assert (fit.n, len(fit.dropped)) == (1000, 0)
 
 
+def test_with_absorbed_effects_the_guesses_keep_those_of_all_the_rows():
+    table, seen = people(), np.arange(400) < 120
+    table = table.assign(guess=0.8 * table.y + 0.2 * table.b, y=table.y.where(seen))
+
+    def fitted(rows, outcome):
+        both = table.loc[rows, ["a", outcome]]
+        x, y = (both - both.groupby(table.u).transform("mean")).to_numpy().T
+        slope = x @ y / (x @ x)
+        return slope, np.pad(x * (y - slope * x) / (x @ x), (0, 400 - len(x)))
+
+    (theta, own), gap = fitted(seen, "y"), fitted(seen | True, "guess")[1] * (1 - seen / 0.3)
+    centred = gap - gap.mean()
+    fit = estimate(OLS, Predicted(table, y="guess"), formula="y ~ a | u")
+    assert_allclose(fit.theta, theta - own @ centred / (centred @ centred) * gap.sum())
+    left = (table.y - fit.theta * table.a).groupby(table.u).mean()
+    assert_allclose(fit.effects["u"].sort_index(), left)
+
+
+def test_a_perfect_guess_gives_the_fit_to_all_the_groups_or_moments():
+    table = people().assign(guess=lambda t: t.y, family=np.arange(400) // 4)
+    few = Predicted(table.assign(y=table.y.where(table.family < 40)), y="guess")
+    gee = {"formula": "y ~ a", "groups": "family"}
+    fit, every = (estimate(models.gee("gaussian"), data, **gee) for data in (few, table))
+    assert_allclose(fit.theta, every.theta, atol=0.2 * every.stderr.min())
+    assert_allclose(fit.stderr, every.stderr, rtol=0.25)
+    fit, every = (jaxroot.gmm(OLS, data, formula="y ~ [d ~ a + b]") for data in (few, table))
+    assert_allclose(fit.stderr, every.stderr, rtol=0.25)
+    assert np.all(abs(fit.theta - every.theta) < every.stderr)
+    with pytest.raises(ValueError, match="both checked and unchecked rows"):
+        estimate(models.gee("gaussian"), few, formula="y ~ a", groups="u")
+
+
+@pytest.mark.parametrize(("model", "guess"), [(OLS, "a / 3"), (models.logistic(), "a > 0")])
+def test_guesses_that_the_model_fits_exactly_add_nothing(model, guess):
+    table = people().eval(f"guess = {guess}").assign(d=lambda t: t.d.where(t.fold > 0))
+    fit = estimate(model, Predicted(table, d="guess"), formula="d ~ a")
+    assert_allclose(fit.to_frame(), estimate(model, table, formula="d ~ a").to_frame())
+    assert "random sample" not in str(fit)
+
+
 def test_a_useless_guess_costs_nothing_and_a_biased_check_is_noticed():
     table = people().assign(guess=np.cos(np.arange(400)), close=lambda t: t.y + t.b)
     few = table.assign(y=table.y.where(np.arange(400) < 60))
@@ -267,6 +335,8 @@ def learnt(table, **options):
         (lambda t: Survey(t, strata="g", psu=t.u * (t.g != "q")), "Stratum 'q' has only one"),
         (lambda t: Survey(t, weights="w", replicates=["s", "u"]), "need their `scale`"),
         (lambda t: Survey(t, weights="u", replicates=["d", "fold"], scale=1), "are factors"),
+        (lambda t: Survey(t, psu=["s", "u"]), "`psu` takes one column"),
+        (lambda t: CrossFitted(t, m=(LinearRegression, "y ~ a")), "is a class"),
         (lambda t: Survey(t, subset="g"), "must be true or false"),
         (lambda t: estimate(mean, Survey(t), 0.0, clusters="u"), "takes no `clusters`"),
         (lambda t: estimate(mean, Survey(t), 0.0).bootstrap(), "survey's design"),

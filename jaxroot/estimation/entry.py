@@ -191,7 +191,7 @@ def gmm(
     if isinstance(data, Annotated):
         given = formula, roles | ids, missing, lags, mesh, scope, False
         with with_x64():
-            fit = with_omitted(_request(moments, data, theta0, *given).fitted(fitter, None))
+            fit = with_omitted(_request(moments, data, theta0, *given).fitted(fitter, {}))
         return for_caller(fit)
     with precision_for(data, formula):
         if formula is None:
@@ -325,7 +325,7 @@ def _minimised(
 ) -> GMMEstimate:
     if fitted and sample and known(found):
         root, weight = for_caller((found.theta, found.weight))
-        solved = Minimised(sample, root, {**options, "mesh": None}, None, moments, weight)
+        solved = Minimised(sample, root, {**options, "mesh": None}, moments, weight)
         fitted = replace(fitted, solved=solved)
     return GMMEstimate(**vars(found), _fitted=fitted)
 

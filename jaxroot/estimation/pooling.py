@@ -15,6 +15,7 @@ from jaxroot.estimation.prediction import Predictor
 from jaxroot.estimation.result import Estimate
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import WeakInstruments
+from jaxroot.inference.ratios import Ratios
 from jaxroot.inference.result import Inference
 
 _NORMAL = 1e9  # degrees of freedom that stand for infinity
@@ -25,7 +26,7 @@ _NO_PREDICTIONS = (
 )
 
 
-def pool(fits: Iterable[Inference]) -> Estimate:
+def pool(fits: Iterable[Inference]) -> Inference:
     """Combine the fits of one model on several imputed tables, by Rubin's rules.
 
     The estimate is their mean. Its covariance is the mean of theirs, plus (1 + 1/m) times the
@@ -42,6 +43,8 @@ def pool(fits: Iterable[Inference]) -> Estimate:
     """
     fits = _checked([fits] if isinstance(fits, Inference) else list(fits))
     first, count = fits[0], len(fits)
+    if isinstance(first, Ratios):  # whose logarithms are nearer to normal
+        return Ratios(**vars(pool(fit.delta(jax.numpy.log) for fit in fits).delta(jax.numpy.exp)))
     thetas = np.array([fit._flat() for fit in fits])
     spread = (thetas - thetas.mean(axis=0)).T * np.sqrt((1 + 1 / count) / (count - 1))
     cov = sum(in_float64(fit.cov) for fit in fits) / count + spread @ spread.T

@@ -18,6 +18,7 @@ from jaxroot.estimation.sample import Sample
 from jaxroot.inference.dependence import Dependence, read_dependence, read_lags
 from jaxroot.inference.gmm import gmm, set_up_moments
 from jaxroot.inference.influence import Influence
+from jaxroot.inference.instruments import WeakInstruments
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import examine, set_up_at_root
 from jaxroot.inference.sandwich import sandwich
@@ -37,7 +38,6 @@ class Solved:
     sample: Sample
     root: PyTree
     options: Mapping[str, PyTree]
-    readout: Array = None  # from the root to the result's parameters, if they differ
 
     def again(self, data: PyTree) -> tuple[Inference, Self]:
         """The result on the same rows with other weights."""
@@ -45,17 +45,24 @@ class Solved:
         found = sandwich(self.sample.H, data, solved.root, **self.sample.ids, **self.options)
         return solved.by_replicates(found, data), solved
 
-    def by_replicates(self, found: Inference, data: PyTree) -> Inference:
-        """If there are replicate weights, the covariance of their roots replaces a linear one."""
-        if not isinstance(design := self.sample.ids.get("clusters"), Replicated):
+    def by_replicates(self, found: Inference, data: PyTree, chosen: Array = None) -> Inference:
+        """If there are replicate weights, the covariance of their roots replaces a linear one.
+
+        `found` is for chosen·θ, on `data` or else on the sample. A root that jumps, or that weak
+        instruments determine, is too rough for that: a jackknife of a median does not converge.
+        """
+        is_rough = found.residual is None or isinstance(found._own_reference, WeakInstruments)
+        if not isinstance(self.sample.assembly.design, Replicated) or is_rough:
             return found
-        errors = []
+        design, errors = self.sample.ids["clusters"], []
+        data = self.sample.prepared() if data is None else data
         for name, factors in design.factors():
             try:
                 root = solve(self.sample.H, reweighted(data, factors), self.root)
             except (SolveError, ValueError) as error:
                 raise ValueError(f"There is no fit with the weights `{name}`. {error}") from error
-            errors.append(flat(root.theta) - flat(found.theta))
+            moved = flat(root.theta) - flat(self.root.theta)
+            errors.append(moved if chosen is None else np.atleast_2d(chosen) @ moved)
         return replace(found, cov=found.cov * 0 + design.squares(errors), _factored=None)
 
     def influence(self, data: PyTree) -> Influence:
@@ -63,7 +70,7 @@ class Solved:
         setup = set_up_at_root(self.sample.H, data, self.root, None)[0]
         refuse_wide(setup.layout.size, setup.layout.dtype, "This", "Use fewer parameters.")
         root = examine(setup)
-        return replace(root.influence, bread=root.readout(self.readout) @ root.influence.bread)
+        return replace(root.influence, bread=root.readout() @ root.influence.bread)
 
     def dependence(self, influence: Influence, data: PyTree) -> tuple[Setup, Dependence]:
         def count() -> Array:
@@ -75,7 +82,6 @@ class Solved:
     def hypothesis(self, matrix: np.ndarray) -> Hypothesis:
         data = self.sample.prepared()
         setup, dependence = self.dependence(self.influence(data), data)
-        matrix = matrix if self.readout is None else matrix @ self.readout
         return Hypothesis.of(setup, dependence, in_float64(matrix))
 
     def _set_up(self, data: PyTree) -> Setup:
@@ -88,8 +94,8 @@ class Solved:
 class Minimised(Solved):
     """By `gmm`, whose last weight is kept."""
 
-    moments: PyTree = None
-    weight: Array = None
+    moments: PyTree
+    weight: Array
 
     def again(self, data: PyTree) -> tuple[Inference, Self]:
         found = gmm(self.moments, data, self.root, **self.sample.ids, **self.options)

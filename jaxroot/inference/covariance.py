@@ -177,6 +177,8 @@ def corrected_rows(leverage: Leverage, power: float) -> Iterator[tuple[Batch, Le
 
 
 def _default(root: Root, dependence: Dependence) -> Correction:
+    if dependence.name:  # a survey's design, which has its own factors
+        return Correction(dependence.name)
     # A quantile's Ω is a density, which is too noisy in one row to be a leverage.
     is_quantile = root.jumps and root.problem.equation.has_loss
     if root.problem.diagonal or dependence.lags or is_quantile:

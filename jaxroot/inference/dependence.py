@@ -80,6 +80,7 @@ class Dependence:
     lags: Lags | None = None
 
     is_centred = False  # whether the units' sums are taken about their mean
+    name = ""  # of its covariance, if that takes no correction
 
     def on(self, setup: Setup, data: PyTree, mesh: Mesh | None) -> "Dependence":
         """With all that it needs of the rows."""

@@ -20,7 +20,9 @@ from jaxroot.core.arrays import Array, epsilon
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64
 from jaxroot.core.tracing.graph import Traced, trace
+from jaxroot.equations.base import Structure
 from jaxroot.equations.jumps.indicators import indicators_of
+from jaxroot.equations.jumps.probing import jumping
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
 from jaxroot.inference import joint
@@ -82,12 +84,12 @@ class Hypothesis:
     solved: np.ndarray  # the combinations of the equations that determine φ
     tested: np.ndarray
     is_gradient: bool  # whether H is the slope of some loss
+    jumps: bool
 
     @classmethod
     def of(cls, setup: Setup, dependence: Dependence, matrix: np.ndarray) -> Self:
         """The setup's θ is the estimate, and its equations may outnumber the parameters."""
         given, size = setup.at_root(), setup.theta.size
-        problem = Problem(given.equation, given.source)
         if np.linalg.matrix_rank(matrix) < len(matrix):
             raise ValueError("Some of these restrictions repeat others, or involve no parameter.")
         pivots = scipy.linalg.qr(matrix, pivoting=True)[2][: len(matrix)]
@@ -95,6 +97,9 @@ class Hypothesis:
         fixed[pivots] = np.linalg.inv(matrix[:, pivots])
         free = np.delete(np.eye(size) - fixed @ matrix, pivots, axis=1)
 
+        # Jumps are looked for once, and not in every solve.
+        jumps = jumping(given, setup.theta) if indicators_of(given.equation).steps else np.False_
+        problem = Problem(given.equation, given.source, Structure(jumps=bool(jumps.all()) or None))
         at, first = _sums(problem, setup.theta)[1], getattr(setup.model, "first_stage", None)
         A, is_square = at.means.jacobian, len(at.means.value) == size and first is None
         is_gradient = is_square and (problem.equation.has_loss or (size > 1 and _is_symmetric(A)))
@@ -103,7 +108,8 @@ class Hypothesis:
         is_own = is_gradient or is_block or least_eigenvalue(at.means.meat) < _SINGULAR
         if not (is_square and is_own):
             ways = _by_weighting(at, free, first, ways if is_square else None)
-        return cls(setup, problem, dependence, matrix, pivots, fixed, free, *ways, is_gradient)
+        kind = is_gradient, jumps.any()
+        return cls(setup, problem, dependence, matrix, pivots, fixed, free, *ways, *kind)
 
     @property
     def reference(self) -> Student:
@@ -131,17 +137,19 @@ class Hypothesis:
                 seen[t] = self.at(np.array([estimate + t * stderr]), nearest)
             return seen[t]
 
-        if exact := _as_polynomial(score):
+        if exact := not self.jumps and _as_polynomial(score):
             score, points = exact.at, exact.between_roots(critical)
         else:
-            most = _DECISIVE * critical if self.is_gradient else np.inf
+            # A loss with kinks, such as a quantile's, is convex, and each solve is long.
+            most = critical * (1 if self.jumps else _DECISIVE) if self.is_gradient else np.inf
             points = sorted([0, *_walk(score, -1, most), *_walk(score, 1, most)])
 
         def excess(t: float) -> float:
-            return score(t).statistic - critical
+            """A root is nearly linear in t, so that few points find where it is zero."""
+            return np.sqrt(abs(score(t).statistic)) - np.sqrt(critical)
 
         # In standard errors. Where H jumps so does the statistic, and more digits mean nothing.
-        tol = 1e-12 if exact else 1e-2 if indicators_of(self.problem.equation).steps else 1e-7
+        tol = 1e-12 if exact else 1e-2 if self.jumps else 1e-7
         ends = [-np.inf] * bool(excess(points[0]) <= 0)
         for left, right in itertools.pairwise(points):
             if (excess(left) <= 0) != (excess(right) <= 0):
@@ -154,9 +162,10 @@ class Hypothesis:
         others = np.delete(
             near.theta + near.slopes @ (value - self.matrix @ near.theta), self.pivots
         )
-        found = self._linearised(self.fixed @ value + self.free @ others)
-        if found.is_solved:
-            return found
+        if not self.jumps:
+            found = self._linearised(self.fixed @ value + self.free @ others)
+            if found.is_solved:
+                return found
         return self._linearised(self.fixed @ value + self.free @ self._others(value, others))
 
     def _linearised(self, theta: Array) -> Score:

@@ -67,9 +67,8 @@ class Stratified(Design):
             ways = [replace(way, ids=(self.labels[self.ids],))]
         units = np.flatnonzero(np.bincount(self._counted(setup)))
         strata = len(np.unique(self.stratum[units]))
-        text = (
-            f"Survey: {len(units):,} primary units in {strata:,} strat{'a' if strata > 1 else 'um'}"
-        )
+        text = f"Survey: {len(units):,} primary unit{'s' * (len(units) > 1)} in "
+        text += f"{strata:,} strata" if strata > 1 else "1 stratum"
         text += ", from a finite population." if self.fractions.any() else "."
         df = max(len(units) - strata, 1.0)
         return replace(self, groupings=ways, design_df=float(df), description=text)
@@ -104,7 +103,7 @@ class Replicated(Design):
         rows: Array = self._counted(setup)
         products: Array = 0
         for some in runs(len(rows), _BLOCK):
-            block: Array = np.array([x[rows[some]] for x in self.replicates.values()])
+            block: Array = np.array([x[rows[some]] for x in self.replicates.values()], float)
             products += block @ block.T
         sizes = np.linalg.eigvalsh(correlations(products)[0])
         rank = int(np.sum(sizes > _DEPENDENT))

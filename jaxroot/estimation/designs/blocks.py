@@ -5,7 +5,7 @@ In a stack that has formulas, a row that lacks a value adds nothing to the block
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -14,12 +14,14 @@ import numpy as np
 import pandas as pd
 from jax.tree_util import Partial
 
+from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.pytrees import theta_of
 from jaxroot.equations.model import is_hand_written, with_function
 from jaxroot.equations.parts import OnFormula, OnParts
+from jaxroot.equations.setup import set_up
 from jaxroot.estimation.arrays import columns_read
-from jaxroot.estimation.designs.columns import Spread, column, dense, design_at_all_rows, joined
+from jaxroot.estimation.designs.columns import column, dense, design_at_all_rows, joined
 from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.formulas.frame import count_rows, names_in, no_column
 from jaxroot.estimation.reading import Reading
@@ -53,10 +55,10 @@ def by_block(
         if isinstance(block, OnFormula)
     }
     H = H.with_blocks({name: block.model for name, block in formulas.items()})
-    H = H.named(**{name: one.spread.names for name, one in formulas.items()} | dict(H.labels))
-    starts = {name: one.spread.start for name, one in formulas.items()}
+    H = H.named(**{name: one.names for name, one in formulas.items()} | dict(H.labels))
+    starts = {name: one.start for name, one in formulas.items()}
     theta0 = {**starts, **(theta_of(theta0) or {})}
-    extra = {f"{name}.rows": one.spread.rows for name, one in formulas.items()}
+    extra = {f"{name}.rows": one.rows for name, one in formulas.items()}
     designs = {f"{name}.X": one for name, one in formulas.items() if one.fitted.sample}
     for key, one in designs.items():  # their shapes, until it is known that they are read
         extra[key] = np.broadcast_to(0.0, (rows, len(one.reading.formula.names)))  # type: ignore[union-attr]
@@ -78,7 +80,7 @@ def by_block(
         lost = np.any([np.zeros(rows, bool), *(gaps[k] for k in reads[name] if k in gaps)], axis=0)
         weights = 1.0 * ~lost
         if name in formulas:
-            weights, lost = weights * formulas[name].spread.weights, lost | formulas[name].lost
+            weights, lost = weights * formulas[name].weights, lost | formulas[name].lost
         lacking += [lost] * bool(reads[name])
         if np.any((weights != 1) & (counts > 0)):
             data[key := f"{name}.weight"] = weights
@@ -86,7 +88,8 @@ def by_block(
         if lost.any():
             notes.append(f"The block {name} leaves out {lost.sum():,} rows for missing values.")
     fitted = {name: one.fitted for name, one in formulas.items()}
-    titles = (f"{name}: {text}" for name, one in formulas.items() for text in one.notes)
+    texts = {name: (one.reading.formula.text, *one.reading.notes) for name, one in formulas.items()}  # type: ignore[union-attr]
+    titles = (f"{name}: {text}" for name, own in texts.items() for text in own)
     unused = np.all(lacking, axis=0)
     if isinstance(table, pd.DataFrame):  # whose labels the dropped rows are to have
         data[".labels"] = pd.Series(np.zeros(rows, np.int8), index)
@@ -97,37 +100,42 @@ def by_block(
 class _Block:
     model: OnParts
     reading: Reading
-    spread: Spread
+    rows: PyTree
+    weights: np.ndarray
+    names: tuple[str, ...]
+    start: PyTree
     fitted: Fitted
     lost: np.ndarray
-    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
         cls, name: str, block: OnFormula, table: PyTree, counts: Array, missing: str, scope: Mapping
     ) -> "_Block":
-        rows = np.arange(count_rows(table))
+        places = np.arange(count_rows(table))
         for clash in set(block.generated) & set(names_in(table)):
             raise ValueError(
                 f"The block {name!r} generates {clash!r}, but that is a column already."
             )
         # A design is linear in a generated column, so any numbers that vary can stand for it.
-        stand_in, weight = 1.0 + rows % 2, getattr(block.weight, "key", None)
+        stand_in, weight = 1.0 + places % 2, getattr(block.weight, "key", None)
         table = joined(table, dict.fromkeys(block.generated, stand_in))
         roles = {"weights": weight, "frequency": counts}
         try:
             reading = Reading.of(block.model, table, block.text, roles, missing, None, None, scope)
-            spread = Spread.of(reading, None, rows, "A block")
-            parts = _generated(block, reading, spread, f"{name}.rows")
+            H, rows, weights = _at_all_rows(reading, places)
+            with reading.counting_rows():
+                setup = set_up(reading.sample.H, reading.sample.prepared(), reading.start(None))
+            parts = _generated(block, reading, rows, f"{name}.rows")
         except (TypeError, ValueError) as error:
             error.add_note(f"This is in the block {name!r}.")
             raise
-        model = OnParts(spread.H, (parts,), None if weight else block.weight, single=True)
-        fitted = reading.fitted(reading.predictor(spread.start, spread.names), ())
+        model = OnParts(H, (parts,), None if weight else block.weight, single=True)
+        names, start = tuple(reading.names(setup.names, None)), setup.layout.unflatten(setup.theta)
+        fitted = reading.fitted(reading.predictor(start, names), ())
         fitted = replace(fitted, sample=None) if block.generated else fitted
-        lost = np.isin(rows, np.concatenate(reading.sample.missing_rows.positions))
+        lost = np.isin(places, np.concatenate(reading.sample.missing_rows.positions))
         lost &= (counts > 0) & (weight is None or column(table, "weight", weight).to_numpy() != 0)
-        return cls(model, reading, spread, fitted, lost, [block.text, *reading.notes])
+        return cls(model, reading, rows, weights, names, start, fitted, lost)
 
     def design(self, table: PyTree) -> np.ndarray:
         formula: PyTree = self.reading.formula
@@ -135,15 +143,36 @@ class _Block:
         return np.column_stack([np.ones((len(X), int(formula.adds_intercept))), X])
 
 
-def _generated(block: OnFormula, reading: Reading, spread: Spread, key: str) -> PyTree:
-    """The part that gives a block its row. The stand-ins in `spread` are changed to ones."""
+def _at_all_rows(reading: Reading, places: np.ndarray) -> tuple[PyTree, PyTree, np.ndarray]:
+    """A model, rows and weights. A row that the reading lacks copies another, with no weight."""
+    H, data = reading.sample.H, reading.sample.prepared()
+    if isinstance(data, Absorbed):
+        raise ValueError("A block absorbs no effects. Give each level a coefficient: + C(name).")
+    own = reading.sample.missing_rows.kept(len(data.frequency))
+    weights = np.zeros(len(places))
+    weights[own] = (data.frequency > 0) * (1 if data.sampling is None else np.ravel(data.sampling))
+    index = np.searchsorted(own, np.where(weights > 0, places, weights.argmax()))
+
+    # The rows of a stack are numbers, since each block recodes its own row by row.
+    classes = H.classes if any(isinstance(one, str) for one in H.classes or ()) else None
+
+    def numbers(leaf: PyTree) -> np.ndarray:
+        if (leaf := dense(leaf)).dtype.kind not in "biuf":
+            leaf = pd.Index(classes or pd.unique(leaf)).get_indexer(leaf)
+        return leaf[index]
+
+    H = H.for_outcome("labels", tuple(range(len(classes)))) if classes else H
+    return H, jax.tree.map(numbers, data.data), weights
+
+
+def _generated(block: OnFormula, reading: Reading, rows: PyTree, key: str) -> PyTree:
+    """The part that gives a block its row. The stand-ins in `rows` are changed to ones."""
     formula: PyTree = reading.formula
     if not block.generated:
         return OnParts.of(block.model, [key]).parts[0]
     if reading.sample.instruments:
         raise ValueError("A block with instruments cannot have generated columns.")
-    uses, X = [], spread.H.by_name(spread.rows).get("X", None)
-    X = spread.rows[0] if X is None else X
+    uses, X = [], rows["X" if isinstance(rows, dict) else 0]
     outcomes = [one.expression for one in formula.outcome.factors]
     for name in block.generated:
         users = [*outcomes, *(one.expression for one in formula.factors.values())]

@@ -24,11 +24,15 @@ _EXAMINED, _WIDEST = 2**15, 40  # rows and covariates that are kept for the test
 
 
 class Column(NamedTuple):
-    """What a learnt column was made from, in the rows that are examined."""
+    """A learnt column and what it was made from, in the rows that are examined."""
 
+    values: np.ndarray
     covariates: np.ndarray
-    residuals: np.ndarray  # zero in a row that was not learnt from
+    residuals: np.ndarray  # NaN in a row that was not learnt from
     reads: frozenset[str]
+
+    def at(self, rows: np.ndarray) -> "Column":
+        return Column(self.values[rows], self.covariates[rows], self.residuals[rows], self.reads)
 
 
 class Learnt(NamedTuple):
@@ -63,7 +67,7 @@ class Learners:
     ) -> Self:
         for name, task in tasks.items():
             is_pair = isinstance(task, tuple | list) and len(task) in (2, 3)
-            if not (is_pair and is_learner(task[0]) and isinstance(task[1], str)):
+            if not (is_pair and hasattr(task[0], "fit") and isinstance(task[1], str)):
                 raise TypeError(f'A learnt column is written {name}=(learner, "y ~ a + b").')
             if name in names_in(table):
                 raise ValueError(f"The table has a column {name!r} already. Choose another name.")
@@ -107,10 +111,8 @@ class Learners:
             y[frame.rows] = outcome
             own = own * ~np.isnan(y)
             found.columns[name] = values = self.predict(found.folds, learner, X, y, own, name)
-            residuals = np.where(own > 0, y - values, 0)[examined]
-            found.sources[name] = Column(
-                X[examined, :_WIDEST], residuals, frozenset(formula.variables)
-            )
+            residuals, reads = np.where(own > 0, y - values, np.nan), frozenset(formula.variables)
+            found.sources[name] = Column(values, X[:, :_WIDEST], residuals, reads).at(examined)
         return found
 
     def predict(
@@ -118,6 +120,8 @@ class Learners:
     ) -> np.ndarray:
         """Each row's mean of y, as learnt from the rows of other folds that have any weight."""
         found, is_complete = np.full(len(y), np.nan), ~np.isnan(X).any(axis=1)
+        if isinstance(learner, type):
+            raise TypeError(f"The learner of `{what}` is a class. Call it: {learner.__name__}().")
         is_classifier = hasattr(learner, "predict_proba")
         classes = np.unique(y[weights > 0]) if is_classifier else ()
         for fold in np.unique(folds[is_complete]):
@@ -155,10 +159,6 @@ def _weights_option(learner: PyTree) -> str | None:
     if steps := getattr(learner, "steps", None):
         return (inner := _weights_option(steps[-1][1])) and f"{steps[-1][0]}__{inner}"
     return "sample_weight" if "sample_weight" in inspect.signature(learner.fit).parameters else None
-
-
-def is_learner(thing: PyTree) -> bool:
-    return hasattr(thing, "fit") and not isinstance(thing, type)
 
 
 def splits(folds: np.ndarray, units: Array) -> bool:

@@ -1,8 +1,12 @@
 """Whether an estimate is Neyman-orthogonal to the columns that were learnt.
 
 A sandwich takes a learnt η as data. That is valid if D = ∂ψ/∂η, the slope of a row's influence, has
-a mean of zero given the covariates. So D is regressed on those, and on the learnt columns. No
-learner is exact, so its residuals have a mean of their own, and they are controlled for.
+a mean of zero given the covariates. Otherwise ψ lacks the term E[D | covariates]·r, where r is the
+learner's residual (Newey, 1994). So D is scaled by the spread of r, and compared with ψ.
+
+In a doubly robust or partialled-out equation, D is a sum of residuals times functions of the
+covariates. That is algebra, which shows however poor the learners are. Any other D is orthogonal
+only by a property of the data, such as a randomised treatment, so is regressed on the covariates.
 """
 
 from collections.abc import Callable
@@ -12,18 +16,18 @@ import numpy as np
 import scipy
 
 from jaxroot.core.arrays import Array, or_one, sum_by
-from jaxroot.estimation.designs.learning import Learnt
+from jaxroot.estimation.designs.learning import Column, Learnt
 from jaxroot.estimation.sample import Sample
 from jaxroot.estimation.solved import Solved, observations_of
 
 _STEP = 1e-5  # of a column's spread
 _UNMOVED = 1e-9  # of an influence: a change that rounding can make
-# A parameter fails if the covariates explain so much of D's squares, and chance would not; or if
-# they explain far more, since a few clusters can make nothing significant.
-_EXPLAINED, _CHANCE, _PLAINLY = 0.02, 1e-4, 0.3
 _ROWS_EACH = 20  # for each covariate that is tried
-_BIN, _MOST_BINS = 60, 20  # the fewest rows from which a spread is found, and the most such groups
-_RARE = 0.01  # the chance at which inverse weights are usually cut off
+_RARE, _NEVER = 0.01, 1e-6  # chances: where inverse weights are usually cut off, and must be
+_NOISE = 15  # over n, the share of D's squares that a sample mean, such as an intercept, can add
+# A missing term with a slighter share of ψ's variance is harmless. A larger one fails if chance
+# would not explain it; or if it is plain, and D rests on too few rows or clusters for any test.
+_SLIGHT, _CHANCE, _PLAIN, _FEW = 0.01, 1e-3, 0.1, 20
 
 
 def failures(solved: Solved, learnt: Learnt, read: Callable[[dict], Sample]) -> dict[str, Array]:
@@ -43,59 +47,79 @@ def failures(solved: Solved, learnt: Learnt, read: Callable[[dict], Sample]) -> 
         found = replace(solved, sample=sample).influence(sample.prepared())
         if found.problem.source.rows != count:
             raise ValueError("A slight change in a learnt column leaves some rows with no value.")
-        parts = (np.c_[x.weight, x.leaves[0]][np.isin(x.index, chosen)] for x in found.rows())
-        return np.concatenate(list(parts))[slots]
+        blocks = replace(found, bread=influence.bread).rows()
+        parts = ((x.index, np.c_[x.weight, x.leaves[0] * x.count[:, None]]) for x in blocks)
+        return np.concatenate([part[np.isin(index, chosen)] for index, part in parts])[slots]
 
-    # Random signs keep a change from being centred away, or taken up by the Jacobian.
+    # Random signs keep a change from being centred away, or taken up by a first stage.
     signs = np.zeros(len(learnt.folds))
     signs[places] = np.random.default_rng(0).choice([-1, 1], count)[units]
-    before, found = influences(solved.sample), {}
-    values = {name: x[learnt.examined][examined] for name, x in learnt.columns.items()}
-    residuals = [source.residuals[examined] for source in learnt.sources.values()]
-    factors = [1, *(x for column in values.values() for x in _factors(column))]
-    controls = np.nan_to_num([x * factor for x in residuals for factor in factors]).T
-    root, codes = np.sqrt(before[:, :1]), way.codes[units[rows]] if way else slots
-    for name, source in learnt.sources.items():
-        step = _STEP * or_one(np.nanstd(column := learnt.columns[name])) * signs
+    before, slopes = influences(solved.sample), {}
+    kept = before[:, 0] > 0
+    for name, column in learnt.columns.items():
+        step = _STEP * or_one(np.nanstd(column)) * signs
         change = (influences(read({name: column + step})) - before)[:, 1:]
-        change *= np.abs(change).max(axis=0) > _UNMOVED * np.abs(before[:, 1:]).max(axis=0)
-        slopes = change * signs[places[rows], None] / or_one(root)
-        others = (values[k] for k, other in learnt.sources.items() if other.reads <= source.reads)
-        covariates = source.covariates[examined, : len(rows) // _ROWS_EACH]
-        tried = np.column_stack([np.ones(len(rows)), *others, covariates])
-        spread = _local_spread(slopes, values[name])
-        given = slopes / spread, np.nan_to_num(tried) * root, controls * root / spread
-        found[name] = _is_explained(*given, codes)
+        change *= np.abs(change) > _UNMOVED * np.abs(before[:, 1:]).max(axis=0)
+        slopes[name] = change / step[places[rows], None]
+        # Where H clips a column, it does not use what was learnt.
+        if (used := (values := column[places[rows]])[change.any(axis=1)]).size:
+            kept &= ~((values < used.min()) | (values > used.max()))
+
+    if not kept.any():
+        return {name: found.any(axis=0) for name, found in slopes.items()}
+    sources = {name: source.at(examined[kept]) for name, source in learnt.sources.items()}
+    root, codes = np.sqrt(before[kept, :1]), (way.codes[units[rows]] if way else slots)[kept]
+    variances = np.sum((before[kept, 1:] / root) ** 2, axis=0)
+    residuals, found = _span(root * _residual_terms([*sources.values()])), {}
+    for name, source in sources.items():
+        D, spread = slopes[name][kept] / root, _spread(source)
+        left = (D - residuals @ (residuals.T @ D)) * spread
+        sizes = np.minimum(variances, np.sum((D * spread) ** 2, axis=0))
+        found[name] = np.sum(left**2, axis=0) > (_SLIGHT + _NOISE / len(D)) * sizes
+        others = (other.values for other in sources.values() if other.reads <= source.reads)
+        tried = np.column_stack([*_covariates(source), *others])
+        tried = _span(np.nan_to_num(tried) * root / spread)
+        for place in np.flatnonzero(found[name]):
+            own = D[:, [place]] * spread / or_one(np.sqrt(variances[place]))
+            found[name][place] = _has_a_mean(own, tried, codes)
     return found
 
 
-def _factors(column: np.ndarray) -> list[np.ndarray]:
-    """What a residual may be multiplied by in D. A chance comes in through inverse weights."""
-    if np.nanmin(column) < 0 or np.nanmax(column) > 1:
-        return [column]
-    chance = np.clip(column, _RARE, 1 - _RARE)
-    return [column, *(x**-power for x in (chance, 1 - chance) for power in (1, 2))]
+def _covariates(source: Column) -> list[np.ndarray]:
+    rows = len(source.values)
+    return [np.ones(rows), *source.covariates.T[: rows // _ROWS_EACH]]
 
 
-def _local_spread(slopes: np.ndarray, column: np.ndarray) -> np.ndarray:
-    """Of D among rows with a like prediction. A few large weights would hide its mean elsewhere."""
-    count = np.clip(len(column) // _BIN, 1, _MOST_BINS)
-    bins = np.argsort(np.argsort(column)) * count // len(column)
-    squares = np.sum(slopes**2 / or_one(np.sum(slopes**2, axis=0)), axis=1)
-    return or_one(np.sqrt(np.bincount(bins, squares)))[bins, None]
+def _is_chance(values: np.ndarray) -> bool:
+    return not np.any((values < 0) | (values > 1))
 
 
-def _is_explained(slopes: Array, tried: Array, controls: Array, codes: Array) -> np.ndarray:
-    controls = _span(controls)
-    left = slopes - controls @ (controls.T @ slopes)
-    tried = _span(tried)
-    tried = _span(tried - controls @ (controls.T @ tried))
-    shares = np.sum((tried.T @ left) ** 2, axis=0) / or_one(np.sum(slopes**2, axis=0))
-    fails = shares > _PLAINLY
-    for place in np.flatnonzero((shares > _EXPLAINED) & ~fails):
-        sums = _span(sum_by(codes, tried * left[:, [place]], codes.max() + 1))
-        fails[place] = scipy.special.chdtrc(sums.shape[1], np.sum(sums.sum(axis=0) ** 2)) < _CHANCE
-    return fails
+def _residual_terms(sources: list[Column]) -> np.ndarray:
+    """Each residual times what may multiply it in D. A chance comes in through inverse weights."""
+    factors = _covariates(max(sources, key=lambda source: source.covariates.shape[1]))
+    for values in (source.values for source in sources):
+        chance = np.clip(values, _NEVER, 1 - _NEVER)
+        inverses = [x**-power for x in (chance, 1 - chance) for power in (1, 2)]
+        factors += [values, *inverses * _is_chance(values)]
+    return np.nan_to_num([source.residuals * x for source in sources for x in factors]).T
+
+
+def _spread(source: Column) -> np.ndarray:
+    """Of r in each row. Where only some rows are learnt from, they stand in for the rest."""
+    values, share = source.values[:, None], np.mean(~np.isnan(source.residuals))
+    shape = np.fmax(values * (1 - values), _RARE) if _is_chance(values) else np.ones_like(values)
+    variance = or_one(np.mean(np.nan_to_num(source.residuals) ** 2)) / or_one(share) ** 2
+    return np.sqrt(variance * shape / shape.mean())
+
+
+def _has_a_mean(slopes: Array, tried: Array, codes: Array) -> bool:
+    """Whether a parameter fails. `slopes` are its scaled D, and `tried` is orthonormal."""
+    sums = sum_by(codes, tried * slopes, codes.max() + 1)
+    missing, axes = np.sum(sums.sum(axis=0) ** 2), _span(sums)
+    pvalue = scipy.special.chdtrc(axes.shape[1], np.sum(axes.sum(axis=0) ** 2))
+    squares = np.bincount(codes, slopes[:, 0] ** 2)
+    is_untestable = squares.sum() ** 2 < _FEW * np.sum(squares**2)  # by Kish's effective size
+    return (missing > _SLIGHT and pvalue < _CHANCE) or (missing > _PLAIN and is_untestable)
 
 
 def _span(columns: np.ndarray) -> np.ndarray:

@@ -1,36 +1,48 @@
-"""Inference with predicted values (Chen and Chen, 2000), as a stack of three fits.
+"""Inference with predicted values (Chen and Chen, 2000), from three ordinary fits.
 
 θ̂ is from the checked rows. γ̂ is the same fit with the guesses in their place, on those rows, and γ̂′
-is that on all the rows. γ̂′ − γ̂ has a mean of zero, so θ̂ less its regression on that difference is
-consistent, and varies less.
+is that on all the rows. γ̂′ − γ̂ has a mean of zero, so θ̂ less its regression on that gap is
+consistent, and varies less. The regression is of the rows' influences.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 import pandas as pd
 import scipy
 
+from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree, or_one
-from jaxroot.core.control import in_float64
-from jaxroot.core.pytrees import Layout
-from jaxroot.data.weighted import Weighted
+from jaxroot.core.control import in_float64, on_device
+from jaxroot.equations.model import as_model
 from jaxroot.estimation.arrays import ArraySample
-from jaxroot.estimation.designs.columns import Spread, complete, frame_of, joined
+from jaxroot.estimation.designs.columns import complete, frame_of
+from jaxroot.estimation.designs.learning import splits
+from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.formulas.frame import Frame
-from jaxroot.estimation.reading import Reading
-from jaxroot.estimation.solved import Solved
+from jaxroot.estimation.result import Estimate
+from jaxroot.estimation.solved import Minimised, Solved, observations_of, reweighted
+from jaxroot.inference.algebra import correlations
+from jaxroot.inference.influence import Influence
 from jaxroot.inference.result import Inference
-from jaxroot.models.stacks import stack
+from jaxroot.inference.sandwich import sandwich
+from jaxroot.inference.score import Hypothesis
+from jaxroot.solving.solution import SolveError
 
-_SAME = 1e-8  # of γ̂'s variance: a difference γ̂′ − γ̂ that varies less is rounding
+_SAME = 1e-8  # of the estimates' variances: a gap that varies less is rounding
 _CHANCE = 1e-4  # the p value below which the checked rows are called unlike the rest
+_WEAK = 10  # the first-stage F below which influences do not describe an estimate
 _NOT_RANDOM = (
     "Warning: the guesses fit differently in the checked rows than in all (p = {:.1g}), so those "
     "do not look like a random sample. If their chances differed, give `probability=`."
+)
+_PART_OF_A_GROUP = (
+    "Some group has both checked and unchecked rows. A group's equation depends on how many rows "
+    "it has, so the checked ones are no sample of the whole. Check whole groups; or fit a model "
+    "of single rows, with the groups as `clusters=`."
 )
 
 
@@ -38,6 +50,7 @@ _NOT_RANDOM = (
 class Guesses:
     columns: Mapping[str, pd.Series]  # by the name of what each predicts
     weights: np.ndarray  # of the checked rows, and zero in the others
+    is_weighted: bool
 
     @classmethod
     def of(cls, table: PyTree, pairs: Mapping[str, str], probability: Array) -> Self:
@@ -58,7 +71,7 @@ class Guesses:
             )
             columns[name] = values.astype(kind) if has_levels else values
         if probability is None:
-            return cls(columns, 1.0 * is_checked)
+            return cls(columns, 1.0 * is_checked, False)
         frame, names = frame_of(table, {"probability": probability})
         chances = frame.numbers(names["probability"])
         for row in np.flatnonzero(~((chances > 0) & (chances <= 1)))[:1]:
@@ -66,86 +79,189 @@ class Guesses:
                 f"`probability` must be above 0 and at most 1, but is {chances[row]:g} in row "
                 f"{frame.label(row)!r}."
             )
-        return cls(columns, is_checked / chances)
+        return cls(columns, is_checked / chances, True)
 
-    def stacked(
-        self, read: Callable[..., Reading], table: PyTree, theta0: PyTree
-    ) -> tuple["Corrected", Reading]:
-        """The three fits at their starts, and the reading of the checked rows."""
-        true = read(table, missing="drop")
-        H, outcomes = true.sample.H, true.formula.outcome.factors if true.formula else ()
+    def model(self, H: PyTree, checked: Estimate) -> PyTree:
+        """H for the guesses, which for a binary outcome may be chances."""
+        own, formula = checked._fit.sample.H, checked._fit.formula  # type: ignore[union-attr]
+        outcomes = formula.outcome.factors if formula else ()
         guessed = [self.columns.get(name) for one in outcomes for name in one.expression.columns]
         has_chances = any(x is not None and x.dtype.kind == "f" and (x % 1).any() for x in guessed)
-        model = {"H": H.for_outcome("successes")} if H.is_binomial and has_chances else {}
-        guess = read(joined(table, self.columns), **model)
+        return own.for_outcome("successes") if own.is_binomial and has_chances else H
 
-        lost = guess.sample.missing_rows
-        places = lost.kept(len(self.weights) - len(lost.dropped))
-        own, other = (Spread.of(one, theta0, places, "`Predicted`") for one in (true, guess))
-        if len(other.names) > len(own.names):
-            extra = ", ".join([name for name in other.names if name not in own.names][:3])
+    def corrected(
+        self, checked: Estimate, fit_guesses: Callable[[], Estimate], units: ArraySample
+    ) -> Estimate:
+        """`units` has the table's rows, with the ids and frequencies that a covariance needs."""
+
+        def alone(reason: str) -> Estimate:
+            remark = f"Warning: this is the fit to the checked rows alone, since {reason}."
+            return replace(checked, remarks=(remark, *checked.remarks))
+
+        if not np.isfinite(checked.cov).any():
+            return alone("that has no standard errors")
+        stages = (checked._report("instruments") or {}).get("stages", {})
+        if any(stage["effective_f"] < _WEAK for stage in stages.values()):
+            return alone("the instruments are too weak in them to show what the guesses add")
+        try:
+            guessed = fit_guesses()
+        except SolveError as error:
+            return alone(f"it cannot be made with the guesses. {str(error).rstrip('.')}")
+        except (TypeError, ValueError) as error:
+            error.add_note(f"This is the fit with guesses in place of {', '.join(self.columns)}.")
+            raise
+        if not np.isfinite(guessed.cov).any():
+            return alone("that to the guesses has no standard errors")
+
+        own, other = (_Part.of(fit, len(self.weights)) for fit in (checked, guessed))
+        if len(other.fit.names) > len(own.fit.names):
+            extra = ", ".join([name for name in other.fit.names if name not in own.fit][:3])
             raise ValueError(f"No checked row determines {extra}. Check more, or merge levels.")
-        weights = self.weights[places] * (own.weights > 0)
-        H = stack(
-            checked=own.H.on("true", weight="checked"),
-            guess_all=other.H.on("guess"),
-            guess_checked=other.H.on("guess", weight="checked"),
-        ).named(checked=own.names, guess_all=other.names, guess_checked=other.names)
-        rows = {"true": own.rows, "guess": other.rows, "checked": weights}
-        data = Weighted(rows, sampling=other.weights)
-        data = replace(data, frequency=getattr(guess.sample.prepared(), "frequency", None))
-        sample = ArraySample(H, data, guess.sample.id_roles, guess.sample.assembly, lost, True)
-        start = {"checked": own.start, "guess_all": other.start, "guess_checked": other.start}
-        return Corrected(sample, start, {}), true
+        if splits(1 * (self.weights[other.rows] > 0), other.observations):
+            raise ValueError(_PART_OF_A_GROUP)
+        options = {"lags": own.solved.options.get("lags"), "repair": True}
+        found, solved = Corrected(units, None, options, own, other, self.weights).combined()
+
+        effects = own.data.ids if isinstance(own.data, Absorbed) else {}
+        fitted = found._fit.at(found.theta, {name: ids[:0] for name, ids in effects.items()})
+        reports = {name: one for name, one in fitted.reports.items() if name == "clusters"}
+        fitted = replace(fitted, solved=solved, likelihood=Deferred(), reports=reports)
+        fitted = replace(fitted, dropped=guessed.dropped, notes=other.fit._fit.notes)
+        return replace(found, solution=None, _fitted=fitted)
+
+
+class _Part(NamedTuple):
+    """One of the fits."""
+
+    fit: PyTree
+    solved: Solved
+    data: PyTree
+    rows: np.ndarray  # their positions in the table
+
+    @classmethod
+    def of(cls, fit: Estimate, total: int) -> "_Part":
+        whole, solved = fit._solved("Predicted")
+        lost = solved.sample.missing_rows
+        return cls(whole, solved, solved.sample.prepared(), lost.kept(total - len(lost.dropped)))
+
+    @property
+    def observations(self) -> np.ndarray:
+        return np.arange(len(self.rows))[observations_of(self.data)]
+
+    @property
+    def places(self) -> np.ndarray:
+        """Of each observation in the table. A group's is that of its first row."""
+        return self.rows[np.unique(self.observations, return_index=True)[1]]
+
+    def again(self, factors: np.ndarray) -> "_Part":
+        data = reweighted(self.data, factors[self.places])
+        return _Part(*self.solved.again(data), data, self.rows)
+
+    def influences(self, total: int) -> np.ndarray:
+        found, places = np.zeros((total, len(self.fit.cov))), self.places
+        for block in self.solved.influence(self.data).rows():
+            found[places[block.index]] = block.leaves[0]
+        return found
 
 
 @dataclass(frozen=True, eq=False)
 class Corrected(Solved):
-    def again(self, data: PyTree) -> tuple[Inference, Self]:
-        joint, solved = super().again(data)
-        size = Layout.of(joint.theta["checked"]).size
-        own, everywhere, checked = np.split(
-            np.eye(len(joint.cov)), [size, (len(joint.cov) + size) // 2]
-        )
+    """Its `sample` is the rows' influences, so that its error is that of their mean."""
 
-        spread = or_one(np.sqrt(joint._cov_of(checked).diagonal()))
-        gaps = (everywhere - checked) / spread[:, None]
-        gaps = gaps[np.isfinite(joint._cov_of(gaps).diagonal())]
-        sizes, axes = np.linalg.eigh(joint._cov_of(gaps))
-        gaps = (axes[:, sizes > _SAME] / np.sqrt(sizes[sizes > _SAME])).T @ gaps  # uncorrelated
-        slopes = np.nan_to_num(joint._cov_of(np.vstack([own, gaps]))[:size, size:])
+    checked: _Part
+    guessed: _Part
+    weights: np.ndarray
+
+    def again(self, data: PyTree) -> tuple[Inference, Self]:
+        factors = np.zeros(len(self.weights))
+        factors[self._rows] = data.sampling
+        parts = {"checked": self.checked.again(factors), "guessed": self.guessed.again(factors)}
+        return replace(self, sample=replace(self.sample, data=data), **parts).combined()  # type: ignore[type-var, arg-type]
+
+    def influence(self, data: PyTree) -> Influence:
+        return super().influence(self.sample.prepared())
+
+    def hypothesis(self, matrix: np.ndarray) -> Hypothesis:
+        """The checked rows' own, since weak identification would spoil the regression."""
+        return self.checked.solved.hypothesis(matrix)
+
+    def combined(self) -> tuple[PyTree, Self]:
+        fit, size, data = self.checked.fit, len(self.checked.fit.cov), self.sample.prepared()
+        counts = data.sampling * (1 if data.frequency is None else data.frequency)
+        gap, influences = self._gap(counts)
+        influences = np.hstack([self.checked.influences(len(self.weights)), influences])[self._rows]
+        influences = influences * counts.sum() - counts @ influences
+        given = replace(data, data=influences), np.zeros(influences.shape[1])
+        V = in_float64(sandwich(_about_mean, *given, **self.sample.ids, **self.options).cov)
+
+        # Uncorrelated combinations of the gaps, of variance one, and θ̂'s slopes on them.
+        sizes, axes = np.linalg.eigh((V := np.nan_to_num(V))[size:, size:])
+        axes = axes[:, sizes > _SAME] / np.sqrt(sizes[sizes > _SAME])
+        slopes, gap, before = V[:size, size:] @ axes, gap @ axes, V.diagonal()[:size]
 
         # As in any regression, slopes that are estimated add noise and hide some. A parameter that
         # would gain less than that keeps the estimate from the checked rows.
-        rows, units = self._counts(data)
-        spare = units - len(gaps)
+        checks = min(counts @ (self.weights[self._rows] > 0), float(fit.n))
+        units = min([checks, *map(float, fit.n_clusters)])
+        spare = units - len(gap)
         cost = (units - 1) * (units - 2) / ((spare - 1) * (spare - 2)) if spare > 2 else np.inf
-        before = joint._cov_of(own).diagonal()
-        gains = before - np.sum(slopes**2, axis=1) < before / cost
-        readout = own - gains[:, None] * slopes @ gaps
-        theta = Layout.of(joint.theta["checked"]).unflatten(
-            (readout @ joint._flat()).astype(joint.cov.dtype)
-        )
-        names = tuple(name.partition(".")[2] for name in joint.names[:size])
-        found = joint._linearised(
-            theta, np.where(gains, np.sqrt(cost), 1)[:, None] * readout, names
-        )
+        left = np.maximum(1 - np.sum(slopes**2, axis=1) / or_one(before), 0)
+        gains = (left < 1 / cost) & np.isfinite(fit._stderr())
+        ratios = np.sqrt(np.where(gains, cost, 1) * np.where(gains, left, 1))
+        readout = np.hstack([np.eye(size), -(gains[:, None] * slopes) @ axes.T])
+        # The checked rows' own errors have allowed for leverage, and these keep that.
+        stderr = fit._stderr() * ratios
+        cov = correlations(readout @ V @ readout.T)[0] * np.outer(stderr, stderr)
 
-        ratios = np.sqrt(in_float64(found.cov).diagonal() / or_one(before))
         remarks = [
-            f"{rows:,} rows were checked. With the guesses, standard errors are "
-            f"{np.nanmin(ratios):.2f} to {np.nanmax(ratios):.2f} times those of these rows alone."
+            f"{checks:,.0f} observations were checked. With the guesses, standard errors are "
+            f"{ratios.min():.2f} to {ratios.max():.2f} times those of these alone."
         ]
-        distance = np.sum((gaps @ joint._flat()) ** 2) / cost
-        if len(gaps) and (pvalue := scipy.special.chdtrc(len(gaps), distance)) < _CHANCE:
+        if len(gap) and (pvalue := scipy.special.chdtrc(len(gap), gap @ gap / cost)) < _CHANCE:
             remarks.append(_NOT_RANDOM.format(pvalue))
-        df = joint.df[:size] if np.ndim(joint.df) else joint.df
-        found = replace(found, df=df, _own_reference=None, remarks=(*remarks, *joint.remarks))
-        return found, replace(solved, readout=readout)
+        remarks += [x for x in fit.remarks if not x.startswith("First-stage F")]
+        found = replace(
+            fit,
+            theta=fit._shaped(fit._flat() - gains * (slopes @ gap)),
+            cov=on_device(cov, fit.cov.dtype),
+            n=self.guessed.fit.n,
+            n_clusters=self.guessed.fit.n_clusters,
+            remarks=tuple(remarks),
+            _own_reference=None,
+            _factored=None,
+        )
+        data = replace(data, data=influences @ readout.T)
+        sample = replace(self.sample, H=as_model(_about_mean), data=data)  # type: ignore[type-var]
+        return found, replace(self, sample=sample, root=np.zeros(size))
 
-    def _counts(self, data: Weighted) -> tuple[int, int]:
-        """The checked rows, and the independent units that they are in."""
-        is_checked = (data.data["checked"] > 0) & (data.sampling > 0)
-        rows = int(is_checked.sum() if data.frequency is None else is_checked @ data.frequency)
-        ways = jax.tree.leaves(self.sample.roles.get("clusters"))
-        return rows, min((len(pd.unique(np.asarray(x)[is_checked])) for x in ways), default=rows)
+    def __reduce__(self) -> tuple[PyTree, ...]:
+        return type(None), ()  # a result is pickled without the guesses
+
+    @property
+    def _rows(self) -> np.ndarray:
+        return self.sample.missing_rows.kept(len(self.sample.prepared().sampling))
+
+    def _gap(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """γ̂′ − γ̂ and each row's influence on it, in standard errors."""
+        every, weights = self.guessed, self.weights
+        influences, some = every.influences(len(weights)), None
+        # Absorbed effects and GMM's weight would differ on fewer rows, and so would γ̂'s limit. Its
+        # linear approximation holds them fixed. That serves too where γ̂ has no root.
+        if not (isinstance(every.data, Absorbed) or isinstance(every.solved, Minimised)):
+            with contextlib.suppress(SolveError, ValueError):
+                some = every.again(weights)
+        if some:
+            gap = every.fit._flat() - some.fit._flat()
+            influences -= some.influences(len(weights))
+        else:
+            influences *= 1 - weights[:, None] / np.average(weights[self._rows], weights=counts)
+            gap = counts @ influences[self._rows]
+        # Guesses that the model fits exactly have only rounding for a standard error.
+        own = dict(zip(self.checked.fit.names, self.checked.fit._stderr(), strict=True))
+        stderr = np.maximum((some or every).fit._stderr(), [own.get(x, 0) for x in every.fit.names])
+        scales = np.nan_to_num(1 / or_one(stderr))
+        return gap * scales, influences * scales
+
+
+def _about_mean(row: Array, mean: Array) -> Array:
+    return row - mean

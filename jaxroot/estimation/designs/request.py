@@ -13,21 +13,26 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import on_device
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
+from jaxroot.equations.base import Model
 from jaxroot.equations.model import as_model
 from jaxroot.equations.names import listed
 from jaxroot.equations.parts import OnFormula
-from jaxroot.estimation.arrays import ArraySample
+from jaxroot.estimation.arrays import ArraySample, read_arrays
 from jaxroot.estimation.designs import blocks, orthogonality
 from jaxroot.estimation.designs.columns import as_table, column, dense, joined
 from jaxroot.estimation.designs.learning import Learners, Learnt, splits
+from jaxroot.estimation.designs.predicted import Guesses
+from jaxroot.estimation.designs.survey import Sampling
 from jaxroot.estimation.designs.tables import Wrapper
 from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.formulas.frame import count_rows, names_in
 from jaxroot.estimation.reading import Reading
 from jaxroot.estimation.result import Estimate
-from jaxroot.estimation.sample import Sample, ways_of
+from jaxroot.estimation.sample import Assembly, Sample, ways_of
 from jaxroot.inference.algebra import without
-from jaxroot.inference.survey import Replicated
+from jaxroot.inference.contrasts import as_matrix
+
+Fitter = Callable[[Reading, PyTree], Estimate]  # from a reading and a start
 
 _NOT_ORTHOGONAL = (
     "Warning: the equation for {} is not orthogonal to the learnt column {}, so a learner's bias "
@@ -48,59 +53,76 @@ class Request:
     mesh: Mesh | None
     scope: Mapping[str, PyTree]
     may_group: bool = True
-    wrapper: Wrapper | None = None
+    sampling: Sampling | None = None
+    learners: Learners | None = None
     learnt: Learnt | None = None
+    guesses: Guesses | None = None
 
     @classmethod
     def of(cls, *arguments: PyTree) -> Self:
         return cls(*arguments)._with_formula()._unwrapped()
 
-    def fitted(
-        self, fit: Callable[[Reading, PyTree], Estimate], covariance: dict[str, PyTree] | None
-    ) -> Estimate:
-        """`fit` takes a reading and a start. `covariance` is its own options, unless it is GMM."""
-        sampling = self.wrapper and self.wrapper._sampling
-        if sampling and covariance is not None:
-            if covariance["correction"] not in ("auto", "HC0") or covariance.get("cluster_adjust"):
+    def fitted(self, fit: Fitter, covariance: dict[str, PyTree]) -> Estimate:
+        """`covariance` has the options that `fit` gives to `sandwich`. `gmm` has none."""
+        correction = covariance.get("correction", "auto")
+        if self.sampling:
+            if correction not in ("auto", "HC0") or covariance.get("cluster_adjust"):
                 raise ValueError("A Survey's design gives its errors, so takes no `correction`.")
-            covariance["correction"] = "HC0"  # the design has its own factors
-        if self.wrapper and self.wrapper._guesses:
-            found = self._corrected(covariance)
-        else:
-            reading = self.read(self.table)
-            found = fit(reading, reading.theta0)
-            is_refitted = isinstance(reading.sample.assembly.design, Replicated) and found.solution
-            if is_refitted and found._fit.is_whole and np.isfinite(found.cov).any():
-                solved: PyTree = found._fit.solved
-                found = solved.by_replicates(found, solved.sample.prepared())
-        if sampling and covariance is not None:
-            found = replace(found, correction=sampling.design.name)
-        return self._if_orthogonal(found) if self.learnt and self.learnt.columns else found
+            covariance |= {"correction": "auto", "cluster_adjust": None}
+        if not (guesses := self.guesses):
+            return self._checked(self._fit(fit), covariance.get("contrasts"))
+        for option in {"parameters", "contrasts", "mesh"} & covariance.keys():
+            raise ValueError(f"`Predicted` takes no `{option}`.")
+        if correction == "model":
+            raise ValueError('Guesses follow no likelihood, so cannot have correction="model".')
+        true = replace(self, missing="drop")
+        if guesses.is_weighted:
+            weights = self._numbers("weights") * guesses.weights
+            true = replace(true, roles={**self.roles, "weights": weights})
+        checked = true._checked(true._fit(fit), None)
+        H, table = guesses.model(self.H, checked), joined(self.table, guesses.columns)
+        guessed = functools.partial(replace(self, H=H, table=table)._fit, fit)
+        return guesses.corrected(checked, guessed, self._only_ids())
 
-    def read(self, table: PyTree, **changes: PyTree) -> Reading:
-        if changes:
-            return replace(self, **changes).read(table)
+    def read(self) -> Reading:
+        table, is_wrapped = self.table, self.sampling or self.learners or self.guesses
         H, roles = as_model(self.H), dict(self.roles)
         columns = blocks.Columns(self.H, table, self.theta0)
         if H.has_formulas:
             counts = np.nan_to_num(self._numbers("frequency")) * (self._numbers("weights") > 0)
             columns = blocks.by_block(H, table, self.theta0, counts, self.missing, self.scope)
-        elif self.formula is None and self.wrapper:
+        elif self.formula is None and is_wrapped:
             is_grouped = "groups" in roles and self.lags is None and self.may_group
             columns = blocks.by_name(H, table, self.theta0, is_grouped)
         if columns.data is not table:
             roles = {role: self._values(role) for role in roles}
         given = self.formula, roles, self.missing, self.lags, self.mesh, self.scope, self.may_group
         reading = Reading.of(columns.H, columns.data, *given, unused=columns.unused)
-        sample = reading.sample
-        if sampling := self.wrapper and self.wrapper._sampling:
-            if sample.assembly.is_grouped and sampling.units is None:
-                raise ValueError("With `groups`, a Survey needs a `psu` that holds whole groups.")
-            sample = replace(sample, assembly=replace(sample.assembly, design=sampling.design))
-        notes = reading.notes + columns.notes
+        sample, notes = self._with_design(reading.sample), reading.notes + columns.notes
         reading = replace(reading, sample=sample, notes=notes, theta0=columns.theta0)
         reading = replace(reading, blocks=columns.blocks)
         return self._cross_fitted(reading) if H.has_learners else reading
+
+    def _fit(self, fit: Fitter) -> Estimate:
+        return fit(reading := self.read(), reading.theta0)
+
+    def _with_design(self, sample: PyTree) -> PyTree:
+        if not self.sampling:
+            return sample
+        if sample.assembly.is_grouped and self.sampling.units is None:
+            raise ValueError("With `groups`, a Survey needs a `psu` that holds whole groups.")
+        return replace(sample, assembly=replace(sample.assembly, design=self.sampling.design))
+
+    def _only_ids(self) -> ArraySample:
+        """The table's rows, with their frequencies and whatever says how they are dependent."""
+        wanted = "frequency", "clusters", *("time", "groups") * (self.lags is not None)
+        roles = {role: self._values(role) for role in wanted if role in self.roles}
+        if self.lags is None and (units := self._units()) is not None:
+            roles.setdefault("clusters", units)
+        ones = pd.Series(np.ones(count_rows(self.table)), getattr(self.table, "index", None))
+        roles["weights"] = ones
+        found = read_arrays(Model(), ones, roles, Assembly(()), drop=True, on_mesh=False)
+        return self._with_design(found)
 
     def _with_formula(self) -> Self:
         """A model on a formula, outside a stack, is the same as `formula=`."""
@@ -128,7 +150,8 @@ class Request:
         learners, learnt, table = wrapper._learners, wrapper._learnt, wrapper._plain
         if learners and learners.clusters is not None and self.lags is None:
             roles.setdefault("clusters", learners.clusters)
-        found = replace(self, table=table, roles=roles, wrapper=wrapper)
+        found = replace(self, table=table, roles=roles, sampling=sampling, learners=learners)
+        found = replace(found, guesses=wrapper._guesses)
         if not (learners and learnt):
             return found
         if splits(learnt.folds, units := found._units()):
@@ -163,7 +186,7 @@ class Request:
         given = data if isinstance(data, Weighted) else Weighted(data)
         rows, lost = tuple(map(dense, given.data)), sample.missing_rows
         weights = np.prod([x for x in (given.sampling, given.frequency) if x is not None], axis=0)
-        learners = (self.wrapper and self.wrapper._learners) or Learners()
+        learners = self.learners or Learners()
         total = len(rows[0]) + len(lost.dropped)
         folds = self.learnt.folds if self.learnt else learners.drawn(total, self._units())
         predict = functools.partial(learners.predict, folds[lost.kept(len(rows[0]))])
@@ -176,35 +199,22 @@ class Request:
         notes, covariates = (*reading.notes, note), reading.sample.owned()
         return replace(reading, sample=sample, formula=None, notes=notes, covariates=covariates)
 
-    def _corrected(self, covariance: dict[str, PyTree] | None) -> Estimate:
-        if covariance is None:
-            raise TypeError("`Predicted` is for `estimate`, with as many equations as parameters.")
-        for option in {"parameters", "contrasts", "mesh"} & covariance.keys():
-            raise ValueError(f"`Predicted` takes no `{option}`.")
-        if covariance["correction"] == "model":
-            raise ValueError('Guesses follow no likelihood, so cannot have correction="model".')
-        solved, true = self.wrapper._guesses.stacked(self.read, self.table, self.theta0)  # type: ignore[union-attr]
-        found, solved = replace(solved, options=covariance).again(solved.sample.prepared())
-        fitted, lost = (
-            true.fitted(true.predictor(found.theta, found.names), ()),
-            solved.sample.missing_rows,
-        )
-        fitted = replace(fitted, dropped=lost.dropped, notes=true.notes + lost.notes, solved=solved)
-        own = {name: replace(one, notes=()) for name, one in fitted.blocks.items()}
-        return Estimate(**vars(found), _fitted=replace(fitted, blocks=own))
-
-    def _if_orthogonal(self, fit: Estimate) -> Estimate:
+    def _checked(self, fit: Estimate, contrasts: Array) -> Estimate:
+        """With the errors that replicates give, and with none that a learnt column spoils."""
         if not np.isfinite(fit.cov).any():
             return fit
-        guesses = self.wrapper._guesses  # type: ignore[union-attr]
+        solved: PyTree = fit._fit.solved
+        if self.sampling and fit.solution:
+            if contrasts is None and not fit._fit.is_whole:
+                contrasts = as_matrix(list(fit.names), fit.solution.names)
+            fit = solved.by_replicates(fit, None, contrasts)
+        if not (self.learnt and self.learnt.columns):
+            return fit
 
         def read(columns: dict[str, Array]) -> Sample:
-            table = joined(self.table, columns)
-            if guesses:
-                return guesses.stacked(self.read, table, self.theta0)[0].sample
-            return self.read(table).sample
+            return replace(self, table=joined(self.table, columns)).read().sample
 
-        failures = orthogonality.failures(fit._fit.solved, self.learnt, read)  # type: ignore[arg-type]
+        failures = orthogonality.failures(solved, self.learnt, read)
         names, fails = (fit.solution or fit).names, np.any(list(failures.values()), axis=0)
         if not fails.any():
             return fit

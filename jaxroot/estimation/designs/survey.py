@@ -53,10 +53,11 @@ class Sampling:
 
         weights = np.ones(len(frame))
         if "weights" in names:
-            weights = _weights(frame, names["weights"], inside)
+            weights = np.nan_to_num(_weights(frame, names["weights"], inside).astype(float))
         elif design and "fpc" in names:
             weights = 1 / design.fractions[design.stratum[slice(None) if units is None else units]]
-        weights = weights * (1 if inside is None else inside)
+        if not (weights := weights * (1 if inside is None else inside)).any():
+            raise ValueError("Every row of the survey, or of its `subset`, has a weight of zero.")
         named = given["weights"] if isinstance(given["weights"], str) and inside is None else None
         return cls(design or _replicated(table, weights, replicates, scale), weights, units, named)
 
@@ -68,10 +69,9 @@ class Sampling:
 
 
 def _weights(frame: Frame, name: str, inside: np.ndarray | None) -> np.ndarray:
-    """Outside the domain they may be missing."""
+    """In the column's own type, so that they need no copy. Outside the domain they may be NaN."""
     complete(frame if inside is None else frame.without(~inside), name)
-    weights = frame.weights(name)
-    return np.nan_to_num(weights) if np.isnan(weights).any() else weights
+    return frame.weights(name, kind if isinstance(kind := frame[name].dtype, np.dtype) else float)
 
 
 def _stratified(frame: Frame, names: Mapping[str, str]) -> tuple[np.ndarray | None, Stratified]:
@@ -122,7 +122,8 @@ def _replicated(table: PyTree, weights: np.ndarray, names: PyTree, scale: Array)
         raise ValueError(f"`scale` must be one positive number, or {len(names)} of them.")
     frame, inside = Frame.read(table, names), None if weights.all() else weights > 0
     replicates = {name: _weights(frame, name, inside) for name in names}
-    ratio = np.mean([x @ (weights > 0) for x in replicates.values()]) / weights.sum()
+    totals = [x.sum(where=weights > 0, dtype=float) for x in replicates.values()]
+    ratio = np.mean(totals) / weights.sum()
     if not 1 / _UNLIKE < ratio < _UNLIKE:
         raise ValueError(
             f"The replicate weights are on average {ratio:.3g} times the `weights`. If they are "
