@@ -290,18 +290,20 @@ def test_with_absorbed_effects_the_guesses_keep_those_of_all_the_rows():
     assert_allclose(fit.effects["u"].sort_index(), left)
 
 
-def test_a_perfect_guess_gives_the_fit_to_all_the_groups_or_moments():
-    table = people().assign(guess=lambda t: t.y, family=np.arange(400) // 4)
+def test_guesses_serve_groups_and_gmm_as_they_do_clusters():
+    table = people().assign(guess=lambda t: t.y + t.b, family=np.arange(400) // 4)
     few = Predicted(table.assign(y=table.y.where(table.family < 40)), y="guess")
-    gee = {"formula": "y ~ a", "groups": "family"}
-    fit, every = (estimate(models.gee("gaussian"), data, **gee) for data in (few, table))
-    assert_allclose(fit.theta, every.theta, atol=0.2 * every.stderr.min())
-    assert_allclose(fit.stderr, every.stderr, rtol=0.25)
-    fit, every = (jaxroot.gmm(OLS, data, formula="y ~ [d ~ a + b]") for data in (few, table))
-    assert_allclose(fit.stderr, every.stderr, rtol=0.25)
-    assert np.all(abs(fit.theta - every.theta) < every.stderr)
+
+    def of_group(group, theta):
+        return jnp.sum(group[1] * mean(group[0], theta))
+
+    expected = estimate(mean, few, 0.0, clusters="family", correction="HC0")
+    grouped = estimate(of_group, few, 0.0, groups="family", correction="HC0")
+    assert_allclose([grouped.theta, grouped.stderr], [expected.theta, expected.stderr])
+    fit = jaxroot.gmm(mean, few, 0.0, clusters="family")  # which agrees to first order
+    assert_allclose([fit.theta, fit.stderr], [expected.theta, expected.stderr], rtol=1 / 400)
     with pytest.raises(ValueError, match="both checked and unchecked rows"):
-        estimate(models.gee("gaussian"), few, formula="y ~ a", groups="u")
+        estimate(of_group, few, 0.0, groups="u")
 
 
 @pytest.mark.parametrize(("model", "guess"), [(OLS, "a / 3"), (models.logistic(), "a > 0")])

@@ -59,6 +59,17 @@ def surveyed(rng, by_hand):
     return slope(survey, by_hand).wald([1], 1)
 
 
+def replicated(rng, by_hand):
+    """A jackknife that leaves out each of 12 groups of units in turn."""
+    unit = np.arange(240) // 4
+    x, noise = rng.normal(size=(2, 240)) + rng.normal(size=(2, 60))[:, unit] / 2
+    w = 1 + expit(noise)
+    columns = {f"r{k}": w * (unit % 12 != k) * 12 / 11 for k in range(12)}
+    table = {"x": x, "y": x + noise, "w": w} | columns
+    survey = jaxroot.Survey(table, weights="w", replicates=list(columns), scale=11 / 12)
+    return slope(survey, by_hand).wald([1], 1)
+
+
 def imputed(rng, by_hand):
     """A third of the outcomes are missing at random, and are drawn from their posterior."""
     x, noise = rng.normal(size=(2, 150))
@@ -98,6 +109,25 @@ def guessed(rng, by_hand):
     return slope(jaxroot.Predicted(table, **{name: "guess"}), by_hand).wald([1], 1)
 
 
+def guessed_within_levels(rng, _):
+    """Levels of 2 to 10 rows. The guess has a steeper slope in the larger ones."""
+    level = np.repeat(np.arange(200), np.arange(200) % 9 + 2)
+    x, noise, error = rng.normal(size=(3, len(level)))
+    y = x + rng.normal(size=200)[level] + noise
+    table = {"x": x, "level": level, "guess": 0.7 * y + 0.3 * error + x * (level % 9) / 20}
+    table["y"] = np.where(rng.random(len(level)) < 0.4, y, np.nan)
+    return estimate(OLS, jaxroot.Predicted(table, y="guess"), formula="y ~ x | level").wald([0], 1)
+
+
+def guessed_with_spare_moments(rng, _):
+    """The guess depends on an instrument, so its moments are at odds."""
+    z, v, u, e, error = rng.normal(size=(5, 1000))
+    x = z + v + u / 2 + e
+    table = {"z": z, "v": v, "x": x, "guess": 0.7 * (x + u) + (error + z) / 3}
+    table["y"] = np.where(np.arange(1000) < 300, x + u, np.nan)
+    return jaxroot.gmm(moments, jaxroot.Predicted(table, y="guess"), np.zeros(2)).wald([1], 1)
+
+
 def moments(row, theta):
     return jnp.array([1, row["z"], row["v"]]) * (row["y"] - theta[0] - theta[1] * row["x"])
 
@@ -125,10 +155,20 @@ def coverage(design: Callable, by_hand: bool, replications: int) -> dict:
 DESIGNS = simulations(
     __name__,
     "designs_coverage",
-    """How often a 95% interval holds the true slope or effect, on 150 to 1,000 rows. With weak
+    """How often a 95% interval holds the true slope or effect, on 150 to 1,200 rows. With weak
     instruments it is the score interval.""",
 )
-for design in surveyed, weak, guessed, learnt, imputed, stacked:
-    for by_hand in False, True:
-        label = f"{design.__name__}, {'by hand' if by_hand else 'built in'}"
-        DESIGNS.add(label, functools.partial(coverage, design, by_hand), (1000,))
+
+
+def add(design: Callable, by_hand: bool, replications: int) -> None:
+    label = f"{design.__name__.replace('_', ' ')}, {'by hand' if by_hand else 'built in'}"
+    DESIGNS.add(label, functools.partial(coverage, design, by_hand), (replications,))
+
+
+for design in surveyed, learnt, guessed, weak, imputed, stacked:
+    add(design, False, 2000 if design is learnt else 1000)
+    add(design, True, 1000)
+add(guessed_within_levels, False, 500)
+add(guessed_with_spare_moments, True, 500)
+add(replicated, False, 500)
+add(replicated, True, 500)

@@ -108,8 +108,8 @@ class Hypothesis:
         is_own = is_gradient or is_block or least_eigenvalue(at.means.meat) < _SINGULAR
         if not (is_square and is_own):
             ways = _by_weighting(at, free, first, ways if is_square else None)
-        kind = is_gradient, jumps.any()
-        return cls(setup, problem, dependence, matrix, pivots, fixed, free, *ways, *kind)
+        parts = setup, problem, dependence, matrix, pivots, fixed, free, *ways
+        return cls(*parts, is_gradient, bool(jumps.any()))
 
     @property
     def reference(self) -> Student:
@@ -149,7 +149,7 @@ class Hypothesis:
             return np.sqrt(abs(score(t).statistic)) - np.sqrt(critical)
 
         # In standard errors. Where H jumps so does the statistic, and more digits mean nothing.
-        tol = 1e-12 if exact else 1e-2 if self.jumps else 1e-7
+        tol = 1e-12 if exact else 0.05 if self.jumps else 1e-7
         ends = [-np.inf] * bool(excess(points[0]) <= 0)
         for left, right in itertools.pairwise(points):
             if (excess(left) <= 0) != (excess(right) <= 0):

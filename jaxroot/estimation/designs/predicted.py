@@ -191,8 +191,8 @@ class Corrected(Solved):
         gap, influences = self._gap(counts)
         influences = np.hstack([self.checked.influences(len(self.weights)), influences])[self._rows]
         influences = influences * counts.sum() - counts @ influences
-        given = replace(data, data=influences), np.zeros(influences.shape[1])
-        V = in_float64(sandwich(_about_mean, *given, **self.sample.ids, **self.options).cov)
+        data, zero = replace(data, data=influences), np.zeros(influences.shape[1])
+        V = in_float64(sandwich(_about_mean, data, zero, **self.sample.ids, **self.options).cov)
 
         # Uncorrelated combinations of the gaps, of variance one, and θ̂'s slopes on them.
         sizes, axes = np.linalg.eigh((V := np.nan_to_num(V))[size:, size:])
