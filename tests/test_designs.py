@@ -88,6 +88,19 @@ def test_a_stack_of_formulas_is_the_stack_of_their_matrices():
     assert (fit.dropped.tolist(), fit.n) == ([100, 104], 398)
 
 
+def level(row, theta):
+    return row["y"] - theta["level"]
+
+
+def test_a_stack_is_pickled_and_saved_with_any_labels_of_dropped_rows(tmp_path):
+    table = people(40).set_index(["g", "u"])
+    table.iloc[0, [0, 3]] = np.nan
+    fit = estimate(jaxroot.stack(line=OLS.on("b ~ a"), level=level), table, correction="HC0")
+    fit.save(tmp_path / "fit")
+    assert jaxroot.load(tmp_path / "fit").dropped.tolist() == [str(table.index[:1].tolist()[0])]
+    assert_allclose(pickle.loads(pickle.dumps(fit)).theta["level"], table.y.mean())
+
+
 def test_a_block_predicts_and_saves_as_its_own_fit_does(tmp_path):
     table = people()
     H = jaxroot.stack(
@@ -128,6 +141,12 @@ def test_units_are_nested_and_count_though_their_rows_are_missing():
     expected = by_design(table, (w * (table.y - centre) / w.sum()).fillna(0).to_numpy())
     for fit in estimate(mean, survey, 0.0), jaxroot.gmm(mean, survey, 0.0):
         assert_allclose([fit.theta, fit.cov.item(), fit.df], [centre, expected.item(), 35])
+
+
+def test_a_survey_allows_for_weak_instruments():
+    fit = estimate(OLS, Survey(people(), weights="w", strata="s", psu="u"), formula="y ~ [d ~ b]")
+    (ends,) = fit.score_interval("d")
+    assert_allclose(fit["d"][["lower", "upper"]], ends, rtol=0.05)
 
 
 def test_replicates_are_refitted_in_a_domain_with_absorbed_effects():
@@ -343,6 +362,8 @@ def learnt(table, **options):
         (lambda t: estimate(mean, Survey(t), 0.0, clusters="u"), "takes no `clusters`"),
         (lambda t: estimate(mean, Survey(t), 0.0).bootstrap(), "survey's design"),
         (lambda t: estimate(lambda r, m: r["yy"] - m, Survey(t), 0.0), "Did you mean 'y'"),
+        (lambda t: estimate(lambda r, m: (r["g"] == "p") - m, Survey(t), 0.0), "holds text"),
+        (lambda t: estimate(lambda r, m: (r["g"] == "p") - m, dict(t), 0.0), "holds text"),
         (lambda t: learnt(t, folds="d"), "no row has the class . to learn `md`"),
         (lambda t: learnt(t, folds="s", clusters="u"), "rows in several folds"),
         (lambda t: Predicted(t.assign(y=np.nan), y="a"), "no checked rows"),

@@ -181,10 +181,18 @@ def columns_read(
     needs = {
         k: graph.needs(jax.tree.leaves(x)) for k, x in traced.result.unflatten(outputs).items()
     }
-    return seen, {
+    reads = {
         block: {name for name, nodes in inputs.items() if needed & {*jax.tree.leaves(nodes)}}
         for block, needed in needs.items()
     }
+    # To JAX a number is never equal to a string, so such a comparison would be false in every row.
+    for name in sorted(seen.difference(*reads.values()) & data.keys()):
+        if _is_column(data[name]) and as_array(data[name], name).dtype.kind in "OUST":
+            raise TypeError(
+                f"H looks up {name!r}, which holds text, but it can compute only with numbers. Make "
+                "a column of flags or codes for it to read."
+            )
+    return seen, reads
 
 
 @jax.tree_util.register_pytree_node_class
@@ -207,8 +215,14 @@ class _Noting(dict[str, PyTree]):
         return cls(rows[0], note)
 
 
+def _is_column(part: PyTree) -> bool:
+    return bool(is_typed_out(part) or getattr(part, "shape", None)) and not isinstance(
+        part, jax.Array
+    )
+
+
 def _has_text_or_gaps(part: PyTree) -> bool:
-    if not (is_typed_out(part) or getattr(part, "shape", None)) or isinstance(part, jax.Array):
+    if not _is_column(part):
         return False
     values = as_array(part, "The data")
     return values.dtype.kind not in "biuf" or (values != values).sum() > 0

@@ -50,7 +50,7 @@ def fragility(fit: Inference, solved: Solved, place: int, change: str, level: fl
     data, name = solved.sample.prepared(), fit.names[place]
     if (influence := solved.influence(data)).problem.source.rows is None:
         raise ValueError("`fragility` fits again without some rows, so needs them in memory.")
-    way = next(iter(solved.dependence(influence, data)[1].ways), None)
+    way = solved.clusters(influence, data)
     codes = way.codes if way else np.arange(influence.problem.source.rows)
     side, was_significant = np.sign(fit._flat()[place]), fit._pvalue()[place] < 1 - level
     towards = 1 if change == "sign" or was_significant else -1  # zero
@@ -88,7 +88,8 @@ def fragility(fit: Inference, solved: Solved, place: int, change: str, level: fl
     if change != "sign" and not np.isclose(current[0]._stderr()[place], fit._stderr()[place], 1e-2):
         raise ValueError("A refit would count its observations otherwise. Fit with a `correction`.")
     order, count = ranked(*current)
-    total, kind = len(order), "clusters" if way else "observations"
+    is_grouped = solved.sample.assembly.is_grouped
+    total, kind = len(order), "clusters" if way else "groups" if is_grouped else "rows"
     while not has_changed(current[0]):
         if len(removed) + count > _MOST * total:
             text = f"No set of up to half the {kind} was found that changes the {change} of {name}."

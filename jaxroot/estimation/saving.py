@@ -19,7 +19,7 @@ from jaxroot.equations.estimable import LogLikelihood
 from jaxroot.estimation.fitted import Deferred, Fitted
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.inference.algebra import Factored
-from jaxroot.inference.instruments import ScoreTest, WeakInstruments
+from jaxroot.inference.instruments import RobustTest, WeakInstruments
 from jaxroot.inference.reference import Satterthwaite, Student, UnitTerms
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
@@ -43,7 +43,7 @@ _EXPRESSION = "text", "columns", "is_column", "state", "optional", "is_exact"
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
     """`members` are the fields of an `Estimate`."""
     fitted, solution = members["_fitted"], members["solution"]
-    effects, baseline = fitted.effects(), fitted.baseline()
+    effects, baseline, dropped = fitted.effects(), fitted.baseline(), fitted.dropped
     document = {name: members[name] for name in _INFERENCE + _GMM if name in members}
     document |= {name: getattr(fitted, name) for name in _FITTED}
     document |= {
@@ -55,7 +55,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         "effects": effects and _describe_effects(effects),
         "baseline": baseline and jax.tree.map(_plain_labels, baseline._asdict()),
         **_describe_reference(members["_own_reference"]),
-        "dropped": fitted.dropped.astype(str) if fitted.dropped.dtype == object else fitted.dropped,
+        "dropped": np.array([*map(str, dropped)], str) if dropped.dtype == object else dropped,
         "reports": {name: one() for name, one in fitted.reports.items()},
         "predictor": _describe_predictor(fitted.predictor),
         "solution": solution and _describe_solution(solution),
@@ -109,7 +109,7 @@ def _reference(document: Mapping[str, PyTree]) -> Student | None:
     if not document.get("score_tests"):
         return found
     loadings, *tests = document["score_tests"]
-    return WeakInstruments(df, found, tuple(ScoreTest(*test) for test in tests), loadings)
+    return WeakInstruments(df, found, tuple(RobustTest(*test) for test in tests), loadings)
 
 
 def _describe_effects(effects: Effects) -> dict[str, PyTree]:

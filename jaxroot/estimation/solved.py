@@ -15,6 +15,7 @@ from jaxroot.data.weighted import Weighted
 from jaxroot.equations.setup import Setup
 from jaxroot.estimation.prediction import flat
 from jaxroot.estimation.sample import Sample
+from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.dependence import Dependence, read_dependence, read_lags
 from jaxroot.inference.gmm import gmm, set_up_moments
 from jaxroot.inference.influence import Influence
@@ -72,7 +73,11 @@ class Solved:
         root = examine(setup)
         return replace(root.influence, bread=root.readout() @ root.influence.bread)
 
-    def dependence(self, influence: Influence, data: PyTree) -> tuple[Setup, Dependence]:
+    def clusters(self, influence: Influence, data: PyTree) -> Grouping | None:
+        """Of the first way, or a survey's primary units."""
+        return next(iter(self._dependence(influence, data)[1].ways), None)
+
+    def _dependence(self, influence: Influence, data: PyTree) -> tuple[Setup, Dependence]:
         def count() -> Array:
             return in_float64(influence.problem.sums(influence.theta, once=True).n)
 
@@ -81,7 +86,7 @@ class Solved:
 
     def hypothesis(self, matrix: np.ndarray) -> Hypothesis:
         data = self.sample.prepared()
-        setup, dependence = self.dependence(self.influence(data), data)
+        setup, dependence = self._dependence(self.influence(data), data)
         return Hypothesis.of(setup, dependence, in_float64(matrix))
 
     def _set_up(self, data: PyTree) -> Setup:

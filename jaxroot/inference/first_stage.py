@@ -6,15 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy
 
 from jaxroot.core.arrays import Array, epsilon
 from jaxroot.core.control import in_float64
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import dependent_columns, transformed
-from jaxroot.inference.covariance import Covariance, covariance
 from jaxroot.inference.dependence import Dependence
-from jaxroot.inference.instruments import factored_rows, regression
+from jaxroot.inference.instruments import Projected
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root
 
@@ -43,32 +41,23 @@ def examined(
 ) -> dict[str, Any]:
     """As plain data: the "stages" by column, and Hansen's "j" with its degrees of freedom."""
     model: Any = setup.model
-    (matrix, R), size, eps = factored_rows(setup, root), root.theta.size, epsilon(root.theta)
-    X, Z = R[:, :size], R[:, size + 1 :]
+    rows, size, eps = Projected.of(setup, root, dependence), root.theta.size, epsilon(root.theta)
+    Z, fitted = rows.Z, rows.fitted
     own = setup.data.schema.columns[2] or [f"z[{i}]" for i in range(len(Z.T) - model.intercept)]
     labels = np.array([*names[: model.intercept], *own])
     redundant = dependent_columns(Z, eps**0.7 * np.linalg.norm(Z, axis=0))
     kept = np.delete(np.arange(len(labels)), [*redundant])
-    span, T = np.linalg.qr(Z[:, kept])
-    inverse, fitted = np.linalg.inv(T), span.T @ R[:, : size + 1]
-    recoding = np.eye(len(labels))[:, kept] @ inverse  # to orthonormal instruments
-
-    def regressed(outcome: Array, on: Array, at: Array, *rule: Any) -> Covariance:
-        weights = scipy.linalg.block_diag(outcome[:, None], on)
-        problem = regression(setup.problem.source, lambda x: matrix(x) @ weights, root, len(at))
-        return covariance(setup, Root.at(problem, at.astype(root.theta.dtype)), dependence, *rule)
-
-    left = np.linalg.norm(X - span @ fitted[:, :size], axis=0)
-    is_endogenous = left > eps**0.5 * np.linalg.norm(X, axis=0)
-    excluded = _complement(fitted[:, :size][:, ~is_endogenous])
+    Q, T = np.linalg.qr(Z[:, kept])
+    inverse = np.linalg.solve(T, Q.T @ rows.span)  # from the orthonormal instruments to those kept
+    excluded = _complement(fitted[:, :size][:, ~rows.is_endogenous])
     # A first stage has no likelihood to trust, and `gmm` makes no correction.
     correction = options.get("correction", "HC0").replace("model", "auto")
     adjust = options.get("cluster_adjust")
     adjust, chosen = correction == "HC1" if adjust is None else adjust, np.r_[inverse, excluded]
     stages, count = {}, len(kept)
-    for place in np.flatnonzero(is_endogenous).tolist():
-        at = fitted[:, place]
-        found = regressed(np.eye(size + 1)[place], recoding, at, correction, chosen, adjust)
+    for place in np.flatnonzero(rows.is_endogenous).tolist():
+        at, column = fitted[:, place], np.eye(size + 1)[place]
+        found = rows.regressed(column, np.eye(len(at)), at, correction, chosen, adjust)
         cov = found.leverage_one.hide(transformed(chosen, in_float64(found.matrix), eps))
         p, V = excluded @ at, cov[count:, count:]
         stages[names[place]] = {
@@ -83,9 +72,8 @@ def examined(
     if not len(spare := _complement(fitted[:, :size])):
         return {"stages": stages, "j": None}
     # The moments that the fit leaves free, with their covariance at its own residuals.
-    residual = np.append(-in_float64(root.reported), 1)
-    V = regressed(residual, recoding @ spare.T, np.zeros(len(spare)), "HC0").matrix
-    return {"stages": stages, "j": (_wald(spare @ fitted @ residual, V, eps), len(spare))}
+    V = rows.regressed(rows.residual, spare.T, np.zeros(len(spare)), "HC0").matrix
+    return {"stages": stages, "j": (_wald(spare @ fitted @ rows.residual, V, eps), len(spare))}
 
 
 def _complement(columns: np.ndarray) -> np.ndarray:

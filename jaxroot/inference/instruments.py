@@ -7,7 +7,7 @@ likelihood ratio gives the part of it that bears on b the most weight.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ import scipy
 from jaxroot.core.arrays import Array, epsilon, or_one
 from jaxroot.core.control import in_float64
 from jaxroot.core.tracing.graph import trace
-from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
@@ -37,7 +36,7 @@ _DENSE = 2**27  # numbers of a sparse design that are made dense, at most
 _NODES = 48  # of the quadrature for a conditional p value
 
 
-class ScoreTest(NamedTuple):
+class RobustTest(NamedTuple):
     """For one endogenous column, whose coefficient is measured in its standard errors."""
 
     a: Array
@@ -75,7 +74,7 @@ class WeakInstruments(Student):
     """Score tests for the estimates that are a multiple of one weakly identified coefficient."""
 
     others: Student | None = None  # for the rest; None for t
-    tests: Sequence[ScoreTest] = ()
+    tests: Sequence[RobustTest] = ()
     loadings: Array = None  # each estimate's on those coefficients, and whether it has any other
 
     @property
@@ -98,7 +97,7 @@ class WeakInstruments(Student):
             sign = np.sign(self.loadings[i, j])
             yield (
                 i,
-                ScoreTest(a, sign * p, covs * np.array([1, sign, 1])[:, None, None], df).pvalues,
+                RobustTest(a, sign * p, covs * np.array([1, sign, 1])[:, None, None], df).pvalues,
             )
 
     def joint_test(self, gap: Array, statistic: Array) -> JointTest:
@@ -121,8 +120,8 @@ def with_score_tests(
     if not can_factor(setup):
         return found.reference, ()
     cov = transformed(root.readout(), found.matrix, epsilon(root.theta))
-    tests, remarks = {}, []
-    for place, f, test in _strengths(setup, root, dependence, np.sqrt(np.abs(cov.diagonal()))):
+    tests, remarks, stderr = {}, [], np.sqrt(np.abs(cov.diagonal()))
+    for place, f, test in _strengths(Projected.of(setup, root, dependence), stderr):
         remarks.append(f"First-stage F for {setup.names[place]}: {f:,.1f}.")
         if test:
             tests[place] = test
@@ -144,40 +143,67 @@ def can_factor(setup: Setup) -> bool:
     return hasattr(setup.model, "instruments") and not is_too_large and jax.process_count() == 1
 
 
-def factored_rows(setup: Setup, root: Root) -> tuple[Callable[[Table], np.ndarray], np.ndarray]:
-    """A function that gives some rows' [X y Z], and the R of all the rows' mean squares."""
-    model: Any = setup.model
+class Projected(NamedTuple):
+    """[X y] in terms of orthonormal instruments, from the R of all the rows' [X y Z]."""
 
-    def matrix(table: Table) -> np.ndarray:
-        return model.side_by_side([np.asarray(dense(x)[:]) for x in table.leaves])
+    setup: Setup
+    root: Root
+    dependence: Dependence
+    Z: np.ndarray  # its columns of R
+    span: np.ndarray  # an orthonormal basis of those
+    recoding: np.ndarray  # from Z to that basis
+    fitted: np.ndarray
+    is_endogenous: np.ndarray
 
-    blocks = (block for part in setup.problem.source.parts() for block in _blocks(part.table))
-    return matrix, triangle(matrix(x) * (_weight(x) / root.mass)[:, None] ** 0.5 for x in blocks)
+    @classmethod
+    def of(cls, setup: Setup, root: Root, dependence: Dependence) -> "Projected":
+        blocks = (block for part in setup.problem.source.parts() for block in _blocks(part.table))
+        R = triangle(_matrix(setup, x) * (_weight(x) / root.mass)[:, None] ** 0.5 for x in blocks)
+        size, noise = root.theta.size, epsilon(root.theta) ** 0.7
+        X, Z = R[:, :size], R[:, size + 1 :]
+        scales = or_one(np.linalg.norm(Z, axis=0))
+        span, sizes, axes = np.linalg.svd(Z / scales, full_matrices=False)
+        kept = sizes > noise * sizes[0]
+        span, recoding = span[:, kept], axes[kept].T / sizes[kept] / scales[:, None]
+        fitted = span.T @ R[:, : size + 1]
+        left = np.linalg.norm(X - span @ fitted[:, :size], axis=0)
+        is_endogenous = left > noise * np.linalg.norm(X, axis=0)
+        return cls(setup, root, dependence, Z, span, recoding, fitted, is_endogenous)
+
+    @property
+    def residual(self) -> np.ndarray:
+        """As a combination of [X y]."""
+        return np.append(-in_float64(self.root.reported), 1)
+
+    def regressed(self, outcome: Array, on: Array, at: Array, *rule: Any) -> Covariance:
+        """Of the least squares of one combination of [X y] `on` several of the instruments.
+
+        `at` is its root, and the `rule` is as `covariance` takes it.
+        """
+        weights = scipy.linalg.block_diag(outcome[:, None], self.recoding @ on)
+        dtype = self.root.theta.dtype
+
+        def columns(table: Table) -> Table:
+            parts = (_matrix(self.setup, block) @ weights for block in _blocks(table))
+            both = np.vstack([part.astype(dtype) for part in parts])
+            return replace(table, leaves=[np.ascontiguousarray(both[:, 1:]), both[:, 0].copy()])
+
+        vector, number = (jax.ShapeDtypeStruct(shape, dtype) for shape in (at.shape, ()))
+        equation = Equation(trace(_least_squares, [vector, number], vector), (False, False))
+        problem = Problem(equation, self.setup.problem.source.map(columns))
+        return covariance(self.setup, Root.at(problem, at.astype(dtype)), self.dependence, *rule)
 
 
-def _strengths(
-    setup: Setup, root: Root, dependence: Dependence, stderr: Array
-) -> Iterator[tuple[int, float, ScoreTest | None]]:
+def _strengths(rows: Projected, stderr: Array) -> Iterator[tuple[int, float, RobustTest | None]]:
     """Each endogenous column's place and first-stage F; and its test, if the F is small."""
-    (matrix, R), source, size = factored_rows(setup, root), setup.problem.source, root.theta.size
-    X, Z, noise = R[:, :size], R[:, size + 1 :], epsilon(root.theta) ** 0.7
-    scales = or_one(np.linalg.norm(Z, axis=0))
-    span, sizes, axes = np.linalg.svd(Z / scales, full_matrices=False)
-    kept = sizes > noise * sizes[0]
-    span, recoding = span[:, kept], axes[kept].T / sizes[kept] / scales[:, None]
-    fitted = span.T @ R[:, : size + 1]  # in terms of orthonormal instruments
-    left = np.linalg.norm(X - span @ fitted[:, :size], axis=0)
+    fitted, residual, size = rows.fitted, rows.residual, len(stderr)
 
     def cov_of(outcome: Array, chosen: Array) -> tuple[Array, Array]:
-        """Of chosen·γ, where γ is from the regression of a combination of [X y] on them."""
-        weights = scipy.linalg.block_diag(outcome[:, None], recoding)
-        problem = regression(source, lambda table: matrix(table) @ weights, root, len(chosen.T))
-        own = Root.at(problem, (fitted @ outcome).astype(root.theta.dtype))
-        found = covariance(setup, own, dependence, "auto", chosen)
+        """Of chosen·γ, where γ is from the regression of a combination of [X y]."""
+        found = rows.regressed(outcome, np.eye(len(fitted)), fitted @ outcome, "auto", chosen)
         return found.leverage_one.hide(chosen @ found.matrix @ chosen.T), np.min(found.df)
 
-    residual = np.append(-in_float64(root.reported), 1)
-    for place in np.flatnonzero((left > noise * np.linalg.norm(X, axis=0)) & (stderr > 0)).tolist():
+    for place in np.flatnonzero(rows.is_endogenous & (stderr > 0)).tolist():
         # The other columns take the instruments that they need, as in Sanderson and Windmeijer's F.
         others = np.delete(np.arange(size), place)
         Q, T = np.linalg.qr(fitted[:, others], mode="complete")
@@ -192,14 +218,14 @@ def _strengths(
             yield place, f, None
 
 
-def _score_test(a: Array, p: Array, covs: Array, df: Array) -> ScoreTest:
+def _score_test(a: Array, p: Array, covs: Array, df: Array) -> RobustTest:
     size = len(a)
     if df < 4 * size:
         # So few degrees of freedom cannot show how the instruments' variances differ.
         covs = np.trace(covs, axis1=1, axis2=2)[:, None, None] * np.eye(size) / size
-        return ScoreTest(a, p, covs, df)
+        return RobustTest(a, p, covs, df)
     # As in Hotelling's test, since the inverse of an estimated covariance is too large.
-    return ScoreTest(a, p, covs * df / (df - size + 1), df - size + 1)
+    return RobustTest(a, p, covs * df / (df - size + 1), df - size + 1)
 
 
 def _weight(table: Table) -> np.ndarray:
@@ -211,19 +237,9 @@ def _blocks(table: Table) -> Iterator[Table]:
     return map(table.on_host().__getitem__, runs(len(table), _BLOCK // table.row_size))
 
 
-def regression(
-    source: Source, matrix: Callable[[Table], np.ndarray], root: Root, size: int
-) -> Problem:
-    """Least squares for the first column of a `matrix` on the others, with the rows' weights."""
-    dtype = root.theta.dtype
-
-    def columns(table: Table) -> Table:
-        both = np.vstack([matrix(block).astype(dtype) for block in _blocks(table)])
-        return replace(table, leaves=[np.ascontiguousarray(both[:, 1:]), both[:, 0].copy()])
-
-    vector, number = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((size,), ()))
-    equation = Equation(trace(_least_squares, [vector, number], vector), (False, False))
-    return Problem(equation, source.map(columns))
+def _matrix(setup: Any, table: Table) -> np.ndarray:
+    """Some rows' [X y Z]."""
+    return setup.model.side_by_side([np.asarray(dense(x)[:]) for x in table.leaves])
 
 
 def _least_squares(row: list[Array], theta: Array) -> tuple[Array, Array]:

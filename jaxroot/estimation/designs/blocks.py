@@ -202,11 +202,11 @@ def _filled(key: str, uses: list, is_outcome: tuple, parts: PyTree, row: PyTree)
 def _weighted(block: PyTree, key: str) -> PyTree:
     if not is_hand_written(block):
         return block.on(weight=key)
+    return with_function(block, lambda own: Partial(functools.partial(_where_present, key), own))
 
-    def where_present(function: PyTree, row: PyTree, theta: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: jnp.where(row[key] > 0, x, 0), function(row, theta))
 
-    return with_function(block, lambda function: Partial(where_present, function))
+def _where_present(key: str, function: PyTree, row: PyTree, theta: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(row[key] > 0, x, 0), function(row, theta))
 
 
 def _read(
