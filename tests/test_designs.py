@@ -144,9 +144,10 @@ def test_units_are_nested_and_count_though_their_rows_are_missing():
 
 
 def test_a_survey_allows_for_weak_instruments():
-    fit = estimate(OLS, Survey(people(), weights="w", strata="s", psu="u"), formula="y ~ [d ~ b]")
-    (ends,) = fit.score_interval("d")
-    assert_allclose(fit["d"][["lower", "upper"]], ends, rtol=0.05)
+    """At each end of the interval, Anderson and Rubin's regression has p = 0.05."""
+    survey = Survey(people(), weights="w", strata="s", psu="u")
+    for end in estimate(OLS, survey, formula="y ~ [d ~ a]")["d"][["lower", "upper"]]:
+        assert_allclose(estimate(OLS, survey, formula=f"I(y - {end} * d) ~ a")["a"].pvalue, 0.05)
 
 
 def test_replicates_are_refitted_in_a_domain_with_absorbed_effects():

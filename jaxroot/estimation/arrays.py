@@ -189,8 +189,8 @@ def columns_read(
     for name in sorted(seen.difference(*reads.values()) & data.keys()):
         if _is_column(data[name]) and as_array(data[name], name).dtype.kind in "OUST":
             raise TypeError(
-                f"H looks up {name!r}, which holds text, but it can compute only with numbers. Make "
-                "a column of flags or codes for it to read."
+                f"H looks up {name!r}, which holds text, but it can compute only with numbers. "
+                "Make a column of flags or codes for it to read."
             )
     return seen, reads
 
@@ -216,9 +216,8 @@ class _Noting(dict[str, PyTree]):
 
 
 def _is_column(part: PyTree) -> bool:
-    return bool(is_typed_out(part) or getattr(part, "shape", None)) and not isinstance(
-        part, jax.Array
-    )
+    has_rows = is_typed_out(part) or getattr(part, "shape", None)
+    return bool(has_rows) and not isinstance(part, jax.Array)
 
 
 def _has_text_or_gaps(part: PyTree) -> bool:
