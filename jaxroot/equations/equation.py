@@ -106,7 +106,7 @@ class Equation:
     @property
     def stages(self) -> Stages:
         assert self.form
-        return Stages(self.form, self.function.constants)
+        return Stages(self.function.constants, self.form)
 
     @functools.cached_property
     def suits_blas(self) -> bool:

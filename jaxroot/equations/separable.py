@@ -92,7 +92,7 @@ class _Parts(Stages):
 
     def __init__(self, equation: Equation) -> None:
         assert equation.form is not None
-        super().__init__(equation.form, equation.function.constants)
+        super().__init__(equation.function.constants, equation.form)
         form, self.total = self.form, equation.size
         self.leaf = form.row[equation.sparse.index(True)]
         self.dense = [node for node in form.row if node is not self.leaf]

@@ -103,7 +103,7 @@ def _bitcast(step: Step) -> Rule:
 def _broadcast(step: Step) -> Rule:
     (source,), (result,) = step.inputs, step.outputs
     axes = step.eqn.params["broadcast_dimensions"]
-    sizes, order = dict(zip(axes, source.shape, strict=True)), np.argsort(axes)
+    sizes, order = dict(zip(axes, source.shape, strict=True)), np.argsort(axes).tolist()
     thin = tuple(sizes.get(axis, 1) for axis in range(len(result.shape)))
 
     def broadcast(x: Array) -> Array:

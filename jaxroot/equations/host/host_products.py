@@ -185,7 +185,7 @@ def _one_row(
     shared: list[Array], row: PyTree, *, form: Factoring, loss: bool, slopes: bool, diagonal: bool
 ) -> PyTree:
     """It has no design in it, so designs of any width share one program."""
-    stages, nodes = Stages(form, []), [*(dot.value for dot in form.dots), *form.row_leaves]
+    stages, nodes = Stages([], form), [*(dot.value for dot in form.dots), *form.row_leaves]
     given = dict(zip(form.handed_on, shared, strict=True))
     for node, leaf in zip(nodes, jax.tree.leaves(row), strict=True):
         given[node] = leaf.reshape(node.shape).astype(node.aval.dtype)

@@ -29,8 +29,8 @@ def _by_vmap(function: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> P
 class Stages:
     """Coefficients have m entries for each row, and the mean of a term is a (p, m) matrix."""
 
-    form: Factoring = static()
     values: Sequence[Array]  # of the graph's constants
+    form: Factoring = static()
 
     @property
     def graph(self) -> Graph:
