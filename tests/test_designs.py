@@ -235,6 +235,14 @@ def test_with_a_rare_treatment_inverse_weights_fail_and_a_doubly_robust_score_pa
     assert estimate(doubly_robust, data, 0.0).stderr > 0
 
 
+def test_poor_learners_may_partial_out_with_absorbed_effects():
+    stump = DecisionTreeRegressor(max_depth=1)
+    table = people(1200).assign(firm=np.arange(1200) // 6)
+    data = CrossFitted(table, my=(stump, "y ~ a + b"), md=(stump, "d ~ a + b"))
+    assert estimate(OLS, data, formula="I(y - my) ~ I(d - md) | firm").stderr > 0
+    assert np.isnan(estimate(OLS, data, formula="I(y - my) ~ d | firm").stderr)
+
+
 def test_a_poor_learner_may_adjust_a_randomised_trial():
     table = people().assign(d=np.random.default_rng(1).integers(2, size=400))
     data = CrossFitted(table, m=(DecisionTreeRegressor(max_depth=1), "y ~ a + b"))

@@ -65,23 +65,21 @@ def failures(solved: Solved, learnt: Learnt, read: Callable[[dict], Sample]) -> 
         if (used := (values := column[places[rows]])[change.any(axis=1)]).size:
             kept &= ~((values < used.min()) | (values > used.max()))
 
-    if not kept.any():
-        return {name: found.any(axis=0) for name, found in slopes.items()}
-    sources = {name: source.at(examined[kept]) for name, source in learnt.sources.items()}
+    found = {name: own.any(axis=0) for name, own in slopes.items()}
+    names = [name for name, moves in found.items() if moves.any()]
+    if not (names and kept.any()):
+        return found
+    sources = {name: learnt.sources[name].at(examined[kept]) for name in names}
     root, codes = np.sqrt(before[kept, :1]), (way.codes[units[rows]] if way else slots)[kept]
-    variances = np.sum((before[kept, 1:] / root) ** 2, axis=0)
-    residuals, found = _span(root * _residual_terms([*sources.values()])), {}
+    scales = or_one(np.linalg.norm(before[kept, 1:] / root, axis=0))
+    residuals = _span(root * _residual_terms([*sources.values()]))
     for name, source in sources.items():
-        D, spread = slopes[name][kept] / root, _spread(source)
-        left = (D - residuals @ (residuals.T @ D)) * spread
-        sizes = np.minimum(variances, np.sum((D * spread) ** 2, axis=0))
-        found[name] = np.sum(left**2, axis=0) > (_SLIGHT + _NOISE / len(D)) * sizes
+        D, spread = slopes[name][kept] / root / scales, _spread(source)
+        D, left = D * spread, (D - residuals @ (residuals.T @ D)) * spread
         others = (other.values for other in sources.values() if other.reads <= source.reads)
         tried = np.column_stack([*_covariates(source), *others])
         tried = _span(np.nan_to_num(tried) * root / spread)
-        for place in np.flatnonzero(found[name]):
-            own = D[:, [place]] * spread / or_one(np.sqrt(variances[place]))
-            found[name][place] = _has_a_mean(own, tried, codes)
+        found[name] = np.array([_fails(*x, tried, codes) for x in zip(D.T, left.T, strict=True)])
     return found
 
 
@@ -112,14 +110,20 @@ def _spread(source: Column) -> np.ndarray:
     return np.sqrt(variance * shape / shape.mean())
 
 
-def _has_a_mean(slopes: Array, tried: Array, codes: Array) -> bool:
-    """Whether a parameter fails. `slopes` are its scaled D, and `tried` is orthonormal."""
-    sums = sum_by(codes, tried * slopes, codes.max() + 1)
-    missing, axes = np.sum(sums.sum(axis=0) ** 2), _span(sums)
-    pvalue = scipy.special.chdtrc(axes.shape[1], np.sum(axes.sum(axis=0) ** 2))
-    squares = np.bincount(codes, slopes[:, 0] ** 2)
+def _fails(D: Array, left: Array, tried: Array, codes: Array) -> bool:
+    """For one parameter, whose ψ has a norm of 1. `left` is what the residuals leave of D."""
+    if left @ left <= (_SLIGHT + _NOISE / len(D)) * min(D @ D, 1):
+        return False
+    squares = np.bincount(codes, D**2)
     is_untestable = squares.sum() ** 2 < _FEW * np.sum(squares**2)  # by Kish's effective size
-    return (missing > _SLIGHT and pvalue < _CHANCE) or (missing > _PLAIN and is_untestable)
+    if is_untestable and np.sum((D @ tried) ** 2) > _PLAIN:
+        return True
+    # A poor learner's residuals have a mean of their own. If they are most of D, that is no fault
+    # of H; and if not, taking them away would only bring it in.
+    own = left if 2 * left @ left < D @ D else D
+    axes = _span(sum_by(codes, tried * own[:, None], codes.max() + 1))
+    pvalue = scipy.special.chdtrc(axes.shape[1], np.sum(axes.sum(axis=0) ** 2))
+    return pvalue < _CHANCE and np.sum((own @ tried) ** 2) > _SLIGHT
 
 
 def _span(columns: np.ndarray) -> np.ndarray:
