@@ -90,10 +90,17 @@ def test_one_averaged_epoch_brings_both_intervals():
         recent = theta + (1 - 16 / (count + 15)) * (recent - theta)
         near += count * (theta - recent) ** 2
     far = s @ (path - np.cumsum(path, axis=0) / s[:, None]) ** 2
-    memory = (far / near - 1) / 16
-    lost = (0.4 + np.minimum(memory / 0.07, 4) ** 2) * memory**2 * far / s.sum()
+    lost = 0.6 * ((far / near - 1) / 16) ** 2 * far / s.sum()
     half = 6.747 * np.sqrt(np.sum(R**2, axis=0) / len(path) ** 3 + lost)
     np.testing.assert_allclose((upper - lower) / 2, half, rtol=1e-4)
+
+
+def test_a_path_that_barely_moves_does_not_give_a_narrow_interval():
+    """It starts 0.7 standard errors from the root, and would take ten runs to get there."""
+    x = y[:1000] - y[:1000].mean()
+    start, method = 0.7 * x.std() / 1000**0.5, SGD(1e-4, average=True, epochs=1)
+    lower, upper = solve(lambda x, mean: x - mean, x, start, method).interval(kind="random-scaling")
+    assert upper - lower > 4 * x.std() / 1000**0.5 and lower < 0 < upper
 
 
 def test_intervals_are_refused_where_they_are_not_valid():

@@ -67,6 +67,13 @@ def robbins_monro(key):
     return jaxroot.solve(H, None, 0.0, method, max_steps=SAMPLES).interval()
 
 
+def slowly(key):
+    """From the truth itself, so that no drift shows how slow the constant step is."""
+    H = jaxroot.keyed(lambda theta, key: jax.random.normal(key) - theta, key)
+    method = jaxroot.SGD(5 / SAMPLES, average=True)
+    return jaxroot.solve(H, None, 0.0, method, max_steps=SAMPLES).interval()
+
+
 def measure(interval, truth, replications: int) -> dict:
     def replicate(key):
         return jnp.stack(interval(key))
@@ -81,8 +88,9 @@ ONLINE = simulations(
     __name__,
     "online_coverage",
     """95% intervals from 10,000 samples: for a logistic regression with 3 parameters, for the
-    values of a Markov chain's 3 states by TD learning in the order given, and for a median with no
-    data. A run that fails its check gives no interval, and coverage is among the others.""",
+    values of a Markov chain's 3 states by TD learning in the order given, and for a mean or a
+    median with no data. A run that fails its check gives no interval, and coverage is among the
+    others.""",
 )
 BY_HAND = jaxroot.SGD(lambda t: 0.5 * jnp.power(1.0 + t, -0.505), average=True, epochs=1)
 INTERVALS = {
@@ -99,4 +107,5 @@ for name, interval in INTERVALS.items():
 for name, step in {"`SGD(epochs=1)`": None, "step t^−0.505": lambda t: (1.0 + t) ** -0.505}.items():
     method = jaxroot.SGD(step, order="cycle", average=True, epochs=1)
     ONLINE.add(f"TD, {name}", partial(measure, partial(along_a_chain, method), VALUES), (2000,))
+ONLINE.add("Robbins–Monro, a memory of a fifth", partial(measure, slowly, 0.0), (2000,))
 ONLINE.add("Robbins–Monro, step t^−0.6", partial(measure, robbins_monro, np.log(2)), (2000,))

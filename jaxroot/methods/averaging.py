@@ -15,11 +15,15 @@ from jaxroot.core.counter import Counter
 
 # The recent mean moves so many times as fast as the mean, so reaches back over 1/16 of the path.
 _RECENCY = 16
-# The share of memory²·variance that is restored. Simulations set it and the next two numbers.
-_RESTORED = 0.4
-# A random walk shows a memory below this one time in twenty, so a longer one may really be endless.
-# The share then grows by the square of their ratio, up to a limit that spares a slow start.
-_DOUBTFUL, _MOST_DOUBT = 0.07, 4.0
+# Prewhitening in full would restore all of memory²·variance. Its estimate is noisy, and in
+# simulations of memories from 0.4% to 10% of the path this share covered nearest to 95%.
+_RESTORED = 0.6
+# A longer memory is often underestimated, but then the mean lags far behind the root. This share of
+# the lag kept the simulated coverage, and seldom widened an interval that had no need of it.
+_LAG_SHARE = 0.8
+# Half of all random walks show a memory below 0.4. So with no lag to go by, a memory this long is
+# charged this share of an iterate's variance, which errs on the wide side.
+_LONG, _CHARGED = 0.2, 0.2
 # A steady drift shows a memory of 4.4 times the path, and a random walk one of about 0.6.
 _DRIFTING = 2.0
 
@@ -105,16 +109,19 @@ class Average(NamedTuple):
         """Whether the iterates wander about a point, rather than head for one."""
         return xp.all(self.memory < _DRIFTING)
 
-    def random_scale(self) -> Array:
+    def random_scale(self, lag: Array = None) -> Array:
         """√(V̂ⱼⱼ/t), where V̂ = t⁻² Σ RₛRₛᵀ, corrected for memory. It is not a standard error.
 
         The quantiles take R for a Brownian bridge. Iterates that remember their errors make a
         smoother path, whose squares fall short of the bridge's by about memory²·variance.
+        `lag` is the distance from the mean to the root of the same samples, if that is known.
         """
         t, memory = self.count.real(self.mean.dtype), xp.minimum(self.memory, _DRIFTING)
         bridge = xp.maximum(self.squares, 0) / t / t / t
-        share = _RESTORED + xp.minimum(memory / _DOUBTFUL, _MOST_DOUBT) ** 2
-        return xp.sqrt(bridge + share * memory**2 * self.variance)
+        share = _RESTORED * memory**2
+        if lag is None:
+            share, lag = xp.maximum(share, _CHARGED * xp.minimum(memory / _LONG, 1) ** 3), 0
+        return xp.maximum(xp.sqrt(bridge + share * self.variance), _LAG_SHARE * abs(lag))
 
 
 @functools.lru_cache

@@ -46,9 +46,6 @@ _KEYED_TOL = 2.0
 _HALF_WIDTH = 3.0
 # A pass over a stream that augments its rows may move G by so many standard errors.
 _AUGMENTED = 6.0
-# A path that barely moves looks settled, but lags behind the root. So a random scale is at least
-# this share of the lag, which makes a 95% interval reach three times as far.
-_LAG_SHARE = 0.45
 
 
 def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: Limits) -> Outcome:
@@ -287,20 +284,17 @@ class Epochs:
             # The residual takes the rows for independent, and G for smooth. The path needs neither.
             is_regular = check.view.jacobian.full_rank & (check.cov is not None)
             has_path = ok | ((status == Status.MAX_STEPS) & is_regular & average.has_settled)
-        scale = xp.where(once & has_path & (updates > 1), average.random_scale(), np.nan)
-        intervals = Intervals(once, None, scale, np.True_ if in_order else None)
-        if (V := check.cov) is None:
-            return intervals
-        samples = xp.minimum(self.method.batch_size * updates, check.n)
-        # `cov` allows for the rows that were not averaged. The rest of the gap to the root is lag.
-        allowed = xp.sqrt(xp.abs(xp.diagonal(V) * (1 / samples - 1 / check.n)))
-        gap = check.view.jacobian.newton(check.means.value)
-        lag = gap - xp.clip(gap, -allowed, allowed)
-        intervals = intervals._replace(random_scale=xp.maximum(scale, _LAG_SHARE * abs(lag)))
-        if is_rough:  # differences give A well enough to steer by, but not for a covariance
-            return intervals
-        cov = xp.where(once & ok & (updates > 1), V / samples, np.nan)
-        return intervals._replace(cov=cov, lag=lag)
+        cov = lag = None
+        if (V := check.cov) is not None:
+            samples = xp.minimum(self.method.batch_size * updates, check.n)
+            # `cov` allows for rows that were not averaged. The rest of the gap to the root is lag.
+            allowed = xp.sqrt(xp.abs(xp.diagonal(V) * (1 / samples - 1 / check.n)))
+            gap = check.view.jacobian.newton(check.means.value)
+            lag = gap - xp.clip(gap, -allowed, allowed)
+            cov = xp.where(once & ok & (updates > 1), V / samples, np.nan)
+        scale = xp.where(once & has_path & (updates > 1), average.random_scale(lag), np.nan)
+        cov = None if is_rough else cov  # differences give A only well enough to steer by
+        return Intervals(once, cov, scale, np.True_ if in_order else None, lag)
 
 
 @dataclass
