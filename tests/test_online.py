@@ -1,5 +1,6 @@
 """Learning from batches as they arrive."""
 
+import functools
 import pickle
 
 import jax
@@ -51,7 +52,8 @@ def test_it_gives_the_iterates_of_one_epoch_and_an_interval_that_errs_on_the_wid
     fit = jaxroot.solve(keyed(dropped_out), (X, y), START, method)
     np.testing.assert_allclose(found.theta, fit.theta, rtol=1e-10)
     own, checked = (upper - lower for lower, upper in (found.interval(), fit.interval()))
-    assert np.all(checked[:2] < own[:2]) and own[2] == pytest.approx(checked[2], rel=1e-9)
+    assert np.all(checked[:2] < own[:2])
+    np.testing.assert_allclose(own[2], checked[2], rtol=1e-9)  # its memory is long enough to show
     assert found.steps == 500
 
 
@@ -139,6 +141,9 @@ def test_a_step_that_is_too_long_is_named_and_gives_no_interval():
 
 
 def test_misuse_is_named_and_loses_nothing():
+    def wrapped(function):
+        return Online(jax.jit(functools.partial(jax.grad(function))), SGD(1.0))
+
     learner = Online(lambda x, theta: x - theta, SGD(1.0, batch_size=4))
     state = fed(learner, [X[:4]])
     for call, cause in [
@@ -148,6 +153,8 @@ def test_misuse_is_named_and_loses_nothing():
         (lambda: learner.update(state, (X[0], 1.0)), "first axis"),
         (lambda: learner.update(START, X[:4]), "must come from `init`"),
         (lambda: Online(lambda x, theta: x + theta, SGD(1.0)).update(state, X), "another equation"),
+        (lambda: wrapped(H).result(wrapped(dropped_out).init(START)), "another equation"),
+        (lambda: learner.update(jax.tree.map(lambda x: x[None], state), X), "batch of states"),
         (lambda: Online(lambda x, theta: x - theta, OnePass()).result(state), "another method"),
         (lambda: fed(Online(dropped_out, SGD(1.0)), [(X, y)]), "jaxroot.keyed"),
         (lambda: fed(Online(H, SGD(1.0)), [(X[:, :2], y)]), r"parts are \(2,\)"),

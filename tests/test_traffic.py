@@ -31,6 +31,11 @@ def absorbed(model):
     return jaxroot.estimate(model, data, clusters=IDS).stderr
 
 
+def two_stages(model, data):
+    data = Weighted(data, frequency=IDS % 3)  # with which the host makes the same draws for both
+    return jaxroot.bootstrap(model, data, jaxroot.solve(model, data), draws=9).cov
+
+
 JOBS = {
     "default": errors(),
     "zero weights": errors(Weighted((X, y), sampling=WEIGHTS), correction="HC3"),
@@ -48,6 +53,7 @@ JOBS = {
             jaxroot.Grouped(jax.device_put((X, y)), np.minimum(np.arange(1300) // 2, 600)),
         ).theta
     ),
+    "two stages": lambda: two_stages(models.two_stage_least_squares(), (X[:, :2], y, X)),
     "absorbed counts": lambda: absorbed(models.poisson()),
 }
 
@@ -91,6 +97,16 @@ def test_rows_on_the_device_compile_no_kernel_for_another_number(pretend):
         fit = jaxroot.solve(models.least_squares(), second)
     assert_allclose(fit.theta, np.linalg.lstsq(X[:1100], y[:1100])[0])
     assert len(compiles) <= 2  # to cut X and y
+
+
+@pytest.mark.long
+def test_risk_sets_on_the_device_serve_a_nearby_number_of_rows(pretend, monkeypatch):
+    first, second = ((X[:n, 1:3], 1.0 + IDS[:n], y[:n]) for n in (1300, 1290))
+    expected = jaxroot.solve(models.cox(), second).theta
+    pretend()
+    jaxroot.solve(models.cox(), jax.device_put(first))
+    monkeypatch.setattr("jaxroot.models.risk.score.DeviceRiskSets", None)  # a new trace would fail
+    assert_allclose(jaxroot.solve(models.cox(), jax.device_put(second)).theta, expected, 1e-6)
 
 
 @pytest.mark.long

@@ -22,7 +22,7 @@ from jaxroot.data.cpu import in_parallel, shares, sum_in_numpy
 from jaxroot.data.flat import Flat, can_view
 from jaxroot.data.slab import Halved, Kernel, Leaf, Slab, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
-from jaxroot.data.sparse import Room, Sparse
+from jaxroot.data.sparse import Room, Sparse, round_up
 from jaxroot.data.tables.table import Table
 
 T = TypeVar("T")
@@ -269,6 +269,19 @@ class Whole(Rows):
         is_cut = is_dense and self.driver is Driver.HOST and not on_cpu()
         return Arrays(self.table, self.slab.dtype) if is_cut else None
 
+    @functools.cached_property
+    def padded(self) -> "Whole | None":
+        """With rows of no weight, for a program on all the rows that is to serve other numbers."""
+        if not self._in_slabs:
+            return None
+        count = np.ones((), self.slab.dtype) if self.count is None else self.count
+        return replace(self, slab=_weightless_rest(self.slab, count, size=round_up(self.rows)))
+
+    def with_first(self, leaves: list[Array]) -> "Whole":
+        """With the start of each of these in place of its own leaves."""
+        leaves = [_cut(leaf, np.int32(0), size=self.rows) for leaf in leaves]
+        return replace(self, slab=replace(self.slab, leaves=leaves))
+
     def subset(self, index: Array) -> "Whole":
         return replace(self, slab=_gathered(self.slab, index))
 
@@ -337,6 +350,12 @@ def _gathered(slab: Slab, index: Array) -> Slab:
 
     count, sampling = jax.tree.map(take, (slab.count, slab.sampling))
     return Slab([take(leaf) for leaf in slab.leaves], count, sampling, len(index), slab.dtype)
+
+
+@compiled
+def _weightless_rest(slab: Slab, count: Array, *, size: int) -> Slab:
+    count = jnp.pad(jnp.broadcast_to(count, slab.rows), (0, size - slab.rows))
+    return replace(_gathered(slab, jnp.minimum(jnp.arange(size), slab.rows - 1)), count=count)
 
 
 @compiled

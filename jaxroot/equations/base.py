@@ -69,6 +69,14 @@ class Likelihood:
     information: RowFunction = None  # like H, but with the Jacobian to use in place of Ω
 
 
+@dataclass(frozen=True)
+class Refits:
+    """A root that depends on the rows only through the weighted sum of u·vᵀ."""
+
+    pair: RowFunction  # (u, v), from a row's leaves
+    roots: Callable[[Array], Array]  # for a stack of such sums
+
+
 class Model(Estimable):
     """An H with optional extras. Subclasses are pytrees, so that their numbers are traced.
 
@@ -102,8 +110,8 @@ class Model(Estimable):
         """
         return self
 
-    def refits(self, rows: Callable[[], Sequence[Array]]) -> Callable[[Array], Array] | None:
-        """If those constants move the root: the roots on the `rows()`, for a matrix of weights."""
+    def refits(self) -> Refits | None:
+        """How to find the root under other weights, if those constants would move it."""
         return None
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:

@@ -23,6 +23,7 @@ from jaxroot.core.control import frozen, insist
 from jaxroot.core.tracing.graph import HOLD, Graph, Step, Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.core.tracing.programs import KEPT, compiled
+from jaxroot.data.memory import Whole
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
@@ -57,6 +58,8 @@ class Hold:
     nuisance: ClassVar[Nuisance] = Nuisance()
     # Whether a subsample's root is near that of all the rows.
     allows_subsample: ClassVar[bool] = True
+    # Whether rows of no weight may be added, which needs it to know rows only by their values.
+    allows_padding: ClassVar[bool] = False
     # Whether a factor by which H multiplies its first output counts as the row's weight.
     takes_weight_from_H: ClassVar[bool] = False
 
@@ -96,7 +99,12 @@ def held(
 ) -> tuple[Equation, Source]:
     """An ordinary equation and its rows. On a device, one program makes them."""
     make = _held if source.is_numpy else compiled(_held)
-    return make(equation, source, xp.asarray(theta, equation.dtype), for_matrices=for_matrices)
+    theta, holds = xp.asarray(theta, equation.dtype), equation.function.graph.holds
+    can_pad = all(step.eqn.params["hold"].allows_padding for step in holds)
+    if not (can_pad and isinstance(source, Whole) and (padded := source.padded)):
+        return make(equation, source, theta, for_matrices=for_matrices)
+    equation, found = make(equation, padded, theta, for_matrices=for_matrices)
+    return equation, source.with_first(found.table.leaves)  # type: ignore[attr-defined]
 
 
 def _held(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from numpy.random import Generator
@@ -17,12 +18,13 @@ from numpy.random import Generator
 from jaxroot.core.arrays import Array, PyTree, epsilon
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
 from jaxroot.core.control import Driver, in_float64, on_device
-from jaxroot.core.devices import on_cpu, total_of
+from jaxroot.core.devices import enable_x64, on_cpu, total_of
 from jaxroot.core.shuffle import key_words
 from jaxroot.core.tracing.programs import compiled, precisely
-from jaxroot.data.memory import table_of
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.source import Rows
+from jaxroot.data.sparse import dense
+from jaxroot.equations.base import Refits
 from jaxroot.equations.basis import in_basis
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
@@ -198,12 +200,11 @@ def _refitted(
     # Drawing whole levels of the effects leaves the rows without them as they are.
     is_transformed = setup.resampled and not (way and all(way.nested))
     is_ordinary = not (root.jumps or setup.problem.holds or is_transformed)
-    found, own = [], is_ordinary and setup.model.refits(lambda: table_of(rows).leaves)
+    found, own = [], is_ordinary and setup.model.refits()
     for first in range(0, draws, step):
         counts = _resamples(rows, way, step, generator).astype(root.theta.dtype)
         if own:
-            weights = counts[: draws - first] * (1 if rows.sampling is None else rows.sampling)
-            found.append(np.linalg.solve(root.readout(), own(weights).T).T)
+            found.append(np.linalg.solve(root.readout(), _by_sums(own, rows, counts).T).T)
             continue
         roots = _by_newton(root, rows, counts) if is_ordinary else np.full((step, size), np.nan)
         for draw in np.flatnonzero(np.isnan(roots[: draws - first, 0])):
@@ -234,7 +235,7 @@ def _resamples(rows: Rows, way: Grouping | None, draws: int, generator: Generato
 def _picks(seed: Array, *, draws: int, units: int) -> Array:
     """How often each unit is picked. The host could not draw as fast as an accelerator refits."""
     picks = jax.random.randint(jax.random.key(seed), (draws, units), 0, units)
-    return jax.vmap(lambda own: jax.numpy.bincount(own, length=units))(picks)
+    return jax.vmap(lambda own: jnp.bincount(own, length=units))(picks)
 
 
 def _refit(setup: Setup, root: Root, counts: Array) -> Array:
@@ -247,10 +248,27 @@ def _refit(setup: Setup, root: Root, counts: Array) -> Array:
     return outcome.theta if outcome.ok else np.nan
 
 
+def _with_counts(rows: Rows, counts: Array) -> Rows:
+    """With each row's frequencies in the draws as a last leaf."""
+    return rows.map(lambda table: replace(table, leaves=[*table.leaves, counts.T], count=None))
+
+
+def _by_sums(own: Refits, rows: Rows, counts: Array) -> Array:
+    """In float64, since the sums must show whether a resample has lost a column."""
+    with enable_x64(True):
+        width = rows.table.row_size**2
+        return own.roots(_with_counts(rows, counts).total(_cross_sums, own.pair, width=width))
+
+
+def _cross_sums(batch: Batch, pair: PyTree) -> Array:
+    *leaves, counts = (dense(leaf).astype(np.float64) for leaf in batch.leaves)
+    u, v = jax.vmap(pair)(leaves)
+    return jnp.tensordot(counts.T * batch.weight, u[:, :, None] * v[:, None], 1)
+
+
 def _by_newton(root: Root, rows: Rows, counts: Array) -> Array:
     equation, dtype, n = root.problem.equation, root.theta.dtype, root.means.n
-    source = rows.map(lambda table: replace(table, leaves=[*table.leaves, counts.T], count=None))
-    thetas = np.tile(root.theta, (len(counts), 1))
+    source, thetas = _with_counts(rows, counts), np.tile(root.theta, (len(counts), 1))
     # Steps are measured by the sample's own A and Σ, in which they are of order 1.
     inverse, units = root.jacobian.inverse, root.jacobian.units
     tol = max(default_tol(n, epsilon(root.theta)), _LAST_STEP)

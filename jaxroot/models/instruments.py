@@ -18,8 +18,7 @@ from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import frozen, insist, on_host, repeat, select, when
 from jaxroot.core.pytrees import settings
 from jaxroot.data.cpu import one_blas_thread
-from jaxroot.data.sparse import dense
-from jaxroot.equations.base import Likelihood, Model
+from jaxroot.equations.base import Likelihood, Model, Refits
 from jaxroot.equations.basis import orthogonalise
 from jaxroot.equations.estimable import ONLY_LEAST_SQUARES
 from jaxroot.models.checks import like
@@ -32,7 +31,6 @@ _NEGLIGIBLE = 2e-6
 # In a resample, a slight ridge copes with instruments that it lacks. A column of X is undetermined
 # if the others leave of it no more than the rounding which that lets through.
 _RIDGE, _SINGULAR = 1e-12, 1e-9
-_HELD = 2**20  # numbers in the products of some rows' columns
 
 
 class Recoding(NamedTuple):
@@ -98,16 +96,13 @@ class TwoStage(Regression):
         basis, first = _first_stage(moments, read, self.intercept)
         return replace(self, basis=basis, first=first)
 
-    def refits(self, rows: Callable[[], Sequence[Array]]) -> Callable[[np.ndarray], Array] | None:
+    def refits(self) -> Refits | None:
         """Both stages. With no instrument to spare, the first has no effect on the root."""
         assert self.basis and self.first
         size = self.first.matrix.shape[1]
         if np.count_nonzero(self.basis.matrix.any(axis=0)) == size:
             return None
-        whole = self.side_by_side([np.asarray(dense(x)[:], float) for x in rows()])
-        whole[:, size + 1 :] = self.basis.of(whole[:, size + 1 :])
-
-        return functools.partial(_two_stages, whole, size)
+        return Refits(Partial(TwoStage._columns, self), functools.partial(_two_stages, size))
 
     def moments(self, row: PyTree, theta: Array) -> Array:
         """z·(y − x·θ), for `gmm` to weight."""
@@ -136,6 +131,13 @@ class TwoStage(Regression):
     def dispersion(self, row: PyTree, theta: Array) -> Array:
         return self._error(row, theta) ** 2
 
+    def _columns(self, row: PyTree) -> tuple[Array, Array]:
+        """The recoded instruments q, and [x y q]."""
+        assert self.basis
+        x, y, z = row
+        q = self.basis.of(self._padded(z, y.dtype))
+        return q, jnp.hstack([self._padded(x, y.dtype), y, q])
+
     def _error(self, row: PyTree, theta: Array) -> Array:
         return row[1] - self.eta(row[:2], theta)
 
@@ -155,23 +157,16 @@ def two_stage_least_squares(intercept: bool = False) -> TwoStage:
 
 
 @one_blas_thread()
-def _two_stages(whole: np.ndarray, size: int, weights: np.ndarray) -> np.ndarray:
-    """A root for each row of `weights`, or NaN. `whole` is [X y Z], where X has `size` columns."""
-    count = whole.shape[1] - size - 1
-    sums: Array = 0
-    step = _HELD // (count * whole.shape[1]) + 1
-    for start in range(0, len(whole), step):
-        rows = whole[start : start + step]
-        products = (rows[:, -count:, None] * rows[:, None]).reshape(len(rows), -1)
-        sums = sums + weights[:, start : start + step] @ products
-    sums = sums.reshape(len(weights), count, -1)
+def _two_stages(size: int, sums: np.ndarray) -> np.ndarray:
+    """A root for each of the `sums` of q·[x y q], or NaN. x has `size` entries."""
+    count = sums.shape[1]
     gram = sums[..., -count:]
     ridge = _RIDGE * or_one(gram.diagonal(axis1=1, axis2=2))[:, None] * np.eye(count)
     fitted = np.linalg.solve(np.linalg.cholesky(gram + ridge), sums[..., :-count])
     R = np.linalg.qr(fitted, "r")[:, :size]
     own = np.abs(R.diagonal(axis1=1, axis2=2))
     found = np.all(own > _SINGULAR * np.linalg.norm(R[..., :size], axis=1), axis=1)
-    roots = np.full((len(weights), size), np.nan)
+    roots = np.full((len(sums), size), np.nan)
     roots[found] = np.linalg.solve(R[found, :, :size], R[found, :, size:])[..., 0]
     return roots
 

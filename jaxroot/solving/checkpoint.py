@@ -5,6 +5,7 @@ docs/reference/file-format.md describes it. A file of any earlier version must g
 
 import ast
 import contextlib
+import functools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -131,16 +132,7 @@ def transformations(method: Method) -> list[str]:
 
     Behaviour would not tell them apart: LAMB is Adam with another step for each leaf.
     """
-    pending, seen = [getattr(getattr(method, "optimizer", None), "update", None)], set()
-    while pending:
-        part = pending.pop()
-        if isinstance(part, tuple | dict):
-            pending.extend(part.values() if isinstance(part, dict) else part)
-        elif isinstance(part, FunctionType) and part not in seen:
-            seen.add(part)
-            for cell in part.__closure__ or ():
-                with contextlib.suppress(ValueError):  # a variable that was never assigned
-                    pending.append(cell.cell_contents)
+    seen = functions_within(getattr(getattr(method, "optimizer", None), "update", None))
     modules = {f: f"{f.__module__}".split(".") for f in seen}
     names = {
         f.__qualname__.split(".")[0]
@@ -148,6 +140,25 @@ def transformations(method: Method) -> list[str]:
         if module[0] == "optax" and "schedules" not in module
     }
     return sorted(names)
+
+
+def functions_within(*holders: object) -> list[FunctionType]:
+    """The functions among `holders`, and all that those wrap or close over."""
+    pending, seen = list(holders[::-1]), []
+    while pending:
+        part = pending.pop()
+        if isinstance(part, tuple | dict):
+            pending.extend(part.values() if isinstance(part, dict) else part)
+        elif isinstance(part, functools.partial):
+            pending.append(part.func)
+        elif isinstance(part, jax.stages.Wrapped):
+            pending.append(getattr(part, "__wrapped__", None))
+        elif isinstance(part, FunctionType) and part not in seen:
+            seen.append(part)
+            for cell in part.__closure__ or ():
+                with contextlib.suppress(ValueError):  # a variable that was never assigned
+                    pending.append(cell.cell_contents)
+    return seen
 
 
 def _by_path(tree: PyTree) -> dict[str, Array]:

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 import jax
@@ -39,7 +40,7 @@ from jaxroot.equations.setup import layout_of, set_up_opened, widest_float
 from jaxroot.methods.base import Method
 from jaxroot.methods.one_pass import OnePass
 from jaxroot.methods.stochastic import State, Stochastic
-from jaxroot.solving.checkpoint import transformations
+from jaxroot.solving.checkpoint import functions_within, transformations
 from jaxroot.solving.solution import Solution
 from jaxroot.solving.solve import check_method, trains
 from jaxroot.solving.status import Intervals, Outcome
@@ -147,7 +148,8 @@ class Online:
             outcome = outcome._replace(intervals=Intervals(np.True_, None, scale))
             detail += " Intervals need iterates that have settled." * surely(~is_known & ~is_lost)
         if count := known(skipped.whole()):
-            detail += f" Batches that were skipped, since they or H were not finite: {count:,}."
+            labels = "the model refused their labels, or " * self._model.is_built_in
+            detail += f" Batches skipped since {labels}they or H were not finite: {count:,}."
         layout = state._about.layout
         solution = Solution._of(layout, names_of(layout), self._method.name, outcome)
         return replace(solution, _detail=detail) if known(state) is not None else solution
@@ -222,6 +224,8 @@ class Online:
     def _check(self, state: OnlineState) -> None:
         if not isinstance(state, OnlineState):
             raise TypeError(f"`state` must come from `init` or `update`, not be {type(state)}.")
+        if state._is_batch:
+            raise ValueError("This is a batch of states. Make the call inside jax.vmap too.")
         pairs = zip(("equation", "method"), state._about[2:], self._owner, strict=True)
         for kind, theirs, own in pairs:
             if theirs != own:
@@ -300,10 +304,20 @@ def _refuse_calibration(function: PyTree) -> Array:
 def _fingerprint(model: PyTree) -> str:
     """A name that tells equations apart by their code, and is the same in another process."""
     leaves, tree = jax.tree.flatten(model)
-    codes = [leaf.__code__ for leaf in leaves if hasattr(leaf, "__code__")]
-    text = repr([tree, *((code.co_code, code.co_consts, code.co_names) for code in codes)])
+    codes = [f.__code__ for f in functions_within(*leaves) if not _is_jaxs(f)]
+    text = repr([tree, *((code.co_code, _constants(code), code.co_names) for code in codes)])
     number = zlib.crc32(re.sub(r" at 0x[^>]*", "", text).encode())
     return f"{codes[0].co_name if codes else type(model).__name__} ({number:08x})"
+
+
+def _constants(code: CodeType) -> list[object]:
+    """A set of strings has another order in each process."""
+    return [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in code.co_consts]
+
+
+def _is_jaxs(function: PyTree) -> bool:
+    """Such as the wrapper that `jax.grad` makes, whose code changes with JAX's version."""
+    return function.__globals__.get("__name__", "").startswith("jax.")
 
 
 def _kind(method: Method) -> str:

@@ -59,7 +59,7 @@ class PartialScore(Hold):
     ties: str
 
     nuisance = Baseline()
-    takes_weight_from_H = True
+    takes_weight_from_H = allows_padding = True
     refusal = (
         "A Cox model or a Kaplan–Meier curve compares each row with all the rows at risk, so it "
         "cannot be worked out from some rows alone. Use `solve` with a full-batch method, and "

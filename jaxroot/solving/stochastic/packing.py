@@ -90,10 +90,12 @@ class OnlineState:
         """How many batches were left out, since they or their H were not finite."""
         return on_host(self)._unpacked().skipped.whole()
 
+    @property
+    def _is_batch(self) -> bool:
+        return self._arrays[self._form.places[-1][0]].ndim > 1
+
     def contents(self) -> Contents:
         """With a flat θ."""
-        if self._arrays[self._form.places[-1][0]].ndim > 1:
-            raise ValueError("This is a batch of states. Make the call inside jax.vmap too.")
         found = self._unpacked()
         return found._replace(
             run=found.run._replace(theta=self._about.layout.flatten(found.run.theta))
