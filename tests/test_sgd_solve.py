@@ -248,7 +248,8 @@ def test_devices_share_a_batch_that_they_do_not_divide(traced, monkeypatch):
     expected = path(data)
     if not traced:  # accelerators are sent only their own rows
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    found = jax.jit(path)(spread) if traced else path(data, mesh)
+        monkeypatch.setattr("jaxroot.solving.placing._FILLS_A_CARD", 1)
+    found = jax.jit(path)(spread) if traced else path(spread, mesh)
     np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 

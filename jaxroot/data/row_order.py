@@ -162,10 +162,7 @@ class Span(Source):
 
     def _parts(self, kind: str, size: int, read: Callable[..., T]) -> tuple[Any, Array]:
         """Each run of `size` samples by its number, as `read(start, samples)`; and how many."""
-        first, last = (
-            self.first,
-            self.last,
-        )  # a cache that held the span itself would delay its freeing
+        first, last = self.first, self.last  # a cache that held `self` would delay its freeing
         count = (last - first + size - 1) // size
 
         def part(number: Array) -> T:

@@ -41,7 +41,8 @@ class Sharded(Source):
         """Each device gets a run of neighbouring rows."""
         if jax.sharding.get_abstract_mesh().empty:
             # Explicit axes would pass their rules on to every result.
-            mesh = Mesh(mesh.devices, mesh.axis_names)
+            mesh = _automatic(mesh)
+            table = table.map(_on_automatic_mesh) if driver is Driver.HOST else table
         n, room, filler = len(table), room or Room(), table.shortest_row()
         size = used = -(-n // mesh.size)
         if driver is Driver.HOST and not any(isinstance(x, jax.Array) for x in table.leaves):
@@ -149,6 +150,17 @@ def assemble(parts: PyTree, mesh: Mesh) -> Array:
         return parts[(index[0].start or 0) // size]
 
     return jax.make_array_from_callback((size * mesh.size, *row), _by_rows(mesh), part)
+
+
+def _automatic(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+def _on_automatic_mesh(leaf: Array) -> Array:
+    """No row moves."""
+    if not isinstance(sharding := getattr(leaf, "sharding", None), NamedSharding):
+        return leaf
+    return jax.device_put(leaf, NamedSharding(_automatic(sharding.mesh), sharding.spec))  # type: ignore[arg-type]
 
 
 def _by_rows(mesh: Mesh) -> NamedSharding:

@@ -101,11 +101,8 @@ class Updater:
         def next_slab(place: _Place) -> _Place:
             samples = Samples(self.batches.mean_weight)
             if self._renumbers:
-                first, unseen = (
-                    place.count.times(method.batch_size),
-                    self.batches.unseen(place.cursor),
-                )
-                samples = samples._replace(first=first, unseen=unseen)
+                first = place.count.times(method.batch_size)
+                samples = samples._replace(first=first, unseen=self.batches.unseen(place.cursor))
             slab, cursor = self.batches.take(place.cursor, place.due)
             # The device is given its next work before the host waits for the last. A state that
             # lay on a mesh would be compiled for again.
