@@ -22,8 +22,8 @@ _RESTORED = 0.6
 # the lag kept the simulated coverage, and seldom widened an interval that had no need of it.
 _LAG_SHARE = 0.8
 # Half of all random walks show a memory below 0.4. So with no lag to go by, a memory this long is
-# charged this share of an iterate's variance, which errs on the wide side.
-_LONG, _CHARGED = 0.2, 0.2
+# charged this share of an iterate's variance. More would over-cover under the usual decaying steps.
+_LONG, _CHARGED = 0.3, 0.2
 # A steady drift shows a memory of 4.4 times the path, and a random walk one of about 0.6.
 _DRIFTING = 2.0
 
