@@ -143,6 +143,14 @@ def test_units_are_nested_and_count_though_their_rows_are_missing():
         assert_allclose([fit.theta, fit.cov.item(), fit.df], [centre, expected.item(), 35])
 
 
+def test_a_stratum_taken_whole_adds_no_variance_and_its_units_are_counted():
+    table = people().assign(size=lambda table: np.where(table.s == 0, 10, 10**12))
+    fit = estimate(mean, Survey(table, weights="w", strata="s", psu="u", fpc="size"), 0.0)
+    influences = table.w * (table.y - float(fit.theta)) / table.w.sum() * (table.s > 0)
+    assert_allclose(fit.cov, by_design(table, influences.to_numpy()))
+    assert "40 clusters" in str(fit)
+
+
 def test_a_survey_allows_for_weak_instruments():
     """At each end of the interval, Anderson and Rubin's regression has p = 0.05."""
     survey = Survey(people(), weights="w", strata="s", psu="u")
@@ -340,6 +348,16 @@ def test_guesses_that_the_model_fits_exactly_add_nothing(model, guess):
     fit = estimate(model, Predicted(table, d="guess"), formula="d ~ a")
     assert_allclose(fit.to_frame(), estimate(model, table, formula="d ~ a").to_frame())
     assert "random sample" not in str(fit)
+
+
+@pytest.mark.parametrize("labels", [("cured", "ailing"), (0.9, 0.1)])
+def test_the_event_is_that_of_the_checked_rows_whatever_the_guesses_call_it(labels):
+    table = people()
+    outcome = pd.Series(np.where(table.d, "ill", "well"), table.index).where(table.index < 500)
+    table = table.assign(outcome=outcome, guess=np.where(table.d, *labels))
+    fit = estimate(models.logistic(), Predicted(table, outcome="guess"), formula="outcome ~ a")
+    assert "The event is outcome = 'well', against 'ill'." in str(fit)
+    assert fit["a"].upper < 0
 
 
 def test_a_useless_guess_costs_nothing_and_a_biased_check_is_noticed():

@@ -59,6 +59,7 @@ class Stratified(Design):
     stratum: np.ndarray  # of each unit
     fractions: np.ndarray  # nₕ/Nₕ
     labels: np.ndarray | None  # of the units; None if they are the rows
+    weighted: int = 0  # units that have any weight, though a stratum taken whole adds no variance
 
     def on(self, setup: Setup, data: PyTree, mesh: Mesh | None) -> Self:
         ways = []
@@ -71,7 +72,8 @@ class Stratified(Design):
         text += f"{strata:,} strata" if strata > 1 else "1 stratum"
         text += ", from a finite population." if self.fractions.any() else "."
         df = max(len(units) - strata, 1.0)
-        return replace(self, groupings=ways, design_df=float(df), description=text)
+        found = replace(self, groupings=ways, weighted=len(units))
+        return replace(found, design_df=float(df), description=text)
 
     def terms(
         self, influence: Influence, apart: bool = False, rows: Iterator[Batch] | None = None
@@ -86,7 +88,8 @@ class Stratified(Design):
         strata = Grouping(codes, len(sizes), len(sizes), (codes,), ())
         totals = in_float64(sums_by([strata], scaled)[0].sums)
         squares = units.squares - totals.T / sizes @ totals
-        return [units._replace(squares=squares - np.diag(np.minimum(squares.diagonal(), 0)))]
+        squares -= np.diag(np.minimum(squares.diagonal(), 0))
+        return [units._replace(squares=squares, units=self.weighted)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

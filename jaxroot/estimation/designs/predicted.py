@@ -126,7 +126,8 @@ class Guesses:
         fitted = found._fit.at(found.theta, {name: ids[:0] for name, ids in effects.items()})
         reports = {name: one for name, one in fitted.reports.items() if name == "clusters"}
         fitted = replace(fitted, solved=solved, likelihood=Deferred(), reports=reports)
-        fitted = replace(fitted, dropped=guessed.dropped, notes=other.fit._fit.notes)
+        notes = _of_outcome(checked) + other.fit._fit.notes[len(_of_outcome(guessed)) :]
+        fitted = replace(fitted, dropped=guessed.dropped, notes=notes)
         return replace(found, solution=None, _fitted=fitted)
 
 
@@ -261,6 +262,11 @@ class Corrected(Solved):
         stderr = np.maximum((some or every).fit._stderr(), [own.get(x, 0) for x in every.fit.names])
         scales = np.nan_to_num(1 / or_one(stderr))
         return gap * scales, influences * scales
+
+
+def _of_outcome(fit: Estimate) -> tuple[str, ...]:
+    """A fit's first notes. They name the outcome's levels, which the guesses need not share."""
+    return formula.outcome.notes if (formula := fit._fit.formula) else ()
 
 
 def _about_mean(row: Array, mean: Array) -> Array:

@@ -102,7 +102,7 @@ def read_formula(
     _refuse_constants(summaries, [one.text for one in outcomes], has_intercept and not may_omit)
     trials, offset, strata = (roles.get(r, [None])[0] for r in ("trials", "offset", "strata"))
     weights = (*roles.get("weights", ()), *roles.get("frequency", ()))
-    outcome, H, remarks = read_outcome(H, [one.text for one in outcomes], summaries, trials)
+    outcome, H = read_outcome(H, [one.text for one in outcomes], summaries, trials)
     if outcome.kind == "times":
         refuse_times_as_terms(parsed, frame)
     if H.has_curves:
@@ -138,7 +138,7 @@ def read_formula(
         raise ValueError("The formula has fewer instruments than endogenous columns. Add some.")
     for name in (name for name, count in Counter(formula.names).items() if count > 1):
         raise ValueError(f"Two coefficients would be named {name!r}. Rename that column.")
-    return sample, remarks + notes
+    return sample, outcome.notes + notes
 
 
 def _shifts_in(expressions: Iterable[Expression]) -> list[str]:

@@ -24,6 +24,7 @@ class Response:
     factors: tuple[Factor, ...]
     kind: str
     trials: str | None = None  # their column, unless there is one of failures
+    notes: tuple[str, ...] = ()  # what the table should say of it
 
     def encode(self, frame: Frame) -> tuple[Array, Array]:
         """y, and the number of trials if it is a share of them."""
@@ -51,8 +52,8 @@ def as_labels(expression: Expression, H: PyTree) -> Expression:
 
 def read_outcome(
     H: PyTree, texts: Sequence[str], summaries: Mapping[str, FactorSummary], trials: str | None
-) -> tuple[Response, PyTree, tuple[str, ...]]:
-    """The outcome, the model that takes it, and what the table should say of it."""
+) -> tuple[Response, PyTree]:
+    """The outcome, and the model that takes it."""
     factors = tuple(summaries[text].factor for text in texts)
     name = factors[0].expression.labelled_column or texts[0]
     is_timed = len(texts) == 1 and name.startswith("Surv(")
@@ -61,7 +62,7 @@ def read_outcome(
     if is_timed:
         if H.outcome not in ("times", "any"):
             raise ValueError("Surv(...) needs a survival model: models.cox or models.aft.")
-        return Response(factors, "times"), H, ()
+        return Response(factors, "times"), H
     if any(factor.levels for factor in factors):
         if len(factors) > 1 or trials:
             raise ValueError(f"`{name}` must be numbers, to count successes or be one of several.")
@@ -76,7 +77,7 @@ def read_outcome(
                 'or a formula like "cbind(successes, failures) ~ x".'
             )
         note = "The outcome is the share of successes, and each row is weighted by its trials."
-        return Response(factors, "successes", trials), H.for_outcome("successes"), (note,)
+        return Response(factors, "successes", trials, (note,)), H.for_outcome("successes")
     if width > 1 and H.is_built_in:
         raise ValueError(
             f"This model has one outcome, but the left of the formula has {width} columns. To add "
@@ -84,7 +85,7 @@ def read_outcome(
         )
     is_flag = width == 1 and summaries[texts[0]].first.data.dtype == bool
     notes = (f"The event is {name} = True.",) * is_flag
-    return Response(factors, "events" if H.outcome == "events" else "numbers"), H, notes
+    return Response(factors, "events" if H.outcome == "events" else "numbers", notes=notes), H
 
 
 def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
@@ -104,7 +105,7 @@ def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
             )
 
 
-def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree, tuple[str, ...]]:
+def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree]:
     levels, classes = factor.levels or (), H.classes
     found = f"The outcome `{name}` has {len(levels):,} levels: {listing(levels)}."
     if classes and set(classes) == set(levels):
@@ -122,8 +123,8 @@ def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree, 
             f"{found} This model takes numbers or two levels. Use models.softmax({len(levels)}), "
             f"or make one level the event, as in I({name} == {levels[-1]!r})."
         )
-    outcome = Response((replace(factor, levels=levels),), "labels")
-    return outcome, H.for_outcome("labels", levels), tuple(notes)
+    outcome = Response((replace(factor, levels=levels),), "labels", notes=tuple(notes))
+    return outcome, H.for_outcome("labels", levels)
 
 
 def _base_first(summary: FactorSummary, H: PyTree) -> Factor:
