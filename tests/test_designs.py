@@ -369,6 +369,16 @@ def test_a_useless_guess_costs_nothing_and_a_biased_check_is_noticed():
     assert "random sample" in str(estimate(mean, chosen, 0.0))
 
 
+def effect(table):
+    return estimate(models.ipw(), table, formula="y ~ a", treatment="d", weights="w")
+
+
+def test_numbers_may_be_stored_as_categories():
+    table = people()
+    stored = table.astype({"d": "category", "w": "category"})
+    assert_allclose(effect(stored).to_frame(), effect(table).to_frame())
+
+
 def learnt(table, **options):
     return CrossFitted(table, md=(LogisticRegression(), "d ~ a"), **options)
 
@@ -385,6 +395,8 @@ def learnt(table, **options):
         (lambda t: Survey(t, weights="u", replicates=["d", "fold"], scale=1), "are factors"),
         (lambda t: Survey(t, psu=["s", "u"]), "`psu` takes one column"),
         (lambda t: CrossFitted(t, m=(LinearRegression, "y ~ a")), "is a class"),
+        (lambda t: CrossFitted(t, m=(LogisticRegression(), "y ~ a")), "needs a regressor"),
+        (lambda t: effect(t.assign(d=np.where(t.d, "drug", "none"))), r"table\['d'\] == '"),
         (lambda t: Survey(t, subset="g"), "must be true or false"),
         (lambda t: estimate(mean, Survey(t), 0.0, clusters="u"), "takes no `clusters`"),
         (lambda t: estimate(mean, Survey(t), 0.0).bootstrap(), "survey's design"),

@@ -124,6 +124,8 @@ class Learners:
             raise TypeError(f"The learner of `{what}` is a class. Call it: {learner.__name__}().")
         is_classifier = hasattr(learner, "predict_proba")
         classes = np.unique(y[weights > 0]) if is_classifier else ()
+        if np.any(np.mod(classes, 1)):
+            raise TypeError(f"`{what}` is not a class, so needs a regressor, not {learner!r}.")
         for fold in np.unique(folds[is_complete]):
             train, test = (folds != fold) & (weights > 0), (folds == fold) & is_complete
             if len(lacking := np.setdiff1d(classes, y[train])) or not train.any():

@@ -82,11 +82,13 @@ class Frame:
         return self.labels[row : row + 1].tolist()[0]
 
     def numbers(self, name: str, dtype: DType = float) -> np.ndarray:
-        column = self[name]
-        if column.dtype.kind not in "biuf":
+        column, bare = self[name], name.strip("`")
+        if getattr(column.dtype, "categories", column).dtype.kind not in "biuf":
             refuse_numbers_as_text(name, column)
-            raise TypeError(f"`{name.strip('`')}` must hold numbers, not {column.iloc[0]!r}.")
-        self.refuse_infinite(name.strip("`"), values := column.to_numpy(dtype))
+            cure = f" Say which level is 1, as in table[{bare!r}] == {column.iloc[0]!r}."
+            cure *= column.nunique() == 2
+            raise TypeError(f"`{bare}` must hold numbers, not {column.iloc[0]!r}.{cure}")
+        self.refuse_infinite(bare, values := column.to_numpy(dtype))
         return values
 
     def weights(self, name: str, dtype: DType = float) -> np.ndarray:
