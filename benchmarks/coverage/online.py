@@ -74,6 +74,14 @@ def slowly(key):
     return jaxroot.solve(H, None, 0.0, method, max_steps=SAMPLES).interval()
 
 
+def learnt_slowly(key):
+    """The same by `Online`, which has no root to compare its path with."""
+    H = jaxroot.keyed(lambda theta, key: jax.random.normal(key) - theta, key)
+    learner = jaxroot.Online(H, jaxroot.SGD(5 / SAMPLES, average=True))
+    state = jax.lax.fori_loop(0, SAMPLES, lambda _, state: learner.update(state), learner.init(0.0))
+    return learner.result(state).interval()
+
+
 def measure(interval, truth, replications: int) -> dict:
     def replicate(key):
         return jnp.stack(interval(key))
@@ -108,4 +116,5 @@ for name, step in {"`SGD(epochs=1)`": None, "step t^−0.505": lambda t: (1.0 + 
     method = jaxroot.SGD(step, order="cycle", average=True, epochs=1)
     ONLINE.add(f"TD, {name}", partial(measure, partial(along_a_chain, method), VALUES), (2000,))
 ONLINE.add("Robbins–Monro, a memory of a fifth", partial(measure, slowly, 0.0), (2000,))
+ONLINE.add("the same by `Online`", partial(measure, learnt_slowly, 0.0), (2000,))
 ONLINE.add("Robbins–Monro, step t^−0.6", partial(measure, robbins_monro, np.log(2)), (2000,))

@@ -38,6 +38,19 @@ def absorbed(kind: str, n: int, d: int) -> dict:
     return {"X MB": round(8 * n * d / 1e6), "Peak MB": peak_megabytes()}
 
 
+def replicated(n: int, replicates: int) -> dict:
+    """Here X is the whole table: four covariates, an outcome, the weights and their replicates."""
+    import pandas as pd
+
+    rng, names = np.random.default_rng(0), [f"r{k}" for k in range(replicates)]
+    columns = dict(zip("abcdy", rng.normal(size=(5, n)), strict=True), w=rng.uniform(1, 3, n))
+    columns |= {name: columns["w"] * (0.5 + rng.integers(2, size=n)) for name in names}
+    table = pd.DataFrame(columns, copy=False)
+    survey = jaxroot.Survey(table, weights="w", replicates=names, scale=4 / replicates)
+    jaxroot.estimate(models.least_squares(), survey, formula="y ~ a + b + c + d")
+    return {"X MB": round(table.memory_usage().sum() / 1e6), "Peak MB": peak_megabytes()}
+
+
 def many_solves(solves: int) -> dict:
     """Each has a new n, and closes over a new number."""
     x = np.random.default_rng(0).normal(size=solves + 10)
@@ -67,6 +80,7 @@ PEAKS.add("logistic", dense, (1_000_000, 28), (10_000_000, 28))
 PEAKS.add("sparse logistic", sparse, (1_000_000, 1_000_000), quick=(1000, 3000))
 PEAKS.add("workers and firms, least squares", partial(absorbed, "least_squares"), PANEL)
 PEAKS.add("workers and firms, Poisson", partial(absorbed, "poisson"), PANEL)
+PEAKS.add("a survey's table, with replicate weights", replicated, (1_000_000, 80), quick=(500, 4))
 PEAKS.add("solves that each need a program of their own", many_solves, (200,), (400,), quick=(2,))
 PEAKS.add("an epoch of sparse SGD in float32", partial(wide_sgd, False), WIDE, quick=(1000, 3000))
 PEAKS.add("the same by `solve`", partial(wide_sgd, True), WIDE, quick=(1000, 3000))
