@@ -77,8 +77,8 @@ def cells(figures: dict) -> dict[str, str]:
     return {name: cell(x) for name, x in figures.items() if not isinstance(x, list | dict)}
 
 
-def markdown(table: Table, runs: list[dict]) -> str:
-    """The method, the figures, and where they were measured."""
+def markdown(table: Table, runs: list[dict], picture: str | None = None) -> str:
+    """The method, the figures or else a `picture` of them, and where they were measured."""
     rows = [
         {"Case": cell(row["case"]), table.size: shown(row["size"])} | cells(row["figures"])
         for row in rows_of(table, runs)
@@ -90,7 +90,8 @@ def markdown(table: Table, runs: list[dict]) -> str:
     grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     methods = dict.fromkeys(run["method"] for run in runs)
     places = ", and on ".join(dict.fromkeys(map(described, runs)))
-    return "\n\n".join([*methods, grid, f"From `python -m benchmarks {table.name}` on {places}."])
+    source = f"From `python -m benchmarks {table.name}` on {places}."
+    return "\n\n".join([*methods, picture or grid, source])
 
 
 def described(run: dict) -> str:

@@ -67,6 +67,7 @@ class Table:
         budget: Seconds for the whole table. Without an accelerator, one that has a budget is run
             at its quick sizes.
         pictures: For each file in docs/, a function from the saved rows to a figure.
+        drawn: A column that the docs draw in place of the table, with a range to shade if any.
     """
 
     module: str
@@ -80,6 +81,7 @@ class Table:
     x64: bool = True
     budget: float | None = None
     pictures: dict[str, Callable] = field(default_factory=dict)
+    drawn: tuple[str, *tuple[float, ...]] | None = None
     entries: dict[str, Entry] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:

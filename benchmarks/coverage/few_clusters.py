@@ -43,6 +43,7 @@ FEW = simulations(
     "few_clusters",
     """How often a 5% test rejects a true hypothesis, with ten clusters of 10 to 100 rows, of which
     three are treated.""",
+    drawn=None,
 )
 FEW.add("least squares", partial(measure, False), (1000,))
 FEW.add("logistic", partial(measure, True), (1000,))

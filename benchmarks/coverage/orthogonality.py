@@ -98,6 +98,7 @@ REFUSALS = simulations(
     """How often an effect's standard error is refused, which should be always unless the equation
     is orthogonal. A common treatment is given to about 40% of 500 rows, and a rare one to 5%. A
     small table has 100 rows. The learners are linear or logistic, or poor: means in four cells.""",
+    drawn=None,
 )
 for label, case in CASES.items():
     REFUSALS.add(label, functools.partial(refusals, case), (100,))

@@ -39,7 +39,10 @@ def measure(name: str, tau: float, replications: int) -> dict:
 
 
 QUANTILES = simulations(
-    __name__, "quantile_errors", "The spread of z statistics, which should be 1, on 2,000 rows."
+    __name__,
+    "quantile_errors",
+    "The spread of z statistics, which should be 1, on 2,000 rows.",
+    drawn=None,
 )
 for tau in (0.5, 0.9):
     for name in DESIGNS:

@@ -59,12 +59,6 @@ FIRST_CALL = Table(
     then_on_other_rows,
     pictures={"speed.png": draw},
 )
-GROWTH = Table(
-    __name__,
-    "growth",
-    "A first call in a fresh process, and then one on a tenth fewer rows.",
-    then_on_other_rows,
-)
 
 
 def own_H(n: int, d: int) -> Race:
@@ -122,7 +116,7 @@ def sgd(n: int, d: int) -> Race:
     return Race((X, y), ours, peers, as_low(partial(logistic_loss, X, y), 4 * d / n))
 
 
-FIRST_CALL.add("own H with errors", own_H, (3000, 12), (70_000, 25), (900_000, 33))
+FIRST_CALL.add("own H with errors", own_H, (3000, 12), (70_000, 25), (900_000, 33), (10**7, 10))
 FIRST_CALL.add("logistic", logistic, (900_000, 33), (90_000, 400))
 FIRST_CALL.add("median with errors", by_hand.median, (40_000, 12))
 FIRST_CALL.add("sparse logistic", partial(sparse, False), (300_000, 800_000), quick=(1000, 3000))
@@ -131,8 +125,3 @@ FIRST_CALL.add(
 )
 FIRST_CALL.add("`SGD()`, logistic", sgd, (300_000, 20), (120_000, 60))
 FIRST_CALL.add("refits of a bootstrap", by_hand.bootstrap, (1000, 2000, 8), quick=(50, 1000, 5))
-GROWTH.add(
-    "own H with errors",
-    lambda n, d: own_H(n, d)._replace(peers=()),
-    *((10**power, 10) for power in range(2, 8)),
-)

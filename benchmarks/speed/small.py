@@ -15,12 +15,13 @@ SMALL = Table(
     __name__,
     "small",
     """One call of `estimate`, from a DataFrame and a formula to standard errors, in a fresh process
-    with JAX's default flags. Importing jaxroot and pandas is outside the clock. Compiling, and
-    loading formulaic, are inside it.""",
+    with JAX's default flags. Importing jaxroot, pandas and scipy.special is outside the clock.
+    Compiling, and loading formulaic, are inside it.""",
     first_calls,
     quick=(400, 4),
     quick_cases=5,
     x64=False,
+    drawn=("First call s", 0, 0.5),
 )
 LOGISTIC = models.logistic(), "binary ~ {}"
 CURVE = models.nonlinear_least_squares(lambda x, theta: jnp.exp(x @ theta))
