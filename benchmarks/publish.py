@@ -50,7 +50,8 @@ def dots(table: Table, rows: list[dict]):
     if shaded:
         ax.axvspan(*shaded, color="0.9", zorder=0)
     ax.set_yticks(range(len(rows)), [label.replace("`", "") for label in labels])
-    ax.margins(0.1, 0.7 / len(rows))
+    ax.grid(axis="y", color="0.95")
+    ax.margins(0.13, 0.7 / len(rows))
     return figure
 
 

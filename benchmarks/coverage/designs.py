@@ -160,15 +160,23 @@ DESIGNS = simulations(
 )
 
 
-def add(design: Callable, by_hand: bool, replications: int) -> None:
-    label = f"{design.__name__.replace('_', ' ')}, {'by hand' if by_hand else 'built in'}"
+def add(name: str, design: Callable, by_hand: bool, replications: int) -> None:
+    label = f"{name}, {'own H' if by_hand else 'built in'}"
     DESIGNS.add(label, functools.partial(coverage, design, by_hand), (replications,))
 
 
-for design in surveyed, learnt, guessed, weak, imputed, stacked:
-    add(design, False, 2000 if design is learnt else 1000)
-    add(design, True, 1000)
-add(guessed_within_levels, False, 500)
-add(guessed_with_spare_moments, True, 500)
-add(replicated, False, 500)
-add(replicated, True, 500)
+BOTH_WAYS = {
+    "`Survey`": surveyed,
+    "`CrossFitted`": learnt,
+    "`Predicted`": guessed,
+    "a score test with weak instruments": weak,
+    "`pool`": imputed,
+    "a stack of formulas": stacked,
+}
+for name, design in BOTH_WAYS.items():
+    add(name, design, False, 2000 if design is learnt else 1000)
+    add(name, design, True, 1000)
+add("`Predicted` with absorbed effects", guessed_within_levels, False, 500)
+add("`Predicted` with `gmm`", guessed_with_spare_moments, True, 500)
+add("`Survey` with replicate weights", replicated, False, 500)
+add("`Survey` with replicate weights", replicated, True, 500)

@@ -21,7 +21,7 @@ SMALL = Table(
     quick=(400, 4),
     quick_cases=5,
     x64=False,
-    drawn=("First call s", 0, 0.5),
+    drawn=("First call s",),
 )
 LOGISTIC = models.logistic(), "binary ~ {}"
 CURVE = models.nonlinear_least_squares(lambda x, theta: jnp.exp(x @ theta))
