@@ -1,6 +1,7 @@
 """Data as users type it or hold it gives one answer, and a fault in it names the column."""
 
 import decimal
+import tracemalloc
 
 import formulaic
 import jax.numpy as jnp
@@ -104,6 +105,26 @@ def test_frames_go_in_as_they_are_and_name_the_parameters(form):
 
 def test_a_plain_frame_is_not_copied():
     assert np.shares_memory(read_table(frame).leaves[0], frame.to_numpy())
+
+
+def test_a_survey_does_not_copy_its_replicate_weights():
+    table = pd.DataFrame(np.random.default_rng(0).uniform(1, 2, (20_000, 41))).add_prefix("w")
+    design = {"weights": "w0", "replicates": list(table)[1:], "scale": 1}
+    jaxroot.Survey(table[:50], **design)
+    tracemalloc.start()
+    jaxroot.Survey(table, **design)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < table.to_numpy().nbytes / 4
+
+
+def test_a_fit_is_not_changed_by_later_writes_to_its_table():
+    table = pd.DataFrame({"a": np.arange(6.0), "y": np.arange(6.0) ** 2}, index=list("uvwxyz"))
+    fit = jaxroot.estimate(jaxroot.models.least_squares(), table, formula="y ~ a")
+    before = np.array(fit.residuals())
+    assert list(table.a.index) == list("uvwxyz")
+    table.iloc[:3] = 9.0
+    np.testing.assert_array_equal(fit.residuals(), before)
 
 
 def holed(column, dtype=None):

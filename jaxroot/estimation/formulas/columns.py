@@ -51,7 +51,8 @@ def as_series(column: PyTree, what: str) -> pd.Series:
     if library in ("polars", "pyarrow"):
         series = _from_polars(column) if library == "polars" else _from_arrow(column)
     elif library == "pandas" or np.ma.is_masked(column):
-        series = pd.Series(column, copy=False).reset_index(drop=True)
+        series = pd.Series(column, copy=False).copy(deep=False)
+        series.index = pd.RangeIndex(len(series))  # in pandas 2, `reset_index` copies the values
     else:
         array = np.array(column, object) if isinstance(column, list | tuple) else np.asarray(column)
         if array.size != len(array := np.atleast_1d(array)):
