@@ -20,6 +20,8 @@ from benchmarks.tables import Table, shown
 
 PACKAGES = ["jax", "numpy", "scipy", "optax", "scikit-learn", "statsmodels", "glum", "delicatessen"]
 PACKAGES += ["optimistix", "lifelines", "pyfixest", "skglm", "torch", "cuml-cu12", "cuml-cu13"]
+# Columns that are saved, but left out of the docs. "Reads" is a time over that of one `X @ v`.
+DETAILS = "Other peers", "Passes", "Reads", "Kernels", "Loops", "Temporary MB", "Largest error"
 
 
 def machine() -> dict:
@@ -86,11 +88,12 @@ def markdown(table: Table, runs: list[dict], picture: str | None = None) -> str:
     fullest_first = sorted(rows, key=len, reverse=True)
     columns = [*dict.fromkeys(name for row in fullest_first for name in row)]
     columns = [name for name in columns if any(row.get(name) for row in rows)]
+    columns = [name for name in columns if name not in DETAILS]
     lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
     grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     methods = dict.fromkeys(run["method"] for run in runs)
     places = ", and on ".join(dict.fromkeys(map(described, runs)))
-    source = f"From `python -m benchmarks {table.name}` on {places}."
+    source = f"Benchmark: `{table.name}` on {places}."
     return "\n\n".join([*methods, picture or grid, source])
 
 

@@ -14,7 +14,7 @@ DENSE = Table(
     __name__,
     "dense",
     f"""{REPEATED} Each side gets the loosest tolerance that gives θ to 1e-6 of its largest entry,
-    with the columns standardised. "Reads" is jaxroot's time over that of one `X @ v`.""",
+    with the columns standardised.""",
     repeated,
 )
 MODELS = {

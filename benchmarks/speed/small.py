@@ -8,16 +8,23 @@ from scipy.special import expit
 
 import jaxroot
 from benchmarks.racing import Race, first_calls
-from benchmarks.tables import Table
+from benchmarks.tables import Case, Table
+from benchmarks.workers import Session
 from jaxroot import models
+
+
+def median_of_three(case: Case, session: Session) -> dict:
+    runs = [first_calls(case, session) for _ in range(3)]
+    return sorted(runs, key=lambda figures: figures["First call s"])[1]
+
 
 SMALL = Table(
     __name__,
     "small",
-    """One call of `estimate`, from a DataFrame and a formula to standard errors, in a fresh process
-    with JAX's default flags. Importing jaxroot, pandas and scipy.special is outside the clock.
-    Compiling, and loading formulaic, are inside it.""",
-    first_calls,
+    """One call of `estimate`, from a DataFrame and a formula to standard errors, with JAX's default
+    flags: the median of three fresh processes. Importing jaxroot, pandas and scipy.special is
+    outside the clock. Compiling, and loading formulaic, are inside it.""",
+    median_of_three,
     quick=(400, 4),
     quick_cases=5,
     x64=False,
