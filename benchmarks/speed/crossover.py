@@ -103,7 +103,9 @@ def draw(rows: list[dict]):
         for name, (label, style) in lines.items():
             ax.loglog(points["steps"], points[name], style, label=label)
         pairs = zip(points["steps"], points["kappa"], strict=True)
-        ax.set_xticks(points["steps"], [f"{steps:.0f}\n{kappa:.3g}" for steps, kappa in pairs])
+        ax.set_xticks(
+            points["steps"], [f"{steps:.0f}\n{kappa:.3g}" for steps, kappa in pairs], fontsize=8
+        )
         ax.set_xticks([], minor=True)
         ax.set(title=shown(row["size"]), xlabel="steps T, above the condition number κ")
     figure.supylabel("seconds", fontsize="medium")
