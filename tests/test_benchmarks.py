@@ -72,7 +72,7 @@ def test_a_case_that_is_run_again_leaves_the_others_with_their_own_machine(tmp_p
     assert records.markdown(TOYS, records.load(TOYS)).split("\n\n") == [
         "So.",
         "| Case | Shape | s |\n| --- | --- | --- |\n| mean | 3 | 0.123 |\n| mean | 4 | 2 |",
-        "From `python -m benchmarks toys` on old (jax 1), and on new (jax 1).",
+        "Benchmark: `toys` on old (jax 1), and on new (jax 1).",
     ]
 
 
@@ -80,6 +80,7 @@ def test_coverage_is_among_the_fits_that_gave_an_interval():
     ends = [([-1, -1], [1, 1]), ([-1, 2], [1, 4]), ([np.nan, 0], [np.nan, 1])]
     found = covering(ends, np.zeros(2))
     assert [found[name] for name in ("Coverage %", "Mean width", "No interval")] == [75, 2, 1]
+    assert covering([(-np.inf, np.inf), (1, 2)], 0)["Coverage %"] == 50
 
 
 @pytest.mark.parametrize("name", ["no_such_table", "dense:no such case"])

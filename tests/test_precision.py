@@ -100,7 +100,7 @@ def test_results_take_arithmetic_and_transformations():
     lower, upper = fit.band(key=3_000_000_000, draws=1000)
     assert (lower < fit.theta).all() and (fit.theta < upper).all()
     with pytest.raises(jaxroot.SolveError) as failure:
-        estimate(OLS, FRAME, np.zeros(3), formula="y ~ age + I(2 * age)")
+        estimate(jaxroot.models.logistic(), FRAME, formula="I(age > age.median()) ~ age")
     assert (2 * failure.value.solution.theta).dtype == np.float64
 
 
