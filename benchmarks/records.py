@@ -20,7 +20,7 @@ from benchmarks.tables import Table, shown
 
 PACKAGES = ["jax", "numpy", "scipy", "optax", "scikit-learn", "statsmodels", "glum", "delicatessen"]
 PACKAGES += ["optimistix", "lifelines", "pyfixest", "skglm", "torch", "cuml-cu12", "cuml-cu13"]
-# Columns that are saved, but left out of the docs. "Reads" is a time over that of one `X @ v`.
+# Columns that are saved, but left out of the docs.
 DETAILS = "Other peers", "Passes", "Reads", "Kernels", "Loops", "Temporary MB", "Largest error"
 
 
@@ -86,9 +86,8 @@ def markdown(table: Table, runs: list[dict], picture: str | None = None) -> str:
         for row in rows_of(table, runs)
     ]
     fullest_first = sorted(rows, key=len, reverse=True)
-    columns = [*dict.fromkeys(name for row in fullest_first for name in row)]
+    columns = dict.fromkeys(name for row in fullest_first for name in row if name not in DETAILS)
     columns = [name for name in columns if any(row.get(name) for row in rows)]
-    columns = [name for name in columns if name not in DETAILS]
     lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
     grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     methods = dict.fromkeys(run["method"] for run in runs)

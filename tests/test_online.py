@@ -43,7 +43,7 @@ def scanned(learner, state, batches, length=None):
     )[0]
 
 
-def test_it_gives_the_iterates_of_one_epoch_and_an_interval_that_errs_on_the_wide_side():
+def test_it_gives_the_iterates_of_one_epoch_and_an_interval_that_is_no_narrower():
     method = SGD(
         lambda t: 0.5 * (1 + t) ** -0.6, batch_size=8, order="cycle", average=True, epochs=1
     )

@@ -14,6 +14,7 @@ TRUTH = np.array([0.5, 1.0, -1.0])
 SAMPLES, DISCOUNT, REWARDS = 10_000, 0.7, np.array([1.0, 0.0, -1.0])
 MOVES = np.array([[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.3, 0.1, 0.6]])
 VALUES = np.linalg.solve(np.eye(3) - DISCOUNT * MOVES, REWARDS)
+SLOW = jaxroot.SGD(5 / SAMPLES, average=True)
 # Replications in one call, which bounds the memory.
 GROUP = 250
 
@@ -67,17 +68,19 @@ def robbins_monro(key):
     return jaxroot.solve(H, None, 0.0, method, max_steps=SAMPLES).interval()
 
 
+def about_zero(theta, key):
+    return jax.random.normal(key) - theta
+
+
 def slowly(key):
     """From the truth itself, so that no drift shows how slow the constant step is."""
-    H = jaxroot.keyed(lambda theta, key: jax.random.normal(key) - theta, key)
-    method = jaxroot.SGD(5 / SAMPLES, average=True)
-    return jaxroot.solve(H, None, 0.0, method, max_steps=SAMPLES).interval()
+    H = jaxroot.keyed(about_zero, key)
+    return jaxroot.solve(H, None, 0.0, SLOW, max_steps=SAMPLES).interval()
 
 
 def learnt_slowly(key):
     """The same by `Online`, which has no root to compare its path with."""
-    H = jaxroot.keyed(lambda theta, key: jax.random.normal(key) - theta, key)
-    learner = jaxroot.Online(H, jaxroot.SGD(5 / SAMPLES, average=True))
+    learner = jaxroot.Online(jaxroot.keyed(about_zero, key), SLOW)
     state = jax.lax.fori_loop(0, SAMPLES, lambda _, state: learner.update(state), learner.init(0.0))
     return learner.result(state).interval()
 

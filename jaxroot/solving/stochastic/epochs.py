@@ -276,10 +276,8 @@ class Epochs:
             return None
         updates, once = average.count.real(average.mean.dtype), np.True_ & once
         ok = has_path = status == Status.CONVERGED
-        in_order, is_rough = (
-            self.method.order == "cycle",
-            self.checker.problem.equation.is_black_box,
-        )
+        in_order = self.method.order == "cycle"
+        is_rough = self.checker.problem.equation.is_black_box
         if (in_order or is_rough) and not self.method.projection:
             # The residual takes the rows for independent, and G for smooth. The path needs neither.
             is_regular = check.view.jacobian.full_rank & (check.cov is not None)

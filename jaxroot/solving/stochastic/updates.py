@@ -158,7 +158,8 @@ def batch_at(
     equation: Equation, slab: Slab, samples: Samples, first: Array, size: int, mesh: Mesh | None
 ) -> BatchSums:
     """The `size` samples from `first` on. With a `mesh`, one of its devices sums its own share."""
-    offset, share = share_of(size, mesh, lax.axis_index(mesh.axis_names)) if mesh else (0, size)
+    device = lax.axis_index(mesh.axis_names) if mesh else 0
+    offset, share = share_of(size, mesh, device) if mesh else (0, size)
     rows = slab.window(start := first + offset, share)
     rows = rows._replace(count=relative_weights(rows, samples.mean_weight), sampling=None)
     if samples.first:
@@ -166,7 +167,7 @@ def batch_at(
         rows.leaves[-1] = jnp.where(is_unseen[:, None], rows.leaves[-1], new)
     if not mesh:
         return functools.partial(_sums, equation, rows)
-    own = first + share * lax.axis_index(mesh.axis_names)  # earlier rows are another device's
+    own = first + share * device  # earlier rows are another device's
     rows = rows._replace(count=jnp.where(rows.index >= own, rows.count, 0))
     return lambda theta: lax.psum(_sums(equation, rows, theta), mesh.axis_names)
 
