@@ -18,7 +18,9 @@ from jax import lax
 
 from jaxroot.core import lapack
 
-Array: TypeAlias = Any  # an array or a scalar, of NumPy or of JAX
+Array: TypeAlias = jax.Array  # or NumPy's, which has the same methods
+Scalar: TypeAlias = Array | float
+Flag: TypeAlias = Array | bool
 PyTree: TypeAlias = Any  # nested containers of those
 DType: TypeAlias = Any
 
