@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
@@ -103,7 +104,7 @@ def read_arrays(
     assembly: Assembly,
     drop: bool,
     on_mesh: bool,
-    unused: Array = None,
+    unused: Array | None = None,
 ) -> ArraySample:
     """`roles` are the weights, offset and ids, as names or arrays. `unused` rows are dropped."""
     if "trials" in roles:
@@ -255,7 +256,7 @@ def _with_named_columns(data: PyTree, roles: Mapping[str, PyTree]) -> tuple[PyTr
     return data | codes if codes else data, found
 
 
-def _with_censored_filled(data: PyTree, observed: Array) -> PyTree:
+def _with_censored_filled(data: PyTree, observed: ArrayLike | None) -> PyTree:
     """An outcome that is flagged as censored is not missing, so its row stays."""
     if isinstance(data, tuple | list) and len(data) == 4:
         W, treated, y, observed = data
@@ -274,7 +275,7 @@ def _is_on_host(tree: PyTree) -> bool:
 
 
 def _complete_rows(
-    data: PyTree, roles: dict[str, PyTree], missing_rows: MissingRows, unused: Array
+    data: PyTree, roles: dict[str, PyTree], missing_rows: MissingRows, unused: Array | None
 ) -> tuple[PyTree, dict]:
     functions = {role: roles.pop(role) for role in list(roles) if callable(roles[role])}
     tree: PyTree

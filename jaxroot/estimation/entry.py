@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from jaxroot.absorbed.data import Absorbed
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.control import known
 from jaxroot.data.precision import for_caller, precision_for, with_x64
 from jaxroot.data.stream import Stream
@@ -22,7 +23,7 @@ from jaxroot.estimation.omitting import omitting, with_omitted
 from jaxroot.estimation.reading import Reading, callers_scope
 from jaxroot.estimation.reports import with_reports
 from jaxroot.estimation.result import Estimate, GMMEstimate
-from jaxroot.estimation.sample import Annotated, Assembly, MissingRows
+from jaxroot.estimation.sample import Annotated, Assembly, MissingRows, NameOrArray
 from jaxroot.estimation.solved import Minimised, Solved
 from jaxroot.inference.gmm import gmm as minimise
 from jaxroot.inference.sandwich import check_options, sandwich
@@ -41,18 +42,18 @@ def estimate(
     theta0: PyTree = None,
     *,
     formula: str | None = None,
-    weights: Array = None,
-    frequency: Array = None,
-    offset: Array = None,
-    groups: Array = None,
-    strata: Array = None,
-    time: Array = None,
+    weights: NameOrArray | None = None,
+    frequency: NameOrArray | None = None,
+    offset: NameOrArray | None = None,
+    groups: NameOrArray | None = None,
+    strata: NameOrArray | None = None,
+    time: NameOrArray | None = None,
     missing: str = "drop",
     method: Method | None = None,
     tol: float | None = None,
-    trials: Array = None,
-    treatment: Array = None,
-    observed: Array = None,
+    trials: NameOrArray | None = None,
+    treatment: NameOrArray | None = None,
+    observed: NameOrArray | None = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     **covariance: PyTree,
 ) -> Estimate:
@@ -129,7 +130,7 @@ def gmm(
     data: PyTree,
     theta0: PyTree = None,
     *,
-    weight: Array = None,
+    weight: ArrayLike | None = None,
     steps: int | str = 2,
     center: bool = False,
     clusters: PyTree = None,
@@ -137,12 +138,12 @@ def gmm(
     covariance: str = "updated",
     max_steps: int | None = None,
     mesh: Mesh | None = None,
-    time: Array = None,
-    groups: Array = None,
+    time: NameOrArray | None = None,
+    groups: NameOrArray | None = None,
     formula: str | None = None,
-    weights: Array = None,
-    frequency: Array = None,
-    offset: Array = None,
+    weights: NameOrArray | None = None,
+    frequency: NameOrArray | None = None,
+    offset: NameOrArray | None = None,
     missing: str | None = None,
 ) -> GMMEstimate:
     """Minimise ḡᵀWḡ, where ḡ is the mean of `moments(row, θ)`, with W = S⁻¹ after the first step.
@@ -213,17 +214,17 @@ def lasso_path(
     l1: int | Sequence[float] = 50,
     *,
     ratio: float | None = None,
-    folds: Array = None,
+    folds: int | NameOrArray | None = None,
     seed: int = 0,
     bounds: PyTree = None,
     tol: float = 1e-4,
     mesh: Mesh | None = None,
     formula: str | None = None,
-    weights: Array = None,
-    frequency: Array = None,
-    offset: Array = None,
-    groups: Array = None,
-    strata: Array = None,
+    weights: NameOrArray | None = None,
+    frequency: NameOrArray | None = None,
+    offset: NameOrArray | None = None,
+    groups: NameOrArray | None = None,
+    strata: NameOrArray | None = None,
     missing: str | None = None,
 ) -> path.LassoPath:
     """Fit a built-in regression under each of many l1 penalties. Its `l2` is the same for all.

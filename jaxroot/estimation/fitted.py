@@ -4,9 +4,10 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxroot.absorbed.effects import Effects
 from jaxroot.absorbed.levels import factors_of, labels_in, rank
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
+_OfRows: TypeAlias = Callable[[Encoded], Array]
 
 _OUT_OF_RANGE = (
     "Some predictions are 0 or infinite, since they are relative to a row of zeros, which is far "
@@ -130,7 +132,7 @@ class Fitted:
             raise ValueError("This fit has curves and no coefficients. Use `survival`.")
 
     def frames(
-        self, method: str, new: PyTree, offset: Array, *also: str, by: Sequence[str] = ()
+        self, method: str, new: PyTree, offset: ArrayLike | None, *also: str, by: Sequence[str] = ()
     ) -> Iterable["Frame"]:
         """The complete rows of `new`, with the columns that the design and `also` need."""
         formula = self.needs_formula(f"`{method}`")
@@ -143,7 +145,9 @@ class Fitted:
             )
         return frames
 
-    def segments(self, method: str, new: PyTree, offset: Array, *also: str) -> Iterator[Segment]:
+    def segments(
+        self, method: str, new: PyTree, offset: ArrayLike | None, *also: str
+    ) -> Iterator[Segment]:
         """The rows of `new`, or else those that were fitted. `also` is as for `Formula.read`."""
         if new is None and offset is not None:
             raise ValueError("`offset` goes with new rows. The fitted rows have their own.")
@@ -166,7 +170,7 @@ class Fitted:
             yield self._matrix(new, offset)
 
     def predictions(
-        self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
+        self, theta: PyTree, new: PyTree, kind: str | Function, offset: ArrayLike | None
     ) -> np.ndarray:
         self.needs_coefficients()
         mean, segments = self.predictor.mean(kind), self.segments("predict", new, offset)
@@ -176,7 +180,12 @@ class Fitted:
         return values
 
     def with_intervals(
-        self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array, bands: Bands
+        self,
+        theta: PyTree,
+        new: PyTree,
+        kind: str | Function,
+        offset: ArrayLike | None,
+        bands: Bands,
     ) -> PyTree:
         if self.formula and self.formula.effects:
             raise ValueError(
@@ -197,7 +206,7 @@ class Fitted:
         return _as_frame(self.segments("predict", new, offset), compute, *axes)
 
     def residuals(
-        self, theta: PyTree, new: PyTree, kind: str | Function, offset: Array
+        self, theta: PyTree, new: PyTree, kind: str | Function, offset: ArrayLike | None
     ) -> np.ndarray:
         if self.predictor.model.errors:
             sample = self.sample if new is None and offset is None and kind == "mean" else None
@@ -220,7 +229,12 @@ class Fitted:
         return self._by_class(mean, self.segments("residuals", new, offset, "outcome"), compute)
 
     def survival(
-        self, theta: PyTree, new: PyTree, times: Array, offset: Array, bands: Bands | None
+        self,
+        theta: PyTree,
+        new: PyTree,
+        times: ArrayLike | None,
+        offset: ArrayLike | None,
+        bands: Bands | None,
     ) -> PyTree:
         import pandas
 
@@ -293,7 +307,7 @@ class Fitted:
     def _means(self, theta: PyTree, mean: Mean, rows: Encoded) -> np.ndarray:
         return means(mean, self.predictor.eta(theta, rows))[0]
 
-    def _by_class(self, mean: Mean, segments: Iterable[Segment], compute: Function) -> np.ndarray:
+    def _by_class(self, mean: Mean, segments: Iterable[Segment], compute: _OfRows) -> np.ndarray:
         values = _gather(segments, compute, width := self.predictor.width(mean))[0]
         return values if self.predictor.outputs(width) else values[:, 0]
 
@@ -315,7 +329,7 @@ class Fitted:
         for places, rows in _placed(map(encoded, frame.chunks())):
             yield places, rows if shift is None else rows.shifted(shift[places])
 
-    def _matrix(self, X: PyTree, offset: Array) -> Segment:
+    def _matrix(self, X: ArrayLike, offset: ArrayLike | None) -> Segment:
         if offset is None and self.has_offset:
             raise ValueError("The fit has an offset, so give the new rows' too, as `offset=`.")
         check_same_index([X, offset])
@@ -337,7 +351,7 @@ def _placed(blocks: Iterable[Encoded]) -> Iterator[tuple[slice, Encoded]]:
         yield slice(start, start := start + rows.X.shape[0]), rows
 
 
-def _gather(segments: Iterable[Segment], compute: Function, width: int) -> tuple[Array, PyTree]:
+def _gather(segments: Iterable[Segment], compute: _OfRows, width: int) -> tuple[Array, PyTree]:
     """The values of all the rows, with NaN for incomplete ones; and their labels, if any."""
     parts, labels = [np.empty((0, width))], []
     for segment in segments:
@@ -348,7 +362,7 @@ def _gather(segments: Iterable[Segment], compute: Function, width: int) -> tuple
     return parts[1] if len(parts) == 2 else np.concatenate(parts), labels
 
 
-def _as_frame(segments: Iterable[Segment], compute: Function, *axes: PyTree) -> PyTree:
+def _as_frame(segments: Iterable[Segment], compute: _OfRows, *axes: PyTree) -> PyTree:
     """With a column for each combination of the labels along `axes`."""
     import pandas
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.absorbed.data import Absorbed
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known, on_device
 from jaxroot.core.tracing.programs import precisely
@@ -200,7 +200,9 @@ def _without_errors(
 
 
 @precisely
-def _diagnosis(H: PyTree, rows: PyTree, solution: Solution, n: Array, mesh: Mesh | None) -> PyTree:
+def _diagnosis(
+    H: PyTree, rows: PyTree, solution: Solution, n: Scalar, mesh: Mesh | None
+) -> tuple[str, ...]:
     """The model's own warnings. Most have none, and so set nothing up."""
     setup = functools.cache(lambda: set_up(H, rows, solution, mesh))
 

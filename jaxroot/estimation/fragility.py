@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxroot.core.arrays import or_one
+from jaxroot.core.arrays import Flag, or_one
 from jaxroot.core.checks import check_choice, check_level
 from jaxroot.estimation.solved import Solved, observations_of, reweighted
 from jaxroot.inference.reference import critical_value
@@ -63,7 +63,7 @@ def fragility(fit: Inference, solved: Solved, place: int, change: str, level: fl
             error.add_note(f"This is the refit without the {len(units):,} most influential units.")
             raise
 
-    def has_changed(found: Inference) -> bool:
+    def has_changed(found: Inference) -> Flag:
         if change == "sign":
             return side * found._flat()[place] <= 0
         is_significant, is_beyond = found._pvalue()[place] < 1 - level, side * found._flat()[place]

@@ -70,8 +70,7 @@ def with_omitted(fit: T) -> T:
     embedding = np.eye(len(names))[:, ~is_lost]
     theta = np.where(is_lost, np.nan, embedding @ fit._flat()).astype(fit.cov.dtype)
     found = fit._linearised(layout.unflatten(theta), embedding, names)
-    members = vars(found) | {"cov": on_device(without(found.cov, is_lost), theta.dtype)}
-    if np.ndim(found.df):
-        members["df"] = np.where(is_lost, np.nan, found.df)
+    df = np.where(is_lost, np.nan, found.df) if np.ndim(found.df) else found.df
+    found = replace(found, cov=on_device(without(found.cov, is_lost), theta.dtype), df=df)
     omitted = tuple(np.flatnonzero(is_lost).tolist())
-    return replace(fit, **members, _fitted=replace(fit._fit, omitted=omitted))
+    return replace(fit, **vars(found), _fitted=replace(fit._fit, omitted=omitted))

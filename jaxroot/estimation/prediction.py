@@ -178,7 +178,7 @@ def intervals(mean: Mean, eta: np.ndarray, spread: np.ndarray, critical: Array) 
     return np.hstack([value, stderr, *ends])
 
 
-def _along(mean: Function, row: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+def _along(mean: Function, row: tuple[Array, Array]) -> tuple[Array, ...]:
     eta, change = row
 
     def vector(eta: Array) -> Array:

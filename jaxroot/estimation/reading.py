@@ -59,7 +59,7 @@ class Reading:
         mesh: Mesh | None,
         scope: Mapping[str, PyTree],
         may_group: bool = True,
-        unused: Array = None,
+        unused: Array | None = None,
     ) -> Self:
         """`roles` are the weights, offset and ids: each a name, an array or None."""
         check_choice(missing, "missing", ("drop", "raise"))
@@ -131,7 +131,7 @@ class Reading:
         return Predictor(**vars(self.sample.H.mean_form(theta, names, columns)))
 
     def fitted(
-        self, predictor: Predictor, remarks: Sequence[str], left_out: Array = None
+        self, predictor: Predictor, remarks: Sequence[str], left_out: Array | None = None
     ) -> Fitted:
         """`left_out` are rows that the fit itself dropped."""
         sample, missing_rows = self.sample, self.sample.missing_rows

@@ -7,8 +7,9 @@ from os import PathLike
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import check_choice
 from jaxroot.core.control import on_device
 from jaxroot.core.tracing.programs import precisely
@@ -25,7 +26,7 @@ from jaxroot.inference.gmm import GMM
 from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.ratios import Ratios
 from jaxroot.inference.reference import upper_tail
-from jaxroot.inference.result import Inference
+from jaxroot.inference.result import Inference, Restriction
 from jaxroot.inference.score import ScoreTest
 
 
@@ -88,7 +89,7 @@ class Estimate(WithFit):
         *,
         kind: str | Function = "mean",
         level: float | None = None,
-        offset: Array = None,
+        offset: ArrayLike | None = None,
     ) -> PyTree:
         """The mean of each row: an array, with a column for each class if there are classes.
 
@@ -112,7 +113,7 @@ class Estimate(WithFit):
     @precisely
     @at_own_precision
     def residuals(
-        self, new: PyTree = None, *, kind: str | Function = "mean", offset: Array = None
+        self, new: PyTree = None, *, kind: str | Function = "mean", offset: ArrayLike | None = None
     ) -> PyTree:
         """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`.
 
@@ -131,9 +132,9 @@ class Estimate(WithFit):
     def survival(
         self,
         new: PyTree = None,
-        times: Array = None,
+        times: ArrayLike | None = None,
         *,
-        offset: Array = None,
+        offset: ArrayLike | None = None,
         level: float | None = None,
     ) -> PyTree:
         """After a survival model, each row's chance of outliving each of `times`, as a DataFrame.
@@ -251,7 +252,11 @@ class Estimate(WithFit):
         return Ratios(**vars(result)) if contrast == "ratio" else result
 
     def wald(
-        self, restriction: Array = None, value: PyTree = 0.0, *, term: str | list[str] | None = None
+        self,
+        restriction: Restriction | None = None,
+        value: PyTree = 0.0,
+        *,
+        term: str | list[str] | None = None,
     ) -> WaldTest:
         """As `Inference.wald`. Or test all the columns of a `term`, such as "C(region)"."""
         if term is None:
@@ -271,7 +276,7 @@ class Estimate(WithFit):
 
     @precisely
     @at_own_precision
-    def score_test(self, restriction: Array, value: PyTree = 0.0) -> ScoreTest:
+    def score_test(self, restriction: ArrayLike, value: PyTree = 0.0) -> ScoreTest:
         """Test a linear hypothesis, such as "x = 0", by the equations that it leaves unsolved.
 
         Unlike `wald`, it holds however weakly the data identify the parameters that are tested. It

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree
@@ -16,6 +17,9 @@ from jaxroot.data.tables.frames import columns_of
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
 from jaxroot.equations.estimable import Encoded
+from jaxroot.inference.survey import Design
+
+NameOrArray: TypeAlias = str | ArrayLike  # a column's name, or a value for each row
 
 ID_ROLES = "clusters", "groups", "time", "strata"
 _COVARIANCE_ROLES, _MODEL_ROLES = ID_ROLES[:3], ("strata", "treatment", "observed")
@@ -30,7 +34,7 @@ class Assembly:
     """From rows and the columns beside them to the data that `solve` takes."""
 
     taken: tuple[str, ...]  # the roles whose columns go into the data, and not to `sandwich`
-    design: PyTree = None  # a survey's, whose units the clusters are
+    design: Design | None = None  # a survey's, whose units the clusters are
 
     @classmethod
     def of(cls, H: Model, roles: Collection[str], has_lags: bool, is_raw: bool) -> Self:
@@ -207,7 +211,7 @@ def ways_of(ids: PyTree, columns: Iterable[str], rows: int | None) -> list[PyTre
     return list(ids) if are_names and (len(ids) != rows or set(ids) <= set(columns)) else [ids]
 
 
-def _in_order(time: Array) -> np.ndarray:
+def _in_order(time: ArrayLike) -> np.ndarray:
     """Times as numbers. Text has no order to go by: "week 10" sorts before "week 2"."""
     if hasattr(time, "cat"):
         return time.cat.codes.to_numpy()

@@ -109,7 +109,9 @@ def _reference(document: Mapping[str, PyTree]) -> Student | None:
     if not document.get("score_tests"):
         return found
     loadings, *tests = document["score_tests"]
-    return WeakInstruments(df, found, tuple(RobustTest(*test) for test in tests), loadings)
+    return WeakInstruments(
+        df, others=found, tests=(*map(RobustTest._make, tests),), loadings=loadings
+    )
 
 
 def _describe_effects(effects: Effects) -> dict[str, PyTree]:

@@ -46,7 +46,9 @@ class Solved:
         found = sandwich(self.sample.H, data, solved.root, **self.sample.ids, **self.options)
         return solved.by_replicates(found, data), solved
 
-    def by_replicates(self, found: Inference, data: PyTree, chosen: Array = None) -> Inference:
+    def by_replicates(
+        self, found: Inference, data: PyTree, chosen: Array | None = None
+    ) -> Inference:
         """If there are replicate weights, the covariance of their roots replaces a linear one.
 
         `found` is for chosen·θ, on `data` or else on the sample. A root that jumps, or that weak

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.control import in_float64
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
@@ -43,10 +44,6 @@ class WithFit(Inference):
     def _likelihood(self) -> LogLikelihood | None:
         return self._fit.likelihood()
 
-    def _single(self, method: str) -> Self:
-        super()._single(method)
-        return self
-
     @at_own_precision
     def _completed(self) -> Self:
         """With the levels of large factors too, whose covariance is found on first use."""
@@ -67,7 +64,7 @@ class WithFit(Inference):
         found = self._linearised(theta, picking(kept, len(self.names)), names)
         return replace(self, **vars(found), _fitted=replace(self._fit, omitted=()))
 
-    def _restrictions(self, restriction: Array, value: PyTree) -> tuple[Array, Array]:
+    def _restrictions(self, restriction: ArrayLike, value: PyTree) -> tuple[Array, Scalar]:
         matrix, constant = super()._restrictions(restriction, value)
         for place in (place for place in self._fit.omitted if matrix[:, place].any()):
             raise ValueError(
@@ -83,7 +80,7 @@ class WithFit(Inference):
                 raise self._fit.formula.not_estimable("The function") from error
             raise
 
-    def _solved_for(self, restriction: Array, value: PyTree = 0.0) -> tuple[Array, Array]:
+    def _solved_for(self, restriction: ArrayLike, value: PyTree = 0.0) -> tuple[Array, Scalar]:
         """`_restrictions`, with a column for each parameter of `_whole`."""
         matrix, constant = self._completed()._restrictions(restriction, value)
         return np.delete(matrix, self._fit.omitted, axis=1), constant
@@ -92,7 +89,7 @@ class WithFit(Inference):
         """Of a parameter in `_whole`."""
         return int(self._solved_for(positions([name], self._completed().names))[0].argmax())
 
-    def _having(self, names: PyTree) -> Self:
+    def _having(self, names: Sequence[str]) -> Self:
         return self if all(name in self for name in names) else self._completed()
 
     def _whole(self, what: str) -> Self:

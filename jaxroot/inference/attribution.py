@@ -9,7 +9,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.core import krylov
-from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, irregular, or_one, xp
+from jaxroot.core.arrays import (
+    Array,
+    Flag,
+    PyTree,
+    Scalar,
+    all_finite,
+    epsilon,
+    irregular,
+    or_one,
+    xp,
+)
 from jaxroot.core.checks import check_choice, check_positive, refuse_wide
 from jaxroot.core.control import in_float64, insist, known, on_device, on_host, possibly
 from jaxroot.core.matrices import Jacobian
@@ -33,7 +43,7 @@ def influence(
     theta: PyTree,
     *,
     contrasts: PyTree = None,
-    damping: Array = 0.0,
+    damping: Scalar = 0.0,
     correction: str = "HC0",
     mesh: Mesh | None = None,
 ) -> PyTree:
@@ -82,7 +92,7 @@ def influence(
     return on_device(values[:, 0] if is_single else values, layout.dtype)
 
 
-def _as_matrix(contrasts: PyTree, layout: Layout) -> tuple[Array, bool]:
+def _as_matrix(contrasts: PyTree, layout: Layout) -> tuple[Array | None, bool]:
     """And whether a single contrast was given."""
     if contrasts is None:
         return None, False
@@ -106,7 +116,7 @@ def _as_matrix(contrasts: PyTree, layout: Layout) -> tuple[Array, bool]:
     return checked_matrix(contrasts, layout.size), np.ndim(contrasts) == 1
 
 
-def _at_root(setup: Setup, chosen: Array, power: float) -> tuple[Array, Array]:
+def _at_root(setup: Setup, chosen: Array | None, power: float) -> tuple[Array, Flag]:
     root = examine(setup, chosen)
     if power:
         rows = _jackknifed(setup, root, power)
@@ -130,7 +140,7 @@ def _jackknifed(setup: Setup, root: Root, power: float) -> Iterator[Array]:
         yield xp.where(exists, fetched(block).leaves[0], np.nan)
 
 
-def _damped(setup: Setup, chosen: Array, damping: Array) -> tuple[Array, Array]:
+def _damped(setup: Setup, chosen: Array | None, damping: Scalar) -> tuple[Array, Flag]:
     """With A − λ·I in place of A; or A + λ·I, for an H that is written like a gradient."""
     theta, problem = setup.theta, setup.at_root().held(setup.theta)
     if layers.suits(problem.equation):
@@ -164,8 +174,8 @@ def _damped(setup: Setup, chosen: Array, damping: Array) -> tuple[Array, Array]:
 
 
 def _solved(
-    problem: Problem, theta: Array, chosen: Array, shift: Array, units: Array
-) -> tuple[Array, Array]:
+    problem: Problem, theta: Array, chosen: Array, shift: Scalar, units: Array
+) -> tuple[Array, Flag]:
     """−chosen·(A − shift·I)⁻¹, a row at a time. The A of a loss is its own transpose."""
     product = problem.linearised(theta, transposed=not problem.equation.has_loss)
     solve = krylov.solve_symmetric if problem.equation.has_loss else krylov.solve
@@ -173,7 +183,7 @@ def _solved(
     def damped(vector: Array) -> Array:
         return (product(vector) - shift * vector).astype(theta.dtype)
 
-    rows, ok = [], True
+    rows, ok = [], np.True_
     for target in chosen.astype(theta.dtype):
         row, converged = solve(damped, target, units)
         rows.append(-row)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree, epsilon
 from jaxroot.core.checks import check_choice, check_count, check_level, refuse_wide
@@ -28,7 +29,7 @@ from jaxroot.equations.base import Refits
 from jaxroot.equations.basis import in_basis
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import correlations
+from jaxroot.inference.algebra import correlations, transformed
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.covariance import covariance, spent
 from jaxroot.inference.dependence import Dependence
@@ -59,7 +60,7 @@ class Bootstrap(Inference):
     """
 
     replicates: PyTree
-    failed: Array
+    failed: int
 
     def percentile_interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The (lower, upper) quantiles of the replicates, with the structure of θ."""
@@ -88,8 +89,8 @@ def bootstrap(
     *,
     draws: int = 1000,
     refit: bool = True,
-    clusters: Any = None,
-    key: Array = None,
+    clusters: ArrayLike | None = None,
+    key: ArrayLike | None = None,
     mesh: Mesh | None = None,
     wild: str | None = None,
 ) -> Bootstrap:
@@ -126,9 +127,10 @@ def bootstrap(
         raise TypeError("`bootstrap` batches its own draws, and cannot run under jit or vmap.")
 
     root, dependence = examine(setup), Dependence(groupings)
-    found = covariance(setup, root, dependence, "HC0", apart=True)
+    found = covariance(setup, root, dependence, "HC0")
     (way,), reference, generator = dependence.units, None, np.random.default_rng(key.ravel())
     remarks = setup.nuisance.remarks + found.leverage_one.remarks(setup.names, [way])
+    factor = spent(root.means.n, setup.nuisance.count(groupings), 0, dependence)
     if wild and way:
         leverage = Leverage.of(root.influence, root.jacobian, root.metric)
         leverage = setup.nuisance.as_columns(leverage, root, way)
@@ -138,10 +140,12 @@ def bootstrap(
     elif refit:
         errors = _refitted(setup, root, way, draws, generator) - in_float64(root.theta)
         # No draw fits the absorbed effects again, so their part of the noise is put back.
-        errors *= spent(root.means.n, setup.nuisance.count(groupings), 0, dependence) ** 0.5
+        errors *= factor**0.5
     else:
         errors = _normal(found.matrix, draws, generator)
-    replicates = in_float64(root.reported) + _in_theta(root, errors)
+    replicates = in_float64(root.reported) + (
+        errors if root.basis is None else errors @ root.basis.T
+    )
 
     good = replicates[np.isfinite(replicates).all(axis=1)]
     failed, draws = len(replicates) - len(good), len(replicates)
@@ -149,12 +153,10 @@ def bootstrap(
         raise ValueError(f"{_failures(failed, draws)} Too few are left: use refit=False.")
     if failed:
         warnings.warn(_failures(failed, draws), stacklevel=4)
-    # The wild statistics are studentised by the variance that the replicates would settle on.
-    cov = (
-        (sums := _in_theta(root, in_float64(found.sums))).T @ sums
-        if wild
-        else np.atleast_2d(np.cov(good.T))
-    )
+    if wild:  # its statistics are studentised by the variance that the replicates would settle on
+        cov = transformed(root.readout(), in_float64(found.matrix) / factor, epsilon(root.theta))
+    else:
+        cov = np.atleast_2d(np.cov(good.T))
     kind = f"wild {wild.capitalize()} " if wild else "" if refit else "multiplier "
     return Bootstrap(
         theta=layout.unflatten(root.reported),
@@ -177,10 +179,6 @@ def _failures(failed: int, draws: int) -> str:
         f"{failed:,} of {draws:,} refits found no root and are left out, so the spread of the rest "
         "may understate the uncertainty."
     )
-
-
-def _in_theta(root: Root, rows: Array) -> Array:
-    return rows if root.basis is None else rows @ root.basis.T
 
 
 def _normal(cov: Array, draws: int, generator: Generator) -> Array:

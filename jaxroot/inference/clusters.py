@@ -1,7 +1,7 @@
 """From ids as users hold them to clusters with consecutive numbers."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, put, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, put, xp
 from jaxroot.core.control import is_traced
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Traced, trace
@@ -36,7 +37,7 @@ class Grouping:
     ids: tuple[Array, ...]  # the user's, for each way that is intersected
     nested: tuple[Array, ...]  # for each absorbed effect, whether no level spans two clusters
     option: str = static("clusters")  # the argument to blame if the ids do not match the rows
-    is_complete: Array = True  # whether no id is missing, which traced ones may be
+    is_complete: Flag = True  # whether no id is missing, which traced ones may be
 
     @property
     def sign(self) -> int:
@@ -46,7 +47,7 @@ class Grouping:
         """Each cluster's place among the `chosen`; or their number, if it is not one of them."""
         return put(np.full(self.size, len(chosen)), chosen, np.arange(len(chosen)))
 
-    def label(self, code: int) -> str:
+    def label(self, code: Array | int) -> str:
         row = np.argmax(self.codes == code)
         return " × ".join(repr(ids[row : row + 1].tolist()[0]) for ids in self.ids)
 
@@ -81,7 +82,7 @@ def split(given: Any, option: str) -> dict[str, Any]:
 
 
 def read_ids(
-    given: list[Array], option: str, setup: Setup, data: PyTree, mesh: Mesh | None
+    given: list[ArrayLike], option: str, setup: Setup, data: PyTree, mesh: Mesh | None
 ) -> list[Array]:
     """Arrays with an entry for each row of the data, from the argument named `option`."""
     for name in (way for way in given if isinstance(way, str)):
@@ -121,7 +122,7 @@ def one_cluster() -> ValueError:
     )
 
 
-def _from_rows(function: Any, setup: Setup) -> list[Array]:
+def _from_rows(function: Callable[[PyTree], PyTree], setup: Setup) -> list[Array]:
     setup.nuisance.check_rows("A function as `clusters`")
     schema = setup.data.schema
     traced = trace(lambda leaves: function(schema.unflatten(leaves)), list(schema.shapes))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxroot.core.arrays import PyTree
+from jaxroot.core.arrays import PyTree, Scalar
 from jaxroot.core.checks import check_choice, check_count
 from jaxroot.inference.reference import upper_tail
 from jaxroot.inference.result import Inference, aligned, as_html
@@ -135,7 +135,7 @@ class Comparison:
             )
         }
 
-    def _number(self, value: float) -> str:
+    def _number(self, value: Scalar) -> str:
         return f"{value:#.{self._digits}g}".replace(".e", "e").removesuffix(".")
 
     def _notes(self) -> list[str]:

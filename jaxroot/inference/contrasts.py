@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax.flatten_util import ravel_pytree
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree, all_finite, xp
 from jaxroot.core.checks import WIDE, refuse_wide
@@ -38,7 +39,7 @@ class UnknownName(KeyError, ValueError):
     __str__ = ValueError.__str__
 
 
-def positions(chosen: Array, names: Sequence[str], blocks: bool = False) -> list[int]:
+def positions(chosen: ArrayLike, names: Sequence[str], blocks: bool = False) -> list[int]:
     """The flat positions of parameters that are given by name or position, or as `blocks`."""
     found, directory = [], Directory(names)
     for one in [chosen] if np.ndim(chosen) == 0 else chosen:
@@ -76,10 +77,10 @@ class Directory:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._is_long = isinstance(names, Names) and len(names) > WIDE
+        self._long = names if isinstance(names, Names) and len(names) > WIDE else None
         self._places: dict[str, list[int]] = {}
         self._blocks: dict[str, list[int]] = {}
-        for place, name in enumerate(() if self._is_long else names):
+        for place, name in enumerate(() if self._long else names):
             self._places.setdefault(_squeezed(name), []).append(place)
             for end in _MEMBER.finditer(name):
                 self._blocks.setdefault(name[: end.start()], []).append(place)
@@ -88,18 +89,18 @@ class Directory:
         alike = self._places.get(_squeezed(name), [])
         if len(alike) == 1:
             return alike[0]
-        places = _likely_places(name, self._names) if self._is_long else alike
+        places = _likely_places(name, self._long) if self._long else alike
         return next((place for place in places if self._names[place] == name), None)
 
     def block(self, name: str) -> list[int]:
         """The parameter of this name; or else all those named like name.x or name[0]."""
         if (place := self.find(name)) is not None:
             return [place]
-        if not self._is_long:
+        if not self._long:
             return self._blocks.get(name, [])
         places: list[int] = []
         first = 0
-        for prefix, axes in self._names.blocks:  # type: ignore[attr-defined]
+        for prefix, axes in self._long.blocks:
             own = range(first, first := first + math.prod(map(len, axes)))
             places += own if name and f"{prefix}.".startswith(f"{name}.") else ()
         return places
@@ -115,7 +116,7 @@ def _squeezed(name: str) -> str:
     return re.sub(r"[(\[].*[)\]]", lambda inside: "".join(inside[0].split()), name)
 
 
-def _likely_places(name: str, names: Array) -> Iterator[int]:
+def _likely_places(name: str, names: Names) -> Iterator[int]:
     """Read the labels back from a name, since writing out millions of names is slow."""
     first = 0
     for prefix, axes in names.blocks:
@@ -132,7 +133,7 @@ def _likely_places(name: str, names: Array) -> Iterator[int]:
         first += math.prod(shape)
 
 
-def checked_matrix(matrix: Array, size: int) -> PyTree:
+def checked_matrix(matrix: ArrayLike, size: int) -> Array:
     """One row for each linear combination of the parameters."""
     if scipy.sparse.issparse(matrix):
         refuse_many(matrix.shape[0] if matrix.ndim == 2 else 1, size)
@@ -148,7 +149,7 @@ def checked_matrix(matrix: Array, size: int) -> PyTree:
     return matrix
 
 
-def as_matrix(restriction: Array, names: Sequence[str]) -> PyTree:
+def as_matrix(restriction: ArrayLike, names: Sequence[str]) -> Array:
     is_matrix = is_traced(restriction) or np.ndim(restriction) == 2
     if is_matrix or (np.asarray(restriction).dtype.kind == "f" and np.size(restriction)):
         return checked_matrix(restriction, len(names))
@@ -204,7 +205,7 @@ def read_restrictions(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.n
     return rows[:, :-1], -rows[:, -1]
 
 
-def _tokens(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array, str]]:
+def _tokens(text: str, names: Sequence[str]) -> Iterator[tuple[str, Array | None, str]]:
     """Python's signs, or the linear function of a name or number; each with the text from there.
 
     Names may hold signs and spaces, so the longest that fits is taken.
@@ -255,7 +256,7 @@ def linearised(
     if not callable(function):
         raise TypeError(f"`delta` needs a function of θ, not {type(function).__name__}.")
 
-    def flat_function(flat: Array, unravel: Array) -> tuple[Array, PyTree]:
+    def flat_function(flat: Array, unravel: Callable[[Array], PyTree]) -> tuple[Array, PyTree]:
         value = jax.tree.map(jnp.asarray, _call(function, _ByName(unravel(flat), flat, names)))
         flat_value = ravel_pytree(value)[0]
         real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in jax.tree.leaves(value))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, irregular, or_one, put, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, epsilon, irregular, or_one, put, xp
 from jaxroot.core.control import in_float64, insist, largest, on_host
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch
@@ -67,10 +67,9 @@ class Covariance(NamedTuple):
 
     matrix: Array
     correction: str  # the one that was used
-    df: Array = None
+    df: Scalar | None = None
     leverage_one: LeverageOne = LeverageOne()
-    counts: tuple[Array, ...] = ()  # of the clusters of each way
-    sums: Array = None  # the influence of each cluster of the first
+    counts: tuple[Scalar, ...] = ()  # of the clusters of each way
     reference: Student | None = None  # if it is no plain t
 
 
@@ -79,13 +78,12 @@ def covariance(
     root: Root,
     dependence: Dependence,
     correction: str,
-    chosen: Array = None,
-    adjust: bool = False,
-    apart: bool = False,
+    chosen: Array | None = None,
+    adjust: bool | None = None,
 ) -> Covariance:
     """`chosen` holds the combinations of θ that will be reported, if not θ itself.
 
-    To `adjust` is to multiply by G/(G − 1). `sums` leaves out single rows unless they are `apart`.
+    To `adjust` is to multiply by G/(G − 1). Left to itself, only HC1 does.
     """
     is_default, n, readout = correction == "auto", root.means.n, root.readout(chosen)
     rule = _default(root, dependence) if is_default else CORRECTIONS[correction]
@@ -93,8 +91,8 @@ def covariance(
     spare = None if correction == "HC0" else _spare(root, effects, correction)
 
     squares = _by_leverage if rule.power and not dependence.lags else _by_sums
-    terms, lone, references = squares(setup, root, dependence, rule, readout, apart)
-    adjust = adjust or (is_default and not rule.power)
+    terms, lone, references = squares(setup, root, dependence, rule, readout)
+    adjust = rule.name == "HC1" if adjust is None else adjust
     matrix = dependence.variance(terms, adjust, setup.nuisance.by_fewest_clusters)
     if not rule.power:
         matrix = matrix * spent(n, effects, root.theta.size * (rule.name == "HC1"), dependence)
@@ -109,7 +107,7 @@ def covariance(
         matrix, df = _with_noisy_parts(matrix, df, root, dependence.lags)
     name = "HC1" if rule.kept and not references else rule.name
     reference = references[0] if references and len(terms) == 1 else None
-    return Covariance(matrix, name, df, lone, counts, terms[0].sums, reference)
+    return Covariance(matrix, name, df, lone, counts, reference)
 
 
 def model_based(setup: Setup, root: Root) -> Covariance:
@@ -151,7 +149,7 @@ def checked_likelihood(setup: Setup) -> Likelihood:
     return likelihood
 
 
-def spent(n: Array, effects: Array, parameters: int, dependence: Dependence) -> Array:
+def spent(n: Scalar, effects: Scalar, parameters: int, dependence: Dependence) -> Array:
     """The factor for the degrees of freedom that so many effects and parameters use up."""
     # Effects with few rows a level take their part of each residual however large n is.
     counts = (effects > _FEW_EFFECTS * n) | (parameters > 0)
@@ -188,7 +186,7 @@ def _default(root: Root, dependence: Dependence) -> Correction:
     return CORRECTIONS[name]._replace(kept=512, room=2**20, floor=NEGLIGIBLE)
 
 
-def _spare(root: Root, effects: Array, correction: str) -> Array:
+def _spare(root: Root, effects: Scalar, correction: str) -> Array:
     """The degrees of freedom that are left. Where there are none, the default gives NaN."""
     n, size = root.means.n, root.theta.size
     spare = n - size - effects
@@ -199,8 +197,8 @@ def _spare(root: Root, effects: Array, correction: str) -> Array:
 
 
 def _with_noisy_parts(
-    matrix: Array, df: Array, root: Root, lags: Lags | None
-) -> tuple[Array, Array]:
+    matrix: Array, df: Scalar | None, root: Root, lags: Lags | None
+) -> tuple[Array, Scalar | None]:
     """Allow for a Σ that rests on few windows of time, and for an A that rests on few rows."""
     n = root.means.n
     if lags:
@@ -216,7 +214,7 @@ def _with_noisy_parts(
 
 
 def _by_sums(
-    setup: Setup, root: Root, dependence: Dependence, rule: Correction, readout: Array, apart: bool
+    setup: Setup, root: Root, dependence: Dependence, rule: Correction, readout: Array
 ) -> _Squares:
     """With no unit's sum corrected. Under lags, the rows may be before they are summed."""
     influence = root.influence
@@ -231,20 +229,19 @@ def _by_sums(
             Term(transformed(influence.bread, root.means.meat / root.means.n, epsilon(root.theta)))
         ]
     else:
-        terms = dependence.terms(influence, apart)
+        terms = dependence.terms(influence)
     suspects = []
     for way, term in zip(dependence.units, terms, strict=False):
         # A penalty or a correction leaves residuals, and effects spread one unit's over others.
         is_hidden = (root.problem.structure.unique and rule.power < 1) or bool(rule.power and way)
-        is_hidden |= ~xp.array(way.nested).all() if way else setup.nuisance.count(()) > 1
-        suspects.append(
-            is_suspect(way, term.squares, influence, root.means, margin(root.check)) | is_hidden
-        )
+        is_spread = ~xp.array(way.nested).all() if way else setup.nuisance.count(()) > 1
+        is_plain = is_suspect(way, term.squares, influence, root.means, margin(root.check))
+        suspects.append(is_plain | is_hidden | is_spread)
     return terms, search(dependence.units, suspects, leverage_of, readout), []
 
 
 def _by_leverage(
-    setup: Setup, root: Root, dependence: Dependence, rule: Correction, readout: Array, apart: bool
+    setup: Setup, root: Root, dependence: Dependence, rule: Correction, readout: Array
 ) -> _Squares:
     """With each row's or cluster's influence corrected. An intersection only adds a term."""
     plain = dependence.terms(root.influence, apart=True) if dependence.groupings else [Term(0)]
@@ -297,7 +294,7 @@ def _corrected(
     most = min(rule.kept, max(4 * rule.room // kept.size, 1))
     tally = Tally(kept, None if root.basis is None else readout, rule.power, most)
     before = after = np.zeros((size, size), influence.bread.dtype)
-    for units in leverage.of_units(way, screened and screened.chosen):
+    for units in leverage.of_units(way, screened.chosen if screened else None):
         old = units.influence[:, :size]
         new = units.corrected(rule.power, units.influence[:, None])[0][:, 0, :size]
         before = before + sum_of_squares(old, units.copies) if screened else before
@@ -306,7 +303,7 @@ def _corrected(
         if rule.kept:
             tally.add(units)
 
-    rest, df, working = 0, 1, 0 * influence.bread
+    rest, df, working = np.float32(0), np.float32(1), 0 * influence.bread
     if screened:
         if way:
             rest, df = _average_clusters(leverage, screened, sums, rule.power)
@@ -314,13 +311,9 @@ def _corrected(
             rest, df = _average_rows(root, leverage, screened, before, xp.trace(tally.M + working))
         working = (np.eye(size) - tally.M) @ influence.bread * sign * screened.sampling
         working = xp.where(is_score, (working + working.T) / 2 / influence.mass, rest)
-    if not (rule.kept and (way or tally.count)):
-        return after + rest, lone, None
-    return (
-        after + rest,
-        lone,
-        tally.reference(working, df, rule.room if way and not screened else 0),
-    )
+    room = rule.room if way and not screened else 0
+    reference = tally.reference(working, df, room) if rule.kept and (way or tally.count) else None
+    return after + rest, lone, reference
 
 
 def _average_rows(
@@ -366,7 +359,7 @@ def _is_score(root: Root, leverage: Leverage) -> Array:
 
 
 def _with_working_model(
-    is_score: Array, line: Array, sign: Array, _: Array, rows: Shares
+    is_score: Array, line: Array, sign: Array, places: Array, rows: Shares
 ) -> Shares:
     """A score's variance goes by its information. Another H's is HHᵀ, in one more line."""
     value, U, V, N, *_ = rows = rows._replace(N=xp.where(sign > 0, -rows.N, rows.N))

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, add_at, pick, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, add_at, pick, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import in_float64, insist, is_traced, on_host
 from jaxroot.core.devices import fused, stays
@@ -36,9 +37,9 @@ class Term(NamedTuple):
     """One term of a variance, from the influences s of some units."""
 
     squares: Array  # Σ ssᵀ
-    sums: Array = None  # s, for each cluster that is kept apart
-    weights: Array = None  # of those clusters
-    units: Array = None  # how many clusters have any weight
+    sums: Array = np.zeros((0, 0))  # s, for each cluster that is kept apart
+    weights: Array = np.zeros(0)  # of those clusters
+    units: Scalar = 0  # how many clusters have any weight
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Lags:
 
     count: int
     cells: Grouping | None = None  # of one group and period; None for one series in order
-    places: Array = None  # each cell's on that line of time, in increasing order
+    places: Array | None = None  # each cell's on that line of time, in increasing order
     is_timed: bool = False  # whether those come from times, or only from the rows' order
     df: float | None = None
     remarks: tuple[str, ...] = ()
@@ -58,7 +59,7 @@ class Lags:
 
     def squares(self, rows: Iterable[Batch]) -> Array:
         """Bartlett's weights count the windows of lags + 1 periods that two cells share."""
-        if not self.cells:
+        if self.cells is None or self.places is None:
             return long_run_squares(((x.leaves[0], x.count) for x in rows), self.count)
         if not self.is_timed:
             rows = (x._replace(leaves=[once_each(x.leaves[0], x.count)]) for x in rows)
@@ -122,11 +123,11 @@ class Dependence:
             insist(term.units >= 2, one_cluster)
         return terms
 
-    def counts(self, terms: Sequence[Term]) -> tuple[Array, ...]:
+    def counts(self, terms: Sequence[Term]) -> tuple[Scalar, ...]:
         """How many clusters each way has."""
         return tuple(term.units for term in terms[: len(self.ways)])
 
-    def df(self, counts: Sequence[Array], otherwise: Array = None) -> Array:
+    def df(self, counts: Sequence[Scalar], otherwise: Scalar | None = None) -> Scalar | None:
         """One less than the fewest clusters, or periods that rows share, if there are any."""
         if counts:
             return xp.min(xp.array(counts)) - 1.0
@@ -138,7 +139,7 @@ class Dependence:
         """By inclusion and exclusion. To `adjust` is to multiply a term by G/(G − 1)."""
         if not self.groupings:
             return terms[0].squares
-        total, fewest = 0, xp.min(xp.array([term.units for term in terms]))
+        total, fewest = np.float32(0), xp.min(xp.array([term.units for term in terms]))
         for way, term in zip(self.groupings, terms, strict=True):
             count = fewest if by_fewest else term.units
             factor = xp.where(count > 1, count / (count - 1) if adjust else 1, np.nan)
@@ -179,8 +180,8 @@ def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = T
 
 class _Totals(NamedTuple):
     kept: Array  # each cluster's weight, and then its sums. The last row takes those not kept.
-    squares: Array = 0.0  # of those others
-    singles: Array = 0  # how many they are
+    squares: Scalar = 0.0  # of those others
+    singles: Scalar = 0  # how many they are
 
 
 @fused
@@ -193,7 +194,7 @@ def _added(totals: _Totals, block: Batch, codes: Array, *, has_singles: bool) ->
     return _Totals(add_at(kept, xp.minimum(codes, spare), both), squares, singles)
 
 
-def _term(grouping: Grouping, totals: Array, squares: Array = 0, singles: Array = 0) -> Term:
+def _term(grouping: Grouping, totals: Array, squares: Scalar = 0, singles: Scalar = 0) -> Term:
     totals = totals if stays(totals) else in_float64(totals)
     weights, sums = in_float64(totals[:, 0]), totals[:, 1:]
     units = (xp.sum(weights > 0) + on_host(singles)) * grouping.is_complete
@@ -224,7 +225,11 @@ def _check_order(influence: Influence, option: str) -> None:
 
 
 def check_lags(
-    lags: int | str | None, clusters: PyTree, time: Array, groups: Array, data: PyTree
+    lags: int | str | None,
+    clusters: PyTree,
+    time: ArrayLike | None,
+    groups: ArrayLike | None,
+    data: PyTree,
 ) -> None:
     if lags is None:
         if time is not None or groups is not None:
@@ -248,12 +253,12 @@ def check_lags(
 
 def read_lags(
     lags: int | str | None,
-    time: Array,
-    groups: Array,
+    time: ArrayLike | None,
+    groups: ArrayLike | None,
     setup: Setup,
     data: PyTree,
     mesh: Mesh | None,
-    n: Array,
+    n: Scalar,
 ) -> Lags | None:
     if lags is None:
         return None
@@ -270,7 +275,7 @@ def read_lags(
 
 
 def _panel(asked: int | str, ids: dict[str, np.ndarray], setup: Setup) -> Lags:
-    units: Array = factorize(ids["groups"], "`groups`")[1] if "groups" in ids else 0
+    units = factorize(ids["groups"], "`groups`")[1] if "groups" in ids else np.int64(0)
     if is_timed := "time" in ids:
         times, codes = factorize(ids["time"], "`time`")
         periods, remark = number_periods(times)

@@ -52,8 +52,7 @@ def examined(
     excluded = _complement(fitted[:, :size][:, ~rows.is_endogenous])
     # A first stage has no likelihood to trust, and `gmm` makes no correction.
     correction = options.get("correction", "HC0").replace("model", "auto")
-    adjust = options.get("cluster_adjust")
-    adjust, chosen = correction == "HC1" if adjust is None else adjust, np.r_[inverse, excluded]
+    adjust, chosen = options.get("cluster_adjust"), np.r_[inverse, excluded]
     stages, count = {}, len(kept)
     for place in np.flatnonzero(rows.is_endogenous).tolist():
         at, column = fitted[:, place], np.eye(size + 1)[place]
@@ -64,7 +63,7 @@ def examined(
             "names": tuple(labels[kept].tolist()),
             "theta": inverse @ at,
             "cov": cov[:count, :count],
-            "df": found.df[:count] if np.ndim(found.df) else found.df,
+            "df": np.asarray(found.df)[:count] if np.ndim(found.df) else found.df,
             "correction": found.correction,
             "robust_f": _wald(p, V, eps) / len(p),
             "effective_f": p @ p / np.trace(V),

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, epsilon, xp
 from jaxroot.core.checks import check_choice, check_count, refuse_wide
 from jaxroot.core.control import Driver, frozen, in_float64, insist, on_device, when
 from jaxroot.core.matrices import Jacobian
@@ -57,10 +58,10 @@ class GMM(Inference):
     """
 
     j_statistic: Array
-    j_df: Array
+    j_df: Array | int
     j_pvalue: Array
     weight: Array
-    steps: Any
+    steps: Array
 
     def _notes(self) -> list[str]:
         test = (
@@ -76,16 +77,16 @@ def gmm(
     data: PyTree,
     theta0: PyTree,
     *,
-    weight: Array,
-    steps: int | str,
+    weight: ArrayLike | None,
+    steps: int | Literal["iterate"],
     center: bool,
     lags: int | str | None,
     covariance: str,
     max_steps: int | None,
     mesh: Mesh | None,
     clusters: Any = None,
-    time: Array = None,
-    groups: Array = None,
+    time: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
 ) -> GMM:
     """`jaxroot.gmm` on data as `solve` takes it. That function describes the arguments."""
     _check_options(data, steps, covariance, max_steps)
@@ -107,7 +108,7 @@ def gmm(
         raise
 
 
-def _estimate(plan: Plan, start: Moments, covariance: str, ok: Array) -> GMM:
+def _estimate(plan: Plan, start: Moments, covariance: str, ok: Flag) -> GMM:
     setup, dependence, end = plan.setup, plan.dependence, plan.run(start)
     (theta, means, _), (S, counts) = end.at, plan.spread(end.at)
     n, value, slopes, eps = means.n, means.value, means.jacobian, epsilon(theta)
@@ -128,7 +129,7 @@ def _estimate(plan: Plan, start: Moments, covariance: str, ok: Array) -> GMM:
     ways, rounding = dependence.units, 128 * eps * xp.abs(slopes) @ xp.abs(in_float64(theta))
     suspect = is_suspect(ways[0], S / n, end.at.influence(setup.problem), means, rounding)
     lone = _lone(setup, fixed, bread, factored, ways, suspect | (len(ways) > 1))
-    tested = selection.kept.sum() - theta.size
+    tested: Array | int = selection.kept.sum() - theta.size
     ok &= _is_smooth(setup, theta)  # a jump may have no size at the start
     ok &= when(tested == 0, lambda: _is_root(setup, fixed, selection.kept), np.True_)
     left = end.whiten @ value
@@ -195,7 +196,7 @@ def _blame_a_lone_unit(plan: Plan, start: Moments, error: Exception) -> None:
             ) from error
 
 
-def _is_smooth(setup: Setup, theta: Array) -> Array:
+def _is_smooth(setup: Setup, theta: Array) -> Flag:
     """Autodiff sees no jump, so would give the wrong D."""
     indicators, given = indicators_of(setup.problem.equation), frozen((setup.problem, theta))
     jumps = jumping(*given).any() if indicators.steps else np.False_
@@ -208,7 +209,7 @@ def _is_smooth(setup: Setup, theta: Array) -> Array:
     return insist(~jumps, lambda: ValueError(message))
 
 
-def _is_root(setup: Setup, at: Moments, kept: Array) -> Array:
+def _is_root(setup: Setup, at: Moments, kept: Array) -> Flag:
     """With no spare moments, a minimum above zero is no answer."""
     some, (n, value, _, slopes, meat) = xp.argsort(~kept, stable=True)[: at.theta.size], at.means
     means = Means(n, value[some], None, slopes[some], meat[some][:, some])
@@ -221,7 +222,7 @@ def _is_root(setup: Setup, at: Moments, kept: Array) -> Array:
     return insist(is_near | (abs(means.value) <= margin(check)).all(), lambda: ValueError(message))
 
 
-def _two_stage(setup: Setup) -> Array:
+def _two_stage(setup: Setup) -> Array | None:
     """For a model with instruments, the root of the W that gives two-stage least squares."""
     if not (instruments := getattr(setup.model, "instruments", None)):
         return None
@@ -235,7 +236,7 @@ def _two_stage(setup: Setup) -> Array:
     return given_weight(inverse / spread / spread[:, None], len(matrix))
 
 
-def _check_options(data: PyTree, steps: Any, covariance: Any, max_steps: Any) -> None:
+def _check_options(data: PyTree, steps: int | str, covariance: str, max_steps: int | None) -> None:
     if data is None:
         raise ValueError("`gmm` needs data.")
     if is_grouped(data) or isinstance(data, Reducible):

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, put, xp
@@ -20,6 +19,7 @@ from jaxroot.core.devices import fused, stays
 from jaxroot.data.cpu import by_rows, in_parallel, shares
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.source import Source, fold_with
+from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.host.host_groups import row_products
@@ -41,7 +41,7 @@ class Influence:
     bread: Array
     mass: Array  # Σw
     smooth: Equation | None = None  # the equation whose Jacobian is Ω, if H jumps
-    centre: Array = None
+    centre: Array | None = None
 
     def rows(self) -> Iterator[Batch]:
         """Each row's ψ, in order. A row with a frequency has that of one of its copies."""
@@ -96,7 +96,7 @@ def _trimmed(found: PyTree, own: slice, index: Array) -> Batch:
 
 
 @fused
-def _weighted(block: Batch, centre: Array, mass: Array) -> Array:
+def _weighted(block: Batch, centre: Array | None, mass: Array) -> Array:
     values = block.leaves[0] if centre is None else block.leaves[0] - centre
     return values * (sampling_of(block) / mass)[:, None]
 
@@ -106,7 +106,7 @@ def row_blocks(
     on_table: Callable[[Table, int], list[Array]] | None,
     on_batch: Callable[[Batch], list[Array]],
     width: int,
-    chosen: Array = None,
+    chosen: Array | None = None,
 ) -> Iterator[Batch]:
     """A function of the `chosen` rows, or of all, as batches whose `index` is among all the rows.
 
@@ -149,7 +149,7 @@ def on_each_row(
     **fixed: int,
 ) -> PyTree:
     """`function(shared, row)` for each row. NumPy runs it unless compiling would be repaid."""
-    rows = [x.toarray() if scipy.sparse.issparse(x) else np.asarray(x) for x in table.leaves]
+    rows = [np.asarray(dense(x)) for x in table.leaves]
     rows = [x.astype(row_dtype(x.dtype), copy=False) for x in rows]
     return by_rows(function, shared, rows, width=width, among=1 + among // _ONCE, **fixed)
 
@@ -180,7 +180,9 @@ def _product(equation: Equation, theta: Array, v: Array, batch: Batch, weights: 
     return jax.jvp(functools.partial(_total, equation, batch, weights), (theta,), (v,))[1]
 
 
-def _row_products(equation: Equation, theta: Array, U: Array, V: Array, batch: Batch) -> PyTree:
+def _row_products(
+    equation: Equation, theta: Array, U: Array, V: Array, batch: Batch
+) -> list[Array]:
     each = jax.grad(lambda weights, u, v: u @ _product(equation, theta, v, batch, weights))
     return [jax.vmap(each, (None, 0, 0), 1)(jnp.ones_like(batch.count), U, V)]
 

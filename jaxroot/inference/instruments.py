@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, epsilon, or_one
+from jaxroot.core.arrays import Array, Scalar, epsilon, or_one
 from jaxroot.core.control import in_float64
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.sparse import dense
@@ -69,25 +69,25 @@ class RobustTest(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WeakInstruments(Student):
     """Score tests for the estimates that are a multiple of one weakly identified coefficient."""
 
-    others: Student | None = None  # for the rest; None for t
-    tests: Sequence[RobustTest] = ()
-    loadings: Array = None  # each estimate's on those coefficients, and whether it has any other
+    others: Student | None  # for the rest; None for t
+    tests: Sequence[RobustTest]
+    loadings: Array  # each estimate's on those coefficients, and whether it has any other
 
     @property
     def name(self) -> str:
         return self._others.name
 
-    def df_of(self, matrix: Array) -> Array:
+    def df_of(self, matrix: Array) -> Scalar | None:
         return self._others.df_of(matrix)
 
     def of(self, matrix: Array) -> "WeakInstruments":
         others, own, rest = self._others.of(matrix), self.loadings[:, :-1], self.loadings[:, -1]
         loadings = np.column_stack([matrix @ own, np.abs(matrix) @ rest])
-        return WeakInstruments(others.df, self.others and others, self.tests, loadings)
+        return replace(self, df=others.df, others=self.others and others, loadings=loadings)
 
     def curves(self, stderr: Array) -> Iterator[tuple[int, Curve]]:
         uses = np.asarray(self.loadings) != 0
@@ -95,10 +95,8 @@ class WeakInstruments(Student):
             a, p, covs, df = in_float64(self.tests[j := uses[i].argmax()])
             # For a negative multiple, b changes sign.
             sign = np.sign(self.loadings[i, j])
-            yield (
-                i,
-                RobustTest(a, sign * p, covs * np.array([1, sign, 1])[:, None, None], df).pvalues,
-            )
+            signs = np.array([1, sign, 1])[:, None, None]
+            yield i, RobustTest(a, sign * p, signs * covs, df).pvalues
 
     def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         for i, curve in self.curves(statistic[None]) if len(gap) == 1 else ():
@@ -113,7 +111,7 @@ class WeakInstruments(Student):
 
 
 def with_score_tests(
-    setup: Setup, root: Root, dependence: Dependence, found: Covariance, chosen: Array
+    setup: Setup, root: Root, dependence: Dependence, found: Covariance, chosen: Array | None
 ) -> tuple[Student | None, tuple[str, ...]]:
     """The reference distribution for chosen·θ, and a remark for each endogenous column."""
     size = root.theta.size
@@ -132,7 +130,9 @@ def with_score_tests(
     readout = np.eye(size) if chosen is None else chosen
     rest = np.abs(np.delete(readout, [*tests], axis=1)).sum(axis=1)
     loadings = np.column_stack([readout[:, [*tests]], rest])
-    weak = WeakInstruments(found.df, found.reference, tuple(tests.values()), loadings)
+    weak = WeakInstruments(
+        found.df, others=found.reference, tests=(*tests.values(),), loadings=loadings
+    )
     return weak if tests else found.reference, tuple(remarks)
 
 

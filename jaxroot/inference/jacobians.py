@@ -7,7 +7,7 @@ cluster stacks those of its rows, and a large one adds them up. So the cost foll
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ from jaxroot.inference.algebra import runs
 from jaxroot.inference.clusters import Grouping, ranks_within
 from jaxroot.inference.influence import HELD, Influence, on_each_row, row_blocks, sampling_of
 
+_Shared: TypeAlias = tuple[Equation, Equation | None, Array]  # H, any smoothed H, and θ
+
 _FEW_PARAMETERS = 32  # up to which a penalty's part in each Ω is worth a rank of d
 
 
@@ -43,7 +45,7 @@ class Shares(NamedTuple):
     V: Array
     N: Array
     copies: Array  # of a row with a frequency, each of which is a unit
-    sampling: Array = None  # a row's weight, which the others include
+    sampling: Array | None = None  # a row's weight, which the others include
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +68,7 @@ class Jacobians:
         """With `step(*arguments, places, shares)` done to each block of rows."""
         return replace(self, steps=(*self.steps, Partial(step, *arguments)))
 
-    def of_rows(self, chosen: Array = None) -> Iterator[tuple[Array, Shares]]:
+    def of_rows(self, chosen: Array | None = None) -> Iterator[tuple[Array, Shares]]:
         """The places and shares of the `chosen` rows; by default of all, in order."""
         problem, shared = self.influence.problem, self._shared
         width = self.rank * problem.equation.rows_width
@@ -78,7 +80,9 @@ class Jacobians:
         for block in row_blocks(problem.source, on_table, on_batch, width, chosen):
             yield block.index, fused(_shares)(self.steps, block)
 
-    def of_clusters(self, way: Grouping, chosen: Array = None) -> Iterator[tuple[Array, Shares]]:
+    def of_clusters(
+        self, way: Grouping, chosen: Array | None = None
+    ) -> Iterator[tuple[Array, Shares]]:
         """The codes and shares of the `chosen` clusters, those of like size together."""
         chosen = np.arange(way.size) if chosen is None else chosen
         size = max(self.influence.bread.shape)
@@ -90,11 +94,11 @@ class Jacobians:
             ends, classes = np.cumsum(sizes), np.log2(sizes[chosen]).astype(int)
             for alike in (chosen[classes == one] for one in np.unique(classes)):
                 lines = sizes[alike].max() * self.rank
-                for some in (alike[x] for x in runs(len(alike), HELD // size // min(lines, size))):
-                    rows = np.concatenate([members[ends[g] - sizes[g] : ends[g]] for g in some])
-                    slots = way.slots(some)
+                for some in runs(len(alike), HELD // size // min(lines, size)):
+                    slots = way.slots(codes := alike[some])
+                    rows = np.concatenate([members[ends[g] - sizes[g] : ends[g]] for g in codes])
                     blocks = ((slots[way.codes[at]], _repeated(x)) for at, x in self.of_rows(rows))
-                    yield some, (_of_small if lines < size else _of_large)(blocks, len(some))
+                    yield codes, (_of_small if lines < size else _of_large)(blocks, len(codes))
 
     def _by_kernel(self, way: Grouping, some: Array) -> Shares:
         problem, (size, equations) = self.influence.problem, self.influence.bread.shape
@@ -108,11 +112,11 @@ class Jacobians:
         return _summed(value, V, N, np.arange(equations))
 
     @property
-    def _shared(self) -> PyTree:
+    def _shared(self) -> _Shared:
         return self.influence.problem.equation, self.influence.smooth, self.influence.theta
 
 
-def _factors(shared: PyTree, row: list[Array], *, rank: int) -> list[Array]:
+def _factors(shared: _Shared, row: list[Array], *, rank: int) -> list[Array]:
     """One row's H, U and V."""
     equation, smooth, theta = shared
     smooth = smooth or equation
@@ -140,7 +144,7 @@ def _factors(shared: PyTree, row: list[Array], *, rank: int) -> list[Array]:
     return [equation(row, theta), U.astype(theta.dtype), V]
 
 
-def _each_factors(rank: int, shared: PyTree, batch: Batch) -> list[Array]:
+def _each_factors(rank: int, shared: _Shared, batch: Batch) -> list[Array]:
     return jax.vmap(functools.partial(_factors, shared, rank=rank))([*map(dense, batch.leaves)])
 
 
@@ -187,7 +191,7 @@ def _repeated(rows: Shares) -> Shares:
 
 
 def _add_shares(
-    rank: int, shared: PyTree, steps: PyTree, totals: list[Array], batch: Batch, slots: Array
+    rank: int, shared: _Shared, steps: PyTree, totals: list[Array], batch: Batch, slots: Array
 ) -> list[Array]:
     factors = batch._replace(leaves=_each_factors(rank, shared, batch))
     value, U, V, N, *_ = _repeated(_shares(steps, factors))

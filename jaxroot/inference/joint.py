@@ -1,12 +1,13 @@
 """Statements about several estimates at once: Wald tests, and simultaneous bands."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, DType, PyTree, all_finite, xp
+from jaxroot.core.arrays import Array, DType, PyTree, Scalar, all_finite, xp
 from jaxroot.core.checks import check_count, check_level
 from jaxroot.core.control import as_numbers, in_float64, insist, on_device
 from jaxroot.core.shuffle import as_key
@@ -29,8 +30,8 @@ class WaldTest(_Test):
     two are None.
     """
 
-    f_statistic: Array = None
-    f_df: Array = None
+    f_statistic: Array | None = None
+    f_df: Array | None = None
 
     def __repr__(self) -> str:
         if self.f_df is None:
@@ -42,7 +43,7 @@ class WaldTest(_Test):
         return (*self, self.f_statistic, self.f_df), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, parts: PyTree) -> "WaldTest":
+    def tree_unflatten(cls, _: None, parts: PyTree) -> Self:
         test = cls(*parts[:3])
         test.f_statistic, test.f_df = parts[3:]
         return test
@@ -54,7 +55,7 @@ def wald(
     value: PyTree,
     reference: Student,
     dtype: DType,
-    mixing: Array = None,
+    mixing: Array | None = None,
 ) -> WaldTest:
     """With a `mixing`, `cov` is that of mixing·estimate."""
     rank = len(estimate)
@@ -78,7 +79,7 @@ def wald(
     return WaldTest.tree_unflatten(None, (statistic, rank, *rest))
 
 
-def sup_t(cov: Array, df: Array, level: float, key: Array, draws: int) -> Array:
+def sup_t(cov: Array, df: Scalar | None, level: float, key: ArrayLike | None, draws: int) -> Array:
     """The `level` quantile of the largest |t| statistic."""
     check_level(level)
     check_count(draws, "draws", least=100)
@@ -89,7 +90,9 @@ def sup_t(cov: Array, df: Array, level: float, key: Array, draws: int) -> Array:
 
 
 @compiled
-def _simulate_sup_t(factor: Array, df: Array, level: float, key: Array, *, thousands: int) -> Array:
+def _simulate_sup_t(
+    factor: Array, df: Scalar | None, level: float, key: Array, *, thousands: int
+) -> Array:
     # A float is drawn by a bit cast, which a TPU lacks for float64.
     widest = np.float32 if jax.default_backend() == "tpu" else float
     dtype = np.float32 if widest is np.float32 else factor.dtype

@@ -5,24 +5,24 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import PyTree
+from jaxroot.core.arrays import Array
 from jaxroot.inference.result import Inference
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Ratios(Inference):
-    def _z(self) -> PyTree:
+    def _z(self) -> Array:
         return self._logs._z()
 
-    def _pvalue(self) -> PyTree:
+    def _pvalue(self) -> Array:
         return self._logs._pvalue()
 
-    def _ends(self, level: float) -> tuple[PyTree, PyTree]:
+    def _ends(self, level: float) -> tuple[Array, Array]:
         lower, upper = np.exp(self._logs._ends(level))
         return lower, upper
 
-    def _estimates(self, exponentiate: bool) -> tuple[PyTree, PyTree]:
+    def _estimates(self, exponentiate: bool) -> tuple[Array, Array]:
         return super()._estimates(False)  # a ratio is exponentiated already
 
     def _columns(self, level: float, exponentiate: bool) -> dict[str, np.ndarray]:

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree, or_one, pick, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, or_one, pick, xp
 from jaxroot.core.checks import check_level
 from jaxroot.core.control import in_float64, insist, is_traced, largest, on_host
 from jaxroot.core.devices import fused
@@ -43,15 +43,15 @@ Curve = Callable[[np.ndarray], np.ndarray]
 
 class JointTest(NamedTuple):
     pvalue: Array
-    f_statistic: Array = None  # these two, if the p value is from an F distribution
-    f_df: Array = None
+    f_statistic: Array | None = None  # these two, if the p value is from an F distribution
+    f_df: Scalar | None = None
 
 
 @dataclass(frozen=True)
 class Student:
     """t and F, or with no `df` the normal and χ². Estimates may each have a `df` of their own."""
 
-    df: Array = None
+    df: Scalar | None = None
 
     @property
     def name(self) -> str:
@@ -61,11 +61,11 @@ class Student:
         df = "each row's" if np.ndim(self.df) else f"{round(float(self.df), 1):,.12g}"
         return f"t with {df} degrees of freedom"
 
-    def least_df(self) -> Array:
+    def least_df(self) -> Scalar | None:
         """One number that is safe for every estimate."""
         return None if self.df is None else xp.nanmin(self.df)
 
-    def df_of(self, matrix: Array) -> Array:
+    def df_of(self, matrix: Array) -> Scalar | None:
         """Degrees of freedom that are safe for each of many linear combinations."""
         if not np.ndim(df := in_float64(self.df)):
             return df
@@ -92,7 +92,7 @@ class Student:
 
     def joint_test(self, gap: Array, statistic: Array) -> JointTest:
         """For the Wald `statistic` of a hypothesis that is `gap` below the estimates."""
-        df = self.df.min() if np.ndim(self.df) else self.df
+        df = xp.min(self.df) if np.ndim(self.df) else self.df
         pvalue = upper_tail(statistic, len(gap), df)
         return JointTest(pvalue) if df is None else JointTest(pvalue, statistic / len(gap), df)
 
@@ -141,10 +141,10 @@ class Satterthwaite(Student):
     many regressors share the leverage, and the least among c's parameters is then a better guide.
     """
 
-    W: Array = None
-    B: Array = None
+    W: Array | None = None
+    B: Array | None = None
     terms: UnitTerms | None = None
-    basis: Array = None  # from the coordinates of those three to the estimates, if they differ
+    basis: Array | None = None  # from the coordinates of those three to the estimates, if others
 
     name = "t with Satterthwaite's degrees of freedom"
 
@@ -154,7 +154,7 @@ class Satterthwaite(Student):
             self, df=terms.of(basis).each_df() if terms else self.df_of(matrix), basis=basis
         )
 
-    def df_of(self, matrix: Array) -> Array:
+    def df_of(self, matrix: Array) -> Scalar | None:
         least, rows = super().df_of(matrix), self._through(matrix)
         if self.W is None:
             return least
@@ -198,13 +198,12 @@ class Tally:
     correlated only by having one sum.
     """
 
-    def __init__(self, readout: Array, basis: Array, power: float, most: int) -> None:
+    def __init__(self, readout: Array, basis: Array | None, power: float, most: int) -> None:
         self._readout, self._basis, self._power, self._most = readout, basis, power, most
         self._results = readout if basis is None else basis @ readout
         self._kept: _Kept | None = None
         self.count = 0
-        zero: Array = np.float32(0)
-        self.M = self._W = self._B = self._squares = zero  # sums over the units
+        self.M = self._W = self._B = self._squares = np.float32(0)  # sums over the units
 
     def add(self, units: Units) -> None:
         units, kept = units._replace(places=None), self._kept
@@ -227,14 +226,14 @@ class Tally:
             new = _Kept(*(pick(x, top) for x in new))
         self._kept = new
 
-    def reference(self, rest: Array, rest_df: Array, room: int) -> Satterthwaite:
+    def reference(self, rest: Array, rest_df: Scalar, room: int) -> Satterthwaite:
         """Units that were not added have the working covariance `rest`, with `rest_df`.
 
         The result keeps the terms if they are of all the units, and have `room`.
         """
         W, results = self._W + rest, self._results
         mean, average = (xp.sum(matmul(results, x) * results, axis=1) for x in (W, rest))
-        others, spread, terms = self._squares, 0, None
+        others, spread, terms = self._squares, np.float32(0), None
         if kept := self._kept:
             terms = UnitTerms(kept.own, kept.RW - times(kept.S, W) / 2, kept.S)
             own, U, S = terms if self._basis is None else terms.of(self._basis)
@@ -266,7 +265,7 @@ def _picked(tree: PyTree, places: Array) -> PyTree:
     return jax.tree.map(lambda x: pick(x, places), tree)
 
 
-def critical_value(level: Array, df: Array) -> PyTree:
+def critical_value(level: Scalar, df: Scalar | None) -> Array:
     """The q with P(|T| ≤ q) = level."""
     check_level(level)
     tail = (1 - level) / 2
@@ -300,7 +299,7 @@ def _t_quantile(df: Array, tail: Array) -> Array:
     return jnp.where(df < most, jnp.exp(jax.lax.fori_loop(0, 8, newton, start)), series)
 
 
-def upper_tail(chi_square: Array, rank: Array, df: Array) -> PyTree:
+def upper_tail(chi_square: Scalar, rank: Scalar, df: Scalar | None) -> Array:
     """The p value of a Wald statistic: from χ²(rank), or from F(rank, df) at statistic/rank."""
     chi_square, df = in_float64((chi_square, df))
     if df is None:
@@ -326,7 +325,9 @@ def _summed(left: Array, right: Array, weights: Array) -> Array:
     return matmul(weighted.reshape(-1, left.shape[2]).T, right.reshape(-1, right.shape[2]))
 
 
-def _moments(own: Array, U: Array, S: Array, copies: Array = None, left: Array = 1) -> list[Array]:
+def _moments(
+    own: Array, U: Array, S: Array, copies: Array | None = None, left: Scalar = 1
+) -> list[Array]:
     """The mean of each estimate's variance, and half its variance."""
     copies = xp.ones_like(own[:, 0]) if copies is None else copies
     cross = 2 * xp.sum(U * S, axis=2)

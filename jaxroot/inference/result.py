@@ -3,11 +3,13 @@
 import html
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, epsilon, xp
 from jaxroot.core.control import as_numbers, in_float64, insist, is_traced, on_device, on_host
 from jaxroot.core.pytrees import HasTheta, Layout, static
 from jaxroot.core.tracing.programs import precisely
@@ -17,6 +19,12 @@ from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed, w
 from jaxroot.inference.contrasts import Directory, derived_names, linearised, positions
 from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.reference import Student
+
+if TYPE_CHECKING:
+    import pandas
+
+# Text, names, flat positions or a matrix; or a function of θ.
+Restriction: TypeAlias = ArrayLike | Callable[[PyTree], PyTree]
 
 
 class Summary(str):
@@ -86,10 +94,10 @@ class Inference(HasTheta):
 
     theta: PyTree
     cov: Array
-    n: Array
-    df: Array = None
-    n_clusters: tuple[Array, ...] = ()
-    residual: Array = None
+    n: Scalar
+    df: Scalar | None = None
+    n_clusters: tuple[Scalar, ...] = ()
+    residual: Array | None = None
     names: Sequence[str] = static()
     correction: str = static()
     lags: int | None = static(None)
@@ -100,7 +108,7 @@ class Inference(HasTheta):
     # Without this, Python would iterate by calling `__getitem__` with 0, 1, 2, …
     __iter__ = None
 
-    def __getitem__(self, name: str | list[str]) -> PyTree:
+    def __getitem__(self, name: str | list[str]) -> "pandas.Series | pandas.DataFrame":
         """The row of `to_frame()` for a name, or the rows for a list of them."""
         names = name if isinstance(name, list) else [name]
         if not all(isinstance(one, str) for one in names):
@@ -134,7 +142,7 @@ class Inference(HasTheta):
     @precisely
     @at_own_precision
     def band(
-        self, level: float = 0.95, *, key: Array = None, draws: int = 100_000
+        self, level: float = 0.95, *, key: ArrayLike | None = None, draws: int = 100_000
     ) -> tuple[PyTree, PyTree]:
         """The (lower, upper) ends of sup-t intervals, which cover all the parameters at once.
 
@@ -156,7 +164,7 @@ class Inference(HasTheta):
         return self._linearised(value, in_float64(slopes), names)
 
     @precisely
-    def wald(self, restriction: Array = None, value: PyTree = 0.0) -> WaldTest:
+    def wald(self, restriction: Restriction | None = None, value: PyTree = 0.0) -> WaldTest:
         """Test the hypothesis that `restriction` equals `value`, in all its entries at once.
 
         Args:
@@ -188,7 +196,7 @@ class Inference(HasTheta):
         """
         return self._summary(level, exponentiate)
 
-    def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> PyTree:
+    def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> "pandas.DataFrame":
         """The table as a pandas DataFrame, indexed by the parameters' names."""
         columns = self._columns(level, exponentiate).values()
         labels = ["estimate", "stderr", "z", "pvalue", "lower", "upper", "df"]
@@ -212,7 +220,7 @@ class Inference(HasTheta):
     def _layout(self) -> Layout:
         return Layout.of(self.theta, self.cov.dtype, batched=self.cov.ndim - 2)
 
-    def _single(self, method: str) -> "Inference":
+    def _single(self, method: str) -> Self:
         if self.cov.ndim > 2:
             raise ValueError(
                 f"`{method}` takes one result, and this is a batch. Call it inside jax.vmap, or "
@@ -220,7 +228,7 @@ class Inference(HasTheta):
             )
         return self
 
-    def _restrictions(self, restriction: Array, value: PyTree) -> tuple[Array, Array]:
+    def _restrictions(self, restriction: ArrayLike, value: PyTree) -> tuple[Array, Scalar]:
         """The R and r of a hypothesis R·θ − r = value."""
         if isinstance(restriction, list | tuple) and any(
             isinstance(one, str) and "=" in one and one not in self for one in restriction
@@ -263,7 +271,7 @@ class Inference(HasTheta):
     def _shaped(self, flat: Array) -> PyTree:
         return self._layout.unflatten(flat.astype(self.cov.dtype))
 
-    def _flat(self) -> PyTree:
+    def _flat(self) -> Array:
         leaves = in_float64(jax.tree.leaves(self.theta))
         rows = [leaf.reshape(*self.cov.shape[:-2], -1) for leaf in leaves]
         return xp.concatenate(rows, axis=-1)
@@ -273,22 +281,22 @@ class Inference(HasTheta):
         df, batched = in_float64(self.df), self.cov.ndim - 2
         if not batched:
             return self._own_reference or Student(df)
-        return Student(df[..., None] if np.ndim(df) == batched else df)
+        return Student(xp.expand_dims(df, -1) if np.ndim(df) == batched else df)
 
     @precisely
-    def _stderr(self) -> PyTree:
+    def _stderr(self) -> Array:
         return in_float64(on_host(self.cov).diagonal(axis1=-2, axis2=-1)) ** 0.5
 
     @precisely
-    def _z(self) -> PyTree:
+    def _z(self) -> Array:
         return self._flat() / self._stderr()
 
     @precisely
-    def _pvalue(self) -> PyTree:
+    def _pvalue(self) -> Array:
         return self._reference.pvalues(self._flat(), self._stderr())
 
     @precisely
-    def _ends(self, level: float) -> tuple[PyTree, PyTree]:
+    def _ends(self, level: float) -> tuple[Array, Array]:
         below, above = self._reference.reach(level, self._stderr())
         return self._flat() - below, self._flat() + above
 

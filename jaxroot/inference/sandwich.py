@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, Scalar, epsilon, xp
 from jaxroot.core.checks import check_choice, refuse_wide
 from jaxroot.core.control import Driver, in_float64, insist, on_device
 from jaxroot.core.tracing.programs import precisely
@@ -16,6 +17,7 @@ from jaxroot.data.cpu import one_blas_thread
 from jaxroot.equations.names import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
+from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.contrasts import checked_matrix, picking, positions
 from jaxroot.inference.covariance import (
     CORRECTIONS,
@@ -45,10 +47,10 @@ def sandwich(
     mesh: Mesh | None = None,
     cluster_adjust: bool | None = None,
     repair: bool = False,
-    parameters: Array = None,
-    contrasts: Array = None,
-    time: Array = None,
-    groups: Array = None,
+    parameters: ArrayLike | None = None,
+    contrasts: ArrayLike | None = None,
+    time: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
 ) -> Inference:
     """Standard errors for a root of the mean of `H(row, θ)`, from A⁻¹ΣA⁻ᵀ/n.
 
@@ -89,15 +91,16 @@ def sandwich(
     if correction == "model":
         checked_likelihood(setup)
 
-    def errors(setup: Setup, solved: Array, chosen: Array, groupings: PyTree) -> Inference:
+    def errors(
+        setup: Setup, solved: Flag, chosen: Array | None, groupings: list[Grouping]
+    ) -> Inference:
         root = examine(setup, chosen)
         in_time = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
         among = replace(dependence, groupings=groupings, lags=in_time)
         if correction == "model":
             found = model_based(setup, root)
         else:
-            adjust = correction == "HC1" if cluster_adjust is None else cluster_adjust
-            found = covariance(setup, root, among, correction, chosen, adjust)
+            found = covariance(setup, root, among, correction, chosen, cluster_adjust)
         result = _reported(
             setup,
             root._replace(ok=root.ok & solved),
@@ -122,7 +125,7 @@ def _reported(
     root: Root,
     dependence: Dependence,
     found: Covariance,
-    chosen: Array,
+    chosen: Array | None,
     names: Sequence[str],
     correction: str,
     repair: bool,
@@ -167,7 +170,9 @@ def _reported(
     )
 
 
-def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any) -> None:
+def check_options(
+    correction: str, clusters: Any, lags: int | str | None, cluster_adjust: bool | None
+) -> None:
     check_choice(correction, "correction", ("auto", *CORRECTIONS, "model"))
     if correction == "model" and (clusters is not None or lags is not None):
         raise ValueError(
@@ -185,8 +190,8 @@ def check_options(correction: Any, clusters: Any, lags: Any, cluster_adjust: Any
 
 
 def _chosen(
-    setup: Setup, parameters: Array, contrasts: Array, correction: str
-) -> tuple[Array, Sequence[str]]:
+    setup: Setup, parameters: ArrayLike | None, contrasts: ArrayLike | None, correction: str
+) -> tuple[Array | None, Sequence[str]]:
     """The matrix of the combinations that are wanted, or None for θ itself; and their names."""
     size, dtype = setup.layout.size, setup.layout.dtype
     if correction not in ("auto", "HC0", "HC1"):
@@ -205,7 +210,7 @@ def _chosen(
     return None, setup.names
 
 
-def _checked(cov: Array, names: Sequence[str]) -> PyTree:
+def _checked(cov: Array, names: Sequence[str]) -> Array:
     negative = xp.diagonal(cov) < 0
     insist(
         ~negative.any(),
@@ -218,7 +223,7 @@ def _checked(cov: Array, names: Sequence[str]) -> PyTree:
     return xp.where(negative.any(), np.nan, cov)
 
 
-def _repaired(cov: Array) -> PyTree:
+def _repaired(cov: Array) -> Array:
     """Only the negative part is taken away, so that small variances keep their digits."""
     sizes, axes = xp.linalg.eigh(cov)
     repaired = cov - (axes * xp.minimum(sizes, 0)) @ axes.T
@@ -239,7 +244,7 @@ def _warnings(root: Root) -> tuple[str, ...]:
     return tuple(remark for remark, applies in remarks.items() if applies)
 
 
-def _on_few_units(df: Array, names: Sequence[str]) -> tuple[str, ...]:
+def _on_few_units(df: Scalar, names: Sequence[str]) -> tuple[str, ...]:
     if not (few := np.broadcast_to(df < _FEW_DF, len(names))).any():
         return ()
     return (

@@ -56,14 +56,9 @@ class ScoreTest(joint.WaldTest):
 class Score(NamedTuple):
     value: np.ndarray  # S
     cov: np.ndarray  # V
-    theta: Array = None  # after one more Newton step for the other parameters
-    slopes: Array = None  # of that θ in b
-    is_solved: Array = True  # whether that step is negligible
-
-    @property
-    def statistic(self) -> float:
-        matrix, spread = correlations(self.cov)
-        return self.value / spread @ np.linalg.pinv(matrix, hermitian=True) @ (self.value / spread)
+    theta: Array  # after one more Newton step for the other parameters
+    slopes: Array  # of that θ in b
+    is_solved: bool  # whether that step is negligible
 
 
 class NoRoot(ValueError):
@@ -119,7 +114,7 @@ class Hypothesis:
     def test(self, value: np.ndarray) -> ScoreTest:
         found = self.at(value, self._linearised(self.setup.theta))
         test = joint.wald(found.value, found.cov, 0.0, self.reference, self.setup.theta.dtype)
-        return ScoreTest.tree_unflatten(None, jax.device_get(test.tree_flatten()[0]))  # type: ignore[return-value]
+        return ScoreTest.tree_unflatten(None, jax.device_get(test.tree_flatten()[0]))
 
     def interval(self, stderr: float, level: float) -> list[tuple[float, float]]:
         """The pieces of the set that the test accepts, for a single restriction."""
@@ -137,16 +132,21 @@ class Hypothesis:
                 seen[t] = self.at(np.array([estimate + t * stderr]), nearest)
             return seen[t]
 
-        if exact := not self.jumps and _as_polynomial(score):
-            score, points = exact.at, exact.between_roots(critical)
+        def statistic(t: float) -> float:
+            S, V = exact.at(t) if exact else score(t)[:2]
+            matrix, spread = correlations(V)
+            return S / spread @ np.linalg.pinv(matrix, hermitian=True) @ (S / spread)
+
+        if exact := None if self.jumps else _as_polynomial(score):
+            points = exact.between_roots(critical)
         else:
             # A loss with kinks, such as a quantile's, is convex, and each solve is long.
             most = critical * (1 if self.jumps else _DECISIVE) if self.is_gradient else np.inf
-            points = sorted([0, *_walk(score, -1, most), *_walk(score, 1, most)])
+            points = sorted([0, *_walk(statistic, -1, most), *_walk(statistic, 1, most)])
 
         def excess(t: float) -> float:
             """A root is nearly linear in t, so that few points find where it is zero."""
-            return np.sqrt(abs(score(t).statistic)) - np.sqrt(critical)
+            return np.sqrt(abs(statistic(t))) - np.sqrt(critical)
 
         # In standard errors. Where H jumps so does the statistic, and more digits mean nothing.
         tol = 1e-12 if exact else 0.05 if self.jumps else 1e-7
@@ -208,8 +208,8 @@ class _Polynomial(NamedTuple):
     value: np.ndarray
     cov: np.ndarray
 
-    def at(self, t: float) -> Score:
-        return Score(*(np.polynomial.polynomial.polyval(t, part) for part in self))
+    def at(self, t: float) -> list[Array]:
+        return [np.polynomial.polynomial.polyval(t, part) for part in self]
 
     def between_roots(self, critical: float) -> list[float]:
         """The statistic is at its critical value where critical·V − SSᵀ is singular."""
@@ -231,23 +231,20 @@ def _as_polynomial(score: Callable[[float], Score]) -> _Polynomial | None:
     bend = (above.cov + below.cov - 2 * at.cov) / 8
     value = np.array([at.value, (above.value - below.value) / 4])
     found = _Polynomial(value, np.array([at.cov, (above.cov - below.cov) / 4, bend]))
-    guess, spread = found.at(3), correlations(check.cov)[1]
-    errors = (
-        (guess.value - check.value) / spread,
-        (guess.cov - check.cov) / np.outer(spread, spread),
-    )
+    (S, V), spread = found.at(3), correlations(check.cov)[1]
+    errors = (S - check.value) / spread, (V - check.cov) / np.outer(spread, spread)
     return found if all(np.abs(error).max() < _EXACT for error in errors) else None
 
 
-def _walk(score: Callable[[float], Score], side: int, most: float) -> Iterator[float]:
+def _walk(statistic: Callable[[float], float], side: int, most: float) -> Iterator[float]:
     """Points on one side, until a statistic is beyond the `most` or cannot be found."""
     for size in _TRIED:
         try:
-            statistic = score(side * size).statistic
+            found = statistic(side * size)
         except (NoRoot, np.linalg.LinAlgError):
             return
         yield side * size
-        if statistic > most:
+        if found > most:
             return
 
 
@@ -260,7 +257,7 @@ def _sums(problem: Problem, theta: Array) -> tuple[Problem, Moments]:
 
 
 def _by_weighting(
-    at: Moments, free: np.ndarray, first: Array, own: tuple[Array, Array] | None
+    at: Moments, free: np.ndarray, first: Array | None, own: tuple[Array, Array] | None
 ) -> tuple[Array, Array]:
     """The equations to solve, as GMM would choose them; and the rest, to test.
 

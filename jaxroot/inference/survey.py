@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.control import in_float64
 from jaxroot.data.slab import Batch
 from jaxroot.data.tables.table import Table
@@ -27,7 +27,7 @@ _DEPENDENT = 1e-10  # an eigenvalue of their correlations; R's qr() has the same
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Design(Dependence):
-    ids: Array = None  # the unit of each row of the fit
+    ids: Array | None = None  # the unit of each row of the fit
     design_df: float | None = None
     description: str = ""
 
@@ -38,7 +38,7 @@ class Design(Dependence):
     def remarks(self) -> tuple[str, ...]:
         return (self.description,)
 
-    def df(self, counts: Sequence[Array], otherwise: Array = None) -> Array:
+    def df(self, counts: Sequence[Scalar], otherwise: Scalar | None = None) -> Scalar | None:
         return self.design_df
 
     def variance(
@@ -103,10 +103,9 @@ class Replicated(Design):
     name = "replicate"
 
     def on(self, setup: Setup, data: PyTree, mesh: Mesh | None) -> Self:
-        rows: Array = self._counted(setup)
-        products: Array = 0
+        rows, products = self._counted(setup), np.zeros((len(self.scales),) * 2)
         for some in runs(len(rows), _BLOCK):
-            block: Array = np.array([x[rows[some]] for x in self.replicates.values()], float)
+            block = np.array([x[rows[some]] for x in self.replicates.values()], float)
             products += block @ block.T
         sizes = np.linalg.eigvalsh(correlations(products)[0])
         rank = int(np.sum(sizes > _DEPENDENT))

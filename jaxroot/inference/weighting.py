@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, or_one, xp
+from jaxroot.core.arrays import Array, Flag, Scalar, epsilon, or_one, xp
 from jaxroot.core.control import (
     Driver,
     as_numbers,
@@ -49,7 +50,7 @@ class Objective(Problem):
     DᵀW is no `Hold`: ḡ is not zero at the minimum, so the change in D has a first-order effect.
     """
 
-    whiten: Array = None  # R
+    whiten: Array | None = None  # R
 
     def measure(self, theta: Array, *parts: str, once: bool = False) -> Means:
         """The means for H = −DᵀWg, where D = ∂ḡ/∂θ."""
@@ -76,12 +77,12 @@ class Moments(NamedTuple):
         sums = objective.sums(theta, *EVERYTHING)
         return cls(theta, *in_float64((sums.means(), sums.mass)))
 
-    def influence(self, objective: Problem, bread: Array = None) -> Influence:
+    def influence(self, objective: Problem, bread: Array | None = None) -> Influence:
         """By default, on ḡ."""
         bread = np.eye(len(self.means.value), dtype=self.means.n.dtype) if bread is None else bread
         return Influence(objective, self.theta, bread, self.mass)
 
-    def scaling(self, kept: Array = True) -> Array:
+    def scaling(self, kept: Flag = True) -> Array:
         """The R that divides each moment by its root mean square."""
         return xp.diag(or_one(xp.diagonal(self.means.meat)) ** -0.5 * kept)
 
@@ -90,10 +91,10 @@ class Step(NamedTuple):
     at: Moments
     whiten: Array  # the R that gave its θ
     kept: Array  # the moments that R was not made to leave out
-    ok: Array = np.True_
+    moved: Array  # standard errors in the last round, beyond what rounding θ accounts for
+    ok: Flag = np.True_
     steps: Array = np.int32(0)
     rounds: Array = np.int32(0)  # of the last step
-    moved: Array = None  # standard errors in the last round, beyond what rounding θ accounts for
 
 
 @dataclass(frozen=True)
@@ -101,23 +102,23 @@ class Plan:
     setup: Setup
     dependence: Dependence
     center: bool
-    first: Array  # the root of the user's first W, if any
-    steps: Any
+    first: Array | None  # the root of the user's first W, if any
+    steps: int | Literal["iterate"]
     max_steps: int | None
 
     def run(self, start: Moments) -> Step:
         size, dtype = len(start.means.value), start.means.n.dtype
-        state = Step(start, np.eye(size, dtype=dtype), np.ones(size, bool), moved=dtype.type(0))
-        is_iterated = self.steps == "iterate"
-        end = self.setup.problem.driver.repeat(2 if is_iterated else self.steps, self._step, state)
+        state = Step(start, np.eye(size, dtype=dtype), np.ones(size, bool), dtype.type(0))
+        steps = 2 if self.steps == "iterate" else self.steps
+        end = self.setup.problem.driver.repeat(steps, self._step, state)
         message = (
             f"Iterated GMM has not settled after {_ROUNDS} steps, which suggests that the "
             "moments are weak or at odds. Use steps=2, and look at the J test."
         )
-        is_settled = insist(_is_still(end) | (not is_iterated), lambda: ValueError(message))
+        is_settled = insist(_is_still(end) | (self.steps != "iterate"), lambda: ValueError(message))
         return end._replace(ok=end.ok & is_settled)
 
-    def spread(self, at: Moments) -> tuple[Array, tuple[Array, ...]]:
+    def spread(self, at: Moments) -> tuple[Array, tuple[Scalar, ...]]:
         """S, the covariance of √n·ḡ; and the numbers of clusters."""
         if self.dependence.is_independent and not self.center:
             return at.means.meat, ()
@@ -185,14 +186,14 @@ class Plan:
         moved = xp.abs(means.jacobian @ (in_float64(theta) - in_float64(start))) - rounding
         moved = xp.max(moved / or_one(xp.sqrt(xp.diagonal(means.meat) / means.n)))
         kept = kept | (number == 0) & (self.first is not None)
-        return Step(at, whiten, kept, ok, state.steps, state.rounds + 1, moved)
+        return Step(at, whiten, kept, moved, ok, state.steps, state.rounds + 1)
 
 
 def _is_still(state: Step) -> Array:
     return state.moved <= 10 * epsilon(state.at.theta) ** 0.55
 
 
-def _by_newton(objective: Objective, start: Array, max_steps: Array) -> Outcome:
+def _by_newton(objective: Objective, start: Array, max_steps: int | None) -> Outcome:
     return run_method(Newton(), objective, start, Limits(None, max_steps))
 
 
@@ -200,7 +201,7 @@ def _curvature(batch: Batch, equation: Equation, theta: Array, multiplier: Array
     return jax.jacfwd(jax.jacfwd(lambda at: multiplier @ equation.value(batch, at)))(theta)
 
 
-def given_weight(weight: Array, size: int) -> PyTree:
+def given_weight(weight: ArrayLike, size: int) -> Array:
     """The root of the user's W. It may be singular, if what it keeps determines θ."""
     weight = as_numbers(weight).astype(float)
     if weight.shape != (size, size):
@@ -223,7 +224,7 @@ def given_weight(weight: Array, size: int) -> PyTree:
     return xp.where(valid, xp.linalg.cholesky(rest).T @ (axes * roots).T * scale, np.nan)
 
 
-def inverse_root(S: Array, kept: Array, eps: float) -> PyTree:
+def inverse_root(S: Array, kept: Array, eps: float) -> Array:
     """The root of S⁻¹ for the `kept` moments, from correlations so that units do not matter."""
     S = xp.where(kept & kept[:, None], S, np.eye(len(S), dtype=S.dtype))
     matrix, scale = correlations(S)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.stream import Stream
@@ -12,7 +13,7 @@ from jaxroot.data.tables.frames import column_names
 from jaxroot.data.tables.table import as_array
 from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import Frame, count_rows, frames_of, names_in
-from jaxroot.estimation.sample import ways_of
+from jaxroot.estimation.sample import NameOrArray, ways_of
 
 
 def as_table(table: PyTree) -> PyTree:
@@ -39,7 +40,9 @@ def joined(table: PyTree, columns: Mapping[str, Array]) -> PyTree:
     return table
 
 
-def frame_of(table: PyTree, given: Mapping[str, Array]) -> tuple[Frame, dict[str, str]]:
+def frame_of(
+    table: PyTree, given: Mapping[str, NameOrArray | None]
+) -> tuple[Frame, dict[str, str]]:
     """The columns that some arguments name or hold, and each argument's name in that frame."""
     given = {role: value for role, value in given.items() if value is not None}
     for role, value in given.items():
@@ -53,7 +56,7 @@ def frame_of(table: PyTree, given: Mapping[str, Array]) -> tuple[Frame, dict[str
     return next(frames_of(table, [x for x in names.values() if x not in arrays], arrays)), names
 
 
-def column(table: PyTree, role: str, value: Array) -> pd.Series:
+def column(table: PyTree, role: str, value: NameOrArray) -> pd.Series:
     frame, names = frame_of(table, {role: value})
     return frame[names[role]]
 
@@ -64,7 +67,7 @@ def complete(frame: Frame, name: str) -> pd.Series:
     return frame[name]
 
 
-def flags(table: PyTree, role: str, value: Array) -> np.ndarray:
+def flags(table: PyTree, role: str, value: NameOrArray) -> np.ndarray:
     """A missing one is false."""
     values = column(table, role, value).astype(object)
     if len(others := values[values.notna() & ~values.isin([0, 1])]):
@@ -72,7 +75,7 @@ def flags(table: PyTree, role: str, value: Array) -> np.ndarray:
     return values.isin([1]).to_numpy()
 
 
-def dense(leaf: Array) -> np.ndarray:
+def dense(leaf: ArrayLike) -> np.ndarray:
     return leaf.toarray() if scipy.sparse.issparse(leaf) else np.asarray(as_array(leaf, "A column"))
 
 

@@ -9,14 +9,14 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, Flag, PyTree
 from jaxroot.core.checks import check_count
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
 from jaxroot.estimation.designs.columns import complete, design_at_all_rows, flags, frame_of
 from jaxroot.estimation.formulas.frame import count_rows, names_in
 from jaxroot.estimation.formulas.learning import read_formula
-from jaxroot.estimation.sample import Assembly
+from jaxroot.estimation.sample import Assembly, NameOrArray
 from jaxroot.extras import require
 from jaxroot.solving.solve import solve
 
@@ -48,10 +48,10 @@ class _Learner(Model):
 
 @dataclass(frozen=True, eq=False)
 class Learners:
-    folds: Array = 5  # how many, or each row's
+    folds: int | Array = 5  # how many, or each row's
     seed: int = 0
-    clusters: Array = None  # as the user gave them
-    units: Array = None  # their codes
+    clusters: NameOrArray | None = None  # as the user gave them
+    units: Array | None = None  # their codes
     tasks: Mapping[str, tuple[PyTree, ...]] = field(default_factory=dict)
     scope: Mapping[str, PyTree] = field(default_factory=dict)
 
@@ -59,9 +59,9 @@ class Learners:
     def of(
         cls,
         table: PyTree,
-        folds: Array,
+        folds: int | NameOrArray,
         seed: int,
-        clusters: Array,
+        clusters: NameOrArray | None,
         tasks: Mapping[str, tuple[PyTree, ...]],
         scope: Mapping[str, PyTree],
     ) -> Self:
@@ -78,7 +78,7 @@ class Learners:
         codes = {role: pd.factorize(complete(frame, name))[0] for role, name in names.items()}
         return cls(codes.get("folds", folds), seed, clusters, codes.get("clusters"), tasks, scope)
 
-    def drawn(self, rows: int, units: Array = None) -> np.ndarray:
+    def drawn(self, rows: int, units: Array | None = None) -> np.ndarray:
         """Each row's fold. The rows of a unit share one."""
         units = self.units if units is None else units
         if np.ndim(folds := self.folds) == 0:
@@ -94,7 +94,9 @@ class Learners:
             )
         return folds
 
-    def fit(self, table: PyTree, units: Array = None, weights: Array = None) -> Learnt:
+    def fit(
+        self, table: PyTree, units: Array | None = None, weights: Array | None = None
+    ) -> Learnt:
         rows = count_rows(table)
         examined = np.sort(np.random.default_rng(0).permutation(rows)[:_EXAMINED])
         found = Learnt({}, examined, {}, self.drawn(rows, units))
@@ -163,6 +165,6 @@ def _weights_option(learner: PyTree) -> str | None:
     return "sample_weight" if "sample_weight" in inspect.signature(learner.fit).parameters else None
 
 
-def splits(folds: np.ndarray, units: Array) -> bool:
+def splits(folds: np.ndarray, units: Array | None) -> Flag:
     """Whether the rows of some unit are in different folds."""
     return units is not None and len(np.unique(units * (folds.max() + 1) + folds)) > units.max() + 1

@@ -112,7 +112,7 @@ def _spread(source: Column) -> np.ndarray:
 
 def _fails(D: Array, left: Array, tried: Array, codes: Array) -> bool:
     """For one parameter, whose ψ has a norm of 1. `left` is what the residuals leave of D."""
-    if left @ left <= (_SLIGHT + _NOISE / len(D)) * min(D @ D, 1):
+    if left @ left <= (_SLIGHT + _NOISE / len(D)) * np.minimum(D @ D, 1):
         return False
     squares = np.bincount(codes, D**2)
     is_untestable = squares.sum() ** 2 < _FEW * np.sum(squares**2)  # by Kish's effective size
@@ -121,7 +121,7 @@ def _fails(D: Array, left: Array, tried: Array, codes: Array) -> bool:
     # A poor learner's residuals have a mean of their own. If they are most of D, that is no fault
     # of H; and if not, taking them away would only bring it in.
     own = left if 2 * left @ left < D @ D else D
-    axes = _span(sum_by(codes, tried * own[:, None], codes.max() + 1))
+    axes = _span(sum_by(codes, tried * own[:, None], int(codes.max()) + 1))
     pvalue = scipy.special.chdtrc(axes.shape[1], np.sum(axes.sum(axis=0) ** 2))
     return pvalue < _CHANCE and np.sum((own @ tried) ** 2) > _SLIGHT
 

@@ -24,6 +24,7 @@ from jaxroot.estimation.designs.learning import splits
 from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.formulas.frame import Frame
 from jaxroot.estimation.result import Estimate
+from jaxroot.estimation.sample import NameOrArray
 from jaxroot.estimation.solved import Minimised, Solved, observations_of, reweighted
 from jaxroot.inference.algebra import correlations
 from jaxroot.inference.influence import Influence
@@ -53,7 +54,7 @@ class Guesses:
     is_weighted: bool
 
     @classmethod
-    def of(cls, table: PyTree, pairs: Mapping[str, str], probability: Array) -> Self:
+    def of(cls, table: PyTree, pairs: Mapping[str, str], probability: NameOrArray | None) -> Self:
         if not pairs or not all(isinstance(guess, str) for guess in pairs.values()):
             raise TypeError(
                 'Name each predicted column and its guess: Predicted(table, y="guess").'

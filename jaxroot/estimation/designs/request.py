@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import on_device
@@ -155,7 +156,7 @@ class Request:
         if not (learners and learnt):
             return found
         if splits(learnt.folds, units := found._units()):
-            learnt = learners.fit(table, units, sampling and sampling.weights)
+            learnt = learners.fit(table, units, sampling.weights if sampling else None)
         return replace(found, table=joined(table, learnt.columns), learnt=learnt)
 
     def _values(self, role: str) -> PyTree:
@@ -170,7 +171,7 @@ class Request:
         is_given = role in self.roles
         return self._values(role).astype(float) if is_given else np.ones(count_rows(self.table))
 
-    def _units(self) -> Array:
+    def _units(self) -> Array | None:
         """Codes for the rows that must share a fold: the first way of clustering, or the groups."""
         role = next((role for role in ("clusters", "groups") if role in self.roles), None)
         if role is None or callable(ids := self._values(role)):
@@ -199,7 +200,7 @@ class Request:
         notes, covariates = (*reading.notes, note), reading.sample.owned()
         return replace(reading, sample=sample, formula=None, notes=notes, covariates=covariates)
 
-    def _checked(self, fit: Estimate, contrasts: Array) -> Estimate:
+    def _checked(self, fit: Estimate, contrasts: ArrayLike | None) -> Estimate:
         """With the errors that replicates give, and with none that a learnt column spoils."""
         if not np.isfinite(fit.cov).any():
             return fit

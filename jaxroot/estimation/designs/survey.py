@@ -6,10 +6,12 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree
 from jaxroot.estimation.designs.columns import complete, flags, frame_of
 from jaxroot.estimation.formulas.frame import Frame
+from jaxroot.estimation.sample import NameOrArray
 from jaxroot.inference.survey import Design, Replicated, Stratified
 
 _UNLIKE = 2  # the most by which the replicates' mean total may differ from the weights', as a ratio
@@ -31,9 +33,9 @@ class Sampling:
     def of(
         cls,
         table: PyTree,
-        given: Mapping[str, Array],
+        given: Mapping[str, NameOrArray | None],
         replicates: Sequence[str] | None,
-        scale: Array,
+        scale: ArrayLike | None,
     ) -> Self:
         frame, names = frame_of(table, given)
         if not len(frame):
@@ -62,7 +64,7 @@ class Sampling:
         return cls(design or _replicated(table, weights, replicates, scale), weights, units, named)
 
     @property
-    def roles(self) -> dict[str, Array]:
+    def roles(self) -> dict[str, NameOrArray]:
         """As `estimate` takes them. The ids go with the rows that it keeps."""
         ids = np.arange(len(self.weights)) if self.units is None else self.units
         return {"weights": self.weights_column or self.weights, "clusters": ids}
@@ -111,7 +113,9 @@ def _stratified(frame: Frame, names: Mapping[str, str]) -> tuple[np.ndarray | No
     return units, Stratified(stratum=stratum, fractions=fractions, labels=labels)
 
 
-def _replicated(table: PyTree, weights: np.ndarray, names: PyTree, scale: Array) -> Replicated:
+def _replicated(
+    table: PyTree, weights: np.ndarray, names: PyTree, scale: ArrayLike | None
+) -> Replicated:
     names = [] if isinstance(names, str) else list(names)
     if not all(isinstance(name, str) for name in names) or len(set(names)) < max(len(names), 2):
         raise ValueError("`replicates` must be a list of two or more different columns' names.")

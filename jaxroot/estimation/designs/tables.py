@@ -5,14 +5,16 @@ They wrap one another in any order, and the outermost carries it all.
 
 from collections.abc import Sequence
 
-from jaxroot.core.arrays import Array, PyTree
+from numpy.typing import ArrayLike
+
+from jaxroot.core.arrays import PyTree
 from jaxroot.estimation.designs.columns import as_table, joined
 from jaxroot.estimation.designs.learning import Learners, Learnt
 from jaxroot.estimation.designs.predicted import Guesses
 from jaxroot.estimation.designs.survey import Sampling
 from jaxroot.estimation.formulas.frame import count_rows
 from jaxroot.estimation.reading import callers_scope
-from jaxroot.estimation.sample import Annotated
+from jaxroot.estimation.sample import Annotated, NameOrArray
 
 
 class Wrapper(Annotated):
@@ -74,13 +76,13 @@ class Survey(Wrapper):
         self,
         table: PyTree,
         *,
-        weights: Array = None,
-        strata: Array = None,
-        psu: Array = None,
-        fpc: Array = None,
+        weights: NameOrArray | None = None,
+        strata: NameOrArray | None = None,
+        psu: NameOrArray | None = None,
+        fpc: NameOrArray | None = None,
         replicates: Sequence[str] | None = None,
-        scale: Array = None,
-        subset: Array = None,
+        scale: ArrayLike | None = None,
+        subset: NameOrArray | None = None,
     ) -> None:
         super().__init__(table)
         given = {"weights": weights, "strata": strata, "psu": psu, "fpc": fpc, "subset": subset}
@@ -108,9 +110,9 @@ class CrossFitted(Wrapper):
         self,
         table: PyTree,
         *,
-        folds: Array = 5,
+        folds: int | NameOrArray = 5,
         seed: int = 0,
-        clusters: Array = None,
+        clusters: NameOrArray | None = None,
         **columns: tuple[PyTree, ...],
     ) -> None:
         super().__init__(table)
@@ -131,6 +133,8 @@ class Predicted(Wrapper):
             that the column guess predicts it in all.
     """
 
-    def __init__(self, table: PyTree, *, probability: Array = None, **columns: str) -> None:
+    def __init__(
+        self, table: PyTree, *, probability: NameOrArray | None = None, **columns: str
+    ) -> None:
         super().__init__(table)
         self._guesses = Guesses.of(self.table, columns, probability)
