@@ -58,7 +58,7 @@ def test_uneven_groups_take_memory_by_their_rows_and_compile_once():
 
     X, y, ids = sample(np.array([10_000, *[1] * 20_000]))
     first, second = (set_up(averaged, Grouped((X, y), ids), np.zeros(2)) for _ in range(2))
-    held = first.problem.equation, first.problem.source.arrays.leaves
+    held = first.problem.equation, first.problem.source.table.leaves
     assert sum(np.size(leaf) for leaf in jax.tree.leaves(held)) < 6 * len(y)
     assert first.problem.equation.function.graph == second.problem.equation.function.graph
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType
+from jaxroot.core.arrays import Array, DType, Flag, Scalar
 from jaxroot.core.control import is_traced
 from jaxroot.core.devices import is_finite_on_device
 
@@ -29,7 +29,7 @@ def check_finite(
     values: Array,
     label: str,
     columns: Sequence[str] | None = None,
-    present: Array = True,
+    present: Flag = True,
     remark: Callable[[int], str] = lambda row: "",
 ) -> Array:
     """Name the first value that is not, among the rows that are `present`."""
@@ -45,17 +45,22 @@ def check_finite(
     return values
 
 
-def check_positive(value: Array, name: str) -> None:
+def number(value: object, name: str) -> float | None:
+    """None if there is no value to look at."""
     if value is None or is_traced(value):
-        return
+        return None
     array = np.asarray(value)
     if array.dtype.kind not in "fiu" or array.ndim:
         raise TypeError(f"`{name}` must be a number, not {value!r}.")
-    if not 0 < array < np.inf:
+    return array.item()
+
+
+def check_positive(value: object, name: str) -> None:
+    if (given := number(value, name)) is not None and not 0 < given < np.inf:
         raise ValueError(f"`{name}` must be positive and finite, not {value}.")
 
 
-def check_level(level: Array) -> None:
+def check_level(level: Scalar) -> None:
     check_positive(level, "level")
     if not is_traced(level) and (level is None or level >= 1):
         raise ValueError(f"`level` must be between 0 and 1, such as 0.95, not {level!r}.")
@@ -69,7 +74,7 @@ def check_count(value: object, name: str, least: int = 1) -> None:
         raise ValueError(f"`{name}` must be at least {least}, not {value}.")
 
 
-def check_limit(value: Array, name: str, least: int = 1) -> None:
+def check_limit(value: object, name: str, least: int = 1) -> None:
     """For a count that may be None or traced."""
     if value is not None and not is_traced(value):
         check_count(value, name, least)

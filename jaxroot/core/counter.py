@@ -16,10 +16,10 @@ class Counter(NamedTuple):
     low: Array = np.int32(0)
 
     @classmethod
-    def of(cls, count: Array) -> "Counter":
+    def of(cls, count: Array | int) -> "Counter":
         return cls(*(xp.asarray(part, np.int32) for part in divmod(count, _BASE)))
 
-    def plus(self, more: Array) -> "Counter":
+    def plus(self, more: Array | int) -> "Counter":
         low = self.low + xp.asarray(more, np.int32)
         return Counter(self.high + low // _BASE, low % _BASE)
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 def in_turn(function: Callable[[PyTree], T], tree: PyTree) -> T:
     """`function(tree)`, by a Python loop over any `vmap` whose members are at hand."""
     members, place = _members(tree)
-    if not members:
+    if place is None or not members:
         return function(tree)
     found = [in_turn(function, member) for member in members]
     stacked = jax.tree.map(lambda *parts: xp.stack(on_host(parts)), *found)
@@ -30,7 +30,7 @@ def surely_all(test: Callable[[Array], Array], values: Array) -> bool:
     return surely(xp.all(test(values)))
 
 
-def _members(tree: PyTree) -> tuple[list[PyTree], Array]:
+def _members(tree: PyTree) -> tuple[list[PyTree], Array | None]:
     """Each member's `tree` in the innermost `vmap`, if there is one, and the member's place."""
     structure: PyTree
     leaves, structure = jax.tree.flatten(tree)

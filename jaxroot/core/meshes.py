@@ -60,7 +60,7 @@ def _true_like(*arrays: Array) -> Array:
     return jnp.array([jnp.ones_like(array, bool).all() for array in arrays]).all()
 
 
-def _transposed(cotangent: Array, x: Any, _: Array) -> list[Array]:
+def _transposed(cotangent: Array, x: Any, _: Array) -> list[Array | None]:
     like = _true_like(ad.instantiate_zeros(ad.Zero(x.aval)))
     return [_retype.bind(ad.instantiate_zeros(cotangent), like), None]
 

@@ -14,8 +14,8 @@ class Region(NamedTuple):
 
     lower: Array
     upper: Array
-    l1: Array = None  # None if there is no penalty
-    signs: Array = None  # that turn G to point the way that θ should move; None until known
+    l1: Array | None = None  # None if there is no penalty
+    signs: Array | None = None  # that turn G to point the way that θ should move, once known
 
     def clip(self, theta: Array) -> Array:
         return xp.clip(theta, self.lower, self.upper)
@@ -50,7 +50,7 @@ class Region(NamedTuple):
         lower = xp.where(slope > 0, xp.maximum(self.lower, 0), self.lower)
         return Region(lower, xp.where(slope < 0, xp.minimum(self.upper, 0), self.upper))
 
-    def face(self, theta: Array, value: Array = None) -> "Face":
+    def face(self, theta: Array, value: Array | None = None) -> "Face":
         """Through θ. Given G there, a parameter that is about to leave its kink counts as free."""
         descent = xp.zeros_like(theta) if value is None else self.descent(theta, value)
         kink = xp.where(

@@ -5,7 +5,7 @@ Checkpoints rely on the order that each key gives.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ import numpy as np
 from jaxroot.core.arrays import Array, amend, xp
 from jaxroot.core.control import is_traced, loop, on_host
 from jaxroot.core.tracing.programs import compiled
+
+Key: TypeAlias = Array | int | None  # typed or raw, or a seed; None stands for 0
 
 ORDERS = ("cycle", "shuffle", "replace")
 LONGEST_EPOCH = 2**30  # positions are 32-bit, with room to look ahead
@@ -29,13 +31,13 @@ class Cursor(NamedTuple):
     epoch: Array = np.int32(0)
     position: Array = np.int32(0)
 
-    def plus(self, samples: Array, length: Array) -> "Cursor":
+    def plus(self, samples: Array | int, length: Array | int) -> "Cursor":
         position, length = self.position + xp.asarray(samples, np.int32), xp.maximum(length, 1)
         epochs = position // length
         return Cursor(self.epoch + epochs, position - epochs * length)
 
 
-def order_key(order: str, key: Array, number: int) -> Array:
+def order_key(order: str, key: Key, number: int) -> Array:
     """The user's `key` as `positions` takes it. Each `number` gives another order."""
     if order != "replace":
         return random_words(key, number)
@@ -43,7 +45,7 @@ def order_key(order: str, key: Array, number: int) -> Array:
 
 
 def positions(
-    order: str, key: Array, length: Array, cursor: Cursor, samples: Array, capacity: int
+    order: str, key: Array, length: Array, cursor: Cursor, samples: Array | int, capacity: int
 ) -> Array:
     """Which of `length` each of the next `samples` is. A trace works out a whole `capacity`."""
     traced, length = is_traced((key, length, cursor, samples)), xp.maximum(length, 1)
@@ -112,7 +114,7 @@ def scrambled(word: Array) -> Array:
     return word ^ word >> 16
 
 
-def as_key(key: Array) -> Array:
+def as_key(key: Key) -> Array:
     """A typed key, from one, a raw key, a seed or None."""
     if isinstance(key, int | np.integer) and 0 <= key < 2**32:
         key = np.uint32(key)  # with x64 off, int32 would overflow
@@ -122,7 +124,7 @@ def as_key(key: Array) -> Array:
     return jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
 
 
-def key_words(key: Array) -> Array:
+def key_words(key: Key) -> Array:
     """The uint32 words of `as_key(key)`."""
     key = 0 if key is None else key
     if isinstance(key, int | np.integer) and 0 <= key < 2**32:
@@ -130,7 +132,7 @@ def key_words(key: Array) -> Array:
     return on_host(jax.random.key_data(as_key(key)))
 
 
-def random_words(key: Array, fold: int = 0) -> Array:
+def random_words(key: Key, fold: int = 0) -> Array:
     """`jax.random.bits(key, (2,))`, after `fold_in` unless `fold` is 0.
 
     XLA takes 0.4 s to compile its generator, which is longer than most epochs.
@@ -154,7 +156,7 @@ def _threefry(key: Array, counter: Array) -> tuple[Array, Array]:
     return x, y
 
 
-def check_key(key: Array) -> None:
+def check_key(key: Key) -> None:
     if key is None:
         return
     array = key if isinstance(key, jax.Array) else np.asarray(key)

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import scipy
 
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.core.control import add_up, on_host
@@ -26,6 +25,7 @@ from jaxroot.core.tracing.interpreter import in_numpy, over_rows, traced_for
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.slab import Batch, Kernel, power_of_two
 from jaxroot.data.source import Source
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.tables.table import Table, row_dtype
 
 T = TypeVar("T")
@@ -130,7 +130,7 @@ def on_few_rows(function: Callable[..., PyTree], shared: PyTree, source: Source)
     if not source.rows or source.rows > _SELDOM * FEW_ROWS or not (tables := source.tables()):
         return None
     (table,) = tables
-    if any(map(scipy.sparse.issparse, table.leaves)):
+    if any(map(is_sparse, table.leaves)):
         return None
     return by_rows(function, shared, table.leaves, among=source.rows // _SELDOM)
 
@@ -139,7 +139,7 @@ def sum_in_numpy(
     table: Table, dtype: DType, kernel: Kernel[T], args: PyTree, width: int
 ) -> T | None:
     """The sum of `kernel(batch, *args)` with nothing compiled. None where that would be slower."""
-    if not _are_few(len(table), width) or any(map(scipy.sparse.issparse, table.leaves)):
+    if not _are_few(len(table), width) or any(map(is_sparse, table.leaves)):
         return None
     size = min(power_of_two(_NUMBERS * 4 // max(width, table.row_size)), _SUMMED_ROWS)
 

@@ -21,17 +21,30 @@ _LINE = 64
 _TILE = 2**14  # numbers that stay in cache while their order is turned
 
 
+@dataclass(frozen=True)
+class Stored:
+    """Dense rows of this `shape`, whose `values` lie in a way of their own."""
+
+    values: Array
+    shape: tuple[int, ...] = static()
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    def window(self, start: Array | int, size: int) -> Array:
+        raise NotImplementedError
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Flat:
-    values: Array
-    skipped: Array  # traced, so that where an array happens to lie never causes a compile
-    shape: tuple[int, ...] = static()
+class Flat(Stored):
+    skipped: Array = np.int32(0)  # traced, so that where an array lies never causes a compile
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: DType) -> "Flat":
         """Memory is only spent on the rows that are then written."""
-        return cls(aligned(np.empty, _length(shape, dtype), dtype), np.int32(0), shape)
+        return cls(aligned(np.empty, _length(shape, dtype), dtype), shape)
 
     @classmethod
     def view(cls, array: np.ndarray, start: int, rows: int) -> "Flat":
@@ -46,7 +59,7 @@ class Flat:
         first = min(row // _LINE * _LINE, end - length * size)
         anchor = as_strided(array.reshape(-1), (2,), (first - begin,))[1:]
         values = as_strided(anchor, (length,), (size,), writeable=False)
-        return cls(values, np.int32((row - first) // size), shape)
+        return cls(values, shape, np.int32((row - first) // size))
 
     def write_taken(self, start: int, array: np.ndarray, index: np.ndarray) -> None:
         if array.flags.c_contiguous and array.dtype == self.dtype:
@@ -54,10 +67,6 @@ class Flat:
             array.take(index, axis=0, out=target, mode="clip")  # with no buffer
         else:
             self.write(start, array[index])
-
-    @property
-    def dtype(self) -> DType:
-        return self.values.dtype
 
     @property
     def array(self) -> Array:
@@ -69,7 +78,7 @@ class Flat:
         for first in range(0, len(rows), step := max(step, 64)):
             target[first : first + step] = rows[first : first + step]
 
-    def window(self, start: Array, size: int) -> Array:
+    def window(self, start: Array | int, size: int) -> Array:
         width = math.prod(self.shape[1:])
         first = self.skipped + jnp.asarray(start, np.int32) * width
         run = lax.dynamic_slice_in_dim(

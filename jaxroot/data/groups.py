@@ -6,14 +6,22 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, DType, PyTree, pick
 from jaxroot.core.checks import RowError, check_finite
 from jaxroot.core.control import known
 from jaxroot.core.devices import fused
 from jaxroot.data.tables.frames import check_same_index, column_values
-from jaxroot.data.tables.table import Table, as_array, check_length, is_typed_out, read_table
-from jaxroot.data.weighted import Weighted
+from jaxroot.data.tables.table import (
+    Table,
+    as_array,
+    check_length,
+    checked_weights,
+    is_typed_out,
+    read_table,
+)
+from jaxroot.data.weighted import Weighted, weights_of
 
 
 @jax.tree_util.register_dataclass
@@ -36,14 +44,14 @@ class Grouped:
     """
 
     data: PyTree
-    ids: Array
+    ids: ArrayLike
 
     @property
     def labels(self) -> np.ndarray:
         """Each group's id."""
         return Groups.of(self.ids).labels
 
-    def per_group(self, values: Array) -> np.ndarray:
+    def per_group(self, values: ArrayLike) -> np.ndarray:
         """One value for each group, from one for each row that is the same within groups."""
         check_same_index([self.ids, values])
         return Groups.of(self.ids).shared(np.asarray(as_array(values, "values")), "The values")
@@ -53,10 +61,10 @@ class Groups(NamedTuple):
     labels: np.ndarray
     codes: np.ndarray  # each row's group
     members: np.ndarray  # the rows that count, group by group
-    times: Array = None  # the rows' entry "time", before any of its digits are cut
+    times: Array | None = None  # the rows' entry "time", before any of its digits are cut
 
     @classmethod
-    def of(cls, ids: Array) -> "Groups":
+    def of(cls, ids: ArrayLike) -> "Groups":
         if known(ids) is None:
             raise TypeError(
                 "The ids of `Grouped` decide the shapes that H sees, so they cannot be traced. "
@@ -101,13 +109,11 @@ def is_grouped(data: PyTree) -> bool:
 
 def read_groups(data: PyTree) -> tuple[Table, Groups, dict[str, Array]]:
     """The checked rows, their groups, and each kind of weight with an entry for each group."""
-    grouped, weights = data, {}
-    if isinstance(data, Weighted):
-        grouped, weights = data.data, {"sampling": data.sampling, "frequency": data.frequency}
+    grouped, kinds = (data.data, weights_of(data)) if isinstance(data, Weighted) else (data, {})
     if isinstance(grouped.data, Weighted):
         raise TypeError("Weights are for whole groups: write Weighted(Grouped(data, ids), ...).")
     leaves = jax.tree.leaves(grouped.data, is_leaf=is_typed_out)
-    check_same_index([*leaves, grouped.ids, *weights.values()])
+    check_same_index([*leaves, grouped.ids, *kinds.values()])
     table, groups = read_table(grouped.data), Groups.of(grouped.ids)
     groups = groups._replace(times=_times_in(grouped.data))
     if not len(table):
@@ -116,14 +122,14 @@ def read_groups(data: PyTree) -> tuple[Table, Groups, dict[str, Array]]:
         raise TypeError("`Grouped` cannot pad a sparse matrix. Pass `.toarray()`.")
     check_length(groups.codes, "`ids`", len(table), "the data")
 
-    weights = {kind: as_array(w, f"`{kind}`") for kind, w in weights.items() if w is not None}
+    weights = {kind: as_array(w, f"`{kind}`") for kind, w in kinds.items()}
     by_row = [kind for kind, given in weights.items() if len(given) == len(table)]
     for kind, given in weights.items():
         if known(given) is None:
             if kind in by_row:
                 raise TypeError("Traced weights must have an entry for each group, not each row.")
         elif kind in by_row or given.shape == groups.labels.shape:
-            count = read_table(Weighted(np.empty((len(given), 0), bool), **{kind: given})).count
+            count = checked_weights(given, kind, len(given))
             count = count if kind in by_row else count[groups.codes]
             groups = groups._replace(members=groups.members[count[groups.members] != 0])
     if not len(groups.members):
@@ -144,7 +150,7 @@ def read_groups(data: PyTree) -> tuple[Table, Groups, dict[str, Array]]:
     return replace(table, leaves=leaves), groups, weights
 
 
-def _times_in(rows: PyTree) -> Array:
+def _times_in(rows: PyTree) -> Array | None:
     for path, leaf in jax.tree.leaves_with_path(rows, is_leaf=is_typed_out):
         if path[-1:] == (jax.tree_util.DictKey("time"),):
             return as_array(leaf, "time")

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.core.control import Driver, insist, known
-from jaxroot.data.memory import Arrays, Whole, place
+from jaxroot.data.memory import WHOLE, Arrays, place
 from jaxroot.data.numbering import with_numbers
 from jaxroot.data.processes import Cluster, Distributed, own_rows
 from jaxroot.data.sampler import Draws, Sampler, traced_draw
@@ -47,7 +47,7 @@ def open_data(
     """Rows are `numbered` for an H that takes a key. With no data, keys are then the samples."""
     if data is None and not numbered:
         # A deterministic G is an H that reads nothing from its one row.
-        return Opened(NO_ROW, lambda dtype, driver: Whole(Slab([], None, None, 1, dtype), driver))
+        return Opened(NO_ROW, lambda dtype, driver: WHOLE[driver](Slab([], None, None, 1, dtype)))
     if data is None or isinstance(data, Sampler):
         return _open_sampler(data or Sampler(lambda key: None), prepare, mesh, numbered)
     mesh = check_mesh(mesh) or _mesh_of(data)
@@ -58,7 +58,7 @@ def open_data(
         raise _no_rows(data)
     if first.count is not None and not isinstance(data, Stream):
         insist(first.count.any(), lambda: NoRows("Every row has a weight of zero."))
-    return Opened(first.schema, place, (first.leaves, first.count, first.sampling))
+    return Opened(first.schema, place, first.arrays)
 
 
 def _read(

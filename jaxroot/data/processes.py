@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.core.control import on_host
-from jaxroot.data.memory import Arrays, table_of
+from jaxroot.data.memory import Arrays
 from jaxroot.data.sharded import assemble
 from jaxroot.data.slab import Kernel, sum_over
 from jaxroot.data.source import Rows, Source
@@ -109,7 +109,7 @@ class Distributed(Source):
         cluster = self._cluster
         for place, process in enumerate(cluster.processes):
             mine = self._own.parts() if self._own and process == jax.process_index() else ()
-            outgoing = itertools.chain.from_iterable(cut([table_of(part)]) for part in mine)
+            outgoing = itertools.chain.from_iterable(cut([part.table.on_host()]) for part in mine)
 
             def following(outgoing: Iterator[list[Table]] = outgoing) -> list[Table] | None:
                 return next(outgoing, None)

@@ -16,11 +16,11 @@ from jaxroot.core.arrays import Array, PyTree, or_one, pick, xp
 from jaxroot.core.control import Driver, on_host
 from jaxroot.core.devices import fused, on_cpu
 from jaxroot.core.pytrees import static
-from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, order_key, positions
+from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, Key, order_key, positions
 from jaxroot.data.cpu import sum_in_numpy
 from jaxroot.data.flat import Flat
 from jaxroot.data.memory import Arrays, Whole
-from jaxroot.data.slab import CPU_CHUNK, Batch, Kernel, Leaf, Slab, power_of_two, sum_over
+from jaxroot.data.slab import CPU_CHUNK, Batch, Kernel, Slab, power_of_two, sum_over
 from jaxroot.data.source import Rows, Source
 from jaxroot.data.tables.table import Table
 
@@ -37,13 +37,13 @@ class RowOrder:
 
     driver: Driver
     length: Array
-    mean_weight: Array  # None if there are no weights
+    mean_weight: Array | None  # None if there are no weights
 
     def capacity(self, least: int) -> int:
         """The samples that one `take` should hold, to suit work on `least` of them at a time."""
         raise NotImplementedError
 
-    def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
+    def take(self, cursor: Cursor, samples: Array | int, capacity: int) -> Slab:
         """The next `samples`."""
         raise NotImplementedError
 
@@ -59,13 +59,13 @@ class ArrayOrder(RowOrder):
 
     rows: Any  # `Rows`
     length: Array
-    ends: Array  # the samples up to the end of each row; None if every row is one
-    mean_weight: Array
+    ends: Array | None  # the samples up to the end of each row; None if every row is one
+    mean_weight: Array | None
     key: Array
     order: str = static()
 
     @classmethod
-    def of(cls, rows: Rows, order: str, key: Array, number: int) -> "ArrayOrder":
+    def of(cls, rows: Rows, order: str, key: Key, number: int) -> "ArrayOrder":
         """Each `number` gives another order."""
         count, sampling = on_host((rows.count, rows.sampling))
         length, ends, weights = np.int32(rows.rows), None, sampling
@@ -83,7 +83,7 @@ class ArrayOrder(RowOrder):
     def capacity(self, least: int) -> int:
         return self.rows.capacity(least)
 
-    def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
+    def take(self, cursor: Cursor, samples: Array | int, capacity: int) -> Slab:
         """An accelerator that holds the rows works out their order too, so is sent no index."""
         take = fused(_take) if isinstance(self.rows, Whole) and not on_cpu() else _take
         return take(self, cursor, samples, capacity=capacity)
@@ -93,7 +93,9 @@ class ArrayOrder(RowOrder):
         cursor = Cursor(np.int32(epoch), np.int32(position))
         return self.rows.picked(*self.choose(cursor, samples, samples))
 
-    def choose(self, cursor: Cursor, samples: Array, capacity: int) -> tuple[Array, Array]:
+    def choose(
+        self, cursor: Cursor, samples: Array | int, capacity: int
+    ) -> tuple[Array, Array | None]:
         """The row of each sample, and its share of that row's frequency."""
         position = positions(self.order, self.key, self.length, cursor, samples, capacity)
         if self.ends is None:
@@ -104,12 +106,12 @@ class ArrayOrder(RowOrder):
         return index, count / xp.maximum(copies, 1).astype(count.dtype)
 
 
-def _take(order: ArrayOrder, cursor: Cursor, samples: Array, *, capacity: int) -> Slab:
+def _take(order: ArrayOrder, cursor: Cursor, samples: Array | int, *, capacity: int) -> Slab:
     slab = order.rows.take(*order.choose(cursor, samples, capacity), samples, capacity)
     return replace(slab, span=xp.array([0, samples], np.int32))
 
 
-def row_orders_over(source: Source, order: str, key: Array) -> Generator[Any, None, None]:
+def row_orders_over(source: Source, order: str, key: Key) -> Generator[Any, None, None]:
     """One pass, as an order over each part. Only rows of the same part are shuffled together."""
     if isinstance(source, RowOrder):
         yield from source.epochs()
@@ -175,7 +177,7 @@ class Span(Source):
         return part, count
 
 
-def relative_weights(batch: Batch, mean_weight: Array) -> Array:
+def relative_weights(batch: Batch, mean_weight: Array | None) -> Array:
     """Scaled to average 1 over an epoch."""
     if mean_weight is None:
         return jnp.ones_like(batch.count)  # a constant, which the compiler drops
@@ -187,20 +189,20 @@ class Batches:
 
     weighings = 0  # passes that were spent on the weights
 
-    def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
+    def __init__(self, source: Source, order: str, key: Key, k: int, chunk: int) -> None:
         self._k, self._least, self._visits_all = k, chunk * k, order != "replace"
         self._order, *others = row_orders_over(source, order, key)
         self.length, self.mean_weight = self._order.length, self._order.mean_weight
         self._epochs_per_pass = 1 + len(others)
 
-    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array:
+    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array | int:
         """The whole batches in the next slab. It ends before `epoch`, once the run has `begun`."""
         length, most = self.length, self._capacity // self._least * self._least
         epochs = xp.minimum(epoch - cursor.epoch, most // xp.maximum(length, 1) + 2)
         samples = (epochs - 1) * length + xp.minimum(length - cursor.position, most)
         return xp.maximum(xp.minimum(samples, most) // self._k, ~begun)
 
-    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+    def take(self, cursor: Cursor, batches: Array | int) -> tuple[Slab, Cursor]:
         slab = self._order.take(cursor, batches * self._k, self._capacity)
         return slab, cursor.plus(batches * self._k, self.length)
 
@@ -234,11 +236,11 @@ class BatchesInPlace(Batches):
     program for each shape of the data.
     """
 
-    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+    def take(self, cursor: Cursor, batches: Array | int) -> tuple[Slab, Cursor]:
         rows, samples, size = self._order.rows, int(batches) * self._k, self._capacity
         chosen = self._order.choose(cursor, samples, size)
         index, count = jax.tree.map(lambda x: np.pad(x, (0, size - samples), "edge"), chosen)
-        leaves: list[Leaf] = [_Picked(x.values, x.skipped, x.shape, index) for x in self._leaves]
+        leaves = [_Picked(**vars(x), index=index) for x in self._leaves]
         sampling = None if rows.sampling is None else rows.sampling[index]
         return Slab(leaves, count, sampling, size, rows.dtype), cursor.plus(samples, self.length)
 
@@ -248,15 +250,15 @@ class BatchesInPlace(Batches):
 
     @functools.cached_property
     def _leaves(self) -> list[Flat]:
-        return [_whole(leaf) for leaf in self._order.rows.arrays.leaves]
+        return [_whole(leaf) for leaf in self._order.rows.table.leaves]
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Picked(Flat):
-    index: Array = None
+    index: Array
 
-    def window(self, start: Array, size: int) -> Array:
+    def window(self, start: Array | int, size: int) -> Array:
         width = math.prod(self.shape[1:])
         firsts = self.skipped + lax.dynamic_slice_in_dim(self.index, start, size) * width
         runs = lax.GatherDimensionNumbers((1,), (), (0,))
@@ -273,13 +275,13 @@ def _whole(array: np.ndarray) -> Flat:
     skipped, size = array.ctypes.data % _LINE // array.itemsize, array.itemsize
     anchor = as_strided(array.reshape(-1), (2,), (-skipped * size,))[1:]
     values = as_strided(anchor, (skipped + array.size,), (size,), writeable=False)
-    return Flat(values, np.int32(skipped), array.shape)
+    return Flat(values, array.shape, np.int32(skipped))
 
 
 class StreamedBatches(Batches):
     """The same for data that is read part by part, which keeps its own place."""
 
-    def __init__(self, source: Source, order: str, key: Array, k: int, chunk: int) -> None:
+    def __init__(self, source: Source, order: str, key: Key, k: int, chunk: int) -> None:
         self._k, self._least, self._visits_all = k, chunk * k, order != "replace"
         self.mean_weight = None
         self._open = functools.partial(row_orders_over, source, order, key)
@@ -288,7 +290,7 @@ class StreamedBatches(Batches):
         self._read = self._unused = 0  # the samples of this pass so far, and those left of them
         self._waiting: list[Table] = []  # the start of an unfinished batch
 
-    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array:
+    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array | int:
         while (held := sum(map(len, self._waiting)) + self._unused) < self._k:
             if self._unused:
                 self._waiting.append(self._pick(self._unused))
@@ -297,7 +299,7 @@ class StreamedBatches(Batches):
             self._read_on()
         return min(held, self._capacity // self._least * self._least) // self._k
 
-    def take(self, cursor: Cursor, batches: Array) -> tuple[Slab, Cursor]:
+    def take(self, cursor: Cursor, batches: Array | int) -> tuple[Slab, Cursor]:
         picked = self._pick(int(batches) * self._k - sum(map(len, self._waiting)))
         tables, self._waiting = [*self._waiting, picked], []
         slab = self._order.rows.slab_of(tables, self._capacity)

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType, PyTree, xp
+from jaxroot.core.arrays import Array, DType, PyTree, Scalar, xp
 from jaxroot.core.checks import check_count
 from jaxroot.core.control import Driver, known
 from jaxroot.core.pytrees import static
-from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, as_key, keys_at
+from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor, Key, as_key, keys_at
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.numbering import numbered
 from jaxroot.data.row_order import RowOrder, Span
 from jaxroot.data.slab import Kernel, Slab, power_of_two
 from jaxroot.data.source import Rows, Source
-from jaxroot.data.tables.table import NO_ROW, Schema, Table, read_table
+from jaxroot.data.tables.table import Schema, Table, read_table
 from jaxroot.data.weighted import Weighted
 
 # The most rows and numbers that one call from the host draws.
@@ -58,13 +58,13 @@ class Draws(Source, RowOrder):
     dtype: DType = static()
     driver: Driver = static()
     epochs_per_pass: int = static(0)  # none, until `first` has fixed the rows
-    key: Array = None
+    key: Key = None
     length: Array = np.int32(LONGEST_EPOCH)
     first_epoch: Array = np.int32(0)
 
     mean_weight = None
 
-    def first(self, samples: Array, key: Array) -> "Draws":
+    def first(self, samples: Scalar, key: Key) -> "Draws":
         """So many rows, as data with a fixed root."""
         epochs = max(-(-int(known(samples) or 1) // LONGEST_EPOCH), 1)
         length = xp.clip(samples // epochs, 1, LONGEST_EPOCH).astype(np.int32)
@@ -79,7 +79,7 @@ class Draws(Source, RowOrder):
         row_size = sum(node.size for node in self.draw.graph.outputs)
         return max(min(power_of_two(_NUMBERS // max(row_size, 1)), _ROWS), least)
 
-    def take(self, cursor: Cursor, samples: Array, capacity: int) -> Slab:
+    def take(self, cursor: Cursor, samples: Array | int, capacity: int) -> Slab:
         return _drawn(self, cursor, samples, capacity=capacity)
 
     def parts(self) -> Iterator[Rows]:
@@ -102,14 +102,16 @@ class Draws(Source, RowOrder):
 
 
 @compiled
-def _drawn(draws: Draws, cursor: Cursor, samples: Array, *, capacity: int) -> Slab:
+def _drawn(draws: Draws, cursor: Cursor, samples: Array | int, *, capacity: int) -> Slab:
     epoch, position = cursor.plus(jnp.arange(capacity), draws.length)
     keys = keys_at(as_key(draws.key), Cursor(draws.first_epoch + epoch, position))
     span = jnp.array([0, samples], np.int32)
     return Slab(jax.vmap(draws.draw)(keys), None, None, capacity, draws.dtype, span)
 
 
-def drawn(source: Source, key: Array, samples: Array = None, epochs: Array = None) -> Source:
+def drawn(
+    source: Source, key: Key, samples: Scalar | None = None, epochs: Scalar | None = None
+) -> Source:
     """With a Sampler's rows fixed: so many `samples`, or `epochs` times as many as it gives."""
     if not isinstance(source, Draws):
         return source
@@ -130,7 +132,7 @@ def traced_draw(
     def leaves(draw: Callable[[Array], PyTree], key: Array) -> list[Array]:
         if isinstance(row := draw(key), Weighted):
             raise TypeError("A Sampler's rows cannot be Weighted: multiply H by the weight.")
-        table = Table([], None, None, NO_ROW)
+        table = Table([])
         if row is not None or not is_numbered:
             table = read_table(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], row), prepare)
         schemas.append(schema := numbered(table.schema) if is_numbered else table.schema)

@@ -7,7 +7,6 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -15,11 +14,11 @@ from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.control import Driver, known
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.flat import Flat
+from jaxroot.data.flat import Stored
 from jaxroot.data.memory import Whole, place
 from jaxroot.data.slab import Kernel, Leaf, Slab, sum_over
 from jaxroot.data.source import Rows, Source
-from jaxroot.data.sparse import Room, Sparse, round_up
+from jaxroot.data.sparse import Room, Sparse, is_sparse, round_up
 from jaxroot.data.tables.table import Table
 
 T = TypeVar("T")
@@ -49,7 +48,7 @@ class Sharded(Source):
             size = round_up(max(used, _LEAST_SHARE))  # so that other numbers of rows fit too
         starts = np.arange(mesh.size) * used
 
-        def share(leaf: Array, start: int) -> Array:
+        def share(leaf: Array, start: int) -> Leaf:
             if start + size <= n:
                 return leaf[start : start + size]
             rows = np.arange(start, start + size)
@@ -60,7 +59,7 @@ class Sharded(Source):
                 return _resharded(leaf, mesh, size * mesh.size - n, filler)
             leaf = np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
             parts = [share(leaf, start) for start in starts.tolist()]
-            if scipy.sparse.issparse(leaf):
+            if is_sparse(leaf):
                 *_, bounds = (room.grant(number, part) for part in parts)
                 parts = [Sparse.of(part, size, bounds) for part in parts]
             return jax.tree.map(lambda *arrays: assemble(arrays, mesh), *parts)
@@ -95,17 +94,17 @@ class Sharded(Source):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Shares(Flat):
+class _Shares(Stored):
     """Batches along the first axis of `values`, and their devices' shares along the second."""
 
     batch_size: int = static(1)
 
-    def window(self, start: Array, size: int) -> Array:
+    def window(self, start: Array | int, size: int) -> Array:
         """On one device, whose share is all that it asks for."""
         return self.values[start // self.batch_size]
 
 
-def share_of(batch_size: int, mesh: Mesh, device: Array) -> tuple[Array, int]:
+def share_of(batch_size: int, mesh: Mesh, device: Array | int) -> tuple[Array, int]:
     """A device's first row in a batch, and how many it has. The last shares may overlap."""
     rows = -(-batch_size // mesh.size)
     return xp.minimum(rows * device, batch_size - rows), rows
@@ -117,7 +116,7 @@ def shared_out(slab: Slab, batch_size: int, mesh: Mesh) -> Slab:
     batches = _by_batch(slab, (starts[:, None] + np.arange(rows)).ravel(), size=batch_size)
     batches = jax.device_put(batches, NamedSharding(mesh, PartitionSpec(None, mesh.axis_names)))
     leaves = [
-        leaf if values is None else _Shares(values, None, leaf.shape, batch_size)
+        leaf if values is None else _Shares(values, leaf.shape, batch_size)
         for leaf, values in zip(slab.leaves, batches, strict=True)
     ]
     return replace(slab, leaves=leaves)
@@ -136,7 +135,7 @@ def specs_of(slab: Slab, mesh: Mesh) -> PyTree:
 
 
 @compiled
-def _by_batch(slab: Slab, places: Array, *, size: int) -> list[Array]:
+def _by_batch(slab: Slab, places: Array, *, size: int) -> list[Array | None]:
     index = size * jnp.arange(slab.rows // size)[:, None] + places
     pairs = zip(slab.leaves, slab.window(0, slab.rows).leaves, strict=True)
     return [None if isinstance(leaf, Sparse) else rows[index] for leaf, rows in pairs]
@@ -179,8 +178,8 @@ def _unsharded(table: Table, dtype: DType, driver: Driver, mesh: Mesh) -> Rows:
         return place(table, dtype, driver)
     # The compiler drops these copies unless something reads them.
     everywhere = NamedSharding(mesh, PartitionSpec())
-    whole = Whole.of(table, dtype, driver)
-    return replace(whole, slab=jax.device_put(whole.slab, everywhere))
+    whole = Whole.of(table, dtype)
+    return jax.device_put(whole, everywhere)
 
 
 @compiled

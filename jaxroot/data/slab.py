@@ -1,9 +1,9 @@
 """What a compiled kernel reads: a slab of rows, visited in chunks that stay in cache."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -16,7 +16,7 @@ from jaxroot.core.control import add_compensated
 from jaxroot.core.devices import on_cpu
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
-from jaxroot.data.flat import Flat
+from jaxroot.data.flat import Stored
 from jaxroot.data.sparse import Sparse
 from jaxroot.data.tables.table import row_dtype
 
@@ -34,31 +34,23 @@ _BLOCK = 2**10
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Halved:
+class Halved(Stored):
     """Float64 rows that float32 holds exactly, which halves what a card is sent and must read."""
-
-    values: Array
 
     @classmethod
     def if_exact(cls, rows: np.ndarray) -> "Halved | np.ndarray":
         is_likely = rows.dtype == np.float64 and (rows[:64] == rows[:64].astype(np.float32)).all()
         return (
-            cls(short) if is_likely and ((short := rows.astype(np.float32)) == rows).all() else rows
+            cls(short, rows.shape)
+            if is_likely and ((short := rows.astype(np.float32)) == rows).all()
+            else rows
         )
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.values.dtype
-
-    def window(self, start: Array, size: int) -> Array:
+    def window(self, start: Array | int, size: int) -> Array:
         return lax.dynamic_slice_in_dim(self.values, start, size).astype(row_dtype(np.float64))
 
 
-Leaf: TypeAlias = Array | Flat | Halved | Sparse
+Leaf: TypeAlias = Array | Stored | Sparse
 # `kernel(batch, *args)` gives sums over the batch's rows. It must be hashable.
 Kernel: TypeAlias = Callable[..., T]
 
@@ -92,27 +84,32 @@ class Slab:
     length, as derivatives in reverse mode and accelerators need.
     """
 
-    leaves: list[Leaf]
+    leaves: Sequence[Leaf]
     count: Leaf | None
     sampling: Leaf | None
     rows: int = static()
     dtype: DType = static()  # of weights and sums
-    span: Array = None  # None for all the rows
+    span: Array | None = None  # None for all the rows
     reach: int | None = static(None)
 
     @property
-    def bounds(self) -> tuple[Array, Array]:
+    def arrays(self) -> PyTree:
+        return self.leaves, self.count, self.sampling
+
+    @property
+    def bounds(self) -> tuple[Array | int, Array | int]:
         return (0, self.rows) if self.span is None else (self.span[0], self.span[1])
 
-    def window(self, start: Array, size: int) -> Batch:
+    def window(self, start: Array | int, size: int) -> Batch:
         """`size` neighbouring rows."""
 
-        def read(leaf: Leaf) -> Array:
-            if isinstance(leaf, Sparse | Halved):
+        def read(leaf: Leaf) -> PyTree:
+            if isinstance(leaf, Sparse):
                 return leaf.window(start, size)
-            if isinstance(leaf, Flat):
-                return leaf.window(start, size).astype(row_dtype(leaf.dtype))
-            return lax.dynamic_slice_in_dim(leaf, start, size).astype(row_dtype(leaf.dtype))
+            cut = (
+                leaf.window if isinstance(leaf, Stored) else partial(lax.dynamic_slice_in_dim, leaf)
+            )
+            return (rows := cut(start, size)).astype(row_dtype(rows.dtype))
 
         index = start + jnp.arange(size, dtype=np.int32)
         count, sampling = (
@@ -142,7 +139,7 @@ class Slab:
         first, last = self.bounds
         begin, end = (first, last) if self.reach else (0, self.rows)
 
-        def visit(number: Array, carry: T) -> T:
+        def visit(number: Array | int, carry: T) -> T:
             start = begin + number * size
             batch = self.window(jnp.minimum(start, self.rows - size), size)
             counted = (batch.index >= jnp.maximum(start, first)) & (batch.index < last)
@@ -197,7 +194,7 @@ def map_over(
 
     def visit(number: Array, found: T) -> T:
         offset = jnp.minimum(number * size, rows - size)
-        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=offset, axis=0)
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=offset, axis=0)
         return jax.tree.map(write, found, part(slab.window(start + offset, size)))
 
     shapes = part.eval_shape(jax.eval_shape(lambda slab: slab.window(np.int32(0), size), slab))
@@ -223,12 +220,12 @@ def _blocks(slab: Slab, batch: Batch, block: int) -> Batch:
         return array.reshape(len(array) // block, block, *array.shape[1:])
 
     leaves = [
-        jax.vmap(functools.partial(whole.window, size=block))(batch.index[::block])
+        jax.vmap(partial(whole.window, size=block))(batch.index[::block])
         if isinstance(whole, Sparse)
         else split(leaf)
         for whole, leaf in zip(slab.leaves, batch.leaves, strict=True)
     ]
-    return Batch(leaves, *jax.tree.map(split, (batch.count, batch.sampling, batch.index)))
+    return Batch._make([leaves, *jax.tree.map(split, batch[1:])])
 
 
 def _size(tree: PyTree) -> int:

@@ -72,8 +72,7 @@ class Source:
     ) -> Iterator[tuple[slice, slice, T]]:
         """The same, padded and left on the device. The second slice picks the rows that count."""
         for slab, places in self.placed_slabs():
-            first, last = slab.bounds
-            rows = slab.rows
+            (first, last), rows = map(int, slab.bounds), slab.rows
             if self.driver is Driver.HOST:
                 rows = min(rows, max(power_of_two(_BLOCK_NUMBERS // width), slab.chunk_rows(width)))
             for start in range(first, last, rows):
@@ -133,20 +132,25 @@ class Source:
 class Rows(Source):
     """Rows in memory, of which any can be picked."""
 
-    count: Array  # type: ignore[assignment]
-    sampling: Array
-
-    @property
-    def rows(self) -> int:
-        raise NotImplementedError
-
-    def parts(self) -> Iterator["Rows"]:
-        yield self
-
     @property
     def table(self) -> Table:
         """The rows where they lie: on the host, or on a device."""
         raise NotImplementedError
+
+    @property
+    def rows(self) -> int:
+        return len(self.table)
+
+    @property
+    def count(self) -> Array | None:
+        return self.table.count
+
+    @property
+    def sampling(self) -> Array | None:
+        return self.table.sampling
+
+    def parts(self) -> Iterator["Rows"]:
+        yield self
 
     def map(self, function: Callable[[Table], Table]) -> "Rows":
         raise NotImplementedError
@@ -158,7 +162,7 @@ class Rows(Source):
         """The rows that `take` should have room for, to suit work on `least` of them at a time."""
         raise NotImplementedError
 
-    def take(self, index: Array, count: Array, used: Array, capacity: int) -> Slab:
+    def take(self, index: Array, count: Array | None, used: Array, capacity: int) -> Slab:
         """The first `used` of the rows at `index`, with `count` for their frequencies."""
         raise NotImplementedError
 

@@ -1,7 +1,8 @@
 """Sparse matrices as pytrees: CSR for a slab, coordinates for one batch."""
 
+import sys
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,14 @@ from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.flat import aligned
 
+CSR: TypeAlias = "scipy.sparse.csr_array"  # in quotes, since that module is slow to import
+
 _LEAST_SLACK = 512
+
+
+def is_sparse(value: object) -> TypeGuard[CSR]:
+    """Whether it is one of SciPy's. None can exist until someone has imported those."""
+    return "scipy.sparse" in sys.modules and scipy.sparse.issparse(value)
 
 
 @jax.tree_util.register_dataclass
@@ -56,17 +64,17 @@ def _add_up(entries: Array, targets: Array, length: int) -> Array:
     return zeros.at[targets].add(entries, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def dense(leaf: Array | SparseRows) -> Array:
+def dense(leaf: "Array | CSR | Sparse | SparseRows") -> Array:
     """A leaf of a batch, or of a table, as an array."""
-    if scipy.sparse.issparse(leaf):
-        return leaf.toarray()  # type: ignore[union-attr]
+    if is_sparse(leaf):
+        return leaf.toarray()
     leaf = leaf.window(0, leaf.shape[0]) if isinstance(leaf, Sparse) else leaf
     if not isinstance(leaf, SparseRows):
         return leaf
     return jnp.zeros(leaf.shape, leaf.values.dtype).at[leaf.rows, leaf.columns].add(leaf.values)
 
 
-def times(matrix: Array, other: Array) -> Array:
+def times(matrix: CSR, other: Array) -> Array:
     """A SciPy CSR matrix times an array, which may be traced."""
     if known(other) is not None:
         return jnp.asarray(matrix @ np.asarray(other))
@@ -110,7 +118,7 @@ class Sparse:
     bounds: Bounds = static()
 
     @classmethod
-    def of(cls, matrix: Array, rows: int = 0, bounds: Bounds | None = None) -> "Sparse":
+    def of(cls, matrix: CSR, rows: int = 0, bounds: Bounds | None = None) -> "Sparse":
         """From canonical SciPy CSR. With `bounds`, it has the shape of any that they hold for."""
         (n, d), starts = matrix.shape, matrix.indptr
         rows, length = rows or n, bounds.entries(rows) if bounds else max(matrix.nnz, 1)
@@ -142,12 +150,12 @@ class Sparse:
     def usual(self) -> int:
         return self.bounds.usual
 
-    def to_scipy(self) -> Array:
+    def to_scipy(self) -> CSR:
         values, columns, starts = map(np.asarray, (self.values, self.columns, self.starts))
         parts = values[: starts[-1]], columns[: starts[-1]], starts
         return scipy.sparse.csr_array(parts, shape=self.shape)
 
-    def window(self, start: Array, size: int) -> SparseRows:
+    def window(self, start: Array | int, size: int) -> SparseRows:
         shape = (size, self.shape[1])
         if size == self.shape[0]:
             return SparseRows(self.values, self.rows, self.columns, shape)
@@ -182,7 +190,7 @@ class Room:
     def __init__(self) -> None:
         self._granted: dict[int, Bounds] = {}
 
-    def grant(self, leaf: int, matrix: Array) -> Bounds:
+    def grant(self, leaf: int, matrix: CSR) -> Bounds:
         usual = round_up(Bounds.of(matrix.indptr).usual)
         old = self._granted.get(leaf, Bounds(1, usual, _LEAST_SLACK))
         needed = Bounds.of(matrix.indptr, old.usual)

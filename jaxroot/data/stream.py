@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.data.io.libsvm import libsvm_batches
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.tables.table import check_length, is_typed_out
 from jaxroot.extras import require
 
@@ -68,7 +68,7 @@ class Stream:
             if not getattr(array, "shape", None):
                 raise TypeError(f"{label} is not an array of rows, nor a .npy file of one.")
             check_length(array, label, rows := arrays[first].shape[0], first)
-            numbers += array.nnz if scipy.sparse.issparse(array) else math.prod(array.shape)
+            numbers += array.nnz if is_sparse(array) else math.prod(array.shape)
         step = max(BATCH_NUMBERS * rows // max(numbers, 1), 1)
         return cls(functools.partial(_slices, data, step))
 
@@ -111,7 +111,7 @@ def _is_array(value: PyTree) -> bool:
 def _sliceable(leaf: PyTree) -> Any:
     if isinstance(leaf, str | PathLike):
         return np.load(leaf, mmap_mode="r")
-    if scipy.sparse.issparse(leaf):
+    if is_sparse(leaf):
         return leaf.tocsr()
     return leaf if hasattr(leaf, "shape") else np.asarray(leaf)
 

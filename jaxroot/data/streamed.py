@@ -24,7 +24,7 @@ from jaxroot.data.numbering import with_numbers
 from jaxroot.data.sharded import Sharded
 from jaxroot.data.slab import Batch, Kernel, on_cpu
 from jaxroot.data.source import Source
-from jaxroot.data.sparse import Room, SparseRows
+from jaxroot.data.sparse import Room, SparseRows, is_sparse
 from jaxroot.data.tables.table import Schema, Table, read_table, weightless_rows
 from jaxroot.data.weighted import stand_in
 
@@ -105,7 +105,7 @@ class Reader:
         """
         before = len(self._witnesses)
         for place, leaf in enumerate(jax.tree.leaves(rows)):
-            is_vector = leaf.shape[1:] in [(), (1,)] and not scipy.sparse.issparse(leaf)
+            is_vector = leaf.shape[1:] in [(), (1,)] and not is_sparse(leaf)
             has_room = sum(kept == place for kept, _ in self._witnesses) < _WITNESSES
             if is_vector and leaf.dtype.kind in "if" and has_room:
                 row = np.argmin(values := np.ravel(leaf), keepdims=True)
@@ -144,7 +144,7 @@ class Streamed(Source):
         self._compare(rows, (checksum + sum(map(int, pending))) % 2**32)
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
-        return (part.arrays for part in self.parts()) if on_cpu() and not self.mesh else None
+        return (part.table for part in self.parts()) if on_cpu() and not self.mesh else None
 
     def subtotals(self, kernel: Kernel[T], args: PyTree, width: int) -> Iterator[T]:
         with closing(self.parts()) as parts:
@@ -152,7 +152,7 @@ class Streamed(Source):
                 source: Source = part
                 if mesh := self.mesh:
                     source = Sharded.of(
-                        part.arrays, part.dtype, Driver.HOST, mesh, self._shared_room
+                        part.table, part.dtype, Driver.HOST, mesh, self._shared_room
                     )
                 yield from source.subtotals(kernel, args, width)
 
@@ -249,7 +249,7 @@ def _weightless(sample: Table, rows: int) -> Table:
 
 
 def _stacked(*rows: PyTree) -> PyTree:
-    if scipy.sparse.issparse(rows[0]):
+    if is_sparse(rows[0]):
         return scipy.sparse.vstack(rows, format="csr")
     return np.concatenate(rows)
 
@@ -281,7 +281,7 @@ def _cast(leaf: PyTree, schema: Schema, place: int) -> PyTree:
     with np.errstate(invalid="ignore", over="ignore"):
         cast = leaf.astype(dtype)
     lost = cast != leaf
-    if dtype.kind == "f" and not scipy.sparse.issparse(leaf):
+    if dtype.kind == "f" and not is_sparse(leaf):
         lost &= ~np.isnan(leaf)
     if (rows := lost.nonzero())[0].size:
         first = tuple(axis[0] for axis in rows)

@@ -9,10 +9,11 @@ from dataclasses import KW_ONLY, dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import frozen, known
+from jaxroot.data.sparse import is_sparse
 
 _CANDIDATES = 64  # rows among which a finite one is looked for
 
@@ -33,8 +34,14 @@ class Weighted:
 
     data: PyTree
     _: KW_ONLY
-    sampling: Array = None
-    frequency: Array = None
+    sampling: ArrayLike | None = None
+    frequency: ArrayLike | None = None
+
+
+def weights_of(data: Weighted) -> dict[str, ArrayLike]:
+    """Each kind that was given."""
+    kinds = {"frequency": data.frequency, "sampling": data.sampling}
+    return {kind: given for kind, given in kinds.items() if given is not None}
 
 
 def has_weight(weights: Array) -> Array:
@@ -44,7 +51,7 @@ def has_weight(weights: Array) -> Array:
 
 def stand_in(arrays: list[Array], rows: np.ndarray) -> int:
     """Which of `rows` to copy over those that are absent: a short one, and finite if possible."""
-    if lengths := [np.diff(x.indptr)[rows] for x in arrays if scipy.sparse.issparse(x)]:
+    if lengths := [np.diff(x.indptr)[rows] for x in arrays if is_sparse(x)]:
         rows = rows[np.argsort(sum(lengths), kind="stable")]
     # A search for a NaN must come upon the row that holds it, and not upon a copy.
     finite = (row for row in rows[:_CANDIDATES] if all(_is_finite(x, row) for x in arrays))
@@ -62,7 +69,7 @@ def overwritten(array: Array, present: Array) -> Array:
 def _is_finite(array: Array, row: int) -> bool:
     if array.dtype.kind != "f":
         return True
-    values = array[[row]].data if scipy.sparse.issparse(array) else np.asarray(array[row])
+    values = array[[row]].data if is_sparse(array) else np.asarray(array[row])
     return bool(np.isfinite(values).all())
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.pytrees import Layout, static
 from jaxroot.equations.estimable import Estimable
 
@@ -64,7 +64,7 @@ class Block:
 class Likelihood:
     """What correction="model" needs: the covariance is φ·(−Σ w·Ω)⁻¹."""
 
-    penalty: Array = 0.0
+    penalty: Scalar = 0.0
     dispersion: RowFunction = None  # a squared Pearson residual, whose mean is φ; None if φ is 1
     information: RowFunction = None  # like H, but with the Jacobian to use in place of Ω
 

@@ -32,7 +32,7 @@ from jaxroot.data.memory import Arrays, place
 from jaxroot.data.opening import Opened
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.source import Rows
-from jaxroot.data.sparse import Sparse, dense, round_up
+from jaxroot.data.sparse import CSR, Sparse, dense, is_sparse, round_up
 from jaxroot.data.tables.table import Table, row_dtype, sparse_view
 from jaxroot.equations.base import Structure
 from jaxroot.equations.equation import Equation
@@ -55,7 +55,7 @@ QR_PASSES = 3  # one for each round
 class Subspace(NamedTuple):
     setup: Setup
     widen: Callable[[Array], Array]  # from a flat φ to a flat θ
-    places: Array = None  # in θ of the entries of φ, if B only picks columns
+    places: Array = np.arange(0)  # in θ of the entries of φ, if B only picks columns
 
     def narrow(self, flat: Array) -> Array:
         """Those entries of a flat θ. Any others of φ are padding."""
@@ -64,7 +64,7 @@ class Subspace(NamedTuple):
 
 def used_columns(setup: Setup) -> Subspace | None:
     """B picks out the columns of a wide sparse design that some row, or the start, uses."""
-    if not scipy.sparse.issparse(X := _design(setup)) or not setup.problem.diagonal:
+    if not is_sparse(X := _design(setup)) or not setup.problem.diagonal:
         return None
     used = by_column(setup, setup.theta).any(axis=1)
     used[X.indices] = True
@@ -95,7 +95,7 @@ def working_set(setup: Setup, scores: Array, least: int) -> Subspace:
     # Each width is traced anew, which costs more than a few hundred spare columns do.
     width = min(power_of_two(2 * least - 1) if least < 512 else round_up(least), X.shape[1])
     kept = np.sort(np.argpartition(by_column(setup, scores).max(axis=1), -width)[-width:])
-    if not (is_sparse := scipy.sparse.issparse(X)):
+    if not is_sparse(X):
         design = X[:, kept]
     elif "columns" in memory:
         design = memory["columns"][:, kept].tocsr()
@@ -104,7 +104,7 @@ def working_set(setup: Setup, scores: Array, least: int) -> Subspace:
     model = setup.model.on_columns(kept, width)
     assert model is not None
     found = _on_columns(replace(setup, model=model), design, kept)
-    if is_sparse and (width > 2 * _FEW_COLUMNS or width * design.nnz > _FEW_PRODUCTS):
+    if is_sparse(design) and (width > 2 * _FEW_COLUMNS or width * design.nnz > _FEW_PRODUCTS):
         return found._replace(setup=replace(found.setup, problem=found.setup.problem.by_diagonal()))
     return found
 
@@ -121,7 +121,7 @@ def row_span(setup: Setup) -> Subspace | None:
     if X is None or X.ndim != 2 or X.shape[0] > _FEW_ROWS or X.shape[1] < max(4 * X.shape[0], 256):
         return None
     X, n = X.astype(setup.layout.dtype, copy=False), X.shape[0]
-    gram = (X @ X.T).toarray() if scipy.sparse.issparse(X) else X @ X.T
+    gram = dense(X @ X.T)
     sizes = np.diagonal(gram)
     factor = xp.linalg.cholesky(gram + np.diag(np.where(sizes > 0, 8 * epsilon(gram) * sizes, 1)))
     if not all_finite(factor):
@@ -164,7 +164,7 @@ class Centring(NamedTuple):
 
         def moved(table: Table) -> Table:
             X, *rest = table.leaves
-            if not scipy.sparse.issparse(X):
+            if not is_sparse(X):
                 return replace(table, leaves=[X[:] - shift, *rest])
             ones = scipy.sparse.csr_array(np.ones((len(table), 1), shift.dtype))
             return replace(table, leaves=[X - ones @ scipy.sparse.csr_array(shift[None]), *rest])
@@ -185,22 +185,21 @@ class Centring(NamedTuple):
 
 def _far(X: Array) -> Array:
     """A typical value of each far column, and zero for the others."""
-    n, some = X.shape[0], X[:: max(X.shape[0] // _SAMPLE, 1)]
-    if scipy.sparse.issparse(X):  # only a full column can move and leave X as sparse
+    n, stride = X.shape[0], max(X.shape[0] // _SAMPLE, 1)
+    if is_sparse(X):  # only a full column can move and leave X as sparse
         shift, full = (
             np.zeros(X.shape[1], row_dtype(X.dtype)),
             np.flatnonzero(np.bincount(X.indices) == n),
         )
-        shift[full] = _far(some[:, full].toarray())
+        shift[full] = _far(X[::stride][:, full].toarray())
         return shift
-    some = some.reshape(len(some), -1).astype(row_dtype(X.dtype))
+    some = (some := X[::stride]).reshape(len(some), -1).astype(row_dtype(X.dtype))
     return xp.where(xp.abs(some[0]) > _FAR * xp.std(in_float64(some), axis=0), some[0], 0)
 
 
-def _design(setup: Setup) -> Array:
-    source = setup.problem.source
-    suits = isinstance(source, Arrays) and setup.model.first_slope() is not None
-    return source.arrays.leaves[0] if suits else None  # type: ignore[attr-defined]
+def _design(setup: Setup) -> "Array | CSR | None":
+    source, is_linear = setup.problem.source, setup.model.first_slope() is not None
+    return source.table.leaves[0] if is_linear and isinstance(source, Arrays) else None
 
 
 def _on_columns(setup: Setup, design: Array, kept: Array) -> Subspace:
@@ -223,7 +222,7 @@ def _on_design(setup: Setup, design: Array) -> Setup:
     schema = replace(
         old,
         shapes=(jax.ShapeDtypeStruct(design.shape[1:], design.dtype), *old.shapes[1:]),
-        sparse=(scipy.sparse.issparse(design), *old.sparse[1:]),
+        sparse=(is_sparse(design), *old.sparse[1:]),
         columns=(None, *old.columns[1:]),
     )
     table = replace(table, leaves=[design, *table.leaves[1:]], schema=schema)
@@ -268,7 +267,7 @@ class _Rebased(Equation):
 
 def can_rebase(problem: Problem) -> bool:
     is_small = problem.size <= _MOST_PARAMETERS and not problem.deterministic
-    has_matrix = not (problem.diagonal or problem.equation.is_black_box)
+    has_matrix = not problem.diagonal and bool(problem.equation.differentiated.outputs)
     return has_matrix and (problem.structure.regression is not None or is_small)
 
 

@@ -7,20 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from jaxroot.core.arrays import Array, DType, epsilon, irregular, or_one, xp
+from jaxroot.core.tracing.graph import Graph
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Differenced(Equation):
     """An equation that is only ever evaluated, so it may count, round or call back to Python."""
 
-    half_widths: Array = None
+    half_widths: Array
 
     form = None
-    is_black_box = True
+
+    @property
+    def differentiated(self) -> Graph:
+        """Nothing, so no jump needs smoothing."""
+        return self.function.graph.with_outputs([])
 
     def jacobian(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
         changes = jax.vmap(functools.partial(self._change, batch, theta))
@@ -37,5 +42,7 @@ class Differenced(Equation):
 def differenced(problem: Problem, theta: Array, half_widths: Array) -> Problem:
     """For use near `theta`, whose rounding sets the least of the `half_widths`."""
     half_widths = or_one(xp.maximum(half_widths, epsilon(theta) ** 0.5 * abs(theta)))
-    function, sparse = problem.equation.function, problem.equation.sparse
-    return replace(problem, equation=Differenced(function, sparse, half_widths.astype(theta.dtype)))
+    given, half_widths = problem.equation, half_widths.astype(theta.dtype)
+    return replace(
+        problem, equation=Differenced(given.function, given.sparse, half_widths=half_widths)
+    )

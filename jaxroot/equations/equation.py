@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxroot.core.arrays import Array, DType, contract, irregular
 from jaxroot.core.pytrees import static
-from jaxroot.core.tracing.graph import Traced
+from jaxroot.core.tracing.graph import Graph, Traced
 from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.predictors.factoring import Factoring, factor
@@ -66,10 +66,13 @@ class Equation:
     function: Traced
     sparse: tuple[bool, ...] = static()  # for each leaf of a row
 
-    is_black_box = False  # whether H is never to be differentiated
-
     def __call__(self, row: list[Array], theta: Array) -> Array:
         return self.function(row, theta)[0]
+
+    @property
+    def differentiated(self) -> Graph:
+        """The part of H that autodiff goes through."""
+        return self.function.graph
 
     @property
     def has_loss(self) -> bool:

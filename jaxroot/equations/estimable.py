@@ -20,13 +20,13 @@ class Encoded(NamedTuple):
     """Some rows as numbers. A built-in model's X has no column for its intercept."""
 
     X: Array
-    y: Array = None  # of classes, each row's place among them; of successes, their share
-    offset: Array = None
-    weights: Array = None
-    frequency: Array = None
-    trials: Array = None
-    Z: Array = None
-    strata: Array = None
+    y: Array | None = None  # of classes, each row's place among them; of successes, their share
+    offset: Array | None = None
+    weights: Array | None = None
+    frequency: Array | None = None
+    trials: Array | None = None
+    Z: Array | None = None
+    strata: Array | None = None
 
     def shifted(self, more: np.ndarray) -> "Encoded":
         return self._replace(offset=more if self.offset is None else self.offset + more)
@@ -35,7 +35,7 @@ class Encoded(NamedTuple):
         """The rows in runs that stay in cache, less the instruments."""
         for start in range(0, self.X.shape[0], size):
             parts = self._replace(Z=None)
-            yield Encoded(*(x if x is None else x[start : start + size] for x in parts))
+            yield Encoded._make(x if x is None else x[start : start + size] for x in parts)
 
 
 class LogLikelihood(NamedTuple):
@@ -131,7 +131,7 @@ class Estimable:
             raise ValueError(ONLY_LEAST_SQUARES)
         return self
 
-    def for_outcome(self, kind: str, values: Array = None) -> PyTree:
+    def for_outcome(self, kind: str, values: Array | None = None) -> PyTree:
         """The model for "successes" in trials, for an array of "numbers", or for some "labels"."""
         return self
 
@@ -141,7 +141,9 @@ class Estimable:
             return {**self.by_name(rows), **columns}
         return (*rows, columns["offset"]) if "offset" in columns else rows
 
-    def cross_fitted(self, rows: PyTree, weights: Array, predict: Callable[..., Array]) -> PyTree:
+    def cross_fitted(
+        self, rows: PyTree, weights: Array | None, predict: Callable[..., Array]
+    ) -> PyTree:
         """The model and its rows, once `predict(learner, X, y, weights, name)` has served it."""
         raise NotImplementedError
 

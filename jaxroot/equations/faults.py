@@ -5,12 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 
 from jaxroot.core.arrays import Array
 from jaxroot.core.checks import WIDE
-from jaxroot.data.memory import table_of
 from jaxroot.data.slab import Batch
+from jaxroot.data.sparse import is_sparse
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
 
@@ -27,7 +26,7 @@ def find_bad_row(setup: Setup, theta: Array) -> Fault | None:
         return None
     seen, in_H = 0, None
     for part in setup.problem.source.parts():
-        leaves = zip(table_of(part).leaves, equation.used_leaves(), strict=True)
+        leaves = zip(part.table.on_host().leaves, equation.used_leaves(), strict=True)
         found = [(bad, i) for i, (x, used) in enumerate(leaves) if used and (bad := _first_bad(x))]
         if found:
             (row, column, value), place = min(found, key=lambda pair: pair[0][0])
@@ -56,16 +55,15 @@ def find_bad_row(setup: Setup, theta: Array) -> Fault | None:
     return Fault(f"H is NaN or infinite in row {in_H}. {advice}", in_data=False)
 
 
-def _first_bad(leaf: Array) -> tuple[Array, Array, Array] | None:
+def _first_bad(leaf: Array) -> tuple[int, int, float] | None:
     """Its row, column and value."""
-    sparse = scipy.sparse.issparse(leaf)
-    values = leaf.data if sparse else leaf
+    values = np.asarray(leaf.data if is_sparse(leaf) else leaf)
     if (fine := np.isfinite(values)).all():
         return None
     place = int(fine.argmin())
-    if sparse:
+    if is_sparse(leaf):
         return np.searchsorted(leaf.indptr, place, "right") - 1, leaf.indices[place], values[place]
-    return *divmod(place, leaf[0].size), values.flat[place]
+    return *divmod(place, values[0].size), values.flat[place]
 
 
 def _is_broken(equation: Equation, theta: Array, batch: Batch) -> Array:

@@ -23,7 +23,7 @@ from jaxroot.core.control import frozen, insist
 from jaxroot.core.tracing.graph import HOLD, Graph, Step, Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.core.tracing.programs import KEPT, compiled
-from jaxroot.data.memory import Whole
+from jaxroot.data.memory import Resident
 from jaxroot.data.source import Source
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table, row_dtype
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
     rows: Any  # its inputs, with a leading axis
     weight: Array  # all that multiplies a row's equation
-    count: Array  # the copies that each row stands for, or None
+    count: Array | None  # type: ignore[assignment]  # the copies that each row stands for
 
 
 class Site(NamedTuple):
@@ -101,10 +101,10 @@ def held(
     make = _held if source.is_numpy else compiled(_held)
     theta, holds = xp.asarray(theta, equation.dtype), equation.function.graph.holds
     can_pad = all(step.eqn.params["hold"].allows_padding for step in holds)
-    if not (can_pad and isinstance(source, Whole) and (padded := source.padded)):
+    if not (can_pad and isinstance(source, Resident) and (padded := source.padded)):
         return make(equation, source, theta, for_matrices=for_matrices)
     equation, found = make(equation, padded, theta, for_matrices=for_matrices)
-    return equation, source.with_first(found.table.leaves)  # type: ignore[attr-defined]
+    return equation, source.with_first(next(found.parts()).table.leaves)
 
 
 def _held(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.shuffle import check_key, random_words
+from jaxroot.core.shuffle import Key, check_key, random_words
 from jaxroot.equations.base import Model
 
 
@@ -16,7 +16,7 @@ from jaxroot.equations.base import Model
 class Keyed:
     function: Callable[..., PyTree]
     words: Array  # two random ones
-    number: Array = None  # of the sample, which `for_sample` supplies
+    number: Array | None = None  # of the sample, which `for_sample` supplies
 
     def __call__(self, *args: PyTree) -> PyTree:
         if self.number is None:
@@ -29,7 +29,7 @@ class Keyed:
         return self.function(*args, jax.random.wrap_key_data(words, impl="threefry2x32"))
 
 
-def keyed(f: Callable[..., PyTree], key: Array = 0) -> Keyed:
+def keyed(f: Callable[..., PyTree], key: Key = 0) -> Keyed:
     """Give an H or a loss a random key: it is called as `f(row, θ, key)`, or `f(θ, key)`.
 
     Under SGD every sample of every step has a new key, as dropout needs. In a pass over all the

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.pytrees import Layout
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model
@@ -43,7 +43,7 @@ def as_model(H: Any) -> Model:
 class _Loss(Selectable):
     loss: Callable[..., Array]
 
-    def with_loss(self, *args: PyTree) -> tuple[PyTree, Array]:  # type: ignore[override]
+    def with_loss(self, *args: PyTree) -> tuple[PyTree, Array | None]:  # type: ignore[override]
         value, gradient = jax.value_and_grad(self.scalar, len(args) - 1)(*args)
         return jax.tree.map(jnp.negative, gradient), value
 
@@ -62,7 +62,7 @@ class _CheckedLoss(_Loss):
     def __call__(self, *args: PyTree) -> PyTree:
         return super().with_loss(*args)[0]
 
-    def with_loss(self, *args: PyTree) -> tuple[PyTree, Array]:  # type: ignore[override]
+    def with_loss(self, *args: PyTree) -> tuple[PyTree, Array | None]:  # type: ignore[override]
         H, value = super().with_loss(*args)
         return H, None if is_semigradient(partial(self.scalar, *args[:-1]), args[-1]) else value
 
@@ -141,7 +141,7 @@ class Shrinkable(Selectable):
     With it on, H refuses to be evaluated, so that nothing ignores it.
     """
 
-    l1: Array  # None if there is no penalty
+    l1: Scalar | None
 
     def refuse_l1(self) -> None:
         if self.l1 is not None:
@@ -163,7 +163,6 @@ class Shrinkable(Selectable):
         return slopes if slopes.start and getattr(self, "inflating", ()) == () else None
 
 
-def split_l1(H: Model) -> tuple[Model, Array]:
+def split_l1(H: Model) -> tuple[Model, Scalar | None]:
     """A smooth model, and the penalty that was taken off it, if any."""
-    is_penalised = isinstance(H, Shrinkable) and H.l1 is not None
-    return (H.without_l1(), H.l1) if is_penalised else (H, None)  # type: ignore[attr-defined]
+    return (H.without_l1(), H.l1) if isinstance(H, Shrinkable) and H.l1 is not None else (H, None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.equations.base import Model
 
 
@@ -23,7 +23,7 @@ class Nuisance:
         """For each set of them, whether every one bears on a single cluster."""
         return ()
 
-    def count(self, ways: Sequence[Any]) -> Array:
+    def count(self, ways: Sequence[Any]) -> Scalar:
         """The degrees of freedom that they use up."""
         return 0
 

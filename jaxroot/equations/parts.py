@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,17 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.equations.base import Model, Structure
 
+# A key or a position in a row, or a function of the row and perhaps of other blocks' parameters.
+RowPart: TypeAlias = str | int | Callable[..., PyTree]
+Reader: TypeAlias = Callable[[PyTree], PyTree]
+
 
 class Selectable(Model):
     """The base of every model that users make."""
 
-    def on(self, *parts: PyTree, weight: Array = None, **generated: PyTree) -> "Model":
+    def on(
+        self, *parts: RowPart, weight: RowPart | None = None, **generated: Callable[..., Array]
+    ) -> "Model":
         """This model on some parts of a larger row, as in `logistic().on("W", "treated")`.
 
         Each part is a key or a position in the row, or a function of one row. `weight` is
@@ -43,17 +49,17 @@ class Selectable(Model):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Key:
-    key: Array
+    key: str | int
 
     def __call__(self, row: PyTree) -> PyTree:
-        if self.key in getattr(row, "_fields", ()):
+        if isinstance(self.key, str) and self.key in getattr(row, "_fields", ()):
             return getattr(row, self.key)
         # A position in a bare array would mean a column of one row, but a row of all of them.
         if isinstance(row, dict | tuple | list):
-            keys = list(row if isinstance(row, dict) else range(len(row)))
-            if self.key in keys:
-                return row[self.key]
-            raise ValueError(f"The data has the parts {keys}, but not {self.key!r}.")
+            parts = row if isinstance(row, dict) else dict(enumerate(row))
+            if self.key in parts:
+                return parts[self.key]
+            raise ValueError(f"The data has the parts {list(parts)}, but not {self.key!r}.")
         raise TypeError(f"To pick its part {self.key!r}, the data must be a dict or a tuple.")
 
 
@@ -119,13 +125,13 @@ class OnParts(Selectable):
     """
 
     model: Model
-    parts: tuple[Callable[[PyTree], PyTree], ...] = ()
-    weight: Array = None
+    parts: tuple[Reader, ...] = ()
+    weight: Reader | None = None
     single: bool = static(False)  # the one part is the model's row, not a tuple of one
 
     @classmethod
-    def of(cls, model: Model, parts: Sequence[Any], weight: Array = None) -> "OnParts":
-        def reader(part: PyTree) -> PyTree:
+    def of(cls, model: Model, parts: Sequence[RowPart], weight: RowPart | None = None) -> "OnParts":
+        def reader(part: RowPart) -> Reader:
             if not callable(part) and not isinstance(part, str | int):
                 raise TypeError(
                     f"A part of a row is a key, a position or a function, not {part!r}."
@@ -134,8 +140,8 @@ class OnParts(Selectable):
                 return _Key(part)
             return _Generated(part) if _takes_theta(part) else part
 
-        weight = None if weight is None else reader(weight)
-        return cls(model, tuple(map(reader, parts)), weight, len(parts) == 1)
+        read_weight = None if weight is None else reader(weight)
+        return cls(model, tuple(map(reader, parts)), read_weight, len(parts) == 1)
 
     def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, Array | None]:
         return self._through(self.model.with_loss, row, theta)
@@ -183,9 +189,9 @@ class OnParts(Selectable):
             u, v = function(self._recoded(row))
             return self._weighted(u, row), v
 
-        if self.weight is None:
+        if (weight := self.weight) is None:
             return moments(pair)
-        return moments(pair) / moments(lambda row: (self.weight(row)[None], jnp.ones(1, int)))
+        return moments(pair) / moments(lambda row: (weight(row)[None], jnp.ones(1, int)))
 
     def _pick(self, row: PyTree) -> PyTree:
         picked = tuple(part(row) for part in self.parts)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, DType, epsilon
+from jaxroot.core.arrays import Array, DType, Scalar, epsilon
 from jaxroot.core.control import on_host
 from jaxroot.core.pytrees import static
 from jaxroot.core.shuffle import scrambled
@@ -145,7 +145,7 @@ class _Parts(Stages):
 
 
 @compiled
-def _locate(equation: Equation, one: Array) -> Array:
+def _locate(equation: Equation, one: Scalar) -> Array:
     """Where W begins. Were `one` a constant, XLA would slowly work this out as it compiled."""
     parts, aval = _Parts(equation), equation.function.graph.inputs[-1].aval
     corner = jax.grad(lambda theta: one * parts.multiplier(theta)[0, 0])
@@ -201,7 +201,7 @@ def _ravel(arrays: list[Array], dtype: DType) -> Array:
     return jnp.concatenate([jnp.zeros(0, dtype), *(jnp.ravel(x).astype(dtype) for x in arrays)])
 
 
-def _unravel(flat: Array, avals: list[Array]) -> list[Array]:
+def _unravel(flat: Array, avals: list[jax.ShapeDtypeStruct]) -> list[Array]:
     ends = np.cumsum([0, *(aval.size for aval in avals)])
     return [
         flat[start:end].reshape(aval.shape).astype(aval.dtype)

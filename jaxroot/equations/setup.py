@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, Scalar
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import Driver, known
 from jaxroot.core.pytrees import Layout, theta_of
@@ -49,7 +49,7 @@ class Setup:
     nuisance: Nuisance = Nuisance()
     # The problem for other frequencies, if the rows were transformed in a way that depends on them.
     resampled: Callable[[Array], Problem] | None = None
-    penalty_scale: Array = 1.0  # all the rows' weight, over that of those that are kept
+    penalty_scale: Scalar = 1.0  # all the rows' weight, over that of those that are kept
 
     def given(self, *settings: PyTree) -> "Setup":
         """For a call that has these arguments too: if one is traced, so is the driver."""
@@ -285,7 +285,7 @@ def _matmul_precision(layout: Layout) -> str | None:
     return callers_precision() or (None if is_network else "highest")
 
 
-def widest_float(leaves: list[Array]) -> DType:
+def widest_float(leaves: Sequence[object]) -> DType:
     """The widest float among the data and θ; JAX's default if neither has one."""
     dtypes = [getattr(leaf, "dtype", None) for leaf in leaves if not getattr(leaf, "weak_type", 0)]
     floats = [x for x in dtypes if isinstance(x, np.dtype) and jnp.issubdtype(x, jnp.floating)]

@@ -28,7 +28,7 @@ class ActiveSetState(NamedTuple):
     box: Region
     slope: Array  # of the penalty in the box; or, for an H that is no gradient, where G should end
     damping: Array
-    curvature: Array  # B = −A after BFGS's updates; None if A is formed at every step
+    curvature: Array | None  # B = −A after BFGS's updates; None if A is formed at every step
     is_updated: Array
     first: Array  # the size of the first subgradient
 
@@ -39,7 +39,7 @@ class ActiveSet(FullBatch):
     """What `method=None` stands for under bounds or an l1 penalty."""
 
     # A lasso keeps at most n columns, so far more than it has are not let in at once.
-    entering: Array = 10
+    entering: int = 10
     always_refreshes: bool = static(True)  # type: ignore[misc]
 
     max_steps: ClassVar[int] = 1000
@@ -76,10 +76,10 @@ class ActiveSet(FullBatch):
         damping = xp.where(failed & ~memory.is_updated, xp.maximum(100 * damping, 1e-2), damping)
         memory = memory._replace(line=line, searching=~accept & ~failed, damping=damping)
         refresh = accept | failed
-        if memory.curvature is not None:
+        if (B := memory.curvature) is not None:
             left, before = (_size(view, at) for at in (trial, point))
             keeps = accept & (left <= _SLOW * before) & (damping == 0)
-            updated = select(keeps, lambda: _bfgs(memory.curvature, point, trial), memory.curvature)
+            updated = select(keeps, lambda: _bfgs(B, point, trial), B)
             memory = memory._replace(
                 curvature=updated, is_updated=choose(refresh, keeps, memory.is_updated)
             )

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jax import lax
 
-from jaxroot.core.arrays import Array, PyTree, ratio, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, ratio, xp
 from jaxroot.core.control import add_compensated
 from jaxroot.core.counter import Counter
 
@@ -48,7 +48,9 @@ class Average(NamedTuple):
         zeros = xp.zeros_like(theta)
         return cls(Counter(), theta, *[zeros] * 6)
 
-    def including(self, iterates: Array, first: Array, last: Array) -> tuple["Average", Array]:
+    def including(
+        self, iterates: Array, first: Array, last: Array | int
+    ) -> tuple["Average", Array]:
         """After the rows of `iterates` from `first` up to `last`; and the mean after each row.
 
         While there is no mean, the iterate stands for it.
@@ -109,7 +111,7 @@ class Average(NamedTuple):
         """Whether the iterates wander about a point, rather than head for one."""
         return xp.all(self.memory < _DRIFTING)
 
-    def random_scale(self, lag: Array = None) -> Array:
+    def random_scale(self, lag: Scalar | None = None) -> Array:
         """√(V̂ⱼⱼ/t), where V̂ = t⁻² Σ RₛRₛᵀ, corrected for memory. It is not a standard error.
 
         The quantiles take R for a Brownian bridge. Iterates that remember their errors make a

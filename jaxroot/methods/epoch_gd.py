@@ -6,14 +6,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType, xp
+from jaxroot.core.arrays import Array, DType, Scalar, xp
 from jaxroot.core.checks import check_count, check_positive
 from jaxroot.core.control import choose
 from jaxroot.core.counter import Counter
 from jaxroot.core.pytrees import Layout, settings, static
-from jaxroot.core.shuffle import check_key
+from jaxroot.core.shuffle import Key, check_key
 from jaxroot.methods.base import Method
-from jaxroot.methods.stochastic import BatchSums, Stochastic, check_projection, flat_projection
+from jaxroot.methods.stochastic import (
+    BatchSums,
+    Projection,
+    Stochastic,
+    check_projection,
+    flat_projection,
+)
 
 _FIRST_LENGTH, _LONGEST = 4, 2**30
 
@@ -47,11 +53,11 @@ class EpochGD(Stochastic):
     [1024. 1024.  255.]
     """
 
-    lam: Array
-    projection: Array
+    lam: Scalar
+    projection: Projection
     _: KW_ONLY
     batch_size: int = static(1)
-    key: Array = None
+    key: Key = None
 
     order = "replace"
 

@@ -16,7 +16,7 @@ from jaxroot.core.arrays import Array, xp
 from jaxroot.core.checks import check_count, refuse_wide
 from jaxroot.core.matrices import Jacobian
 from jaxroot.core.pytrees import Layout, settings, static
-from jaxroot.core.shuffle import check_key
+from jaxroot.core.shuffle import Key, check_key
 from jaxroot.methods.base import Method
 
 # The `Sums` of an equation: n, mass, value, jacobian and meat.
@@ -27,7 +27,7 @@ class OnePassState(NamedTuple):
     theta: Array
     plain: Sums  # over every row so far, linearised to θ
     proxy: Sums  # the same, with the pilot standing in for each batch
-    steps: Any
+    steps: Array
 
 
 @settings
@@ -51,7 +51,7 @@ class OnePass(Method):
 
     _: KW_ONLY
     pilot: int | None = static(None)
-    key: Array = None
+    key: Key = None
 
     stochastic = True
 
@@ -69,7 +69,7 @@ class OnePass(Method):
         return OnePassState(theta, pilot, pilot, np.int32(0))
 
     def update(
-        self, state: OnePassState, batch: Sums, pilot: Sums, max_steps: Array
+        self, state: OnePassState, batch: Sums, pilot: Sums, max_steps: Array | int
     ) -> OnePassState:
         """Take in a batch, and make a Newton step."""
         plain = jax.tree.map(xp.add, state.plain, batch)

@@ -2,37 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType, xp
-from jaxroot.core.checks import check_positive
-from jaxroot.core.control import is_traced, known, on_host
+from jaxroot.core.arrays import Array, DType, Scalar, xp
+from jaxroot.core.checks import number
+from jaxroot.core.control import is_traced, on_host
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.methods.base import Method
 
+Schedule: TypeAlias = Callable[[Array], Scalar]
+
 
 @dataclass(frozen=True)
 class Recursion(Method):
     """A method with a `step`, a number or a schedule, and a `Q`."""
 
-    step: Array = None
+    step: Scalar | Schedule | None = None
     Q: Preconditioner = None
 
     def __post_init__(self) -> None:
-        is_number = known(self.step) is not None and np.asarray(self.step).dtype.kind in "fiu"
-        if is_number and np.ndim(self.step) == 0:
-            if not 0 < abs(self.step) < np.inf:
-                raise ValueError(f"`step` must be finite and not zero, but is {self.step}.")
-        elif not callable(self.step):
-            check_positive(self.step, "step")
+        if callable(self.step) or (step := number(self.step, "step")) is None:
+            return
+        if not 0 < abs(step) < np.inf:
+            raise ValueError(f"`step` must be finite and not zero, but is {step}.")
 
-    def bind(self, layout: Layout) -> Method:
+    def bind(self, layout: Layout) -> Self:
         step = self.step
         if callable(step):
             step = _schedule(step)
@@ -54,7 +55,7 @@ class Recursion(Method):
         return -1 if first < 0 else 1
 
 
-def _schedule(step: Callable[[Array], Array]) -> Traced:
+def _schedule(step: Schedule) -> Traced:
     zero = np.zeros((), jnp.result_type(int))
     try:
         schedule = trace(step, zero)

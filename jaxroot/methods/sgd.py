@@ -1,7 +1,7 @@
 """The recursion θ ← θ + μ·Q·H on one sample, or one small batch, at a time."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,16 @@ from jaxroot.core.control import known, surely
 from jaxroot.core.counter import Counter
 from jaxroot.core.preconditioner import times_Q
 from jaxroot.core.pytrees import Layout, settings, static
-from jaxroot.core.shuffle import ORDERS, check_key
+from jaxroot.core.shuffle import ORDERS, Key, check_key
 from jaxroot.core.tracing.graph import Traced, trace
-from jaxroot.methods.base import Method
 from jaxroot.methods.recursion import Recursion
-from jaxroot.methods.stochastic import BatchSums, Stochastic, check_projection, flat_projection
+from jaxroot.methods.stochastic import (
+    BatchSums,
+    Projection,
+    Stochastic,
+    check_projection,
+    flat_projection,
+)
 
 
 @settings
@@ -50,11 +55,11 @@ class SGD(Recursion, Stochastic):
     batch_size: int = static(1)
     reduction: str = static("mean")
     order: str = static("shuffle")
-    key: Array = None
-    epochs: Array = None
+    key: Key = None
+    epochs: Array | int | None = None
     average: bool | None = static(None)
-    burn_in: Array = 0
-    projection: Array = None
+    burn_in: Array | int = 0
+    projection: Projection | None = None
     optimizer: Any = None
 
     def __post_init__(self) -> None:
@@ -83,7 +88,7 @@ class SGD(Recursion, Stochastic):
         return self.step is None and self.optimizer is None
 
     @property
-    def averages_from(self) -> PyTree:
+    def averages_from(self) -> Array | int | None:
         averages = self.tunes_itself if self.average is None else self.average
         return self.burn_in if averages else None
 
@@ -92,11 +97,10 @@ class SGD(Recursion, Stochastic):
         """What the sum of H over a batch is divided by."""
         return self.batch_size if self.reduction == "mean" else 1
 
-    def bind(self, layout: Layout) -> Method:
-        bound: Any = super().bind(layout)
+    def bind(self, layout: Layout) -> Self:
         return replace(
-            bound,
-            projection=flat_projection(self.projection, layout),
+            super().bind(layout),
+            projection=self.projection and flat_projection(self.projection, layout),
             optimizer=self.optimizer and _flat_optimizer(self.optimizer, layout, self.divisor),
         )
 

@@ -16,12 +16,14 @@ from jaxroot.core.arrays import Array, DType, PyTree, all_finite
 from jaxroot.core.control import choose
 from jaxroot.core.counter import Counter
 from jaxroot.core.pytrees import Layout
+from jaxroot.core.shuffle import Key
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.methods.averaging import Average
 from jaxroot.methods.base import Method
 
 # All that a method knows of one batch: from θ, the sums of H and of the loss over it.
 BatchSums: TypeAlias = Callable[[Array], tuple[Array, Array]]
+Projection: TypeAlias = Callable[[PyTree], PyTree]
 
 
 class Trail(NamedTuple):
@@ -48,7 +50,7 @@ class State(NamedTuple):
     average: Average | None
     sound: Array  # false once an update has left the floats
     trail: Trail | None = None
-    loss: Array = None  # if not None, the total over the samples, each at the θ that met it
+    loss: Array | None = None  # if not None, the total over the samples, each at the θ that met it
 
     def moved_to(self, new: "State") -> "State":
         """`new`, unless that has left the floats."""
@@ -63,12 +65,12 @@ class Stochastic(Method):
 
     batch_size: int
     order: str
-    key: Array
-    epochs: Array = None
-    projection: Array
+    key: Key
+    epochs: Array | int | None = None
+    projection: Projection | None
 
     @property
-    def averages_from(self) -> PyTree:
+    def averages_from(self) -> Array | int | None:
         """How many iterates are left out of the average, or None if none is kept."""
         return None
 
@@ -99,7 +101,7 @@ class Stochastic(Method):
         self,
         state: State,
         batch: Callable[[Array], BatchSums],
-        updates: Array,
+        updates: Array | int,
         size: int,
         layers: Layout | None = None,
     ) -> State:
@@ -128,8 +130,8 @@ class Stochastic(Method):
             theta, memory, loss = _in_layers(updates, step, carry, layers)
         else:
             (theta, memory, loss), iterates = lax.scan(keeping, carry, numbers)
-        if average is not None:
-            first = jnp.clip(Counter.of(self.averages_from).minus(state.count, dtype), 0, size)
+        if average is not None and (burn_in := self.averages_from) is not None:
+            first = jnp.clip(Counter.of(burn_in).minus(state.count, dtype), 0, size)
             average, iterates = average.including(iterates, first.astype(np.int32), updates)
         trail = trail and trail.including(iterates, counts, live & state.sound)
         count, loss = state.count.plus(updates), None if loss is None else state.loss + loss
@@ -144,7 +146,10 @@ class Stochastic(Method):
 
 
 def _in_layers(
-    times: Array, step: Callable[[Array, PyTree], PyTree], carry: PyTree, layers: Layout | None
+    times: Array | int,
+    step: Callable[[Array, PyTree], PyTree],
+    carry: PyTree,
+    layers: Layout | None,
 ) -> PyTree:
     """`fori_loop`, with θ carried in pieces. XLA cancels the joins, and so copies no layer."""
     if layers is None:
@@ -159,12 +164,12 @@ def _in_layers(
     return join(*lax.fori_loop(0, times, lambda i, x: split(*step(i, join(*x))), split(*carry)))
 
 
-def flat_projection(projection: Array, layout: Layout) -> PyTree:
+def flat_projection(projection: Projection, layout: Layout) -> Traced:
     """A projection of the user's pytree, as one of a flat θ."""
-    if projection is None or isinstance(projection, Traced):
+    if isinstance(projection, Traced):
         return projection
 
-    def flat(projection: Array, theta: Array) -> Array:
+    def flat(projection: Projection, theta: Array) -> Array:
         projected = projection(layout.unflatten(theta))
         if Layout.of(projected, layout.dtype) != layout:
             raise ValueError("`projection` must return the structure and the shapes of θ.")
@@ -174,7 +179,7 @@ def flat_projection(projection: Array, layout: Layout) -> PyTree:
     return trace(jax.tree_util.Partial(flat, projection), theta)
 
 
-def check_projection(projection: Array) -> None:
+def check_projection(projection: object) -> None:
     if projection is not None and not callable(projection):
         raise TypeError(
             "`projection` must be a function of θ, such as "

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, put, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, put, xp
 from jaxroot.core.control import when
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
@@ -127,7 +127,12 @@ class _Within(Observer):
     places: np.ndarray
 
     def update(
-        self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
+        self,
+        theta: Array,
+        steps: Array | int,
+        passes: Scalar,
+        residual: Scalar,
+        rows: Scalar | None,
     ) -> None:
         whole, before = put(self.before.theta, self.places, theta), self.before
         self.observer.update(whole, before.steps + steps, before.passes + passes, residual, rows)

@@ -32,7 +32,7 @@ from jaxroot.solving.run import Task, begin, enter, in_one_program, iteration
 from jaxroot.solving.solve import check_method, trains
 from jaxroot.solving.status import RUNNING, Run
 from jaxroot.solving.stochastic.checking import affordable
-from jaxroot.solving.stochastic.tuning import tune, with_any_differences
+from jaxroot.solving.stochastic.tuning import checker_for, tune
 from jaxroot.solving.stochastic.updates import ENDLESS, Updater
 
 _TRAIL_NUMBERS = 2**16  # that are fetched to the host at a time
@@ -208,8 +208,8 @@ def _trailed(state: State, rows: int, every: int) -> State:
 
 def _tuned(method: SGD, problem: Problem, start: Array, updater: Updater) -> tuple[SGD, Array]:
     """The first epoch's recursion, and the pilot's root, from which it starts."""
-    problem, start = with_any_differences(affordable(problem), start, is_tuned=True)
-    first, start, _, pilot, _ = tune(method, problem, start, updater)
+    checker = checker_for(affordable(problem), start, is_tuned=True)
+    first, start, _, pilot, _ = tune(method, checker.problem, checker.start, updater)
     solved = pilot is None or insist(
         pilot.ok,
         lambda: ValueError(

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 
 from jaxroot.core.arrays import Array, PyTree, all_finite, xp
 from jaxroot.core.checks import RowError
@@ -27,7 +26,7 @@ from jaxroot.data.numbering import numbers
 from jaxroot.data.opening import NoRows, Opened, open_data
 from jaxroot.data.sampler import Draws, Sampler
 from jaxroot.data.slab import Slab
-from jaxroot.data.sparse import SparseRows
+from jaxroot.data.sparse import SparseRows, is_sparse
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.table import Schema, Table, is_typed_out, read_table
 from jaxroot.equations.equation import Equation
@@ -169,7 +168,7 @@ class Online:
         except NoRows:
             return state
         except RowError:  # a model's check, which NaN fails too
-            leaves = (x.data if scipy.sparse.issparse(x) else x for x in read_table(batch).leaves)
+            leaves = (x.data if is_sparse(x) else x for x in read_table(batch).leaves)
             if all(map(all_finite, leaves)):
                 raise
             return OnlineState.of(_skipping(on_host(state).contents()), state._about)

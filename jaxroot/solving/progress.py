@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.data.streamed import on_read
 
 # Seconds before a bar appears unasked, and between redraws.
@@ -28,10 +28,10 @@ class Moment(NamedTuple):
     """How a run stands after an epoch or a step."""
 
     theta: Array
-    steps: Array
-    passes: Array
-    residual: Array  # NaN if θ was not checked
-    loss: Array  # None if it is not known
+    steps: Array | int
+    passes: Scalar
+    residual: Scalar  # NaN if θ was not checked
+    loss: Scalar | None = None
 
 
 class Observer:
@@ -43,7 +43,12 @@ class Observer:
     resumed: Mapping[str, Array] | None = None  # a saved run to go on from
 
     def update(
-        self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
+        self,
+        theta: Array,
+        steps: Array | int,
+        passes: Scalar,
+        residual: Scalar,
+        rows: Scalar | None,
     ) -> None:
         """`rows` is the number in one pass."""
 
@@ -70,7 +75,7 @@ class Progress(Observer):
     def __init__(self, progress: bool | None = False) -> None:
         if progress not in (True, False, None):
             raise TypeError(f"`progress` must be True, False or None, not {progress!r}.")
-        self.last: tuple[Array, Array, Array, Array] | None = None
+        self.last: Moment | None = None
         self._shown = progress or (progress is None and _interactive() and not jax.process_index())
         self._began = time.monotonic()
         self._due = self._began + (0 if progress else PATIENCE)
@@ -88,9 +93,14 @@ class Progress(Observer):
             self._listening.callback(waiting.remove, self._wait)
 
     def update(
-        self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
+        self,
+        theta: Array,
+        steps: Array | int,
+        passes: Scalar,
+        residual: Scalar,
+        rows: Scalar | None,
     ) -> None:
-        self.last = theta, steps, passes, residual
+        self.last = Moment(theta, steps, passes, residual)
         if self._shown:
             if self._position is None:
                 self._passes, self._rows = float(passes), float(passes) * float(rows or 0)
@@ -103,7 +113,7 @@ class Progress(Observer):
             self._bar.close()
             self._bar = None
 
-    def _wait(self, event: str, duration_secs: float, **_: Array) -> None:
+    def _wait(self, event: str, duration_secs: float, **_: object) -> None:
         """Time spent compiling is no sign of a long run."""
         if self._bar is None and event.endswith(_COMPILING):
             self._due += duration_secs
@@ -128,19 +138,19 @@ class Progress(Observer):
             parts.append(f"row {self._position:,}")
         if self._rows:
             parts.append(f"{bar.format_sizeof(self._rows / elapsed)} rows/s")
-        if self.last and math.isfinite(self.last[3]):
-            parts.append(f"residual {float(self.last[3]):.2g}")
+        if self.last and math.isfinite(self.last.residual):
+            parts.append(f"residual {float(self.last.residual):.2g}")
         bar.bar_format = "{desc} |{bar}| {percentage:3.0f}%" if self._length else "{desc}"
         bar.n = (self._position or 0) / self._length if self._length else 1
         bar.set_description_str(", ".join([*parts, bar.format_interval(elapsed)]))
 
 
 class Limits(NamedTuple):
-    tol: Array = None  # None for the method's default, as is `max_steps`
-    max_steps: Array = None
+    tol: Scalar | None = None  # None for the method's default, as is `max_steps`
+    max_steps: Array | int | None = None
     observer: Observer = Observer()
 
-    def spending(self, steps: Array) -> "Limits":
+    def spending(self, steps: Array | int) -> "Limits":
         return self if self.max_steps is None else self._replace(max_steps=self.max_steps - steps)
 
 

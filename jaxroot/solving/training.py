@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import check_limit
 from jaxroot.core.control import Driver, known
 from jaxroot.core.status import Status
@@ -142,13 +142,13 @@ class Monitor(Progress):
         self.pauses = bool(training.given("callback", "validation", "checkpoint"))
         self.resumed = training.resume
         saved = self.resumed or {}
-        self._history: list[Array] = list(saved.get("history", ()))
-        self._now = Moment(narrow.setup.theta, training.steps_made, 0.0, np.inf, None)
+        self._history: list[Array | tuple[Scalar, ...]] = list(saved.get("history", ()))
+        self._now = Moment(narrow.setup.theta, training.steps_made, 0.0, np.inf)
         self._run: PyTree = None
         self._earlier = 0.0  # the passes of a full-batch solve's earlier runs
         self._best, self._lowest, self._waited = self._now, np.inf, 0
         if validation and "best.theta" in saved:
-            self._best = Moment(saved["best.theta"], saved["best.steps"], 0.0, np.nan, None)
+            self._best = Moment(saved["best.theta"], saved["best.steps"], 0.0, np.nan)
             self._waited = int(saved["best.waited"])
             self._lowest = mean_loss(validation, narrow.widen(self._best.theta))
         super().__init__(progress)
@@ -160,10 +160,15 @@ class Monitor(Progress):
         return bool(training.callback or (training.checkpoint and self._run is None))
 
     def update(
-        self, theta: Array, steps: Array, passes: Array, residual: Array, rows: Array
+        self,
+        theta: Array,
+        steps: Array | int,
+        passes: Scalar,
+        residual: Scalar,
+        rows: Scalar | None,
     ) -> None:
-        if self.last and passes < self.last[2]:
-            self._earlier += float(self.last[2])
+        if self.last and passes < self.last.passes:
+            self._earlier += float(self.last.passes)
         super().update(theta, steps, passes, residual, rows)
         is_step = self.pauses and not self._method.stochastic and steps
         if is_step and (theta != self._now.theta).any():  # a trial may have been turned down
@@ -206,7 +211,7 @@ class Monitor(Progress):
 
     def cut_off(self, cause: str) -> Solution:
         """With the last iterate, which may be from the middle of an epoch."""
-        now = Moment(*self.last, None) if self.last else self._now
+        now = self.last or self._now
         how = "`resume`" if self._run or self.resumed else "theta0"
         return self.unfinished(
             now, f"{cause}. To go on, pass this error's `.solution` to `solve` as {how}."

@@ -83,7 +83,7 @@ def _traced(
     def flat(*leaves: Array) -> PyTree:
         return function(*tree.unflatten(leaves), **dict(static))
 
-    def example(kind: PyTree) -> Array:
+    def example(kind: PyTree) -> jax.ShapeDtypeStruct | float:
         if not isinstance(kind, tuple):
             return kind()
         return jax.ShapeDtypeStruct(kind[0], jax.dtypes.canonicalize_dtype(kind[1]))

@@ -10,10 +10,10 @@ import numpy as np
 import scipy
 from jax.lax import GatherScatterMode
 
-from jaxroot.core.arrays import Array, put
+from jaxroot.core.arrays import Array, PyTree, put
 from jaxroot.core.tracing.graph import Step
 
-Rule: TypeAlias = Callable[..., Array]  # from a step's operands to its result
+Rule: TypeAlias = Callable[..., PyTree]  # from a step's operands to its result, or a list of them
 
 _SAME_NAME = "add abs sqrt square exp expm1 log log1p sign sin cos tan sinh cosh tanh floor ceil"
 _PLAIN: dict[str, Rule] = {
@@ -35,7 +35,7 @@ _PLAIN: dict[str, Rule] = {
     "polygamma": lambda order, x: scipy.special.polygamma(order.astype(int), x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
-    **dict.fromkeys(["device_put", "optimization_barrier"], lambda *values: values),
+    **dict.fromkeys(["device_put", "optimization_barrier"], lambda *values: list(values)),
     "polynomial": lambda x, *c: functools.reduce(lambda total, one: total * x + one, c[::-1]),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, pick, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, pick, xp
 from jaxroot.core.control import in_float64, insist, known
 from jaxroot.core.devices import fused
 from jaxroot.data.tables.table import is_typed_out
@@ -13,7 +13,7 @@ from jaxroot.data.tables.table import is_typed_out
 _TIMES = "date", "period", "timedelta"  # how pandas' names for kinds of time begin
 
 
-def check_time_order(data: PyTree, groups: Array) -> None:
+def check_time_order(data: PyTree, groups: Array | None) -> None:
     """Refuse pandas objects whose index shows that neighbouring rows are not neighbours in time."""
     for leaf in jax.tree.leaves(data, is_leaf=is_typed_out):
         if not hasattr(leaf, "iloc"):
@@ -38,7 +38,7 @@ def check_time_order(data: PyTree, groups: Array) -> None:
                 )
 
 
-def _is_sorted(index: PyTree, groups: Array) -> bool:
+def _is_sorted(index: PyTree, groups: Array | None) -> bool:
     if groups is not None and known(groups) is not None and np.shape(groups) == index.shape:
         index = index.to_series().groupby(np.asarray(groups), sort=False)
     return bool(np.all(index.is_monotonic_increasing | index.is_monotonic_decreasing))
@@ -57,7 +57,8 @@ def long_run_squares(blocks: Iterable[Sequence[Array]], lags: int) -> Array:
     So this is a sum of squares of moving sums, and costs the same whatever the lags. Rows of weight
     zero take up no time.
     """
-    total, tail = 0, None
+    total: Scalar = 0
+    tail = None
     for values, count, *_ in blocks:
         tail = xp.zeros((lags, values.shape[1]), values.dtype) if tail is None else tail
         squares, tail = _of_block(tail, once_each(values, count), count)
@@ -74,7 +75,7 @@ def _of_block(tail: Array, values: Array, count: Array) -> tuple[Array, Array]:
     return _of_windows(rows, lags, used), pick(rows, used + np.arange(lags))
 
 
-def _of_windows(rows: Array, lags: int, used: Array) -> Array:
+def _of_windows(rows: Array, lags: int, used: Array | int) -> Array:
     running = xp.cumsum(xp.pad(rows, [(1, 0), (0, 0)]), axis=0)
     windows = running[lags + 1 :] - running[: -lags - 1]
     windows = xp.where((xp.cumsum(xp.ones_like(windows[:, :1], int)) <= used)[:, None], windows, 0)

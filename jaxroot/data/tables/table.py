@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, insist, known, on_host, on_tracers, select
 from jaxroot.core.devices import on_cpu
+from jaxroot.data.sparse import CSR, Sparse, is_sparse
 from jaxroot.data.tables.frames import (
     Coded,
     Computed,
@@ -25,7 +27,7 @@ from jaxroot.data.tables.frames import (
     frame_values,
     is_coded,
 )
-from jaxroot.data.weighted import Weighted, has_weight, overwritten, stand_in
+from jaxroot.data.weighted import Weighted, has_weight, overwritten, stand_in, weights_of
 
 
 @dataclass(frozen=True)
@@ -78,44 +80,56 @@ NO_ROW = Schema(jax.tree.structure(None), (), (), (), ())
 
 @dataclass(frozen=True)
 class Table:
-    """Rows that are not yet on a device. Leaves are NumPy, CSR or JAX arrays."""
+    """Rows that are not yet on a device. A leaf may also be a matrix that `is_sparse`."""
 
     leaves: list[Array]
-    count: Array  # zero for a row that has a weight of zero, of either kind
-    sampling: Array
-    schema: Schema = None  # type: ignore[assignment]
+    count: Array | None = None  # zero for a row that has a weight of zero, of either kind
+    sampling: Array | None = None
+    schema: Schema = NO_ROW
+
+    @property
+    def arrays(self) -> PyTree:
+        return self.leaves, self.count, self.sampling
+
+    @property
+    def weight(self) -> Array | None:
+        """What multiplies H in a sum; None for ones."""
+        if self.count is None or self.sampling is None:
+            return self.sampling if self.count is None else self.count
+        return self.count * self.sampling
 
     def __len__(self) -> int:
         return self.leaves[0].shape[0]
 
     def __getitem__(self, rows: PyTree) -> "Table":
-        return self.map(lambda leaf: _rows_of(leaf, rows))
+        return self.map(lambda leaf: rows_of(leaf, rows))
 
     def map(self, function: Callable[..., Any], *others: "Table") -> "Table":
         """Apply `function` to each array, weights included."""
-        arrays = [(table.leaves, table.count, table.sampling) for table in (self, *others)]
-        leaves, count, sampling = jax.tree.map(function, *arrays)
+        leaves, count, sampling = jax.tree.map(function, *(x.arrays for x in (self, *others)))
         return Table(leaves, count, sampling, self.schema)
 
     def copy(self) -> "Table":
         return self.map(lambda leaf: leaf.copy())
 
     def on_host(self) -> "Table":
-        return self.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)
+        leaves = [x.to_scipy() if isinstance(x, Sparse) else x for x in self.leaves]
+        table = Table(leaves, self.count, self.sampling, self.schema)
+        return table.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)
 
     @property
     def row_size(self) -> int:
         """The numbers in a row. Sparse ones are counted roughly, so that other rows agree."""
         return sum(
             2 ** (leaf.nnz // len(self)).bit_length()
-            if scipy.sparse.issparse(leaf)
+            if is_sparse(leaf)
             else math.prod(leaf.shape[1:])
             for leaf in self.leaves
         )
 
     def shortest_row(self) -> int:
         """The one with the fewest sparse entries, which makes the cheapest padding."""
-        lengths = [np.diff(leaf.indptr) for leaf in self.leaves if scipy.sparse.issparse(leaf)]
+        lengths = [np.diff(leaf.indptr) for leaf in self.leaves if is_sparse(leaf)]
         return int(np.argmin(sum(lengths)))
 
 
@@ -124,7 +138,7 @@ def read_table(
 ) -> Table:
     """Check `data`, letting a model `prepare` it first. It may have no rows."""
     weights = data if isinstance(data, Weighted) else Weighted(data)
-    if isinstance(data, Weighted) and data.sampling is None and data.frequency is None:
+    if isinstance(data, Weighted) and not weights_of(data):
         raise TypeError("Weighted needs `sampling=` or `frequency=` weights.")
     tree: Any
     found, tree = jax.tree.flatten_with_path(weights.data, is_leaf=_is_one_array)
@@ -158,9 +172,8 @@ def read_table(
 
     leaves = prepared(arrays) if count is None else _with_stand_ins(prepared, arrays, count)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape[1:], row_dtype(leaf.dtype)) for leaf in leaves)
-    sparse = tuple(scipy.sparse.issparse(leaf) for leaf in leaves)
-    kinds = tuple(kind for kind in ("frequency", "sampling") if getattr(weights, kind) is not None)
-    schema = Schema(tree, shapes, sparse, labels, columns, kinds, stored)
+    sparse = tuple(is_sparse(leaf) for leaf in leaves)
+    schema = Schema(tree, shapes, sparse, labels, columns, (*weights_of(weights),), stored)
     return Table(leaves, count, sampling, schema)
 
 
@@ -182,7 +195,7 @@ def _with_stand_ins(
     fill = functools.partial(overwritten, present=present)
     if known(present) is None:  # so concrete arrays are left whole, for the model to check
         leaves = zip(prepare(on_tracers(fill, arrays)), is_concrete, strict=True)
-        return [fill(x) if left and not scipy.sparse.issparse(x) else x for x, left in leaves]
+        return [fill(x) if left and not is_sparse(x) else x for x, left in leaves]
     if present.all() or not present.any():
         return prepare(arrays)
     arrays, rows = list(map(on_host, arrays)) if on_cpu() else arrays, np.flatnonzero(present)
@@ -190,14 +203,14 @@ def _with_stand_ins(
     index = np.where(present, np.arange(len(present)), chosen)
     pairs = zip(arrays, is_concrete, strict=True)
     try:
-        return prepare([_rows_of(x, index) if concrete else fill(x) for x, concrete in pairs])
+        return prepare([rows_of(x, index) if concrete else fill(x) for x, concrete in pairs])
     except RowError as error:
         before, row, after = error.args
         error.args = before, index[row], after  # the row, not its copy
         raise
 
 
-def row_dtype(stored: DType) -> PyTree:
+def row_dtype(stored: DType) -> DType:
     """The type that H sees. Short integers widen, since `2 * y - 1` wraps round in uint8."""
     if jnp.issubdtype(stored, jnp.integer):
         unsigned = jax.dtypes.canonicalize_dtype(np.uint64)  # which no signed type can hold
@@ -222,9 +235,9 @@ def as_array(leaf: PyTree, label: str) -> PyTree:
     leaf = getattr(leaf, "__wrapped__", leaf)  # formulaic's matrices are proxies
     if _is_jax_sparse(leaf):
         raise TypeError(f"{label} is a JAX sparse array. Pass a SciPy sparse matrix instead.")
-    if scipy.sparse.issparse(leaf) and leaf.ndim > 1:
+    if is_sparse(leaf) and leaf.ndim > 1:
         return _as_csr(leaf, label)
-    leaf = leaf.toarray() if scipy.sparse.issparse(leaf) else frame_values(leaf, label)
+    leaf = leaf.toarray() if is_sparse(leaf) else frame_values(leaf, label)
     if np.ma.isMaskedArray(leaf):
         leaf = np.ma.filled(leaf.astype(float), np.nan)
     try:
@@ -273,10 +286,10 @@ def _names_for(leaf: PyTree, array: Array) -> tuple[str, ...] | None:
     return names if names and len(names) == math.prod(array.shape[1:]) else None
 
 
-def _rows_of(leaf: PyTree, rows: PyTree) -> PyTree:
+def rows_of(leaf: PyTree, rows: PyTree) -> PyTree:
     if isinstance(leaf, np.ndarray) and isinstance(rows, np.ndarray) and leaf.flags.c_contiguous:
         return leaf.take(rows, axis=0)  # twice as fast as indexing
-    if not (scipy.sparse.issparse(leaf) and isinstance(rows, slice) and rows.step is None):
+    if not (is_sparse(leaf) and isinstance(rows, slice) and rows.step is None):
         return leaf[rows]
     # SciPy's slices copy their entries one by one.
     start, stop, _ = rows.indices(leaf.shape[0])
@@ -286,7 +299,7 @@ def _rows_of(leaf: PyTree, rows: PyTree) -> PyTree:
     return sparse_view(scipy.sparse.csr_array, parts, (len(starts) - 1, leaf.shape[1]))
 
 
-def sparse_view(kind: type, parts: tuple[Array, Array, Array], shape: tuple[int, int]) -> Array:
+def sparse_view(kind: type, parts: tuple[Array, Array, Array], shape: tuple[int, ...]) -> CSR:
     """A CSR or CSC array on these very buffers. The constructor copies those that are views."""
     matrix = kind(shape, dtype=parts[0].dtype)
     matrix.data, matrix.indices, matrix.indptr = parts
@@ -339,19 +352,17 @@ def _floats(column: np.ndarray, what: str) -> np.ndarray:
     return column.astype(float)
 
 
-def _read_weights(data: Weighted, n: int) -> tuple[Array, Array]:
+def _read_weights(data: Weighted, n: int) -> tuple[Array | None, Array | None]:
     """Each row's count and sampling weight."""
-    count = _weights(data.frequency, "frequency", n)
-    sampling = _weights(data.sampling, "sampling", n)
+    found = {kind: checked_weights(given, kind, n) for kind, given in weights_of(data).items()}
+    count, sampling = found.get("frequency"), found.get("sampling")
     if sampling is None:
         return count, None
     sampled = has_weight(sampling).astype(sampling.dtype)
     return sampled if count is None else count * sampled, sampling
 
 
-def _weights(weights: Array, kind: str, n: int) -> PyTree:
-    if weights is None:
-        return None
+def checked_weights(weights: ArrayLike, kind: str, n: int) -> Array:
     label = f"`{kind}`"
     array = as_numbers(weights) if known(weights) is None else on_host(as_array(weights, label))
     if array.dtype.kind in "OUTcmM" and n:

@@ -1,16 +1,18 @@
 """Weighted products of designs on the host. A design is dense, SciPy's CSR, or None for ones."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import scipy
 
 from jaxroot.core.arrays import Array, DType
-from jaxroot.data.tables.table import sparse_view
+from jaxroot.data.sparse import CSR, is_sparse
+from jaxroot.data.tables.table import rows_of, sparse_view
 
-Design: TypeAlias = Array
+Design: TypeAlias = "Array | CSR | None"
+Term: TypeAlias = tuple[Design, Array | None]  # x ⊗ c, where None stands for ones
 
 # Rows are multiplied a tile at a time: it stays in cache, and float32 keeps its digits.
 _TILE_NUMBERS, _TILE_ROWS = 2**16, (1024, 4096)
@@ -31,18 +33,18 @@ def times(design: Array, beta: Array) -> Array:
     return (design @ beta[:, 0])[:, None] if beta.shape[1] == 1 else design @ beta
 
 
-def product(first: Array, second: Array) -> Array:
+def product(first: Array, second: Array | None) -> Array:
     """Of two vectors, where None stands for ones."""
-    return second if first is None else first if second is None else first * second
+    return first if second is None else first * second
 
 
 def squared(design: Design) -> Design:
-    if not scipy.sparse.issparse(design):
+    if not is_sparse(design):
         return None if design is None else design**2
     return sparse_view(type(design), (design.data**2, design.indices, design.indptr), design.shape)
 
 
-def total(design: Design, weight: Array, values: Array) -> Array:
+def total(design: Design, weight: Array | None, values: Array) -> Array:
     """Σ w·x ⊗ values, as a (p, m) matrix in float64."""
     return totalling(design)(_weighted(weight, values))
 
@@ -51,14 +53,14 @@ def totalling(design: Design) -> Callable[[Array], Array]:
     """values ↦ Σ x ⊗ values."""
     if design is None:
         return lambda values: values.sum(axis=0, dtype=np.float64, keepdims=True)
-    if scipy.sparse.issparse(design):
+    if is_sparse(design):
         parts = design.data, design.indices, design.indptr
         transposed = sparse_view(scipy.sparse.csc_array, parts, design.shape[::-1])
         return lambda values: times(transposed, values.astype(np.float64, copy=False))
     if design.dtype == np.float64:
         return functools.partial(times, design.T)
-    tiles = list(_tiles(len(design), 1))
-    return lambda values: sum(times(design[i].T, values[i]).astype(np.float64) for i in tiles)
+    tiles, zero = list(_tiles(len(design), 1)), np.float64(0)
+    return lambda values: sum((times(design[i].T, values[i]).astype(float) for i in tiles), zero)
 
 
 def each_times(matrices: Array, vectors: Array) -> Array:
@@ -68,7 +70,7 @@ def each_times(matrices: Array, vectors: Array) -> Array:
     return np.einsum("...mk,...k->...m", matrices, vectors)
 
 
-def block(left: Design, weight: Array, slope: Array, right: Design, dtype: DType) -> Array:
+def block(left: Design, weight: Array | None, slope: Array, right: Design, dtype: DType) -> Array:
     """Σ w·xₜ ⊗ slope ⊗ xⱼ, as a (p·m, q, k) array."""
     n, m, k = slope.shape
     if right is None:
@@ -84,7 +86,7 @@ def block(left: Design, weight: Array, slope: Array, right: Design, dtype: DType
     return found.reshape(p, q, m, k).transpose(0, 2, 1, 3).reshape(p * m, q, k)
 
 
-def gram(terms: list[tuple[Design, Array]], weight: Array, dtype: DType) -> Array:
+def gram(terms: Sequence[tuple[Design, Array]], weight: Array | None, dtype: DType) -> Array:
     """Σ w·zzᵀ, where z holds each term's x ⊗ c end to end. BLAS forms only one triangle."""
     if weight is not None:
         root = np.sqrt(weight)[:, None]
@@ -96,7 +98,7 @@ def _square(design: Array, slope: Array, dtype: DType) -> Array:
     """Σ slope·xxᵀ, by one triangle unless the slopes differ in sign."""
     least, most = slope.min(), slope.max()
     if least == most:
-        return least * gram([(design, None)], None, dtype)
+        return least * _cross(plain := [(design, None)], plain, dtype)
     if np.count_nonzero(slope) < len(slope) / 4:  # as round a jump
         rows = np.flatnonzero(slope)
         design, slope = design[rows], slope[rows]
@@ -105,18 +107,16 @@ def _square(design: Array, slope: Array, dtype: DType) -> Array:
     return _cross([(design, None)], [(design, slope)], dtype)
 
 
-def _cross(
-    left: list[tuple[Design, Array]], right: list[tuple[Design, Array]], dtype: DType
-) -> Array:
+def _cross(left: Sequence[Term], right: Sequence[Term], dtype: DType) -> Array:
     designs = [design for design, _ in (*left, *right) if design is not None]
-    n = (designs or right[0][1:])[0].shape[0]
-    if any(scipy.sparse.issparse(x) and x.nnz < _SPARSE * n * x.shape[1] for x in designs):
+    n = next(part.shape[0] for term in right for part in term if part is not None)
+    if any(is_sparse(x) and x.nnz < _SPARSE * n * x.shape[1] for x in designs):
         other = _sparse_rows(right)
         return ((other if left is right else _sparse_rows(left)).T @ other).toarray()
     found = np.float64(0)
     width = sum(x.shape[1] * (1 if c is None else c.shape[1]) for x, c in right if x is not None)
     # SciPy's cost for each call is such that the longest tiles are best.
-    for rows in _tiles(n, 1 if any(map(scipy.sparse.issparse, designs)) else width):
+    for rows in _tiles(n, 1 if any(map(is_sparse, designs)) else width):
         other = _dense_rows(right, rows, dtype)
         found += _tile_product(other if left is right else _dense_rows(left, rows, dtype), other)
     return found
@@ -130,33 +130,21 @@ def _tile_product(left: Array, right: Array) -> Array:
     return (left.reshape(-1, _SHORT, p).mT @ right.reshape(-1, _SHORT, q)).sum(axis=0)
 
 
-def _dense_rows(terms: list[tuple[Design, Array]], rows: slice, dtype: DType) -> Array:
-    def outer(design: Design, c: Array) -> Array:
-        if design is None:
-            return c[rows].astype(dtype, copy=False)
-        if scipy.sparse.issparse(design):
-            return _filled(design, rows, c, dtype)
-        x = design[rows]
-        if c is None:
-            return x.astype(dtype, copy=False)
+def _dense_rows(terms: Sequence[Term], rows: slice, dtype: DType) -> Array:
+    def outer(x: Design, c: Array | None) -> Array:
+        if is_sparse(x):  # which is multiplied before it is made dense
+            return _sparse_outer(x, c, dtype).toarray()
+        if x is None or c is None:
+            return np.asarray(c if x is None else x, dtype)
         if c.shape[1] == 1:
-            return np.multiply(x, c[rows], dtype=dtype)
-        return np.multiply(x[:, :, None], c[rows, None], dtype=dtype).reshape(len(x), -1)
+            return np.multiply(x, c, dtype=dtype)
+        return np.multiply(x[:, :, None], c[:, None], dtype=dtype).reshape(len(x), -1)
 
-    parts = [outer(*term) for term in terms]
+    parts = [outer(*(x if x is None else rows_of(x, rows) for x in term)) for term in terms]
     return np.hstack(parts) if parts[1:] else parts[0]
 
 
-def _filled(design: Array, rows: slice, c: Array, dtype: DType) -> Array:
-    """Sparse rows are multiplied before they are made dense. SciPy's own slicing would copy."""
-    starts = design.indptr[rows.start : rows.stop + 1]
-    entries = slice(starts[0], starts[-1])
-    parts = design.data[entries], design.indices[entries], starts - starts[0]
-    x = sparse_view(scipy.sparse.csr_array, parts, (len(starts) - 1, design.shape[1]))
-    return _sparse_outer(x, None if c is None else c[rows], dtype).toarray()
-
-
-def _sparse_rows(terms: list[tuple[Design, Array]]) -> Array:
+def _sparse_rows(terms: Sequence[Term]) -> CSR:
     parts = [
         scipy.sparse.csr_array(c, dtype=float)
         if design is None
@@ -166,7 +154,7 @@ def _sparse_rows(terms: list[tuple[Design, Array]]) -> Array:
     return scipy.sparse.hstack(parts, format="csr")
 
 
-def _sparse_outer(x: Array, c: Array, dtype: DType) -> Array:
+def _sparse_outer(x: CSR, c: Array | None, dtype: DType) -> CSR:
     """Each row's x ⊗ c."""
     values, columns, m = x.data, x.indices, 1 if c is None else c.shape[1]
     if c is not None:
@@ -177,7 +165,7 @@ def _sparse_outer(x: Array, c: Array, dtype: DType) -> Array:
     return sparse_view(scipy.sparse.csr_array, parts, (x.shape[0], x.shape[1] * m))
 
 
-def _weighted(weight: Array, values: Array) -> Array:
+def _weighted(weight: Array | None, values: Array) -> Array:
     return values if weight is None else weight[:, None] * values
 
 

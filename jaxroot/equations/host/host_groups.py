@@ -11,6 +11,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import add_up, in_float64
 from jaxroot.data.cpu import by_rows, in_parallel, one_blas_thread, shares
 from jaxroot.data.slab import power_of_two
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation, Wanted
 from jaxroot.equations.host import blas
@@ -43,7 +44,7 @@ def sums_by_group(
         leaves, read = predicted(form, part, betas)
         found = row_stage(equation, shared, read, wanted, len(table))[0]
         ones = np.ones((len(part), 1))
-        weight = blas.product(blas.product(part.count, part.sampling), ones[:, 0])[:, None]
+        weight = blas.product(ones[:, 0], part.weight)[:, None]
         terms = [(leaves.get(t.design, ones), c) for t, c in zip(form.terms, found, strict=True)]
         return [
             np.hstack([_totals(x, weight * c, codes[rows], size) for x, c in [(ones, 1), *terms]])
@@ -69,7 +70,7 @@ def row_products(
     direct, pulls, bends, moves = jax.tree.map(lambda x: np.moveaxis(x, 0, -1), found)
     wanted = Wanted(False, True, False, False, equation.dtype)
 
-    def times(design: Array, stack: Array) -> Array:
+    def times(design: blas.Design, stack: Array) -> Array:
         """With the rows on the last axis, where NumPy's loops are quick."""
         flat = stack.reshape(len(stack), -1).T
         return (flat if design is None else flat @ design.T).reshape(*stack.shape[1:], -1)
@@ -110,5 +111,5 @@ def _totals(design: Array, values: Array, codes: Array, size: int) -> Array:
     starts = np.arange(len(codes) + 1)
     pickers = (scipy.sparse.csc_array((v, codes, starts), (size, len(codes))) for v in values.T)
     parts = (picker @ design for picker in pickers)
-    dense = [part.toarray() if scipy.sparse.issparse(part) else part for part in parts]
+    dense = [part.toarray() if is_sparse(part) else part for part in parts]
     return np.stack(dense, axis=-1).reshape(size, -1)

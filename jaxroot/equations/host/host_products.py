@@ -37,7 +37,7 @@ class _Terms(NamedTuple):
     variance_mass: Array
     nan_guard: Array
     terms: list[Array]
-    loss: Array
+    loss: Array | None
     slopes: PyTree
     squares: PyTree
 
@@ -79,8 +79,8 @@ def _add(
     leaves, rows = predicted(form, table, betas)
     coefficients, loss, slopes = row_stage(equation, shared, rows, wanted, among)
 
-    weight = blas.product(table.count, table.sampling)
-    variance_weight = blas.product(weight, table.sampling)
+    weight = table.weight
+    variance_weight = None if weight is None else blas.product(weight, table.sampling)
     terms = [(leaves.get(t.design), c) for t, c in zip(form.terms, coefficients, strict=True)]
     rights = [leaves.get(predictor.design) for predictor in form.predictors]
 
@@ -103,7 +103,7 @@ def _add(
         first = [blas.total(x, variance_weight, c) for x, c in terms]
         return first, blas.gram(terms, variance_weight, wanted.dtype)
 
-    def mass(weights: Array) -> Array:
+    def mass(weights: Array | None) -> Array:
         return np.float64(len(table)) if weights is None else weights.sum(dtype=np.float64)
 
     return _Terms(
@@ -112,7 +112,7 @@ def _add(
         variance_mass=mass(variance_weight),
         nan_guard=np.float64(0 if all(map(all_finite, rows[1])) else np.nan),
         terms=[blas.total(x, weight, c) for x, c in terms],
-        loss=mass(blas.product(weight, loss)) if wanted.loss else None,
+        loss=mass(blas.product(loss, weight)) if wanted.loss else None,
         slopes=[blocks(x, row) for (x, _), row in zip(terms, slopes, strict=True)]
         if wanted.jacobian
         else None,
@@ -128,7 +128,7 @@ def linearised(
     leaves, rows = predicted(form, table, betas)
     wanted = Wanted(False, True, False, False, theta.dtype)
     coefficients, _, slopes = row_stage(equation, shared, rows, wanted, usual_rows or len(table))
-    weight = blas.product(np.ones(len(table)), blas.product(table.count, table.sampling))
+    weight = blas.product(np.ones(len(table)), table.weight)
     weight = (weight / weight.sum()).astype(theta.dtype)
     totals = [blas.totalling(leaves.get(term.design)) for term in form.terms]
     rights = [leaves.get(predictor.design) for predictor in form.predictors]
@@ -149,9 +149,11 @@ def linearised(
     return product
 
 
-def predicted(form: Factoring, table: Table, betas: list[Array]) -> tuple[dict, PyTree]:
+def predicted(
+    form: Factoring, table: Table, betas: list[Array]
+) -> tuple[dict[Node | None, Array], PyTree]:
     """The table's leaves by node; and what the row stage reads: each η, and the other leaves."""
-    leaves: dict[Node | None, Design] = dict(zip(form.row, table.leaves, strict=True))
+    leaves: dict[Node | None, Array] = dict(zip(form.row, table.leaves, strict=True))
     etas = [blas.predictor(leaves[x.design], b) for x, b in zip(form.dots, betas, strict=True)]
     return leaves, (etas, [leaves[node] for node in form.row_leaves])
 

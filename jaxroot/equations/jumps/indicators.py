@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.tracing.graph import Graph, Node, Step
 from jaxroot.equations.equation import Equation
 
@@ -130,9 +130,7 @@ def _find_indicators(graph: Graph, row_leaves: int) -> Indicators:
 
 
 def indicators_of(equation: Equation) -> Indicators:
-    graph = equation.function.graph
-    graph = graph.with_outputs([]) if equation.is_black_box else graph  # which needs no smoothing
-    return _find_indicators(graph, len(equation.sparse))
+    return _find_indicators(equation.differentiated, len(equation.sparse))
 
 
 def _branch(
@@ -161,12 +159,12 @@ def _branch(
 
 
 def _average(values: dict[tuple[bool, ...], Array], chances: list[Array], sharp: Array) -> Array:
-    total: Array = 0
+    total: Scalar = 0
     for way, value in values.items():
         chance = math.prod(p if on else 1 - p for p, on in zip(chances, way, strict=True))
         # A branch may be undefined on the side where H does not use it.
         total += chance * jnp.where((chance > 0) & jnp.isfinite(value), value, sharp)
-    return total.astype(jnp.result_type(sharp))
+    return jnp.asarray(total, jnp.result_type(sharp))
 
 
 def _sides(step: Step) -> PyTree:

@@ -17,6 +17,7 @@ from jaxroot.data.slab import Batch
 from jaxroot.data.source import one_in
 from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
+from jaxroot.equations.host import blas
 from jaxroot.equations.jumps.probing import gap_errors, gaps
 from jaxroot.equations.jumps.smoothing import with_bandwidths, with_shift
 from jaxroot.equations.problem import Problem
@@ -33,18 +34,12 @@ def preprocessed(
     given = problem.equation, theta, root_of_cov.astype(theta.dtype), bandwidths > 0
     is_near = _near_rows(source, given, 2 * problem.size)
     near, far = np.flatnonzero(is_near), np.flatnonzero(~is_near)
-    table = source.arrays[np.concatenate([near, far[one_in(_THINNED, len(far))]])]
-
-    def mass(count: Array, sampling: Array, rows: Array) -> Array:
-        ones = np.ones(len(rows))
-        return (ones if count is None else count[rows]) @ (
-            ones if sampling is None else sampling[rows]
-        )
+    table = source.table[np.concatenate([near, kept := far[one_in(_THINNED, len(far))]])]
 
     # The total weight must stay as it is, for each near row to keep its share of G.
     count = np.ones(len(table), theta.dtype) if table.count is None else table.count.copy()
-    kept = np.arange(len(near), len(table))
-    count[kept] *= mass(source.count, source.sampling, far) / mass(count, table.sampling, kept)
+    weight = blas.product(np.ones(source.rows), source.table.weight)
+    count[len(near) :] *= weight[far].sum() / weight[kept].sum()
     few = replace(smooth, source=Arrays(replace(table, count=count), source.dtype))
     whole, part = (with_bandwidths(x, 0 * bandwidths).value(theta) for x in (smooth, few))
     return with_shift(few, whole - part)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, PyTree, add_at, or_one, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, Scalar, add_at, or_one, xp
 from jaxroot.core.control import frozen, insist, possibly, surely
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.cpu import on_few_rows
@@ -143,7 +143,7 @@ class Survey(NamedTuple):
     size: Array  # of the part that θ makes, which sets its rounding error
     below: Array  # the share of rows up to each bin's end
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: Scalar) -> Array:
         """Of |gap|, to within a bin."""
         bins = xp.sum(self.below < xp.reshape(share, (-1, 1)), axis=1) + 1
         return self.unit * 2 ** (bins / _PER_OCTAVE - _OCTAVES).astype(self.unit.dtype)
@@ -200,10 +200,10 @@ def _of_batch(batch: Batch, given: tuple[Equation, Array], unit: Array) -> PyTre
     return _tally(gap, part, batch.count, batch.sampling, unit)
 
 
-def _tally(gap: Array, part: Array, count: Array, sampling: Array, unit: Array) -> PyTree:
+def _tally(gap: Array, part: Array, count: Array, sampling: Array | None, unit: Array) -> PyTree:
     counted = xp.isfinite(gap) & xp.isfinite(part)
-    sampling = 1 if sampling is None else sampling[:, None]
-    weight, gap, part = (xp.where(counted, x, 0).astype(gap.dtype) for x in (sampling, gap, part))
+    given = 1 if sampling is None else sampling[:, None], gap, part
+    weight, gap, part = (xp.where(counted, x, 0).astype(gap.dtype) for x in given)
     places = _bin(abs(gap) / unit) + _BINS * np.arange(len(unit))
     counts = add_at(np.zeros(_BINS * len(unit)), places.ravel(), (count[:, None] * weight).ravel())
     # One product makes all the other sums, which is quicker to compile than four reductions.
@@ -258,7 +258,7 @@ def _differentiable(problem: Problem, theta: Array, by_row: bool) -> tuple[Probl
     return problem if surely(seen) else _scaled(problem, xp.where(seen, 1, np.nan)), fewest
 
 
-def has_hidden_jump(problem: Problem, theta: Array) -> Array:
+def has_hidden_jump(problem: Problem, theta: Array) -> Flag:
     """Whether H is found to jump, other than at the indicators that can be smoothed."""
     is_suspect = indicators_of(problem.equation).hidden and problem.structure.jumps is not False
     return is_suspect and jumps_anywhere(*frozen((broadly_smoothed(frozen(problem), theta), theta)))

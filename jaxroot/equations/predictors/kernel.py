@@ -66,7 +66,7 @@ def by_kernel(moments: Moments, platform: str, interpret: bool = False) -> dict[
         rows_left = n - pl.program_id(0) * block
         betas = jax.tree.map(lambda ref: ref[...], betas)
 
-        def of_tile(start: Array) -> list[Array]:
+        def of_tile(start: Array | int) -> list[Array]:
             def read(ref: Array, width: int = 0) -> Array:
                 iota = functools.partial(lax.broadcasted_iota, np.int32, (tile, *ref.shape[1:]))
                 mask, part = iota(0) < rows_left - start, ref.at[pl.ds(start, tile)]
@@ -139,7 +139,7 @@ def _in_blocks(*shape: int | None, step: int = 1) -> pl.BlockSpec:
     return pl.BlockSpec(shape, lambda i: (step * i, *np.zeros(len(shape) - 1, np.int32)))
 
 
-def _product(u: Array, x: Array = None, z: Array = None) -> Array:
+def _product(u: Array, x: Array | None = None, z: Array | None = None) -> Array:
     scaled = u[:, None] if x is None else u[:, None] * x
     if z is None:
         return jnp.sum(scaled, axis=0, keepdims=True)
@@ -201,6 +201,7 @@ def _by_entries(graph: Graph, given: Mapping[Node, list[Array]], tile: int) -> l
             if not any(node in needed and node not in values for node in step.outputs):
                 continue
             operands = [values[node] for node in step.inputs]
+            found: PyTree  # one result, or a list of them
             if step.name == "custom_jvp_call":
                 inner = step.inner_graphs()[0]
                 found = run(inner, dict(zip(inner.inputs, operands, strict=True)))

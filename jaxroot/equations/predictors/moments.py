@@ -9,7 +9,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxroot.core.arrays import Array, or_one
+from jaxroot.core.arrays import Array, Flag, or_one
 from jaxroot.core.tracing.graph import Node, trace
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.equations.predictors.products import Stages
@@ -48,7 +48,7 @@ class Moments:
 
         return jax.vmap(of_row)(self.leaves)
 
-    def assemble(self, totals: dict[Key, Array]) -> tuple[dict[str, Array], Array]:
+    def assemble(self, totals: dict[Key, Array]) -> tuple[dict[str, Array], Flag]:
         """The parts; and whether Σ has lost digits, as it does if H is a small difference."""
         stages, theta, mass = self.stages, self.theta, jnp.sum(self.weight)
         terms, predictors = range(len(self.form.terms)), range(len(self.form.predictors))
@@ -80,7 +80,7 @@ class Moments:
         return shared | dict(zip(self.form.row, leaves, strict=True))
 
     def _numbers(
-        self, etas: list[Array], leaves: list[Array], weight: Array, sampling: Array
+        self, etas: list[Array], leaves: list[Array], weight: Array, sampling: Array | None
     ) -> dict[Key, Array]:
         given = self._given(leaves) | {d.value: eta for d, eta in zip(self.dots, etas, strict=True)}
         graph, coefficients = self.form.graph, self.stages.coefficients(given)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, DType, PyTree, contract, irregular, or_one, xp
+from jaxroot.core.arrays import Array, DType, PyTree, Scalar, contract, irregular, or_one, xp
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Graph, Node
 from jaxroot.data.slab import Batch
@@ -239,8 +239,11 @@ class Products:
         design = self._design(dot.design)
         assert design is not None
         beta = beta[:, 0] if dot.value.size == 1 else beta
-        sparse = isinstance(design, SparseRows)
-        product = design @ beta if sparse else contract("np,p...->n...", design, beta)
+        product = (
+            design @ beta
+            if isinstance(design, SparseRows)
+            else contract("np,p...->n...", design, beta)
+        )
         return product.reshape(-1, *dot.value.shape).astype(dot.value.aval.dtype)
 
     def _over_rows(self, function: Callable[[dict[Node, Array]], PyTree]) -> PyTree:
@@ -261,7 +264,7 @@ class Products:
             return None
         return self.leaves[node] if node in self.leaves else self._each_row(node)
 
-    def _means(self, nan_guard: Array = 0) -> list[Array]:
+    def _means(self, nan_guard: Scalar = 0) -> list[Array]:
         pairs = zip(self.form.terms, self._over_rows(self.stages.coefficients), strict=True)
         share = (self.share + nan_guard)[:, None]
         return [_transposed_times(self._design(t.design), share * c) for t, c in pairs]

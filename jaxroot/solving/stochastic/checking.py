@@ -4,18 +4,20 @@ A and Σ take n·d² products, and an epoch only n·d. So each equation is first
 and the matrices are formed only for a θ that may be a root.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, Scalar, xp
 from jaxroot.core.control import choose
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.derivatives import contains
 from jaxroot.data.slab import Batch, weigh
+from jaxroot.equations.differences import differenced
 from jaxroot.equations.equation import Equation, Means, Sums
 from jaxroot.equations.jumps.indicators import indicators_of
 from jaxroot.equations.problem import Problem
+from jaxroot.methods.averaging import Average
 from jaxroot.methods.newton import Newton
 from jaxroot.solving.certify import Verdict, certify_estimate, diagnose_estimate
 from jaxroot.solving.nearness import Check, inspect, judge
@@ -32,6 +34,8 @@ _SPARSE_WIDE = 1024
 # Correlated equations can look so many times farther from a root by themselves than together.
 _NEAR = 3
 _SAMPLE = 2048  # rows that are enough to tell the spread of each equation
+# With no derivative, A comes from differences over so many standard deviations of the iterates.
+_HALF_WIDTH = 3.0
 _CALLBACK = "pure_callback"
 
 
@@ -63,7 +67,7 @@ def takes_differences(problem: Problem, is_tuned: bool) -> bool:
 class Checker:
     problem: Problem
     start: Array
-    tol: Array = None
+    tol: Scalar | None = None
     screens: bool = True  # whether to try a cheap look before a costly one
     is_singular: bool = False
 
@@ -106,9 +110,20 @@ class Checker:
 
         if not self.can_converge:
             return shortfall()
-        can_solve = not (asked and layers.is_layered(problem.equation))
-        can_solve &= not (problem.equation.is_black_box or problem.source.has_changed)
-        return certify_estimate(problem, check, shortfall, solve if can_solve else None, not asked)
+        confirm = solve if self._can_solve(asked) else None
+        return certify_estimate(problem, check, shortfall, confirm, not asked)
+
+    def around(self, theta: Array, average: Average | None) -> "Checker":
+        """For a run that has come to `theta`."""
+        return self
+
+    def plug_in(self, cov: Array) -> Array | None:
+        """A check's covariance, if it is good enough to report."""
+        return cov
+
+    def _can_solve(self, asked: bool) -> bool:
+        is_layered = layers.is_layered(self.problem.equation)
+        return not ((asked and is_layered) or self.problem.source.has_changed)
 
     def _beside_start(self, problem: Problem, check: Check, sound: Array) -> Verdict:
         look = _inspect_roughly if check.means.meat.ndim == 1 else inspect
@@ -119,13 +134,27 @@ class Checker:
         return diagnose_estimate(check, sound, first.means.value, spread)
 
 
+class SimulatorChecker(Checker):
+    """For a `Differenced` equation, whose A is good enough to steer by, and no more."""
+
+    def around(self, theta: Array, average: Average | None) -> Checker:
+        spread = abs(theta - self.start) / 100 if average is None else xp.sqrt(average.variance)
+        return replace(self, problem=differenced(self.problem, theta, _HALF_WIDTH * spread))
+
+    def plug_in(self, cov: Array) -> None:
+        return None
+
+    def _can_solve(self, asked: bool) -> bool:
+        return False
+
+
 def mean_loss(problem: Problem, theta: Array) -> float:
     if layers.is_layered(problem.equation):  # by the kernel that checks the run
         return float(_rough_means(problem, theta).loss)
     return float(problem.measure(theta, "loss", once=True).loss)
 
 
-def _inspect_roughly(problem: Problem, theta: Array, start: Array, tol: Array) -> Check:
+def _inspect_roughly(problem: Problem, theta: Array, start: Array, tol: Scalar | None) -> Check:
     """Each equation in its own standard errors. This can never show that θ is a root."""
     means = _rough_means(problem, theta)._replace(jacobian=xp.zeros_like(theta))
     return judge(problem.by_diagonal(), means, theta, start, tol)

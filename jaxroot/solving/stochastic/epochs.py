@@ -17,7 +17,6 @@ from jaxroot.core.shuffle import Cursor
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import is_streamed
 from jaxroot.data.sampler import drawn
-from jaxroot.equations.differences import differenced
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import State, Stochastic
@@ -29,7 +28,7 @@ from jaxroot.solving.status import Intervals, Outcome, no_history, recorded
 from jaxroot.solving.stochastic import layers
 from jaxroot.solving.stochastic.checking import Checker, affordable
 from jaxroot.solving.stochastic.pilot import Pilot
-from jaxroot.solving.stochastic.tuning import Tuning, tune, with_any_differences
+from jaxroot.solving.stochastic.tuning import Tuning, checker_for, tune
 from jaxroot.solving.stochastic.updates import ENDLESS, Updater
 
 # With no `epochs` or `max_steps`, a run gives up after this many epochs and this many updates.
@@ -42,8 +41,6 @@ _AVERAGEABLE = 300
 # Ever new keys average away the noise that a check, with one key for each row, still has. So the
 # two roots differ by up to a standard error, and the tolerance is that of `sandwich`.
 _KEYED_TOL = 2.0
-# With no derivative, A comes from differences over so many standard deviations of the iterates.
-_HALF_WIDTH = 3.0
 # A pass over a stream that augments its rows may move G by so many standard errors.
 _AUGMENTED = 6.0
 
@@ -56,8 +53,8 @@ def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: 
     has_pilot = is_tuned and not problem.diagonal
     start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
     updater = Updater(problem, method, lazily=is_eager)
-    problem, start = with_any_differences(problem, start, is_tuned)
-    checker = Checker(problem, start, limits.tol, is_eager)
+    checker = replace(checker_for(problem, start, is_tuned), tol=limits.tol, screens=is_eager)
+    problem, start = checker.problem, checker.start
     if problem.structure.keyed and not (is_tuned or budget.is_fresh) and limits.tol is None:
         checker = replace(checker, tol=_KEYED_TOL)
     with contextlib.closing(updater.batches):
@@ -193,12 +190,7 @@ class Epochs:
         return is_idle and self.budget.fixed and now.state.sound and self._has_budget(now)
 
     def _inspect(self, theta: Array, state: State | None = None) -> Check:
-        checker = self.checker
-        if state and checker.problem.equation.is_black_box:
-            spread = abs(theta - checker.start) / 100
-            spread = spread if state.average is None else xp.sqrt(state.average.variance)
-            problem = differenced(checker.problem, theta, _HALF_WIDTH * spread)
-            checker = replace(checker, problem=problem)
+        checker = self.checker.around(theta, state.average) if state else self.checker
         return checker.inspect(theta)
 
     def _review(self, old: EpochState, now: EpochState, check: Check) -> EpochState:
@@ -277,11 +269,6 @@ class Epochs:
         updates, once = average.count.real(average.mean.dtype), np.True_ & once
         ok = has_path = status == Status.CONVERGED
         in_order = self.method.order == "cycle"
-        is_rough = self.checker.problem.equation.is_black_box
-        if (in_order or is_rough) and not self.method.projection:
-            # The residual takes the rows for independent, and G for smooth. The path needs neither.
-            is_regular = check.view.jacobian.full_rank & (check.cov is not None)
-            has_path = ok | ((status == Status.MAX_STEPS) & is_regular & average.has_settled)
         cov = lag = None
         if (V := check.cov) is not None:
             samples = xp.minimum(self.method.batch_size * updates, check.n)
@@ -289,9 +276,12 @@ class Epochs:
             allowed = xp.sqrt(xp.abs(xp.diagonal(V) * (1 / samples - 1 / check.n)))
             gap = check.view.jacobian.newton(check.means.value)
             lag = gap - xp.clip(gap, -allowed, allowed)
-            cov = xp.where(once & ok & (updates > 1), V / samples, np.nan)
+            cov = self.checker.plug_in(xp.where(once & ok & (updates > 1), V / samples, np.nan))
+            if (in_order or cov is None) and not self.method.projection:
+                # The residual takes the rows for independent, and G for smooth. The path does not.
+                is_steady = check.view.jacobian.full_rank & average.has_settled
+                has_path = ok | ((status == Status.MAX_STEPS) & is_steady)
         scale = xp.where(once & has_path & (updates > 1), average.random_scale(lag), np.nan)
-        cov = None if is_rough else cov  # differences give A only well enough to steer by
         return Intervals(once, cov, scale, np.True_ if in_order else None, lag)
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import scipy
 
 from jaxroot.core.arrays import Array, DType, all_finite, pick, xp
 from jaxroot.core.control import choose, typed_as, when
@@ -17,6 +16,7 @@ from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status
 from jaxroot.data.memory import place
 from jaxroot.data.row_order import ArrayOrder, Span
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation, Sums
 from jaxroot.equations.problem import Problem
@@ -138,7 +138,7 @@ def _with_more_rows(
 
 
 def _as_words(array: Array, dtype: DType) -> Array:
-    array = array.toarray() if scipy.sparse.issparse(array) else array
+    array = array.toarray() if is_sparse(array) else array
     return array.astype(_stored(dtype)).ravel().view(np.uint32).reshape(len(array), -1)
 
 

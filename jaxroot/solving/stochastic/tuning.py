@@ -25,7 +25,7 @@ from jaxroot.methods.stochastic import BatchSums
 from jaxroot.solving.nearness import Check, inspect
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.search import find_root, warm_up
-from jaxroot.solving.stochastic.checking import takes_differences
+from jaxroot.solving.stochastic.checking import Checker, SimulatorChecker, takes_differences
 from jaxroot.solving.stochastic.pilot import Pilot, Prefix, find_pilot, pilot_rows
 from jaxroot.solving.stochastic.updates import Updater
 from jaxroot.theory.noise import Noise
@@ -82,13 +82,13 @@ class Tuning(NamedTuple):
     passes: Array = 1  # besides the pilot's
 
 
-def with_any_differences(problem: Problem, start: Array, is_tuned: bool) -> tuple[Problem, Array]:
-    """The problem as checks and pilots are to see it, and where to start.
+def checker_for(problem: Problem, start: Array, is_tuned: bool) -> Checker:
+    """With the problem as checks and pilots are to see it, and where to start.
 
     The half-widths of differences come from a pilot's root, which is found with earlier ones.
     """
     if not takes_differences(problem, is_tuned):
-        return problem, start
+        return Checker(problem, start)
     theta, widths = start, _HALF_WIDTH * or_one(abs(start))
 
     def refined(state: _Widths) -> _Widths:
@@ -106,7 +106,7 @@ def with_any_differences(problem: Problem, start: Array, is_tuned: bool) -> tupl
         first = drawn(problem.source, problem.source.key, pilot_rows(None, problem.size))  # type: ignore[attr-defined]
         state = _Widths(theta, widths, np.int32(_TRIES))
         theta, widths, _ = problem.driver.loop(lambda state: state.tries > 0, refined, state)
-    return differenced(problem, theta, widths), theta
+    return SimulatorChecker(differenced(problem, theta, widths), theta)
 
 
 def tune(method: SGD, problem: Problem, start: Array, updater: Updater) -> Tuning:

@@ -138,7 +138,7 @@ class Updater:
 def _kind_of_batches(problem: Problem) -> type[Batches]:
     rows, equation = problem.source, problem.equation
     if isinstance(rows, Arrays) and on_cpu() and layers.is_network(equation):
-        numbers = sum(leaf.size for leaf in rows.arrays.leaves)
+        numbers = sum(leaf.size for leaf in rows.table.leaves)
         if layers.suits(equation) and _FEW < numbers <= _IN_PLACE:
             return BatchesInPlace
     return StreamedBatches if is_streamed(rows) else Batches
