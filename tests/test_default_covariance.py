@@ -113,10 +113,10 @@ def test_streams_and_jit_agree(ids):
 
 def test_no_batched_lapack_call_is_compiled():
     """Several of those in one program can deadlock on two cores."""
-    X, y = skewed()
+    X, y = np.split(np.random.default_rng(0).normal(size=(60, 18)), [17], axis=1)
 
     def errors(y):
-        return sandwich(LS, (X, y), np.zeros(3), correction="auto", clusters=np.arange(60) % 7).cov
+        return sandwich(LS, (X, y), np.zeros(17), correction="auto", clusters=np.arange(60) % 7).cov
 
     calls = [line for line in jax.jit(errors).lower(y).as_text().splitlines() if "lapack" in line]
     assert calls and all('num_batch_dims = "0"' in line for line in calls if "num_batch" in line)

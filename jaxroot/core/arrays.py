@@ -62,7 +62,15 @@ def is_numpy(*arrays: PyTree) -> bool:
     return not _on_device(arrays)
 
 
+def _diagonal(matrix: Array) -> Array:
+    """As a slice, since `jnp.diagonal` is a gather, which XLA compiles apart."""
+    if is_numpy(matrix):
+        return matrix.diagonal()
+    return matrix.ravel()[:: matrix.shape[1] + 1][: min(matrix.shape)]
+
+
 xp: Any = _Namespace(lambda: np, jnp)
+xp.diagonal = _diagonal
 xp.linalg = _Namespace(lambda: np.linalg, lapack)
 xp.special = _Namespace(lambda: scipy.special, jax.scipy.special)
 
@@ -82,6 +90,13 @@ def solve_definite(matrix: Array, target: Array) -> Array:
     """NaN unless `matrix` is positive definite."""
     factor = xp.linalg.cholesky(matrix)
     return solve_upper(factor.T, solve_lower(factor, target))
+
+
+def matvec(matrix: Array, vectors: Array) -> Array:
+    """The product with each vector. XLA fuses a short sum with its neighbours, but never a dot."""
+    if vectors.ndim == 1 and len(vectors) <= lapack.SMALL and _on_device((matrix, vectors)):
+        return (matrix * vectors).sum(axis=1)
+    return vectors @ matrix.T
 
 
 def untouched(like: Array, shape: tuple[int, ...]) -> Array:

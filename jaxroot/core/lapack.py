@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 
-_SMALL = 16  # rows, up to which QR's extra work costs less than compiling LU's pivots would
+from jaxroot.core import elimination
+
+SMALL = 16  # rows, up to which plain elimination is the quicker
 
 norm = jnp.linalg.norm
 
@@ -54,16 +56,10 @@ def _differentiable(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays: call(*map(jnp.asarray, arrays))
 
 
-def _inverse(matrix: jax.Array) -> jax.Array:
-    if matrix.shape[-1] > _SMALL:
-        return jnp.linalg.inv(matrix)
-    Q, R = jnp.linalg.qr(matrix)
-    return jax.scipy.linalg.solve_triangular(R, Q.mT)
-
-
 @jax.custom_jvp
 def inv(matrix: jax.Array) -> jax.Array:
-    return _one_at_a_time(_inverse)(jnp.asarray(matrix, jnp.result_type(matrix, 1.0)))
+    invert = elimination.inverse if matrix.shape[-1] <= SMALL else _one_at_a_time(jnp.linalg.inv)
+    return invert(jnp.asarray(matrix, jnp.result_type(matrix, 1.0)))
 
 
 @inv.defjvp
@@ -73,9 +69,21 @@ def _inv_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def solve(matrix: jax.Array, target: jax.Array) -> jax.Array:
-    if matrix.shape[-1] <= _SMALL:
+    if matrix.shape[-1] <= SMALL:
         return inv(matrix) @ target
     return _differentiable(jnp.linalg.solve)(matrix, target)
 
 
-solve_lower = _differentiable(functools.partial(jax.scipy.linalg.solve_triangular, lower=True))
+def cholesky(matrix: jax.Array) -> jax.Array:
+    if matrix.shape[-1] <= SMALL:
+        return elimination.cholesky(matrix)
+    return _differentiable(jnp.linalg.cholesky)(matrix)
+
+
+def solve_lower(factor: jax.Array, target: jax.Array) -> jax.Array:
+    if len(factor) <= SMALL:
+        return elimination.solve_lower(factor, target.reshape(len(factor), -1)).reshape(
+            target.shape
+        )
+    solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=True)
+    return _differentiable(solve)(factor, target)

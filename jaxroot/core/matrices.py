@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, or_one, solve_lower, xp
-from jaxroot.core.control import repeat
+from jaxroot.core.arrays import Array, all_finite, epsilon, matvec, or_one, solve_lower, xp
+from jaxroot.core.control import frozen, loop, repeat, when
 from jaxroot.core.devices import offloaded
 
 # Rounding in the sums leaves an exactly singular A with a condition near 0.1/eps or above.
@@ -29,7 +29,7 @@ class Jacobian(NamedTuple):
 
     def newton(self, value: Array) -> Array:
         """The step −A⁻¹G, for each G along the last axis."""
-        return -value @ self.inverse.T
+        return -matvec(self.inverse, value)
 
     def downhill(self, value: Array) -> Array:
         """P·G for a positive definite P that is as near to −sign·A⁻¹ as is known to be safe."""
@@ -37,7 +37,7 @@ class Jacobian(NamedTuple):
 
     def bound(self, size: Array) -> Array:
         """|A|·size: how far G can move when each parameter moves by its `size`."""
-        return xp.abs(self.matrix) @ size
+        return matvec(xp.abs(self.matrix), size)
 
 
 @offloaded
@@ -49,7 +49,11 @@ def _factored(matrix: Array, eps: float) -> Jacobian:
     full_rank = condition * eps < _RANK_MARGIN
     sign = xp.where(xp.trace(scaled) > 0, -1, 1).astype(matrix.dtype)
     symmetric = xp.max(xp.abs(scaled - scaled.T)) <= eps**0.5
-    bowl = xp.linalg.cholesky(-sign * scaled)
+    definite = when(
+        full_rank & symmetric,
+        lambda: all_finite(xp.linalg.cholesky(-sign * frozen(scaled))),
+        np.False_,
+    )
     inverse = xp.where(full_rank, inverse, xp.diag(-sign * xp.ones_like(rows)))
     return Jacobian(
         matrix=None,
@@ -59,7 +63,7 @@ def _factored(matrix: Array, eps: float) -> Jacobian:
         full_rank=full_rank,
         sign=sign,
         symmetric=symmetric,
-        definite=full_rank & symmetric & all_finite(bowl),
+        definite=definite,
     )
 
 
@@ -125,19 +129,25 @@ def distance(jacobian: AnyJacobian, value: Array) -> Array:
     return xp.linalg.norm(jacobian.newton(value) / jacobian.units)
 
 
+class _Balance(NamedTuple):
+    rows: Array
+    columns: Array
+    rounds: Array  # that are left
+
+
 def equilibrate(matrix: Array) -> tuple[Array, Array]:
     """Row and column factors that bring the largest entries near 1, and keep symmetry (Ruiz)."""
-    both = xp.abs(matrix), xp.abs(matrix.T)
+    sizes = xp.abs(frozen(matrix))
 
-    def balance(_: int, factors: Array) -> Array:
-        largest = xp.stack(
-            [(size * other).max(axis=1) for size, other in zip(both, factors[::-1], strict=True)]
-        )
-        return factors / xp.sqrt(or_one(factors * largest))
+    def balance(last: _Balance) -> _Balance:
+        scaled = last.rows[:, None] * sizes * last.columns
+        across, down = (or_one(scaled.max(axis=axis)) for axis in (1, 0))
+        is_done = xp.all(abs(across - 1) + abs(down - 1) < 1e-3)  # at once, if it is definite
+        rounds = xp.where(is_done, 0, last.rounds - 1)
+        return _Balance(last.rows / xp.sqrt(across), last.columns / xp.sqrt(down), rounds)
 
-    start = 1 / xp.sqrt(or_one(xp.diagonal(both[0])))
-    rows, columns = repeat(4, balance, xp.stack([start, start]))
-    return rows, columns
+    start = 1 / xp.sqrt(or_one(xp.diagonal(sizes)))
+    return loop(lambda last: last.rounds > 0, balance, _Balance(start, start, np.int32(4)))[:2]
 
 
 def _unit_free_condition(matrix: Array, inverse: Array) -> Array:
@@ -145,7 +155,7 @@ def _unit_free_condition(matrix: Array, inverse: Array) -> Array:
     forward, backward = xp.abs(matrix), xp.abs(inverse)
 
     def power(_: int, vector: Array) -> Array:
-        return backward @ (forward @ (vector / or_one(vector.max())))
+        return matvec(backward, matvec(forward, vector) / or_one(vector.max()))
 
     radius = repeat(5, power, xp.ones_like(matrix[0])).max()
     return xp.where(xp.isnan(radius), np.inf, radius)
@@ -167,6 +177,12 @@ class Meat(NamedTuple):
         spread = xp.sqrt(xp.diagonal(second_moments))
         factor = _of_correlations(second_moments, spread, ridge)
         return cls(spread, factor, _divisor(spread), xp.min(xp.diagonal(factor)) ** 2 < 10 * ridge)
+
+    @property
+    def whitener(self) -> Array:
+        """W, for which WΣWᵀ = I."""
+        scaling = xp.diag(1 / or_one(self.spread))
+        return scaling if self.factor is None else solve_lower(self.factor, scaling)
 
     def length(self, value: Array) -> Array:
         """√(GᵀΣ⁻¹G)."""

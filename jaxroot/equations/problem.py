@@ -186,7 +186,10 @@ class Problem:
         return (DiagonalJacobian if self.diagonal else Jacobian).of(matrix, self._eps)
 
     def factor_meat(self, matrix: Array) -> Any:
-        return Unfactored(matrix) if self.region and not self.face else Meat.of(matrix, self._eps)
+        if self.region and not self.face:
+            return Unfactored(matrix)
+        is_rank_one = self.deterministic and not self.diagonal  # so only its diagonal says anything
+        return Meat.of(xp.diagonal(matrix) if is_rank_one else matrix, self._eps)
 
     def _with_free_parts(self, wanted: Wanted) -> Wanted:
         """On the host each set of parts is a program to compile, so they are asked for in few."""

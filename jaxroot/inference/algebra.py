@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from jaxroot.core import elimination
 from jaxroot.core.arrays import Array, PyTree, epsilon, is_numpy, or_one, xp
 from jaxroot.core.control import in_float64, repeat, when
 from jaxroot.core.devices import fused, offloaded
@@ -112,19 +113,8 @@ def inverses(stack: Array) -> Array:
     if is_numpy(stack):
         with contextlib.suppress(np.linalg.LinAlgError):
             return np.linalg.inv(stack)
-    # Gauss–Jordan, since several batched LAPACK calls in one CPU program can deadlock.
-    size = stack.shape[-1]
-    places = np.arange(size)
-
-    def eliminate(j: Array, both: Array) -> Array:
-        best = xp.argmax(xp.where(places >= j, xp.abs(both[:, :, j]), -1), axis=1)[:, None, None]
-        pivot = xp.take_along_axis(both, best, axis=1)
-        both = xp.where(places[:, None] == best, both[:, j, None], both)
-        pivot = pivot / pivot[:, :, j, None]
-        return xp.where(places[:, None] == j, pivot, both - both[:, :, j, None] * pivot)
-
-    identity = xp.zeros_like(stack) + np.eye(size, dtype=stack.dtype)
-    return repeat(size, eliminate, xp.concatenate([stack, identity], axis=2))[:, :, size:]
+        return np.array([xp.linalg.inv(matrix) for matrix in stack])
+    return elimination.inverse(stack)
 
 
 def square_roots(stack: Array) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, epsilon, or_one, solve_lower, xp
+from jaxroot.core.arrays import Array, epsilon, matvec, or_one, xp
 from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import select, when
 from jaxroot.core.matrices import DiagonalJacobian, distance
@@ -71,7 +71,9 @@ def _aim(memory: NewtonState, view: View) -> NewtonState:
 
     step = jacobian.newton(value)
     natural = step / jacobian.units
-    covector = xp.where(jacobian.definite, step, (natural / jacobian.units) @ jacobian.inverse)
+    covector = xp.where(
+        jacobian.definite, step, matvec(jacobian.inverse.T, natural / jacobian.units)
+    )
     # On an exponential, Newton's steps are all the same length. Double them while they are.
     change = xp.linalg.norm(natural - memory.line.direction / jacobian.units)
     marching = (change < 0.2 * xp.linalg.norm(natural)) & (memory.line.step >= 1)
@@ -89,10 +91,8 @@ def _aim(memory: NewtonState, view: View) -> NewtonState:
 def _damped(view: View, damping: Array) -> tuple[Array, Array, Array]:
     """(|A| + λΣ)⁻¹G, its covector, and λ. Σ gives the step its units where A is zero."""
     jacobian, meat = view.jacobian, view.meat
-    assert meat.factor is not None
     basis = xp.diag(1 / or_one(meat.spread))
-    whitened = solve_lower(meat.factor, basis)
-    basis = xp.where(jacobian.symmetric & ~meat.degenerate, whitened, basis)
+    basis = xp.where(jacobian.symmetric & ~meat.degenerate, meat.whitener, basis)
     matrix = xp.nan_to_num(basis @ jacobian.matrix @ basis.T, posinf=0, neginf=0)
     value = basis @ view.point.value
 

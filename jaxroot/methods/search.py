@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, pick, xp
 from jaxroot.methods.base import Point
 
 _MAX_TRIES = 30
+_FACTORS = 2.0**2 ** np.arange(6)  # 2, 4, 16, 256, …: a start may be wrong by any power of ten
 
 
 class Line(NamedTuple):
@@ -56,8 +57,7 @@ class Line(NamedTuple):
         tight = far < xp.where(crossed, 1.2, 2.5) * short
         accept = ~too_far & ((phi <= 0.9) | (tight & (crossed | gained)))
 
-        # A start may be wrong by any power of ten, so the factors are 2, 4, 16, 256, …
-        factor = 2 ** (2 ** xp.minimum(self.tries, 5).astype(phi.dtype))
+        factor = pick(_FACTORS.astype(phi.dtype), xp.minimum(self.tries, len(_FACTORS) - 1))
         step = xp.where(xp.isinf(far), short * factor, xp.sqrt(short) * xp.sqrt(far))
         step = xp.where(short == 0, far / factor, step)
         failed = ~accept & ((self.tries >= _MAX_TRIES) | (~too_far & tight))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, irregular, or_one, ratio, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, irregular, or_one, pick, ratio, xp
 from jaxroot.core.control import choose, loop, select, surely, when
 from jaxroot.core.matrices import Jacobian, distance, equilibrate
 from jaxroot.core.status import Status
@@ -96,18 +96,18 @@ def _is_isolated(problem: Problem, view: View, start: Array) -> Array:
     push = 4 * (xp.abs(value) + 2 * rounding(view, start)) * xp.abs(irregular(theta))
     push = xp.where(value < 0, -push, push)
     step, length = jacobian.newton(push), distance(jacobian, push)
+    # Each size is tried on both sides. Larger ones get above noise that H makes by itself.
+    sizes = np.outer(epsilon(theta) ** (-np.arange(5) / 6), [1, -1]).ravel().astype(theta.dtype)
 
     def probe(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        # Each size is tried on both sides. Larger ones get above noise that H makes by itself.
         count, streak = state
-        size = epsilon(theta) ** xp.asarray(-(count // 2) / 6).astype(theta.dtype)
-        signed = xp.where(count % 2, -size, size)
+        signed = pick(sizes, count)
         moved = problem.value(theta + signed * step) - value
-        linear = distance(jacobian, moved + signed * push) <= 0.5 * size * length
+        linear = distance(jacobian, moved + signed * push) <= 0.5 * abs(signed) * length
         return count + 1, xp.where(linear, 1 + streak * (count % 2), 0)
 
     def is_open(state: tuple[Array, Array]) -> Array:
-        return jacobian.full_rank & (state[0] < 10) & (state[1] < 2)
+        return jacobian.full_rank & (state[0] < len(sizes)) & (state[1] < 2)
 
     return loop(is_open, probe, (np.int32(0), np.int32(0)))[1] == 2
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, ratio, xp
+from jaxroot.core.arrays import Array, all_finite, epsilon, matvec, ratio, xp
 from jaxroot.core.control import in_blocks, loop
 from jaxroot.core.devices import offloaded
 from jaxroot.core.matrices import Meat, distance
@@ -177,6 +177,13 @@ def errors(check: Check) -> Array:
     return ratio(xp.abs(value), stderr)
 
 
+class _Chord(NamedTuple):
+    steps: Array
+    theta: Array
+    value: Array
+    is_near: Array
+
+
 def is_reached(problem: Problem, check: Check, counted: Array = True) -> tuple[Array, Array]:
     """Whether steps θ ← θ − A⁻¹G close in on a zero of the `counted` equations; and how many.
 
@@ -193,20 +200,21 @@ def is_reached(problem: Problem, check: Check, counted: Array = True) -> tuple[A
     assert meat.factor is not None
     measurable = xp.min(xp.diagonal(meat.factor)) ** 2 > 1e4 * epsilon(check.theta)
     first = distance(jacobian, value)
-    noise = xp.abs(jacobian.inverse) @ rounding(check.view, check.theta)
+    noise = matvec(xp.abs(jacobian.inverse), rounding(check.view, check.theta))
 
-    def passes(state: tuple[Array, Array, Array]) -> Array:
-        limit, step = 0.75 / (state[0] + 2), distance(jacobian, state[2])
+    def judged(steps: Array, theta: Array, value: Array) -> _Chord:
+        limit, step = 0.75 / (steps + 2), distance(jacobian, value)
         shrinks = (step <= limit * first) | (step <= xp.linalg.norm(noise / jacobian.units))
-        return (measurable | shrinks) & (xp.sqrt(check.n) * meat.length(state[2]) <= limit)
+        is_near = (measurable | shrinks) & (xp.sqrt(check.n) * meat.length(value) <= limit)
+        return _Chord(steps, theta, value, is_near)
 
-    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        theta = state[1] + jacobian.newton(state[2])
-        return state[0] + 1, theta, counted * problem.value(theta)
+    def advance(last: _Chord) -> _Chord:
+        theta = last.theta + jacobian.newton(last.value)
+        return judged(last.steps + 1, theta, counted * problem.value(theta))
 
-    start = np.int32(0), check.theta, value
-    end = loop(lambda state: ~passes(state) & (state[0] < _CHORD_STEPS), advance, start)
-    return passes(end), end[0]
+    start = judged(np.int32(0), check.theta, value)
+    end = loop(lambda last: ~last.is_near & (last.steps < _CHORD_STEPS), advance, start)
+    return end.is_near, end.steps
 
 
 def on_face(problem: Problem, view: View, factored: bool) -> tuple[Problem, View]:

@@ -14,7 +14,16 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, xp
-from jaxroot.core.control import Driver, choose, on_host, possibly, select, surely, typed_as, when
+from jaxroot.core.control import (
+    Driver,
+    choose,
+    on_host,
+    possibly,
+    select,
+    surely,
+    typed_as,
+    when,
+)
 from jaxroot.core.devices import on_cpu
 from jaxroot.core.matrices import distance
 from jaxroot.core.tracing.programs import compiled
@@ -136,7 +145,6 @@ def begin(problem: Problem, task: Task, head_start: HeadStart | None = None) -> 
     return Run(
         view,
         task.method.start(view),
-        trial=theta,
         n=zero,
         first_jacobian=jacobian.matrix,
         fresh=np.zeros(2, bool),
@@ -162,7 +170,7 @@ def continued(problem: Problem, task: Task, last: Run) -> Run:
 
 
 def iteration(problem: Problem, task: Task, old: Run) -> Run:
-    """One pass at the trial point, the method's review of it, and the next trial."""
+    """The method's next trial point, one pass there, and its review of that."""
     # Some methods need A at every accepted point. A diagonal Σ costs little beside a diagonal A.
     needed = _MATRICES[: 1 + problem.diagonal] * (
         task.method.always_refreshes and not task.subsample
@@ -185,8 +193,10 @@ def iteration(problem: Problem, task: Task, old: Run) -> Run:
 def _iteration(
     problem: Problem, task: Task, old: Run, needed: tuple[str, ...], spare: tuple[str, ...] = ()
 ) -> Run:
-    means = problem.measure(old.trial, "loss", *needed, *spare)
-    run, said = _review(problem, task, old, means)
+    propose = functools.partial(task.method.propose, old.memory, _shown(problem, old.view))
+    memory, trial = select(old.iterations > 0, propose, (old.memory, old.view.point.theta))
+    means = problem.measure(trial := xp.asarray(trial, task.start.dtype), "loss", *needed, *spare)
+    run, said = _review(problem, task, old._replace(memory=memory), trial, means)
     # Under `vmap`, members that have halted still iterate.
     is_running = old.halt == RUNNING
     if needed:
@@ -208,8 +218,10 @@ def _iteration(
     )
 
 
-def _review(problem: Problem, task: Task, run: Run, means: Means) -> tuple[Run, Review]:
-    trial, begun = Point(run.trial, means.value, means.loss), run.iterations > 0
+def _review(
+    problem: Problem, task: Task, run: Run, theta: Array, means: Means
+) -> tuple[Run, Review]:
+    trial, begun = Point(theta, means.value, means.loss), run.iterations > 0
     # θ₀ is accepted unseen. It is shown as a move of zero, which leaves a method's tables of past
     # moves as they were: on a wide problem, choosing between two of those costs more than a pass.
     before = run.view._replace(point=choose(begun, run.view.point, trial))
@@ -235,7 +247,7 @@ def _with_matrices(
         return {part: factors[part](getattr(means, part)) for part in parts}
 
     view = run.view._replace(
-        **when(flag, factored, {part: getattr(run.view, part) for part in parts})
+        **select(flag, factored, {part: getattr(run.view, part) for part in parts})
     )
     drift = run.drift * ~flag if problem.is_penalised and "meat" in parts else run.drift
     return run._replace(
@@ -248,7 +260,7 @@ def _with_stalls(problem: Problem, run: Run, near: Nearness) -> Run:
         gap = near.residual if problem.region else distance(run.view.jacobian, run.view.point.value)
         return xp.where(gap < run.closest, 0, run.stalls + 1), xp.minimum(gap, run.closest)
 
-    afresh = np.int32(0), np.full((), np.inf, run.trial.dtype)
+    afresh = np.int32(0), np.full((), np.inf, run.view.point.theta.dtype)
     stalls, closest = select(near.near_rounding & (run.iterations > 0), count, afresh)
     return run._replace(stalls=stalls, closest=closest)
 
@@ -306,14 +318,10 @@ def _refreshed(
 
 
 def _conclude(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) -> Run:
-    """Halt, or get the next trial."""
+    """Record the iteration, and whether the run halts. A verdict needs a fresh A and Σ."""
     halt = _halt(problem, task, run, said, near)
     halt = choose(run.fresh.all() | (halt == STUCK), halt, np.int32(RUNNING))
-    propose = functools.partial(task.method.propose, run.memory, _shown(problem, run.view))
-    memory, trial = select(halt == RUNNING, propose, (run.memory, run.trial))
     return run._replace(
-        memory=memory,
-        trial=xp.asarray(trial, task.start.dtype),
         residual=near.residual,
         iterations=run.iterations + 1,
         history=recorded(

@@ -20,7 +20,6 @@ RUNNING, CERTAIN, SETTLED, STUCK, DIVERGED, SPENT, NONFINITE = range(7)
 class Run(NamedTuple):
     view: View
     memory: PyTree
-    trial: Array
     n: Array
     first_jacobian: Array
     fresh: Array  # whether A, and whether Σ, is from the accepted point
