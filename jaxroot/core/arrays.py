@@ -133,7 +133,7 @@ def add_at(totals: Array, index: Array, rows: Array) -> Array:
     return totals
 
 
-def sum_by(index: Array, rows: Array, size: int, weights: Array = None) -> Array:
+def sum_by(index: Array, rows: Array, size: int, weights: Array | None = None) -> Array:
     """The sum of the `rows`, times any `weights`, that have each index below `size`."""
     if _on_device((index, rows, weights)):
         rows = rows if weights is None else (rows.T * weights).T

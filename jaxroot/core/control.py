@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxroot.core.arrays import Array, DType, PyTree, is_numpy
+from jaxroot.core.arrays import Array, DType, Flag, PyTree, Scalar, is_numpy
 
 T = TypeVar("T")
 State = TypeVar("State", bound=tuple[Any, ...])
@@ -32,7 +32,7 @@ class Driver(enum.Enum):
         # Under `jit` or in a loop's body, even a constant is traced.
         return cls.TRACED if is_traced((inputs, jax.device_put(0))) else cls.HOST
 
-    def repeat(self, times: Array, body: Callable[[Array, T], T], state: T) -> T:
+    def repeat(self, times: Array | int, body: Callable[[Any, T], T], state: T) -> T:
         if self is Driver.TRACED:
             return lax.fori_loop(0, times, body, state)
         for count in range(times):
@@ -58,20 +58,20 @@ class Driver(enum.Enum):
         results = lax.map(function, inputs)
         return lambda start, stop: results[start:stop]
 
-    def add_up(self, part: Callable[[Array], T], count: Array) -> T:
+    def add_up(self, part: Callable[[Array | int], T], count: Array | int) -> T:
         """The sum of `part(k)` for k below `count`. `part(0)` must be zero if `count` is."""
         if self is Driver.HOST:
-            return add_up(map(part, range(max(count, 1))))
+            return add_up(map(part, range(max(int(count), 1))))
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0))
         return self.repeat(count, lambda k, sums: add_compensated(sums, part(k)), (zeros, zeros))[0]
 
-    def loop(self, go_on: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    def loop(self, go_on: Callable[[T], Flag], body: Callable[[T], T], state: T) -> T:
         if self is Driver.HOST:
             return loop(go_on, body, state)
         return lax.while_loop(go_on, lambda state: typed_as(body(state), state), state)
 
     def do_while(
-        self, body: Callable[[State], State], go_on: Callable[[State], Array], state: State
+        self, body: Callable[[State], State], go_on: Callable[[State], Flag], state: State
     ) -> State:
         """Run `body` once, and again while `go_on`. Fields that it only sets may start as None."""
         if self is Driver.HOST:
@@ -81,11 +81,11 @@ class Driver(enum.Enum):
         blanks = jax.tree.map(jnp.zeros_like, shapes)
         filled = [b if part is None else part for part, b in zip(state, blanks, strict=True)]
 
-        def iteration(carry: tuple[Array, State]) -> tuple[Array, State]:
+        def iteration(carry: tuple[Flag, State]) -> tuple[Flag, State]:
             state = body(carry[1])
             return go_on(state), typed_as(state, shapes)
 
-        first = True, typed_as(type(state)(*filled), shapes)
+        first = np.True_, typed_as(type(state)(*filled), shapes)
         return lax.while_loop(lambda carry: carry[0], iteration, first)[1]
 
 
@@ -95,7 +95,7 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def loop(go_on: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+def loop(go_on: Callable[[T], Flag], body: Callable[[T], T], state: T) -> T:
     # A first run outside a traced loop would be compiled a second time.
     while not (is_traced(state) or is_traced(flag := go_on(state))):
         if not flag:
@@ -104,11 +104,11 @@ def loop(go_on: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
     return Driver.TRACED.loop(go_on, body, state)
 
 
-def repeat(times: int, body: Callable[[Array, T], T], state: T) -> T:
+def repeat(times: int, body: Callable[[Any, T], T], state: T) -> T:
     return (Driver.TRACED if is_traced(state) else Driver.HOST).repeat(times, body, state)
 
 
-def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+def when(flag: Flag, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if `flag`, else `otherwise`."""
     if not is_traced(flag):
         return compute() if flag else otherwise
@@ -121,39 +121,39 @@ def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_member(flag: Array) -> Array:
+def _in_any_member(flag: Flag) -> Flag:
     """Under `vmap`, `lax.cond` runs both sides unless all the members share its flag."""
     return flag
 
 
 @_in_any_member.def_vmap
-def _over_members(size: int, batched: PyTree, flags: Array) -> tuple[Array, bool]:
+def _over_members(size: int, batched: PyTree, flags: Array) -> tuple[Flag, bool]:
     return _in_any_member(flags.any()), False
 
 
-def select(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+def select(flag: Flag, compute: Callable[[], T], otherwise: T) -> T:
     """`when`, for work so slight that a traced program does better to do it anyway."""
     return choose(flag, compute(), otherwise) if possibly(flag) else otherwise
 
 
-def choose(flag: Array, yes: T, no: T) -> T:
+def choose(flag: Flag, yes: T, no: T) -> T:
     """`jnp.where` over two pytrees."""
     if not is_traced(flag):
         return yes if flag else no
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), yes, no)
 
 
-def surely(flag: Array) -> bool:
+def surely(flag: Flag) -> bool:
     """Whether `flag` is known now to be true."""
     return not is_traced(flag) and bool(flag)
 
 
-def possibly(flag: Array) -> bool:
+def possibly(flag: Flag) -> bool:
     """Whether `flag` may turn out to be true."""
     return is_traced(flag) or bool(flag)
 
 
-def largest(sizes: Array, floor: Array, most: int | None = None, room: int | None = None) -> Array:
+def largest(sizes: Array, floor: Scalar, most: int | None = None, room: int | None = None) -> Array:
     """The places of the `most` largest `sizes` that are above `floor`.
 
     A traced program has a fixed shape, so takes as many as it has `room` for, whatever the floor.
@@ -166,7 +166,7 @@ def largest(sizes: Array, floor: Array, most: int | None = None, room: int | Non
     return above if len(above) <= most else np.sort(above[np.argsort(-sizes[above])[:most]])
 
 
-def insist(holds: Array, error: Callable[[], Exception]) -> Array:
+def insist(holds: Flag, error: Callable[[], Exception]) -> Flag:
     """Raise unless `holds`. A traced flag cannot raise, so is returned to spoil the result."""
     if not possibly(holds):
         raise error()

@@ -56,7 +56,7 @@ def _factored(matrix: Array, eps: float) -> Jacobian:
     )
     inverse = xp.where(full_rank, inverse, xp.diag(-sign * xp.ones_like(rows)))
     return Jacobian(
-        matrix=None,
+        matrix=matrix[:0],  # which the caller has
         inverse=columns[:, None] * inverse * rows,
         units=columns,
         condition=condition,
@@ -154,7 +154,7 @@ def _unit_free_condition(matrix: Array, inverse: Array) -> Array:
     """The spectral radius of |A⁻¹||A|: the least condition number in any units (Bauer)."""
     forward, backward = xp.abs(matrix), xp.abs(inverse)
 
-    def power(_: int, vector: Array) -> Array:
+    def power(_: Array, vector: Array) -> Array:
         return matvec(backward, matvec(forward, vector) / or_one(vector.max()))
 
     radius = repeat(5, power, xp.ones_like(matrix[0])).max()

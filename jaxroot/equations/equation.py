@@ -3,7 +3,7 @@
 import functools
 import itertools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,15 @@ from jaxroot.data.sparse import SparseRows, dense
 from jaxroot.equations.predictors.factoring import Factoring, factor
 from jaxroot.equations.predictors.products import Products, Stages
 
+UNASKED: Any = None  # in place of a matrix, which only those who asked for it read
+
 
 class Means(NamedTuple):
-    """What one pass found at one θ. Parts that were not asked for may be None."""
+    """What one pass found at one θ."""
 
     n: Array  # the number of observations
     value: Array  # G = E[H]
-    loss: Array
+    loss: Array | None
     jacobian: Array  # A = E[∂H/∂θ], or its diagonal
     meat: Array  # Σ = E[HHᵀ], or its diagonal; scaled so that G has covariance Σ/n
 
@@ -45,13 +47,13 @@ class Sums(NamedTuple):
     n: Array
     mass: Array  # the total weight
     value: Array
-    loss: Array = None
-    jacobian: Array = None
-    meat: Array = None
+    loss: Array | None = None
+    jacobian: Array = UNASKED
+    meat: Array = UNASKED
 
     def means(self) -> Means:
-        value, loss, jacobian, meat = (None if x is None else x / self.mass for x in self[2:])
-        meat = None if meat is None else meat * (self.n / self.mass)
+        value, loss, jacobian, meat = jax.tree.map(lambda total: total / self.mass, self[2:])
+        meat = UNASKED if meat is None else meat * (self.n / self.mass)
         return Means(self.n, value, loss, jacobian, meat)
 
 
@@ -88,7 +90,7 @@ class Equation:
         return self.function.graph.inputs[-1].aval.dtype
 
     @property
-    def arguments(self) -> tuple[list[Array], Array]:
+    def arguments(self) -> tuple[list[jax.ShapeDtypeStruct], jax.ShapeDtypeStruct]:
         """The shapes of a row's leaves and of θ."""
         nodes = self.function.graph.inputs[-1 - len(self.sparse) :]
         *row, theta = (jax.ShapeDtypeStruct(node.shape, node.aval.dtype) for node in nodes)
@@ -156,7 +158,7 @@ class Equation:
             jacobian = functools.partial(self.jacobian, dtype=wanted.dtype)
             meat = functools.partial(self.meat, dtype=wanted.dtype)
         parts = zip((self.loss, jacobian, meat), wanted, strict=False)
-        found = [add(batch, theta) if is_wanted else None for add, is_wanted in parts]
+        found = [add(batch, theta) if is_wanted else UNASKED for add, is_wanted in parts]
         return Sums(*weigh(batch), self.value(batch, theta), *found)
 
     def rows(self, batch: Batch, theta: Array) -> Array:

@@ -21,7 +21,7 @@ from jaxroot.data.slab import Batch, weigh
 from jaxroot.data.source import Source
 from jaxroot.equations.accelerated import Pass
 from jaxroot.equations.base import Structure
-from jaxroot.equations.equation import Equation, Means, Sums, Wanted
+from jaxroot.equations.equation import UNASKED, Equation, Means, Sums, Wanted
 from jaxroot.equations.holding import Hold, held
 from jaxroot.equations.host import host_products
 
@@ -116,9 +116,9 @@ class Problem:
         means = self.sums(theta, *parts, once=once).means()
         if not self.face:
             return means
-        jacobian = None if means.jacobian is None else self.face.restricted(means.jacobian, -1)
+        jacobian = UNASKED if means.jacobian is None else self.face.restricted(means.jacobian, -1)
         return means._replace(
-            value=self.face.value(theta, means.value), jacobian=jacobian, meat=None
+            value=self.face.value(theta, means.value), jacobian=jacobian, meat=UNASKED
         )
 
     def sums(self, theta: Array, *parts: str, once: bool = False) -> Sums:

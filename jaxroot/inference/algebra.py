@@ -133,7 +133,7 @@ def square_roots(stack: Array) -> tuple[Array, Array]:
         inverse = inverses(product)
         return identity / 2 + (product + inverse) / 4, root @ (identity + inverse) / 2
 
-    def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         return when(is_far(state[0]).any(), lambda: halve(*state), state)
 
     # A fixed number of iterations, most of them idle, can be differentiated in reverse.

@@ -8,11 +8,11 @@ import numpy as np
 import scipy
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, or_one, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, epsilon, or_one, xp
 from jaxroot.core.control import Driver, frozen, in_float64, insist, known, possibly, surely, when
 from jaxroot.core.matrices import Jacobian
 from jaxroot.equations.basis import can_rebase, in_basis, rebase
-from jaxroot.equations.equation import Means
+from jaxroot.equations.equation import UNASKED, Means
 from jaxroot.equations.faults import find_bad_row
 from jaxroot.equations.jumps.smoothing import differentiable_with_support
 from jaxroot.equations.model import split_l1
@@ -55,9 +55,9 @@ class Root(NamedTuple):
     smoothed: Array  # the G of `smooth`
     beyond: Array  # the fewest rows on one side of a jump
     residual: Array
-    basis: Array = None
-    ok: Array = True  # only ever false when traced: otherwise a failure raises
-    wide_bread: Array = None  # on a wide problem, −contrasts·A⁻¹
+    basis: Array | None = None
+    ok: Flag = True  # only ever false when traced: otherwise a failure raises
+    wide_bread: Array = UNASKED  # on a wide problem, −contrasts·A⁻¹
 
     @classmethod
     def at(cls, given: Problem, theta: Array) -> "Root":
@@ -115,7 +115,7 @@ class Root(NamedTuple):
         return self.beyond < max(_FEWEST_BEYOND, self.theta.size + 1)
 
     @property
-    def distance(self) -> Array:
+    def distance(self) -> Array | None:
         """The residual, unless H jumps: G is then not zero even at the root."""
         return None if self.jumps else self.residual
 
@@ -130,7 +130,7 @@ class Root(NamedTuple):
         variances = np.sum(self.bread @ self.means.meat * self.bread, axis=1)
         return np.sqrt(np.abs(variances) / self.means.n)
 
-    def readout(self, chosen: Array = None) -> Array:
+    def readout(self, chosen: Array | None = None) -> Array:
         """The matrix that takes φ to θ, or to the combinations chosen·θ."""
         if self.basis is None:
             return np.eye(self.theta.size) if chosen is None else chosen
@@ -142,7 +142,7 @@ class Root(NamedTuple):
         return is_reached(*frozen((self.moving, self.check, counted)))[0]
 
 
-def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tuple[Setup, Array]:
+def set_up_at_root(H: Any, data: PyTree, theta: PyTree, mesh: Mesh | None) -> tuple[Setup, Flag]:
     """The setup, and whether the solve that gave θ succeeded, if that is traced."""
     if theta is None:
         raise TypeError("`theta` must be the root: pass what `solve` returned.")
@@ -179,7 +179,7 @@ def why_no_errors(H: Any, theta: PyTree) -> str | None:
     )
 
 
-def examine(setup: Setup, contrasts: Array = None) -> Root:
+def examine(setup: Setup, contrasts: Array | None = None) -> Root:
     """G, A and Σ at the setup's θ, which is refused unless it is near an isolated root.
 
     A wide problem has only the diagonals of A and Σ, and −contrasts·A⁻¹.
@@ -190,10 +190,14 @@ def examine(setup: Setup, contrasts: Array = None) -> Root:
     else:
         is_near = root.jacobian.full_rank & (root.residual <= NEAR) & root.is_reached()
         root = root._replace(ok=is_near & xp.logical_not(root.is_at_edge))
-    return _with_wide_bread(setup, root, contrasts) if setup.problem.diagonal else root
+    return (
+        _with_wide_bread(setup, root, contrasts)
+        if setup.problem.diagonal and contrasts is not None
+        else root
+    )
 
 
-def is_near_in_contrasts(setup: Setup, root: Root, cov: Array) -> Array:
+def is_near_in_contrasts(setup: Setup, root: Root, cov: Array) -> Flag:
     """A mean over a million equations says little of a few parameters, so look at those too."""
     bread, value = root.wide_bread, root.means.value
     moved = xp.abs(root.means.jacobian * root.theta)
@@ -296,7 +300,7 @@ def _with_wide_bread(setup: Setup, root: Root, contrasts: Array) -> Root:
     return root._replace(ok=ok, wide_bread=xp.stack(rows[-len(contrasts) :]))
 
 
-def _not_a_root(setup: Setup, residual: float, blame: np.ndarray) -> ValueError:
+def _not_a_root(setup: Setup, residual: Array, blame: np.ndarray) -> ValueError:
     return ValueError(
         f"θ is not near a root of this data: the residual is {residual:.3g} standard errors, "
         f"mostly in the equation for {listed(setup.names, blame**2)}. Pass what `solve` returns "

@@ -79,7 +79,7 @@ class Anderson(FullBatch):
             remember(memory.moves, trial.theta - point.theta),
             remember(memory.changes, trial.value - point.value),
             rescue,
-            rescuing=~review.accept,
+            rescuing=xp.logical_not(review.accept),
         ), review
 
 

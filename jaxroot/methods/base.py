@@ -7,14 +7,14 @@ host, and inside `lax.while_loop` under `jit`.
 
 from typing import Any, ClassVar, NamedTuple
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, Flag, PyTree
 from jaxroot.core.pytrees import Layout
 
 
 class Point(NamedTuple):
     theta: Array
     value: Array  # G
-    loss: Array  # None if there is no loss
+    loss: Array | None  # None if there is no loss
 
 
 class View(NamedTuple):
@@ -29,10 +29,10 @@ class View(NamedTuple):
 
 
 class Review(NamedTuple):
-    accept: Array
-    refresh: Array = False  # have A formed at the accepted point before the next proposal
-    stuck: Array = False  # nothing is left to try
-    diverged: Array = False
+    accept: Flag
+    refresh: Flag = False  # have A formed at the accepted point before the next proposal
+    stuck: Flag = False  # nothing is left to try
+    diverged: Flag = False
 
 
 class Method:

@@ -35,7 +35,7 @@ class FixedPoint(Recursion, FullBatch):
 
     max_steps: ClassVar[int] = 100_000
 
-    def bind(self, layout: Layout) -> Method:
+    def bind(self, layout: Layout) -> Method:  # type: ignore[override]
         return Anderson(memory=0) if self.step is None and self.Q is None else super().bind(layout)
 
     def update(self, theta: Array, value: Array, count: Array) -> Array:

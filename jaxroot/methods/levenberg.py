@@ -58,6 +58,7 @@ class LevenbergMarquardt(FullBatch):
         self, memory: LevenbergState, view: View, trial: Point
     ) -> tuple[LevenbergState, Review]:
         origin = view.point
+        assert origin.loss is not None
         gain = origin.loss - trial.loss
         # Near the minimum the loss has no digits left to show a gain, but its slopes do.
         by_slopes = memory.step @ (origin.value + trial.value) / 2

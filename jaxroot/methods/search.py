@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, pick, xp
+from jaxroot.core.arrays import Array, Flag, Scalar, all_finite, epsilon, pick, xp
 from jaxroot.methods.base import Point
 
 _MAX_TRIES = 30
@@ -25,7 +25,7 @@ class Line(NamedTuple):
     crossed: Array  # φ was negative at `far`, so has a zero inside the bracket
 
     @classmethod
-    def along(cls, direction: Array, covector: Array, step: Array = 1.0) -> "Line":
+    def along(cls, direction: Array, covector: Array, step: Scalar = 1.0) -> "Line":
         step, short, far = (xp.asarray(t, direction.dtype) for t in (step, 0, np.inf))
         return cls(direction, covector, step, short, far, np.int32(0), np.bool_(False))
 
@@ -37,7 +37,7 @@ class Line(NamedTuple):
         return (self.covector @ trial.value) / (self.covector @ origin.value)
 
     def judge(
-        self, origin: Point, trial: Point, worse: Array = False
+        self, origin: Point, trial: Point, worse: Flag = False
     ) -> tuple["Line", Array, Array]:
         """The next state, whether to accept `trial`, and whether the search has failed.
 

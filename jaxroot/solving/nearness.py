@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, matvec, ratio, xp
+from jaxroot.core.arrays import Array, Flag, Scalar, all_finite, epsilon, matvec, ratio, xp
 from jaxroot.core.control import in_blocks, loop
 from jaxroot.core.devices import offloaded
 from jaxroot.core.matrices import Meat, distance
-from jaxroot.equations.equation import Means
+from jaxroot.equations.equation import UNASKED, Means
 from jaxroot.equations.jumps.smoothing import differentiable
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.methods.base import Point, View
@@ -22,7 +22,7 @@ _MARGIN = 32
 class Nearness(NamedTuple):
     residual: Array
     square: Array  # GᵀΣ⁻¹G
-    limit: Array
+    limit: Scalar
     within_tol: Array
     at_rounding: Array  # no θ that floats can hold would do better
     near_rounding: Array  # good enough, if H turns out too noisy to do better
@@ -31,7 +31,7 @@ class Nearness(NamedTuple):
 
 
 def nearness(
-    problem: Problem, view: View, n: Array, start: Array, tol: Array, stride: int = 1
+    problem: Problem, view: View, n: Array, start: Array, tol: Scalar | None, stride: int = 1
 ) -> Nearness:
     """The residual is √(n·GᵀΣ⁻¹G/d), or with no data the Newton step relative to θ.
 
@@ -111,7 +111,7 @@ class Check(NamedTuple):
     within: Array  # the residual is within the tolerance
     certain: Array
     exact: Array
-    loss: Array = None
+    loss: Array | None = None
 
     @property
     def theta(self) -> Array:
@@ -123,9 +123,9 @@ class Check(NamedTuple):
 
     @property
     def cov(self) -> Array:
-        """V = A⁻¹ΣA⁻ᵀ; None on a wide problem."""
-        inverse = getattr(self.view.jacobian, "inverse", None)
-        return None if inverse is None else _sandwich(inverse, self.means.meat)
+        """V = A⁻¹ΣA⁻ᵀ; None if only their diagonals were asked for."""
+        is_whole = self.means.meat.ndim == 2
+        return _sandwich(self.view.jacobian.inverse, self.means.meat) if is_whole else UNASKED
 
 
 @offloaded
@@ -133,14 +133,16 @@ def _sandwich(bread: Array, meat: Array) -> Array:
     return bread @ meat @ bread.T
 
 
-def inspect(problem: Problem, theta: Array, start: Array, tol: Array = None) -> Check:
+def inspect(problem: Problem, theta: Array, start: Array, tol: Scalar | None = None) -> Check:
     means = problem.measure(theta, *EVERYTHING)
     if (smooth := differentiable(problem, theta)) is not problem:
         means = means._replace(jacobian=smooth.measure(theta, "jacobian").jacobian)
     return judge(problem, means, theta, start, tol)
 
 
-def judge(problem: Problem, means: Means, theta: Array, start: Array, tol: Array = None) -> Check:
+def judge(
+    problem: Problem, means: Means, theta: Array, start: Array, tol: Scalar | None = None
+) -> Check:
     """By default `tol` is one standard error. Without rows there is no noise to stop at."""
     matrices = problem.factor_jacobian(means.jacobian), problem.factor_meat(means.meat)
     view = View(Point(theta, means.value, None), *matrices, np.int32(0))
@@ -184,7 +186,7 @@ class _Chord(NamedTuple):
     is_near: Array
 
 
-def is_reached(problem: Problem, check: Check, counted: Array = True) -> tuple[Array, Array]:
+def is_reached(problem: Problem, check: Check, counted: Flag = True) -> tuple[Array, Array]:
     """Whether steps θ ← θ − A⁻¹G close in on a zero of the `counted` equations; and how many.
 
     Separated rows keep G at least 1/(k + 2) standard errors long after k steps. A θ from a

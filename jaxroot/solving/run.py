@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, all_finite, epsilon, xp
 from jaxroot.core.control import (
     Driver,
     choose,
@@ -64,9 +64,9 @@ _THREADED = 1024  # parameters, above which factoring A gains more from BLAS's t
 class Task(NamedTuple):
     method: FullBatch
     start: Array
-    tol: Array
-    max_steps: Array
-    reach: Array = REACH  # None for a run that never looks ahead
+    tol: Scalar | None
+    max_steps: Array | int
+    reach: Scalar | None = REACH  # None for a run that never looks ahead
     # For a run from the root of a subsample: A and Σ go on coming from that.
     subsample: Problem | None = None
 
@@ -155,7 +155,7 @@ def begin(problem: Problem, task: Task, head_start: HeadStart | None = None) -> 
         passes=passes,
         history=no_history(),
         halt=np.int32(RUNNING),
-        drift=zero if problem.is_penalised else None,
+        drift=zero,
     )
 
 
@@ -249,7 +249,7 @@ def _with_matrices(
     view = run.view._replace(
         **select(flag, factored, {part: getattr(run.view, part) for part in parts})
     )
-    drift = run.drift * ~flag if problem.is_penalised and "meat" in parts else run.drift
+    drift = run.drift * ~flag if "meat" in parts else run.drift
     return run._replace(
         view=view, fresh=run.fresh | (flag & np.isin(_MATRICES, parts)), drift=drift
     )
@@ -328,7 +328,7 @@ def _conclude(problem: Problem, task: Task, run: Run, said: Review, near: Nearne
             run.history, run.passes, near.residual, run.iterations, run.view.point.loss
         ),
         halt=halt,
-        drift=run.drift + near.square**0.5 if problem.is_penalised else None,
+        drift=run.drift + near.square**0.5 if problem.is_penalised else run.drift,
     )
 
 

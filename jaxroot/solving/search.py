@@ -83,7 +83,7 @@ def _can_restart(problem: Problem) -> bool:
 
 
 class _Attempts(NamedTuple):
-    count: Array
+    made: Array
     outcome: Outcome
 
 
@@ -93,7 +93,7 @@ def _in_two_attempts(method: Method, problem: Problem, start: Array, limits: Lim
     rough = limits._replace(tol=1e-3, max_steps=None)
 
     def attempt(state: _Attempts) -> _Attempts:
-        before, is_second = state.outcome, state.count > 0
+        before, is_second = state.outcome, state.made > 0
         first = when(
             is_second,
             lambda: _attempt(plainest(problem), like, start, rough),
@@ -103,12 +103,12 @@ def _in_two_attempts(method: Method, problem: Problem, start: Array, limits: Lim
         found = found.after(before.passes + first.passes, before.steps)
         # A start that overflows says nothing of why there is no root.
         keeps = is_second & ~found.ok & (before.status != Status.NONFINITE)
-        return _Attempts(state.count + 1, choose(keeps, before, found))
+        return _Attempts(state.made + 1, choose(keeps, before, found))
 
     def goes_on(state: _Attempts) -> Array:
         budget = limits.spending(state.outcome.steps).max_steps
         is_worthwhile = (start == 0).all() & (True if budget is None else budget > 0)
-        return (state.count < 2) & ~state.outcome.ok & is_worthwhile
+        return (state.made < 2) & ~state.outcome.ok & is_worthwhile
 
     # As a loop, the two attempts are compiled once.
     none = _Attempts(np.int32(0), Outcome.unmade(start))

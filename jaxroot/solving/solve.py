@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import check_limit, check_positive
 from jaxroot.core.control import Driver
 from jaxroot.core.devices import on_cpu
@@ -212,8 +212,8 @@ def _find(
     problem: Problem,
     start: Array,
     method: Method,
-    tol: Array,
-    max_steps: Array,
+    tol: Scalar | None,
+    max_steps: Array | int | None,
     observer: Observer = _UNOBSERVED,
 ) -> Outcome:
     limits = Limits(tol, max_steps, observer)

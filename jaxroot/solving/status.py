@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, put, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, put, xp
 from jaxroot.core.status import Status
 from jaxroot.methods.base import View
 
@@ -30,7 +30,7 @@ class Run(NamedTuple):
     passes: Array
     history: Array
     halt: Array
-    drift: Array  # under a penalty, a bound on G's move since Σ was formed, in units of Σ
+    drift: Array  # a bound on G's move since Σ was formed, in units of Σ
 
     @property
     def lacks_matrices(self) -> Array:
@@ -47,10 +47,10 @@ class Intervals(NamedTuple):
     """What a single pass brings with it. Parts that it does not offer are None."""
 
     single_pass: Array  # whether no row was used twice, without which nothing here is valid
-    cov: Array = None
-    random_scale: Array = None
-    in_order: Array = None  # true if the rows were not shuffled, so may depend on each other
-    lag: Array = None  # what takes θ to the centre of a plug-in interval
+    cov: Array | None = None
+    random_scale: Array | None = None
+    in_order: Array | None = None  # true if the rows were not shuffled, so may depend on each other
+    lag: Array | None = None  # what takes θ to the centre of a plug-in interval
 
 
 class Outcome(NamedTuple):
@@ -86,7 +86,7 @@ class Outcome(NamedTuple):
         """With the name of the method that `method=None` chose."""
         return self._replace(choice=np.int32(CHOICES.index(method)))
 
-    def after(self, passes: Array, steps: Array = 0) -> "Outcome":
+    def after(self, passes: Scalar, steps: Scalar = 0) -> "Outcome":
         """With the work that came before it counted in."""
         total = xp.asarray(self.passes + passes, np.float32)
         return self._replace(passes=total, steps=self.steps + steps)
@@ -102,7 +102,11 @@ def history_of(rows: list[Array]) -> Array:
 
 
 def recorded(
-    history: Array, passes: Array, residual: Array, iteration: Array = None, loss: Array = None
+    history: Array,
+    passes: Array,
+    residual: Array,
+    iteration: Array | None = None,
+    loss: Array | None = None,
 ) -> Array:
     """Every early iteration has a slot. Later ones share slots, evenly spaced on a log scale."""
     iteration = xp.sum(~xp.isnan(history[:, 0])) if iteration is None else iteration

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, is_numpy, xp
+from jaxroot.core.arrays import Array, Flag, all_finite, is_numpy, xp
 from jaxroot.core.control import choose, when
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
@@ -237,7 +237,7 @@ def _after_one_step(
     return when(usable, finish, Outcome.unmade(start).after(1))
 
 
-def _has_room(limits: Limits, steps: int) -> Array:
+def _has_room(limits: Limits, steps: int) -> Flag:
     return True if limits.max_steps is None else limits.max_steps >= steps
 
 
@@ -281,7 +281,7 @@ def _refined(
     solved: Problem,
     start: Array,
     limits: Limits,
-    basis: Array = None,
+    basis: Array | None = None,
 ) -> Outcome:
     """A run on `solved`, which is `problem` itself, or that in a `basis`."""
     # With noisy data a step can be within `tol` standard errors and still lack digits that QR has.
@@ -322,7 +322,9 @@ def plainest(problem: Problem) -> FullBatch:
     return LBFGS() if problem.diagonal else Newton()
 
 
-def polished(problem: Problem, theta: Array, ok: Array, view: View, basis: Array = None) -> Array:
+def polished(
+    problem: Problem, theta: Array, ok: Array, view: View, basis: Array | None = None
+) -> Array:
     """The last digits of a badly conditioned least squares fit, from residuals in `longdouble`.
 
     Rounding in G = Xᵀ(y − Xθ) costs as many digits as QR loses. `view` is of the finished run,
