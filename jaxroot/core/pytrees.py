@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -40,6 +40,17 @@ def settings(cls: type[T]) -> type[T]:
 
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
     return cls
+
+
+def has_any(kind: type, tree: PyTree) -> bool:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, kind))
+    return any(isinstance(leaf, kind) for leaf in leaves)
+
+
+def map_each(kind: type[T], change: Callable[[T], PyTree], tree: PyTree) -> PyTree:
+    """`tree`, with `change` applied to its parts of one class."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda part: isinstance(part, kind))
+    return jax.tree.unflatten(structure, [change(x) if isinstance(x, kind) else x for x in leaves])
 
 
 class HasTheta:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, amend, xp
+from jaxroot.core.arrays import Array, DType, amend, xp
 from jaxroot.core.control import is_traced, loop, on_host
 from jaxroot.core.tracing.programs import compiled
 
@@ -114,12 +114,16 @@ def scrambled(word: Array) -> Array:
     return word ^ word >> 16
 
 
+def is_key(dtype: DType) -> bool:
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
 def as_key(key: Key) -> Array:
     """A typed key, from one, a raw key, a seed or None."""
     if isinstance(key, int | np.integer) and 0 <= key < 2**32:
         key = np.uint32(key)  # with x64 off, int32 would overflow
     key = jnp.asarray(0 if key is None else key)
-    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if is_key(key.dtype):
         return key
     return jax.random.wrap_key_data(key) if key.ndim else jax.random.key(key)
 
@@ -161,6 +165,5 @@ def check_key(key: Key) -> None:
         return
     array = key if isinstance(key, jax.Array) else np.asarray(key)
     is_raw = array.dtype == np.uint32 and array.shape == (2,)
-    kinds = jax.dtypes.prng_key, jnp.integer
-    if not is_raw and (array.ndim or not any(jnp.issubdtype(array.dtype, k) for k in kinds)):
+    if not is_raw and (array.ndim or not (is_key(array.dtype) or array.dtype.kind in "iu")):
         raise TypeError(f"`key` must be one jax.random.key or an integer seed, not {key!r}.")

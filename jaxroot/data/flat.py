@@ -5,7 +5,7 @@ take longer than most solves. So a slab holds whole lines, and is told where its
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -42,9 +42,19 @@ class Flat(Stored):
     skipped: Array = np.int32(0)  # traced, so that where an array lies never causes a compile
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], dtype: DType) -> "Flat":
+    def empty(cls, like: np.ndarray, rows: int) -> "Flat":
         """Memory is only spent on the rows that are then written."""
+        shape, dtype = (rows, *like.shape[1:]), jax.dtypes.canonicalize_dtype(like.dtype)
         return cls(aligned(np.empty, _length(shape, dtype), dtype), shape)
+
+    @classmethod
+    def of(cls, parts: Sequence[np.ndarray], rows: int) -> "Flat":
+        """A copy of the `parts` end to end, with room for so many `rows`."""
+        flat, start = cls.empty(parts[0], rows), 0
+        for part in parts:
+            flat.write(start, part)
+            start += len(part)
+        return flat
 
     @classmethod
     def view(cls, array: np.ndarray, start: int, rows: int) -> "Flat":
@@ -56,10 +66,16 @@ class Flat(Stored):
         shape, size, begin = (rows, *array.shape[1:]), array.itemsize, array.ctypes.data
         length, row = _length(shape, array.dtype), begin + start * array.strides[0]
         end = -(-(begin + array.nbytes) // _LINE) * _LINE
+        length = min(length, (end - begin // _LINE * _LINE) // size)
         first = min(row // _LINE * _LINE, end - length * size)
         anchor = as_strided(array.reshape(-1), (2,), (first - begin,))[1:]
         values = as_strided(anchor, (length,), (size,), writeable=False)
         return cls(values, shape, np.int32((row - first) // size))
+
+    @classmethod
+    def whole(cls, array: np.ndarray) -> "Flat":
+        """A view if it can be, and otherwise a copy."""
+        return cls.view(array, 0, len(array)) if can_view(array, 0) else cls.of([array], len(array))
 
     def write_taken(self, start: int, array: np.ndarray, index: np.ndarray) -> None:
         if array.flags.c_contiguous and array.dtype == self.dtype:

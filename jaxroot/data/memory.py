@@ -56,7 +56,7 @@ class Arrays(Rows):
         def join(place: int, *parts: Array) -> Array:
             if is_sparse(parts[0]):
                 return scipy.sparse.vstack(parts, format="csr") if parts[1:] else parts[0].copy()
-            flats[place] = flat = _packed(parts, max(size, rows))
+            flats[place] = flat = Flat.of(parts, max(size, rows))
             return flat.array[:rows]
 
         whole = cls(_numbered_map(join, *tables), dtype, room)
@@ -131,7 +131,7 @@ class Arrays(Rows):
         def picked_from(array: Array) -> Flat:
             if is_run and can_view(array, capacity):  # rows in their own order need no copy
                 return Flat.view(array, first, capacity)
-            flat = _room_for(array, capacity)
+            flat = Flat.empty(array, capacity)
             # A core waits on memory for each row, so several gather faster than one.
             in_parallel(
                 lambda run: flat.write_taken(run.start, array, index[run.start : run.stop]),
@@ -141,7 +141,7 @@ class Arrays(Rows):
 
         picked, counts = table.map(picked_from), None
         if count is not None:
-            counts = _packed([np.pad(count, (0, len(index) - len(count)), "edge")], capacity)
+            counts = Flat.of([np.pad(count, (0, len(index) - len(count)), "edge")], capacity)
         span = np.array([0, used], np.int32)
         return Slab(picked.leaves, counts, picked.sampling, capacity, self.dtype, span, reach)
 
@@ -178,7 +178,7 @@ class Arrays(Rows):
         elif can_view(array, size):
             leaf = Flat.view(array, start, size)
         else:
-            leaf = _packed([array[start : start + size]], size)
+            leaf = Flat.of([array[start : start + size]], size)
             leaf = _padded(leaf, used, self._padding, self._filler)
         if not on_cpu():
             # What the card has no room for is sent on each pass, while it works on the slab before.
@@ -359,22 +359,10 @@ def _cut(array: Array, start: Array, *, size: int) -> Array:
     )
 
 
-def _numbered_map(function: PyTree, *tables: Table) -> Table:
+def _numbered_map(function: Callable[..., Leaf], *tables: Table) -> Table:
     """`Table.map`, which also tells `function` which of the arrays it has."""
     places = iter(range(len(tables[0].leaves) + 2))
     return tables[0].map(lambda *arrays: function(next(places), *arrays), *tables[1:])
-
-
-def _room_for(array: Array, rows: int) -> Flat:
-    return Flat.empty((rows, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
-
-
-def _packed(parts: PyTree, rows: int) -> Flat:
-    flat, start = _room_for(parts[0], rows), 0
-    for part in parts:
-        flat.write(start, part)
-        start += len(part)
-    return flat
 
 
 def _padded(flat: Flat, used: int, padding: int, filler: int) -> Flat:

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpy.lib.stride_tricks import as_strided
 
 from jaxroot.core.arrays import Array, PyTree, or_one, pick, xp
 from jaxroot.core.control import Driver, on_host
@@ -28,7 +27,6 @@ T = TypeVar("T")
 
 _CHUNK_ROWS = 512
 _KEPT_SLABS = 4
-_LINE = 64  # JAX shares a buffer that starts on a line of so many bytes
 _PICKED = 2**16  # samples in a slab that holds only their places
 
 
@@ -137,10 +135,6 @@ class Span(Source):
     def driver(self) -> Driver:  # type: ignore[override]
         return self.row_order.driver
 
-    def parts(self) -> Iterator[Rows]:
-        """None is stored, so a search for a faulty row finds none."""
-        return iter(())
-
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
         order = self.row_order
         if not isinstance(order, ArrayOrder) or not order.rows.tables():
@@ -195,7 +189,7 @@ class Batches:
         self.length, self.mean_weight = self._order.length, self._order.mean_weight
         self._epochs_per_pass = 1 + len(others)
 
-    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array | int:
+    def ahead(self, cursor: Cursor, epoch: Array | int, begun: Array) -> Array | int:
         """The whole batches in the next slab. It ends before `epoch`, once the run has `begun`."""
         length, most = self.length, self._capacity // self._least * self._least
         epochs = xp.minimum(epoch - cursor.epoch, most // xp.maximum(length, 1) + 2)
@@ -250,7 +244,7 @@ class BatchesInPlace(Batches):
 
     @functools.cached_property
     def _leaves(self) -> list[Flat]:
-        return [_whole(leaf) for leaf in self._order.rows.table.leaves]
+        return [Flat.whole(leaf) for leaf in self._order.rows.table.leaves]
 
 
 @jax.tree_util.register_dataclass
@@ -266,18 +260,6 @@ class _Picked(Flat):
         return rows.reshape(size, *self.shape[1:])
 
 
-def _whole(array: np.ndarray) -> Flat:
-    """A view from the start of the line on which the array begins, which is on the same page."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype):
-        (copy := Flat.empty(array.shape, dtype)).write(0, array)
-        return copy
-    skipped, size = array.ctypes.data % _LINE // array.itemsize, array.itemsize
-    anchor = as_strided(array.reshape(-1), (2,), (-skipped * size,))[1:]
-    values = as_strided(anchor, (skipped + array.size,), (size,), writeable=False)
-    return Flat(values, array.shape, np.int32(skipped))
-
-
 class StreamedBatches(Batches):
     """The same for data that is read part by part, which keeps its own place."""
 
@@ -290,7 +272,7 @@ class StreamedBatches(Batches):
         self._read = self._unused = 0  # the samples of this pass so far, and those left of them
         self._waiting: list[Table] = []  # the start of an unfinished batch
 
-    def ahead(self, cursor: Cursor, epoch: Array, begun: Array) -> Array | int:
+    def ahead(self, cursor: Cursor, epoch: Array | int, begun: Array) -> Array | int:
         while (held := sum(map(len, self._waiting)) + self._unused) < self._k:
             if self._unused:
                 self._waiting.append(self._pick(self._unused))

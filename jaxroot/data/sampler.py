@@ -17,7 +17,7 @@ from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.numbering import numbered
 from jaxroot.data.row_order import RowOrder, Span
 from jaxroot.data.slab import Kernel, Slab, power_of_two
-from jaxroot.data.source import Rows, Source
+from jaxroot.data.source import Source
 from jaxroot.data.tables.table import Schema, Table, read_table
 from jaxroot.data.weighted import Weighted
 
@@ -81,10 +81,6 @@ class Draws(Source, RowOrder):
 
     def take(self, cursor: Cursor, samples: Array | int, capacity: int) -> Slab:
         return _drawn(self, cursor, samples, capacity=capacity)
-
-    def parts(self) -> Iterator[Rows]:
-        """No row is stored, so a search for a faulty one finds none."""
-        return iter(())
 
     def subtotals(self, kernel: Kernel[PyTree], args: PyTree, width: int) -> Iterator[PyTree]:
         if not self.epochs_per_pass:

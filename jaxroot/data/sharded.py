@@ -124,14 +124,9 @@ def shared_out(slab: Slab, batch_size: int, mesh: Mesh) -> Slab:
 
 def specs_of(slab: Slab, mesh: Mesh) -> PyTree:
     """For `shard_map`. Every device holds all that was not `shared_out`."""
-
-    def is_shared(part: PyTree) -> bool:
-        return isinstance(part, _Shares)
-
-    def spec(part: PyTree) -> PartitionSpec:
-        return PartitionSpec(None, mesh.axis_names) if is_shared(part) else PartitionSpec()
-
-    return jax.tree.map(spec, slab, is_leaf=is_shared)
+    whole, shared = PartitionSpec(), PartitionSpec(None, mesh.axis_names)
+    specs = [shared if isinstance(leaf, _Shares) else whole for leaf in slab.leaves]
+    return replace(jax.tree.map(lambda _: whole, slab), leaves=specs)
 
 
 @compiled

@@ -17,7 +17,7 @@ from jaxroot.core.devices import on_cpu
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.flat import Stored
-from jaxroot.data.sparse import Sparse
+from jaxroot.data.sparse import Sparse, dense
 from jaxroot.data.tables.table import row_dtype
 
 T = TypeVar("T")
@@ -62,6 +62,10 @@ class Batch(NamedTuple):
     count: Array  # type: ignore[assignment]  # how many observations each row stands for
     sampling: Array | None  # sampling weights
     index: Array  # type: ignore[assignment]  # each row's place in its slab
+
+    @property
+    def dense(self) -> list[Array]:
+        return [dense(leaf) for leaf in self.leaves]
 
     @property
     def weight(self) -> Array:

@@ -25,7 +25,7 @@ _BLOCK_NUMBERS = 2**18  # in what one call gives for a run of rows
 
 
 class Source:
-    """Rows that can be read in slabs, and summed over. A subclass gives `parts`.
+    """Rows that can be read in slabs, and summed over. A subclass gives `parts` or `subtotals`.
 
     A source for the traced driver is a pytree.
     """
@@ -42,8 +42,8 @@ class Source:
         return None
 
     def parts(self) -> Iterator["Rows"]:
-        """One pass, in order, as parts that each fit in memory."""
-        raise NotImplementedError
+        """One pass, in order, as parts that each fit in memory. None, if no row is stored."""
+        return iter(())
 
     def slabs(self) -> Iterator[Slab]:
         """One pass, in order."""

@@ -15,11 +15,11 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon
 from jaxroot.core.control import Driver, add_compensated, on_host, typed_as, when
 from jaxroot.core.devices import on_cpu
+from jaxroot.core.tracing.derivatives import jvp_along, moves_of
 from jaxroot.core.tracing.graph import Graph, Node, Traced
 from jaxroot.core.tracing.programs import KEPT, compiled
 from jaxroot.data import slab as sizes
@@ -199,13 +199,7 @@ def _transformed_as(plain: Callable[..., Sums], fast: Callable[..., Sums], *args
         return jax.tree.map(lambda x, flag: x if flag else x[0], sums, noted[0]), noted[0]
 
     def tangent(leaves: PyTree, tangents: PyTree) -> tuple[Sums, Sums]:
-        # Leaving out what does not move saves a tangent the size of the data.
-        moves = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-        def moved(new: dict[int, Array]) -> Sums:
-            return plain(*tree.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)]))
-
-        return jax.jvp(moved, ({i: leaves[i] for i in moves},), (moves,))
+        return jvp_along(plain, tree.unflatten(leaves), moves_of(tangents))
 
     function = jax.custom_jvp(lambda *leaves: flat(*leaves))
     function.defjvp(tangent, symbolic_zeros=True)

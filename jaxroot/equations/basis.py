@@ -54,7 +54,7 @@ QR_PASSES = 3  # one for each round
 
 class Subspace(NamedTuple):
     setup: Setup
-    widen: Callable[[Array], Array]  # from a flat φ to a flat θ
+    widen: Callable[[Array], Array] = lambda flat: flat  # from a flat φ to a flat θ
     places: Array = np.arange(0)  # in θ of the entries of φ, if B only picks columns
 
     def narrow(self, flat: Array) -> Array:
@@ -253,7 +253,7 @@ class _Rebased(Equation):
 
     def jacobian(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:
         # With d directions at once, a matrix product is far quicker than gathering entries.
-        batch = batch._replace(leaves=[dense(leaf) for leaf in batch.leaves])
+        batch = batch._replace(leaves=batch.dense)
         return jax.jacfwd(self.value, argnums=1)(batch, theta)
 
     def meat(self, batch: Batch, theta: Array, dtype: DType = None) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.pytrees import has_any, map_each
 from jaxroot.core.shuffle import Key, check_key, random_words
 from jaxroot.equations.base import Model
 
@@ -56,7 +57,7 @@ def keyed(f: Callable[..., PyTree], key: Key = 0) -> Keyed:
 
 def is_keyed(holder: PyTree) -> bool:
     """Whether a model holds any keyed function."""
-    return any(map(_is_one, jax.tree.leaves(holder, is_leaf=_is_one)))
+    return has_any(Keyed, holder)
 
 
 def for_sample(holder: PyTree, number: Array) -> PyTree:
@@ -64,12 +65,4 @@ def for_sample(holder: PyTree, number: Array) -> PyTree:
 
     Several that were made from one seed get the same key, and so can share their draws.
     """
-    return jax.tree.map(
-        lambda part: replace(part, number=number) if _is_one(part) else part,
-        holder,
-        is_leaf=_is_one,
-    )
-
-
-def _is_one(part: PyTree) -> bool:
-    return isinstance(part, Keyed)
+    return map_each(Keyed, lambda part: replace(part, number=number), holder)

@@ -84,8 +84,8 @@ def name_by_columns(
         if step.name not in ("dot_general", "mul", "sub", "add"):
             continue
         for data, part in (step.inputs, step.inputs[::-1]):
-            labels = row.get(_origin(data))
-            if not labels or _origin(part) is not theta or data.shape != (len(labels),):
+            labels = row.get(data.behind(_MOVES))
+            if not labels or part.behind(_MOVES) is not theta or data.shape != (len(labels),):
                 continue
             places = np.arange(theta.size, dtype=theta.aval.dtype)
             places = _moved(places, graph=graph, part=part).astype(int)
@@ -106,9 +106,3 @@ def _moved(theta: Array, *, graph: Graph, part: Node) -> Array:
 def _label(old: str, column: str, rest: tuple[int, ...]) -> str:
     prefix, label = old.rpartition("[")[0] or old, ", ".join([column, *map(str, rest)])
     return label if prefix == "theta" else f"{prefix}[{label}]"
-
-
-def _origin(node: Node) -> Node:
-    while node.step and node.step.name in _MOVES:
-        node = node.step.inputs[0]
-    return node

@@ -12,12 +12,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.pytrees import Layout, settings, static
+from jaxroot.core.pytrees import Layout, has_any, map_each, settings, static
 from jaxroot.equations.base import Model, Structure
 
 # A key or a position in a row, or a function of the row and perhaps of other blocks' parameters.
 RowPart: TypeAlias = str | int | Callable[..., PyTree]
-Reader: TypeAlias = Callable[[PyTree], PyTree]
+Getter: TypeAlias = Callable[[PyTree], PyTree]
 
 
 class Selectable(Model):
@@ -95,17 +95,11 @@ def given(tree: PyTree, others: dict[str, PyTree]) -> PyTree:
 
 
 def reads_others(model: Model) -> bool:
-    return any(map(_is_generated, jax.tree.leaves(model, is_leaf=_is_generated)))
+    return has_any(_Generated, model)
 
 
 def _with_generated(tree: PyTree, change: Callable[[_Generated], PyTree]) -> PyTree:
-    if not reads_others(tree):
-        return tree
-    return jax.tree.map(lambda x: change(x) if _is_generated(x) else x, tree, is_leaf=_is_generated)
-
-
-def _is_generated(part: PyTree) -> bool:
-    return isinstance(part, _Generated)
+    return map_each(_Generated, change, tree) if reads_others(tree) else tree
 
 
 def _takes_theta(function: Callable[..., PyTree]) -> bool:
@@ -125,13 +119,13 @@ class OnParts(Selectable):
     """
 
     model: Model
-    parts: tuple[Reader, ...] = ()
-    weight: Reader | None = None
+    parts: tuple[Getter, ...] = ()
+    weight: Getter | None = None
     single: bool = static(False)  # the one part is the model's row, not a tuple of one
 
     @classmethod
     def of(cls, model: Model, parts: Sequence[RowPart], weight: RowPart | None = None) -> "OnParts":
-        def reader(part: RowPart) -> Reader:
+        def reader(part: RowPart) -> Getter:
             if not callable(part) and not isinstance(part, str | int):
                 raise TypeError(
                     f"A part of a row is a key, a position or a function, not {part!r}."

@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jaxroot.core.arrays import Array, DType, Scalar, epsilon
 from jaxroot.core.control import on_host
-from jaxroot.core.pytrees import static
+from jaxroot.core.pytrees import Layout, static
 from jaxroot.core.shuffle import scrambled
 from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.programs import compiled
@@ -54,10 +55,6 @@ class Separable:
         form, holds = on_host(_fit(equation, first=first))
         return form if holds else None
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return _Parts(self.equation).shape
-
     def split(self, theta: Array) -> tuple[Array, Array]:
         """W and `rest`."""
         return _Parts(self.equation).split(theta, self.first)
@@ -71,7 +68,7 @@ class Separable:
         """For a batch with these dense leaves and x·W = `eta`: each row's w·c, and Σ w·H_rest."""
         parts, r = _Parts(self.equation), len(rest)
         affine = self.offsets + self.slopes[:, :r] @ rest
-        predictors = _unravel(affine[r:], [node.aval for node in parts.predictors])
+        predictors = _unravel(affine[r:], [node.example for node in parts.predictors])
         given = parts.constants | dict(zip(parts.predictors, predictors, strict=True))
 
         def one_row(leaves: list[Array], eta: Array) -> tuple[Array, Array]:
@@ -80,7 +77,7 @@ class Separable:
             known[value] = eta.reshape(value.shape).astype(value.aval.dtype)
             wide = jnp.stack(parts.coefficients(known, parts.wide_terms))
             small = [parts.small_term(term, known) for term in parts.small_terms]
-            return (self.gains @ wide).astype(rest.dtype), _ravel(small, rest.dtype)
+            return (self.gains @ wide).astype(rest.dtype), ravel_pytree(small)[0].astype(rest.dtype)
 
         c, small = jax.vmap(one_row)(leaves, eta)
         H_rest = jnp.sum(weight) * affine[:r] + self.slopes[:r, r:] @ (weight @ small)
@@ -162,7 +159,7 @@ def _fit(equation: Equation, *, first: int) -> tuple[Separable, Array]:
     def evaluate(W: Array, wide: list[Array], small: Array) -> tuple[Array, Array, Array]:
         theta = jnp.concatenate([small[:first], W.ravel(), small[first:r]])
         H_W, H_rest = parts.split(parts.from_terms(theta, wide, small[r:]), first)
-        outputs = _ravel([H_rest, *parts.shared(parts.predictors, theta)], dtype)
+        outputs = ravel_pytree([H_rest, parts.shared(parts.predictors, theta)])[0].astype(dtype)
         return H_W, outputs, parts.multiplier(theta)
 
     def unit(vector: Array) -> tuple[Array, Array]:
@@ -197,13 +194,5 @@ def _noise(shape: tuple[int, ...], seed: int, dtype: DType) -> Array:
     return (words.astype(dtype) / 2.0**31 - 1).reshape(shape)
 
 
-def _ravel(arrays: list[Array], dtype: DType) -> Array:
-    return jnp.concatenate([jnp.zeros(0, dtype), *(jnp.ravel(x).astype(dtype) for x in arrays)])
-
-
-def _unravel(flat: Array, avals: list[jax.ShapeDtypeStruct]) -> list[Array]:
-    ends = np.cumsum([0, *(aval.size for aval in avals)])
-    return [
-        flat[start:end].reshape(aval.shape).astype(aval.dtype)
-        for start, end, aval in zip(ends, ends[1:], avals, strict=False)
-    ]
+def _unravel(flat: Array, like: list[jax.ShapeDtypeStruct]) -> list[Array]:
+    return Layout.of(like, flat.dtype).unflatten(flat, [part.dtype for part in like])

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxroot.core.arrays import Array, DType, PyTree, Scalar
 from jaxroot.core.checks import WIDE
-from jaxroot.core.control import Driver, known
+from jaxroot.core.control import Driver, as_numbers, known
 from jaxroot.core.pytrees import Layout, theta_of
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import callers_precision, first_process
@@ -21,7 +21,6 @@ from jaxroot.data.memory import in_one_piece
 from jaxroot.data.opening import Opened, open_data
 from jaxroot.data.slab import Batch
 from jaxroot.data.source import Source
-from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Schema, is_typed_out
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model, RowFunction
@@ -157,7 +156,7 @@ def set_up_opened(model: Model, opened: Opened, theta: PyTree, trains: bool = Fa
     if is_typed_out(theta):
         # [0.0, 0.0] is usually meant as an array, but is also a pytree of two numbers.
         with contextlib.suppress(TypeError, ValueError, AttributeError):
-            as_array = Layout(jax.tree.structure(0), (_typed_shape(theta),), dtype)
+            as_array = Layout(jax.tree.structure(0), (as_numbers(theta).shape,), dtype)
             function, layout = _trace_equation(model, schema, as_array), as_array
     function = function or _trace_equation(model, schema, layout)
     on_rows = functools.partial(trace_on_rows, schema=schema, layout=layout)
@@ -246,12 +245,8 @@ def cross_moments(
 
 
 def _cross_sums(batch: Batch, function: Traced) -> tuple[Array, Array]:
-    u, v = jax.vmap(function)([dense(leaf) for leaf in batch.leaves])
+    u, v = jax.vmap(function)(batch.dense)
     return (u.T * batch.weight) @ v, jnp.sum(batch.weight)
-
-
-def _typed_shape(theta: PyTree) -> tuple[int, ...]:
-    return (len(theta), *_typed_shape(theta[0])) if isinstance(theta, list | tuple) else ()
 
 
 def layout_of(theta: PyTree, dtype: DType, trains: bool) -> Layout:
@@ -264,11 +259,8 @@ def layout_of(theta: PyTree, dtype: DType, trains: bool) -> Layout:
             raise ValueError("θ holds NaN or infinity.")
     if not (layout := Layout.of(theta, dtype)).size:
         raise ValueError("θ holds no parameters.")
-    return (
-        replace(layout, types=tuple(_own_type(x, dtype) for x in jax.tree.leaves(theta)))
-        if trains
-        else layout
-    )
+    types = tuple(_own_type(leaf, dtype) for leaf in jax.tree.leaves(theta)) if trains else None
+    return replace(layout, types=types)
 
 
 def _own_type(leaf: Array, otherwise: DType) -> DType:

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
 from jaxroot.core.arrays import Array, PyTree, pick
 from jaxroot.core.pytrees import Layout, settings, static
+from jaxroot.core.tracing.derivatives import jvp_along, moves_of
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.core.tracing.programs import compiled
 from jaxroot.data.groups import Groups
@@ -140,10 +140,10 @@ def _on_group(
         return traces[k].inline(group)
 
     functions = [functools.partial(padded, k) for k in range(len(lengths))]
-    return _indicator(functions, lengths)(ends, rank, (traces, arrays))
+    return _switch(functions, lengths)(ends, rank, (traces, arrays))
 
 
-def _indicator(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, ...]) -> Any:
+def _switch(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, ...]) -> Any:
     """`lax.switch` on a rank. Under vmap that would run every function on every group."""
 
     @jax.custom_batching.custom_vmap
@@ -159,7 +159,7 @@ def _indicator(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, .
             found = (work if any(jax.tree.leaves(varies[2])) else _joining(work))(ends, rank, given)
         else:  # over directions in θ, say, and perhaps later over groups
             mapped = [jax.vmap(function, axes, axis_size=count) for function in functions]
-            found = _indicator(mapped, lengths)(ends, rank, given)
+            found = _switch(mapped, lengths)(ends, rank, given)
         return found, jax.tree.map(lambda _: True, found)
 
     # JAX's derivative of a rule for vmap does not outlast a vmap over the directions alone.
@@ -168,10 +168,9 @@ def _indicator(functions: Sequence[Callable[..., PyTree]], lengths: tuple[int, .
     @functools.partial(differentiable.defjvp, symbolic_zeros=True)
     def slopes(primals: PyTree, tangents: PyTree) -> PyTree:
         ends, rank, given = primals
-        moves = enumerate(jax.tree.leaves(tangents[2]))
-        moving = {i: move for i, move in moves if not isinstance(move, SymbolicZero)}
+        moving = moves_of(tangents[2])
         along = [functools.partial(_along, function) for function in functions]
-        return differentiable(*primals), _indicator(along, lengths)(ends, rank, (given, moving))
+        return differentiable(*primals), _switch(along, lengths)(ends, rank, (given, moving))
 
     return differentiable
 
@@ -198,12 +197,7 @@ def _joining(work: Callable[..., PyTree]) -> Any:
 
 def _along(function: Callable[..., PyTree], rank: Array, given: PyTree) -> PyTree:
     """The derivative, where some of the leaves that are given move."""
-    (leaves, tree), moves = jax.tree.flatten(given[0]), given[1]
-
-    def moved(new: dict[int, Array]) -> PyTree:
-        return function(rank, jax.tree.unflatten(tree, [new.get(*x) for x in enumerate(leaves)]))
-
-    return jax.jvp(moved, ({i: leaves[i] for i in moves},), (moves,))[1]
+    return jvp_along(functools.partial(function, rank), given[:1], given[1])[1]
 
 
 def _in_blocks(

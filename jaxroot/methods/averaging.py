@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jax import lax
 
-from jaxroot.core.arrays import Array, PyTree, Scalar, ratio, xp
+from jaxroot.core.arrays import Array, PyTree, ratio, xp
 from jaxroot.core.control import add_compensated
 from jaxroot.core.counter import Counter
 
@@ -111,7 +111,7 @@ class Average(NamedTuple):
         """Whether the iterates wander about a point, rather than head for one."""
         return xp.all(self.memory < _DRIFTING)
 
-    def random_scale(self, lag: Scalar | None = None) -> Array:
+    def random_scale(self, lag: Array | None = None) -> Array:
         """√(V̂ⱼⱼ/t), where V̂ = t⁻² Σ RₛRₛᵀ, corrected for memory. It is not a standard error.
 
         The quantiles take R for a Brownian bridge. Iterates that remember their errors make a
@@ -120,10 +120,9 @@ class Average(NamedTuple):
         """
         t, memory = self.count.real(self.mean.dtype), xp.minimum(self.memory, _DRIFTING)
         bridge = xp.maximum(self.squares, 0) / t / t / t
-        share = _RESTORED * memory**2
-        if lag is None:
-            share, lag = xp.maximum(share, _CHARGED * xp.minimum(memory / _LONG, 1) ** 3), 0
-        return xp.maximum(xp.sqrt(bridge + share * self.variance), _LAG_SHARE * abs(lag))
+        charged = _CHARGED * xp.minimum(memory / _LONG, 1) ** 3 if lag is None else 0
+        scale = xp.sqrt(bridge + xp.maximum(_RESTORED * memory**2, charged) * self.variance)
+        return scale if lag is None else xp.maximum(scale, _LAG_SHARE * abs(lag))
 
 
 @functools.lru_cache

@@ -7,19 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, DType, Scalar, xp
-from jaxroot.core.checks import check_count, check_positive
+from jaxroot.core.checks import check_positive
 from jaxroot.core.control import choose
 from jaxroot.core.counter import Counter
 from jaxroot.core.pytrees import Layout, settings, static
-from jaxroot.core.shuffle import Key, check_key
+from jaxroot.core.shuffle import Key
 from jaxroot.methods.base import Method
-from jaxroot.methods.stochastic import (
-    BatchSums,
-    Projection,
-    Stochastic,
-    check_projection,
-    flat_projection,
-)
+from jaxroot.methods.stochastic import BatchSums, Projection, Stochastic, flat_projection
 
 _FIRST_LENGTH, _LONGEST = 4, 2**30
 
@@ -65,9 +59,7 @@ class EpochGD(Stochastic):
         if self.lam is None or self.projection is None:
             raise TypeError("EpochGD needs `lam`, and a `projection` on a bounded convex set.")
         check_positive(self.lam, "lam")
-        check_projection(self.projection)
-        check_count(self.batch_size, "batch_size")
-        check_key(self.key)
+        self.check()
 
     def bind(self, layout: Layout) -> Method:
         return replace(self, projection=flat_projection(self.projection, layout))

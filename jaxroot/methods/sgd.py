@@ -12,16 +12,10 @@ from jaxroot.core.control import known, surely
 from jaxroot.core.counter import Counter
 from jaxroot.core.preconditioner import times_Q
 from jaxroot.core.pytrees import Layout, settings, static
-from jaxroot.core.shuffle import ORDERS, Key, check_key
+from jaxroot.core.shuffle import ORDERS, Key
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.methods.recursion import Recursion
-from jaxroot.methods.stochastic import (
-    BatchSums,
-    Projection,
-    Stochastic,
-    check_projection,
-    flat_projection,
-)
+from jaxroot.methods.stochastic import BatchSums, Projection, Stochastic, flat_projection
 
 
 @settings
@@ -64,11 +58,9 @@ class SGD(Recursion, Stochastic):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count(self.batch_size, "batch_size")
+        self.check()
         check_choice(self.reduction, "reduction", ("mean", "sum"))
         check_choice(self.order, "order", ORDERS)
-        check_key(self.key)
-        check_projection(self.projection)
         check_limit(self.epochs, "epochs")
         if self.average not in (None, False, True):
             raise TypeError("`average` is True or False. `burn_in` says when averaging starts.")

@@ -13,10 +13,11 @@ import numpy as np
 from jax import lax
 
 from jaxroot.core.arrays import Array, DType, PyTree, all_finite
+from jaxroot.core.checks import check_count
 from jaxroot.core.control import choose
 from jaxroot.core.counter import Counter
 from jaxroot.core.pytrees import Layout
-from jaxroot.core.shuffle import Key
+from jaxroot.core.shuffle import Key, check_key
 from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.methods.averaging import Average
 from jaxroot.methods.base import Method
@@ -68,6 +69,16 @@ class Stochastic(Method):
     key: Key
     epochs: Array | int | None = None
     projection: Projection | None
+
+    def check(self) -> None:
+        """Refuse bad values of those settings."""
+        check_count(self.batch_size, "batch_size")
+        check_key(self.key)
+        if self.projection is not None and not callable(self.projection):
+            raise TypeError(
+                "`projection` must be a function of θ, such as "
+                f"optax.projections.projection_non_negative, not {self.projection!r}."
+            )
 
     @property
     def averages_from(self) -> Array | int | None:
@@ -177,11 +188,3 @@ def flat_projection(projection: Projection, layout: Layout) -> Traced:
 
     theta = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
     return trace(jax.tree_util.Partial(flat, projection), theta)
-
-
-def check_projection(projection: object) -> None:
-    if projection is not None and not callable(projection):
-        raise TypeError(
-            "`projection` must be a function of θ, such as "
-            f"optax.projections.projection_non_negative, not {projection!r}."
-        )

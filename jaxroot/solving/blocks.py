@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, Scalar, put, xp
+from jaxroot.core.arrays import Array, PyTree, put, xp
 from jaxroot.core.control import when
 from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
@@ -17,7 +17,7 @@ from jaxroot.core.tracing.graph import Node, Traced, trace
 from jaxroot.equations.base import Block, Structure
 from jaxroot.equations.problem import Matrices, Problem
 from jaxroot.methods.base import Method
-from jaxroot.solving.progress import Limits, Observer
+from jaxroot.solving.progress import Limits
 from jaxroot.solving.status import Outcome, recorded
 
 
@@ -34,8 +34,9 @@ def solve_in_order(
 
     def advance(stage: list[Block], whole: Outcome) -> Outcome:
         places = np.concatenate([block.places for block in stage])
-        budget = None if limits.max_steps is None else limits.max_steps - whole.steps
-        own = Limits(limits.tol, budget, _Within(limits.observer, whole, places))
+        outward = functools.partial(put, whole.theta, places)
+        observer = limits.observer.through(outward, whole.steps, whole.passes)
+        own = limits.spending(whole.steps)._replace(observer=observer)
         part = find(_restricted(problem, stage, whole.theta), whole.theta[places], None, own)
         return _merged(whole, part, places)
 
@@ -116,23 +117,3 @@ def _merged(whole: Outcome, part: Outcome, places: np.ndarray) -> Outcome:
         blame=put(xp.zeros_like(whole.theta), places, part.blame),
         may_be_minimum=whole.may_be_minimum & part.may_be_minimum,
     )
-
-
-@dataclass(frozen=True)
-class _Within(Observer):
-    """Shows a `Watch` the whole θ while one stage moves."""
-
-    observer: Observer
-    before: Outcome
-    places: np.ndarray
-
-    def update(
-        self,
-        theta: Array,
-        steps: Array | int,
-        passes: Scalar,
-        residual: Scalar,
-        rows: Scalar | None,
-    ) -> None:
-        whole, before = put(self.before.theta, self.places, theta), self.before
-        self.observer.update(whole, before.steps + steps, before.passes + passes, residual, rows)

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.pytrees import Layout
+from jaxroot.core.shuffle import is_key
 from jaxroot.data.io import archive
 from jaxroot.methods.base import Method
 
@@ -173,18 +174,14 @@ def _by_path(tree: PyTree) -> dict[str, Array]:
     return named
 
 
-def _is_key(leaf: Array) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _plain(leaf: Array) -> np.ndarray:
     """An optimizer may hold random keys, and bfloat16, which NumPy's files cannot name."""
-    array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    array = np.asarray(jax.random.key_data(leaf) if is_key(getattr(leaf, "dtype", int)) else leaf)
     return array.astype(np.float32) if array.dtype.kind == "V" else array
 
 
 def _typed(array: Array, like: Array) -> Array:
-    if _is_key(like):
+    if is_key(like.dtype):
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
     # A stream counts its rows in 64 bits.
     return (array if array.dtype == np.int64 else array.astype(like.dtype))[()]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, xp
 from jaxroot.core.control import as_numbers, choose, insist, possibly, when
 from jaxroot.core.devices import on_cpu
 from jaxroot.core.pytrees import Layout, settings, static
@@ -53,7 +53,7 @@ class Constrained(Method):
 
 
 def constrained(
-    setup: Setup, method: Method | None, bounds: PyTree, l1: Array
+    setup: Setup, method: Method | None, bounds: PyTree, l1: Scalar | None
 ) -> tuple[Setup, Method]:
     """The setup with its region, and the method for that."""
     option = "`bounds`" if l1 is None else "`l1`"
@@ -86,11 +86,12 @@ def constrained(
             "not be above its upper one. For no bound, give None or infinity, not NaN."
         ),
     )
+    penalties = None
     if l1 is not None:
         is_slope = np.zeros(layout.size, layout.dtype)
         is_slope[setup.model.slopes(layout)] = 1  # type: ignore[attr-defined]
-        l1 = is_slope * xp.asarray(l1 * setup.penalty_scale, layout.dtype)
-    region = Region(xp.where(is_valid & is_smooth, lower, np.nan), upper, l1)
+        penalties = is_slope * xp.asarray(l1 * setup.penalty_scale, layout.dtype)
+    region = Region(xp.where(is_valid & is_smooth, lower, np.nan), upper, penalties)
     setup = replace(setup, problem=replace(setup.problem, region=region)).given(region)
     span = setup.model.centrable(layout)
     wide = None
@@ -165,7 +166,7 @@ class Optima:
         """Solve on the columns in use and those most likely to enter, until no other would."""
         assert self._method.wide
         setup, theta = replace(self._method.wide, problem=problem), start
-        passes, steps, found = 0.0, 0, None
+        passes, steps, found = np.float64(0), np.int32(0), None
         while True:
             if self._gradient is None or not np.array_equal(self._gradient[0], theta):
                 self._gradient, passes = (theta, problem.value(theta)), passes + 1

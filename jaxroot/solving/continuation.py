@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, or_one, ratio, xp
+from jaxroot.core.arrays import Array, Scalar, all_finite, epsilon, or_one, ratio, xp
 from jaxroot.core.control import choose, loop
 from jaxroot.equations.jumps.preprocessing import preprocessed
 from jaxroot.equations.jumps.smoothing import (
-    Survey,
+    Spread,
     barrier,
     first_stride,
     smoothed,
@@ -63,7 +63,7 @@ class Continuation:
         share = smooth.source.rows / self.smooth.source.rows  # type: ignore[operator]
         return replace(self, smooth=smooth, share=share)
 
-    def survey(self, theta: Array, unit: Array) -> Survey:
+    def survey(self, theta: Array, unit: Array) -> Spread:
         spread = survey(self.surveyed, theta, unit)
         return spread._replace(n=spread.n * self.stride, size=spread.size * self.smooth.noise)
 
@@ -85,7 +85,7 @@ class Continuation:
         spread = self.survey(run.view.point.theta, stage.wanted)
         return _after(stage, run, spread, self.widest, self.share)
 
-    def follow(self, stage: Stage, until: Array = -1) -> Stage:
+    def follow(self, stage: Stage, until: Scalar = -1) -> Stage:
         """To the end, or `until` the bandwidths are that narrow."""
         return loop(lambda now: now.going & xp.any(now.bandwidths > until), self.advance, stage)
 
@@ -131,11 +131,11 @@ def _on_few_rows(problem: Problem, state: Continuation, start: Array) -> Outcome
     stage = few.follow(stage._replace(outcome=stage.outcome.after(2), guess=theta))
     if not stage.outcome.ok:
         return stage.outcome
-    same = {"guess": stage.outcome.theta, "wanted": stage.bandwidths}
-    return state.advance(stage._replace(**same, last=np.True_, enough=np.False_)).outcome
+    stage = stage._replace(guess=stage.outcome.theta, wanted=stage.bandwidths)
+    return state.advance(stage._replace(last=np.True_, enough=np.False_)).outcome
 
 
-def _first(spread: Survey, jumps: Array, tol: Array) -> tuple[Array, Array, Array]:
+def _first(spread: Spread, jumps: Array, tol: Scalar | None) -> tuple[Array, Array, Array]:
     widest = xp.where(spread.share_within(1e-6 * spread.mean) < 0.9, spread.quantile(0.95), 0)
     widest = xp.where(widest > 0, widest, or_one(xp.maximum(spread.mean, 1e-3 * spread.size)))
     fine = default_tol(spread.n, epsilon(widest)) if tol is None else tol
@@ -144,7 +144,7 @@ def _first(spread: Survey, jumps: Array, tol: Array) -> tuple[Array, Array, Arra
 
 
 def _plan(
-    outcome: Outcome, bandwidths: Array, before: Array, spread: Survey, widest: Array
+    outcome: Outcome, bandwidths: Array, before: Array, spread: Spread, widest: Array
 ) -> Stage:
     typical, eps = spread.quantile(0.5), epsilon(widest)
     # If most rows are tied at the root, `typical` shrinks with the bandwidth; this does not.
@@ -166,7 +166,7 @@ def _plan(
     )
 
 
-def _after(stage: Stage, run: Run, spread: Survey, widest: Array, share: float) -> Stage:
+def _after(stage: Stage, run: Run, spread: Spread, widest: Array, share: float) -> Stage:
     old = stage.outcome
     found = run.found
     passes = old.passes + (run.passes + 1) * np.float32(share)

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, all_finite, xp
 from jaxroot.core.checks import check_count
-from jaxroot.core.control import Driver, frozen, insist, known, loop, on_host
+from jaxroot.core.control import Driver, frozen, insist, known, loop, on_host, surely
 from jaxroot.core.counter import Counter
 from jaxroot.core.pytrees import HasTheta, static
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor
@@ -33,7 +33,7 @@ from jaxroot.solving.solve import check_method, trains
 from jaxroot.solving.status import RUNNING, Run
 from jaxroot.solving.stochastic.checking import affordable
 from jaxroot.solving.stochastic.tuning import checker_for, tune
-from jaxroot.solving.stochastic.updates import ENDLESS, Updater
+from jaxroot.solving.stochastic.updates import Updater
 
 _TRAIL_NUMBERS = 2**16  # that are fetched to the host at a time
 _WORTH_A_STOP = 2**20  # numbers in the iterates between two that are kept
@@ -55,7 +55,7 @@ class Path(HasTheta):
     steps: Array
     names: Sequence[str] = static()
     start: PyTree = None
-    samples: Array = None
+    samples: Array | None = None
 
     @property
     def last(self) -> PyTree:
@@ -110,10 +110,9 @@ def iterate(
         too_many = f"{counts['kept']:,} iterates do not fit in memory. Raise `every`."
         raise ValueError(too_many) from error
     with on_best_device(setup.given(bound), bound) as placed:
-        is_eager = placed.problem.driver is Driver.HOST
         path = on_callers_mesh(functools.partial(_path, **counts), placed, bound)
     path = path.astype(setup.layout.dtype, copy=False)
-    is_broken = is_eager and not np.all(np.isfinite(path[-1:]))
+    is_broken = surely(~all_finite(path[-1:]))
     if is_broken and (fault := find_bad_row(setup, setup.theta)) and fault.in_data:
         raise ValueError(fault.message)
     made, unflatten = np.arange(every, steps + 1, every), setup.layout.parameters
@@ -121,14 +120,13 @@ def iterate(
     return Path(unflatten(path), made, setup.names, unflatten(setup.theta), samples)
 
 
-def _path(setup: Setup, method: Method, **counts: int) -> Array:
-    problem, given = setup.problem, (method, setup.theta)
-    is_eager = problem.driver is Driver.HOST
-    if isinstance(method, Stochastic):
-        return enter(_stochastic_path, problem, *given, **counts, is_eager=is_eager)
-    if is_eager and _is_bare(method) and (small := in_one_program(problem)):
-        return on_host(compiled(_full_batch_path)(small, *given, **counts))
-    return enter(_full_batch_path, problem, *given, **counts)
+def _path(setup: Setup, method: Method, *, kept: int, every: int) -> Array:
+    problem, run = setup.problem, _stochastic_path if method.stochastic else _full_batch_path
+    if problem.driver is Driver.HOST and _is_bare(method) and (small := in_one_program(problem)):
+        return on_host(
+            compiled(_full_batch_path)(small, method, setup.theta, kept=kept, every=every)
+        )
+    return enter(run, problem, method, setup.theta, kept=kept, every=every)
 
 
 def _is_bare(method: Method) -> bool:
@@ -141,11 +139,11 @@ def _full_batch_path(
     """The (kept, d) flat iterates. Each kind of state begins with θ."""
     task = Task(method, start, 0.0, np.iinfo(np.int32).max)
 
-    def bare(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def bare(_: object, state: tuple[Array, Array]) -> tuple[Array, Array]:
         theta, count = state
         return method.update(theta, problem.measure(theta).value, count), count + 1
 
-    def searched(_: Array, state: tuple[Array, Run]) -> tuple[Array, Run]:
+    def searched(_: object, state: tuple[Array, Run]) -> tuple[Array, Run]:
         # Trials are not updates. A method that has halted stays where it is.
         run = loop(
             lambda run: (run.halt == RUNNING) & (run.view.steps == state[1].view.steps),
@@ -163,7 +161,7 @@ def _full_batch_path(
 
 
 def _stochastic_path(
-    problem: Problem, method: Stochastic, start: Array, *, kept: int, every: int, is_eager: bool
+    problem: Problem, method: Stochastic, start: Array, *, kept: int, every: int
 ) -> Array:
     """The (kept, d) flat estimates. They are NaN after the run has left the floats."""
     steps = kept * every
@@ -171,11 +169,11 @@ def _stochastic_path(
         replace(problem, source=drawn(problem.source, method.key, samples))
         for samples in (LONGEST_EPOCH, None)
     )
-    updater = Updater(endless, method, lazily=is_eager, most=ENDLESS if is_eager else steps)
+    updater = Updater(endless, method, steps)
     with contextlib.closing(updater.batches):
         if isinstance(method, SGD) and method.tunes_itself:
             method, start = _tuned(*frozen((method, sample, start)), updater)
-        if is_eager:
+        if updater.on_host:
             return _in_stretches(updater, method, method.init(start), kept, every)
         state = _trailed(method.init(start), kept, every)
         trail = updater.run(method, state, Cursor(), Counter.of(steps), exactly=steps)[0].trail

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import scipy
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_count, check_positive
@@ -15,6 +16,7 @@ from jaxroot.core.control import Driver
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.region import Region
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.sparse import CSR
 from jaxroot.equations.model import Shrinkable, split_l1
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up
@@ -39,12 +41,12 @@ class LassoPath:
     """
 
     l1: np.ndarray
-    thetas: Any
+    thetas: CSR
     kept: np.ndarray
     names: Sequence[str]
     _layout: Layout
-    loss: Array = None
-    stderr: Array = None
+    loss: Array | None = None
+    stderr: Array | None = None
     _notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
@@ -56,15 +58,19 @@ class LassoPath:
     @property
     def best(self) -> int:
         """The place of the least held-out loss."""
-        if self.loss is None:
-            raise ValueError("To choose a penalty, cross-validate: pass `folds=5` to lasso_path.")
-        return int(np.argmin(self.loss))
+        return int(np.argmin(self._held_out[0]))
 
     @property
     def simplest(self) -> int:
         """The place of the largest penalty whose loss is within a standard error of the least."""
-        best = self.best
-        return int(np.argmax(self.loss <= self.loss[best] + self.stderr[best]))
+        loss, stderr = self._held_out
+        return int(np.argmax(loss <= loss[self.best] + stderr[self.best]))
+
+    @property
+    def _held_out(self) -> tuple[Array, Array]:
+        if self.loss is None or self.stderr is None:
+            raise ValueError("To choose a penalty, cross-validate: pass `folds=5` to lasso_path.")
+        return self.loss, self.stderr
 
     def __repr__(self) -> str:
         text = (
@@ -83,10 +89,10 @@ def lasso_path(
     l1: int | Sequence[float],
     *,
     ratio: float | None,
-    folds: Array,
+    folds: ArrayLike | None,
     seed: int,
     bounds: PyTree,
-    tol: float,
+    tol: float | None,
     mesh: Mesh | None,
 ) -> LassoPath:
     """The public `lasso_path`, on data as `solve` takes it."""
@@ -126,20 +132,21 @@ class _Fits:
     """Along the penalties, on the rows of one `problem`."""
 
     def __init__(
-        self, setup: Setup, method: Any, problem: Problem, tol: float, where: str = ""
+        self, setup: Setup, method: Any, problem: Problem, tol: float | None, where: str = ""
     ) -> None:
         self.setup, self.method, self.tol, self.where = setup, method, tol, where
         self.unit: Region = problem.region  # for l1 = 1
+        self.scale = np.asarray(self.unit.l1)
         self.problem, self.optima = problem, Optima(problem, method)
         least = self.unit.clip(0 * setup.theta)
-        lower, upper = (np.where(self.unit.l1 > 0, least, side) for side in self.unit[:2])
+        lower, upper = (np.where(self.scale > 0, least, side) for side in self.unit[:2])
         self.empty = self._fit(Region(lower, upper, self.unit.l1), setup.theta, None, "no slopes")
 
     def spaced(self, count: int, ratio: float | None) -> np.ndarray:
         """From the least penalty that keeps no slope."""
-        means, penalised = self.optima.measure(self.empty), self.unit.l1 > 0
+        means, penalised = self.optima.measure(self.empty), self.scale > 0
         urges = np.abs(self.unit._replace(l1=None).descent(self.empty, means.value))
-        if not (largest := np.max(urges[penalised] / self.unit.l1[penalised])) > 0:
+        if not (largest := np.max(urges[penalised] / self.scale[penalised])) > 0:
             raise ValueError("No column is related to y, so every penalty gives the same fit.")
         ratio = ratio or (0.01 if means.n < len(self.empty) else 0.001)
         return float(largest) * np.geomspace(1, ratio, count)
@@ -147,7 +154,7 @@ class _Fits:
     def along(self, l1s: np.ndarray) -> Iterator[Array]:
         theta = self.empty
         for l1 in l1s.tolist():
-            region = self.unit._replace(l1=l1 * self.unit.l1)
+            region = self.unit._replace(l1=l1 * self.scale)
             yield (theta := self._fit(region, theta, self.tol, f"l1={l1:.3g}"))
 
     def _fit(self, region: Region, start: Array, tol: float | None, what: str) -> Array:
@@ -193,7 +200,7 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
     )
 
 
-def _read_folds(setup: Setup, folds: Array, seed: int) -> dict[Any, np.ndarray]:
+def _read_folds(setup: Setup, folds: ArrayLike, seed: int) -> dict[Any, np.ndarray]:
     """The rows of each fold. Those of weight zero are in none."""
     setup.nuisance.check_rows("`folds`")
     if setup.problem.source.rows is None:
@@ -215,7 +222,7 @@ def _read_folds(setup: Setup, folds: Array, seed: int) -> dict[Any, np.ndarray]:
     return {label: present & (folds == label) for label in labels}
 
 
-def _checked_penalties(l1: Array, ratio: float | None) -> np.ndarray | None:
+def _checked_penalties(l1: int | Sequence[float], ratio: float | None) -> np.ndarray | None:
     """From the largest to the smallest, or None if only their number is given."""
     check_positive(ratio, "ratio")
     if np.ndim(l1) == 0:
@@ -231,6 +238,6 @@ def _checked_penalties(l1: Array, ratio: float | None) -> np.ndarray | None:
     return np.sort(values)[::-1]
 
 
-def _sparse(theta: np.ndarray) -> Any:
+def _sparse(theta: np.ndarray) -> CSR:
     used = np.flatnonzero(theta != 0)
     return scipy.sparse.csr_array((theta[used], used, [0, len(used)]), (1, len(theta)))

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, all_finite, xp
 from jaxroot.core.checks import RowError
-from jaxroot.core.control import as_numbers, choose, known, on_host, surely
+from jaxroot.core.control import as_numbers, choose, known, on_host
 from jaxroot.core.counter import Counter
 from jaxroot.core.pytrees import Layout, theta_of
 from jaxroot.core.shuffle import LONGEST_EPOCH, Cursor
@@ -29,6 +29,7 @@ from jaxroot.data.slab import Slab
 from jaxroot.data.sparse import SparseRows, is_sparse
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.table import Schema, Table, is_typed_out, read_table
+from jaxroot.equations.base import Model
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.keyed import is_keyed
 from jaxroot.equations.model import as_model, keeping_loss
@@ -106,9 +107,8 @@ class Online:
             state = method.init(flat)
         else:
             state = State(flat, Renewal.empty(method, flat), Counter(), None, np.True_)  # type: ignore[arg-type]
-        return OnlineState.of(
-            Contents(state._replace(sound=None)), About(layout, layout.types, *self._owner)
-        )
+        state = state._replace(sound=np.ones((), layout.dtype))  # a bool would need its own array
+        return OnlineState.of(Contents(state), About(layout, layout.types, *self._owner))
 
     def update(self, state: OnlineState, batch: PyTree = None) -> OnlineState:
         """The state after a `batch`: any number of rows, or None for an H that takes no data."""
@@ -131,27 +131,30 @@ class Online:
         now, _, skipped, overflows = on_host(state).contents()
         theta = self._method.result(now) if isinstance(self._method, Stochastic) else now.theta
         outcome = Outcome.unmade(theta, Status.INTERRUPTED).after(1, now.count.whole())
-        outcome, detail = outcome._replace(residual=outcome.residual + np.nan), _UNDER_WAY
-        is_lost = overflows.whole() >= _OVERFLOWS
-        outcome = outcome._replace(
-            status=choose(is_lost, np.int32(Status.DIVERGED), outcome.status)
-        )
-        detail = _DIVERGED if surely(is_lost) else detail
+        is_lost, is_settled = overflows.whole() >= _OVERFLOWS, np.True_
+        status = choose(is_lost, np.int32(Status.DIVERGED), outcome.status)
+        outcome = outcome._replace(status=status, residual=outcome.residual + np.nan)
         if isinstance(found := now.memory, Renewal):
-            judged = {"status": found.status, "residual": found.residual}
-            outcome = outcome._replace(**judged, intervals=Intervals(np.True_, found.cov))
-            detail = "" if known(found.status) is None else _OF_ONE_PASS.get(found.status, _NO_ROOT)
+            intervals = Intervals(np.True_, found.cov)
+            outcome = outcome._replace(
+                status=found.status, residual=found.residual, intervals=intervals
+            )
         elif (average := now.average) is not None:
-            is_known = average.has_settled & (average.count.whole() > 1) & ~is_lost
-            scale = xp.where(is_known, average.random_scale(), np.nan)
+            is_settled = average.has_settled & (average.count.whole() > 1)
+            scale = xp.where(is_settled & ~is_lost, average.random_scale(), np.nan)
             outcome = outcome._replace(intervals=Intervals(np.True_, None, scale))
-            detail += " Intervals need iterates that have settled." * surely(~is_known & ~is_lost)
-        if count := known(skipped.whole()):
-            labels = "the model refused their labels, or " * self._model.is_built_in
-            detail += f" Batches skipped since {labels}they or H were not finite: {count:,}."
         layout = state._about.layout
         solution = Solution._of(layout, names_of(layout), self._method.name, outcome)
-        return replace(solution, _detail=detail) if known(state) is not None else solution
+        if known(state) is None:
+            return solution
+        detail = _DIVERGED if is_lost else _UNDER_WAY
+        if isinstance(found, Renewal):
+            detail = _OF_ONE_PASS.get(solution.status, _NO_ROOT)
+        detail += " Intervals need iterates that have settled." * (not (is_settled or is_lost))
+        if count := skipped.whole():
+            labels = "the model refused their labels, or " * self._model.is_built_in
+            detail += f" Batches skipped since {labels}they or H were not finite: {count:,}."
+        return replace(solution, _detail=detail)
 
     def __reduce__(self) -> tuple[PyTree, ...]:
         return Online, (self._model, self._method)
@@ -264,7 +267,8 @@ def _stepped(
     """Drawn samples are used up even if they are skipped, or they would come up for ever."""
     now, size = old.contents(), method.batch_size
     is_weighted = slab.count is not None or slab.sampling is not None
-    samples = Samples(1.0 if is_weighted else None, now.samples if keyed and not drawn else None)
+    mean_weight = np.ones((), slab.dtype) if is_weighted else None
+    samples = Samples(mean_weight, now.samples if keyed and not drawn else None)
     value, loss = batch_at(equation, slab, samples, 0, size, None)(now.run.theta)
     # H is judged before it is used, so that XLA fuses the choice with the update. A comparison or
     # a clip in H would hide a NaN in the rows.
@@ -293,14 +297,14 @@ def _skipping(now: Contents, samples: int = 0) -> Contents:
     return now._replace(samples=now.samples.plus(samples), skipped=now.skipped.plus(1))
 
 
-def _refuse_calibration(function: PyTree) -> Array:
+def _refuse_calibration(function: Callable[..., PyTree]) -> Array:
     raise TypeError(
         "This model takes constants from all the rows at once, as a first stage does, so cannot "
         "learn from batches. Write its stages as one H."
     )
 
 
-def _fingerprint(model: PyTree) -> str:
+def _fingerprint(model: Model) -> str:
     """A name that tells equations apart by their code, and is the same in another process."""
     leaves, tree = jax.tree.flatten(model)
     codes = [f.__code__ for f in functions_within(*leaves) if not _is_jaxs(f)]
@@ -314,7 +318,7 @@ def _constants(code: CodeType) -> list[object]:
     return [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in code.co_consts]
 
 
-def _is_jaxs(function: PyTree) -> bool:
+def _is_jaxs(function: FunctionType) -> bool:
     """Such as the wrapper that `jax.grad` makes, whose code changes with JAX's version."""
     return function.__globals__.get("__name__", "").startswith("jax.")
 

@@ -50,7 +50,7 @@ def on_best_device(setup: Setup, method: Method) -> Iterator[Setup]:
     if problem.driver is Driver.TRACED or on_cpu() or not method.stochastic:
         yield setup
         return
-    width = _SPARSE_ROW if any(equation.sparse) and lazy.suits(method) else equation.rows_width  # type: ignore[arg-type]
+    width = _SPARSE_ROW if any(equation.sparse) and lazy.suits(method) else equation.rows_width
     is_small = isinstance(method, Stochastic) and method.batch_size * width < _FILLS_A_CARD
     if is_small and not _has_cpu():
         warnings.warn(_NO_CPU, stacklevel=5)
@@ -68,11 +68,11 @@ def on_best_device(setup: Setup, method: Method) -> Iterator[Setup]:
 def narrowest(setup: Setup, method: Method) -> Subspace:
     """The fewest parameters on which `method` takes the same steps, and a good start for them."""
     if setup.problem.region:
-        return Subspace(setup, lambda theta: theta)
+        return Subspace(setup)
     Q = getattr(method, "Q", 1.0)
     is_even = np.ndim(Q) == 0 and not callable(Q)
     is_even &= not any(getattr(method, name, None) for name in ("projection", "optimizer"))
-    found = (is_even and used_columns(setup)) or Subspace(setup, lambda theta: theta)
+    found = (is_even and used_columns(setup)) or Subspace(setup)
     if isinstance(method, Automatic) and not setup.theta.any() and (span := row_span(found.setup)):
         root = enter(find_root, span.setup.problem, span.setup.theta, method, limits=Limits())
         if root.ok:

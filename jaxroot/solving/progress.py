@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -55,18 +56,33 @@ class Observer:
     def pause(self, now: Moment, run: PyTree = None) -> None:
         """An epoch has ended, and `run` is all that it takes to go on."""
 
-    def through(self, outward: Callable[[Array], Array]) -> "Observer":
-        """For a run in other parameters, from which `outward` gives θ."""
-        return _Through(self, outward)
+    def through(
+        self, outward: Callable[[Array], Array], steps: Array | int = 0, passes: Scalar = 0
+    ) -> "Observer":
+        """For a run in other parameters, from which `outward` gives θ, after so much work."""
+        return (
+            self if type(self) is Observer else _Through(self, outward, steps, passes, self.pauses)
+        )
 
 
+@dataclass(eq=False)
 class _Through(Observer):
-    def __init__(self, observer: Observer, outward: Callable[[Array], Array]) -> None:
-        self._observer, self._outward, self.pauses = observer, outward, observer.pauses
+    observer: Observer
+    outward: Callable[[Array], Array]
+    steps: Array | int
+    passes: Scalar
+    pauses: bool
 
-    def update(self, theta: Array, *counts: Array) -> None:  # type: ignore[override]
-        if type(self._observer) is not Observer:
-            self._observer.update(self._outward(theta), *counts)
+    def update(
+        self,
+        theta: Array,
+        steps: Array | int,
+        passes: Scalar,
+        residual: Scalar,
+        rows: Scalar | None,
+    ) -> None:
+        counts = self.steps + steps, self.passes + passes
+        self.observer.update(self.outward(theta), *counts, residual, rows)
 
 
 class Progress(Observer):

@@ -63,17 +63,17 @@ class Solution(HasTheta):
     _method: str = static()
     _detail: str = static("")
     _is_penalised: bool = static(False)
-    _at_bound: Array = None  # for each parameter, if there were bounds
+    _at_bound: Array | None = None  # for each parameter, if there were bounds
     _run: Mapping[str, Array] | None = None  # what `resume` goes on from
 
     @classmethod
     def _of(cls, layout: Layout, names: Sequence[str], method: str, outcome: Outcome) -> "Solution":
         theta = layout.parameters(outcome.theta.astype(layout.dtype))
-        *counts, intervals = jax.device_put(
+        residual, steps, passes, intervals = jax.device_put(
             (outcome.residual, outcome.steps, outcome.passes, outcome.intervals)
         )
-        found = theta, outcome.status, *counts, outcome.history, intervals, outcome.choice
-        return cls(*found, names, method)  # type: ignore[call-arg]
+        found = theta, outcome.status, residual, steps, passes, outcome.history, intervals
+        return cls(*found, outcome.choice, names, method)
 
     def __post_init__(self) -> None:
         # JAX also rebuilds a pytree round placeholders, and users map anything over its leaves.

@@ -260,7 +260,7 @@ class Monitor(Progress):
             "history": np.array(self._history, np.float32).reshape(-1, 4),
             "best": best if self._validation else None,
         }
-        return checkpoint.saved(self._run._asdict() | own, self._setup.layout, self._method)
+        return checkpoint.saved(self._run | own, self._setup.layout, self._method)
 
 
 def _earlier_run(resume: Any) -> checkpoint.Saved | None:

@@ -23,7 +23,6 @@ from jaxroot.core.control import in_float64
 from jaxroot.core.matrices import equilibrate
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.slab import Batch, Kernel, weigh
-from jaxroot.data.sparse import dense
 from jaxroot.data.tables.series import long_run_squares
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
@@ -240,7 +239,7 @@ def _spread_row_by_row(
         times = jax.vmap(lambda vector: rows * slope(columns * vector))
         return times(times(P).T)
 
-    each = jax.vmap(one_row, axis_size=len(batch.count))([dense(leaf) for leaf in batch.leaves])
+    each = jax.vmap(one_row, axis_size=len(batch.count))(batch.dense)
     return jnp.tensordot(batch.variance_weight, each, 1), *weigh(batch)
 
 
@@ -253,7 +252,7 @@ def _spread_by_products(
         eta, H = _through_predictors(equation, row)
         return rows[:, None] * jax.jacfwd(H, 1)(theta, eta(theta)), jax.jacrev(eta)(theta) * columns
 
-    leaves, weight = [dense(leaf) for leaf in batch.leaves], batch.variance_weight
+    leaves, weight = batch.dense, batch.variance_weight
     U, V = jax.vmap(low_rank)(leaves)
     direct = functools.partial(_direct_slope, equation, [leaf[0] for leaf in leaves], theta)
     D = rows[:, None] * jax.vmap(direct, out_axes=1)(jnp.diag(columns))

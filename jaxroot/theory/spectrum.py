@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, PyTree, epsilon
+from jaxroot.core.arrays import Array, Scalar, epsilon
 from jaxroot.core.matrices import Jacobian, equilibrate
 from jaxroot.core.preconditioner import Preconditioner, slope_times
 from jaxroot.equations.faults import find_bad_row
@@ -26,7 +26,7 @@ Product = Callable[[np.ndarray], np.ndarray]
 _BUDGET = 1024
 
 
-def rate(eigenvalues: np.ndarray, step: Array) -> PyTree:
+def rate(eigenvalues: np.ndarray, step: Scalar) -> Array:
     """ρ(μ) = max |1 + μλ|, for one step or an array of them."""
     return np.abs(1 + np.multiply.outer(step, eigenvalues)).max(axis=-1)
 
@@ -74,7 +74,7 @@ def eigenvalues_of(matrix: np.ndarray, inverse: np.ndarray | None = None) -> np.
     return np.concatenate([1 / flipped[:count], large[count:]])
 
 
-def _snapped(eigenvalues: np.ndarray, error: Array) -> np.ndarray:
+def _snapped(eigenvalues: np.ndarray, error: Scalar) -> np.ndarray:
     """With real parts within `error` of zero made zero: rounding must not decide stability."""
     real = np.where(np.abs(eigenvalues.real) <= error, 0, eigenvalues.real)
     return real + 1j * eigenvalues.imag
@@ -95,7 +95,7 @@ class Linearised:
 
     A: np.ndarray
     Q: np.ndarray
-    inverse: Array  # of A; None unless it has full rank
+    inverse: Array | None  # of A; None unless it has full rank
     error: float  # that rounding in the sums leaves in an eigenvalue, as a share of it
     symmetric: bool
     eps: float  # of the precision that A was summed in

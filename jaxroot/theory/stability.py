@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree, Scalar
 from jaxroot.core.checks import check_choice, check_count, refuse_wide
 from jaxroot.core.control import Driver
 from jaxroot.core.preconditioner import Preconditioner, flat_Q
@@ -97,7 +98,7 @@ class Stability:
         """The step with the least `rate`; 0 if none converges."""
         return spectrum.best_step(self.eigenvalues)
 
-    def rate(self, step: Array) -> PyTree:
+    def rate(self, step: ArrayLike) -> Scalar:
         """max |1 + step·λ|: what each update multiplies the error by, in the long run.
 
         `step` may be an array. The error can grow for a while first, unless QA is symmetric.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.extend.core import primitives
 
 from jaxroot.core.arrays import Array, PyTree
 
+T = TypeVar("T")
 Function = Callable[[Sequence[Array]], list[Array]]
 
 _CUSTOM = "custom_jvp_call", "custom_vjp_call"
@@ -52,9 +53,7 @@ def with_forward_mode(function: Function, values: Sequence[Array]) -> list[Array
     @functools.partial(forward.defjvp, symbolic_zeros=True)
     def rule(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         outputs = forward(*primals)
-        moving = {
-            i: x for i, x in _floats(primals).items() if not isinstance(tangents[i], SymbolicZero)
-        }
+        moving = {i: x for i, x in _floats(primals).items() if i in moves_of(tangents)}
         slopes = jax.jacrev(lambda moved: _floats(function(_with(primals, moved))))(moving)
 
         def tangent(place: int, output: Array) -> Array:
@@ -73,7 +72,22 @@ def with_forward_mode(function: Function, values: Sequence[Array]) -> list[Array
 def along_itself(function: Function, first: int, values: Sequence[Array]) -> PyTree:
     """The derivative of `function` in its float arguments from `first` on, along their values."""
     moving = {i: x for i, x in _floats(values).items() if i >= first}
-    return jax.jvp(lambda moved: _floats(function(_with(values, moved))), (moving,), (moving,))[1]
+    return jvp_along(lambda *values: _floats(function(values)), values, moving)[1]
+
+
+def moves_of(tangents: PyTree) -> dict[int, Array]:
+    """By their places, the leaves that are not known to be zero."""
+    return {i: x for i, x in enumerate(jax.tree.leaves(tangents)) if type(x) is not SymbolicZero}
+
+
+def jvp_along(function: Callable[..., T], args: PyTree, moves: dict[int, Array]) -> tuple[T, T]:
+    """`jax.jvp`, which is spared a tangent of zeros as large as the data."""
+    leaves, tree = jax.tree.flatten(args)
+
+    def moved(new: dict[int, Array]) -> T:
+        return function(*jax.tree.unflatten(tree, _with(leaves, new)))
+
+    return jax.jvp(moved, ({i: leaves[i] for i in moves},), (moves,))
 
 
 def refuse_unsupported(jaxpr: Any) -> None:

@@ -8,7 +8,7 @@ known to be unchanged, so a global that changed since the last call is not misse
 import copy
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -56,6 +56,10 @@ class Node:
     @property
     def is_float(self) -> bool:
         return jnp.issubdtype(self.aval.dtype, jnp.floating)
+
+    def behind(self, moves: Container[str]) -> "Node":
+        """What it comes from through steps of these names alone."""
+        return self.step.inputs[0].behind(moves) if self.step and self.step.name in moves else self
 
 
 @dataclass(eq=False)

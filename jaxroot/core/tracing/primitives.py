@@ -11,7 +11,7 @@ import scipy
 from jax.lax import GatherScatterMode
 
 from jaxroot.core.arrays import Array, PyTree, put
-from jaxroot.core.tracing.graph import Step
+from jaxroot.core.tracing.graph import Node, Step
 
 Rule: TypeAlias = Callable[..., PyTree]  # from a step's operands to its result, or a list of them
 
@@ -170,6 +170,11 @@ class _Windows(NamedTuple):
     indexed: tuple[int, ...]  # the operand's axis for each entry of an index vector
     batched: dict[int, int]  # the operand's axes that run along an axis of the indices
 
+    @classmethod
+    def of(cls, step: Step, values: Node) -> "_Windows":
+        offsets, dropped, indexed, *batched = step.eqn.params["dimension_numbers"]
+        return cls(values.shape, offsets, dropped, indexed, dict(zip(*batched, strict=True)))
+
     def places(self, operand: Array, indices: Array) -> tuple[tuple[Array, ...], Array]:
         """Each value's place once its window is moved inside; and whether it was inside."""
         grid = np.indices(self.shape, sparse=True)
@@ -191,11 +196,7 @@ class _Windows(NamedTuple):
 
 
 def _gather(step: Step) -> Rule:
-    params = step.eqn.params
-    offsets, dropped, indexed, *batched = params["dimension_numbers"]
-    windows = _Windows(
-        step.outputs[0].shape, offsets, dropped, indexed, dict(zip(*batched, strict=True))
-    )
+    params, windows = step.eqn.params, _Windows.of(step, step.outputs[0])
 
     def gather(x: Array, indices: Array) -> Array:
         places, is_inside = windows.places(x, indices)
@@ -206,11 +207,7 @@ def _gather(step: Step) -> Rule:
 
 
 def _scatter(step: Step) -> Rule:
-    params = step.eqn.params
-    offsets, dropped, indexed, *batched = params["dimension_numbers"]
-    windows = _Windows(
-        step.inputs[2].shape, offsets, dropped, indexed, dict(zip(*batched, strict=True))
-    )
+    params, windows = step.eqn.params, _Windows.of(step, step.inputs[2])
     write: Callable[..., object] = np.add.at if step.name == "scatter-add" else operator.setitem
 
     def scatter(x: Array, indices: Array, values: Array) -> Array:

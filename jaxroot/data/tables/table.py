@@ -18,6 +18,7 @@ from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, insist, known, on_host, on_tracers, select
 from jaxroot.core.devices import on_cpu
+from jaxroot.core.shuffle import is_key
 from jaxroot.data.sparse import CSR, Sparse, is_sparse
 from jaxroot.data.tables.frames import (
     Coded,
@@ -67,7 +68,7 @@ class Schema:
         """The user's row, from traced leaves. Those of a type in `as_stored` get it back."""
         leaves = leaves[: self.tree.num_leaves]
         for place, dtype in enumerate(self.stored):
-            if _is_key(dtype):
+            if is_key(dtype):
                 impl = jax.random.key_impl(jnp.zeros((), dtype))
                 leaves[place] = jax.random.wrap_key_data(leaves[place].astype(np.uint32), impl=impl)
             elif dtype in as_stored:
@@ -150,7 +151,7 @@ def read_table(
     arrays = [as_array(leaf, label) for leaf, label in zip(originals, labels, strict=True)]
     arrays = [a.view(Coded) if is_coded(x) else a for x, a in zip(originals, arrays, strict=True)]
     stored = tuple(array.dtype for array in arrays)
-    arrays = [jax.random.key_data(a) if _is_key(a.dtype) else a for a in arrays]
+    arrays = [jax.random.key_data(a) if is_key(a.dtype) else a for a in arrays]
     columns = tuple(map(_names_for, originals, arrays))
     n = arrays[0].shape[0]
     for array, label in zip(arrays, labels, strict=True):
@@ -254,10 +255,6 @@ def as_array(leaf: PyTree, label: str) -> PyTree:
         return array.astype(np.float64)
     is_swapped = isinstance(array, np.ndarray) and not array.dtype.isnative
     return array.astype(array.dtype.newbyteorder()) if is_swapped else array
-
-
-def _is_key(dtype: DType) -> bool:
-    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _is_one_array(value: PyTree) -> bool:

@@ -12,7 +12,7 @@ from jaxroot.data.sparse import CSR, is_sparse
 from jaxroot.data.tables.table import rows_of, sparse_view
 
 Design: TypeAlias = "Array | CSR | None"
-Term: TypeAlias = tuple[Design, Array | None]  # x ⊗ c, where None stands for ones
+Outer: TypeAlias = tuple[Design, Array | None]  # x ⊗ c, where None stands for ones
 
 # Rows are multiplied a tile at a time: it stays in cache, and float32 keeps its digits.
 _TILE_NUMBERS, _TILE_ROWS = 2**16, (1024, 4096)
@@ -107,7 +107,7 @@ def _square(design: Array, slope: Array, dtype: DType) -> Array:
     return _cross([(design, None)], [(design, slope)], dtype)
 
 
-def _cross(left: Sequence[Term], right: Sequence[Term], dtype: DType) -> Array:
+def _cross(left: Sequence[Outer], right: Sequence[Outer], dtype: DType) -> Array:
     designs = [design for design, _ in (*left, *right) if design is not None]
     n = next(part.shape[0] for term in right for part in term if part is not None)
     if any(is_sparse(x) and x.nnz < _SPARSE * n * x.shape[1] for x in designs):
@@ -130,7 +130,7 @@ def _tile_product(left: Array, right: Array) -> Array:
     return (left.reshape(-1, _SHORT, p).mT @ right.reshape(-1, _SHORT, q)).sum(axis=0)
 
 
-def _dense_rows(terms: Sequence[Term], rows: slice, dtype: DType) -> Array:
+def _dense_rows(terms: Sequence[Outer], rows: slice, dtype: DType) -> Array:
     def outer(x: Design, c: Array | None) -> Array:
         if is_sparse(x):  # which is multiplied before it is made dense
             return _sparse_outer(x, c, dtype).toarray()
@@ -144,7 +144,7 @@ def _dense_rows(terms: Sequence[Term], rows: slice, dtype: DType) -> Array:
     return np.hstack(parts) if parts[1:] else parts[0]
 
 
-def _sparse_rows(terms: Sequence[Term]) -> CSR:
+def _sparse_rows(terms: Sequence[Outer]) -> CSR:
     parts = [
         scipy.sparse.csr_array(c, dtype=float)
         if design is None

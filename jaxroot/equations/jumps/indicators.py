@@ -23,6 +23,7 @@ Kernel = Callable[[Array], Array]
 # The sign of (first operand − second) on the side where the step is on.
 _SIDES = {"gt": 1, "ge": 1, "lt": -1, "le": -1, "sign": 1}
 _STAIRS = {"floor", "ceil", "round", "rem", "sort", "top_k"}
+_EXTREMES = {"max", "min", "reduce_max", "reduce_min"}
 _POINTS = {"eq", "ne", "is_finite"}  # these differ only on a set of measure zero
 # An array of indicators can be followed through these steps; a single one through any.
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"}
@@ -189,17 +190,11 @@ def _may_jump(step: Step) -> bool:
     if not any(node.is_float for node in step.inputs):
         return False
     if step.name in _POINTS:
-        extremes = {"max", "min", "reduce_max", "reduce_min"}
-        return any(_maker(node) in extremes for node in step.inputs) and step.name == "eq"
+        makers = filter(None, (node.behind(_MOVES).step for node in step.inputs))
+        return step.name == "eq" and any(maker.name in _EXTREMES for maker in makers)
     if step.inner_jaxprs():
         # JAX's own special functions select between formulas, but are continuous.
         if step.name == "custom_jvp_call" and not step.has_users_rule:
             return False
         return any(_may_jump(step) for graph in step.inner_graphs() for step in graph.steps)
     return step.name in (*_STAIRS, "sign") or not all(node.is_float for node in step.outputs)
-
-
-def _maker(node: Node) -> str | None:
-    while node.step and node.step.name in _MOVES:
-        node = node.step.inputs[0]
-    return node.step.name if node.step else None

@@ -15,7 +15,6 @@ from jaxroot.data.cpu import on_few_rows
 from jaxroot.data.memory import Arrays
 from jaxroot.data.slab import Batch
 from jaxroot.data.source import one_in
-from jaxroot.data.sparse import dense
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.host import blas
 from jaxroot.equations.jumps.probing import gap_errors, gaps
@@ -53,7 +52,7 @@ def _near_rows(source: Arrays, given: PyTree, width: int) -> np.ndarray:
 
 
 def _of_batch(given: PyTree, batch: Batch) -> Array:
-    return jax.vmap(_is_near, (None, 0))(given, [dense(leaf) for leaf in batch.leaves])
+    return jax.vmap(_is_near, (None, 0))(given, batch.dense)
 
 
 def _is_near(given: tuple[Equation, Array, Array, Array], row: list[Array]) -> Array:

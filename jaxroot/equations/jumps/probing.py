@@ -10,7 +10,6 @@ from jax import lax
 from jaxroot.core.arrays import Array, DType, PyTree, epsilon, irregular, or_one, xp
 from jaxroot.core.control import choose
 from jaxroot.data.slab import Batch
-from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import row_dtype
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.jumps.indicators import indicators_of
@@ -68,7 +67,7 @@ def _count_jumps(batch: Batch, equation: Equation, theta: Array) -> Array:
     def probe(row: list[Array], which: Array) -> Array:
         return _jumps_at(lambda t: equation(row, t), lambda t: gaps(equation, row, t)[which], theta)
 
-    found = jax.vmap(jax.vmap(probe, (None, 0)))([dense(leaf) for leaf in batch.leaves], which)
+    found = jax.vmap(jax.vmap(probe, (None, 0)))(batch.dense, which)
     return jax.ops.segment_sum((found * batch.weight[:, None]).ravel(), which.ravel(), total)
 
 
@@ -111,7 +110,7 @@ def _count_breaks(batch: Batch, equation: Equation, theta: Array) -> Array:
         way = axis * or_one(jnp.abs(theta)) * irregular(theta) * 4.0 ** (number % 8 - 3)
         return _breaks(lambda t: equation(row, theta + t * way.astype(theta.dtype)), theta.dtype)
 
-    found = jax.vmap(jax.vmap(probe, (None, 0)))([dense(leaf) for leaf in batch.leaves], numbers)
+    found = jax.vmap(jax.vmap(probe, (None, 0)))(batch.dense, numbers)
     return batch.weight @ found.any(axis=1)
 
 

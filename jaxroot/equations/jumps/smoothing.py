@@ -16,7 +16,6 @@ from jaxroot.core.tracing.graph import trace
 from jaxroot.data.cpu import on_few_rows
 from jaxroot.data.memory import Arrays, fits_in_one_piece
 from jaxroot.data.slab import Batch
-from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Structure
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.jumps.indicators import Kernel, indicators_of
@@ -133,7 +132,7 @@ def _with_constant(smooth: Problem, place: int, value: Array) -> Problem:
     return smooth.with_function(replace(smooth.equation.function, constants=constants))
 
 
-class Survey(NamedTuple):
+class Spread(NamedTuple):
     """How each gap is spread over the rows."""
 
     n: Array
@@ -152,7 +151,7 @@ class Survey(NamedTuple):
         return xp.take_along_axis(self.below, _bin(distance / self.unit)[:, None], 1)[:, 0]
 
 
-def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
+def survey(problem: Problem, theta: Array, unit: Array) -> Spread:
     """One pass. The histogram covers nineteen powers of ten on each side of `unit`."""
     unit, width = or_one(unit).astype(theta.dtype), problem.equation.rows_width + len(unit)
     given = problem.equation, theta
@@ -166,7 +165,7 @@ def survey(problem: Problem, theta: Array, unit: Array) -> Survey:
     return _shares(sums, counts, unit)
 
 
-def density_bandwidths(spread: Survey, size: int) -> tuple[Array, Array, Array]:
+def density_bandwidths(spread: Spread, size: int) -> tuple[Array, Array, Array]:
     """Gaussian bandwidths for each gap's density at zero; whether rows tie there; and if it peaks.
 
     The window holds the share of rows that Hall and Sheather's rule gives for a 95% interval.
@@ -196,7 +195,7 @@ def _gaps(given: tuple[Equation, Array], row: list[Array]) -> tuple[Array, Array
 
 
 def _of_batch(batch: Batch, given: tuple[Equation, Array], unit: Array) -> PyTree:
-    gap, part = jax.vmap(_gaps, (None, 0))(given, [dense(leaf) for leaf in batch.leaves])
+    gap, part = jax.vmap(_gaps, (None, 0))(given, batch.dense)
     return _tally(gap, part, batch.count, batch.sampling, unit)
 
 
@@ -211,11 +210,11 @@ def _tally(gap: Array, part: Array, count: Array, sampling: Array | None, unit: 
     return count @ xp.hstack([xp.ones_like(gap[:, :1]), *terms]), counts.reshape(-1, _BINS)
 
 
-def _shares(sums: Array, counts: Array, unit: Array) -> Survey:
+def _shares(sums: Array, counts: Array, unit: Array) -> Spread:
     below = xp.cumsum(counts, axis=1)
     mass = or_one(below[:, -1])
     on, mean, size = sums[1:].reshape(3, -1) / mass
-    return Survey(sums[0], unit, on, mean, size, below / mass[:, None])
+    return Spread(sums[0], unit, on, mean, size, below / mass[:, None])
 
 
 def _bin(ratio: Array) -> Array:
@@ -229,26 +228,23 @@ def differentiable(problem: Problem, theta: Array) -> Problem:
     That is `problem` itself unless H jumps. If it jumps in a way that cannot be smoothed, this
     raises, or under `jit` returns an equation of NaN.
     """
-    return _differentiable(problem, theta, by_row=False)[0]
+    return differentiable_with_support(problem, theta, by_row=False)[0]
 
 
-def differentiable_with_support(problem: Problem, theta: Array) -> tuple[Problem, Array]:
-    """For a covariance, which repays the passes that give each row its own bandwidth.
+def differentiable_with_support(
+    problem: Problem, theta: Array, by_row: bool = True
+) -> tuple[Problem, Array]:
+    """Also the fewest rows that lie on one side of a jump: infinite if there is no jump.
 
-    Also the fewest rows that lie on one side of a jump: infinite if there is no jump.
+    A covariance repays the passes that give each row its own bandwidth.
     """
-    return _differentiable(problem, theta, by_row=not problem.diagonal)
-
-
-def _differentiable(problem: Problem, theta: Array, by_row: bool) -> tuple[Problem, Array]:
     indicators, theta, fewest = indicators_of(problem.equation), frozen(theta), np.float64(np.inf)
     if indicators.steps and possibly((jumps := jumping(frozen(problem), theta)).any()):
         widths, tied, reach, fewest = _bandwidths(frozen(problem), theta, jumps)
-        problem = (
-            induced(problem, theta, widths, tied, reach)
-            if by_row
-            else smoothed(problem, widths, gaussian)
-        )
+        if by_row and not problem.diagonal:
+            problem = induced(problem, theta, widths, tied, reach)
+        else:
+            problem = smoothed(problem, widths, gaussian)
     if not indicators.hidden or problem.structure.jumps is False:
         return problem, fewest
     seen = insist(

@@ -19,7 +19,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.tracing.graph import Graph, Node
 from jaxroot.core.tracing.primitives import rule_for
 from jaxroot.data.slab import power_of_two
-from jaxroot.equations.predictors.moments import Key, Moments
+from jaxroot.equations.predictors.moments import Moments, Slot
 
 # Numbers in a GPU's tile, and the most in its sums. Both must fit in the registers of 8 warps.
 _TILE, _MOST_SUMS = 2**12, 2**14
@@ -42,7 +42,7 @@ _OWN: dict[str, Callable[..., Array]] = {  # Triton's `max` and `min` would drop
 }
 
 
-def by_kernel(moments: Moments, platform: str, interpret: bool = False) -> dict[Key, Array]:
+def by_kernel(moments: Moments, platform: str, interpret: bool = False) -> dict[Slot, Array]:
     graph, dtype, n = moments.function.graph, moments.theta.dtype, len(moments.weight)
     numbers = moments.function.result.unflatten(graph.outputs)
     pairs = [

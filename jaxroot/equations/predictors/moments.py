@@ -14,7 +14,7 @@ from jaxroot.core.tracing.graph import Node, trace
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.equations.predictors.products import Stages
 
-Key: TypeAlias = tuple[str, int, int]  # a part of the sums, and the terms or predictors in it
+Slot: TypeAlias = tuple[str, int, int]  # a part of the sums, and the terms or predictors in it
 _CANCELS = 16  # Σ may be this much smaller than the moments that it is made from
 _TILE_BYTES = 2**16  # the most that XLA keeps in registers
 _MOST_SUMS = 2**27  # of all the tiles, which are written to memory
@@ -35,7 +35,7 @@ class Moments:
         self.function = trace(self._numbers, [d.value.example for d in self.dots], *row, order=0)
         self.etas = self.function.graph.inputs[len(self.function.constants) :][: len(self.dots)]
 
-    def pair(self, key: Key) -> tuple[Node | None, Node | None]:
+    def pair(self, key: Slot) -> tuple[Node | None, Node | None]:
         part, i, j = key
         terms = [*(term.design for term in self.form.terms), None]
         return terms[i], self.form.predictors[j].design if part == "jacobian" else terms[j]
@@ -48,7 +48,7 @@ class Moments:
 
         return jax.vmap(of_row)(self.leaves)
 
-    def assemble(self, totals: dict[Key, Array]) -> tuple[dict[str, Array], Flag]:
+    def assemble(self, totals: dict[Slot, Array]) -> tuple[dict[str, Array], Flag]:
         """The parts; and whether Σ has lost digits, as it does if H is a small difference."""
         stages, theta, mass = self.stages, self.theta, jnp.sum(self.weight)
         terms, predictors = range(len(self.form.terms)), range(len(self.form.predictors))
@@ -81,7 +81,7 @@ class Moments:
 
     def _numbers(
         self, etas: list[Array], leaves: list[Array], weight: Array, sampling: Array | None
-    ) -> dict[Key, Array]:
+    ) -> dict[Slot, Array]:
         given = self._given(leaves) | {d.value: eta for d, eta in zip(self.dots, etas, strict=True)}
         graph, coefficients = self.form.graph, self.stages.coefficients(given)
         found = {("value", i, -1): weight * c for i, c in enumerate(coefficients)}
@@ -109,7 +109,7 @@ def xla_tile(stages: Stages, rows: int) -> int:
     return tile if is_own and tile >= 8 and rows // tile * size <= _MOST_SUMS else 0
 
 
-def by_xla(moments: Moments) -> dict[Key, Array]:
+def by_xla(moments: Moments) -> dict[Slot, Array]:
     """The totals for a G that has an `xla_tile`."""
     (dot,), weight = moments.dots, moments.weight
     tile = xla_tile(moments.stages, len(weight))

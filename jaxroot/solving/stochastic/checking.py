@@ -13,8 +13,9 @@ from jaxroot.core.control import choose
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.derivatives import contains
 from jaxroot.data.slab import Batch, weigh
+from jaxroot.equations.accelerated import Pass
 from jaxroot.equations.differences import differenced
-from jaxroot.equations.equation import Equation, Means, Sums
+from jaxroot.equations.equation import Equation, Means, Sums, Wanted
 from jaxroot.equations.jumps.indicators import indicators_of
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.averaging import Average
@@ -163,16 +164,14 @@ def _inspect_roughly(problem: Problem, theta: Array, start: Array, tol: Scalar |
 def _rough_means(problem: Problem, theta: Array) -> Means:
     if not layers.is_layered(equation := problem.equation):
         return problem.by_diagonal().measure(theta, "loss", "meat", once=True)
-    width = layers.width(equation) if layers.suits(equation) else equation.value_width
-    theta = xp.asarray(theta, equation.dtype)
-    return problem.source.total(_rough_sums, equation, theta, width=width).means()
-
-
-def _rough_sums(batch: Batch, equation: Equation, theta: Array) -> Sums:
+    total, theta = problem.source.total, xp.asarray(theta, equation.dtype)
     if layers.suits(equation):
-        network = layers.Layers(equation, batch, theta)
-        value, loss, squares = network.value(), network.loss(), network.squares()
-    else:
-        sums = equation.value, equation.loss, equation.meat_diagonal
-        value, loss, squares = (total(batch, theta) for total in sums)
-    return Sums(*weigh(batch), value, loss if equation.has_loss else None, meat=squares)
+        return total(_by_layers, equation, theta, width=layers.width(equation)).means()
+    kernel = Pass(Wanted(equation.has_loss, False, True, True, equation.dtype))
+    return total(kernel, equation, theta, width=equation.value_width).means()
+
+
+def _by_layers(batch: Batch, equation: Equation, theta: Array) -> Sums:
+    network = layers.Layers(equation, batch, theta)
+    value, loss = network.value(), network.loss() if equation.has_loss else None
+    return Sums(*weigh(batch), value, loss, meat=network.squares())

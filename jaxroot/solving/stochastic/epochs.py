@@ -6,12 +6,12 @@ in what it makes of the check that follows.
 
 import contextlib
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, all_finite, epsilon, xp
-from jaxroot.core.control import Driver, choose, loop, select, when
+from jaxroot.core.arrays import Array, Flag, PyTree, Scalar, all_finite, epsilon, xp
+from jaxroot.core.control import choose, loop, select, when
 from jaxroot.core.counter import Counter
 from jaxroot.core.shuffle import Cursor
 from jaxroot.core.status import Status
@@ -46,13 +46,12 @@ _AUGMENTED = 6.0
 
 
 def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: Limits) -> Outcome:
-    # Sparse updates need concrete numbers, and a trace would compile every fallback, used or not.
-    is_eager = problem.driver is Driver.HOST
     problem, budget = _budget(affordable(problem), method, limits)
     is_tuned = isinstance(method, SGD) and method.tunes_itself
     has_pilot = is_tuned and not problem.diagonal
     start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
-    updater = Updater(problem, method, lazily=is_eager)
+    updater = Updater(problem, method)
+    is_eager = updater.on_host  # a trace would compile every fallback, used or not
     checker = replace(checker_for(problem, start, is_tuned), tol=limits.tol, screens=is_eager)
     problem, start = checker.problem, checker.start
     if problem.structure.keyed and not (is_tuned or budget.is_fresh) and limits.tol is None:
@@ -74,7 +73,7 @@ class Budget(NamedTuple):
     """Counted from the very start of a run, however often it has been resumed."""
 
     updates: Counter
-    epochs: Array  # None leaves it to the run
+    epochs: Array | int | None  # None leaves it to the run
     fixed: bool  # whether to run them all, even if the residual is within the tolerance sooner
     asked: bool  # whether the user set either limit
     begun: int  # the epochs that earlier calls ran
@@ -95,7 +94,7 @@ def _budget(problem: Problem, method: Stochastic, limits: Limits) -> tuple[Probl
     return fixed, Budget(updates, last, epochs is not None, asked, begun, is_fresh)
 
 
-def _has_no_single_root(problem: Problem, pilot: Pilot | None) -> bool:
+def _has_no_single_root(problem: Problem, pilot: Pilot | None) -> Flag:
     """Whether the pilot failed in a way that is no reason to refuse some epochs."""
     if pilot is None or not layers.is_layered(problem.equation):
         return pilot is not None and pilot.status == Status.SINGULAR
@@ -109,15 +108,10 @@ class EpochState(NamedTuple):
     cursor: Cursor = Cursor()
     epoch: Array = np.int32(0)  # how many are done
     checks: Array = np.int32(0)
-    step_multiplier: Array = None  # what a self-tuned step is multiplied by
+    step_multiplier: Array = np.float32(1)  # what a self-tuned step is multiplied by
     history: Array = no_history()
     check: Check = None  # type: ignore[assignment]  # the latest, or of a self-tuned run the best
-    go_on: Array = None
-
-    def to_save(self) -> PyTree:
-        """A and Σ can be formed again. G stays, to tell this equation from another."""
-        check: PyTree = self.check and {"theta": self.check.theta, "G": self.check.means.value}
-        return self._replace(history=None, check=check, go_on=None)
+    go_on: Array = np.True_
 
 
 class Plan(NamedTuple):
@@ -136,6 +130,8 @@ class Epochs:
     updater: Updater
     budget: Budget
     observer: Observer
+
+    saved_fields: ClassVar[tuple[str, ...]] = "state", "cursor", "epoch", "checks"
 
     def solve(self) -> Outcome:
         first = self._resumed(EpochState(self.method.init(self.checker.start)))
@@ -168,6 +164,7 @@ class Epochs:
 
     def _plan(self, now: EpochState) -> Plan:
         method, state, is_lazy = self.method, now.state, bool(self.updater.lazy_form(self.method))
+        stride: Array | int
         if self.observer.pauses:
             stride = 1
         elif not self.budget.fixed:  # checks cost a pass each, so they grow apart
@@ -184,7 +181,7 @@ class Epochs:
         until = xp.minimum(now.epoch + stride, self._last_epoch(now)).astype(np.int32)
         return Plan(method, state, until, self.budget.updates)
 
-    def _can_skip_check(self, now: EpochState) -> bool:
+    def _can_skip_check(self, now: EpochState) -> Flag:
         """Whether this stop is only for an entry in the history."""
         is_idle = self.observer.keeps_history and not self.observer.wants_check
         return is_idle and self.budget.fixed and now.state.sound and self._has_budget(now)
@@ -198,7 +195,7 @@ class Epochs:
         go_on = now.state.sound & (self.budget.fixed | ~check.within)
         return now._replace(check=check, go_on=go_on)
 
-    def _last_epoch(self, now: EpochState) -> Array:
+    def _last_epoch(self, now: EpochState) -> Array | int:
         if self.budget.epochs is not None or now.check is None:
             return ENDLESS if self.budget.epochs is None else self.budget.epochs
         epochs = xp.ceil(_UPDATES * (self.method.batch_size / now.check.n))
@@ -212,21 +209,26 @@ class Epochs:
         return self.updater.batches.passes(now.cursor) + now.checks
 
     def _report(self, now: EpochState, theta: Array) -> None:
-        check, rows = now.check, self.checker.problem.source.rows
-        residual, rows = (check.residual, check.n) if check else (np.inf, rows)
+        check, source = now.check, self.checker.problem.source
+        residual, rows = (check.residual, check.n) if check else (np.inf, source.rows)
         self.observer.update(theta, now.state.count.whole(), self._passes(now), residual, rows)
 
-    def _pause(self, now: EpochState, theta: Array, residual: Array, loss: Array) -> None:
+    def _pause(self, now: EpochState, theta: Array, residual: Scalar, loss: Array | None) -> None:
         """Show the observer the end of an epoch. It may stop the run by raising."""
         if self.observer.keeps_history and now.state.sound:
             counts = now.state.count.whole(), self._passes(now)
-            self.observer.pause(Moment(theta, *counts, residual, loss), now.to_save())
+            self.observer.pause(Moment(theta, *counts, residual, loss), self._to_save(now))
+
+    def _to_save(self, now: EpochState) -> dict[str, PyTree]:
+        """A and Σ can be formed again. G stays, to tell this equation from another."""
+        check = now.check and {"theta": now.check.theta, "G": now.check.means.value}
+        return {name: getattr(now, name) for name in self.saved_fields} | {"check": check}
 
     def _resumed(self, first: EpochState) -> EpochState:
         """`first`, unless a saved run is to go on."""
         if (saved := self.observer.resumed) is None:
             return first
-        now = restored(first.to_save(), saved)._replace(history=first.history)
+        now = first._replace(**restored(self._to_save(first), saved))
         if "check.theta" in saved:
             check = self._inspect(saved["check.theta"])
             if not self._is_same_equation(check, saved["check.G"]):
@@ -253,7 +255,7 @@ class Epochs:
         check, state, batches = end.check, end.state, self.updater.batches
         batches.close()
         status, blame, passes = self.checker.verdict(check, state.sound, self.budget.asked)
-        once = self.budget.is_fresh or self.method.order != "replace"
+        once = np.bool_(self.budget.is_fresh or self.method.order != "replace")
         once &= (end.checks == 1) & (batches.passes(end.cursor) - batches.weighings <= 1)
         theta = choose(status == Status.NONFINITE, self.checker.start, check.theta)
         counts = state.count.whole(), self._passes(end), end.history
@@ -266,7 +268,7 @@ class Epochs:
         """The run read its rows `once`, or else none is valid."""
         if (average := state.average) is None:
             return None
-        updates, once = average.count.real(average.mean.dtype), np.True_ & once
+        updates = average.count.real(average.mean.dtype)
         ok = has_path = status == Status.CONVERGED
         in_order = self.method.order == "cycle"
         cov = lag = None
@@ -291,6 +293,8 @@ class SelfTuned(Epochs):
 
     method: SGD
     tuning: Tuning
+
+    saved_fields = *Epochs.saved_fields, "step_multiplier"
 
     def solve(self) -> Outcome:
         pilot, state = self.tuning.pilot, self.method.init(self.tuning.start)
@@ -325,7 +329,7 @@ class SelfTuned(Epochs):
         enough = xp.maximum(_AVERAGEABLE * pilot.rarity, 8.0 * pilot.samples)
         return self.updater.batches.length < enough
 
-    def _can_skip_check(self, now: EpochState) -> bool:
+    def _can_skip_check(self, now: EpochState) -> Flag:
         return False
 
     def _inspect(self, theta: Array, state: State | None = None) -> Check:
@@ -370,6 +374,6 @@ class SelfTuned(Epochs):
         is_each_near = xp.all(gap <= 0.8 * tol * xp.sqrt(xp.diagonal(V) / check.n))
         return check.within & (check.certain | is_each_near | (checks >= 3))
 
-    def _last_epoch(self, now: EpochState) -> Array:
+    def _last_epoch(self, now: EpochState) -> Array | int:
         epochs = self.budget.epochs
         return self.budget.begun + _TUNED_EPOCHS if epochs is None else epochs

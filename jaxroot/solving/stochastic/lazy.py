@@ -6,7 +6,7 @@ is held as U + scales·V, where `scales` adds up the scales so far.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,11 @@ from jaxroot.data.slab import Slab
 from jaxroot.data.sparse import Sparse
 from jaxroot.equations.separable import Separable
 from jaxroot.methods.averaging import Average
+from jaxroot.methods.base import Method
 from jaxroot.methods.sgd import SGD
-from jaxroot.methods.stochastic import State, Stochastic
+from jaxroot.methods.stochastic import State
+
+T = TypeVar("T")
 
 _CHUNK_ENTRIES, _CHUNK_UPDATES = 2**16, 512
 _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -31,7 +34,7 @@ _UNCHECKED: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 class _Scaled(NamedTuple):
     V: Array
-    U: Array  # None if nothing is averaged
+    U: Array | None  # None if nothing is averaged
     rest: Array
     scale: Array
     # The sums of the scales and of `rest`. Those of this chunk are kept apart, to save digits.
@@ -57,20 +60,25 @@ class _Batch(NamedTuple):
     segments: Array
 
 
-def suits(method: Stochastic) -> bool:
+def suits(method: Method) -> TypeGuard[SGD]:
     """Whether an update is linear in H, and treats each parameter by itself."""
     if type(method) is not SGD or method.optimizer or method.projection:
         return False
     return method.Q is None or (not callable(method.Q) and method.Q.ndim < 2)
 
 
-def shrinks_evenly(method: Any, form: Separable) -> bool:
+def shrinks_evenly(method: SGD, form: Separable) -> bool:
     return method.Q is None or not method.Q.ndim or not form.decay
 
 
 @compiled
 def advance(
-    method: Any, form: Separable, slab: Slab, mean_weight: Array, state: State, updates: Array
+    method: Any,
+    form: Separable,
+    slab: Slab,
+    mean_weight: Array | None,
+    state: State,
+    updates: Array,
 ) -> State:
     """Make `updates` updates. They should be many, since the call as a whole costs O(d)."""
     run, dtype = _Run(method, form, slab, mean_weight, state), state.theta.dtype
@@ -108,7 +116,7 @@ def advance(
         (start, jnp.int32(0)),
     )
     count, average = state.count.plus(updates), state.average
-    if average is not None:
+    if average is not None and end.U is not None:
         after = count.minus(Counter.of(method.burn_in), dtype)
         total = form.join(end.U + end.sums[0] * end.V, end.sums[1])
         average = _merged(average, total, jnp.clip(after, 0, updates))
@@ -126,7 +134,7 @@ def _merged(average: Average, total: Array, more: Array) -> Average:
 
 class _Run:
     def __init__(
-        self, method: SGD, form: Separable, slab: Slab, mean_weight: Array, state: State
+        self, method: SGD, form: Separable, slab: Slab, mean_weight: Array | None, state: State
     ) -> None:
         self.method, self.form, self.state, self.mean_weight = method, form, state, mean_weight
         (self.matrix,) = (leaf for leaf in slab.leaves if isinstance(leaf, Sparse))
@@ -189,9 +197,7 @@ class _Run:
         recent = scales + batch.counted * scale, rests + batch.counted * rest
         return _Scaled(V, U, rest, scale, sums, now.recent if U is None else recent, now.done + 1)
 
-    def _fold(
-        self, visit: Callable[[Any, _Entries], Array], carry: PyTree, batch: _Batch
-    ) -> PyTree:
+    def _fold(self, visit: Callable[[T, _Entries], T], carry: T, batch: _Batch) -> T:
         """Pass `carry` through each segment of the batch's entries."""
         carry = visit(carry, batch.entries)
         if self.segment == self.longest:
@@ -203,7 +209,7 @@ class _Run:
             carry,
         )
 
-    def _entries(self, first_row: Array, number: Array) -> tuple[_Entries, Array]:
+    def _entries(self, first_row: Array, number: Array | int) -> tuple[_Entries, Array]:
         """One segment of the entries of a batch, and how many segments they fill."""
         matrix, segment, k = self.matrix, self.segment, self.method.batch_size
         first, last = matrix.starts[first_row], matrix.starts[first_row + k]

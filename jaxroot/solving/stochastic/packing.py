@@ -11,7 +11,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, DType, PyTree, xp
 from jaxroot.core.control import choose, on_host
 from jaxroot.core.counter import Counter
-from jaxroot.core.pytrees import Layout, static
+from jaxroot.core.pytrees import Layout, map_each, static
 from jaxroot.methods.stochastic import State
 
 _SMALL = 2**12  # numbers in an array that costs less to copy than to pass by itself
@@ -31,7 +31,7 @@ class Contents(NamedTuple):
 
 class About(NamedTuple):
     layout: Layout
-    types: PyTree  # the layout's, which tell two programs apart
+    types: tuple[DType, ...] | None  # the layout's, which tell two programs apart
     equation: str
     method: str
 
@@ -39,7 +39,9 @@ class About(NamedTuple):
 class Form(NamedTuple):
     about: About
     tree: PyTree
-    places: PyTree  # each leaf's array, its start there, and its shape
+    places: tuple[
+        tuple[int, int | None, tuple[int, ...]], ...
+    ]  # each leaf's array, its start there, and its shape
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +68,7 @@ class OnlineState:
         places = []
         for number, leaf in enumerate(map(xp.asarray, leaves)):
             is_small = leaf.size <= _SMALL and isinstance(leaf.dtype, np.dtype)
-            name = jax.dtypes.canonicalize_dtype(leaf.dtype).name if is_small else number
+            name = str(jax.dtypes.canonicalize_dtype(leaf.dtype)) if is_small else number
             group = groups.setdefault(name, [])
             start = sum(part.size for part in group) if is_small else None
             places.append((list(groups).index(name), start, leaf.shape))
@@ -124,8 +126,6 @@ def _joined(parts: list[Array]) -> Array:
 
 def _counted_in(dtype: DType, contents: Contents) -> Contents:
     """Floats hold the halves of a `Counter` exactly, and so counts need no array of their own."""
-
-    def cast(part: PyTree) -> PyTree:
-        return Counter(*(xp.asarray(x, dtype) for x in part)) if type(part) is Counter else part
-
-    return jax.tree.map(cast, contents, is_leaf=lambda part: type(part) is Counter)
+    return map_each(
+        Counter, lambda count: Counter(*(xp.asarray(x, dtype) for x in count)), contents
+    )

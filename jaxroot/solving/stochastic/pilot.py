@@ -11,7 +11,7 @@ import numpy as np
 from jaxroot.core.arrays import Array, PyTree, contract, irregular, or_one, solve_lower, xp
 from jaxroot.core.control import choose
 from jaxroot.core.krylov import dominant
-from jaxroot.core.shuffle import LONGEST_EPOCH
+from jaxroot.core.shuffle import LONGEST_EPOCH, Key
 from jaxroot.core.status import Status
 from jaxroot.data.row_order import Span, is_streamed, row_orders_over
 from jaxroot.data.slab import Batch, on_cpu
@@ -34,11 +34,11 @@ class Pilot(NamedTuple):
     samples: Array
     start: Array  # for the next try
     read: Array  # samples, counted once for each pass over them
-    enough: Array = None  # the root is well determined, or there are no more rows to add
-    status: Array = None
-    blame: Array = None
+    blame: Array
+    enough: Array = np.False_  # the root is well determined, or there are no more rows to add
+    status: Array = np.int32(Status.MAX_STEPS)
     check: Check = None  # type: ignore[assignment]
-    rarity: Array = None  # one sample in this many informs the least-known direction of θ
+    rarity: Array = np.float32(1)  # one sample in this many informs the least-known direction of θ
 
     @property
     def ok(self) -> Array:
@@ -54,13 +54,13 @@ class Pilot(NamedTuple):
 class Prefix:
     """The start of a shuffled pass, held so that it can be summed over again and again."""
 
-    def __init__(self, source: Source, key: Array) -> None:
+    def __init__(self, source: Source, key: Key) -> None:
         self._unread = row_orders_over(source, "shuffle", key)
         self._held, self._grows, self.is_full = [next(self._unread)], is_streamed(source), False
 
     @property
     def samples(self) -> Array:
-        return sum(part.length for part in self._held)
+        return sum((part.length for part in self._held), np.int32(0))
 
     def hold(self, samples: Array) -> Array:
         """Read on until more than `samples` are held. Returns whether no more can be."""
@@ -117,9 +117,11 @@ def find_pilot(
         samples = choose(enough, used, 4 * xp.minimum(used, LONGEST_EPOCH // 4))
         read = pilot.read + used.astype(np.float32) * (found.passes + 2)
         theta = xp.where(usable, check.theta, start)
-        return Pilot(samples, theta, read, enough, status, blame, check, rarity)
+        return Pilot(samples, theta, read, blame, enough, status, check, rarity)
 
-    first = Pilot(np.int32(pilot_rows(samples, problem.size)), start, np.float32(0))
+    first = Pilot(
+        np.int32(pilot_rows(samples, problem.size)), start, np.float32(0), xp.zeros_like(start)
+    )
     return problem.driver.do_while(attempt, lambda pilot: ~pilot.enough, first)
 
 

@@ -16,7 +16,7 @@ from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status
 from jaxroot.data.memory import place
 from jaxroot.data.row_order import ArrayOrder, Span
-from jaxroot.data.sparse import is_sparse
+from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation, Sums
 from jaxroot.equations.problem import Problem
@@ -58,8 +58,7 @@ def renewed(method: OnePass, problem: Problem, rows: Table, old: Renewal) -> tup
     dtype, n = problem.equation.dtype, len(rows)
     given = rows.count, rows.sampling
     count, sampling = (np.ones(n, dtype) if x is None else x.astype(dtype) for x in given)
-    rows = Table(rows.leaves, count, sampling)
-    words, held, pilot = _with_more_rows(method, problem, rows, old)
+    words, held, pilot = _with_more_rows(method, problem, [*rows.leaves, count, sampling], old)
 
     def solved() -> tuple[Array, OnePassState]:
         with contextlib.closing(Prefix(pilot.source, None)) as prefix:
@@ -71,7 +70,7 @@ def renewed(method: OnePass, problem: Problem, rows: Table, old: Renewal) -> tup
 
     pilot_status, state = when(held > old.held, solved, (old.pilot_status, old.state))
     is_smooth = single_pass.insist_on_smooth(pilot, state.theta)
-    rest = replace(rows, count=rows.count * (np.arange(n) >= held - old.held))
+    rest = Table(rows.leaves, count * (np.arange(n) >= held - old.held), sampling)
     order = ArrayOrder.of(place(rest, dtype, problem.driver), "cycle", None, 0)
     # Steps would only run off after a root that the rows so far do not have.
     has_root = (pilot_status == Status.CONVERGED) | (order.length > 0)
@@ -105,12 +104,11 @@ def _as_proxy(status: Array, sums: Sums) -> Sums:
 
 
 def _with_more_rows(
-    method: OnePass, problem: Problem, rows: Table, old: Renewal
+    method: OnePass, problem: Problem, arrays: list[Array], old: Renewal
 ) -> tuple[Array, Array, Problem]:
-    """The pilot with as many of `rows` as fit: its words, its length, and the problem on it."""
+    """The pilot with as many more rows as fit: its words, its length, and the problem on it."""
     dtype, (shapes, _) = problem.equation.dtype, problem.equation.arguments
     most = pilot_rows(method.pilot, problem.size)
-    arrays = [*rows.leaves, rows.count, rows.sampling]
     types = [*(shape.dtype for shape in shapes), dtype, dtype]
     parts = [_as_words(array[:most], kind) for array, kind in zip(arrays, types, strict=True)]
     new = xp.concatenate(parts, axis=1)
@@ -124,7 +122,7 @@ def _with_more_rows(
     index, used = np.arange(room) - old.held, room * new.shape[1]
     fresh = pick(new, xp.clip(index, 0, len(new) - 1))
     matrix = xp.where((index >= 0)[:, None], fresh, old.words[:used].reshape(room, -1))
-    held = xp.minimum(old.held + min(len(rows), room), room).astype(np.int32)
+    held = xp.minimum(old.held + min(len(new), room), room).astype(np.int32)
 
     columns = xp.split(matrix, np.cumsum([part.shape[1] for part in parts[:-1]]), axis=1)
     *leaves, count, sampling = (
@@ -138,8 +136,7 @@ def _with_more_rows(
 
 
 def _as_words(array: Array, dtype: DType) -> Array:
-    array = array.toarray() if is_sparse(array) else array
-    return array.astype(_stored(dtype)).ravel().view(np.uint32).reshape(len(array), -1)
+    return dense(array).astype(_stored(dtype)).ravel().view(np.uint32).reshape(array.shape[0], -1)
 
 
 def _from_words(words: Array, dtype: DType) -> Array:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, ratio, xp
+from jaxroot.core.arrays import Array, Flag, Scalar, all_finite, ratio, xp
 from jaxroot.core.control import choose, insist, loop, select, when
 from jaxroot.core.shuffle import LONGEST_EPOCH
 from jaxroot.core.status import Status
@@ -51,7 +51,7 @@ def solve_in_one_pass(problem: Problem, start: Array, method: OnePass, limits: L
         return select(pilot.ok, read_all, failed)
 
 
-def insist_on_smooth(pilot: Problem, theta: Array) -> Array:
+def insist_on_smooth(pilot: Problem, theta: Array) -> Flag:
     return insist(
         not indicators_of(pilot.equation).steps or ~jumping(pilot, theta).any(),
         lambda: ValueError("H jumps, and OnePass needs it smooth. Use SGD() or method=None."),
@@ -82,7 +82,9 @@ def read(
         limits.observer.update(state.theta, state.steps, 1.0, np.inf, state.plain.n)
         return state, nothing
 
-    def absorb(span: Span, carry: tuple[Array, OnePassState, Sums]) -> tuple[Array, ...]:
+    def absorb(
+        span: Span, carry: tuple[Array, OnePassState, Sums]
+    ) -> tuple[Array, OnePassState, Sums]:
         """Add to the batch until it is full, or the span ends."""
         first, state, batch = carry
         wanted = xp.nan_to_num(_GROWTH * state.plain.n - batch.n)
@@ -100,7 +102,12 @@ def read(
 
 
 def outcome_of(
-    problem: Problem, state: OnePassState, sums: Sums, is_smooth: Array, start: Array, tol: Array
+    problem: Problem,
+    state: OnePassState,
+    sums: Sums,
+    is_smooth: Flag,
+    start: Array,
+    tol: Scalar | None,
 ) -> Outcome:
     """With no second pass to check on, the residual is the size of the pilot's correction."""
     theta, plain = state.theta, state.plain

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, irregular, or_one, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, irregular, or_one, xp
 from jaxroot.core.control import choose
 from jaxroot.core.preconditioner import Preconditioner, largest_eigenvalue, times_Q
 from jaxroot.core.pytrees import settings
@@ -18,8 +18,9 @@ from jaxroot.data.sampler import drawn
 from jaxroot.equations.differences import differenced
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.methods.base import View
+from jaxroot.methods.base import Point, View
 from jaxroot.methods.newton import Newton
+from jaxroot.methods.recursion import Schedule
 from jaxroot.methods.sgd import SGD
 from jaxroot.methods.stochastic import BatchSums
 from jaxroot.solving.nearness import Check, inspect
@@ -43,7 +44,9 @@ _EXACT, _NUMBERS = 256, 2**20
 _HALF_WIDTH, _TRIES, _STEPS, _WIDER = 0.25, 8, 30, 16
 
 
-class Decay(NamedTuple):
+@settings
+@dataclass(frozen=True)
+class Decay:
     """The schedule first·(1 + t/knee)^(−2/3), but at most `most`. Its numbers are traced."""
 
     first: Array
@@ -55,17 +58,18 @@ class Decay(NamedTuple):
 
 
 @settings
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SVRG(SGD):
     """SGD on H(θ) − H(θₐ) + G(θₐ), whose noise fades as the anchor θₐ nears the root."""
 
-    anchor: Array = None
+    anchor: Point
 
     def move(
         self, theta: Array, memory: PyTree, sums: BatchSums, rate: Array
     ) -> tuple[Array, PyTree]:
         shift = self.batch_size * self.anchor.value - sums(self.anchor.theta)[0]
-        return super().move(theta, memory, lambda theta: (sums(theta)[0] + shift, None), rate)
+        value, loss = sums(theta)
+        return super().move(theta, memory, lambda _: (value + shift, loss), rate)
 
 
 class _Widths(NamedTuple):
@@ -79,7 +83,7 @@ class Tuning(NamedTuple):
     start: Array
     later: Callable[[Check, Array], SGD]  # for one from a checked point, with a step multiplier
     pilot: Pilot | None = None
-    passes: Array = 1  # besides the pilot's
+    passes: Scalar = 1  # besides the pilot's
 
 
 def checker_for(problem: Problem, start: Array, is_tuned: bool) -> Checker:
@@ -165,12 +169,12 @@ def _from_diagonal(method: SGD, problem: Problem, start: Array, updater: Updater
     return Tuning(first, start, lambda _, multiplier: scaled(plain, multiplier))
 
 
-def _with_step(method: SGD, step: PyTree, Q: Preconditioner) -> SGD:
+def _with_step(method: SGD, step: Scalar | Schedule, Q: Preconditioner) -> SGD:
     average = method.averages_from is not None
     return replace(method, step=step, Q=Q, reduction="sum", average=average)
 
 
-def _preconditioner(method: SGD, view: View) -> tuple[PyTree, PyTree]:
+def _preconditioner(method: SGD, view: View) -> tuple[Preconditioner, Scalar]:
     """Q, and the factor that brings the largest eigenvalue of QA to size 1."""
     jacobian = view.jacobian
     if method.Q is None and method.projection is None:

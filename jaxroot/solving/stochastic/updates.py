@@ -44,7 +44,7 @@ _FEW, _IN_PLACE = 2**20, 2**28
 class Samples(NamedTuple):
     """What a slab's updates need to know besides its rows."""
 
-    mean_weight: Array = None
+    mean_weight: Array | None = None
     # For a keyed H, the number of the first sample; and how many keep their rows' own numbers. So
     # a single pass meets the very equation that checks it, and any later sample has a new key.
     first: Counter | None = None
@@ -61,19 +61,19 @@ class _Place(NamedTuple):
 class Updater:
     """Makes updates. On the host, a slab is picked while the device works on the one before."""
 
-    def __init__(
-        self, problem: Problem, method: Stochastic, lazily: bool, most: int = ENDLESS
-    ) -> None:
-        """`lazily` allows sparse updates. No more than the `most` updates will be asked for."""
-        self._equation, self._lazily = problem.equation, lazily
-        self._chunk = min(_chunk_updates(method, problem.equation), max(most, 1))
+    def __init__(self, problem: Problem, method: Stochastic, most: int = ENDLESS) -> None:
+        """A trace makes no room for more than the `most` updates that will be asked for."""
+        self._equation = problem.equation
+        # Sparse updates need concrete numbers, and in a trace the compiler places the rows.
+        self.on_host = problem.driver is Driver.HOST
+        self._chunk = min(
+            _chunk_updates(method, problem.equation), ENDLESS if self.on_host else max(most, 1)
+        )
         given = problem.source, method.order, method.key, method.batch_size, self._chunk
         self.batches = _kind_of_batches(problem)(*given)
         self._renumbers = problem.structure.keyed and not isinstance(problem.source, Draws)
         mesh = getattr(problem.source, "mesh", None)
         self._mesh = mesh if mesh and method.batch_size >= mesh.size > 1 else None
-        # A CPU's devices share its memory, and in a trace the compiler places the rows.
-        self._sends_rows = problem.driver is Driver.HOST and not on_cpu()
         problem.source.allow_changes()
 
     def run(
@@ -82,7 +82,7 @@ class Updater:
         state: State,
         cursor: Cursor,
         budget: Counter,
-        epoch: Array = ENDLESS,
+        epoch: Array | int = ENDLESS,
         report: Callable[[State, Cursor], None] = lambda state, cursor: None,
         exactly: int | None = None,
     ) -> tuple[State, Cursor]:
@@ -95,8 +95,8 @@ class Updater:
         def due(sound: Array, cursor: Cursor, count: Counter) -> Array:
             begun = (count.high > 0) | (count.low > 0)
             left = xp.clip(budget.minus(count, np.float32), 0, ENDLESS).astype(np.int32)
-            ahead = select(sound & (left > 0), lambda: self.batches.ahead(cursor, epoch, begun), 0)
-            return xp.minimum(ahead, left).astype(np.int32)
+            ahead = functools.partial(self.batches.ahead, cursor, epoch, begun)
+            return xp.minimum(select(sound & (left > 0), ahead, np.int32(0)), left).astype(np.int32)
 
         def next_slab(place: _Place) -> _Place:
             samples = Samples(self.batches.mean_weight)
@@ -110,7 +110,7 @@ class Updater:
             if form := self.lazy_form(method):
                 state = lazy.advance(method, form, slab, samples.mean_weight, start, place.due)
             else:
-                if self._mesh and self._sends_rows:
+                if self._mesh and self.on_host and not on_cpu():  # whose devices share memory
                     slab = shared_out(slab, method.batch_size, self._mesh)
                 given = method, self._equation, slab, samples, start, place.due
                 state = _advance(*given, size=self._chunk, mesh=self._mesh)
@@ -127,12 +127,13 @@ class Updater:
 
     def lazy_form(self, method: Stochastic) -> Separable | None:
         """The form of H, if it lets this method touch only the columns of each batch."""
-        form = self.separable if lazy.suits(method) and not self._renumbers else None
-        return form if form and lazy.shrinks_evenly(method, form) else None
+        if not lazy.suits(method) or self._renumbers or not (form := self.separable):
+            return None
+        return form if lazy.shrinks_evenly(method, form) else None
 
     @functools.cached_property
     def separable(self) -> Separable | None:
-        return Separable.of(self._equation) if self._lazily else None
+        return Separable.of(self._equation) if self.on_host else None
 
 
 def _kind_of_batches(problem: Problem) -> type[Batches]:
@@ -155,7 +156,12 @@ def _chunk_updates(method: Stochastic, equation: Equation) -> int:
 
 
 def batch_at(
-    equation: Equation, slab: Slab, samples: Samples, first: Array, size: int, mesh: Mesh | None
+    equation: Equation,
+    slab: Slab,
+    samples: Samples,
+    first: Array | int,
+    size: int,
+    mesh: Mesh | None,
 ) -> BatchSums:
     """The `size` samples from `first` on. With a `mesh`, one of its devices sums its own share."""
     device = lax.axis_index(mesh.axis_names) if mesh else 0
