@@ -11,12 +11,11 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.special
 import numpy as np
 import scipy
 from jax import lax
 
-from jaxroot.core import lapack
+from jaxroot.core import lapack, special
 
 Array: TypeAlias = jax.Array  # or NumPy's, which has the same methods
 Scalar: TypeAlias = Array | float
@@ -72,7 +71,7 @@ def _diagonal(matrix: Array) -> Array:
 xp: Any = _Namespace(lambda: np, jnp)
 xp.diagonal = _diagonal
 xp.linalg = _Namespace(lambda: np.linalg, lapack)
-xp.special = _Namespace(lambda: scipy.special, jax.scipy.special)
+xp.special = _Namespace(lambda: scipy.special, special)
 
 
 def solve_lower(factor: Array, target: Array) -> Array:

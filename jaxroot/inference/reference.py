@@ -16,26 +16,18 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy
 
 from jaxroot.core.arrays import Array, PyTree, Scalar, or_one, pick, xp
 from jaxroot.core.checks import check_level
-from jaxroot.core.control import in_float64, insist, is_traced, largest, on_host
+from jaxroot.core.control import in_float64, insist, largest, on_host
 from jaxroot.core.devices import fused
 from jaxroot.inference.algebra import correlations, matmul, times
 from jaxroot.inference.leverage import Units
 
 # Standard errors from the estimate, between which an interval's end is looked for.
 _SEARCHED = np.concatenate([np.arange(0, 8, 0.125), np.geomspace(8, 1e8, 160)])
-# Fisher's series for a t quantile in powers of 1/df. Each term is z times a polynomial in z².
-_FISHER = (
-    np.array([1, 1]) / 4,
-    np.array([5, 16, 3]) / 96,
-    np.array([3, 19, 17, -15]) / 384,
-    np.array([79, 776, 1482, -1920, -945]) / 92160,
-)
 
 # The p values of a true value that is each of so many standard errors above the estimate.
 Curve = Callable[[np.ndarray], np.ndarray]
@@ -268,35 +260,8 @@ def _picked(tree: PyTree, places: Array) -> PyTree:
 def critical_value(level: Scalar, df: Scalar | None) -> Array:
     """The q with P(|T| ≤ q) = level."""
     check_level(level)
-    tail = (1 - level) / 2
-    tail, df = in_float64((tail, df))
-    if df is None:
-        return -xp.special.ndtri(tail)
-    if not is_traced((tail, df)):
-        return -scipy.special.stdtrit(df, tail)
-    return _t_quantile(*jax.lax.stop_gradient(jnp.broadcast_arrays(1.0 * df, tail)))
-
-
-def _t_quantile(df: Array, tail: Array) -> Array:
-    """The t with P(T > t) = tail, which JAX lacks."""
-    z = -jax.scipy.special.ndtri(tail)
-    series = z + z * sum(
-        jnp.polyval(c.astype(z.dtype), z**2) / df**k for k, c in enumerate(_FISHER, 1)
-    )
-    # Beyond these, the series is more exact than the incomplete beta function.
-    few = jnp.minimum(df, most := 2000 if series.dtype == np.float64 else 40)
-
-    def excess(u: Array) -> Array:
-        beyond = jax.scipy.special.betainc(few / 2, 0.5, few / (few + jnp.exp(2 * u)))
-        return jnp.log(beyond / 2 / tail)
-
-    def newton(_: int, u: Array) -> Array:
-        """On u = log t, in which the log of the tail is concave."""
-        value, slope = jax.jvp(excess, (u,), (jnp.ones_like(u),))
-        return u - value / slope
-
-    start = jnp.log(z + (z**3 + z) / (4 * few))
-    return jnp.where(df < most, jnp.exp(jax.lax.fori_loop(0, 8, newton, start)), series)
+    tail, df = in_float64(((1 - level) / 2, df))
+    return -xp.special.ndtri(tail) if df is None else -xp.special.stdtrit(df, tail)
 
 
 def upper_tail(chi_square: Scalar, rank: Scalar, df: Scalar | None) -> Array:
