@@ -38,6 +38,7 @@ from jaxroot.inference.algebra import inverses, matmul, square_roots, times, wit
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.influence import Influence, fetched, sampling_of
 from jaxroot.inference.jacobians import Jacobians, Shares
+from jaxroot.inference.remarks import Remark, Remarks
 from jaxroot.inference.root import Root
 
 NEGLIGIBLE = 0.004  # a leverage that moves no standard error by 0.2%, and no t quantile by 0.5%
@@ -104,15 +105,18 @@ class LeverageOne(NamedTuple):
     def hide(self, cov: Array) -> Array:
         return without(cov, self.touched | np.zeros(len(cov), bool))
 
-    def remarks(self, names: Sequence[str], ways: Sequence[Grouping | None]) -> tuple[str, ...]:
+    def remarks(self, names: Sequence[str], ways: Sequence[Grouping | None]) -> Remarks:
         if not np.any(self.touched):
-            return ()
+            return Remarks()
         size = f"above {1 - NEARLY}: it almost" if self.nearly else "1: it"
-        return (
-            f"Warning: the variance of {listed(names, 1.0 * self.touched)} cannot be estimated, "
-            f"and is NaN. {self.culprit(ways)} has leverage {size} alone determines some "
-            "combination of the parameters, so its residuals say nothing of its noise.",
+        touched = listed(names, 1.0 * self.touched)
+        text = f"Warning: the variance of {touched} cannot be estimated, and is NaN. "
+        unit, row = (self.culprit(ways), None) if ways[self.kind] else ("Row ", int(self.unit))
+        after = (
+            f" has leverage {size} alone determines some combination of the parameters, so its "
+            "residuals say nothing of its noise."
         )
+        return Remarks([Remark(text + unit, ("warning",), row, after)])
 
 
 class Leverage(NamedTuple):
