@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
 
@@ -131,7 +132,7 @@ class Estimable:
             raise ValueError(ONLY_LEAST_SQUARES)
         return self
 
-    def for_outcome(self, kind: str, values: Array | None = None) -> PyTree:
+    def for_outcome(self, kind: str, values: ArrayLike = ()) -> PyTree:
         """The model for "successes" in trials, for an array of "numbers", or for some "labels"."""
         return self
 
@@ -141,9 +142,7 @@ class Estimable:
             return {**self.by_name(rows), **columns}
         return (*rows, columns["offset"]) if "offset" in columns else rows
 
-    def cross_fitted(
-        self, rows: PyTree, weights: Array | None, predict: Callable[..., Array]
-    ) -> PyTree:
+    def cross_fitted(self, rows: PyTree, weights: Array, predict: Callable[..., Array]) -> PyTree:
         """The model and its rows, once `predict(learner, X, y, weights, name)` has served it."""
         raise NotImplementedError
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 from jax.scipy.stats import norm
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, xp
 from jaxroot.core.checks import check_choice
 from jaxroot.core.control import as_numbers, insist, known
 from jaxroot.core.pytrees import settings, static, theta_of
@@ -26,7 +27,7 @@ class ErrorDistribution(NamedTuple):
 
     log_density: Callable[[Array], Array]
     log_survival: Callable[[Array], Array]
-    mean_of_exp: Callable[[Array], Array]  # E[exp(σ·ε)]
+    mean_of_exp: Callable[[Scalar], Array]  # E[exp(σ·ε)]
 
     def survival(self, z: np.ndarray) -> np.ndarray:
         return np.exp(np.asarray(self.log_survival(np.clip(z, -_FAR, _FAR)), float))
@@ -65,7 +66,7 @@ class Tobit(Parametric):
         z = (jnp.clip(y, lower, upper) - eta) / theta["scale"] * jnp.where(y <= lower, -1, 1)
         return ERRORS["lognormal"].log_likelihood(z, theta["scale"], (y > lower) & (y < upper))
 
-    def expected(self, eta: Array, scale: Array = None) -> Array:
+    def expected(self, eta: Array, scale: Scalar = 1.0) -> Array:
         def excess(gap: Array) -> Array:
             """E[max(gap + σ·ε, 0)]."""
             return gap * special.ndtr(gap / scale) + scale * norm.pdf(gap / scale)
@@ -109,10 +110,12 @@ class AFT(Parametric):
         z = (log_time - eta) / theta["scale"]
         return self.errors.log_likelihood(z, theta["scale"], event == 1) - event * log_time
 
-    def expected(self, eta: Array, scale: Array = None) -> Array:
+    def expected(self, eta: Array, scale: Scalar = 1.0) -> Array:
         return jnp.exp(eta) * self.errors.mean_of_exp(scale)
 
-    def survival(self, theta: PyTree, X: Array, times: Array, offset: Array = None) -> Array:
+    def survival(
+        self, theta: PyTree, X: ArrayLike, times: ArrayLike, offset: ArrayLike | None = None
+    ) -> Array:
         """The chance of outliving each of `times`, as a (rows, times) array."""
         times = xp.atleast_1d(as_numbers(times))
         insist(~xp.any(times < 0), lambda: ValueError(f"A time is negative: {times.min()}."))
@@ -146,8 +149,8 @@ def tobit(
     upper: float | None = None,
     *,
     intercept: bool = False,
-    l2: float = 0.0,
-    l1: float = 0.0,
+    l2: ArrayLike = 0.0,
+    l1: Scalar = 0.0,
 ) -> Tobit:
     """Normal regression on data (X, y) or (X, y, offset), where y is censored at the limits.
 
@@ -164,7 +167,7 @@ def tobit(
 
 
 def aft(
-    distribution: str = "weibull", *, intercept: bool = False, l2: float = 0.0, l1: float = 0.0
+    distribution: str = "weibull", *, intercept: bool = False, l2: ArrayLike = 0.0, l1: Scalar = 0.0
 ) -> AFT:
     """Accelerated failure time, log T = x·β + scale·ε, on data (X, y) or (X, y, offset).
 

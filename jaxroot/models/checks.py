@@ -5,12 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import scipy
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import RowError
 from jaxroot.core.control import as_numbers, known
 from jaxroot.core.members import surely_all
+from jaxroot.data.sparse import is_sparse
 
 
 def like(rows: Any, parts: Sequence[Array]) -> PyTree:
@@ -19,7 +20,7 @@ def like(rows: Any, parts: Sequence[Array]) -> PyTree:
 
 
 def as_vector(values: Array, what: str) -> Array:
-    if scipy.sparse.issparse(values) or values.shape[1:] not in [(), (1,)]:
+    if is_sparse(values) or values.shape[1:] not in [(), (1,)]:
         raise ValueError(f"{what} must be one value for each row, but has shape {values.shape}.")
     return values if values.ndim == 1 else values.reshape(-1)
 
@@ -40,7 +41,7 @@ def average(moments: Callable[..., Array], function: Callable[[PyTree], Array]) 
     return moments(lambda row: (jnp.ravel(function(row)), jnp.ones(1, int))).ravel()
 
 
-def checked_penalty(given: Array, name: str) -> Array:
+def checked_penalty(given: ArrayLike, name: str) -> Scalar:
     """One number, or a copy of a vector."""
     if hasattr(given, "keys"):
         raise TypeError(

@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, pick, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, pick, xp
 from jaxroot.core.checks import RowError, check_choice
 from jaxroot.core.control import insist, known, on_host
 from jaxroot.core.pytrees import settings, static
+from jaxroot.equations.base import Model
 from jaxroot.models.checks import average, check_each
 from jaxroot.models.families import LINKS, Multinomial
 from jaxroot.models.generalised import glm
@@ -37,7 +39,7 @@ class Logistic(LinearModel):
     def loss(self, eta: Array, y: Array) -> Array:
         return jax.nn.softplus(-_sign(y, eta) * eta)
 
-    def for_outcome(self, kind: str, values: Array = None) -> PyTree:
+    def for_outcome(self, kind: str, values: ArrayLike = ()) -> Model:
         if kind == "successes":
             return glm("binomial", l1=self.l1, l2=self.l2, intercept=self.intercept)
         return replace(self, classes=None) if kind == "labels" else self
@@ -66,11 +68,11 @@ class Logistic(LinearModel):
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
         return _empty_class(self, lambda y: jnp.stack([y != 1, y == 1]), moments)
 
-    def predict_proba(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+    def predict_proba(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The probability of the positive class, for each row of X."""
         return jax.nn.sigmoid(self.linear_predictor(theta, X, offset))
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> PyTree:
+    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The likelier class for each row: 0 or 1, unless the model has `classes`."""
         positive = (self.linear_predictor(theta, X, offset) > 0).astype(int)
         return _labels_at(positive, self.classes or (0, 1))
@@ -103,20 +105,19 @@ class Softmax(LinearModel):
         logits, chosen = self._logits(eta), jnp.arange(len(self.classes)) == y
         return jax.nn.logsumexp(logits) - jnp.sum(jnp.where(chosen, logits, 0))
 
-    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         value, loss = super().with_loss(row, theta)
         if self.reference or not self.intercept:
             return value, loss
         # Unpenalised intercepts could all shift together. This picks the ones that sum to zero.
-        assert loss is not None
         drift = jnp.mean(theta[0])
         gradient = jnp.zeros_like(theta).at[0].set(drift)
         return value - gradient, loss + len(self.classes) * drift**2 / 2
 
-    def expected(self, eta: Array, extra: Array = None) -> Array:
+    def expected(self, eta: Array, extra: Scalar = 0.0) -> Array:
         return jax.nn.softmax(self._logits(eta))
 
-    def for_outcome(self, kind: str, values: Array = None) -> PyTree:
+    def for_outcome(self, kind: str, values: ArrayLike = ()) -> Model:
         return replace(self, classes=values) if kind == "labels" else self
 
     def recode(self, y: Array, whole: bool) -> Array:
@@ -132,11 +133,11 @@ class Softmax(LinearModel):
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
         return _empty_class(self, lambda y: jnp.arange(len(self.classes)) == y, moments)
 
-    def predict_proba(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+    def predict_proba(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The (rows, K) probabilities, with the classes in their given order."""
         return super().predict(theta, X, offset)
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> PyTree:
+    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The likeliest class for each row of X."""
         return _labels_at(jnp.argmax(self.predict_proba(theta, X, offset), axis=1), self.classes)
 
@@ -159,7 +160,7 @@ class Ordered(Parametric):
     def mean_name(self) -> str:
         return f"ordered_{self.link}"
 
-    def for_outcome(self, kind: str, values: Array = None) -> PyTree:
+    def for_outcome(self, kind: str, values: ArrayLike = ()) -> Model:
         labels = values if kind == "labels" else self.classes or _classes_in(values, True)
         return replace(self, classes=labels)
 
@@ -173,15 +174,15 @@ class Ordered(Parametric):
         value = top + jnp.where(is_end, 0, jnp.log(-jnp.expm1(gap)))
         return value * jnp.where(y.any(), 1, jnp.nan)  # a traced label cannot be refused
 
-    def expected(self, eta: Array, thresholds: Array = None) -> Array:
+    def expected(self, eta: Array, thresholds: Scalar = 0.0) -> Array:
         """The chance of each class, along a last axis."""
         return jnp.diff(LINKS[self.link].mean(thresholds - eta[..., None]), prepend=0, append=1)
 
-    def predict_proba(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+    def predict_proba(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The (rows, K) probabilities, from the lowest class to the highest."""
         return super().predict(theta, X, offset)
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> PyTree:
+    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The likeliest class for each row of X, from among the model's `classes`."""
         if not self.classes:
             raise ValueError("To predict labels, give the model `classes=`; or use predict_proba.")
@@ -211,15 +212,15 @@ class Ordered(Parametric):
         return [f"threshold[{low}|{high}]" for low, high in itertools.pairwise(self.classes)]
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
-        return self.classes and _empty_class(self, lambda y: y, moments)  # type: ignore[return-value]
+        return _empty_class(self, lambda y: y, moments) if self.classes else None
 
 
 def logistic(
-    l2: float = 0.0,
+    l2: ArrayLike = 0.0,
     intercept: bool = False,
     *,
     classes: Sequence[Any] | None = None,
-    l1: float = 0.0,
+    l1: Scalar = 0.0,
 ) -> Logistic:
     """Logistic regression on data (X, y) or (X, y, offset).
 
@@ -239,11 +240,11 @@ def logistic(
 
 def softmax(
     classes: int | Sequence[Any],
-    l2: float = 0.0,
+    l2: ArrayLike = 0.0,
     intercept: bool = False,
     *,
     reference: bool = True,
-    l1: float = 0.0,
+    l1: Scalar = 0.0,
 ) -> Softmax:
     """Multinomial logistic regression on data (X, y) or (X, y, offset).
 
@@ -259,7 +260,11 @@ def softmax(
 
 
 def ordered(
-    link: str = "logit", *, classes: Sequence[Any] | None = None, l2: float = 0.0, l1: float = 0.0
+    link: str = "logit",
+    *,
+    classes: Sequence[Any] | None = None,
+    l2: ArrayLike = 0.0,
+    l1: Scalar = 0.0,
 ) -> Ordered:
     """P(y ≤ class k) = F(thresholdₖ − x·β), on data (X, y) or (X, y, offset).
 
@@ -298,7 +303,7 @@ def _distinct(classes: Any) -> tuple[Any, ...]:
     return labels
 
 
-def _positions(y: Array, classes: tuple[Any, ...]) -> PyTree:
+def _positions(y: Array, classes: tuple[Any, ...]) -> Array:
     """Each label's place among `classes`. Under jit an unknown one gets a place past the end."""
     if known(y) is None:
         matches = y[:, None] == jnp.asarray(classes)
@@ -328,7 +333,7 @@ def _refuse_missing(y: np.ndarray) -> None:
         raise RowError(f"y holds {y[missing.argmax()]}", missing.argmax(), ", not a label.")
 
 
-def _labels_at(places: Array, classes: tuple[Any, ...]) -> PyTree:
+def _labels_at(places: Array, classes: tuple[Any, ...]) -> Array:
     if classes == tuple(range(len(classes))):
         return places
     return pick(np.asarray(classes), on_host(places))

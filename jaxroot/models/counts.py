@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax.scipy.special import gammaln
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, xp
 from jaxroot.core.checks import check_choice, check_count
 from jaxroot.core.pytrees import settings, static, theta_of
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.tables.table import as_array
 from jaxroot.equations.estimable import MeanForm
 from jaxroot.models.checks import average, check_each
@@ -79,7 +80,7 @@ class ZeroInflated(Counts):
         odds, count = self._odds(row[0], theta), super().logpdf(row, theta)
         return jnp.where(row[1] == 0, jnp.logaddexp(odds, count), count) - jax.nn.softplus(odds)
 
-    def expected(self, eta: Array, odds: Array = None) -> Array:
+    def expected(self, eta: Array, odds: Scalar = -np.inf) -> Array:
         return jnp.exp(eta) * jax.nn.sigmoid(-odds)
 
     def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
@@ -89,11 +90,11 @@ class ZeroInflated(Counts):
         places[first + self._columns(len(places) - 1 - first), 1] = form.places[-1, 2:]
         return replace(form, places=places)
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The mean count for each row of X, extra zeros included."""
         eta, gamma = self.linear_predictor(theta, X, offset), theta_of(theta)["inflation"]
         X = as_array(X, "X")
-        X = X if scipy.sparse.issparse(X) else X.reshape(len(X), -1)
+        X = X if is_sparse(X) else X.reshape(len(X), -1)
         return self.expected(eta, gamma[0] + X[:, self._columns(X.shape[1])] @ gamma[1:])
 
     def check(self, y: Array, whole: bool) -> None:
@@ -102,7 +103,7 @@ class ZeroInflated(Counts):
             raise ValueError("No count is 0, so no zeros are extra. Fit the plain model.")
 
     def shapes(self, row: PyTree) -> dict[str, tuple[int, ...]]:
-        own: dict[str, Any] = {"inflation": (1 + len(self._columns(row[0].size)),)}
+        own: dict[str, tuple[int, ...]] = {"inflation": (1 + len(self._columns(row[0].size)),)}
         return super().shapes(row) | own if self.is_dispersed else own
 
     def labels(self, row: PyTree, columns: Sequence[Sequence[str] | None]) -> Sequence[str]:
@@ -139,7 +140,7 @@ def _is_count(y: Array) -> Array:
     return (y >= 0) & (y == xp.floor(y))
 
 
-def negative_binomial(*, intercept: bool = False, l2: float = 0.0, l1: float = 0.0) -> Counts:
+def negative_binomial(*, intercept: bool = False, l2: ArrayLike = 0.0, l1: Scalar = 0.0) -> Counts:
     """Counts with mean μ = exp(x·β) and variance μ + dispersion·μ², on (X, y) or (X, y, offset).
 
     θ is a dict of "coef" and "dispersion". For a known dispersion, use `glm`. `l2` and `l1`
@@ -153,8 +154,8 @@ def zero_inflated(
     *,
     inflation: Sequence[int] | str = (),
     intercept: bool = False,
-    l2: float = 0.0,
-    l1: float = 0.0,
+    l2: ArrayLike = 0.0,
+    l1: Scalar = 0.0,
 ) -> ZeroInflated:
     """Counts mixed with extra zeros, on data (X, y) or (X, y, offset).
 

@@ -1,6 +1,7 @@
 """Average treatment effects, as stacks on rows (W, a, y): covariates, treatment and outcome."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -148,21 +149,22 @@ class Effect(BuiltIn, Stack):
         if parts == 4 and mean.propensity and not mean.censoring:
             raise TypeError("To weight by the chance of being observed, pass `censoring=True`.")
 
-    def _check_flags(self, whole: bool, y: Array, treated: Array, observed: Array = None) -> None:
-        for what, flags in ("The treatment", treated), ("The flag `observed`", observed):
-            for row in np.flatnonzero(flags is not None and ~is_flag(flags))[:1]:
+    def _check_flags(self, whole: bool, y: Array, *given: Array) -> None:
+        treated, *observed = given
+        for what, flags in zip(("The treatment", "The flag `observed`"), given, strict=False):
+            for row in np.flatnonzero(~is_flag(flags))[:1]:
                 raise RowError(f"{what} must be 0 or 1, but is {flags[row]}", row, ".")
         if not whole:
             return
         if treated.min() == treated.max():
             raise ValueError("Every row has the same treatment, so there is nothing to compare.")
-        if observed is not None and observed.all():
+        if observed and observed[0].all():
             raise ValueError(
                 "No outcome is censored, so pass only (covariates, treatment, outcome). If the "
                 "censored rows were dropped for holding NaN, give their outcomes any number."
             )
         for arm, members in zip(_ARMS, (treated == 1, treated == 0), strict=True):
-            self._check_arm(arm, y, members, members & (observed is None or observed == 1))
+            self._check_arm(arm, y, members, members & (not observed or observed[0] == 1))
 
     def _check_arm(self, arm: str, y: Array, members: np.ndarray, seen: np.ndarray) -> None:
         if not seen.any():
@@ -175,11 +177,11 @@ class Effect(BuiltIn, Stack):
             )
         # A mean at an end would be solved for only to within rounding, whose logarithm is finite.
         for end in {"identity": (), "log": (0,), "logit": (0, 1)}[self.link]:
-            error = ValueError(
+            message = (
                 f"Every outcome of the {arm} is {end}, so this contrast has no finite logarithm. "
                 'Use contrast="difference".'
             )
-            insist(xp.any((y != end) & seen), lambda error=error: error)  # type: ignore[misc]
+            insist(xp.any((y != end) & seen), functools.partial(ValueError, message))
 
 
 @settings
@@ -195,7 +197,7 @@ class Learning(Effect):
         raise TypeError("Learners have to be cross-fitted, so pass this model to `estimate`.")
 
     def cross_fitted(self, rows: PyTree, weights: Array, predict: Callable[..., Array]) -> PyTree:
-        effect, (propensity, outcome, *censoring) = Effect(self.blocks, self.link), self.learners
+        effect, (propensity, outcome, censoring) = Effect(self.blocks, self.link), self.learners
         W, *rest = effect.prepare(rows, True)
         W, (treated, y, *observed) = W.reshape(len(W), -1), (1.0 * np.ravel(x) for x in rest)
         share, seen = np.average(treated, weights=weights), weights * np.prod(observed, axis=0)
@@ -203,8 +205,9 @@ class Learning(Effect):
         low, high = np.minimum(_RARE, np.array([share, 1 - share]) / 10)
         columns = [np.clip(predict(propensity, W, treated, weights, "propensity"), low, 1 - high)]
         columns += [predict(outcome, W, y, seen * (treated == arm), "outcome") for arm in (1, 0)]
-        for model in censoring:
-            chance = predict(model, np.column_stack([W, treated]), *observed, weights, "censoring")
+        if censoring is not None:
+            given = np.column_stack([W, treated]), *observed, weights
+            chance = predict(censoring, *given, "censoring")
             columns.append(np.maximum(chance, _RARE))
         return effect, (np.column_stack(columns), treated, y, *observed)
 
@@ -232,8 +235,8 @@ def ipw(
         censoring: A binomial model of being observed given W and a, or True for a logistic one.
             The data is then (W, a, y, observed), and y is ignored where `observed` is 0.
     """
-    model = _chance(propensity, "propensity")
-    return _effect(model, None, among, contrast, censoring, bool(normalise))
+    models = _chance(propensity, "propensity"), [None] * 2, _censoring(censoring)
+    return _effect(*models, among, contrast, bool(normalise))
 
 
 def g_formula(outcome: Any = None, *, among: str = "all", contrast: str = "difference") -> Effect:
@@ -245,7 +248,7 @@ def g_formula(outcome: Any = None, *, among: str = "all", contrast: str = "diffe
     """
     if among == "overlap":
         raise ValueError('among="overlap" needs a propensity. Use `ipw` or `aipw`.')
-    return _effect(None, _as_glm(outcome, "gaussian"), among, contrast)
+    return _effect(None, [_as_glm(outcome, "gaussian")] * 2, None, among, contrast)
 
 
 def aipw(
@@ -262,54 +265,46 @@ def aipw(
     folds or in those of a `CrossFitted` table, and θ has no entries for them. A learnt propensity
     is kept 0.01 from 0 and 1, or a tenth of an arm's share if that is less.
     """
-    if not any(map(_is_learner, (propensity, outcome, censoring))):
-        models = _chance(propensity, "propensity"), _as_glm(outcome, "gaussian")
-        return _effect(*models, among, contrast, censoring)
-    chances = {"propensity": propensity}
-    if _is_learner(censoring) or censoring:
-        chances["censoring"] = None if censoring is True else censoring
-    first, *last = (x if _is_learner(x) else _chance(x, name) for name, x in chances.items())
-    learners = first, outcome if _is_learner(outcome) else _as_glm(outcome, "gaussian"), *last
-    found, censored = _contrast(among, contrast), Learnt(3) if last else None
-    means = {
-        arm: ArmMean(Learnt(0), Learnt(place), censored, Member(arm), True, among)
-        for place, arm in enumerate(_ARMS, 1)
-    }
-    return Learning(as_blocks({found.name: found, **means}), found.link, learners)
-
-
-def _contrast(among: str, contrast: str) -> Contrast:
-    check_choice(among, "among", tuple(_AMONG))
-    check_choice(contrast, "contrast", tuple(_CONTRASTS))
-    name, link = _CONTRASTS[contrast]
-    return Contrast(_AMONG[among] if name == "ate" else name, link)
+    learners = (
+        propensity if _is_learner(propensity) else _chance(propensity, "propensity"),
+        outcome if _is_learner(outcome) else _as_glm(outcome, "gaussian"),
+        censoring if _is_learner(censoring) else _censoring(censoring),
+    )
+    if not any(map(_is_learner, learners)):
+        return _effect(learners[0], [learners[1]] * 2, learners[2], among, contrast)
+    columns = Learnt(0), (Learnt(1), Learnt(2)), None if learners[2] is None else Learnt(3)
+    effect = _effect(*columns, among, contrast)
+    return Learning(effect.blocks, effect.link, learners)
 
 
 def _effect(
-    propensity: GLM | None,
-    outcome: GLM | None,
+    propensity: GLM | Learnt | None,
+    outcomes: Sequence[GLM | Learnt | None],
+    censoring: GLM | Learnt | None,
     among: str,
     contrast: str,
-    censoring: Any = None,
     normalise: bool = True,
 ) -> Effect:
-    found = _contrast(among, contrast)
-    blocks: dict[str, Any] = {found.name: found}
-    if propensity:
+    """With a model of the outcome for each arm. One that was learnt needs no block."""
+    check_choice(among, "among", tuple(_AMONG))
+    check_choice(contrast, "contrast", tuple(_CONTRASTS))
+    name, link = _CONTRASTS[contrast]
+    name = _AMONG[among] if name == "ate" else name
+    blocks: dict[str, Callable[..., PyTree]] = {name: Contrast(name, link)}
+    if isinstance(propensity, GLM):
         blocks["propensity"] = propensity.on(0, 1)
-    if censoring := censoring and _chance(None if censoring is True else censoring, "censoring"):
+    if isinstance(censoring, GLM):
         blocks["censoring"] = Censoring.of(censoring, (with_treatment, 3))
-    for arm in _ARMS:
-        member = Member(arm)
-        blocks[arm] = ArmMean(propensity, outcome, censoring or None, member, normalise, among)
-        if outcome:
-            blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=member)
-    return Effect(as_blocks(blocks), found.link)
+    for arm, outcome in zip(_ARMS, outcomes, strict=True):
+        blocks[arm] = ArmMean(propensity, outcome, censoring, Member(arm), normalise, among)
+        if isinstance(outcome, GLM):
+            blocks[f"{arm}_outcome"] = outcome.on(0, 2, weight=Member(arm))
+    return Effect(as_blocks(blocks), link)
 
 
-def _weight(shared: tuple[list[Any], PyTree], row: PyTree) -> Array:
+def _weight(shared: tuple[list[ArmMean], PyTree], row: PyTree) -> Array:
     means, theta = shared
-    return sum(mean.weight(mean.propensity, row, theta) for mean in means)
+    return jnp.add(*(x.weight(x.propensity, row, theta) for x in means if x.propensity))
 
 
 def _is_learner(model: Any) -> bool:
@@ -325,6 +320,10 @@ def _chance(model: Any, name: str) -> GLM:
     if model.outcome != "shares":
         raise ValueError(f"`{name}` must be logistic or another binomial model.")
     return model
+
+
+def _censoring(model: Any) -> GLM | None:
+    return _chance(None if model is True else model, "censoring") if model else None
 
 
 def _as_glm(model: Any, default: str) -> GLM:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jax.scipy import special
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, Scalar
 from jaxroot.data.cpu import by_rows
 from jaxroot.equations.estimable import Encoded, LogLikelihood
 
@@ -82,6 +82,12 @@ LINKS = {
         _cloglog_slopes,
     ),
 }
+_RESPONSES: dict[str, Callable[[Array], Array]] = {
+    "numbers": lambda y: y == y,
+    "not negative": lambda y: y >= 0,
+    "positive": lambda y: y > 0,
+    "between 0 and 1": lambda y: (y >= 0) & (y <= 1),
+}
 
 
 class DensitySums(NamedTuple):
@@ -109,12 +115,12 @@ class Family:
     free_dispersion = True
     has_density = True
 
-    def __init__(self, link: Link = LINKS["identity"], shape: Array = None) -> None:
+    def __init__(self, link: Link = LINKS["identity"], shape: Scalar = 1.0) -> None:
         self.link, self.shape = link, shape
 
-    @staticmethod
-    def allows(y: Array) -> PyTree:
-        return y >= 0
+    @classmethod
+    def allows(cls, y: Array) -> Array:
+        return _RESPONSES[cls.responses](y)
 
     def variance(self, mean: Array) -> Array:
         raise NotImplementedError
@@ -125,7 +131,7 @@ class Family:
     def score(self, eta: Array, y: Array) -> Array:
         return -slope(lambda eta: self.loss(eta, y), eta)[1]
 
-    def constant(self, y: np.ndarray, trials: np.ndarray) -> Array:
+    def constant(self, y: np.ndarray, trials: np.ndarray) -> Scalar:
         """The part of each row's log density that `loss` leaves out, for a dispersion of 1."""
         return 0
 
@@ -133,13 +139,15 @@ class Family:
         """As R's `logLik` gives it, with any free dispersion estimated from the `sums`."""
         return sums.constant - sums.loss
 
-    def fitted(self, loss: PyTree, blocks: Iterable[tuple[Array, Encoded]]) -> LogLikelihood | None:
+    def fitted(
+        self, loss: Callable[..., Array], blocks: Iterable[tuple[Array, Encoded]]
+    ) -> LogLikelihood | None:
         """From each block's η and rows. None if there are none, or a count is not whole."""
         parts = [self._sums(loss, eta, rows) for eta, rows in blocks]
         value = self.loglik(DensitySums(*np.sum(parts, axis=0))) if parts else np.nan
         return None if np.isnan(value) else LogLikelihood(float(value), int(self.free_dispersion))
 
-    def _sums(self, loss: PyTree, eta: np.ndarray, rows: Encoded) -> DensitySums:
+    def _sums(self, loss: Callable[..., Array], eta: np.ndarray, rows: Encoded) -> DensitySums:
         ones, y = np.ones(len(eta)), np.asarray(rows.y, float).reshape(-1)
         given = rows.weights, rows.frequency, rows.trials
         weight, count, trials = (ones if x is None else np.asarray(x, float) for x in given)
@@ -161,10 +169,6 @@ class Gaussian(Family):
     canonical = "identity"
     responses = "numbers"
 
-    @staticmethod
-    def allows(y: Array) -> PyTree:
-        return y == y
-
     def variance(self, mean: Array) -> Array:
         return jnp.ones_like(mean)
 
@@ -181,10 +185,6 @@ class Binomial(Family):
     canonical = "logit"
     responses = "between 0 and 1"
     free_dispersion = False
-
-    @staticmethod
-    def allows(y: Array) -> PyTree:
-        return (y >= 0) & (y <= 1)
 
     def variance(self, mean: Array) -> Array:
         return mean * (1 - mean)
@@ -262,10 +262,6 @@ class Steep(Tweedie):
     """V = μᵖ with p > 2, which puts no mass at zero."""
 
     responses = "positive"
-
-    @staticmethod
-    def allows(y: Array) -> PyTree:
-        return y > 0
 
 
 class InverseGaussian(Steep):

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import check_positive
 from jaxroot.core.control import known
 from jaxroot.core.pytrees import Layout, settings, static
@@ -36,10 +36,10 @@ _AT_BOUND = 1e-4  # how near to 0 or 1 a probability comes, where a search is st
 @settings
 @dataclass(frozen=True)
 class GLM(LinearModel):
-    family: Any = static(families.Gaussian)
+    family: type[families.Family] = static(families.Gaussian)
     link: str = static("identity")
-    shape: Array = None  # the negative binomial's α, or the p of V = μᵖ
-    level: Array = None  # the mean of y, where the start needs it
+    shape: Scalar | None = None  # the negative binomial's α, or the p of V = μᵖ
+    level: Array | None = None  # the mean of y, where the start needs it
 
     @property
     def is_discrete(self) -> bool:
@@ -55,7 +55,7 @@ class GLM(LinearModel):
 
     @property
     def _family(self) -> families.Family:
-        return self.family(families.LINKS[self.link], self.shape)
+        return self.family(families.LINKS[self.link], 1.0 if self.shape is None else self.shape)
 
     def score(self, eta: Array, y: Array) -> Array:
         # An impossible response that is traced cannot be refused, so must spoil the sum.
@@ -93,7 +93,7 @@ class GLM(LinearModel):
     def structure(self, layout: Layout) -> Structure:
         if self.level is None:
             return super().structure(layout)
-        return Structure((Partial(GLM._flat, self),), unique=self.has_unique_root())
+        return Structure((Partial(GLM._flat, self, self.level),), unique=self.has_unique_root())
 
     def likelihood(self) -> Likelihood:
         dispersion = Partial(GLM.dispersion, self) if self.family.free_dispersion else None
@@ -106,10 +106,13 @@ class GLM(LinearModel):
 
     def information(self, row: PyTree, theta: Array) -> Array:
         """A function like H whose Jacobian is minus the expected information."""
-        eta, family = self.eta(row, theta), self._family
-        per_response = families.slope(lambda y: family.score(eta, y), jnp.ones_like(eta))[1]
-        weight = per_response * families.slope(family.link.mean, eta)[1]
-        return self.along(row, theta, -lax.stop_gradient(weight) * eta, None)[0]
+        eta = self.eta(row, theta)
+        return self.along(row, theta, -lax.stop_gradient(self.expected_curvature(eta)) * eta)[0]
+
+    def expected_curvature(self, eta: Array) -> Array:
+        """The mean over y of −∂score/∂η."""
+        per_response = families.slope(lambda y: self._family.score(eta, y), jnp.ones_like(eta))[1]
+        return per_response * families.slope(self._family.link.mean, eta)[1]
 
     @property
     def is_convex(self) -> bool:
@@ -120,10 +123,10 @@ class GLM(LinearModel):
             return self.link in families.UNBOUNDED
         return self.link == "log" and self.family not in (families.Steep, families.InverseGaussian)
 
-    def _flat(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
+    def _flat(self, level: Array, row: PyTree, theta: Array) -> tuple[Array, Array]:
         """Least squares for the θ that predicts the mean of y in every row."""
         # A mean outside the link's range, as a Gaussian's may be, gives no better start than 1.
-        target = self._family.link.predictor(self.level[0])
+        target = self._family.link.predictor(level[0])
         target = jnp.where(jnp.isfinite(target), target, 1)
         error = target.astype(theta.dtype) - self.eta(row, theta)
         return self.along(row, theta, error, error**2 / 2)
@@ -133,11 +136,11 @@ def glm(
     family: str,
     link: str | None = None,
     *,
-    l2: float = 0.0,
+    l2: ArrayLike = 0.0,
     intercept: bool = False,
     alpha: float | None = None,
     power: float | None = None,
-    l1: float = 0.0,
+    l1: Scalar | None = 0.0,
 ) -> GLM:
     """A generalised linear model on data (X, y) or (X, y, offset).
 
@@ -176,7 +179,7 @@ def glm(
     return GLM(kind, link, shape, l1=l1, l2=l2, intercept=intercept)
 
 
-def poisson(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) -> GLM:
+def poisson(l2: ArrayLike = 0.0, intercept: bool = False, *, l1: Scalar = 0.0) -> GLM:
     """Poisson regression with a log link, on data (X, y) or (X, y, log of exposure).
 
     `l1`, `l2` and `intercept` are as in `least_squares`.
@@ -189,6 +192,7 @@ def _tweedie(power: float) -> type[families.Family]:
         raise TypeError("`power` decides which responses are possible, so cannot be traced.")
     if not (power == 0 or 1 <= power < np.inf):
         raise ValueError(f"`power` must be 0 or at least 1, not {power}.")
-    named: dict[float, Any] = {0: families.Gaussian, 1: families.QuasiPoisson, 2: families.Gamma}
-    named[3] = families.InverseGaussian
-    return named.get(power) or (families.Tweedie if power < 2 else families.Steep)
+    named = families.Gaussian, families.QuasiPoisson, families.Gamma, families.InverseGaussian
+    if power in (0, 1, 2, 3):
+        return named[int(power)]
+    return families.Tweedie if power < 2 else families.Steep

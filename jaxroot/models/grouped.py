@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings, static
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model
 from jaxroot.equations.model import OfGroups
-from jaxroot.models.checks import check_each, is_flag
+from jaxroot.models.checks import as_vector, check_each, is_flag
 from jaxroot.models.linear import Regression
 from jaxroot.models.parametric import Relative
 
@@ -49,7 +50,7 @@ class OnGroups(Regression, OfGroups):
 
 def parts_of(group: PyTree) -> tuple[tuple[Any, ...], Array]:
     """A group's X, y, offset and time, of which the last two may be None; and its mask."""
-    rows, mask = group if isinstance(group, tuple | list) and len(group) == 2 else (None, ())
+    rows, mask = group if isinstance(group, tuple | list) and len(group) == 2 else (None, group)
     if isinstance(rows, tuple | list) and len(rows) in (2, 3):
         rows = Regression().by_name(rows)
     keys = "X", "y", "offset", "time"
@@ -58,11 +59,7 @@ def parts_of(group: PyTree) -> tuple[tuple[Any, ...], Array]:
             "This model takes its data as Grouped((X, y), ids) or Grouped((X, y, offset), ids); "
             'or with the rows as a dict with "X" and "y", and any of "offset" and "time".'
         )
-    others = [rows.get(key) for key in keys[1:]]
-    for name, values in zip(keys[1:], others, strict=True):
-        if values is not None and values.size != len(mask):
-            raise ValueError(f"{name} must be one value for each row, not shape {values.shape}.")
-    others = [x if x is None else x.reshape(-1) for x in others]
+    others = [None if rows.get(key) is None else as_vector(rows[key], key) for key in keys[1:]]
     return (rows["X"].reshape(len(mask), -1), *others), mask
 
 
@@ -96,7 +93,7 @@ class ConditionalLogistic(OnGroups, Relative):
         return replace(self, most=most)
 
 
-def conditional_logistic(*, l2: float = 0.0, l1: float = 0.0) -> ConditionalLogistic:
+def conditional_logistic(*, l2: ArrayLike = 0.0, l1: Scalar = 0.0) -> ConditionalLogistic:
     """Logistic regression within matched sets, on `Grouped((X, y), ids)` or with (X, y, offset).
 
     It maximises the exact conditional likelihood, for any number of cases in a set. Each set has

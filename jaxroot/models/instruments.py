@@ -72,7 +72,7 @@ class TwoStage(Regression):
             raise ValueError(ONLY_LEAST_SQUARES)
         return rows
 
-    def with_instruments(self, are_given: bool) -> PyTree:
+    def with_instruments(self, are_given: bool) -> Model:
         if not are_given:
             raise ValueError('Two-stage least squares needs instruments: "y ~ w + [x ~ z]".')
         return self
@@ -223,7 +223,7 @@ def _orthogonal(
         scaled = _ROUNDINGS * eps * size[:, None] * matrix
         return scaled.T @ scaled
 
-    def improve(_: int, matrix: Array) -> Array:
+    def improve(_: object, matrix: Array) -> Array:
         gram = sums(Recoding(centre, matrix))[:, :count]
         return orthogonalise(matrix, gram + rounding(matrix))[0]
 

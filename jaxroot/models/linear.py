@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, xp
 from jaxroot.core.control import as_numbers, known, surely
 from jaxroot.core.members import surely_all
 from jaxroot.core.pytrees import HasTheta, Layout, static, theta_of
-from jaxroot.data import sparse
+from jaxroot.data.sparse import is_sparse, times
 from jaxroot.data.tables.frames import Coded, check_same_index, column_names, only_labels
 from jaxroot.data.tables.table import as_array, is_typed_out
 from jaxroot.equations.base import Likelihood, Model, Structure
@@ -125,16 +125,18 @@ class Regression(BuiltIn, Selectable):
         x = jnp.atleast_1d(x).astype(coef.dtype)
         return self.shifted(x @ coef[int(self.intercept) :], coef, *offset)
 
-    def shifted(self, product: Array, coef: Array, offset: Array = None) -> Array:
+    def shifted(self, product: Array, coef: Array, offset: Array | None = None) -> Array:
         """η, from x·β."""
         eta = product + coef[0] if self.intercept else product
         return eta if offset is None else eta + offset
 
-    def expected(self, eta: Array, extra: Array = None) -> Array:
+    def expected(self, eta: Array, extra: Scalar = 0.0) -> Array:
         """The mean of y. `extra` is the parameter that it `mean_needs`."""
         return LINKS[self.link].mean(eta)
 
-    def linear_predictor(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+    def linear_predictor(
+        self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None
+    ) -> Array:
         """η for each row of X. `theta` may be a `Solution`."""
         check_same_index([X, offset])
         given, X = X, as_array(X, "X")
@@ -143,8 +145,8 @@ class Regression(BuiltIn, Selectable):
         if isinstance(theta, HasTheta) and len(getattr(given, "shape", ())) == 2:
             self._check_columns(getattr(theta, "names", ()), column_names(given))
         beta = coef[int(self.intercept) :]
-        if scipy.sparse.issparse(X):
-            eta = sparse.times(X, beta)
+        if is_sparse(X):
+            eta = times(X, beta)
         else:
             eta = jnp.matmul(xp.asarray(X, jnp.result_type(beta, float)), beta, precision="highest")
         if offset is None:
@@ -154,10 +156,10 @@ class Regression(BuiltIn, Selectable):
             raise ValueError(f"The offset has {len(offset)} rows, but X has {len(eta)}.")
         return self.shifted(eta, coef, offset.reshape(len(eta), *[-1] * (eta.ndim - 1)))
 
-    def predict(self, theta: PyTree, X: Array, offset: Array = None) -> Array:
+    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
         """The fitted mean, or quantile, of y for each row of X."""
         eta = self.linear_predictor(theta, X, offset)
-        return self.expected(eta, self.mean_needs and theta_of(theta)[self.mean_needs])
+        return self.expected(eta, theta_of(theta)[self.mean_needs] if self.mean_needs else 0.0)
 
     @property
     def mean_name(self) -> str:
@@ -215,8 +217,8 @@ class Penalised(Regression, Shrinkable):
     """
 
     _: KW_ONLY
-    l2: Array = 0.0
-    l1: Array = None  # None for no penalty, which a trace can tell from a traced zero
+    l2: Scalar = 0.0
+    l1: Scalar | None = None  # None for no penalty, which a trace can tell from a traced zero
 
     def __post_init__(self) -> None:
         if np.ndim(self.l1):
@@ -234,23 +236,25 @@ class Penalised(Regression, Shrinkable):
         """The gradient of the l2 penalty in the slopes, and its value."""
         self.refuse_l1()
         beta = coef[int(self.intercept) :]
-        l2 = self.l2[:, None] if np.ndim(self.l2) and self.outputs else self.l2
-        gradient = jnp.asarray(l2, beta.dtype) * beta
+        l2 = jnp.asarray(self.l2, beta.dtype)
+        gradient = (l2[:, None] if l2.ndim and self.outputs else l2) * beta
         return gradient, jnp.sum(gradient * beta) / 2
 
-    def along(self, row: PyTree, coef: Array, score: Array, loss: Array) -> tuple[Array, Array]:
+    def along(
+        self, row: PyTree, coef: Array, score: Array, loss: Scalar = 0
+    ) -> tuple[Array, Array]:
         """H and the loss, with the penalty, from a `score` that is −∂loss/∂η."""
         x, (gradient, penalty) = jnp.atleast_1d(row[0]).astype(coef.dtype), self.ridge(coef)
         value = (jnp.outer(x, score) if self.outputs else x * score) - gradient
         value = jnp.concatenate([score[None], value]) if self.intercept else value
-        return value, None if loss is None else loss + penalty
+        return value, loss + penalty
 
     def complete(self, unit: PyTree, theta: PyTree) -> PyTree:
         theta, width = super().complete(unit, theta), self.n_columns(unit)
         if np.shape(self.l2) not in [(), (width,)]:
             raise ValueError(
-                f"`l2` has {len(self.l2)} entries, but X has {width} columns. Give one number, or "
-                "one for each column; the intercept takes none."
+                f"`l2` has {np.size(self.l2)} entries, but X has {width} columns. Give one number, "
+                "or one for each column; the intercept takes none."
             )
         return theta
 
@@ -277,10 +281,10 @@ class LinearModel(Penalised):
     def score(self, eta: Array, y: Array) -> Array:
         raise NotImplementedError
 
-    def loss(self, eta: Array, y: Array) -> Array | None:
-        return None
+    def loss(self, eta: Array, y: Array) -> Array:
+        raise NotImplementedError
 
-    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
         eta = self.eta(row, theta)
         return self.along(row, theta, self.score(eta, row[1]), self.loss(eta, row[1]))
 
@@ -300,7 +304,9 @@ class LinearModel(Penalised):
     def on_columns(self, kept: Array, width: int) -> Model:
         if not np.ndim(self.l2):
             return self
-        return replace(self, l2=np.pad(self.l2[kept], (0, width - len(kept)), constant_values=1))
+        return replace(
+            self, l2=np.pad(xp.take(self.l2, kept), (0, width - len(kept)), constant_values=1)
+        )
 
     def first_slope(self) -> int | None:
         is_even = np.ndim(self.l2) == 0 and Penalised.has_unique_root(self)
@@ -310,7 +316,7 @@ class LinearModel(Penalised):
         restart = Partial(LinearModel._without_offset, self)
         return Structure(restart=restart, unique=self.has_unique_root())
 
-    def _without_offset(self, row: PyTree, theta: Array) -> tuple[Any, ...]:
+    def _without_offset(self, row: PyTree, theta: Array) -> tuple[Array, ...]:
         """Least squares for the θ that cancels the offset, which may overflow a link at zero."""
         if len(row) < 3:
             return ()

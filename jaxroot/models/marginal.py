@@ -11,9 +11,9 @@ import jax.scipy.linalg
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar, xp
 from jaxroot.core.checks import RowError, check_choice
-from jaxroot.core.control import as_numbers, known
+from jaxroot.core.control import as_numbers, frozen, in_float64, known, select
 from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.data.groups import Groups
 from jaxroot.equations.base import Model, RowFunction, Structure
@@ -37,17 +37,12 @@ class Correlation:
     `waves` ranks each row's time, or is None. Residuals are zero in a group's padding.
     """
 
-    def __init__(self, waves: Array, mask: Array, count: int) -> None:
+    def __init__(self, waves: Array | None, mask: Array, count: int) -> None:
         self.waves, self.mask, self.count = waves, mask, count
 
     @staticmethod
     def names(times: Sequence[str]) -> tuple[str, ...]:
         return ()
-
-    @staticmethod
-    def can_have(extras: int) -> bool:
-        """Whether so many parameters can follow the coefficients."""
-        return extras == 0
 
     @staticmethod
     def least_eigenvalue(alpha: np.ndarray) -> float:
@@ -67,10 +62,6 @@ class Exchangeable(Correlation):
     @staticmethod
     def names(times: Sequence[str]) -> tuple[str, ...]:
         return ("correlation",)
-
-    @staticmethod
-    def can_have(extras: int) -> bool:
-        return extras == 2
 
     def solve(self, alpha: Array, residuals: Array) -> Array:
         size = self.mask.sum(dtype=alpha.dtype)
@@ -93,13 +84,13 @@ class Autoregressive(Exchangeable):
         precision = jnp.sqrt(1 - alpha**2) ** 2 / (1 - link**2)
         shocks = (ordered - link * jnp.roll(ordered, 1)) * precision
         found = shocks - jnp.roll(link * shocks, -1)
-        return found if self.waves is None else found[jnp.argsort(order)]
+        return found if isinstance(order, slice) else found[jnp.argsort(order)]
 
     def moments(self, alpha: Array, residuals: Array, scale: Array) -> Array:
         order, link = self._links(alpha)
         return residuals[order][1:] @ residuals[order][:-1] - scale * link.sum()
 
-    def _links(self, alpha: Array) -> tuple[Array, Array]:
+    def _links(self, alpha: Array) -> tuple[Array | slice, Array]:
         """The rows in order of time, and the correlation of each with the one before."""
         follows = self.mask.at[0].set(False)
         if self.waves is None:
@@ -113,10 +104,6 @@ class Unstructured(Correlation):
     @staticmethod
     def names(times: Sequence[str]) -> tuple[str, ...]:
         return tuple(f"correlation[{j}, {k}]" for j, k in itertools.combinations(times, 2))
-
-    @staticmethod
-    def can_have(extras: int) -> bool:
-        return extras > 1 and math.isqrt(8 * extras - 7) ** 2 == 8 * extras - 7
 
     @staticmethod
     def least_eigenvalue(alpha: np.ndarray) -> float:
@@ -161,12 +148,12 @@ class GEE(OnGroups):
 
     rows: GLM  # for its family and link
     correlation: str = static("exchangeable")
-    times: Array = None  # all the different times, in order
+    times: Array | None = None  # all the different times, in order
     time_names: tuple[str, ...] = static(())  # where each pair has a parameter
-    anchor: Array = None  # the θ at which D and V are held, if `held`
-    centre: Array = 0  # is taken from x in the slopes' equations, which moves no root
-    held: Array = 0
-    starting: Array = 0  # whether R is taken to be I. As numbers, these flags compile nothing anew.
+    anchor: Array | None = None  # the θ at which D and V are held, if `held`
+    centre: Scalar = 0  # is taken from x in the slopes' equations, which moves no root
+    held: Scalar = 0
+    starting: Scalar = 0  # whether R is taken to be I. As numbers, these flags share one program.
 
     takes = "groups", "time"
 
@@ -210,9 +197,8 @@ class GEE(OnGroups):
             model = replace(model, time_names=_checked_pairs(times, waves, groups))
         dtype = np.result_type(X.dtype, np.float32)
         is_short = jax.dtypes.canonicalize_dtype(dtype) == np.float32
-        if self.correlation != "independence" and is_short and known(X) is not None:
-            some = X[groups.members[:: len(groups.members) // 1000 + 1]]
-            model = replace(model, centre=self._far_columns(X, some).astype(dtype))
+        if self.correlation != "independence" and is_short:
+            model = replace(model, centre=self._far_columns(frozen(X), groups).astype(dtype))
         size = X.shape[1] + self.intercept + len(model.labels())
         return replace(model, anchor=np.zeros(size, dtype))
 
@@ -268,22 +254,23 @@ class GEE(OnGroups):
         return super().mean_form(theta, names, columns)
 
     def coef(self, theta: PyTree, width: int) -> Array:
-        if not CORRELATIONS[self.correlation].can_have(len(theta) - width - self.intercept):
+        # Only the fit knew how many times its data had.
+        fits = (replace(self, time_names=("",) * count) for count in range(2, _MOST_TIMES + 1))
+        if len(theta) - width - self.intercept not in (len(fit.labels()) for fit in fits):
             raise ValueError(f"X has {width} columns, unlike the fit's.")
         return as_numbers(theta)[: width + self.intercept]
 
-    def _far_columns(self, X: np.ndarray, some: np.ndarray) -> np.ndarray:
-        """A value from each column, such as a year, that would cost A its digits in float32.
+    def _far_columns(self, X: Array, groups: Groups) -> Array:
+        """The middle of each column, such as a year, that would cost A its digits in float32.
 
         The solver's own cure needs a symmetric A, which the scale's equation spoils.
         """
-        middle, spread = np.median(some := np.asarray(some, float), axis=0), some.std(axis=0)
-        is_far = np.abs(middle) > 16 * spread
-        constant = [j for j in np.flatnonzero(is_far) if np.all(X[:, j] == X[0, j])]
-        is_far[constant] = False
-        return middle * is_far * bool(self.intercept or constant)
+        some = in_float64(X[groups.members[:: len(groups.members) // 1000 + 1]])
+        is_far = xp.abs(middle := some.mean(axis=0)) > 16 * some.std(axis=0)
+        is_constant = select(is_far.any(), lambda: is_far & (X[0] == X).all(axis=0), is_far)
+        return middle * (is_far & ~is_constant & (is_constant.any() | self.intercept))
 
-    def _among(self, time: Array, mask: Array) -> Correlation:
+    def _among(self, time: Array | None, mask: Array) -> Correlation:
         if self.correlation == "unstructured" and not self.time_names:
             raise TypeError("An unstructured correlation must see the whole of `Grouped` data.")
         if time is not None and self.times is not None:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logit
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, xp
-from jaxroot.core.control import surely
+from jaxroot.core.arrays import Array, PyTree, Scalar, xp
+from jaxroot.core.control import choose
 from jaxroot.core.pytrees import Layout, settings, static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import Grouped
@@ -125,12 +126,12 @@ class Parametric(Density, Penalised):
         return replace(self, l1=None, had_l1=True)
 
     def structure(self, layout: Layout) -> Structure:
-        is_penalised = self.had_l1 or surely(xp.any(self.l2 > 0))
+        is_penalised = self.had_l1 or xp.any(self.l2 > 0)
 
         def flat(model: Parametric, row: PyTree, theta: PyTree) -> tuple[Array, ...]:
-            if is_penalised:  # a fit of all the columns may be exact, and leave no scale
-                model, row = replace(model, l2=1.0), (jnp.zeros_like(row[0]), *row[1:])
-            value, loss = model.start(row, theta)
+            # Under a penalty, a fit of all the columns may be exact, and leave no scale.
+            l2, x = choose(is_penalised, (1.0, jnp.zeros_like(row[0])), (model.l2, row[0]))
+            value, loss = replace(model, l2=l2).start((x, *row[1:]), theta)
             value = layout.flatten_equations(value)
             return (value,) if loss is None else (value, loss.astype(layout.dtype))
 
@@ -139,7 +140,7 @@ class Parametric(Density, Penalised):
     def least_squares(self, row: PyTree, theta: PyTree, target: Array) -> tuple[Array, Array]:
         """For a `start`: the equation that regresses `target` on x, and its residual."""
         residual = target - self.eta(row, theta["coef"])
-        return self.along(row, theta["coef"], residual, None)[0], residual
+        return self.along(row, theta["coef"], residual)[0], residual
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ class Relative(Penalised):
     def structure(self, layout: Layout) -> Structure:
         return Structure(unique=self.has_unique_root(), jumps=False)
 
-    def likelihood(self) -> Likelihood:
+    def likelihood(self) -> Likelihood | None:
         return Likelihood(self.l2)
 
     def loglik(self, theta: PyTree, data: PyTree) -> float:
@@ -204,7 +205,7 @@ class Beta(Parametric):
         return jnp.where((y > 0) & (y < 1), y, jnp.nan)
 
 
-def beta(*, intercept: bool = False, l2: float = 0.0, l1: float = 0.0) -> Beta:
+def beta(*, intercept: bool = False, l2: ArrayLike = 0.0, l1: Scalar = 0.0) -> Beta:
     """Regression for a share strictly between 0 and 1, on data (X, y) or (X, y, offset).
 
     Its mean is μ = sigmoid(x·β), and its variance μ·(1 − μ)/(1 + precision). θ is a dict of "coef"
@@ -255,5 +256,5 @@ def _log1p_over(x: Array) -> Array:
     return value * 2 / (1 + z) * _polynomial(odd, ((z - 1) / (z + 1)) ** 2)
 
 
-def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+def _polynomial(coefficients: tuple[float, ...], x: Array) -> Scalar:
     return coefficients[0] + (x * _polynomial(coefficients[1:], x) if coefficients[1:] else 0)

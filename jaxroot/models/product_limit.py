@@ -6,13 +6,13 @@ row's pseudo-value is S plus its influence on S, so θ = S is the mean of those.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, epsilon, is_numpy, or_one, raise_at, sum_by, xp
+from jaxroot.core.arrays import Array, PyTree, epsilon, or_one, raise_at, sum_by, xp
 from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import known, on_device, on_host
 from jaxroot.core.pytrees import settings, static
@@ -38,12 +38,12 @@ class _Curves:
     ) -> None:
         W, R = hazards.totals.W, hazards.totals.R
         earliest, codes = xp.full_like(W, -np.inf), xp.zeros_like(W, np.int32)
-        self.mass: Array = 0
+        self.mass = xp.zeros_like(W, shape=strata)
         for rows, cohort in parts:
             slot, dies = cohort.sets.slot, cohort.sets.event & (cohort.weight > 0)
             earliest = raise_at(earliest, slot, xp.where(dies, -1.0 * rows.stop, -np.inf))
-            codes = raise_at(codes, slot, dies * _codes(rows))
-            self.mass += sum_by(_codes(rows), cohort.weight, strata)
+            codes = raise_at(codes, slot, dies * rows.codes)
+            self.mass += sum_by(rows.codes, cohort.weight, strata)
         passed, odds = -earliest[:, None] <= at, (W / or_one(R))[:, None]
         has_ended = sum_by(codes, passed * (W * (R == 0))[:, None], strata) > 0
         self.S = xp.where(has_ended, 0, xp.exp(-sum_by(codes, passed * xp.log1p(odds), strata)))
@@ -53,10 +53,6 @@ class _Curves:
         """The slope of log S in each row's weight, for the row's own stratum."""
         observed, expected = cohort.parts_in(self._hazards, self._shares)
         return expected - observed
-
-
-def _codes(rows: Times) -> Array:
-    return xp.zeros_like(rows.stop, np.int32) if rows.strata is None else rows.strata
 
 
 @dataclass(frozen=True)
@@ -73,16 +69,16 @@ class PseudoValues(PartialScore):
         (part,), last = site.parts(), site.own_memory.get("values")
         if not (last and last[0] is part and last[1] >= for_matrices):
             last = part, for_matrices, self._of_parts(site, for_matrices)(part)
-            site.own_memory.update({"values": last} if is_numpy(part.weight) else {})
+            site.own_memory["values"] = last
         return lambda _: last[2]
 
     def _of_parts(self, site: Site, for_matrices: bool) -> Callable[[Part], Array]:
-        cohort, hazards = self.risk_sets(site, with_X=False, squares=True)
+        cohort, hazards = self.risk_sets(site, with_X=False)
         parts = ((part.rows.times, cohort(part)[0]) for part in site.parts())
         curves = _Curves(parts, hazards, np.array(self.at, site.shared.dtype), self.strata)
 
         def held(part: Part) -> Array:
-            rows, codes = cohort(part)[0], _codes(part.rows.times)
+            rows, codes = cohort(part)[0], part.rows.times.codes
             change = curves.mass[codes, None] * curves.influences(rows) if for_matrices else 0
             # η is zero, or NaN if traced times are invalid.
             return curves.S[codes] * (1 + change) + rows.eta[:, None]
@@ -104,12 +100,12 @@ class KaplanMeier(Cox):
     tuples = ("time", "event"), ("start", "time", "event")
     optional = "start", "strata"
 
-    def for_curves(self, stop: np.ndarray, strata: Array) -> Self:
+    def for_curves(self, stop: np.ndarray, strata: Array | None) -> Self:
         """By default the times are a few round ones, up to which every stratum was followed."""
         labels, codes = factorize(0 * stop if strata is None else strata, "The group", sort=True)
         end = raise_at(np.zeros(len(labels)), codes, stop).min()
         named = () if strata is None else tuple(labels)
-        return replace(self, strata=named, times=self.times or _round_times(end))
+        return replace(self, strata=named, times=self.times or _round_times(float(end)))
 
     def joined(self, rows: PyTree, columns: Mapping[str, Array]) -> PyTree:
         parts = super().joined(rows, columns)
@@ -148,12 +144,12 @@ class KaplanMeier(Cox):
         hold, zero = PseudoValues(self.ties, self.times, self._count), jnp.zeros(1, theta.dtype)
         like = jax.ShapeDtypeStruct((len(self.times),), theta.dtype)
         errors = hold(Subject(zero, None, rows), zero, like)[0] - theta.reshape(self._count, -1)
-        return jnp.ravel(errors * (jnp.arange(self._count) == _codes(rows))[:, None]), None
+        return jnp.ravel(errors * (jnp.arange(self._count) == rows.codes)[:, None]), None
 
-    def likelihood(self) -> Any:
+    def likelihood(self) -> None:
         return None
 
-    def log_likelihood(self, *_: PyTree) -> Any:  # type: ignore[override]
+    def log_likelihood(self, *_: PyTree) -> None:  # type: ignore[override]
         return None
 
     def mean_form(self, theta: PyTree, names: Sequence[str], columns: Sequence[str]) -> MeanForm:
@@ -198,12 +194,12 @@ class KaplanMeier(Cox):
         return replace(found, cov=cov, remarks=found.remarks + (_ENDED,) * has_ended)
 
     def curve_errors(
-        self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array, robust: bool
-    ) -> Callable[[Array, np.ndarray, Array], np.ndarray]:
+        self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array | None, robust: bool
+    ) -> Callable[[Array, np.ndarray, Array | None], np.ndarray]:
         parts, hazards = self._at(theta, data)
         ((rows, cohort),), labels = parts(), np.array(self.strata)
         units, loading = rows.units(cohort.weight, clusters)
-        cells, members = np.unique(units * self._count + _codes(rows.times), return_inverse=True)
+        cells, members = np.unique(units * self._count + rows.times.codes, return_inverse=True)
 
         def of_log(times: np.ndarray) -> np.ndarray:
             curves = _Curves([(rows.times, cohort)], hazards, times, self._count)
@@ -211,7 +207,7 @@ class KaplanMeier(Cox):
             squares = sum_by(cells % self._count, moves**2, self._count)
             return np.sqrt(squares) / or_one(-np.log(curves.S)) * np.where(curves.S > 0, 1, np.nan)
 
-        def stderr(X: Array, times: np.ndarray, strata: Array) -> np.ndarray:
+        def stderr(X: Array, times: np.ndarray, strata: Array | None) -> np.ndarray:
             blocks = np.array_split(times, len(times) * len(units) // _HELD + 1)
             codes = [0] * len(X) if strata is None else (np.c_[strata] == labels).argmax(axis=1)
             return np.hstack([*map(of_log, blocks)])[codes]

@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.pytrees import Layout, settings, theta_of
 from jaxroot.data.tables.frames import check_same_index
 from jaxroot.data.tables.table import as_array, is_typed_out
-from jaxroot.equations.base import Likelihood, Structure
+from jaxroot.equations.base import Likelihood, Model, Structure
 from jaxroot.equations.estimable import LogLikelihood, MeanForm
 from jaxroot.equations.parts import Selectable
 from jaxroot.models.families import Family, Gaussian
@@ -35,7 +36,7 @@ class LeastSquares(LinearModel):
     def loss(self, eta: Array, y: Array) -> Array:
         return (y - eta) ** 2 / 2
 
-    def with_instruments(self, are_given: bool) -> PyTree:
+    def with_instruments(self, are_given: bool) -> Model:
         if are_given and not self.is_penalised:
             return TwoStage(intercept=self.intercept)
         return super().with_instruments(are_given)
@@ -59,7 +60,9 @@ class LeastSquares(LinearModel):
         return jnp.pad(x, pad, constant_values=1), y - sum(offset), penalties
 
 
-def least_squares(l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0) -> LeastSquares:
+def least_squares(
+    l2: ArrayLike = 0.0, intercept: bool = False, *, l1: Scalar = 0.0
+) -> LeastSquares:
     """Linear regression on data (X, y) or (X, y, offset), with the loss (y − x·θ)²/2.
 
     The penalties add (l2/2)·‖θ‖² + l1·‖θ‖₁ to the mean loss. An `intercept` comes first in θ and is
@@ -101,7 +104,7 @@ class NonlinearLeastSquares(Selectable):
         kind = NonlinearLeastSquares
         return Likelihood(0.0, Partial(kind.dispersion, self), Partial(kind.information, self))
 
-    def predict(self, theta: PyTree, X: Array) -> Array:
+    def predict(self, theta: PyTree, X: ArrayLike) -> Array:
         """f(x, θ) for each row of X. `theta` may be a `Solution`."""
         theta = theta_of(theta)
         theta = np.asarray(theta) if is_typed_out(theta) else theta

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, epsilon
+from jaxroot.core.arrays import Array, PyTree, Scalar, epsilon
 from jaxroot.core.checks import check_positive
 from jaxroot.core.control import insist
 from jaxroot.core.pytrees import Layout, settings, static
-from jaxroot.equations.base import Model, Structure
+from jaxroot.equations.base import Structure
 from jaxroot.models.checks import average
 from jaxroot.models.linear import LinearModel, Penalised
 
@@ -24,7 +25,7 @@ _QUARTILE = 0.6745  # of the normal distribution, rounded as in R
 @settings
 @dataclass(frozen=True)
 class Quantile(LinearModel):
-    tau: Array = 0.5
+    tau: Scalar = 0.5
 
     def score(self, eta: Array, y: Array) -> Array:
         return self.tau - (y < eta).astype(eta.dtype)
@@ -37,7 +38,7 @@ class Quantile(LinearModel):
 
 
 def quantile(
-    tau: float = 0.5, l2: float = 0.0, intercept: bool = False, *, l1: float = 0.0
+    tau: Scalar = 0.5, l2: ArrayLike = 0.0, intercept: bool = False, *, l1: Scalar = 0.0
 ) -> Quantile:
     """Regression for the `tau` quantile of y, on data (X, y) or (X, y, offset).
 
@@ -56,8 +57,8 @@ def quantile(
 @settings
 @dataclass(frozen=True)
 class Huber(LinearModel):
-    k: Array = _HUBER
-    scale: Array = 1.0
+    k: Scalar = _HUBER
+    scale: Scalar = 1.0
 
     def score(self, eta: Array, y: Array) -> Array:
         return jnp.clip(y - eta, -self.k * self.scale, self.k * self.scale)
@@ -106,7 +107,7 @@ class WithScale(Penalised):
     """θ is {"coef": β, "scale": σ}, so the standard errors allow for σ being estimated."""
 
     kind: type[Huber] = static(Huber)
-    k: Array = _HUBER
+    k: Scalar = _HUBER
     rule: str = static("mad")
 
     extras = ("scale",)
@@ -145,7 +146,7 @@ class WithScale(Penalised):
 
     def _least_squares(self, row: PyTree, theta: PyTree) -> tuple[Array]:
         residual = row[1] - self.eta(row, theta["coef"])
-        value = self.along(row, theta["coef"], residual, None)[0]
+        value = self.along(row, theta["coef"], residual)[0]
         return (jnp.append(value, jnp.abs(residual) - theta["scale"]),)
 
     def _jointly_convex(self, row: PyTree, theta: PyTree) -> tuple[Array, Array]:
@@ -153,7 +154,6 @@ class WithScale(Penalised):
         beta, scale = theta["coef"], _positive(theta["scale"])
         huber = self.at(scale).convex()
         value, loss = huber.with_loss(row, beta)
-        assert loss is not None
         shrinkage = 2 * self.ridge(beta / scale)[1]
         balance = _proposal_two((row[1] - self.eta(row, beta)) / scale, huber.k) + shrinkage
         loss = loss / scale + scale * _mean_square(huber.k) / 2
@@ -161,13 +161,13 @@ class WithScale(Penalised):
 
 
 def huber(
-    k: float = _HUBER,
-    scale: float | str = "mad",
-    l2: float = 0.0,
+    k: Scalar = _HUBER,
+    scale: Scalar | str = "mad",
+    l2: ArrayLike = 0.0,
     intercept: bool = False,
     *,
-    l1: float = 0.0,
-) -> PyTree:
+    l1: Scalar = 0.0,
+) -> Huber | WithScale:
     """Huber's regression on data (X, y) or (X, y, offset): residuals are clipped at ±k·scale.
 
     `scale` is a known number, and then θ is a vector. Or it is estimated, and θ is a dict of
@@ -178,13 +178,13 @@ def huber(
 
 
 def tukey(
-    k: float = 4.685,
-    scale: float | str = "mad",
-    l2: float = 0.0,
+    k: Scalar = 4.685,
+    scale: Scalar | str = "mad",
+    l2: ArrayLike = 0.0,
     intercept: bool = False,
     *,
-    l1: float = 0.0,
-) -> PyTree:
+    l1: Scalar = 0.0,
+) -> Huber | WithScale:
     """Tukey's biweight regression, which ignores residuals beyond ±k·scale. See `huber`.
 
     It has many roots. With no theta0, the search starts from Huber's estimate.
@@ -193,8 +193,8 @@ def tukey(
 
 
 def _robust(
-    kind: type[Huber], k: float, scale: Array, l1: float, l2: float, intercept: bool
-) -> Model:
+    kind: type[Huber], k: Scalar, scale: Scalar | str, l1: Scalar, l2: ArrayLike, intercept: bool
+) -> Huber | WithScale:
     check_positive(k, "k")
     if scale is None or isinstance(scale, str):
         if scale not in ("mad", "huber"):
@@ -209,11 +209,11 @@ def _positive(scale: Array) -> Array:
     return scale + 0 * jnp.log(scale)
 
 
-def _proposal_two(standardised: Array, k: Array) -> Array:
+def _proposal_two(standardised: Array, k: Scalar) -> Array:
     return jnp.clip(standardised, -k, k) ** 2 - _mean_square(k)
 
 
-def _mean_square(k: Array) -> Array:
+def _mean_square(k: Scalar) -> Array:
     """E[ψ²] for a standard normal residual."""
     tails = 2 * ndtr(-1.0 * k)
     return 1 + (k**2 - 1) * tails - k * jnp.exp(-(k**2) / 2) * (2 / jnp.pi) ** 0.5

@@ -65,7 +65,7 @@ class Stack(OfGroups):
         return {name: of_block(name, model) for name, model in self.blocks.items()}
 
     def with_loss(self, *args: PyTree) -> tuple[PyTree, None]:  # type: ignore[override]
-        return {name: self._block(name, *args)[0] for name in self.blocks}, None
+        return {name: self._block(name, *args) for name in self.blocks}, None
 
     def prepare(self, rows: PyTree, whole: bool) -> PyTree:
         for name, model in self.blocks.items():
@@ -86,7 +86,9 @@ class Stack(OfGroups):
         if not isinstance(theta, Mapping) or not theta.keys() <= self.blocks.keys():
             found = list(theta) if isinstance(theta, Mapping) else type(theta).__name__
             raise ValueError(f"θ must be a dict with keys among {list(self.blocks)}, not {found}.")
-        starts = {name: 0.0 for name, model in self.blocks.items() if is_hand_written(model)}
+        starts: dict[str, PyTree] = {
+            name: 0.0 for name, model in self.blocks.items() if is_hand_written(model)
+        }
         for name, start in theta.items():
             start = theta_of(start)
             starts[name] = as_numbers(start) if is_typed_out(start) else start
@@ -150,10 +152,9 @@ class Stack(OfGroups):
             blocks.append(Block(equation, model.structure(own).map(on_own), places, built_in))
         return Structure(blocks=tuple(blocks))
 
-    def _block(self, name: str, *args: PyTree) -> tuple[PyTree, Array | None]:
-        value, *loss = self._flat(name, *args)
-        own = args[-1][name]
-        return Layout.of(own, value.dtype).unflatten(value), loss[0] if loss else None
+    def _block(self, name: str, *args: PyTree) -> PyTree:
+        value = self._flat(name, *args)[0]
+        return Layout.of(args[-1][name], value.dtype).unflatten(value)
 
     def _flat(self, name: str, *args: PyTree) -> tuple[Array, ...]:
         """One block's flat H, and its loss if it has one."""
@@ -169,7 +170,7 @@ class Stack(OfGroups):
         return (value,) if loss is None else (value, jnp.asarray(loss, dtype))
 
 
-def stack(**blocks: Array) -> Stack:
+def stack(**blocks: Callable[..., PyTree]) -> Stack:
     """One equation from named blocks. Its θ is a dict with an entry for each.
 
     A hand-written block is `block(row, theta)`. It sees the whole dict, and returns the shape of

@@ -8,21 +8,21 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree, or_one
+from jaxroot.core.arrays import Array, PyTree, Scalar, or_one
 from jaxroot.core.checks import check_choice, refuse_wide
 from jaxroot.core.control import known
 from jaxroot.core.pytrees import settings, static, theta_of
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.groups import factorize
-from jaxroot.data.sparse import dense
+from jaxroot.data.sparse import dense, is_sparse
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Coded, check_same_index, only_labels
 from jaxroot.data.tables.table import Table, as_array, read_table
 from jaxroot.equations.host import blas
 from jaxroot.models.censored import ERRORS
-from jaxroot.models.checks import like
+from jaxroot.models.checks import as_vector, like
 from jaxroot.models.parametric import Relative
 from jaxroot.models.risk.curves import CurveErrors
 from jaxroot.models.risk.hazards import Cohort, Hazards, Totals
@@ -31,7 +31,7 @@ from jaxroot.models.risk.score import PartialScore, Subject
 from jaxroot.models.risk.sets import HostRiskSets, Timeline
 from jaxroot.models.risk.times import Times, as_ranks, refuse
 
-_TIMES = "time", "event", "start", "strata"  # the keys of the fields of `Times`
+_TIMES = "time", "event", "start"  # the keys of the first fields of `Times`
 
 
 class BaselineHazard(NamedTuple):
@@ -39,18 +39,22 @@ class BaselineHazard(NamedTuple):
 
     time: np.ndarray
     log_cumulative: np.ndarray
-    strata: Array  # None without strata
-    log_stderr: Array = None  # of log Λ, where that is the same for every row
+    strata: Array | None
+    log_stderr: Array | None = None  # of log Λ, where that is the same for every row
 
     @property
     def cumulative(self) -> np.ndarray:
         return np.exp(self.log_cumulative)
 
-    def survival(self, eta: Array, times: Array = None, strata: Array = None) -> np.ndarray:
+    def survival(
+        self, eta: ArrayLike, times: ArrayLike | None = None, strata: ArrayLike | None = None
+    ) -> np.ndarray:
         """exp(−Λ(t)·exp(η)), with a row for each η and a column for each of `times`."""
         return np.exp(-np.exp(self.logs(eta, times, strata)))
 
-    def logs(self, eta: Array, times: Array = None, strata: Array = None) -> np.ndarray:
+    def logs(
+        self, eta: ArrayLike, times: ArrayLike | None = None, strata: ArrayLike | None = None
+    ) -> np.ndarray:
         """log Λ(t) + η, likewise."""
         eta = np.asarray(eta, float).reshape(-1)
         times = np.unique(self.time) if times is None else np.asarray(times, float).reshape(-1)
@@ -63,7 +67,7 @@ class BaselineHazard(NamedTuple):
             logs[wanted] = np.append(-np.inf, self.log_cumulative[steps])[passed]
         return np.where(np.isnan(times), np.nan, logs + eta[:, None])
 
-    def stderr(self, rows: int, times: Array, strata: Array) -> np.ndarray:
+    def stderr(self, rows: int, times: ArrayLike, strata: Array | None) -> np.ndarray:
         """Of log Λ, for so many rows. It is zero before the first event."""
         return np.exp(self._replace(log_cumulative=self.log_stderr).logs([0] * rows, times, strata))
 
@@ -72,7 +76,7 @@ class _Rows(NamedTuple):
     """Some rows at one θ."""
 
     given: dict[str, Array]  # the times and strata, before they became ranks
-    X: Array
+    X: Array | None
     table: Table
     times: Times
     eta: np.ndarray
@@ -81,7 +85,7 @@ class _Rows(NamedTuple):
     def count(self) -> np.ndarray:  # type: ignore[override]
         return blas.product(np.ones(len(self.table)), self.table.count)
 
-    def units(self, weight: np.ndarray, clusters: Array) -> tuple[Array, np.ndarray]:
+    def units(self, weight: np.ndarray, clusters: Array | None) -> tuple[Array, np.ndarray]:
         """Each row's independent unit, and what it counts for there. Each copy of a row is one."""
         if clusters is not None:
             return clusters, weight
@@ -94,13 +98,13 @@ class Steps(NamedTuple):
     slots: np.ndarray
     codes: np.ndarray  # of their strata
     time: np.ndarray
-    strata: Array
+    strata: Array | None
 
     @classmethod
     def of(cls, parts: Iterable[tuple[_Rows, Cohort]], hazards: Hazards) -> "Steps":
         def of_part(rows: _Rows, cohort: Cohort) -> Steps:
-            sets: Any = cohort.sets
-            every = cls(sets.slot, sets.strata, rows.given["time"], rows.given.get("strata"))
+            sets = cohort.sets
+            every = cls(sets.slot, rows.times.codes, rows.given["time"], rows.given.get("strata"))
             return every.earliest(sets.event & (hazards.log_steps > -np.inf)[sets.slot])
 
         found = jax.tree.map(lambda *x: np.concatenate(x), *(of_part(*part) for part in parts))
@@ -138,7 +142,7 @@ class Cox(Relative):
     def with_strata(self, labels: Array) -> "Cox":
         return replace(self, strata=tuple(factorize(labels, "`strata`", sort=True)[0].tolist()))
 
-    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array]:
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, Array | None]:
         parts, theta = self._parts(row), jnp.atleast_1d(theta)
         x = jnp.ravel(parts.pop("X")).astype(theta.dtype)
         if x.shape != theta.shape:
@@ -184,7 +188,7 @@ class Cox(Relative):
         return BaselineHazard(time.astype(float), cumulative, strata)
 
     @precisely
-    def schoenfeld(self, theta: PyTree, data: PyTree, clusters: Array = None) -> Schoenfeld:
+    def schoenfeld(self, theta: PyTree, data: PyTree, clusters: Array | None = None) -> Schoenfeld:
         """The residuals of the events. `clusters` are codes, which only sampling weights use."""
         ((rows, cohort),) = self._at(theta, data)[0]()
         units = None if rows.table.sampling is None else rows.units(cohort.weight, clusters)[0]
@@ -193,8 +197,8 @@ class Cox(Relative):
         )
 
     def curve_errors(
-        self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array, robust: bool
-    ) -> Callable[[Array, np.ndarray, Array], np.ndarray]:
+        self, theta: PyTree, data: PyTree, cov: np.ndarray, clusters: Array | None, robust: bool
+    ) -> Callable[[Array, np.ndarray, Array | None], np.ndarray]:
         """The standard errors of log Λ, as a function of new rows, times and the rows' strata."""
         if isinstance(data, Stream):
             raise ValueError("Bands need each row's influence at each time, so rows in memory.")
@@ -202,11 +206,10 @@ class Cox(Relative):
         ((rows, cohort),), (slots, _, time, labels) = parts(), Steps.of(parts(), hazards)
         X, weight = _dense(rows.X), cohort.weight
         origin, (units, loading) = X[weight.argmax()], rows.units(weight, clusters)
-        units = units if robust else None
-        ridge = self.l2 * weight.sum()
-        errors = CurveErrors(cohort, hazards, X - origin, units, loading, cov, ridge)
+        own, ridge = units if robust else None, self.l2 * weight.sum()
+        errors = CurveErrors(cohort, hazards, X - origin, own, loading, cov, ridge)
 
-        def stderr(X: Array, times: np.ndarray, strata: Array) -> np.ndarray:
+        def stderr(X: Array, times: np.ndarray, strata: Array | None) -> np.ndarray:
             X, found = _dense(X) - origin, np.empty((X.shape[0], len(times)))
             for steps, wanted in _by_stratum(labels, strata):
                 counts = np.searchsorted(time[steps], times, side="right")
@@ -220,11 +223,11 @@ class Cox(Relative):
         self,
         theta: PyTree,
         data: PyTree,
-        X: Array,
-        times: Array = None,
+        X: ArrayLike,
+        times: ArrayLike | None = None,
         *,
-        strata: Array = None,
-        offset: Array = None,
+        strata: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
     ) -> np.ndarray:
         """The chance of outliving each of `times` (columns) for each row of X.
 
@@ -274,7 +277,7 @@ class Cox(Relative):
 
     def _eta(self, theta: PyTree, row: PyTree, parts: Mapping[str, Array]) -> np.ndarray:
         X, beta = parts["X"], np.asarray(self.complete(row, theta_of(theta)), float)
-        X = X if scipy.sparse.issparse(X) else np.asarray(X)
+        X = X if is_sparse(X) else np.asarray(X)
         return X.reshape(X.shape[0], -1) @ beta + np.ravel(parts.get("offset", 0))
 
     def _parts(self, row: PyTree) -> dict[str, Any]:
@@ -291,7 +294,7 @@ class Cox(Relative):
         )
 
 
-def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:
+def cox(ties: str = "efron", *, l2: ArrayLike = 0.0, l1: Scalar = 0.0) -> Cox:
     """Cox's regression, on data (X, time, event) or (X, start, stop, event). It has no intercept.
 
     The data may also be a dict with "X", "time" and "event", and any of "start", "strata" and
@@ -311,20 +314,21 @@ def cox(ties: str = "efron", *, l2: float = 0.0, l1: float = 0.0) -> Cox:
 
 
 def times_of(parts: Mapping[str, Array]) -> Times:
-    return Times(*map(parts.get, _TIMES))
+    return Times(parts["time"], parts["event"], parts.get("start"), parts.get("strata"))
 
 
 def checked_ranks(parts: Mapping[str, Array]) -> dict[str, Array]:
     """The times of all the rows as ranks, with their events. Nothing if they are traced."""
-    if known(times := times_of(parts)._replace(strata=None)) is None:
+    times = {key: parts[key] for key in _TIMES if key in parts}
+    if known(times) is None:
         return {}
-    times = as_ranks(Times(*map(_column, times, _TIMES)))
-    if not times.event.any():
+    ranked = as_ranks(times_of({key: _column(x, key) for key, x in times.items()}))
+    if not ranked.event.any():
         raise ValueError("There are no events: every time is censored, so nothing can be compared.")
-    return {key: x for key, x in zip(_TIMES, times, strict=True) if x is not None}
+    return {key: x for key, x in zip(_TIMES, ranked, strict=False) if x is not None}
 
 
-def _by_stratum(own: Array, wanted: Array) -> Iterator[tuple[Array, Array]]:
+def _by_stratum(own: Array | None, wanted: ArrayLike | None) -> Iterator[tuple[Array | slice, ...]]:
     """An index of the baseline's steps, and one of the new rows, for each stratum of those."""
     if wanted is None:
         yield slice(None), slice(None)
@@ -335,14 +339,9 @@ def _by_stratum(own: Array, wanted: Array) -> Iterator[tuple[Array, Array]]:
         yield steps, wanted == label
 
 
-def _dense(X: Array) -> np.ndarray:
+def _dense(X: ArrayLike) -> np.ndarray:
     return np.asarray(dense(X), float).reshape(X.shape[0], -1)
 
 
 def _column(values: Array, name: str) -> Array:
-    if values is None:
-        return None
-    values = np.asarray(as_array(values, name))
-    if values.size != len(values):
-        raise ValueError(f"The {name} must be one value for each row, not shape {values.shape}.")
-    return values.reshape(-1)
+    return as_vector(np.asarray(as_array(values, name)), f"The {name}")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, sum_by
+from jaxroot.core.arrays import Array, Scalar, sum_by
 from jaxroot.models.risk.hazards import Cohort, Hazards
 
 _HELD = 2**21  # numbers in the influences of all the rows on some of the times
@@ -32,10 +32,10 @@ class CurveErrors(NamedTuple):
     cohort: Cohort
     hazards: Hazards
     X: np.ndarray
-    units: Array
+    units: Array | None
     loading: np.ndarray
     cov: np.ndarray
-    ridge: Array
+    ridge: Scalar
 
     def variances(self, slots: np.ndarray, counts: np.ndarray, X: np.ndarray) -> np.ndarray:
         """For each row of X, and each Λ that is the sum of the first `counts` of the `slots`."""
@@ -43,7 +43,7 @@ class CurveErrors(NamedTuple):
         blocks = np.array_split(
             distinct, min(len(distinct) * len(self.X) // _HELD + 1, len(distinct))
         )
-        moves = None if self.units is None else self._moves_of_beta()
+        moves = None if self.units is None else self._moves_of_beta(self.units)
         parts = [self._terms(slots, block, moves) for block in blocks]
         own, shared, centre = map(np.concatenate, zip(*parts, strict=True))
         pulled = shared - centre @ self.cov
@@ -51,7 +51,7 @@ class CurveErrors(NamedTuple):
         found = at_zero + 2 * X @ pulled.T + np.sum(X @ self.cov * X, axis=1, keepdims=True)
         return found[:, back]
 
-    def _terms(self, slots: np.ndarray, counts: np.ndarray, moves: Array) -> Terms:
+    def _terms(self, slots: np.ndarray, counts: np.ndarray, moves: Array | None) -> Terms:
         logs = self.hazards.log_steps[slots]
         totals = np.append(np.nan, np.logaddexp.accumulate(logs))[counts]
         shares = np.zeros((len(self.hazards.log_steps), len(counts)))
@@ -59,20 +59,16 @@ class CurveErrors(NamedTuple):
         shares[slots] = np.exp(np.where(is_in, logs[:, None] - totals, -np.inf))
         observed, expected = self.cohort.parts_in(self.hazards, shares)
         centre = (expected.T * self.cohort.weight) @ self.X
-        if moves is None:
+        if self.units is None or moves is None:
             return Terms(self.hazards.step_variances @ shares**2, 0 * centre, centre)
-        own, factor = self._by_unit(observed - expected), np.trace(self.cov) / np.sum(moves**2)
+        own = sum_by(self.units, observed - expected, len(moves), self.loading)
+        factor = np.trace(self.cov) / np.sum(moves**2)
         return Terms(factor * np.sum(own**2, axis=0), factor * own.T @ moves, centre)
 
-    def _moves_of_beta(self) -> np.ndarray:
-        scores, exposed, _ = self.cohort.scores(
-            Hazards.of(self.cohort.totals(self.X), self.cohort), self.X
-        )
-        scores -= (
-            self.cohort.weight @ scores / self.cohort.weight.sum()
-        )  # which is the penalty's slope
-        information = (exposed.T * self.cohort.weight) @ self.X + self.ridge * np.eye(len(self.cov))
-        return np.linalg.solve(information, self._by_unit(scores).T).T
-
-    def _by_unit(self, values: np.ndarray) -> np.ndarray:
-        return sum_by(self.units, values, self.units.max() + 1, self.loading)
+    def _moves_of_beta(self, units: Array) -> np.ndarray:
+        cohort, X, weight = self.cohort, self.X, self.cohort.weight
+        scores, exposed, _ = cohort.scores(Hazards.of(cohort.totals(X), cohort), X)
+        scores -= weight @ scores / weight.sum()  # which is the penalty's slope
+        information = (exposed.T * weight) @ X + self.ridge * np.eye(len(self.cov))
+        sums = sum_by(units, scores, int(units.max()) + 1, self.loading)
+        return np.linalg.solve(information, sums.T).T

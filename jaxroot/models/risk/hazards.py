@@ -7,9 +7,10 @@ g = k/d by Efron's rule and g = 1 by Breslow's, and counts for W/d.
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, epsilon, or_one, sum_by, xp
+from jaxroot.core.arrays import Array, Scalar, epsilon, or_one, sum_by, xp
 from jaxroot.core.control import by_blocks, frozen, select
 from jaxroot.models.risk.sets import RiskSets
 
@@ -21,21 +22,18 @@ class Totals(NamedTuple):
 
     top: Array
     W: Array
-    ties: Array  # d; None by Breslow's rule
+    ties: Array  # d
     R: Array
     D: Array
-    Rx: Array  # Σ w·exp(η)·x, like R; None if it is not needed
-    Dx: Array
+    moments: tuple[Array, ...] = ()  # Σ w·exp(η)·x over the rows of R and of D, if X was given
 
     def plus(self, other: "Totals") -> "Totals":
         top = np.maximum(self.top, other.top)
-        counts = (None if a is None else a + b for a, b in zip(self[1:3], other[1:3], strict=True))
         scales = np.exp(self.top - top), np.exp(other.top - top)
-        risks = (
-            None if a is None else (a.T * scales[0] + b.T * scales[1]).T
-            for a, b in zip(self[3:], other[3:], strict=True)
+        risks = jax.tree.map(
+            lambda a, b: (a.T * scales[0] + b.T * scales[1]).T, self[3:], other[3:]
         )
-        return Totals(top, *counts, *risks)
+        return Totals(top, self.W + other.W, self.ties + other.ties, *risks)
 
 
 class Hazards(NamedTuple):
@@ -45,17 +43,17 @@ class Hazards(NamedTuple):
     log: Array
     inverse: Array  # the step that Λ takes, in units of exp(−top)
     g_inverse: Array
-    square: Array = None  # the inverse's, which G and the loss do not need
-    g_square: Array = None
-    g2_square: Array = None
+    square: Array  # of the inverse
+    g_square: Array
+    g2_square: Array
 
     @classmethod
-    def of(cls, totals: Totals, some: "Cohort", squares: bool = True) -> "Hazards":
+    def of(cls, totals: Totals, some: "Cohort") -> "Hazards":
         R, D = xp.where(totals.W > 0, totals.R, 1), totals.D
-        terms = _with_squares if squares else _tie_terms
-        if totals.ties is None:
-            return cls(totals, *totals.W * terms(R, D, 1))
-        return cls(totals, *totals.W * some.sets.over_ties(terms, R, D, totals.ties, some.copies))
+        if some.rule == "breslow":
+            return cls(totals, *totals.W * _tie_terms(R, D, 1))
+        means = some.sets.over_ties(_tie_terms, R, D, totals.ties, some.copies)
+        return cls(totals, *totals.W * means)
 
     @property
     def log_steps(self) -> Array:
@@ -68,43 +66,38 @@ class Hazards(NamedTuple):
         return self.square / or_one(self.inverse) ** 2
 
 
-def _tie_terms(R: Array, D: Array, g: Array) -> Array:
+def _tie_terms(R: Array, D: Array, g: Scalar) -> Array:
     inverse = 1 / (R + g * D)
-    return xp.stack([-xp.log(inverse), inverse, g * inverse])
-
-
-def _with_squares(R: Array, D: Array, g: Array) -> Array:
-    square = 1 / (R + g * D) ** 2
-    return xp.vstack([_tie_terms(R, D, g), square, g * square, g * g * square])
+    square = inverse**2
+    return xp.stack([-xp.log(inverse), inverse, g * inverse, square, g * square, g * g * square])
 
 
 class Cohort:
-    """Some rows at one η. `weight` includes the `count` of a row's copies, which may be None."""
+    """Some rows at one η. `weight` includes the `count` of a row's copies, if there is one."""
 
-    def __init__(self, sets: RiskSets, eta: Array, weight: Array, count: Array, ties: str) -> None:
+    def __init__(
+        self, sets: RiskSets, eta: Array, weight: Array, count: Array | None, rule: str
+    ) -> None:
         self.sets, self.eta, self.weight, present = sets, eta, weight, weight > 0
         self._risks = sets.risks(frozen(eta), present)
         # Only this factor of 1 carries a derivative, so the sums are linear in what moves.
         self._moving = xp.exp(eta - frozen(eta))
         self._dies = sets.event & present
         self._own = self._dies * xp.exp(xp.where(self._dies, eta - self._risks.top[sets.slot], 0))
-        self.copies = None
-        if ties == "efron":
-            self.copies = self._dies * (xp.ones_like(eta) if count is None else sets.whole(count))
+        self.rule, self.copies = rule, self._dies.astype(eta.dtype)
+        if rule == "efron" and count is not None:
+            self.copies = self._dies * sets.whole(count)
 
-    def totals(self, X: Array = None) -> Totals:
-        slot, size, weight = self.sets.slot, self.sets.size, self.weight
-        R, D = self._risks.over_rows(weight * self._moving), sum_by(slot, weight * self._own, size)
-        Rx = None if X is None else self._risks.over_rows(weight * self._moving, X)
-        return Totals(
-            top=xp.where(R + D == 0, np.finfo(R.dtype).min, self._risks.top),
-            W=sum_by(slot, weight * self._dies, size),
-            ties=None if self.copies is None else sum_by(slot, self.copies, size),
-            R=R,
-            D=D,
-            Rx=Rx,
-            Dx=None if X is None else sum_by(slot, X, size, weight * self._own),
-        )
+    def totals(self, X: Array | None = None) -> Totals:
+        slot, size = self.sets.slot, self.sets.size
+        survivors, deaths = self.weight * self._moving, self.weight * self._own
+        R, D = self._risks.over_rows(survivors), sum_by(slot, deaths, size)
+        top = xp.where(R + D == 0, np.finfo(R.dtype).min, self._risks.top)
+        W, ties = sum_by(slot, self.weight * self._dies, size), sum_by(slot, self.copies, size)
+        if X is None:
+            return Totals(top, W, ties, R, D)
+        moments = self._risks.over_rows(survivors, X), sum_by(slot, X, size, deaths)
+        return Totals(top, W, ties, R, D, moments)
 
     def expected(self, hazards: Hazards) -> Array:
         """Each row's expected number of events, exp(η)·ΔΛ."""
@@ -121,12 +114,14 @@ class Cohort:
 
     def scores(self, hazards: Hazards, X: Array) -> tuple[Array, ...]:
         """Each row's ∫(x − x̄)(dN − exp(η)dΛ), the ∫(x − x̄)exp(η)dΛ within it, and x."""
-        R, D, slot = hazards.totals.Rx.T, hazards.totals.Dx.T, self.sets.slot
+        (R, D), slot = (x.T for x in hazards.totals.moments), self.sets.slot
         means = ((hazards.inverse * R + hazards.g_inverse * D) / or_one(hazards.totals.W)).T
         survived = (hazards.square * R + hazards.g_square * D).T
         own = (hazards.g_square * R + hazards.g2_square * D).T
 
-        def of_rows(accrued: Array, x: Array, expected: Array, dies: Array, slot: Array) -> Array:
+        def of_rows(
+            accrued: Array, x: Array, expected: Array, dies: Array, slot: Array
+        ) -> tuple[Array, Array]:
             exposure = expected * x - accrued
             return dies * (x - means[slot]) - exposure, exposure
 

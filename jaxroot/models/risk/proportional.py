@@ -3,7 +3,7 @@
 The test is of further columns x·g(t), where g is 1 less the Kaplan–Meier curve just before t.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,11 @@ class Schoenfeld(NamedTuple):
 
     @classmethod
     def of(
-        cls, cohort: Cohort, X: np.ndarray, ranks: Times, time: Array, count: Array, units: Array
+        cls, cohort: Cohort, X: Array, ranks: Times, time: Array, count: Array, units: Array | None
     ) -> "Schoenfeld":
         """With a code for each row's unit, the variance is the sandwich's and not the model's."""
-        sets: Any = cohort.sets
-        weight, g = cohort.weight, _failed_before(ranks, count)
-        _, leaders, strata = np.unique(sets.strata, return_index=True, return_inverse=True)
+        sets, weight, g = cohort.sets, cohort.weight, _failed_before(ranks, count)
+        _, leaders, strata = np.unique(ranks.codes, return_index=True, return_inverse=True)
         X, events = X - X[leaders[strata]], np.flatnonzero(sets.event & (weight > 0))
         hazards = Hazards.of(cohort.totals(X), cohort)
         scores, exposed, _ = cohort.scores(hazards, X)
@@ -47,7 +46,7 @@ class Schoenfeld(NamedTuple):
         variance = own - cross.T @ slopes
         if units is not None:
             parts = g[:, None] * residuals - timed - scores @ slopes
-            sums = sum_by(units, parts, units.max() + 1, weight)
+            sums = sum_by(units, parts, int(units.max()) + 1, weight)
             variance = sums.T @ sums
         score = (weight * g) @ residuals - weight @ scores @ slopes
         events = events[np.argsort(ranks.stop[events], kind="stable")]

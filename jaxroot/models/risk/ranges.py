@@ -21,7 +21,7 @@ class Risks(Protocol):
     @property
     def top(self) -> Array: ...
 
-    def over_rows(self, weights: Array, X: Array = None) -> Array:
+    def over_rows(self, weights: Array, X: Array | None = None) -> Array:
         """K·w, or K·diag(w)·X."""
 
     def over_slots(self, table: Array) -> Array:
@@ -31,7 +31,7 @@ class Risks(Protocol):
 class _Pieces(NamedTuple):
     """Parts of ranges that run from one edge of their block to `ends`."""
 
-    rows: Array  # an index, or a slice for all
+    rows: Array | slice
     ends: np.ndarray  # counted from the start of `span`
     span: slice
     block: int
@@ -62,11 +62,11 @@ class RunningSums(NamedTuple):
     risk: np.ndarray  # exp(η − top)
     top: np.ndarray
 
-    def over_rows(self, weights: Array, X: Array = None) -> Array:
+    def over_rows(self, weights: Array, X: Array | None = None) -> Array:
         totals, weights = np.zeros((len(self.top), *np.shape(X)[1:])), weights * self.risk
         for rows, ends, span, block, direction in self.pieces:
-            given = (weights[rows], None) if X is None else (X[rows], weights[rows])
-            found = sum_by(ends, given[0], span.stop - span.start, given[1])
+            values, factors = (weights[rows], None) if X is None else (X[rows], weights[rows])
+            found = sum_by(ends, values, span.stop - span.start, factors)
             totals[span] += _running(found, block, -direction)
         return totals
 
@@ -100,7 +100,7 @@ class Suffixes:
         self.top = self._scan(own, lambda top, later, _: jnp.maximum(top, top[later]))
         self._risk = jnp.where(covers, jnp.exp(jnp.minimum(eta - self.top[self._last], 0)), 0)
 
-    def over_rows(self, weights: Array, X: Array = None) -> Array:
+    def over_rows(self, weights: Array, X: Array | None = None) -> Array:
         def add(sums: Array, later: Array, counts: Array) -> Array:
             return sums + _scaled(sums[later], counts * jnp.exp(self.top[later] - self.top))
 
@@ -144,7 +144,7 @@ class SegmentTree:
             self._levels, lambda k, top: xp.maximum(top, pick(self._tops, self._above(k))), floor
         )
 
-    def over_rows(self, weights: Array, X: Array = None) -> Array:
+    def over_rows(self, weights: Array, X: Array | None = None) -> Array:
         values = weights if X is None else _scaled(X, weights)
         twice = xp.concatenate([values, values])
 
@@ -169,7 +169,7 @@ class SegmentTree:
             return totals + _scaled(tree[nodes], risk)
 
         tree = repeat(self._levels, gather, _zeros(2 * self._leaves, table))
-        return sum(xp.split(repeat(self._levels, spread, _zeros(len(self._eta), table)), 2))
+        return xp.add(*xp.split(repeat(self._levels, spread, _zeros(len(self._eta), table)), 2))
 
     def _nodes(self, level: Array) -> Array:
         """Each range's left node at this level, and then each one's right."""

@@ -8,43 +8,44 @@ those of its weight included.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, TypeVar
 
 import jax
 
-from jaxroot.core.arrays import Array, is_numpy, xp
+from jaxroot.core.arrays import Array, PyTree, is_numpy, xp
 from jaxroot.equations.holding import Hold, Part, Site
 from jaxroot.equations.nuisance import Nuisance
 from jaxroot.models.risk.hazards import Cohort, Hazards, Totals
 from jaxroot.models.risk.sets import DeviceRiskSets, HostRiskSets, RiskSets, Timeline
 from jaxroot.models.risk.times import Times
 
+T = TypeVar("T")
+
 
 class Subject(NamedTuple):
-    """A row has η = x·β + offset. The offset may be None."""
+    """A row has η = x·β + offset."""
 
     x: Array
-    offset: Array
+    offset: Array | None
     times: Times
 
 
 class _Held(NamedTuple):
-    """H = scale·score − exposure·(the change in η). The last three are None if θ moves neither."""
+    """H = scale·score − exposure·(the change in η). It has x and the offset if θ moves them."""
 
     scale: Array
     score: Array
     exposure: Array
     centred: Array
     loss: Array
-    residual: Array = None
-    x: Array = None
-    offset: Array = None
+    x_and_residual: tuple[Array, Array] | None = None
+    offset: Array | None = None
 
 
 class Baseline(Nuisance):
     """The baseline hazard, which every row moves."""
 
-    def as_columns(self, leverage: Array, root: Array, way: Array) -> Array:
+    def as_columns(self, leverage: object, root: object, way: object) -> NoReturn:
         raise ValueError(
             "`wild` is not available for a Cox model or a Kaplan–Meier curve, since each cluster's "
             'outcomes change the risk sets of others. Use correction="auto", or `bootstrap` '
@@ -71,8 +72,8 @@ class PartialScore(Hold):
     def of(self, subject: Subject, beta: Array) -> list[Array]:
         return self(subject, beta, *(jax.ShapeDtypeStruct(x, beta.dtype) for x in (beta.shape, ())))
 
-    def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], _Held]:
-        cohort, hazards = self.risk_sets(site, for_matrices, for_matrices)
+    def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], PyTree]:
+        cohort, hazards = self.risk_sets(site, with_X=for_matrices)
 
         def held(part: Part) -> _Held:
             (rows, X), (x, offset, _) = cohort(part), part.rows
@@ -81,13 +82,13 @@ class PartialScore(Hold):
             scale = xp.ones_like(residual) if for_matrices else residual
             score, exposure, centred = rows.scores(hazards, X) if for_matrices else (X, X, X)
             fixed = _Held(scale, score, exposure, centred, rows.loss(hazards))
-            moved = fixed._replace(residual=residual, x=x) if site.moves.x else fixed
+            moved = fixed._replace(x_and_residual=(x, residual)) if site.moves.x else fixed
             return moved._replace(offset=offset) if site.moves.offset else moved
 
         return held
 
     def risk_sets(
-        self, site: Site, with_X: bool, squares: bool
+        self, site: Site, with_X: bool
     ) -> tuple[Callable[[Part], tuple[Cohort, Array]], Hazards]:
         """A function that gives a part's cohort and centred X; and the hazards of all the rows."""
         arrange = _arranger(site)
@@ -102,16 +103,14 @@ class PartialScore(Hold):
             own = last[0].totals(last[1] if with_X else None)
             totals = own if totals is None else Totals.plus(totals, own)
         assert totals is not None
-        return cohort if site.is_streamed else lambda _: last, Hazards.of(totals, last[0], squares)
+        return cohort if site.is_streamed else lambda _: last, Hazards.of(totals, last[0])
 
     def row(self, now: Subject, beta: Array, held: _Held, held_at: Array) -> tuple[Array, Array]:
         score, change = held.scale * held.score, held.centred @ (beta - held_at)
-        if held.x is not None:
-            score, change = (
-                score + held.residual * (now.x - held.x),
-                change + (now.x - held.x) @ held_at,
-            )
-        if held.offset is not None:
+        if held.x_and_residual:
+            x, residual = held.x_and_residual
+            score, change = score + residual * (now.x - x), change + (now.x - x) @ held_at
+        if now.offset is not None and held.offset is not None:
             change += now.offset - held.offset
         return score - held.exposure * change, held.loss
 
@@ -120,7 +119,7 @@ def _arranger(site: Site) -> Callable[[Part], tuple[RiskSets, Array]]:
     """A function that gives a part's risk sets and centred X. What θ does not move is kept."""
     memory = {} if any(site.moves.times) else site.own_memory
 
-    def kept(key: str, make: Callable[[], Array], can_keep: bool = True) -> Array:
+    def kept(key: str, make: Callable[[], T], can_keep: bool = True) -> T:
         if not can_keep:
             return make()
         return memory[key] if key in memory else memory.setdefault(key, make())

@@ -5,7 +5,7 @@ room for every row to have a time of its own.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +89,7 @@ class Timeline:
 
         self._origins = np.arange(len(self._labels) + 1) * (int(self._ranks[-1]) + 1)
         ranked = (self.ranked(own) for own, _ in parts())
-        keys = [np.unique((self._origins[x.strata] + x.stop)[x.event != 0]) for x in ranked]
+        keys = [np.unique((self._origins[x.codes] + x.stop)[x.event != 0]) for x in ranked]
         self._keys = np.unique(np.concatenate(keys))
         before = np.searchsorted(self._keys, self._origins)
         self.levels = np.frexp(np.diff(before))[1].astype(int)
@@ -101,9 +101,7 @@ class Timeline:
     def ranked(self, times: Times) -> Times:
         ranked = with_times(times, self._ranks[_passed(self._times, times.all) - 1])
         check_intervals(times, ranked)
-        if times.strata is None:
-            return ranked._replace(strata=np.zeros(len(times.stop), int))
-        return ranked._replace(strata=np.searchsorted(self._labels, times.strata))
+        return ranked._replace(strata=np.searchsorted(self._labels, times.codes))
 
     def slot_by(self, ranks: Array, strata: Array) -> Array:
         """The last slot that is no later."""
@@ -119,7 +117,8 @@ def _passed(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 class HostRiskSets(RiskSets):
     def __init__(self, times: Times, timeline: Timeline) -> None:
-        stop, event, start, self.strata = timeline.ranked(times)
+        stop, event, start, _ = ranked = timeline.ranked(times)
+        self.strata = ranked.codes
         self.size, self.event, self._leaders = timeline.size, event != 0, timeline.leaders
         self.slot = timeline.slot_by(stop, self.strata)
         self.first, self.last = timeline.bases[self.strata], self.slot - self.event
@@ -162,9 +161,8 @@ class DeviceRiskSets(RiskSets):
         times = frozen(times)
         values, rows = times.all, len(times.stop)
         self.size, self.event = len(values), times.event != 0
-        labels = jnp.zeros(rows, np.int32) if times.strata is None else times.strata
         labels, values, order = jax.lax.sort(
-            (jnp.resize(labels, (self.size,)), values, jnp.arange(self.size, dtype=np.int32)),
+            (jnp.resize(times.codes, (self.size,)), values, jnp.arange(self.size, dtype=np.int32)),
             num_keys=2,
         )
         breaks = labels[1:] != labels[:-1]
@@ -174,7 +172,7 @@ class DeviceRiskSets(RiskSets):
 
         ranked, own = with_times(times, slots[sorted_place]), leaders[sorted_place[:rows]]
         self.slot, self.last = ranked.stop, ranked.stop - self.event
-        self.first = slots[own] if times.start is None else ranked.start + 1
+        self.first = slots[own] if ranked.start is None else ranked.start + 1
         self._order, self._leaders = order, order[own] % rows
         self._strata = (
             None if times.start is not None else jnp.full_like(order, -1).at[slots].set(leaders)
@@ -216,7 +214,9 @@ def _over_copies(
 
 
 @_over_copies.defjvp
-def _over_copies_jvp(terms: TieTerms, primals: Array, tangents: Array) -> tuple[Array, Array]:
+def _over_copies_jvp(
+    terms: TieTerms, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
     def with_slopes(R: Array, D: Array, g: Array) -> Array:
         value, slope = jax.linearize(lambda R, D: terms(R, D, g), R, D)
         ones, zeros = jnp.ones_like(R), jnp.zeros_like(R)

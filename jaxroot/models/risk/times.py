@@ -4,23 +4,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, xp
+from jaxroot.core.arrays import Array, Flag, xp
 from jaxroot.core.checks import RowError
 
 _TIED = 1.5e-8  # R's tolerance, the square root of float64's precision
 
 
 class Times(NamedTuple):
-    """A row is at risk on (start, stop]. The last two may be None."""
+    """A row is at risk on (start, stop]."""
 
     stop: Array
     event: Array
-    start: Array
-    strata: Array
+    start: Array | None
+    strata: Array | None
 
     @property
     def all(self) -> Array:
         return self.stop if self.start is None else xp.concatenate([self.stop, self.start])
+
+    @property
+    def codes(self) -> Array:
+        """The strata, of which there is one if none were given."""
+        return xp.zeros_like(self.stop, np.int32) if self.strata is None else self.strata
 
 
 def check_times(times: Times) -> None:
@@ -40,7 +45,7 @@ def check_times(times: Times) -> None:
 
 
 def check_intervals(times: Times, ranked: Times) -> None:
-    if times.start is not None:
+    if ranked.start is not None:
         fault = "The start, {}, is not before the stop, {},"
         cure = "A row covers (start, stop], so drop it or correct its times."
         refuse(ranked.start >= ranked.stop, fault, cure, times.start, times.stop)
@@ -67,7 +72,7 @@ def with_times(times: Times, values: Array) -> Times:
     return times._replace(stop=values[:rows], start=None if times.start is None else values[rows:])
 
 
-def ranks_of(ordered: Array, breaks: Array = False) -> Array:
+def ranks_of(ordered: Array, breaks: Flag = False) -> Array:
     """A number from zero for each sorted time. Those that differ only by rounding share one."""
     later, near = ordered[1:], 0
     if ordered.dtype.kind == "f":
