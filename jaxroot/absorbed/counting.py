@@ -5,13 +5,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.absorbed.levels import Levels, dummies_for, largest_first, rank
 from jaxroot.absorbed.profile import Profile
 from jaxroot.absorbed.projection import Projection
-from jaxroot.core.arrays import Array, epsilon, is_numpy, or_one, pick, raise_at, sum_by, xp
+from jaxroot.core.arrays import Array, Scalar, epsilon, or_one, pick, raise_at, sum_by, xp
 from jaxroot.core.control import frozen, in_float64, largest, select, surely
 from jaxroot.data.source import Rows
 from jaxroot.equations.nuisance import Nuisance
@@ -32,7 +31,8 @@ class Counted(Nuisance):
     factors: list[Levels]
     kept: Array
     possible: np.ndarray  # the same; or if that is traced, the rows that it may have
-    profile: Profile  # with no `slopes` for a linear model
+    weight: Array  # with a mean of 1 over the rows that are kept
+    profile: Profile | None  # a linear model needs none
     remarks: tuple[str, ...] = ()
 
     by_fewest_clusters = True
@@ -45,17 +45,15 @@ class Counted(Nuisance):
             found.append(xp.all(~self.possible | (homes[factor.codes] == clusters)))
         return tuple(found)
 
-    def count(self, ways: Sequence[Grouping]) -> Array:
+    def count(self, ways: Sequence[Grouping]) -> Scalar:
         """Their rank. As in fixest, those that are nested in clusters count as one intercept."""
         if not ways:
             return self._rank
         nested, count = xp.array([way.nested for way in ways]).any(axis=0), self._rank
         # Traced ids may turn out to hold any set of the effects.
         for some in itertools.product([False, True], repeat=len(self.factors)):
-            factors, is_so = (
-                [*itertools.compress(self.factors, some)],
-                xp.all(nested == xp.array(some)),
-            )
+            factors = [*itertools.compress(self.factors, some)]
+            is_so = xp.all(nested == xp.array(some))
             own = (lambda: self._rank) if all(some) else functools.partial(self._rank_of, factors)
             count = count + 1 - select(any(some) and is_so, own, 1)
         return count
@@ -111,21 +109,21 @@ class Counted(Nuisance):
 
     def _design(self, root: Root) -> tuple[Array, Array]:
         """x̃, and each row's share of the curvature."""
-        table, weight = next(root.problem.source.parts()).table, self.profile.weight
+        table, weight = next(root.problem.source.parts()).table, self.weight
         X = next(leaf for leaf in table.leaves if leaf.ndim == 2)
-        if self.profile.slopes:  # what the rows hold ends with an offset
+        if self.profile:  # what the rows hold ends with an offset
             weight = self.profile.at(X @ root.reported + table.leaves[-1]).curvature
         return X, frozen(in_float64(weight) / self.kept.sum())
 
     @functools.cached_property
-    def _rank(self) -> Array:
+    def _rank(self) -> Scalar:
         return self._rank_of(self.factors)
 
-    def _rank_of(self, factors: Sequence[Levels]) -> Array:
+    def _rank_of(self, factors: Sequence[Levels]) -> Scalar:
         def dropped(levels: Levels) -> Array:
             return levels.columns(self.possible) - levels.columns(self.kept)
 
-        def lost() -> Array:
+        def lost() -> Scalar:
             """A dropped level takes a parameter with it, unless its whole set went too."""
             plain = [factor for factor in factors if not factor.slope] or factors
             sets = plain[0].joined(plain[-1], self.possible)
@@ -169,13 +167,12 @@ def _basis(factors: Sequence[Levels], given: Sequence[Levels], weight: Array) ->
     D = xp.zeros_like(weight)[:, None] + np.hstack(columns, dtype=weight.dtype)
     D = D / or_one(xp.sqrt(xp.abs(weight @ D**2)))
     if given:
-        dummies = dummies_for(given, np if is_numpy(weight) else jnp, weight.dtype)
-        D = Projection(dummies, weight).remove(D)[0]
+        D = Projection(dummies_for(given, weight), weight).remove(D)[0]
     sizes, axes = xp.linalg.eigh(D.T * weight @ D)
     return D @ (axes * (sizes > epsilon(D) ** 0.55) / xp.sqrt(or_one(sizes)))
 
 
-def _of_rows(factors: Sequence[Levels], weight: Array, count: Array) -> tuple[Array, bool]:
+def _of_rows(factors: Sequence[Levels], weight: Array, count: Scalar) -> tuple[Array, bool]:
     """The diagonal of the effects' hat matrix, whose trace is `count`; and whether it is exact."""
     first, *others = largest_first(factors)
     own = first.shares(weight)
@@ -191,7 +188,8 @@ def _of_rows(factors: Sequence[Levels], weight: Array, count: Array) -> tuple[Ar
 
 def _bound(factors: Sequence[Levels], weight: Array, way: Grouping) -> Array:
     """No cluster has more of the effects' leverage than its rows have between them."""
-    return sum_by(way.codes, sum(factor.shares(weight) for factor in factors), way.size)
+    first, *others = (factor.shares(weight) for factor in factors)
+    return sum_by(way.codes, sum(others, first), way.size)
 
 
 def _of_clusters(factors: Sequence[Levels], weight: Array, X: Array, way: Grouping) -> Array:
@@ -201,13 +199,13 @@ def _of_clusters(factors: Sequence[Levels], weight: Array, X: Array, way: Groupi
     if not len(rows := largest(pick(bound, way.codes), NEGLIGIBLE)):
         return xp.minimum(bound, average)
     scale = 1 / or_one(xp.einsum("n,nd,nd->d", weight, X, X))
-    clusters, X, own, fitted = way.codes[rows], X[rows], weight[rows], 0
+    clusters, X, own, fitted = way.codes[rows], X[rows], weight[rows], xp.zeros_like(bound)
     for factor in factors:
         cells = cells_of(clusters, levels := factor.codes[rows])
         size = min(len(rows), way.size * len(factor))
         # Each row takes an equal part of its cell's.
         members = or_one(sum_by(cells, xp.ones_like(own), size))
-        entries = factor.entries[rows] if factor.slope else 1
+        entries = factor.slope.entries[rows] if factor.slope else 1
         parts = pick(sum_by(cells, X, size, own * entries) ** 2 @ scale / members, cells)
         masses = factor.totals(weight * factor.entries**2)
         fitted += sum_by(clusters, parts / or_one(pick(masses, levels)), way.size)

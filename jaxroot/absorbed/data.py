@@ -10,10 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.absorbed import index
+from jaxroot.absorbed.checked import CheckedRows
 from jaxroot.absorbed.effects import Effects
 from jaxroot.absorbed.levels import read_effects
 from jaxroot.absorbed.rows import AbsorbedRows, absorb, is_linear
 from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import Driver, as_numbers, insist, is_traced, on_host
 from jaxroot.core.pytrees import theta_of
 from jaxroot.core.tracing.programs import precisely
@@ -29,7 +31,7 @@ from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, set_up_opened
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM
-from jaxroot.models.linear import LinearModel
+from jaxroot.models.linear import LinearModel, Penalised
 from jaxroot.models.parametric import Density
 from jaxroot.solving.solution import Solution
 
@@ -94,7 +96,7 @@ class Absorbed(Reducible):
         rows = self._absorbed(H, theta)
         X, y = rows.table.leaves[:2]
         theta = _slopes(theta, X)
-        eta = X @ theta + self._read(H).leaves[1] - y if is_linear(rows.model) else rows.eta(theta)
+        eta = rows.roots.eta(theta) if rows.roots else X @ theta + self._read(H).leaves[1] - y
         return xp.where(rows.counted.kept, eta, np.nan)
 
     @precisely
@@ -103,7 +105,7 @@ class Absorbed(Reducible):
         rows, (X, _, *offset) = self._absorbed(H), on_host(self._read(H).leaves)
         X = X.reshape(X.shape[0], -1)
         sums = self.linear_predictor(H, theta) - X @ _slopes(theta, X).astype(float)
-        sums -= dense(offset[0]) if offset and isinstance(rows.model, LinearModel) else 0
+        sums -= dense(offset[0]) if offset and isinstance(rows.model, Penalised) else 0
         return Effects.of(rows.counted.factors, rows.counted.kept, sums)
 
     def set_up(self, model: Model, theta: PyTree, mesh: Mesh | None) -> Setup:
@@ -143,16 +145,25 @@ class Absorbed(Reducible):
         elif is_hand_written(given):
             model, key = index.HandWritten.of(given, self._read(given).schema.row)
         if Driver.for_inputs(self, key, settings) is Driver.TRACED:
-            return absorb(model, self._read(given), self.ids, Driver.TRACED)
+            return absorb(model, _dense(model, self._read(given)), self.ids, on_device=True)
         key, last = (key, jax.config.jax_enable_x64), self._last
         if not (last and _same(key, last[0])):
             last = self._last = None  # the old rows go before the new are made
-            found = absorb(model, self._read(given), self.ids, Driver.HOST)
+            found = CheckedRows.of(model, _dense(model, self._read(given)), self.ids)
             last = self._last = jax.tree.map(copy.copy, key), found
         return last[1]
 
     def _read(self, H: Any) -> Table:
         return read_table(self.data, lambda rows: as_model(H).prepare(rows, True))
+
+
+def _dense(model: Model, table: Table) -> Table:
+    if not len(table):
+        raise ValueError("The data has no rows.")
+    model.complete(table.schema.row, None)
+    x, cure = table.schema.shapes[0], "Absorb X's large factors too."
+    refuse_wide(x.size, np.result_type(x.dtype, np.float32), "Absorbing effects", cure)
+    return replace(table, leaves=[*map(dense, table.leaves)])
 
 
 def _jax_arrays(data: PyTree) -> dict[int, Array]:

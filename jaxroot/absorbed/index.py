@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jaxroot.absorbed.projection import blocks, over_rows
-from jaxroot.core.arrays import Array, DType, PyTree, irregular, is_numpy, or_one, xp
+from jaxroot.core.arrays import Array, DType, Flag, PyTree, Scalar, irregular, is_numpy, or_one, xp
 from jaxroot.core.control import frozen, insist
 from jaxroot.core.pytrees import settings, static
 from jaxroot.core.tracing.graph import Traced, trace
@@ -20,7 +20,7 @@ from jaxroot.data.tables.table import row_dtype
 from jaxroot.equations.base import Model
 from jaxroot.models import families
 from jaxroot.models.generalised import GLM
-from jaxroot.models.linear import LinearModel
+from jaxroot.models.linear import LinearModel, Penalised
 
 _BLOCK = 2**16  # rows that are cast at a time
 _PROBES = np.pi ** np.arange(1, 6)  # from where a link bends to where it has saturated
@@ -64,17 +64,16 @@ class Slopes(NamedTuple):
     def eps(self) -> float:
         return float(np.finfo(self.function.graph.outputs[0].aval.dtype).eps)
 
-    def __call__(self, eta: Array, y: Array, weight: Array = None) -> list[Array]:
+    def __call__(self, eta: Array, y: Array, weight: Array | None = None) -> list[Array]:
         weight = xp.ones_like(eta) if weight is None else weight
         return on_rows(self.function, eta, y, self.sign * weight)
 
 
-def _slopes(model: LinearModel, eta: Array, y: Array, weight: Array) -> list[Array]:
+def _slopes(model: "LinearModel | HandWritten", eta: Array, y: Array, weight: Array) -> list[Array]:
     score, slope = families.slope(lambda eta: model.score(eta, y), eta)
     found = [score, -slope]
     if isinstance(model, GLM) and model.family.canonical != model.link:
-        per_response = families.slope(lambda y: model.score(eta, y), jnp.ones_like(eta))[1]
-        found.append(per_response * families.slope(families.LINKS[model.link].mean, eta)[1])
+        found.append(model.expected_curvature(eta))
     return [jnp.where(weight != 0, x, 0) * weight for x in found]
 
 
@@ -89,7 +88,7 @@ class Index:
     pull: float = static()  # how far a row's first guess of its mean is from y, towards the mean
 
     @classmethod
-    def of(cls, model: LinearModel, leaves: list[Array], dtype: DType) -> "Index":
+    def of(cls, model: "LinearModel | HandWritten", leaves: list[Array], dtype: DType) -> "Index":
         y, zeros = leaves[1], xp.zeros_like(leaves[1], dtype)
         function = traced_on_rows(Partial(_slopes, model), zeros, y, zeros, dtype=dtype)
         slopes = Slopes(function, dtype.type(1))
@@ -110,7 +109,7 @@ class Index:
         above = (y == 1) & (self.link in families.UNBOUNDED)
         return above.astype(np.int8) - ((y <= 0) & (self.link in ("log", *families.UNBOUNDED)))
 
-    def guess(self, y: Array, weight: Array) -> tuple[Array, Array]:
+    def guess(self, y: Array, weight: Array) -> tuple[Scalar, Array | None]:
         """One η that suits all the rows; and a nearer one for each, if the link can tell."""
         if self.predictor is None:
             return 0.0, None
@@ -137,7 +136,7 @@ class Index:
 
 @settings
 @dataclass(frozen=True)
-class HandWritten(LinearModel):
+class HandWritten(Penalised):
     """A user's H, whose s is read off a row with a single 1 in it."""
 
     H: Model
@@ -164,12 +163,15 @@ class HandWritten(LinearModel):
         row = (x, y, jnp.zeros_like(eta))[: 2 + self.has_offset]
         return jnp.ravel(self.H(row, eta * x))[0].astype(eta.dtype)
 
-    def has_its_form(self, leaves: list[Array], dtype: DType) -> Array:
+    def with_loss(self, row: PyTree, theta: Array) -> tuple[Array, None]:
+        return self.along(row, theta, self.score(self.eta(row, theta), row[1]))[0], None
+
+    def has_its_form(self, leaves: list[Array], dtype: DType) -> Flag:
         """Refuse an H that is not x·s(η, y) in every row, at some θ of no special kind."""
         sizes = or_one(xp.abs(leaves[0].astype(dtype)).max(axis=0))
         theta = irregular(sizes) / sizes / self.width
 
-        def gap(theta: Array, *row: Array) -> Array:
+        def gap(theta: Array, *row: Array) -> tuple[Array, Array]:
             given = self.H(row, theta)
             score = self.score(self.eta(row, theta), row[1])
             return jnp.max(jnp.abs(given - row[0] * score) / or_one(jnp.abs(row[0]))), score

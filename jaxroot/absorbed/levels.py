@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
-from jaxroot.core.arrays import Array, DType, or_one, pick, sum_by
+from jaxroot.core.arrays import Array, Scalar, or_one, pick, sum_by
 from jaxroot.data.groups import as_ids, factorize
 from jaxroot.inference.clusters import split
 
@@ -51,8 +51,8 @@ class Slope(NamedTuple):
 
     parent: str  # the effect that gives the same levels their intercepts
     covariate: np.ndarray
-    entries: Array = None
-    scale: Array = None
+    entries: Array
+    scale: Scalar = 1.0
     loadings: Mapping[str, np.ndarray] = {}
 
 
@@ -67,7 +67,7 @@ class Levels:
         return len(self.labels)
 
     @property
-    def entries(self) -> Array:
+    def entries(self) -> Scalar:
         """What each row holds in its level's column of the dummies."""
         return self.slope.entries if self.slope else 1
 
@@ -125,7 +125,7 @@ def factors_of(effects: Mapping[str, np.ndarray], present: np.ndarray) -> list[L
                 raise ValueError(
                     f"`{name}` has the covariate {ids['covariate'][row]} in row {row}."
                 )
-            levels = replace(levels, slope=Slope(parents[0], ids["covariate"]))
+            levels = replace(levels, slope=Slope(parents[0], ids["covariate"], ids["covariate"]))
         found.append(levels)
     return orthonormal(found, present)
 
@@ -150,9 +150,9 @@ def orthonormal(factors: Sequence[Levels], rows: np.ndarray) -> list[Levels]:
     return found
 
 
-def dummies_for(factors: Sequence[Levels], library: Any = np, dtype: DType = float) -> AnyDummies:
-    slopes = [library.asarray(x.entries, dtype) for x in factors if x.slope]
-    return dummies_of([library.asarray(x.codes) for x in factors], [*map(len, factors)], slopes)
+def dummies_for(factors: Sequence[Levels], like: Scalar = 0.0) -> AnyDummies:
+    slopes = [x.slope.entries for x in factors if x.slope]
+    return dummies_of([x.codes for x in factors], [*map(len, factors)], slopes, like)
 
 
 def largest_first(factors: Sequence[Levels]) -> list[Levels]:

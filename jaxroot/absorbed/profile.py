@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxroot.absorbed.index import Slopes
 from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
-from jaxroot.core.arrays import Array, PyTree, is_numpy, or_one, pick, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, or_one, pick, xp
 from jaxroot.core.control import (
     choose,
     differentiable_root,
@@ -25,7 +25,7 @@ from jaxroot.data.cpu import one_blas_thread
 from jaxroot.equations.base import Likelihood, RowFunction, Structure
 from jaxroot.equations.holding import Hold, Part, Site
 from jaxroot.equations.parts import Selectable
-from jaxroot.models.linear import LinearModel, Regression
+from jaxroot.models.linear import Penalised, Regression
 
 _STEPS, _HALVINGS, _STAGES = 100, 60, 8
 _ROUGH = 1e-4  # the accuracy of a projection, which the next step improves on
@@ -37,7 +37,11 @@ class Predictors(NamedTuple):
     eta: Array
     score: Array  # this and the curvatures are times the row's weight
     curvature: Array
-    expected: Array = None
+    expected: Array | None = None
+
+    @property
+    def information(self) -> Array:
+        return self.curvature if self.expected is None else self.expected
 
 
 class Settled(NamedTuple):
@@ -60,12 +64,11 @@ class Profile(NamedTuple):
     def towards(self, eta: Array, guess: Array) -> Array:
         """From a valid η towards the regression of a `guess`, which need not fit the model."""
         near = self.at(guess)
-        curvature = near.curvature if near.expected is None else near.expected
-        change = self._step(near.score + curvature * (guess - eta), curvature)
+        change = self._step(near.score + near.information * (guess - eta), near.information)
         found, has_fallen = self._search(self.at(eta), change)
         return choose(has_fallen, found.eta, eta)
 
-    def settle(self, eta: Array, edges: Array = None) -> Settled:
+    def settle(self, eta: Array, edges: Array | None = None) -> Settled:
         """The root for the effects. Only rows at `edges`, as in `index`, can be running."""
 
         def step(state: tuple[Array, Array, Settled]) -> tuple[Array, Array, Settled]:
@@ -99,7 +102,7 @@ class Profile(NamedTuple):
             share = xp.where(found.ok, xp.minimum(2 * share, left), share / 2)
             return count + 1, choose(found.ok, found.at.eta, eta), left, share
 
-        first = np.int32(0), eta, eta.dtype.type(1), eta.dtype.type(1)
+        first: tuple[Array, ...] = np.int32(0), eta, eta.dtype.type(1), eta.dtype.type(1)
         _, eta, left, _ = loop(lambda state: (state[2] > 0) & (state[0] < _STAGES), stage, first)
         return select(left > 0, lambda: eta * np.nan, eta)
 
@@ -110,7 +113,7 @@ class Profile(NamedTuple):
         return self.dummies.add(effects[:, 0], to=xp.zeros_like(score))
 
     def _search(
-        self, now: Predictors, change: Array, is_near: Array = False
+        self, now: Predictors, change: Array, is_near: Flag = False
     ) -> tuple[Predictors, Array]:
         """A convex loss has fallen if its slopes halfway and at the end are downhill on average."""
 
@@ -158,41 +161,62 @@ def like_kept(values: Array, kept: Array) -> Array:
     return select(~kept.all(), lambda: xp.where(kept, values, pick(values, kept.argmax())), values)
 
 
-class Start(NamedTuple):
-    """Predictors that are a root for the effects at the slopes `beta`, and how they move."""
+class Roots:
+    """The predictors at any slopes, once the effects have their root. `origin` is that at zero.
 
-    beta: Array
-    eta: Array
-    X: Array
-    made_by: Hold | None = None  # if X is the x̃ of this very η
-
-
-def profiled(profile: Profile, origin: Start, memory: dict[PyTree, PyTree], beta: Array) -> Start:
-    """The root at `beta`, from the `origin` or from the last one, whichever is nearer.
-
-    Predictors move along the last x̃, where the effects have the least to make up for.
+    Predictors move `along` X or any x̃, which differ only by what the effects make up for.
     """
-    if not is_numpy(origin.eta):
-        found = frozen(profile).shifted(*frozen((origin.eta, origin.X @ beta)))
-        eta, dummies = following(found, origin.eta + origin.X @ beta), profile.dummies
+
+    def __init__(self, profile: Profile, X: Array, origin: Array) -> None:
+        self.profile, self.X, self.along, self.origin = profile, X, X, origin
+
+    def eta(self, beta: Array) -> Array:
+        profile, dummies, shift = self.profile, self.profile.dummies, self.along @ beta
+        eta = following(frozen(profile).shifted(*frozen((self.origin, shift))), self.origin + shift)
         inverse = Projection(dummies, frozen(profile.at(eta).curvature)).fit
         effects = differentiable_root(
             lambda effects: -dummies.totals(profile.at(dummies.add(effects, to=eta)).score),
             xp.zeros_like(eta, shape=dummies.size),
             lambda totals: inverse(totals[:, None], must_converge=False)[:, 0],
         )
-        return Start(beta, dummies.add(effects, to=eta), origin.X)
+        return dummies.add(effects, to=eta)
 
-    last = memory.get("last", origin)
-    if last is not origin and last.eta is not None and np.array_equal(last.beta, beta):
-        return last
-    sizes = np.abs(last.X[:: len(last.X) // 1000 + 1]).mean(axis=0)
-    start = min((origin, last), key=lambda start: sizes @ np.abs(beta - start.beta))
-    shift = last.X @ (beta - start.beta).astype(last.X.dtype)
-    found = Start(beta, profile.shifted(start.eta.astype(float, copy=False), shift), last.X)
-    if np.isfinite(found.eta[0]):
-        memory["last"] = found
-    return found
+    def within(self, eta: Array, by_expected: bool) -> Array:
+        """The x̃ of a root."""
+        at = self.profile.at(eta)
+        weight = at.information if by_expected else at.curvature
+        left = Projection(self.profile.dummies, weight).residuals(self.X)
+        left *= (self.profile.weight > 0)[:, None]
+        return left
+
+
+class WarmRoots(Roots):
+    """In NumPy, a search starts from the last root if that is nearer, and moves along its x̃."""
+
+    def __init__(self, profile: Profile, X: Array, origin: Array, within: Array) -> None:
+        super().__init__(profile, X, origin)
+        self.along, self._beta, self._eta = within, np.full(X.shape[1], np.nan), origin
+        self._by_expected: bool | None = None  # if `along` is the x̃ of the last root
+
+    def eta(self, beta: Array) -> Array:
+        if np.array_equal(beta, self._beta):
+            return self._eta
+        sizes = np.abs(self.along[:: len(self.X) // 1000 + 1]).mean(axis=0)
+        is_nearer = sizes @ np.abs(beta - self._beta) < sizes @ np.abs(beta)
+        start, step = (self._eta, beta - self._beta) if is_nearer else (self.origin, beta)
+        shift = self.along @ step.astype(np.result_type(self.along, np.float32))
+        eta = self.profile.shifted(start.astype(float, copy=False), shift)
+        if np.isfinite(eta[0]):
+            self._beta, self._eta, self._by_expected = beta, eta, None
+        return eta
+
+    def within(self, eta: Array, by_expected: bool) -> Array:
+        if eta is self._eta and by_expected != self._by_expected:  # any other η is NaN
+            self.along, self._by_expected = self.X, None  # the old x̃ goes before the new is made
+            if not np.isfinite((left := super().within(eta, by_expected))[0]).all():
+                return left
+            self.along, self._by_expected = left, by_expected
+        return self.along
 
 
 @dataclass(frozen=True)
@@ -217,25 +241,15 @@ class Within(Hold):
     @one_blas_thread()
     def gather(self, site: Site, for_matrices: bool) -> Callable[[Part], tuple[Array, Array]]:
         (part,), (beta, slopes) = site.parts(), site.shared
-        memory = site.memory.setdefault("effects", {})
-        X, y, offset, levels, *entries = part.rows
-        if "profile" not in memory:
+        if not (roots := site.memory.get("effects")):
+            X, y, offset, levels, *entries = part.rows
             weight = weights_of(part.weight > 0, in_float64(part.weight))
-            dummies = dummies_of(levels.T, self.sizes, entries)
-            memory["profile"] = Profile(slopes, y, weight, dummies)
-        profile, kept = memory["profile"], part.weight > 0
-        found = profiled(profile, Start(0 * beta, offset, X), memory, beta)
+            dummies = dummies_of(levels.T, self.sizes, entries, weight)
+            roots = Roots(Profile(slopes, y, weight, dummies), X, offset)
+        eta = roots.eta(beta)
         # The scores sum to zero in every level, so any x̃ gives the same G.
-        if for_matrices and found.made_by != self:
-            is_last = memory.get("last") is found
-            found, at = found._replace(X=X), profile.at(found.eta)
-            memory.update({"last": found} if is_last else {})  # the old x̃ goes before the new
-            weight = at.expected if self.by_expected and at.expected is not None else at.curvature
-            left = Projection(profile.dummies, weight).residuals(X)
-            left *= kept[:, None]
-            found = found._replace(X=left, made_by=self)
-            memory.update({"last": found} if is_last and np.isfinite(found.X[0]).all() else {})
-        held = found.X, like_kept(found.eta - found.X @ beta, kept)
+        X = roots.within(eta, self.by_expected) if for_matrices else roots.along
+        held = X, like_kept(eta - X @ beta, part.weight > 0)
         return lambda _: held
 
     def row(self, inputs: PyTree, shared: PyTree, held: PyTree, held_at: PyTree) -> PyTree:
@@ -247,7 +261,7 @@ class Within(Hold):
 class WithEffects(Selectable):
     """A model of a linear predictor, on rows (x, y, offset, levels)."""
 
-    model: LinearModel
+    model: Penalised
     slopes_of_rows: Slopes
     hold: Within = static()
 

@@ -6,20 +6,22 @@ leaves the Schur complement S = B − CᵀN⁻¹C for the others, which conjugat
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxroot.core.arrays import Array, epsilon, is_numpy, or_one, sum_by, xp
+from jaxroot.core.arrays import Array, Scalar, epsilon, is_numpy, or_one, sum_by, xp
 from jaxroot.core.control import add_up, differentiable_root, following, frozen, loop, on_tracers
 from jaxroot.core.krylov import conjugate_gradients
 from jaxroot.core.pytrees import static
 from jaxroot.data.cpu import in_parallel, shares
-from jaxroot.data.tables.table import Table, sparse_view
+from jaxroot.data.sparse import CSR
+from jaxroot.data.tables.table import rows_of, sparse_view
 
 T = TypeVar("T")
 
@@ -42,25 +44,29 @@ def blocks(run: slice, size: int = _BLOCK) -> Iterator[slice]:
 
 
 def dummies_of(
-    levels: Sequence[Array], sizes: Sequence[int], slopes: Sequence[Array] = ()
+    levels: Sequence[Array], sizes: Sequence[int], slopes: Sequence[Array] = (), like: Scalar = 0.0
 ) -> "AnyDummies":
-    """From each row's level in each effect, and the numbers of levels.
+    """From each row's level in each effect, and the numbers of levels. It works where `like` lies.
 
     The last effects have `slopes` in place of ones. Each follows an effect that is no smaller.
     """
     order, spans = _spans(sizes)
     entries = [([None] * (len(sizes) - len(slopes)) + [*slopes])[i] for i in order]
-    if is_numpy(*levels):
+    if is_numpy(like):
         return Dummies(levels, sizes, entries)
-    columns = [levels[i] + spans[i].start for i in order]
+    columns = [jnp.asarray(levels[i]) + spans[i].start for i in order]
+    entries = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(like)), entries)
     return DeviceDummies(columns, entries, max(sizes), sum(sizes))
 
 
-def _times(rows: Array, entries: Array) -> Array:
+def _times(rows: Array, entries: Array | None) -> Array:
     """Each row times its entry. None stands for ones."""
-    if rows is None or entries is None:
-        return entries if rows is None else rows
-    return (rows.T * entries).T
+    return rows if entries is None else (rows.T * entries).T
+
+
+def _sum(parts: Iterable[Array]) -> Array:
+    """NumPy adds the others to the first in place."""
+    return functools.reduce(operator.iadd, parts)
 
 
 def _spans(sizes: Sequence[int]) -> tuple[list[int], list[slice]]:
@@ -76,27 +82,32 @@ class DeviceDummies:
     """Like `Dummies`, by gathers and scatters."""
 
     columns: list[Array]
-    entries: list[Array]
+    entries: list[Array | None]
     first: int = static()
     size: int = static()
 
-    def totals(self, values: Array, weight: Array = None) -> Array:
-        pairs = zip(self.columns, self.entries, strict=True)
-        return sum(sum_by(column, values, self.size, _times(weight, x)) for column, x in pairs)
+    def totals(self, values: Array, weight: Array | None = None) -> Array:
+        values, pairs = _times(values, weight), zip(self.columns, self.entries, strict=True)
+        return _sum(sum_by(column, values, self.size, x) for column, x in pairs)
 
     def masses(self, weight: Array) -> Array:
         pairs = zip(self.columns, self.entries, strict=True)
-        return sum(sum_by(column, _times(weight, x), self.size, x) for column, x in pairs)
+        return _sum(sum_by(column, _times(weight, x), self.size, x) for column, x in pairs)
 
-    def add(self, effects: Array, to: Array) -> Array:
+    def add(self, effects: Array, to: Scalar = 0) -> Array:
         pairs = zip(self.columns, self.entries, strict=True)
-        return sum((_times(effects[column], x) for column, x in pairs), to)
+        return to + _sum(_times(effects[column], x) for column, x in pairs)
+
+    def schur(self, weight: Array, inverse: Array, rest: Array) -> "_RowSchur":
+        return _RowSchur(self, weight, inverse, rest)
 
 
 class Dummies:
     """D = [D₁ D₂]: the `first` columns are the largest effect's, and D₂ has the others'."""
 
-    def __init__(self, levels: Sequence[Array], sizes: Sequence[int], entries: list[Array]) -> None:
+    def __init__(
+        self, levels: Sequence[Array], sizes: Sequence[int], entries: list[Array | None]
+    ) -> None:
         (order, self.spans), self.entries = _spans(sizes), entries
         self.rows, self.first, self.size = len(levels[0]), max(sizes), sum(sizes)
         index = np.int32 if self.rows * len(levels) < 2**31 else np.int64
@@ -104,7 +115,7 @@ class Dummies:
         self._steps = np.arange(self.rows + 1, dtype=index)
         self.is_loose = False  # whether its levels were found to have few links between them
 
-    def totals(self, values: np.ndarray, weight: Array = None, power: int = 1) -> np.ndarray:
+    def totals(self, values: np.ndarray, weight: Array | None = None, power: int = 1) -> np.ndarray:
         """DᵀW·values, with D's entries to some `power`."""
         weight = self._ones if weight is None else weight
 
@@ -113,9 +124,9 @@ class Dummies:
                 self._turned(weight[run] if x is None else weight[run] * x[run] ** power, own[run])
                 for own, x in zip(self.columns, self.entries, strict=True)
             )
-            return functools.reduce(operator.iadd, (matrix @ values[run] for matrix in turned))
+            return _sum(matrix @ values[run] for matrix in turned)
 
-        return functools.reduce(operator.iadd, over_rows(part, self.rows, values[0].size))
+        return _sum(over_rows(part, self.rows, values[0].size))
 
     def masses(self, weight: np.ndarray) -> np.ndarray:
         """The diagonal of DᵀWD."""
@@ -133,20 +144,23 @@ class Dummies:
         over_rows(part, self.rows, to[0].size)
         return to
 
-    def links(self, weight: np.ndarray) -> Array:
-        """D₁ᵀWD₂, as a sparse matrix."""
+    def schur(self, weight: Array, inverse: Array, rest: Array) -> "_SparseSchur":
+        return _SparseSchur(self, weight, inverse, rest)
+
+    def links(self, weight: np.ndarray) -> CSR:
+        """D₁ᵀWD₂."""
         pattern, members = self._cells
         parts = members @ weight, pattern.indices, pattern.indptr
         return sparse_view(scipy.sparse.csr_array, parts, pattern.shape)
 
-    def others(self, weight: np.ndarray) -> Array:
-        """D₂ᵀWD₂, as a sparse matrix."""
+    def others(self, weight: np.ndarray) -> CSR:
+        """D₂ᵀWD₂."""
         pairs = zip(self.columns[1:], self.entries[1:], strict=True)
-        turned: Array = sum(self._turned(_times(self._ones, x), column) for column, x in pairs)
+        turned: CSR = sum(self._turned(_times(self._ones, x), column) for column, x in pairs)
         return (turned[self.first :] * weight).tocsr() @ turned[self.first :].T
 
     @functools.cached_property
-    def _cells(self) -> tuple[Array, Array]:
+    def _cells(self) -> tuple[CSR, CSR]:
         """Where D₁ᵀD₂ is not zero, and a matrix that sums the rows of each such cell."""
         members = self._turned(self._steps[:-1], self.columns[0]).tocsr()[: self.first]
         rows, each = members.data, len(self.columns) - 1
@@ -169,7 +183,7 @@ class Dummies:
     def _ones(self) -> np.ndarray:
         return np.ones(self.rows)
 
-    def _turned(self, entries: np.ndarray, column: np.ndarray) -> Array:
+    def _turned(self, entries: np.ndarray, column: np.ndarray) -> "scipy.sparse.csc_array":
         """One factor's part of Dᵀ for some rows, with these entries for its ones."""
         parts = entries, column, self._steps[: len(column) + 1]
         return sparse_view(scipy.sparse.csc_array, parts, (self.size, len(column)))
@@ -187,11 +201,10 @@ class Projection:
         self._inverse = _inverted(first, first > 0)[:, None]
         self._mass = or_one(xp.abs(rest))[:, None]
         if rest.size:
-            kind = _SparseSchur if isinstance(dummies, Dummies) else _RowSchur
-            self.schur = kind(dummies, weight, self._inverse, rest)  # type: ignore[arg-type]
+            self.schur = dummies.schur(weight, self._inverse, rest)
 
     def fit(
-        self, totals: Array, squares: Array = 0, tol: float = TIGHT, must_converge: bool = True
+        self, totals: Array, squares: Scalar = 0, tol: float = TIGHT, must_converge: bool = True
     ) -> Array:
         """The effects that solve DᵀWD·effects = totals, a column for each variable; or NaN.
 
@@ -242,13 +255,14 @@ class Projection:
 
         given, eps = self.squares(X), epsilon(X)
         floor = (_ROUNDING * eps) ** 2 * given
-        _, X, _, after = loop(is_open, again, (np.int32(0), X, given, given))
+        first: tuple[Array, ...] = np.int32(0), X, given, given
+        _, X, _, after = loop(is_open, again, first)
         return X, xp.sqrt(given), xp.sqrt(after)
 
     def squares(self, X: Array) -> Array:
         return xp.einsum("n,nd,nd->d", xp.abs(frozen(self.weight)), X, X)
 
-    def _solve(self, target: Array, squares: Array, tol: float) -> tuple[Array, Array]:
+    def _solve(self, target: Array, squares: Scalar, tol: float) -> tuple[Array, Array]:
         """S⁻¹·target. S is singular, so each round solves with a ridge for what is still left."""
         schur, eps = self.schur, epsilon(target)
         goal = max(tol, eps) ** 2 * schur.scales.T @ target**2
@@ -284,14 +298,14 @@ class _RowSchur:
 
     def up(self, V: Array) -> Array:
         """C·V."""
-        return self._first.totals(self._others.add(V, to=0), self._weight)
+        return self._first.totals(self._others.add(V), self._weight)
 
     def down(self, U: Array) -> Array:
         """Cᵀ·U."""
-        return self._others.totals(self._first.add(U, to=0), self._weight)
+        return self._others.totals(self._first.add(U), self._weight)
 
     def times(self, V: Array) -> Array:
-        rows = self._others.add(V, to=0)
+        rows = self._others.add(V)
         means = self._inverse * self._first.totals(rows, self._weight)
         return self._others.totals(self._first.add(-means, to=rows), self._weight)
 
@@ -323,7 +337,7 @@ class _SparseSchur:
 
     def times(self, V: Array) -> Array:
         def part(levels: slice) -> np.ndarray:
-            C = Table([self._C], None, None)[levels].leaves[0]  # a view, unlike SciPy's slice
+            C = rows_of(self._C, levels)  # a view, unlike SciPy's slice
             parts = C.data, C.indices, C.indptr
             turned = sparse_view(scipy.sparse.csc_array, parts, C.shape[::-1])
             return turned @ (self._inverse[levels] * (C @ V))
@@ -344,8 +358,8 @@ class _SparseSchur:
         self._dummies.is_loose |= not done
         return found
 
-    def matrix(self) -> Array:
-        """S, as a sparse matrix."""
+    def matrix(self) -> CSR:
+        """S."""
         return self._B - self._C.T @ (self._C * self._inverse).tocsr()
 
     def _factored(self, ridge: Array) -> tuple[Callable, Callable]:
