@@ -1,4 +1,4 @@
-"""The Python inside a formula: which names it uses, and a form of it for formulaic to run."""
+"""The Python inside a formula: which names it uses, and a form of it that can be run."""
 
 import ast
 import functools
@@ -17,7 +17,6 @@ _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Pow: "pow", a
 _OPERATORS |= {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 _OPERATORS |= {ast.Eq: "eq", ast.NotEq: "ne"}
 _ARITHMETIC = ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.USub
-_SCOPES = ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp
 
 # What a saved formula may use. None reads a file, or calls a function by name as `agg` does.
 _ATTRIBUTES = """abs astype between clip fillna isin isna isnull notna notnull round max mean median
@@ -79,7 +78,7 @@ def tree_of(text: str, columns: Iterable[str]) -> ast.Expression:
     return named(_bound_names(tree) - names.keys(), tree)
 
 
-def _mapped(function: Callable[[PyTree], PyTree], node: PyTree) -> PyTree:
+def _mapped(function: Callable[[PyTree], ast.AST], node: ast.AST) -> ast.AST:
     """The node, with `function` of each child in the child's place."""
     transformer = ast.NodeTransformer()
     transformer.visit = function  # type: ignore[method-assign, assignment]
@@ -150,14 +149,10 @@ def _fills(call: ast.Call) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 class Program:
-    """An expression as `source` for formulaic, in which each value and each call has an alias.
+    """An expression as `code` in which each value and each call has an alias.
 
-    By their own names, formulaic could not tell a column `C` from the transform, nor read one named
-    `class`; and of two like calls of `center`, only one would keep what it learnt.
-
-    Attributes:
-        aliases: What each stands for: a kind, and the particulars that `Expression` needs.
-        states: For each call of a `stateful` name, formulaic's key for its state, and the fit's.
+    So a column `C` is told from the transform, and one may be named `class`. `aliases` says what
+    each stands for: a kind, and the particulars that `Expression` needs.
     """
 
     def __init__(
@@ -167,38 +162,28 @@ class Program:
         self._stateful, self._is_exact = stateful, is_exact
         self._free, self._branches = free_names(tree), branches(tree.body)
         self.aliases: dict[str, tuple[PyTree, ...]] = {}
-        self.states: dict[str, str] = {}
-        self.source = ast.unparse(self._rewritten(tree.body, is_smooth=is_exact))
+        tree.body = self._rewritten(tree.body, is_smooth=is_exact)
+        self.code = compile(ast.fix_missing_locations(tree), "<formula>", "eval")
 
     def _alias(self, *meaning: PyTree) -> ast.Name:
         like = (k for k, one in self.aliases.items() if one == meaning and one[0] == "column")
         self.aliases[name := next(like, f"_{len(self.aliases)}_")] = meaning
-        return ast.Name(name)
+        return ast.Name(name, ast.Load())
 
     def _rewritten(self, node: PyTree, is_smooth: bool = False, is_filled: bool = False) -> PyTree:
         """`is_smooth` if the value reaches the result through no threshold or unknown function.
 
         `is_filled` if a call round it sees to its missing values.
         """
-        inner = functools.partial(self._rewritten, is_filled=is_filled)
         match node:
             case ast.Name(name) if name.startswith(COLUMN):
-                return self._alias("column", name[1:], is_smooth)
+                return ast.Name(self._alias("column", name[1:], is_smooth).id, node.ctx)
             case ast.Name(name) if name in self._free:
                 return self._alias("variable", name)
-            case ast.Constant(str() | bytes() as text):  # formulaic can misread quotes in it
-                return self._alias("constant", text)
-            case ast.JoinedStr(parts):
-                parts = [x if isinstance(x, ast.Constant) else inner(x) for x in parts]
-                return ast.JoinedStr(parts)
             case ast.Call():
                 return self._rewritten_call(node, is_smooth, is_filled or _fills(node))
-            case _ if isinstance(node, _SCOPES):
-                # formulaic gives the aliases as locals, which an inner scope cannot see.
-                inside, names = ast.unparse(_mapped(inner, node)), ", ".join(self.aliases)
-                return ast.Name(f"(lambda {names}: {inside})({names})")
         is_smooth = is_smooth and isinstance(getattr(node, "op", None), _ARITHMETIC)
-        match _mapped(functools.partial(inner, is_smooth=is_smooth), node):
+        match _mapped(lambda child: self._rewritten(child, is_smooth, is_filled), node):
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 operands = [left, right]
             case ast.UnaryOp(op, operand):
@@ -219,8 +204,6 @@ class Program:
         args = [inner(one, is_smooth and place == 0) for place, one in enumerate(node.args)]
         options = list(map(inner, node.keywords))
         if function in self._stateful:
-            call = ast.Call(self._alias("stateful", function, text), args, options)
-            self.states[ast.unparse(call)] = text
-            return call
+            return ast.Call(self._alias("stateful", function, text), args, options)
         called = self._alias("function", function) if is_named else inner(node.func)
         return ast.Call(self._alias("call", name, needs), [called, *args], options)

@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree
 from jaxroot.data.tables.frames import check_one_spelling
 
 Level: TypeAlias = str | float
@@ -23,7 +24,7 @@ _FEW_CODES = 10  # more numbers than this, beside a little text, are a measureme
 class Values(NamedTuple):
     """What an expression gives: numbers, a matrix of them, or labels."""
 
-    data: Array  # NumPy's, or a pandas Categorical
+    data: np.ndarray | pd.Categorical
     fields: tuple[str, ...] | None = None  # the names of a matrix's columns
     spans_intercept: bool = False
     contrasts: PyTree = None  # as given to C()
@@ -99,7 +100,7 @@ def _from_arrow(column: PyTree) -> pd.Series:
 
 
 def as_values(result: PyTree, text: str) -> Values:
-    """From what formulaic found for the expression `text`."""
+    """From the result of the expression `text`."""
     described = getattr(result, "__formulaic_metadata__", None)
     spans = bool(described and described.spans_intercept)
     result = result.__wrapped__ if described else result
@@ -147,7 +148,7 @@ def _labels(column: pd.Series, text: str, levels: PyTree = None) -> Values:
     return Values(labels, None, True, None, levels is not None or has_order(column))
 
 
-def any_in_row(mask: Array) -> np.ndarray:
+def any_in_row(mask: ArrayLike) -> np.ndarray:
     return np.any(np.asarray(mask), axis=tuple(range(1, np.ndim(mask))))
 
 

@@ -14,7 +14,8 @@ import scipy.sparse
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
 from formulaic.utils.sentinels import UNSET
 
-from jaxroot.core.arrays import Array, DType, PyTree
+from jaxroot.core.arrays import Array, DType, PyTree, Scalar
+from jaxroot.data.sparse import CSR
 from jaxroot.data.tables.frames import check_one_spelling
 from jaxroot.estimation.formulas.columns import Level, Values, as_level, levels_of, listing
 from jaxroot.estimation.formulas.expression import Expression
@@ -144,11 +145,8 @@ class FactorSummary:
             raise ValueError(f"`{text}` has the levels {listing(levels)}. {error}") from error
         name = contrasts.get_factor_format(given, reduced).format
         labels = tuple(name(name=text, field=one) for one in fields)
-        base = (
-            None
-            if reduced
-            else dict(zip(fields, labels, strict=True)).get(getattr(contrasts, "base", UNSET))
-        )
+        named = UNSET if reduced else getattr(contrasts, "base", UNSET)
+        base = dict(zip(fields, labels, strict=True)).get(named)
         return Coding(text, labels, scipy.sparse.csr_array(matrix, dtype=float), base)
 
 
@@ -212,10 +210,9 @@ class Design:
         return list(itertools.compress(self.whole.names, map(any, flags)))
 
     @functools.cached_property
-    def _is_kept(self) -> Array:
-        return (
-            ~np.isin(self.whole.names, self.omitted) if self.omitted else [True] * len(self.names)
-        )
+    def _is_kept(self) -> list[bool]:
+        omitted = set(self.omitted)
+        return [name not in omitted for name in self.whole.names]
 
     @property
     def factors(self) -> list[str]:
@@ -275,15 +272,15 @@ def _full_rank(terms: Sequence[Term], spans: Container[str]) -> dict[Term, list[
 
 def _products(
     codings: Sequence[Coding], columns: Callable[[Coding], Iterator[np.ndarray]]
-) -> Iterator[Array]:
+) -> Iterator[Scalar]:
     if len(codings) < 2:
         return columns(codings[0]) if codings else iter([1.0])
     pairs = ((a, b) for b in columns(codings[-1]) for a in _products(codings[:-1], columns))
     return (np.multiply(a, b, dtype=float) for a, b in pairs)
 
 
-def _sparse(block: TermBlock, factors: Mapping[str, Factor], frame: Frame) -> Array:
-    def columns(coding: Coding) -> Array:
+def _sparse(block: TermBlock, factors: Mapping[str, Factor], frame: Frame) -> CSR:
+    def columns(coding: Coding) -> CSR:
         values = factors[coding.factor].encode(frame)
         if factors[coding.factor].levels is None:
             return scipy.sparse.csr_array(values, dtype=float) @ coding.matrix
@@ -293,7 +290,7 @@ def _sparse(block: TermBlock, factors: Mapping[str, Factor], frame: Frame) -> Ar
     return functools.reduce(_row_products, map(columns, block.codings), ones)
 
 
-def _row_products(fast: Array, slow: Array) -> Array:
+def _row_products(fast: CSR, slow: CSR) -> CSR:
     """Each row's Kronecker product, in time that grows only with the entries."""
     slow = slow.tocoo()
     paired = fast[slow.row].tocoo()  # a row of `fast` for each entry of `slow`

@@ -11,7 +11,7 @@ from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
-from formulaic.utils.stateful_transforms import stateful_eval, stateful_transform
+from formulaic.utils.stateful_transforms import stateful_transform
 
 from jaxroot.core.arrays import PyTree
 from jaxroot.estimation.formulas import code, transforms
@@ -193,12 +193,11 @@ class Expression:
 
         def stateful(name: str, text: str) -> PyTree:
             weighted = partial(transforms.apply_stateful, self._function(name), frame, text)
-            return stateful_transform(weighted)
+            return partial(stateful_transform(weighted), _state=self.state.setdefault(text, {}))
 
         makers: dict[str, Callable[..., PyTree]] = {
             "column": partial(self._column, frame),
             "variable": lambda name: self.outside.get(name, KNOWN.get(name)),
-            "constant": lambda value: value,
             "function": self._function,
             "operator": lambda function: partial(transforms.operate, function),
             "call": lambda name, needs: partial(call, name, needs),
@@ -207,10 +206,9 @@ class Expression:
         learners = frozenset(x for x in (*KNOWN, *self.outside) if is_stateful(self._function(x)))
         program = code.Program(self.text, self.columns, learners, self.is_exact)
         names = {alias: makers[kind](*rest) for alias, (kind, *rest) in program.aliases.items()}
-        state = {key: self.state.setdefault(text, {}) for key, text in program.states.items()}
         try:
             with np.errstate(all="ignore"):
-                return stateful_eval(program.source, names, None, state, None)
+                return eval(program.code, names)
         except Exception as error:
             self._check_text(frame)
             cause = f"a column is not one truth value. {_LOGIC}" if "truth" in str(error) else error

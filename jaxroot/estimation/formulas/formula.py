@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from jaxroot.absorbed.effects import Effects
 from jaxroot.absorbed.levels import with_covariate
@@ -166,7 +167,9 @@ class Formula:
     def as_fitted(self, name: str, column: pd.Series) -> pd.Series:
         return as_fitted(column, self.types[name], name) if name in self.types else column
 
-    def read(self, new: PyTree, offset: Array, *also: str, by: Sequence[str] = ()) -> Stream:
+    def read(
+        self, new: PyTree, offset: ArrayLike | None, *also: str, by: Sequence[str] = ()
+    ) -> Stream:
         """The complete rows of a table, or of a Stream's.
 
         They have the design's columns, and `also` the "outcome", "weights", "effects" or "strata".

@@ -26,7 +26,7 @@ class Frame:
     index: pd.Index  # the labels of all the rows
     rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
     computed: dict[str, Values] = field(default_factory=dict)  # expressions, at `rows`
-    counts: Array = None  # the observations in each row, if the fit learns from them
+    counts: Array | None = None  # the observations in each row, if the fit learns from them
 
     @classmethod
     def read(cls, table: PyTree, names: Iterable[str], first_row: int = 0) -> Self:

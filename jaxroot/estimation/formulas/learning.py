@@ -10,9 +10,11 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxroot.absorbed.projection import dummies_of
 from jaxroot.absorbed.rows import informative
 from jaxroot.core.arrays import DType, PyTree
 from jaxroot.data.stream import Stream
+from jaxroot.equations.base import Model
 from jaxroot.estimation.formulas.columns import ColumnType, as_series, type_of
 from jaxroot.estimation.formulas.design import Design, Factor, FactorSummary
 from jaxroot.estimation.formulas.expression import Expression
@@ -26,11 +28,7 @@ from jaxroot.estimation.formulas.frame import (
 )
 from jaxroot.estimation.formulas.outcome import as_labels, read_outcome, refuse_times_as_terms
 from jaxroot.estimation.formulas.rows import DroppedRows, Selection
-from jaxroot.estimation.formulas.sample import (
-    FormulaSample,
-    StreamedFrames,
-    dummies_in,
-)
+from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
 from jaxroot.estimation.formulas.transforms import shift_name, with_periods
 from jaxroot.estimation.sample import ID_ROLES, Assembly, ways_of
@@ -189,7 +187,7 @@ def _as_strata(parsed: Parsed, roles: Roles, is_stream: bool) -> tuple[Parsed, d
 
 
 def _check_combination(
-    H: PyTree, parsed: Parsed, roles: Roles, assembly: Assembly, is_stream: bool
+    H: Model, parsed: Parsed, roles: Roles, assembly: Assembly, is_stream: bool
 ) -> None:
     for name in roles.get("treatment", ()):
         if any(name in parsed.columns_of(term) for term in parsed.terms):
@@ -235,7 +233,7 @@ def _counts(roles: Roles, binomial: Sequence[Expression], frame: Frame) -> np.nd
 
 
 def _informative(
-    H: PyTree, effects: Sequence[Term], expressions: Sequence[Expression], frame: Frame
+    H: Model, effects: Sequence[Term], expressions: Sequence[Expression], frame: Frame
 ) -> np.ndarray:
     """The rows that absorbing the effects will keep, if anything is to be learnt from them."""
     learns = (e.learns or e.values(frame).is_categorical for e in expressions)
@@ -246,7 +244,9 @@ def _informative(
     if y.ndim == 1 and H.link in ("log", *UNBOUNDED):  # a level of zeros has an infinite effect
         is_binary = H.link in UNBOUNDED and len(np.unique(y)) == 2
         edges = 1 * (is_binary & (y == y.max())) - (y == (y.min() if is_binary else 0))
-    kept = informative(dummies_in(frame, effects), frame.counted, frame.counts, edges)[0]
+    codes = list(map(frame.codes, effects))
+    dummies = dummies_of(codes, [int(one.max()) + 1 for one in codes])
+    kept = informative(dummies, frame.counted, frame.counts, edges)[0]
     return kept if kept.any() else frame.counted
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from formulaic.transforms.contrasts import TreatmentContrasts
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array
+from jaxroot.equations.base import Model
 from jaxroot.estimation.formulas.code import columns_in, spelt
 from jaxroot.estimation.formulas.columns import listing
 from jaxroot.estimation.formulas.design import Factor, FactorSummary
@@ -26,7 +27,7 @@ class Response:
     trials: str | None = None  # their column, unless there is one of failures
     notes: tuple[str, ...] = ()  # what the table should say of it
 
-    def encode(self, frame: Frame) -> tuple[Array, Array]:
+    def encode(self, frame: Frame) -> tuple[Array, Array | None]:
         """y, and the number of trials if it is a share of them."""
         y = np.column_stack([factor.encode(frame) for factor in self.factors]).astype(float)
         if self.kind != "successes":
@@ -41,7 +42,7 @@ class Response:
         return successes / np.where(trials > 0, trials, 1), trials
 
 
-def as_labels(expression: Expression, H: PyTree) -> Expression:
+def as_labels(expression: Expression, H: Model) -> Expression:
     """For a model with classes, numbers are labels too."""
     has_classes = H.classes or H.outcome == "ranks"
     if not has_classes or expression.text.startswith(("C(", "Surv(")):
@@ -51,8 +52,8 @@ def as_labels(expression: Expression, H: PyTree) -> Expression:
 
 
 def read_outcome(
-    H: PyTree, texts: Sequence[str], summaries: Mapping[str, FactorSummary], trials: str | None
-) -> tuple[Response, PyTree]:
+    H: Model, texts: Sequence[str], summaries: Mapping[str, FactorSummary], trials: str | None
+) -> tuple[Response, Model]:
     """The outcome, and the model that takes it."""
     factors = tuple(summaries[text].factor for text in texts)
     name = factors[0].expression.labelled_column or texts[0]
@@ -105,7 +106,7 @@ def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
             )
 
 
-def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree]:
+def _of_labels(H: Model, factor: Factor, name: str) -> tuple[Response, Model]:
     levels, classes = factor.levels or (), H.classes
     found = f"The outcome `{name}` has {len(levels):,} levels: {listing(levels)}."
     if classes and set(classes) == set(levels):
@@ -113,7 +114,9 @@ def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree]:
     elif classes and not (H.outcome == "classes" and classes == tuple(range(len(levels)))):
         raise ValueError(f"{found} But the model's `classes` are {listing(classes)}.")
     if H.outcome == "classes":
-        notes = [f"The reference class is {name} = {levels[0]!r}."] * (len(H.outputs) < len(levels))
+        notes = [f"The reference class is {name} = {levels[0]!r}."] * (
+            len(H.outputs or ()) < len(levels)
+        )
     elif H.outcome == "ranks":
         notes = [f"The classes of {name} are in the order {' < '.join(map(str, levels))}."]
     elif len(levels) == 2:
@@ -127,7 +130,7 @@ def _of_labels(H: PyTree, factor: Factor, name: str) -> tuple[Response, PyTree]:
     return outcome, H.for_outcome("labels", levels)
 
 
-def _base_first(summary: FactorSummary, H: PyTree) -> Factor:
+def _base_first(summary: FactorSummary, H: Model) -> Factor:
     """The level that C() names as the base is the one that the others are set against."""
     factor, levels = summary.factor, summary.factor.levels or ()
     if summary.first.contrasts is None:
@@ -142,7 +145,7 @@ def _base_first(summary: FactorSummary, H: PyTree) -> Factor:
     return replace(factor, levels=(base, *(level for level in levels if level != base)))
 
 
-def _check_ranks(H: PyTree, summary: FactorSummary, name: str) -> None:
+def _check_ranks(H: Model, summary: FactorSummary, name: str) -> None:
     levels = summary.factor.levels or ()
     if len(levels) > _MOST_RANKS and not H.classes:
         raise ValueError(f"`{name}` has {len(levels):,} values, too many for classes. Group them.")

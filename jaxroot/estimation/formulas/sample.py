@@ -9,7 +9,7 @@ import pandas as pd
 
 from jaxroot.absorbed.data import can_absorb
 from jaxroot.absorbed.levels import dummies_for, factors_of
-from jaxroot.absorbed.projection import AnyDummies, Projection, dummies_of
+from jaxroot.absorbed.projection import Projection
 from jaxroot.core.arrays import Array, DType, PyTree
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import Computed
@@ -195,7 +195,7 @@ class FormulaSample(Sample):
 
     def _matrix(
         self, design: Design, factors: Mapping[str, Factor], frame: Frame, lazily: bool
-    ) -> Array:
+    ) -> Array | Computed:
         if self.assembly.is_grouped:  # which pads its rows, so needs them dense
             return design.row_maker(factors, frame, self.dtype)(slice(None))
         if not lazily or len(frame) * len(design.names) <= _HELD or design.is_sparse(factors):
@@ -207,20 +207,19 @@ class FormulaSample(Sample):
         rows = self._encoded(frame, lazily)
         y, sampling = rows.y, rows.weights
         if self.H.outcome in ("classes", "ranks"):
-            y = np.array(self.H.classes)[y.astype(int)]
+            y = np.array(self.H.classes)[np.asarray(y, int)]
         if rows.trials is not None:
             sampling = rows.trials if sampling is None else sampling * rows.trials
-        Z = (named(rows.Z, self.instruments[0].names),) if self.instruments else ()
-        roles = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
-        roles = {role: value for role, value in roles.items() if value is not None} | self.id_roles
+        Z = (
+            (named(rows.Z, self.instruments[0].names),)
+            if self.instruments and rows.Z is not None
+            else ()
+        )
+        given = {"offset": rows.offset, "weights": sampling, "frequency": rows.frequency}
+        roles = {role: value for role, value in given.items() if value is not None} | self.id_roles
         if "strata" in roles:  # of a stream, only this batch's
             roles["strata"] = frame[self.roles["strata"][0]]
         for role in {"treatment", "observed"} & self.roles.keys():
             roles[role] = frame.numbers(self.roles[role][0], self.dtype)
         parts = named(rows.X, self.formula.design.names), y, *Z
         return self.assembly.data(self.H, parts, roles, self.formula.effect_ids(frame))
-
-
-def dummies_in(frame: Frame, effects: Sequence[Sequence[str]]) -> AnyDummies:
-    codes = list(map(frame.codes, effects))
-    return dummies_of(codes, [int(one.max()) + 1 for one in codes])

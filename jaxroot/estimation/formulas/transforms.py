@@ -14,6 +14,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
+from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.estimation.formulas.columns import any_in_row, has_order
@@ -26,11 +27,11 @@ _DATES = pd.DatetimeIndex, pd.PeriodIndex
 _CURE = "Name the units with `groups=` and the periods with `time=`. One series needs only `time=`."
 
 
-def cbind(*columns: Array) -> np.ndarray:
+def cbind(*columns: ArrayLike) -> np.ndarray:
     return np.column_stack(columns)
 
 
-def Surv(*columns: Array) -> np.ndarray:
+def Surv(*columns: ArrayLike) -> np.ndarray:
     if len(columns) not in (2, 3):
         raise ValueError("write Surv(time, event) or Surv(start, stop, event).")
     if any(np.asarray(column).dtype.kind not in "biuf" for column in columns):
@@ -252,7 +253,7 @@ def with_periods(
         unit = pd.factorize(units[name])[0] if name else np.zeros(len(frame), int)
         period = pd.Series(unit).groupby(unit).cumcount().to_numpy()
     else:
-        period, series = _periods(time), {} if groups else {None: np.zeros(len(frame), int)}
+        period, series = _periods(time), {} if groups else {None: pd.Series(0, range(len(frame)))}
         name, unit = _unit(series | units, period, time, used[0])
     # A row with no unit or no period follows no other.
     unit = np.where((unit < 0) | (period < 0), -1 - np.arange(len(unit)), unit)
@@ -285,12 +286,12 @@ def _periods(time: pd.Series) -> np.ndarray:
 
 
 def _unit(
-    units: Mapping[PyTree, Array], period: np.ndarray, time: pd.Series, shift: str
-) -> tuple[PyTree, np.ndarray]:
+    units: Mapping[str | None, pd.Series], period: np.ndarray, time: pd.Series, shift: str
+) -> tuple[str | None, np.ndarray]:
     """The one way of grouping the rows under which no period is repeated."""
     found: dict[bytes, PyTree] = {}
     codes = {name: pd.factorize(ids)[0] for name, ids in units.items()}
-    repeats: dict[PyTree, np.ndarray] = {}
+    repeats: dict[str | None, np.ndarray] = {}
     for name, unit in codes.items():
         again = pd.MultiIndex.from_arrays([unit, period]).duplicated() & (unit >= 0) & (period >= 0)
         repeats |= {name: np.flatnonzero(again)} if again.any() else {}
