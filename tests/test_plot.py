@@ -274,7 +274,7 @@ def test_bad_requests(path, regression, lasso, fit, table):
 def test_bad_input(path, result, fit, monkeypatch):
     with pytest.raises(TypeError, match="Inference"):
         plot.intervals(fit)
-    with pytest.raises(ValueError, match="no parameter 'age'"):
+    with pytest.raises(ValueError, match="No parameter is named 'age'"):
         plot.iterates(path, "age")
     with pytest.raises(ValueError, match="two parameters"):
         plot.ellipse(result, [0])

@@ -25,10 +25,12 @@ from jaxroot.plot.estimates import intervals
 from jaxroot.theory.bounds import as_positive
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from jaxroot.estimation.result import Estimate
 
 Fits: TypeAlias = "Estimate | Mapping[str, Estimate]"
-Curve = tuple[str, Array, Array]  # a label, x, and y followed by any ends of its band
+Curve = tuple[str, Sequence[Any], Array]  # a label, x, and y followed by any ends of its band
 
 _FEW = 10  # values that are drawn as points with bars, and not as a line with a band
 _MOST_TIMES = 1000
@@ -43,8 +45,8 @@ def predictions(
     level: float | None = 0.95,
     kind: Any = "mean",
     data: PyTree = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The predicted mean as one variable moves over its range, with a pointwise confidence band.
 
     Every other variable is held at its median or its commonest level, and the picture says so.
@@ -89,8 +91,8 @@ def margins(
     level: float = 0.95,
     kind: Any = "mean",
     data: PyTree = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Average marginal effects with their intervals: one to a row, or as curves `along` a variable.
 
     At each point of a curve, every row is given that value and keeps its others. `variables`, `at`,
@@ -136,8 +138,8 @@ def survival(
     until: float | None = None,
     level: float | None = 0.95,
     data: PyTree = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The chance of outliving each time, with a pointwise confidence band.
 
     `at`, `level` and `data` are as for `predictions`. The curves run `until` a time, by default the
@@ -149,7 +151,7 @@ def survival(
     """
     from jaxroot.plot.grid import Grid, listed
 
-    grid, curves = Grid.of("survival", fits, at, data), list[tuple[Curve, str | None]]()
+    grid, curves = Grid.of("survival", fits, at, data), list[tuple[Curve, bool]]()
     for formula in (fit._fit.needs_formula("") for fit in grid.fits.values() if at is None):
         if formula.strata and not formula.factors:  # the strata are all that there is to compare
             grid.at[formula.strata] = sorted(set(grid.columns[formula.strata][0].tolist()))
@@ -170,7 +172,7 @@ def survival(
 
 
 @at_own_precision
-def _times(fit: "Estimate", until: float | None, data: PyTree) -> tuple[np.ndarray, str | None]:
+def _times(fit: "Estimate", until: float | None, data: PyTree) -> tuple[np.ndarray, bool]:
     """Where to read a survival curve, and whether it moves in steps."""
     outcome = fit._fit.needs_formula("`plot.survival`").outcome
     if outcome.kind != "times":
@@ -179,13 +181,13 @@ def _times(fit: "Estimate", until: float | None, data: PyTree) -> tuple[np.ndarr
     last = max(outcome.encode(frame)[0][:, -2].max() for frame in frames if len(frame))
     end = last if until is None else as_positive("until", until)
     if not (baseline := fit._fit.baseline()):
-        return np.linspace(1e-9 * end, end, 201), None  # zero has no log
+        return np.linspace(1e-9 * end, end, 201), False  # zero has no log
     end = min(end, max(last, baseline.time.max()))
     times = np.unique(np.append(baseline.time[baseline.time < end], [0, end]))
-    return times if len(times) <= _MOST_TIMES else np.linspace(0, end, _MOST_TIMES), "post"
+    return times if len(times) <= _MOST_TIMES else np.linspace(0, end, _MOST_TIMES), True
 
 
-def _draw(curves: Sequence[Curve], along: str, held: str, ax: Any) -> Any:
+def _draw(curves: Sequence[Curve], along: str, held: str, ax: "Axes | None") -> "Axes":
     ax, x = axes(ax), curves[0][1]
     if is_line := len(x) > _FEW and np.array(x).dtype.kind in "iuf":
         for label, _, ys in curves:
@@ -195,7 +197,7 @@ def _draw(curves: Sequence[Curve], along: str, held: str, ax: Any) -> Any:
             places = np.arange(len(x)) + shift
             (dots,) = ax.plot(places, y, "o", markersize=4, label=label)
             if ends:
-                ax.vlines(places, *ends, color=dots.get_color())
+                ax.vlines(places, ends[0], ends[1], color=dots.get_color())
                 mark_unknown(ax, places, y, ends[0])
         mark_values(ax, range(len(x)), x)
         ax.set_xlim(-0.5, len(x) - 0.5)
@@ -203,14 +205,13 @@ def _draw(curves: Sequence[Curve], along: str, held: str, ax: Any) -> Any:
     return with_legend(ax, "best" if is_line else "beside")
 
 
-def _caption(ax: Any, xlabel: str, held: str) -> None:
+def _caption(ax: "Axes", xlabel: str, held: str) -> None:
     """The values that are held go under the axis, which leaves the title to the user."""
     label = ax.set_xlabel(xlabel)
     if held:
         words = textwrap.fill(f"at {held}", 70, max_lines=4, placeholder=" …")
-        place = {"xycoords": label, "xytext": (0, -4), "textcoords": "offset points"}
-        style = {"ha": "center", "va": "top", "fontsize": "small", "color": "0.4"}
-        ax.annotate(text(words), (0.5, 0), **place, **style)
+        below = ax.annotate(text(words), (0.5, 0), (0, -4), label, "offset points")
+        below.set(ha="center", va="top", fontsize="small", color="0.4")
 
 
 def _scale(fit: "Estimate", kind: Any) -> str:

@@ -1,32 +1,38 @@
 """What every picture needs: axes, a legend, text that stays text, and its arguments checked."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxroot import extras
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.pytrees import theta_of
 from jaxroot.inference.comparison import level_text
+from jaxroot.inference.contrasts import positions
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
 
 T = TypeVar("T")
 Parameters = Sequence[str | int] | str | int | None
 
 MOST_LINES = 10  # as many as matplotlib has colours
-GUIDE = {"color": "0.6", "linewidth": 0.8, "zorder": 0}
+GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8, "zorder": 0}
 CIRCLE = np.exp(2j * np.pi * np.linspace(0, 1, 361))
 
 
-def axes(ax: Any, height: float = 4.0) -> Any:
+def axes(ax: "Axes | None", height: float = 4.0) -> "Axes":
     if ax is not None:
         return ax
     pyplot = extras.require("matplotlib.pyplot", "plot")
     return pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
 
 
-def with_legend(ax: Any, place: str = "best") -> Any:
+def with_legend(ax: "Axes", place: str = "best") -> "Axes":
     if ax.get_legend_handles_labels()[0]:
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
         ax.legend(fontsize="small", **beside if place == "beside" else {"loc": place})
@@ -34,17 +40,19 @@ def with_legend(ax: Any, place: str = "best") -> Any:
 
 
 def band(
-    ax: Any, label: str, x: Array, ys: Array, step: str | None = None, marker: str = ""
-) -> Any:
+    ax: "Axes", label: str, x: ArrayLike, ys: ArrayLike, steps: bool = False, marker: str = ""
+) -> "ColorType":
     """A line through `ys[0]`, shaded between any two ends that follow. Returns its colour."""
-    style = "steps-post" if step else "default"
-    (line,) = ax.plot(x, ys[0], marker + "-", label=label, drawstyle=style)
+    style = "steps-post" if steps else "default"
+    colour = ax.plot(x, ys[0], marker + "-", label=label, drawstyle=style)[0].get_color()
     if len(ys) > 1:
-        ax.fill_between(x, *ys[1:], step=step, color=line.get_color(), alpha=0.15, linewidth=0)
-    return line.get_color()
+        ax.fill_between(
+            x, ys[1], ys[2], step="post" if steps else None, color=colour, alpha=0.15, lw=0
+        )
+    return colour
 
 
-def plane(ax: Any, names: Sequence[str], index: list[int], root: PyTree) -> Any:
+def plane(ax: "Axes", names: Sequence[str], index: list[int], root: PyTree) -> "Axes":
     """Finish a picture of two of the parameters, with a star at any `root`."""
     if root is not None:
         ax.plot(*flat(root, len(names))[index], "k*", markersize=11, label="root")
@@ -52,7 +60,7 @@ def plane(ax: Any, names: Sequence[str], index: list[int], root: PyTree) -> Any:
     return with_legend(ax)
 
 
-def mark_unknown(ax: Any, x: Array, y: Array, ends: Array) -> None:
+def mark_unknown(ax: "Axes", x: ArrayLike, y: ArrayLike, ends: Array) -> None:
     """A point with no bar would pass for an exact one."""
     for point in np.column_stack([x, y])[np.isnan(ends)]:
         ax.annotate("no interval", point, (5, 2), textcoords="offset points", fontsize="x-small")
@@ -63,11 +71,11 @@ def text(label: str) -> str:
     return " " * label.startswith("_") + label.replace("$", r"\$")
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) and value % 1 else level_text(value)
 
 
-def mark_values(ax: Any, places: Array, values: Sequence[Any]) -> None:
+def mark_values(ax: "Axes", places: Sequence[float], values: Sequence[object]) -> None:
     """Ticks along the bottom, which are turned if their labels would overlap."""
     labels = [text(shown(value)) for value in values]
     ax.set_xticks(places, labels, rotation=90 * (len(labels) * max(map(len, labels)) > 60))
@@ -90,7 +98,7 @@ def percent(level: float) -> str:
 def labelled(
     results: T | Mapping[str, T], kind: type[T], batch_axes: Callable[[T], int] = lambda _: 0
 ) -> dict[str, T]:
-    found: Array = results if isinstance(results, Mapping) else {"": results}
+    found: Mapping[str, T] = results if isinstance(results, Mapping) else {"": results}
     if not found:
         raise ValueError("There is nothing to draw.")
     for result in found.values():
@@ -111,27 +119,16 @@ def fits_of(results: T | Mapping[str, T], kind: type[T]) -> dict[str, T]:
     return labelled(results, kind, lambda fit: fit.cov.ndim - 2)  # type: ignore[attr-defined]
 
 
-def choose(names: Sequence[str], parameters: Array, most: int) -> list[tuple[str, int]]:
+def choose(names: Sequence[str], parameters: Parameters, most: int) -> list[tuple[str, int]]:
     """The name and flat position of each parameter that is asked for."""
     if parameters is None:
         if len(names) > most:
             raise ValueError(f"{len(names):,} parameters are too many: choose with `parameters`.")
         parameters = range(len(names))
-    positions = []
-    for each in [parameters] if np.ndim(parameters) == 0 else parameters:
-        if isinstance(each, str) and each in names:
-            positions.append(names.index(each))
-        elif isinstance(each, int | np.integer) and -len(names) <= each < len(names):
-            positions.append(int(each))
-        else:
-            known = ", ".join(names[:MOST_LINES]) + ", …" * (len(names) > MOST_LINES)
-            raise ValueError(f"There is no parameter {each!r} among {known}.")
-    if not positions:
-        raise ValueError("`parameters` is empty.")
-    return [(names[position], position) for position in positions]
+    return [(names[place], place) for place in positions(parameters, names)]
 
 
-def pair(names: Sequence[str], parameters: Array) -> list[int]:
+def pair(names: Sequence[str], parameters: Parameters) -> list[int]:
     if len(chosen := choose(names, parameters, 2)) != 2:
         raise ValueError(f"A plane needs two parameters, not {len(chosen)}.")
     return [index for _, index in chosen]

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import check_count
 from jaxroot.data.groups import is_grouped
 from jaxroot.data.precision import at_own_precision
@@ -32,6 +33,8 @@ from jaxroot.plot.drawing import (
 from jaxroot.theory.bounds import as_positive
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from jaxroot.estimation.result import Estimate
 
 _MOST_INTERVALS = 100
@@ -42,8 +45,8 @@ def intervals(
     parameters: Parameters = None,
     *,
     level: float = 0.95,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Estimates with their confidence intervals, one parameter to a row.
 
     >>> fit = jaxroot.estimate(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 0.0)
@@ -73,13 +76,13 @@ def intervals(
 
 
 def ellipse(
-    results: Inference | Array | Mapping[str, Inference | Array],
+    results: Inference | ArrayLike | Mapping[str, Inference | ArrayLike],
     parameters: Parameters = (0, 1),
     *,
     level: float = 0.95,
     root: PyTree = None,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """The joint confidence region of two parameters: the values that `wald` does not reject.
 
     A result may also be a covariance matrix, such as a `stationary_cov`. Its ellipse is centred on
@@ -117,8 +120,8 @@ def influence(
     *,
     named: int = 5,
     correction: str = "HC0",
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """How far one estimate would move if each row were left out, in its standard errors.
 
     The `named` rows that move it most are in the legend: by label after a formula, and otherwise by
@@ -155,7 +158,7 @@ def influence(
     return with_legend(ax, "beside")
 
 
-def _about(root: PyTree, result: Any) -> Any:
+def _about(root: PyTree, result: Inference | ArrayLike) -> Inference:
     """A covariance matrix, as a result that is centred on the root."""
     if not isinstance(result, np.ndarray | jax.Array | list):
         return result

@@ -25,6 +25,8 @@ from jaxroot.plot.drawing import (
 )
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from jaxroot.estimation.result import Estimate
 
 _DEGREE = 3  # of the curve through Schoenfeld's residuals
@@ -32,8 +34,8 @@ _FEW = 25  # periods that each get a tick
 
 
 def event_study(
-    fits: Fits, variable: str | None = None, *, level: float = 0.95, ax: Any = None
-) -> Any:
+    fits: Fits, variable: str | None = None, *, level: float = 0.95, ax: "Axes | None" = None
+) -> "Axes":
     """The effect in each period, with its own interval and a band that covers all at once.
 
     A hollow point at zero marks the base period. `variable` is the factor of periods. By default it
@@ -73,8 +75,8 @@ def event_study(
 
 
 def schoenfeld(
-    fit: "Estimate", parameter: str | int = 0, *, level: float = 0.95, ax: Any = None
-) -> Any:
+    fit: "Estimate", parameter: str | int = 0, *, level: float = 0.95, ax: "Axes | None" = None
+) -> "Axes":
     """A Cox model's scaled Schoenfeld residuals, whose mean at each time is the coefficient then.
 
     Under proportional hazards, the curve through them stays near the line of the estimate. Times

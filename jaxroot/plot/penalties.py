@@ -1,7 +1,7 @@
 """What an l1 penalty keeps, and how well that predicts."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,10 +18,16 @@ from jaxroot.plot.drawing import (
 )
 from jaxroot.solving.lasso_path import LassoPath
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.typing import ColorType
+
 _MOST_GREY = 1000
 
 
-def lasso_path(path: LassoPath, parameters: Parameters = None, *, ax: Any = None) -> Any:
+def lasso_path(
+    path: LassoPath, parameters: Parameters = None, *, ax: "Axes | None" = None
+) -> "Axes":
     """Each slope as the penalty falls. After cross-validation, lines mark the penalties chosen.
 
     By default the first ten slopes to enter are named, and up to 1,000 more are drawn in grey.
@@ -50,7 +56,9 @@ def lasso_path(path: LassoPath, parameters: Parameters = None, *, ax: Any = None
     return with_legend(ax, "beside")
 
 
-def cross_validation(paths: LassoPath | Mapping[str, LassoPath], *, ax: Any = None) -> Any:
+def cross_validation(
+    paths: LassoPath | Mapping[str, LassoPath], *, ax: "Axes | None" = None
+) -> "Axes":
     """The held-out loss as the penalty falls, give or take a standard error.
 
     >>> X = np.random.default_rng(0).normal(size=(40, 3))
@@ -78,12 +86,12 @@ def _in_order_of_entry(path: LassoPath) -> list[int]:
     return used[np.lexsort((-sizes[entry, np.arange(len(used))], entry))].tolist()
 
 
-def _mark_choices(ax: Any, path: LassoPath, colour: str, label: str) -> None:
+def _mark_choices(ax: "Axes", path: LassoPath, colour: "ColorType", label: str) -> None:
     for name, place, style in ("simplest", path.simplest, ":"), ("best", path.best, "--"):
         legend = text(f"{label} {name}: keeps {path.kept[place]:,}".lstrip())
         ax.axvline(path.l1[place], color=colour, linestyle=style, linewidth=1, label=legend)
 
 
-def _penalty_axis(ax: Any, ylabel: str) -> None:
+def _penalty_axis(ax: "Axes", ylabel: str) -> None:
     ax.set(xscale="log", xlabel="l1 penalty", ylabel=ylabel)
     ax.xaxis.set_inverted(True)

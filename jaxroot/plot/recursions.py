@@ -1,11 +1,12 @@
 """How a method gets to the root, or fails to."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import check_choice
 from jaxroot.plot.drawing import (
     GUIDE,
@@ -27,12 +28,17 @@ from jaxroot.solving.solution import Solution
 from jaxroot.theory.bounds import as_positive
 from jaxroot.theory.stability import Stability
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 # The points crowd round 1, since that is all that is seen of a large disc.
 _EDGE = np.exp(1j * np.pi * np.linspace(-1, 1, 721) ** 3)
 _VIEW = 4  # a disc is cut off if it is this many times as wide as the largest |λ|
 
 
-def convergence(solutions: Solution | Mapping[str, Solution], *, ax: Any = None) -> Any:
+def convergence(
+    solutions: Solution | Mapping[str, Solution], *, ax: "Axes | None" = None
+) -> "Axes":
     """The residual against the passes over the data.
 
     >>> fit = jaxroot.solve(lambda x, theta: x - jnp.exp(theta), np.array([1.0, 3.0]), 0.0)
@@ -63,8 +69,8 @@ def iterates(
     root: PyTree = None,
     axis: str = "updates",
     start: bool = False,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Parameters as a recursion moves them, with a level line for each at the `root`.
 
     `axis` is "updates", or "samples" for the samples consumed, on which stochastic runs with
@@ -101,8 +107,8 @@ def trajectory(
     *,
     root: PyTree = None,
     start: bool = False,
-    ax: Any = None,
-) -> Any:
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Iterates in the plane of two parameters. A ring marks the first, and a star the `root`.
 
     With `start`, the first is θ₀.
@@ -122,7 +128,9 @@ def trajectory(
     return plane(ax, path.names, chosen[label], root)
 
 
-def spectrum(report: Stability, step: Array = None, *, ax: Any = None) -> Any:
+def spectrum(
+    report: Stability, step: ArrayLike | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
     """The eigenvalues λ of QA, and the disc |1 + step·λ| < 1 that must hold them all.
 
     `step` is a number or several, and by default the best. A small step has a huge disc, of which
