@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self
 
 import jax
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxroot import extras, models
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import WIDE, check_choice
 from jaxroot.core.control import on_host
 from jaxroot.core.status import Status
 from jaxroot.data.precision import for_caller, with_x64
+from jaxroot.data.sparse import dense, is_sparse
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
 from jaxroot.equations.setup import set_up
@@ -22,7 +24,7 @@ from jaxroot.inference.result import Inference
 from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import sandwich
 from jaxroot.methods.base import Method
-from jaxroot.models.linear import LinearModel, Penalised
+from jaxroot.models.linear import Penalised
 from jaxroot.solving.solution import SolveError
 from jaxroot.solving.solve import solve
 
@@ -33,17 +35,20 @@ from sklearn.utils import metaestimators, multiclass, validation  # noqa: E402
 
 __all__ = ["Classifier", "Estimator", "Regressor"]
 
+_Rows = tuple[Array, Array, Array | None]  # X, y and any weights
+
 _NUMERIC = "numbers", "shares"
 _MEASURED = 0.75  # a column with more distinct values than this share of the rows is no table's
 _CURED_BY_A_PENALTY = Status.SINGULAR, Status.SEPARATION, Status.NO_ROOT
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Solved(base.BaseEstimator):
     """What the three share: weights, the solve, and its covariance."""
 
-    correction: str | None
-    weighting: str
-    method: Method | None
+    correction: str | None = "HC0"
+    weighting: str = "auto"
+    method: Method | None = None
 
     @property
     def inference_(self) -> Inference:
@@ -61,11 +66,11 @@ class _Solved(base.BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_inference")
 
-    def _read(self, X: Array, y: Array = "no_validation", **options: PyTree) -> PyTree:
+    def _read(self, X: ArrayLike, y: ArrayLike = "no_validation", **options: object) -> PyTree:
         options.setdefault("dtype", [np.float64, np.float32])
         return validation.validate_data(self, X, y, accept_sparse="csr", **options)
 
-    def _weighted(self, rows: PyTree, weights: Array) -> PyTree:
+    def _weighted(self, rows: PyTree, weights: Array | None) -> PyTree:
         check_choice(self.weighting, "weighting", ("auto", "frequency", "sampling"))
         if weights is None:
             return rows
@@ -74,7 +79,7 @@ class _Solved(base.BaseEstimator):
             kind = "frequency" if _are_counts(weights, rows) else "sampling"
         return Weighted(rows, **{kind: weights})
 
-    def _errors(self, H: PyTree, data: PyTree, clusters: Array) -> Inference | str:
+    def _errors(self, H: PyTree, data: PyTree, clusters: ArrayLike | None) -> Inference | str:
         """The inference for `solution_`, or why there is none."""
         if self.correction is None:
             if clusters is not None:
@@ -87,10 +92,10 @@ class _Solved(base.BaseEstimator):
         return sandwich(H, data, self.solution_, correction=self.correction, clusters=clusters)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Linear(_Solved):
-    l2: float | str
-    fit_intercept: bool
-    model_: PyTree
+    l2: float | str = "auto"
+    fit_intercept: bool = True
 
     @property
     def stderr_(self) -> Array:
@@ -102,37 +107,37 @@ class _Linear(_Solved):
         """The standard errors of `intercept_`."""
         return self._split(_coefficients(self.inference_.stderr))[1]
 
-    def _split(self, theta: Array) -> tuple[Array, Array]:
-        """Slopes and intercepts, in scikit-learn's shapes."""
-        if self.model_.intercept:
-            return theta[1:], theta[0]
-        return theta, np.zeros_like(theta[0])
-
-    def _fit(
-        self, build: Callable[[float], PyTree], X: Array, y: Array, weights: Array, ids: Array
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
     ) -> Self:
+        """`clusters` is as for `sandwich`."""
         if isinstance(self.l2, str) and self.l2 != "auto":
             raise ValueError(f'`l2` must be a number or "auto", not {self.l2!r}.')
         self.__dict__.pop("_inference", None)
+        X, y, weights = self._rows(X, y, sample_weight)
         data = self._weighted((X, y), weights)
-        model = build(0.0 if isinstance(self.l2, str) else self.l2)
+        model = self._model(0.0 if isinstance(self.l2, str) else self.l2)
         with with_x64():
             try:
                 solution = solve(model, data, method=self.method)
             except SolveError as error:
                 if self.l2 != "auto" or error.solution.status not in _CURED_BY_A_PENALTY:
                     raise
-                model = build(l2 := 1 / (len(y) if weights is None else weights.sum()))
+                model = self._model(l2 := 1 / (len(y) if weights is None else weights.sum()))
                 solution = solve(model, data, method=self.method)
                 warnings.warn(
                     f"With no penalty there is no single finite root, so l2={l2:.3g} was "
                     f"used. Set `l2` to choose for yourself. {error}",
                     exceptions.ConvergenceWarning,
-                    stacklevel=3,
+                    stacklevel=2,
                 )
             self.model_, self.solution_ = model, on_host(solution)
             self.l2_ = np.asarray(model.l2, float)[()]
-            found = self._errors(model, data, ids)
+            found = self._errors(model, data, clusters)
         self.coef_, self.intercept_ = self._split(_coefficients(self.solution_.theta))
         if isinstance(found, Inference):
             columns = tuple(getattr(self, "feature_names_in_", ()))
@@ -141,7 +146,20 @@ class _Linear(_Solved):
         self._inference = found
         return self
 
+    def _rows(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> _Rows:
+        raise NotImplementedError
 
+    def _model(self, l2: Scalar) -> Penalised:
+        raise NotImplementedError
+
+    def _split(self, theta: Array) -> tuple[Array, Array]:
+        """Slopes and intercepts, in scikit-learn's shapes."""
+        if self.model_.intercept:
+            return theta[1:], theta[0]
+        return theta, np.zeros_like(theta[0])
+
+
+@dataclass(eq=False, repr=False)
 class Classifier(base.ClassifierMixin, _Linear):
     """Logistic regression, or softmax regression for more than two classes.
 
@@ -162,53 +180,40 @@ class Classifier(base.ClassifierMixin, _Linear):
         l2_, model_, solution_: The penalty and the model that were used, and the `Solution`.
     """
 
-    def __init__(
-        self,
-        l2: float | str = "auto",
-        *,
-        fit_intercept: bool = True,
-        correction: str | None = "HC0",
-        weighting: str = "auto",
-        method: Method | None = None,
-    ) -> None:
-        self.l2, self.fit_intercept = l2, fit_intercept
-        self.correction, self.weighting, self.method = correction, weighting, method
+    l2: float | str = "auto"
 
-    def fit(self, X: Array, y: Array, sample_weight: Array = None, clusters: Array = None) -> Self:
-        """`clusters` is as for `sandwich`."""
+    def _rows(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> _Rows:
         X, y = self._read(X, y, dtype=np.float64)
         multiclass.check_classification_targets(y)
-        weights = _checked_weights(sample_weight, X)
+        weights = _checked_weights(weights, X)
         self.classes_ = np.unique(y if weights is None else y[weights > 0])
         if len(labels := self.classes_.tolist()) < 2:
             raise ValueError(f"y holds only one class with any weight, {labels[0]!r}.")
-        y = np.where(np.isin(y, self.classes_), y, self.classes_[0])
+        return X, np.where(np.isin(y, self.classes_), y, self.classes_[0]), weights
 
-        def build(l2: float) -> LinearModel:
-            if len(labels) == 2:
-                return models.logistic(l2, self.fit_intercept, classes=labels)
-            return models.softmax(labels, l2, self.fit_intercept, reference=not np.min(l2) > 0)
+    def _model(self, l2: Scalar) -> Penalised:
+        if len(labels := self.classes_.tolist()) == 2:
+            return models.logistic(l2, self.fit_intercept, classes=labels)
+        return models.softmax(labels, l2, self.fit_intercept, reference=not np.min(l2) > 0)
 
-        return self._fit(build, X, y, weights, clusters)
-
-    def decision_function(self, X: Array) -> Array:
+    def decision_function(self, X: ArrayLike) -> Array:
         """The log odds of the second class, or each class's logit if there are more."""
         logits = self._linear(X)
         return logits[:, 0] if len(self.classes_) == 2 else logits
 
-    def predict_log_proba(self, X: Array) -> Array:
+    def predict_log_proba(self, X: ArrayLike) -> Array:
         logits = self._linear(X)
         logits = np.pad(logits, [(0, 0), (len(self.classes_) - logits.shape[1], 0)])
         return scipy.special.log_softmax(logits, axis=1)
 
-    def predict_proba(self, X: Array) -> Array:
+    def predict_proba(self, X: ArrayLike) -> Array:
         return np.exp(self.predict_log_proba(X))
 
-    def predict(self, X: Array) -> Array:
+    def predict(self, X: ArrayLike) -> Array:
         likeliest = self.predict_log_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
-    def _linear(self, X: Array) -> Array:
+    def _linear(self, X: ArrayLike) -> Array:
         validation.check_is_fitted(self)
         return self._read(X, reset=False) @ self.coef_.T + self.intercept_
 
@@ -219,6 +224,7 @@ class Classifier(base.ClassifierMixin, _Linear):
         return slopes.T, intercepts
 
 
+@dataclass(eq=False, repr=False)
 class Regressor(base.RegressorMixin, _Linear):
     """Least squares, or another built-in regression.
 
@@ -228,40 +234,28 @@ class Regressor(base.RegressorMixin, _Linear):
     The other arguments and the attributes are as for `Classifier`.
     """
 
-    def __init__(
-        self,
-        model: Model | None = None,
-        *,
-        l2: float | str = "auto",
-        fit_intercept: bool = True,
-        correction: str | None = "HC0",
-        weighting: str = "auto",
-        method: Method | None = None,
-    ) -> None:
-        self.model, self.l2, self.fit_intercept = model, l2, fit_intercept
-        self.correction, self.weighting, self.method = correction, weighting, method
+    model: Model | None = None
 
-    def fit(self, X: Array, y: Array, sample_weight: Array = None, clusters: Array = None) -> Self:
-        """`clusters` is as for `sandwich`."""
+    def _rows(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> _Rows:
+        X, y = self._read(X, y, dtype=np.float64, y_numeric=True)
+        return X, y.astype(float), _checked_weights(weights, X)
+
+    def _model(self, l2: Scalar) -> Penalised:
         model = models.least_squares() if self.model is None else self.model
         if not isinstance(model, Penalised) or model.is_keyed or model.outcome not in _NUMERIC:
             raise TypeError(f"`model` must be a built-in regression, not {model!r}. See Estimator.")
         if np.any(model.l2) or (model.intercept and not self.fit_intercept):
             raise ValueError("Give `l2` and `fit_intercept` to the Regressor, not to its model.")
-        X, y = self._read(X, y, dtype=np.float64, y_numeric=True)
+        return replace(model, l2=l2, intercept=self.fit_intercept)
 
-        def build(l2: float) -> Model:
-            return replace(model, l2=l2, intercept=self.fit_intercept)
-
-        return self._fit(build, X, y.astype(float), _checked_weights(sample_weight, X), clusters)
-
-    def predict(self, X: Array) -> Array:
+    def predict(self, X: ArrayLike) -> Array:
         validation.check_is_fitted(self)
         X = self._read(X, reset=False)
         with with_x64():
             return np.array(self.model_.predict(self.solution_.theta, X))
 
 
+@dataclass(eq=False, repr=False)
 class Estimator(_Solved):
     """The root of any `H(row, θ)`, where a row is (x, y), or x if `fit` is given no y.
 
@@ -276,18 +270,10 @@ class Estimator(_Solved):
         inference_, solution_: The `Inference` and the `Solution`.
     """
 
-    def __init__(
-        self,
-        H: PyTree,
-        theta0: PyTree = None,
-        *,
-        predictor: Callable[[Array, PyTree], Array] | None = None,
-        correction: str | None = "HC0",
-        weighting: str = "auto",
-        method: Method | None = None,
-    ) -> None:
-        self.H, self.theta0, self.predictor = H, theta0, predictor
-        self.correction, self.weighting, self.method = correction, weighting, method
+    H: PyTree
+    theta0: PyTree = None
+    _: KW_ONLY
+    predictor: Callable[[Array, PyTree], Array] | None = None
 
     @property
     def stderr_(self) -> PyTree:
@@ -301,7 +287,11 @@ class Estimator(_Solved):
         return tags
 
     def fit(
-        self, X: Array, y: Array = None, sample_weight: Array = None, clusters: Array = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
     ) -> Self:
         """`clusters` is as for `sandwich`."""
         self.__dict__.pop("_inference", None)
@@ -313,16 +303,17 @@ class Estimator(_Solved):
         return self
 
     @metaestimators.available_if(lambda self: self.predictor is not None)
-    def predict(self, X: Array) -> Array:
+    def predict(self, X: ArrayLike) -> Array:
         validation.check_is_fitted(self)
         X = self._read(X, reset=False)
         assert self.predictor is not None
         each = jax.vmap(self.predictor, (0, None))
         parts = (X[rows] for rows in utils.gen_batches(X.shape[0], max(2**22 // X.shape[1], 1)))
-        dense = (part.toarray() if scipy.sparse.issparse(part) else part for part in parts)
-        return np.concatenate([each(part, self.solution_.theta) for part in dense])
+        return np.concatenate([each(dense(part), self.solution_.theta) for part in parts])
 
-    def score(self, X: Array, y: Array = None, sample_weight: Array = None) -> float:
+    def score(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> float:
         """R² if there is a `predictor`. Otherwise −GᵀΣ⁻¹G on these rows, which is 0 at a root."""
         validation.check_is_fitted(self)
         if self.predictor is not None:
@@ -331,18 +322,18 @@ class Estimator(_Solved):
         means = setup.problem.measure(setup.theta, "meat")
         return -float(setup.problem.factor_meat(means.meat).length(means.value) ** 2)
 
-    def _data(self, given: Array, y: Array, weights: Array, reset: bool) -> PyTree:
+    def _data(self, given: ArrayLike, y: ArrayLike, weights: ArrayLike, reset: bool) -> PyTree:
         if y is None:
             X = self._read(given, reset=reset)
         else:
             X, y = self._read(given, y, reset=reset, y_numeric=True, multi_output=True)
         weights = _checked_weights(weights, X)
-        if hasattr(given, "iloc") and not scipy.sparse.issparse(X):
+        if hasattr(given, "iloc") and not is_sparse(X):
             X = type(given)(X, columns=given.columns)  # which name the parameters
         return self._weighted(X if y is None else (X, y), weights)
 
 
-def _checked_weights(weights: Array, X: Array) -> Array:
+def _checked_weights(weights: ArrayLike | None, X: Array) -> Array | None:
     if weights is None:
         return None
     weights = np.full(X.shape[0], weights) if np.isscalar(weights) else weights
@@ -362,7 +353,7 @@ def _are_counts(weights: np.ndarray, rows: PyTree) -> bool:
     if np.any(weights % 1) or np.any(weights == 1):
         return not np.any(weights % 1)
     parts = jax.tree.leaves(rows)
-    if any(map(scipy.sparse.issparse, parts)):  # whose columns may be too many to go through
+    if any(map(is_sparse, parts)):  # whose columns may be too many to go through
         parts[0] = parts[0] @ np.random.default_rng(0).random(parts[0].shape[1])
     cells = np.zeros(len(weights), int)
     for column in (x for part in parts for x in np.reshape(np.asarray(part), (len(cells), -1)).T):
