@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, Scalar, xp
 from jaxroot.core.control import Driver, frozen, is_traced, on_host, surely
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def in_turn(function: Callable[[PyTree], T], tree: PyTree) -> T:
     return _batched(jax.device_put(stacked), place)
 
 
-def surely_all(test: Callable[[Array], Array], values: Array) -> bool:
+def surely_all(test: Callable[[Scalar], Flag], values: Scalar) -> bool:
     """Whether all the `values` are known now to pass, in every member."""
     if members := _members(frozen(values))[0]:  # `custom_vmap` has no derivative in reverse
         return all(surely_all(test, member) for member in members)

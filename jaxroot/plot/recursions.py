@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import PyTree
+from jaxroot.core.arrays import PyTree, Scalar
 from jaxroot.core.checks import check_choice
 from jaxroot.plot.drawing import (
     GUIDE,
@@ -168,7 +168,7 @@ def spectrum(
     return with_legend(ax, "upper left")
 
 
-def _rate_text(rate: float) -> str:
+def _rate_text(rate: Scalar) -> str:
     """Near 1, the side that it is on matters more than its digits."""
     if 0 < abs(rate - 1) < 1e-3:
         return f"1 {'+' if rate > 1 else '−'} {abs(rate - 1):.2g}"
