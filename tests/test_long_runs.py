@@ -104,10 +104,10 @@ def test_compiling_brings_no_bar(capsys, monkeypatch):
     with contextlib.closing(progress.Progress(None)) as watch:
         jax.jit(lambda x: x + 1)(0.0)
         clock.monotonic = lambda: progress.PATIENCE
-        watch.update(None, 1, 1, 1.0, N)
+        watch.update(progress.Moment(None, 1, 1, 1.0), N)
         assert not capsys.readouterr().err
         clock.monotonic = lambda: 100.0
-        watch.update(None, 2, 2, 1.0, N)
+        watch.update(progress.Moment(None, 2, 2, 1.0), N)
         assert "pass 2" in capsys.readouterr().err
 
 

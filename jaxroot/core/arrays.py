@@ -103,12 +103,12 @@ def untouched(like: Array, shape: tuple[int, ...]) -> Array:
     return (jnp if _on_device((like,)) else np).zeros(shape, like.dtype)
 
 
-def put(array: Array, index: Array, value: Array) -> Array:
+def put(array: Array, index: Array | tuple[slice, ...], value: Array) -> Array:
     """`array.at[index].set(value)`."""
     return overwrite(array if _on_device((array,)) else array.copy(), index, value)
 
 
-def overwrite(array: Array, index: Array, value: Array) -> Array:
+def overwrite(array: Array, index: Array | tuple[slice, ...], value: Array) -> Array:
     """`put`, for a large array that the caller has done with, and that may be changed in place."""
     if _on_device((array, index, value)):
         return jnp.asarray(array).at[index].set(value)

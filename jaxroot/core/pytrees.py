@@ -50,7 +50,8 @@ def has_any(kind: type, tree: PyTree) -> bool:
 def map_each(kind: type[T], change: Callable[[T], PyTree], tree: PyTree) -> PyTree:
     """`tree`, with `change` applied to its parts of one class."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda part: isinstance(part, kind))
-    return jax.tree.unflatten(structure, [change(x) if isinstance(x, kind) else x for x in leaves])
+    changed = [change(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves]
+    return jax.tree.unflatten(structure, changed) if has_any(kind, leaves) else tree
 
 
 class HasTheta:

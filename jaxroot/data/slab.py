@@ -135,8 +135,8 @@ class Slab:
         return self.rows if self.rows <= (2 if on_cpu() else 1) * size else size
 
     def row_size(self, width: int) -> int:
-        sizes = (x.usual if isinstance(x, Sparse) else math.prod(x.shape[1:]) for x in self.leaves)
-        return max(width, sum(sizes), LEAST_ROW)
+        shapes = ([x.bounds.usual] if isinstance(x, Sparse) else x.shape[1:] for x in self.leaves)
+        return max(width, sum(map(math.prod, shapes)), LEAST_ROW)
 
     def fold(self, step: Callable[[T, Batch], T], carry: T, size: int) -> T:
         """Pass `carry` through chunks of `size` rows, in order."""

@@ -170,17 +170,13 @@ class Rows(Source):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Chain(Source):
-    """Some sources, one after another."""
+    """Sources that store no rows, one after another."""
 
     sources: list[Source]
 
     @property
     def driver(self) -> Driver:  # type: ignore[override]
         return self.sources[0].driver
-
-    def parts(self) -> Iterator[Rows]:
-        for source in self.sources:
-            yield from source.parts()
 
     def tables(self, below: float = math.inf) -> Iterator[Table] | None:
         found = [source.tables(below) for source in self.sources]

@@ -79,12 +79,7 @@ def times(matrix: CSR, other: Array) -> Array:
     if known(other) is not None:
         return jnp.asarray(matrix @ np.asarray(other))
     rows = Sparse.of(matrix.astype(jnp.result_type(other, float), copy=False))
-    return _times(rows.window(0, matrix.shape[0]), other)
-
-
-@compiled
-def _times(rows: SparseRows, other: Array) -> Array:
-    return rows @ other
+    return compiled(SparseRows.__matmul__)(rows.window(0, matrix.shape[0]), other)
 
 
 class Bounds(NamedTuple):
@@ -145,10 +140,6 @@ class Sparse:
     @property
     def dtype(self) -> DType:
         return self.values.dtype
-
-    @property
-    def usual(self) -> int:
-        return self.bounds.usual
 
     def to_scipy(self) -> CSR:
         values, columns, starts = map(np.asarray, (self.values, self.columns, self.starts))

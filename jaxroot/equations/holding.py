@@ -169,8 +169,7 @@ def _read(function: Traced, table: Table, theta: Array) -> tuple[list[Part], lis
     """For each hold, what the rows give it; and its shared inputs."""
     run = interpreted if is_numpy(table.leaves) else compiled
     weight = xp.ones_like(table.leaves[0], theta.dtype, shape=len(table))
-    for given in (table.count, table.sampling):
-        weight = weight if given is None else weight * given
+    weight = weight if (given := table.weight) is None else weight * given
 
     parts, shared = [], []
     count = None if table.count is None else xp.asarray(table.count, theta.dtype)

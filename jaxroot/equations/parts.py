@@ -91,15 +91,11 @@ class _Generated:
 
 def given(tree: PyTree, others: dict[str, PyTree]) -> PyTree:
     """A model, or a function that holds one, whose parts see these parameters."""
-    return _with_generated(tree, lambda part: replace(part, others=others))
+    return map_each(_Generated, partial(replace, others=others), tree)
 
 
 def reads_others(model: Model) -> bool:
     return has_any(_Generated, model)
-
-
-def _with_generated(tree: PyTree, change: Callable[[_Generated], PyTree]) -> PyTree:
-    return map_each(_Generated, change, tree) if reads_others(tree) else tree
 
 
 def _takes_theta(function: Callable[..., PyTree]) -> bool:
@@ -158,7 +154,7 @@ class OnParts(Selectable):
 
     def calibrated(self, moments: Callable[..., Array]) -> Model:
         # No block is solved yet, so a constant that needs one is unknown.
-        early = _with_generated(self, lambda _: lambda row: jnp.array(jnp.nan))
+        early = map_each(_Generated, lambda _: lambda row: jnp.array(jnp.nan), self)
         return replace(self, model=self.model.calibrated(partial(early._moments, moments)))
 
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:

@@ -122,11 +122,8 @@ class Optima:
         if not (centring := self._centring):
             return self._find(self._given, region, start, limits)
         is_intercept = np.arange(len(start)) < centring.slopes.start
-        lower, upper = (
-            xp.where(is_intercept, *x) for x in zip((-np.inf, np.inf), region, strict=False)
-        )
         inner = limits._replace(observer=limits.observer.through(centring.outward))
-        free = region._replace(lower=lower, upper=upper)
+        free = _unbounded(region, is_intercept)
         found = self._find(centring.problem, free, centring.inward(start), inner)
         found = found._replace(theta=centring.outward(found.theta))
 
@@ -196,6 +193,11 @@ class Optima:
                 return found._replace(passes=np.float32(passes), steps=steps)
 
 
+def _unbounded(region: Region, where: Array) -> Region:
+    lower, upper = xp.where(where, -np.inf, region.lower), xp.where(where, np.inf, region.upper)
+    return region._replace(lower=lower, upper=upper)
+
+
 def _working_set(
     setup: Setup, region: Region, theta: Array, value: Array, urged: Array
 ) -> Subspace:
@@ -250,8 +252,8 @@ def _either_way(
     def attempt(last: _Attempt) -> _Attempt:
         """Turned round; then the same with no bounds; then as H is written."""
         first, beyond, as_written = (last.number == k for k in range(3))
-        lower, upper = (xp.where(beyond, *x) for x in zip((-np.inf, np.inf), region, strict=False))
-        own = Region(lower, upper, region.l1, (1 - 2 * (turned & ~as_written)).astype(start.dtype))
+        signs = (1 - 2 * (turned & ~as_written)).astype(start.dtype)
+        own = _unbounded(region, beyond)._replace(signs=signs)
         theta0 = choose(beyond, last.candidate.theta, start)
         found = find_root(replace(problem, region=own), theta0, method, limits)
         candidate = choose(beyond, last.candidate, found)

@@ -25,6 +25,7 @@ from jaxroot.solving.messages import explain
 from jaxroot.solving.progress import Limits
 from jaxroot.solving.run import enter
 from jaxroot.solving.solution import DataError, SolveError, solution_of
+from jaxroot.solving.stochastic.checking import mean_loss
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,9 +179,6 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
     def on(rows: np.ndarray) -> Problem:
         return replace(problem, source=problem.source.restricted(rows))
 
-    def loss_of(part: Problem, theta: Array) -> float:
-        return float(part.measure(theta, "loss", once=True).loss)
-
     for fold, rows in held_out.items():
         training, where = on(~rows), f", without the fold {fold!r}"
         fits = _Fits(replace(setup, problem=training), whole.method, training, whole.tol, where)
@@ -188,9 +186,11 @@ def _validated(path: LassoPath, whole: _Fits, held_out: dict[Any, np.ndarray]) -
         judged = problem if problem.holds else on(rows)
         losses.append([])
         for theta in fits.along(path.l1):
-            loss = loss_of(judged, theta)
+            loss = mean_loss(judged, theta)
             if problem.holds:
-                loss += (loss - loss_of(training, theta)) * weight[~rows].sum() / weight[rows].sum()
+                loss += (
+                    (loss - mean_loss(training, theta)) * weight[~rows].sum() / weight[rows].sum()
+                )
             losses[-1].append(loss - np.sum(ridge * theta[slopes].reshape(len(ridge), -1) ** 2))
 
     shares = np.array([weight[rows].sum() for rows in held_out.values()]) / weight.sum()

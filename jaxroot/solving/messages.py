@@ -76,14 +76,11 @@ def explain(setup: Setup, method: Method, outcome: Outcome) -> tuple[str, bool]:
         message += _method_advice(setup, method, outcome)
     if status == Status.SINGULAR and setup.layout.dtype == np.float32:
         message += " Centring the columns, or float64, tells nearly collinear ones apart."
-    if has_only_keys(setup.problem) and status != Status.DIVERGED and not _has_step(method):
+    has_step = isinstance(method, Stochastic) and not getattr(method, "tunes_itself", False)
+    if has_only_keys(setup.problem) and status != Status.DIVERGED and not has_step:
         message += " SGD with a `step` needs no pilot, so may find a root that this did not."
     jumps = not is_as_given(method) and has_hidden_jump(setup.problem, setup.theta)
     return message + (HIDDEN_JUMP if jumps else ""), False
-
-
-def _has_step(method: Method) -> bool:
-    return isinstance(method, Stochastic) and not getattr(method, "tunes_itself", False)
 
 
 def _known_cause(setup: Setup, outcome: Outcome) -> str | None:

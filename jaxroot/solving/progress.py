@@ -31,7 +31,7 @@ class Moment(NamedTuple):
     theta: Array
     steps: Array | int
     passes: Scalar
-    residual: Scalar  # NaN if θ was not checked
+    residual: Array  # NaN if θ was not checked
     loss: Scalar | None = None
 
 
@@ -43,14 +43,7 @@ class Observer:
     wants_check = False  # whether the next epoch must end with a check
     resumed: Mapping[str, Array] | None = None  # a saved run to go on from
 
-    def update(
-        self,
-        theta: Array,
-        steps: Array | int,
-        passes: Scalar,
-        residual: Scalar,
-        rows: Scalar | None,
-    ) -> None:
+    def update(self, now: Moment, rows: Scalar | None) -> None:
         """`rows` is the number in one pass."""
 
     def pause(self, now: Moment, run: PyTree = None) -> None:
@@ -60,9 +53,8 @@ class Observer:
         self, outward: Callable[[Array], Array], steps: Array | int = 0, passes: Scalar = 0
     ) -> "Observer":
         """For a run in other parameters, from which `outward` gives θ, after so much work."""
-        return (
-            self if type(self) is Observer else _Through(self, outward, steps, passes, self.pauses)
-        )
+        is_idle = type(self) is Observer
+        return self if is_idle else _Through(self, outward, steps, passes, self.pauses)
 
 
 @dataclass(eq=False)
@@ -73,16 +65,9 @@ class _Through(Observer):
     passes: Scalar
     pauses: bool
 
-    def update(
-        self,
-        theta: Array,
-        steps: Array | int,
-        passes: Scalar,
-        residual: Scalar,
-        rows: Scalar | None,
-    ) -> None:
-        counts = self.steps + steps, self.passes + passes
-        self.observer.update(self.outward(theta), *counts, residual, rows)
+    def update(self, now: Moment, rows: Scalar | None) -> None:
+        counts = self.steps + now.steps, self.passes + now.passes
+        self.observer.update(Moment(self.outward(now.theta), *counts, now.residual), rows)
 
 
 class Progress(Observer):
@@ -108,18 +93,11 @@ class Progress(Observer):
             waiting.append(self._wait)
             self._listening.callback(waiting.remove, self._wait)
 
-    def update(
-        self,
-        theta: Array,
-        steps: Array | int,
-        passes: Scalar,
-        residual: Scalar,
-        rows: Scalar | None,
-    ) -> None:
-        self.last = Moment(theta, steps, passes, residual)
+    def update(self, now: Moment, rows: Scalar | None) -> None:
+        self.last = now
         if self._shown:
             if self._position is None:
-                self._passes, self._rows = float(passes), float(passes) * float(rows or 0)
+                self._passes, self._rows = float(now.passes), float(now.passes) * float(rows or 0)
             self._draw_if_due()
 
     def close(self) -> None:

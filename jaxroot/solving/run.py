@@ -33,7 +33,7 @@ from jaxroot.equations.equation import Means
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Point, Review, View
 from jaxroot.solving.nearness import Nearness, nearness, on_face
-from jaxroot.solving.progress import Limits, Observer
+from jaxroot.solving.progress import Limits, Moment, Observer
 from jaxroot.solving.status import (
     CERTAIN,
     DIVERGED,
@@ -115,7 +115,9 @@ def drive(problem: Problem, task: Task, observer: Observer, run: Run | None = No
             run = on_host(compiled(_iterations)(small, task, run, run.iterations + 4 * _LONG_RUN))
         else:
             run = iteration(problem, task, run)
-        observer.update(run.view.point.theta, run.view.steps, run.passes, run.residual, run.n)
+        observer.update(
+            Moment(run.view.point.theta, run.view.steps, run.passes, run.residual), run.n
+        )
     return run
 
 

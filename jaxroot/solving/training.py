@@ -142,7 +142,7 @@ class Monitor(Progress):
         self.pauses = bool(training.given("callback", "validation", "checkpoint"))
         self.resumed = training.resume
         saved = self.resumed or {}
-        self._history: list[Array | tuple[Scalar, ...]] = list(saved.get("history", ()))
+        self._history: list[Array] = list(saved.get("history", ()))
         self._now = Moment(narrow.setup.theta, training.steps_made, 0.0, np.inf)
         self._run: PyTree = None
         self._earlier = 0.0  # the passes of a full-batch solve's earlier runs
@@ -159,29 +159,22 @@ class Monitor(Progress):
         training = self._training
         return bool(training.callback or (training.checkpoint and self._run is None))
 
-    def update(
-        self,
-        theta: Array,
-        steps: Array | int,
-        passes: Scalar,
-        residual: Scalar,
-        rows: Scalar | None,
-    ) -> None:
-        if self.last and passes < self.last.passes:
+    def update(self, now: Moment, rows: Scalar | None) -> None:
+        if self.last and now.passes < self.last.passes:
             self._earlier += float(self.last.passes)
-        super().update(theta, steps, passes, residual, rows)
-        is_step = self.pauses and not self._method.stochastic and steps
-        if is_step and (theta != self._now.theta).any():  # a trial may have been turned down
-            problem = self._narrow.setup.problem
+        super().update(now, rows)
+        is_step = self.pauses and not self._method.stochastic and now.steps
+        if is_step and (now.theta != self._now.theta).any():  # a trial may have been turned down
+            problem, passes = self._narrow.setup.problem, self._earlier + now.passes
             # The method may be at work on a subsample, or on a smoother equation.
-            loss = mean_loss(problem, theta) if problem.equation.has_loss else None
-            self.pause(Moment(theta, self._now.steps + 1, self._earlier + passes, residual, loss))
+            loss = mean_loss(problem, now.theta) if problem.equation.has_loss else None
+            self.pause(now._replace(steps=self._now.steps + 1, passes=passes, loss=loss))
 
     def pause(self, now: Moment, run: PyTree = None) -> None:
         training, is_new = self._training, now.steps > self._now.steps
         if is_new:
             loss = np.nan if now.loss is None else now.loss
-            self._history.append((now.passes, now.residual, loss, self._score(now)))
+            self._history.append(np.array([now.passes, now.residual, loss, self._score(now)]))
         self._now, self._run = now, run
         if training.checkpoint:
             try:

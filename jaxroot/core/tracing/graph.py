@@ -72,19 +72,15 @@ class Step:
     def name(self) -> str:
         return self.eqn.primitive.name
 
-    def inner_jaxprs(self) -> list[Any]:
-        """The bodies of a loop, a branch or a function with a custom derivative."""
-        return inner_jaxprs(self.eqn)
-
     def inner_graphs(self) -> list["Graph"]:
-        return [Graph(jaxpr, order=0) for jaxpr in self.inner_jaxprs()]
+        return [Graph(jaxpr, order=0) for jaxpr in inner_jaxprs(self.eqn)]
 
     @property
     def has_users_rule(self) -> bool:
         """Whether it has a custom derivative that is not one of JAX's own special functions."""
         if self.name != "custom_jvp_call":
             return self.name == _REVERSE_ONLY
-        sources = self.inner_jaxprs()[0].debug_info.func_src_info, self._rule_source
+        sources = inner_jaxprs(self.eqn)[0].debug_info.func_src_info, self._rule_source
         return not all(_JAX_FOLDER in (source or "") for source in sources)
 
     @property
@@ -105,14 +101,14 @@ class Step:
         return self._bind(values)
 
     def _bind(self, values: Sequence[Array]) -> list[Array]:
-        if not self.inner_jaxprs():
+        if not inner_jaxprs(self.eqn):
             found = self.eqn.primitive.bind(*values, **self.eqn.params)
             return found if self.eqn.primitive.multiple_results else [found]
         # Only a jaxpr knows how to run primitives that hold functions, so wrap the step in one.
         inputs = [core.Var(node.aval) for node in self.inputs]
         outputs = [core.Var(node.aval) for node in self.outputs]
         eqn = self.eqn.replace(invars=inputs, outvars=outputs)
-        about = self.inner_jaxprs()[0].debug_info._replace(arg_names=None, result_paths=None)
+        about = inner_jaxprs(self.eqn)[0].debug_info._replace(arg_names=None, result_paths=None)
         jaxpr = core.Jaxpr((), inputs, outputs, [eqn], eqn.effects, about)
         return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))(*values)
 

@@ -375,7 +375,8 @@ def checked_weights(weights: ArrayLike, kind: str, n: int) -> Array:
         rule = "Weights must be finite and not negative"
         return RowError(f"{rule}, but {label} is {array[row]}", row, ".")
 
-    return select(~insist(valid.all(), refusal), lambda: xp.where(valid, array, np.nan), array)
+    is_spoilt = xp.logical_not(insist(valid.all(), refusal))
+    return select(is_spoilt, lambda: xp.where(valid, array, np.nan), array)
 
 
 def check_length(array: Array, label: str, n: int, other: str) -> None:

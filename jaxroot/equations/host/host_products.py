@@ -18,7 +18,7 @@ from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.data.cpu import by_rows, in_parallel, one_blas_thread, shares
 from jaxroot.data.slab import power_of_two
 from jaxroot.data.tables.table import Table
-from jaxroot.equations.equation import Equation, Sums, Wanted
+from jaxroot.equations.equation import UNASKED, Equation, Sums, Wanted
 from jaxroot.equations.host import blas
 from jaxroot.equations.host.blas import Design
 from jaxroot.equations.predictors.factoring import Factoring
@@ -200,7 +200,7 @@ def _one_row(
 
 def _assembled(stages: Stages, theta: Array, sums: _Terms, diagonal: bool) -> Sums | None:
     """The terms' sums, taken through Λ."""
-    mass, jacobian, meat = sums.mass, None, None
+    mass, jacobian, meat = sums.mass, UNASKED, UNASKED
     share = 1 / or_one(mass)
     means, slopes = jax.tree.map(lambda total: total * share, (sums.terms, sums.slopes))
     if slopes is not None and diagonal:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree, Scalar
+from jaxroot.core.tracing.derivatives import inner_jaxprs
 from jaxroot.core.tracing.graph import Graph, Node, Step
 from jaxroot.equations.equation import Equation
 
@@ -192,7 +193,7 @@ def _may_jump(step: Step) -> bool:
     if step.name in _POINTS:
         makers = filter(None, (node.behind(_MOVES).step for node in step.inputs))
         return step.name == "eq" and any(maker.name in _EXTREMES for maker in makers)
-    if step.inner_jaxprs():
+    if inner_jaxprs(step.eqn):
         # JAX's own special functions select between formulas, but are continuous.
         if step.name == "custom_jvp_call" and not step.has_users_rule:
             return False

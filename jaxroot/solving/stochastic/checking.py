@@ -151,8 +151,10 @@ class SimulatorChecker(Checker):
 
 def mean_loss(problem: Problem, theta: Array) -> float:
     if layers.is_layered(problem.equation):  # by the kernel that checks the run
-        return float(_rough_means(problem, theta).loss)
-    return float(problem.measure(theta, "loss", once=True).loss)
+        loss = _rough_means(problem, theta).loss
+    else:
+        loss = problem.measure(theta, "loss", once=True).loss
+    return np.nan if loss is None else float(loss)
 
 
 def _inspect_roughly(problem: Problem, theta: Array, start: Array, tol: Scalar | None) -> Check:

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, Flag, PyTree, Scalar, all_finite, epsilon, xp
+from jaxroot.core.arrays import Array, Flag, PyTree, all_finite, epsilon, xp
 from jaxroot.core.control import choose, loop, select, when
 from jaxroot.core.counter import Counter
 from jaxroot.core.shuffle import Cursor
@@ -211,9 +211,10 @@ class Epochs:
     def _report(self, now: EpochState, theta: Array) -> None:
         check, source = now.check, self.checker.problem.source
         residual, rows = (check.residual, check.n) if check else (np.inf, source.rows)
-        self.observer.update(theta, now.state.count.whole(), self._passes(now), residual, rows)
+        counts = now.state.count.whole(), self._passes(now)
+        self.observer.update(Moment(theta, *counts, residual), rows)
 
-    def _pause(self, now: EpochState, theta: Array, residual: Scalar, loss: Array | None) -> None:
+    def _pause(self, now: EpochState, theta: Array, residual: Array, loss: Array | None) -> None:
         """Show the observer the end of an epoch. It may stop the run by raising."""
         if self.observer.keeps_history and now.state.sound:
             counts = now.state.count.whole(), self._passes(now)

@@ -140,7 +140,7 @@ class _Run:
         (self.matrix,) = (leaf for leaf in slab.leaves if isinstance(leaf, Sparse))
         self.dense = replace(slab, leaves=[x for x in slab.leaves if x is not self.matrix])
         # Most batches fit in one segment of entries. One with a very long row takes several.
-        k, usual = method.batch_size, self.matrix.usual
+        k, usual = method.batch_size, self.matrix.bounds.usual
         self.longest = k * self.matrix.bounds.longest
         self.segment = min(self.longest, int(usual * (k + k**0.5)))
         self.size = max(1, min(_CHUNK_ENTRIES // self.segment, _CHUNK_UPDATES, slab.rows // k))

@@ -21,7 +21,7 @@ from jaxroot.equations.problem import Problem
 from jaxroot.methods.one_pass import OnePass, OnePassState
 from jaxroot.solving.certify import certify_single_pass
 from jaxroot.solving.nearness import judge
-from jaxroot.solving.progress import Limits
+from jaxroot.solving.progress import Limits, Moment
 from jaxroot.solving.status import Intervals, Outcome, no_history, recorded
 from jaxroot.solving.stochastic.pilot import Prefix, find_pilot
 
@@ -29,6 +29,7 @@ from jaxroot.solving.stochastic.pilot import Prefix, find_pilot
 _INFORMATIVE = 16
 # A batch is this share of the rows seen.
 _GROWTH = 0.25
+_Reading = tuple[Array, OnePassState, Sums]  # the next sample, and the unfinished batch
 
 
 def solve_in_one_pass(problem: Problem, start: Array, method: OnePass, limits: Limits) -> Outcome:
@@ -79,12 +80,10 @@ def read(
 
     def update(state: OnePassState, batch: Sums) -> tuple[OnePassState, Sums]:
         state = method.update(state, batch, pilot(state.theta), max_steps)
-        limits.observer.update(state.theta, state.steps, 1.0, np.inf, state.plain.n)
+        limits.observer.update(Moment(state.theta, state.steps, 1.0, np.inf), state.plain.n)
         return state, nothing
 
-    def absorb(
-        span: Span, carry: tuple[Array, OnePassState, Sums]
-    ) -> tuple[Array, OnePassState, Sums]:
+    def absorb(span: Span, carry: _Reading) -> _Reading:
         """Add to the batch until it is full, or the span ends."""
         first, state, batch = carry
         wanted = xp.nan_to_num(_GROWTH * state.plain.n - batch.n)
@@ -116,6 +115,6 @@ def outcome_of(
     drift = xp.abs(ratio(xp.diagonal(sums.meat - plain.meat), xp.diagonal(plain.meat)))
     status, blame, _ = certify_single_pass(check._replace(within=check.within & is_smooth), drift)
     cov = xp.where(status == Status.CONVERGED, check.cov / check.n, np.nan)
-    counts = state.steps, np.float32(1), recorded(no_history(), 1.0, check.residual)
+    counts = state.steps, np.float32(1), recorded(no_history(), np.float32(1), check.residual)
     theta, intervals = choose(all_finite(theta), theta, start), Intervals(np.True_, cov)
     return Outcome(theta, status, check.residual, *counts, blame, intervals=intervals)

@@ -66,9 +66,8 @@ class Updater:
         self._equation = problem.equation
         # Sparse updates need concrete numbers, and in a trace the compiler places the rows.
         self.on_host = problem.driver is Driver.HOST
-        self._chunk = min(
-            _chunk_updates(method, problem.equation), ENDLESS if self.on_host else max(most, 1)
-        )
+        most = ENDLESS if self.on_host else max(most, 1)
+        self._chunk = min(_chunk_updates(method, problem.equation), most)
         given = problem.source, method.order, method.key, method.batch_size, self._chunk
         self.batches = _kind_of_batches(problem)(*given)
         self._renumbers = problem.structure.keyed and not isinstance(problem.source, Draws)
