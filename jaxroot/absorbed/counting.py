@@ -55,7 +55,7 @@ class Counted(Nuisance):
             factors = [*itertools.compress(self.factors, some)]
             is_so = xp.all(nested == xp.array(some))
             own = (lambda: self._rank) if all(some) else functools.partial(self._rank_of, factors)
-            count = count + 1 - select(any(some) and is_so, own, 1)
+            count = count + 1 - select(any(some) and is_so, own, np.int32(1))
         return count
 
     def added_to(
@@ -129,7 +129,9 @@ class Counted(Nuisance):
             sets = plain[0].joined(plain[-1], self.possible)
             return sum(map(dropped, factors)) - dropped(sets) * (len(plain) - 1)
 
-        return rank(factors, self.possible) - select(xp.any(self.kept != self.possible), lost, 0)
+        return rank(factors, self.possible) - select(
+            xp.any(self.kept != self.possible), lost, np.int32(0)
+        )
 
 
 def _suits_columns(root: Root) -> bool:

@@ -63,7 +63,9 @@ def total_loss(model: Model, theta: PyTree, data: PyTree) -> Array:
     """Over all the rows, without any penalty."""
     bare = replace(model, l1=None, l2=0.0) if isinstance(model, Penalised) else model
     setup = set_up(bare, data, theta)
-    return setup.problem.sums(setup.theta, "loss", once=True).loss
+    loss = setup.problem.sums(setup.theta, "loss", once=True).loss
+    assert loss is not None  # only a density asks
+    return loss
 
 
 @jax.tree_util.register_dataclass

@@ -66,11 +66,9 @@ def cross_validation(
     >>> ax = jaxroot.plot.cross_validation(path)
     """
     found = labelled(paths, LassoPath)
-    if any(path.loss is None for path in found.values()):
-        raise ValueError("This path was not cross-validated. Pass `folds=5` to lasso_path.")
-    ax = axes(ax)
-    for label, path in found.items():
-        losses = path.loss, path.loss - path.stderr, path.loss + path.stderr
+    held_out, ax = [path._held_out for path in found.values()], axes(ax)
+    for (label, path), (loss, stderr) in zip(found.items(), held_out, strict=True):
+        losses = loss, loss - stderr, loss + stderr
         _mark_choices(ax, path, band(ax, text(label), path.l1, losses, marker="."), label)
     _penalty_axis(ax, "held-out loss ± a standard error")
     return with_legend(ax)

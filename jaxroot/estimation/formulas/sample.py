@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from jaxroot.absorbed.data import can_absorb
 from jaxroot.absorbed.levels import dummies_for, factors_of
@@ -195,7 +196,7 @@ class FormulaSample(Sample):
 
     def _matrix(
         self, design: Design, factors: Mapping[str, Factor], frame: Frame, lazily: bool
-    ) -> Array | Computed:
+    ) -> ArrayLike:
         if self.assembly.is_grouped:  # which pads its rows, so needs them dense
             return design.row_maker(factors, frame, self.dtype)(slice(None))
         if not lazily or len(frame) * len(design.names) <= _HELD or design.is_sparse(factors):
