@@ -8,19 +8,8 @@ import numpy as np
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.data.precision import at_own_precision
-from jaxroot.plot.drawing import (
-    GUIDE,
-    axes,
-    band,
-    flat,
-    joined,
-    mark_unknown,
-    mark_values,
-    offsets,
-    percent,
-    text,
-    with_legend,
-)
+from jaxroot.plot import drawing
+from jaxroot.plot.drawing import flat, joined, percent, text
 from jaxroot.plot.estimates import intervals
 from jaxroot.theory.bounds import as_positive
 
@@ -126,7 +115,7 @@ def margins(
                     (joined(label, effect.removesuffix(f", {along}={x[0]}"), name), x, ys)
                 )
     ax = _draw(curves, along, held, ax)
-    ax.axhline(0, **GUIDE)
+    ax.axhline(0, **drawing.GUIDE)
     ax.set_ylabel(measure)
     return ax
 
@@ -163,12 +152,12 @@ def survival(
             found = fit.survival(rows, times, level=level, offset=offset)
             parts = [found] if level is None else [found[part] for part in _PARTS]
             curves.append(((joined(label, name), times, np.array(parts)[:, 0]), step))
-    ax = axes(ax)
+    ax = drawing.axes(ax)
     for curve, step in curves:
-        band(ax, *curve, step)
+        drawing.band(ax, *curve, step)
     _caption(ax, "time", listed(held))
     ax.set_ylabel(_with_level("chance of no event yet", level))
-    return with_legend(ax)
+    return drawing.with_legend(ax)
 
 
 @at_own_precision
@@ -188,21 +177,22 @@ def _times(fit: "Estimate", until: float | None, data: PyTree) -> tuple[np.ndarr
 
 
 def _draw(curves: Sequence[Curve], along: str, held: str, ax: "Axes | None") -> "Axes":
-    ax, x = axes(ax), curves[0][1]
+    ax, x = drawing.axes(ax), curves[0][1]
     if is_line := len(x) > _FEW and np.array(x).dtype.kind in "iuf":
         for label, _, ys in curves:
-            band(ax, label, np.sort(x), np.array(ys)[:, np.argsort(x)])
+            drawing.band(ax, label, np.sort(x), np.array(ys)[:, np.argsort(x)])
     else:
-        for shift, (label, _, (y, *ends)) in zip(offsets(len(curves), 0.4), curves, strict=True):
+        shifts = drawing.offsets(len(curves), 0.4)
+        for shift, (label, _, (y, *ends)) in zip(shifts, curves, strict=True):
             places = np.arange(len(x)) + shift
             (dots,) = ax.plot(places, y, "o", markersize=4, label=label)
             if ends:
                 ax.vlines(places, ends[0], ends[1], color=dots.get_color())
-                mark_unknown(ax, places, y, ends[0])
-        mark_values(ax, range(len(x)), x)
+                drawing.mark_unknown(ax, places, y, ends[0])
+        drawing.mark_values(ax, range(len(x)), x)
         ax.set_xlim(-0.5, len(x) - 0.5)
     _caption(ax, text(along), held)
-    return with_legend(ax, "best" if is_line else "beside")
+    return drawing.with_legend(ax, "best" if is_line else "beside")
 
 
 def _caption(ax: "Axes", xlabel: str, held: str) -> None:

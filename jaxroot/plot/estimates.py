@@ -13,23 +13,8 @@ from jaxroot.data.groups import is_grouped
 from jaxroot.data.precision import at_own_precision
 from jaxroot.data.weighted import Weighted
 from jaxroot.inference.result import Inference
-from jaxroot.plot.drawing import (
-    CIRCLE,
-    GUIDE,
-    Parameters,
-    axes,
-    choose,
-    fits_of,
-    flat,
-    flat_rows,
-    mark_unknown,
-    offsets,
-    pair,
-    percent,
-    plane,
-    text,
-    with_legend,
-)
+from jaxroot.plot import drawing
+from jaxroot.plot.drawing import Parameters, choose, flat, flat_rows, percent, text
 from jaxroot.theory.bounds import as_positive
 
 if TYPE_CHECKING:
@@ -52,7 +37,7 @@ def intervals(
     >>> fit = jaxroot.estimate(lambda x, theta: x - theta, np.array([1.0, 2.0, 6.0]), 0.0)
     >>> ax = jaxroot.plot.intervals(fit, level=0.9)
     """
-    found = fits_of(results, Inference)
+    found = drawing.fits_of(results, Inference)
     chosen = {label: choose(r.names, parameters, _MOST_INTERVALS) for label, r in found.items()}
     ends = {label: result.interval(level) for label, result in found.items()}
     # Results share a row where they share a name. So that none is hidden, repeats do not.
@@ -61,18 +46,18 @@ def intervals(
         for label, pairs in chosen.items()
     }
     rows = list(dict.fromkeys(key for each in keys.values() for key in each))
-    ax = axes(ax, height=1.4 + len(rows) * (0.2 + 0.08 * len(found)))
-    for shift, (label, result) in zip(offsets(len(found), 0.6), found.items(), strict=True):
+    ax = drawing.axes(ax, height=1.4 + len(rows) * (0.2 + 0.08 * len(found)))
+    for shift, (label, result) in zip(drawing.offsets(len(found), 0.6), found.items(), strict=True):
         index = [index for _, index in chosen[label]]
         centre, lower, upper = (flat(x)[index] for x in (result, *ends[label]))
         y = [rows.index(key) + shift for key in keys[label]]
         (dots,) = ax.plot(centre, y, "o", markersize=3, label=text(label))
         ax.hlines(y, lower, upper, color=dots.get_color())
-        mark_unknown(ax, centre, y, lower)
-    ax.axvline(0, **GUIDE)
+        drawing.mark_unknown(ax, centre, y, lower)
+    ax.axvline(0, **drawing.GUIDE)
     ax.set_yticks(range(len(rows)), [text(name) for name, _ in rows])
     ax.set(xlabel=f"estimate and {percent(level)} interval", ylim=(len(rows) - 0.5, -0.5))
-    return with_legend(ax, "beside")
+    return drawing.with_legend(ax, "beside")
 
 
 def ellipse(
@@ -93,9 +78,9 @@ def ellipse(
     level = as_positive("level", level, below=1)
     given: Any = results if isinstance(results, Mapping) else {"": results}
     results = {label: _about(root, each) for label, each in given.items()}
-    found: dict[str, Inference] = fits_of(results, Inference)
-    chosen = {label: pair(result.names, parameters) for label, result in found.items()}
-    ax = axes(ax)
+    found: dict[str, Inference] = drawing.fits_of(results, Inference)
+    chosen = {label: drawing.pair(result.names, parameters) for label, result in found.items()}
+    ax = drawing.axes(ax)
     for label, result in found.items():
         index = chosen[label]
         cov, centre = np.asarray(result.cov, float)[np.ix_(index, index)], flat(result)[index]
@@ -106,12 +91,12 @@ def ellipse(
             square = df * np.expm1(square / df)
         spread = np.sqrt(np.diagonal(cov))
         lag = np.arccos(np.clip(cov[0, 1] / (spread.prod() or 1), -1, 1))
-        edge = np.outer([1, np.exp(1j * lag)], CIRCLE).real
+        edge = np.outer([1, np.exp(1j * lag)], drawing.CIRCLE).real
         x, y = centre[:, None] + np.sqrt(square) * spread[:, None] * edge
         (line,) = ax.plot(x, y, label=text(label or f"{percent(level)} region"))
         ax.fill(x, y, color=line.get_color(), alpha=0.08)
         ax.plot(*centre, "+", color=line.get_color())
-    return plane(ax, result.names, index, root)
+    return drawing.plane(ax, result.names, index, root)
 
 
 def influence(
@@ -136,7 +121,7 @@ def influence(
 
     if not isinstance(fit, Estimate) or fit.solution is None:
         raise TypeError("`influence` draws what `estimate` returns. Call that in place of `solve`.")
-    fits_of(fit, Estimate)
+    drawing.fits_of(fit, Estimate)
     check_count(named, "named", least=0)
     fit = fit._whole("`influence`")
     ((name, place),) = choose(fit.names, [parameter], 1)
@@ -146,16 +131,16 @@ def influence(
     found = flat_rows(fit.influence(correction=correction))
     moves = -found[:, place] / (float(fit.n) * stderr)
     unit, labels = _units(fit, sample, len(moves))
-    ax = axes(ax)
+    ax = drawing.axes(ax)
     ax.plot(moves, ".", color="0.45", markersize=3, rasterized=len(moves) > 10_000)
     # Names beside the points would overlap, since such rows often lie together.
     for row in np.argsort(-np.abs(moves))[:named]:
         ax.plot(row, moves[row], "o", markersize=6, label=text(f"{unit} {labels[row]}"))
-    ax.axhline(0, **GUIDE)
+    ax.axhline(0, **drawing.GUIDE)
     ax.locator_params("x", integer=True, nbins=6)
     ax.set_xlabel(f"{'group' if unit == 'group' else 'row'} left out, in the fit's order")
     ax.set_ylabel(f"change in {text(name)}, in standard errors")
-    return with_legend(ax, "beside")
+    return drawing.with_legend(ax, "beside")
 
 
 def _about(root: PyTree, result: Inference | ArrayLike) -> Inference:

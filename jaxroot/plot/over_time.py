@@ -8,21 +8,9 @@ from jaxroot.data.precision import at_own_precision
 from jaxroot.inference.contrasts import picking
 from jaxroot.inference.reference import critical_value
 from jaxroot.inference.result import Inference
+from jaxroot.plot import drawing
 from jaxroot.plot.curves import Fits
-from jaxroot.plot.drawing import (
-    GUIDE,
-    axes,
-    band,
-    choose,
-    fits_of,
-    flat,
-    mark_unknown,
-    mark_values,
-    offsets,
-    percent,
-    text,
-    with_legend,
-)
+from jaxroot.plot.drawing import choose, flat, percent, text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,13 +36,13 @@ def event_study(
     """
     from jaxroot.estimation.result import Estimate
 
-    studies = {k: _periods(fit, variable) for k, fit in fits_of(fits, Estimate).items()}
+    studies = {k: _periods(fit, variable) for k, fit in drawing.fits_of(fits, Estimate).items()}
     every = list(dict.fromkeys(x for *_, own, _ in studies.values() for x in own))
     is_numeric = not any(isinstance(x, str) for x in every)
     places = dict(zip(every, every if is_numeric else range(len(every)), strict=True))
     gap = np.diff(np.unique([*places.values()])).min()
-    ax = axes(ax)
-    for label, shift in zip(studies, offsets(len(studies), 0.7 * gap), strict=True):
+    ax = drawing.axes(ax)
+    for label, shift in zip(studies, drawing.offsets(len(studies), 0.7 * gap), strict=True):
         _, effects, periods, bases = studies[label]
         x = np.array([places[one] for one in periods if one not in bases]) + shift
         (dots,) = ax.plot(x, y := flat(effects), "o", markersize=4, label=text(label))
@@ -62,16 +50,16 @@ def event_study(
         width = 0.6 * gap / len(studies)
         ax.bar(x, upper - lower, width, lower, color=colour, alpha=0.18, linewidth=0)
         ax.vlines(x, *map(flat, effects.interval(level)), color=colour)
-        mark_unknown(ax, x, y, lower)
+        drawing.mark_unknown(ax, x, y, lower)
         x = np.array([places[one] for one in bases]) + shift
         ax.plot(x, 0 * x, "o", markersize=5, color=colour, markerfacecolor="white")
     ax.use_sticky_edges = False
-    ax.axhline(0, **GUIDE)
+    ax.axhline(0, **drawing.GUIDE)
     if len(every) <= _FEW or not is_numeric:
-        mark_values(ax, [*places.values()], every)
+        drawing.mark_values(ax, [*places.values()], every)
     ax.set_xlabel(text(studies[label][0]))
     ax.set_ylabel(f"effect, with {percent(level)} interval\nand simultaneous band")
-    return with_legend(ax)
+    return drawing.with_legend(ax)
 
 
 def schoenfeld(
@@ -101,14 +89,15 @@ def schoenfeld(
     pulls = np.linalg.solve(design.T * found.weight @ design, design.T * found.weight)
     cov = pulls * (scaled - design @ (pulls @ scaled)) ** 2 @ pulls.T
     half = critical_value(level, None) * np.sqrt(np.sum(at @ cov * at, axis=1))
-    ax, curve = axes(ax), at @ (pulls @ scaled)
+    ax, curve = drawing.axes(ax), at @ (pulls @ scaled)
     ax.plot(found.g, scaled, ".", color="0.55", markersize=3, rasterized=len(scaled) > 10_000)
-    band(ax, f"trend, with {percent(level)} interval", grid, [curve, curve - half, curve + half])
+    label = f"trend, with {percent(level)} interval"
+    drawing.band(ax, label, grid, [curve, curve - half, curve + half])
     ax.axhline(beta, color="k", linestyle="--", linewidth=0.8, label="estimate")
     ticks = np.unique(np.searchsorted(found.g, grid[::20]).clip(max=len(scaled) - 1))
     ax.set_xticks(found.g[ticks], [f"{time:.4g}" for time in found.time[ticks]])
     ax.set(xlabel="time", ylabel=f"coefficient of {text(name)}")
-    return with_legend(ax)
+    return drawing.with_legend(ax)
 
 
 @at_own_precision

@@ -5,17 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxroot.plot.drawing import (
-    GUIDE,
-    MOST_LINES,
-    Parameters,
-    axes,
-    band,
-    choose,
-    labelled,
-    text,
-    with_legend,
-)
+from jaxroot.plot import drawing
+from jaxroot.plot.drawing import MOST_LINES, Parameters, choose, text
 from jaxroot.solving.lasso_path import LassoPath
 
 if TYPE_CHECKING:
@@ -43,17 +34,17 @@ def lasso_path(
         chosen = [(path.names[index], index) for index in entered[:MOST_LINES]]
     else:
         entered, chosen = [], choose(path.names, parameters, MOST_LINES)
-    ax, rest = axes(ax), entered[MOST_LINES:][:_MOST_GREY]
+    ax, rest = drawing.axes(ax), entered[MOST_LINES:][:_MOST_GREY]
     for name, index in chosen:
         ax.plot(path.l1, path.thetas[:, [index]].toarray(), linewidth=1.4, label=text(name))
     if rest:
         lines = ax.plot(path.l1, path.thetas[:, rest].toarray(), color="0.8", lw=0.6, zorder=1)
         lines[0].set_label(f"the next {len(rest):,} to enter")
-    ax.axhline(0, **GUIDE)
+    ax.axhline(0, **drawing.GUIDE)
     if path.loss is not None:
         _mark_choices(ax, path, "k", "")
     _penalty_axis(ax, "estimate")
-    return with_legend(ax, "beside")
+    return drawing.with_legend(ax, "beside")
 
 
 def cross_validation(
@@ -65,13 +56,13 @@ def cross_validation(
     >>> path = jaxroot.lasso_path(jaxroot.models.least_squares(), (X[:, 1:], X[:, 0]), 5, folds=2)
     >>> ax = jaxroot.plot.cross_validation(path)
     """
-    found = labelled(paths, LassoPath)
-    held_out, ax = [path._held_out for path in found.values()], axes(ax)
+    found = drawing.labelled(paths, LassoPath)
+    held_out, ax = [path._held_out for path in found.values()], drawing.axes(ax)
     for (label, path), (loss, stderr) in zip(found.items(), held_out, strict=True):
         losses = loss, loss - stderr, loss + stderr
-        _mark_choices(ax, path, band(ax, text(label), path.l1, losses, marker="."), label)
+        _mark_choices(ax, path, drawing.band(ax, text(label), path.l1, losses, marker="."), label)
     _penalty_axis(ax, "held-out loss ± a standard error")
-    return with_legend(ax)
+    return drawing.with_legend(ax)
 
 
 def _in_order_of_entry(path: LassoPath) -> list[int]:

@@ -6,23 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import PyTree, Scalar
+from jaxroot.core.arrays import PyTree
 from jaxroot.core.checks import check_choice
-from jaxroot.plot.drawing import (
-    GUIDE,
-    MOST_LINES,
-    Parameters,
-    axes,
-    choose,
-    flat,
-    flat_rows,
-    joined,
-    labelled,
-    pair,
-    plane,
-    text,
-    with_legend,
-)
+from jaxroot.plot import drawing
+from jaxroot.plot.drawing import MOST_LINES, Parameters, choose, flat, flat_rows, joined, text
 from jaxroot.solving.iterate import Path
 from jaxroot.solving.solution import Solution
 from jaxroot.theory.bounds import as_positive
@@ -44,8 +31,8 @@ def convergence(
     >>> fit = jaxroot.solve(lambda x, theta: x - jnp.exp(theta), np.array([1.0, 3.0]), 0.0)
     >>> ax = jaxroot.plot.convergence(fit)
     """
-    found = labelled(solutions, Solution, lambda solution: np.ndim(solution.residual))
-    ax = axes(ax)
+    found = drawing.labelled(solutions, Solution, lambda solution: np.ndim(solution.residual))
+    ax = drawing.axes(ax)
     for label, solution in found.items():
         points = np.asarray(solution.history[:, :2], np.asarray(solution.residual).dtype)
         # After a failure, the last residual is in other units: far from a root, Σ grows with G.
@@ -59,7 +46,7 @@ def convergence(
     ax.set(xlabel="passes over the data", ylabel="residual, in standard errors", yscale="log")
     if ax.get_xscale() == "linear":
         ax.locator_params("x", integer=True)
-    return with_legend(ax)
+    return drawing.with_legend(ax)
 
 
 def iterates(
@@ -81,12 +68,12 @@ def iterates(
     >>> ax = jaxroot.plot.iterates(path, root=2.0, axis="samples", start=True)
     """
     check_choice(axis, "axis", ("updates", "samples"))
-    found = labelled(paths, Path, lambda path: np.ndim(path.steps) - 1)
+    found = drawing.labelled(paths, Path, lambda path: np.ndim(path.steps) - 1)
     chosen = {label: choose(path.names, parameters, MOST_LINES) for label, path in found.items()}
     rows = {label: _rows(path, start) for label, path in found.items()}
     if axis == "samples" and any(path.samples is None for path in found.values()):
         raise ValueError('Only a stochastic method counts its samples. Use axis="updates".')
-    ax = axes(ax)
+    ax = drawing.axes(ax)
     for label, path in found.items():
         counts = path.samples if axis == "samples" else path.steps
         counts = np.append(0, counts) if start else counts
@@ -95,10 +82,10 @@ def iterates(
             ax.plot(counts, rows[label][:, index], linewidth=1.2, label=legend)
     if root is not None:
         for _, index in chosen[label]:
-            ax.axhline(flat(root, len(path.names))[index], linestyle="--", **GUIDE)
+            ax.axhline(flat(root, len(path.names))[index], linestyle="--", **drawing.GUIDE)
     ax.set_xlabel("samples consumed" if axis == "samples" else "updates")
     ax.set_ylabel(text(name) if len(chosen[label]) == 1 else "value")
-    return with_legend(ax)
+    return drawing.with_legend(ax)
 
 
 def trajectory(
@@ -117,15 +104,15 @@ def trajectory(
     >>> path = jaxroot.iterate(G, None, np.ones(2), jaxroot.FixedPoint(0.2), 20)
     >>> ax = jaxroot.plot.trajectory(path, root=np.zeros(2), start=True)
     """
-    found = labelled(paths, Path, lambda path: np.ndim(path.steps) - 1)
-    chosen = {label: pair(path.names, parameters) for label, path in found.items()}
-    ax = axes(ax)
+    found = drawing.labelled(paths, Path, lambda path: np.ndim(path.steps) - 1)
+    chosen = {label: drawing.pair(path.names, parameters) for label, path in found.items()}
+    ax = drawing.axes(ax)
     for label, path in found.items():
         x, y = _rows(path, start)[:, chosen[label]].T
         style = ".-" if len(x) <= 200 else "-"
         (line,) = ax.plot(x, y, style, linewidth=0.8, markersize=4, label=text(label))
         ax.plot(x[:1], y[:1], "o", color=line.get_color(), markerfacecolor="none", markersize=9)
-    return plane(ax, path.names, chosen[label], root)
+    return drawing.plane(ax, path.names, chosen[label], root)
 
 
 def spectrum(
@@ -145,11 +132,11 @@ def spectrum(
     if step is None:
         step = [report.best_step] if report.best_step else []
     steps = [as_positive("step", each) for each in np.ravel(step)]
-    ax, values = axes(ax), report.eigenvalues
+    ax, values = drawing.axes(ax), report.eigenvalues
     far = np.abs(values).max() or 1
     for each in steps:
         edge = (_EDGE - 1) / each
-        label = f"step {each:.3g}: rate {_rate_text(report.rate(each))}"
+        label = f"step {each:.3g}: rate {_rate_text(float(report.rate(each)))}"
         # Points that are given later do not count towards the limits of the axes.
         (line,) = ax.plot(0, 0, linewidth=1.2, label=label)
         line.set_data(edge.real, edge.imag)
@@ -160,15 +147,15 @@ def spectrum(
         x, y = 1.3 * far * np.array([[0, -1, -1, 0], [1, 1, -1, -1]])
         ax.fill(x, y, alpha=0.08, label="can be stable")
     ax.plot(values.real, values.imag, "kx", label="eigenvalues of QA")
-    ax.axhline(0, **GUIDE)
-    ax.axvline(0, **GUIDE)
+    ax.axhline(0, **drawing.GUIDE)
+    ax.axvline(0, **drawing.GUIDE)
     ax.set(xlabel="real part", ylabel="imaginary part")
     ax.set_aspect("equal", adjustable="datalim")
     # Left to itself the legend settles in the middle of the disc, on top of the eigenvalues.
-    return with_legend(ax, "upper left")
+    return drawing.with_legend(ax, "upper left")
 
 
-def _rate_text(rate: Scalar) -> str:
+def _rate_text(rate: float) -> str:
     """Near 1, the side that it is on matters more than its digits."""
     if 0 < abs(rate - 1) < 1e-3:
         return f"1 {'+' if rate > 1 else '−'} {abs(rate - 1):.2g}"

@@ -16,6 +16,8 @@ import numpy as np
 from jaxroot.core.arrays import Array, add_at, pick, raise_at, sum_by, xp
 from jaxroot.core.control import repeat
 
+_Links = Callable[[Array], tuple[Array, Array]]  # at a level of a tree, some nodes and factors
+
 
 class Risks(Protocol):
     @property
@@ -141,35 +143,29 @@ class SegmentTree:
             self._levels, lambda k, tops: raise_at(tops, self._nodes(k), self._eta), lowest
         )
         self.top = repeat(
-            self._levels, lambda k, top: xp.maximum(top, pick(self._tops, self._above(k))), floor
+            self._levels, lambda k, top: xp.maximum(top, pick(self._tops, self._slots >> k)), floor
         )
 
     def over_rows(self, weights: Array, X: Array | None = None) -> Array:
         values = weights if X is None else _scaled(X, weights)
         twice = xp.concatenate([values, values])
-
-        def gather(level: Array, tree: Array) -> Array:
-            nodes, risk = self._risks(level)
-            return add_at(tree, nodes, _scaled(twice, risk))
-
-        def spread(level: Array, totals: Array) -> Array:
-            nodes, scale = self._scales(level)
-            return totals + _scaled(tree[nodes], scale)
-
-        tree = repeat(self._levels, gather, _zeros(2 * self._leaves, values))
-        return repeat(self._levels, spread, _zeros(len(self.top), values))
+        return self._through_tree(twice, self._risks, self._scales, len(self.top))
 
     def over_slots(self, table: Array) -> Array:
+        both_ends = self._through_tree(table, self._scales, self._risks, len(self._eta))
+        return xp.add(*xp.split(both_ends, 2))
+
+    def _through_tree(self, values: Array, up: _Links, down: _Links, size: int) -> Array:
         def gather(level: Array, tree: Array) -> Array:
-            nodes, scale = self._scales(level)
-            return add_at(tree, nodes, _scaled(table, scale))
+            nodes, factors = up(level)
+            return add_at(tree, nodes, _scaled(values, factors))
 
         def spread(level: Array, totals: Array) -> Array:
-            nodes, risk = self._risks(level)
-            return totals + _scaled(tree[nodes], risk)
+            nodes, factors = down(level)
+            return totals + _scaled(tree[nodes], factors)
 
-        tree = repeat(self._levels, gather, _zeros(2 * self._leaves, table))
-        return xp.add(*xp.split(repeat(self._levels, spread, _zeros(len(self._eta), table)), 2))
+        tree = repeat(self._levels, gather, _zeros(2 * self._leaves, values))
+        return repeat(self._levels, spread, _zeros(size, values))
 
     def _nodes(self, level: Array) -> Array:
         """Each range's left node at this level, and then each one's right."""
@@ -177,15 +173,12 @@ class SegmentTree:
         nodes = xp.concatenate([left * (left & 1), (right - 1) * (right & 1)])
         return nodes * xp.tile(left < right, 2)
 
-    def _above(self, level: Array) -> Array:
-        return self._slots >> level
-
     def _risks(self, level: Array) -> tuple[Array, Array]:
         nodes = self._nodes(level)
         return nodes, (nodes > 0) * xp.exp(xp.minimum(self._eta - pick(self._tops, nodes), 0))
 
     def _scales(self, level: Array) -> tuple[Array, Array]:
-        nodes = self._above(level)
+        nodes = self._slots >> level
         return nodes, xp.exp(pick(self._tops, nodes) - self.top)
 
 
