@@ -169,6 +169,10 @@ def test_replicates_are_refitted_in_a_domain_with_absorbed_effects():
     fit = estimate(OLS, survey, formula="y ~ a | g")
     assert_allclose(fit.cov, 0.75 * np.sum((slopes - whole) ** 2))
     assert_allclose(estimate(OLS, survey, formula="y ~ a + g", parameters=["a"]).cov, fit.cov)
+    # `gmm` takes each replicate to first order, which is exact for a mean.
+    whole, *means = (np.average(table.y, weights=table[k] * (table.b > 0)) for k in ["w", *names])
+    found = jaxroot.gmm(OLS, survey, formula="y ~ 1")
+    assert_allclose(found.cov, 0.75 * np.sum((means - whole) ** 2))
 
 
 def test_a_weighted_imputed_doubly_robust_effect_is_three_calls(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from formulaic.transforms import stateful_transform
 
 from jaxroot import Stream, estimate, load, models
-from jaxroot.estimation.reading import Reading
+from jaxroot.estimation.reading import Request
 
 close, OLS = np.testing.assert_allclose, models.least_squares()
 RNG, N = np.random.default_rng(3), 120
@@ -31,7 +31,7 @@ def less_median(x, _state):
 
 def read(text, table, H=OLS, lags=None, **roles):
     """The design of the rows that are kept, by their labels; and all that was read."""
-    reading = Reading.of(H, table, text, roles, "drop", lags, None, globals())
+    reading = Request(H, table, None, text, roles, "drop", lags, None, globals()).read()
     parts = [(reading.formula.encode(frame).X, frame.labels) for frame in reading.sample.frames]
     return pd.concat(pd.DataFrame(*part) for part in parts), reading
 

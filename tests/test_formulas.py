@@ -11,7 +11,7 @@ import scipy.sparse
 import jaxroot
 from jaxroot import Stream, estimate, models
 from jaxroot.data.tables.frames import Computed
-from jaxroot.estimation.reading import Reading
+from jaxroot.estimation.reading import Request
 
 OLS, LOGIT = models.least_squares(), models.logistic()
 
@@ -37,7 +37,8 @@ SAME_WIDTH = "y ~ x + g"  # most fits here use it, so that they share one progra
 
 
 def design(text, table, **scope):
-    sample = Reading.of(lambda row, theta: 0, table, text, {}, "drop", None, None, scope).sample
+    request = Request(lambda row, theta: 0, table, None, text, {}, "drop", None, None, scope)
+    sample = request.read().sample
     X = sample.prepared()[0]
     return sample.formula, X if scipy.sparse.issparse(X) else np.asarray(X)
 

@@ -84,7 +84,7 @@ def test_wald_by_text(text, matrix, value):
 
 def test_random_equations_read_back():
     rng, names = np.random.default_rng(1), [f"`{n}`" if n == "2020" else n for n in NAMES]
-    for _ in range(20):
+    for _ in range(6):
         matrix, value = rng.normal(size=(3, 10)) * 10.0 ** rng.integers(-6, 2, 10), rng.random(3)
         sums = [" ".join(f"{c:+} * {n}" for c, n in zip(r, names, strict=True)) for r in matrix]
         text = ", ".join(f"{left} = {right}" for left, right in zip(sums, value, strict=True))

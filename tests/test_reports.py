@@ -81,7 +81,7 @@ def test_parameters_with_one_label_share_a_row():
     assert [x.split() for x in lines if x.startswith("mean")] == [["mean", "4.000", "4.000"]]
 
 
-def test_first_stages(reloaded):
+def test_first_stages(reloaded, monkeypatch):
     fit = estimate(OLS, FRAME, formula="y ~ w + [x ~ z + v]", correction="HC0")
     first = smf.ols("x ~ w + z + v", FRAME).fit(cov_type="HC0")
     p, V, Q = first.params[2:], first.cov_params().iloc[2:, 2:], first.normalized_cov_params
@@ -96,7 +96,9 @@ def test_first_stages(reloaded):
         assert rows["first-stage F, x"] == [f"{stage.effective_f:.1f}"]
         assert rows["over-identification J"][0].startswith(f"{two_step.j_statistic:.3f} (p")
     options = {"formula": "y ~ [x ~ z + v] | region", "clusters": "firm"}
-    stage = estimate(OLS, FRAME, **options).first_stage()["x"]
+    fit = estimate(OLS, FRAME, **options)
+    monkeypatch.delattr("jaxroot.inference.instruments._triangle")  # the fit has factored the rows
+    stage = fit.first_stage()["x"]
     direct = estimate(OLS, FRAME, **options | {"formula": "x ~ z + v | region"})
     close(stage.to_frame(), direct.to_frame(), 1e-6)
     with pytest.raises(ValueError, match="needs least squares with instruments"):

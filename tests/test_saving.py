@@ -82,8 +82,8 @@ def test_the_users_functions_must_be_given_again(tmp_path):
     )
 
 
-def edited(path, change):
-    arrays = dict(np.load(STORED))
+def edited(path, change, source=STORED):
+    arrays = dict(np.load(source))
     document = json.loads(arrays["document"].tobytes())
     change(document)
     np.savez(path, **arrays | {"document": np.frombuffer(json.dumps(document).encode(), np.uint8)})
@@ -116,6 +116,25 @@ def test_a_file_cannot_call_anything_else(tmp_path, monkeypatch, code):
     with pytest.raises(ValueError, match="not a known transform"):
         load(edited("edited.npz", change))
     assert os.listdir() == ["edited.npz"]
+
+
+def test_remarks_are_strings_that_are_known_by_topic_and_not_by_wording(tmp_path):
+    frame = FRAME.assign(z=FRAME.x + np.cos(ROWS) / 9, lone=1 * (ROWS == 0))
+    fit = estimate(models.least_squares(), frame, formula="u ~ lone + [x ~ z] | g")
+    absorbed, warning, strength = fit.remarks
+    assert {type(x) for x in fit.remarks} == {str} and strength.startswith("First-stage F")
+    fit.save(path := tmp_path / "fit.npz")
+
+    def reword(document):
+        document["fit"]["dict"]["remarks"] = {"tuple": ["<one>", "<two>", "<three>"]}
+
+    old = edited(tmp_path / "old.npz", lambda d: d["fit"]["dict"].pop("topics"), path)
+    new = edited(tmp_path / "new.npz", reword, path)
+    assert load(old).remarks == (absorbed, warning, strength)
+    for one in fit, load(old), load(new):
+        assert [x in str(jaxroot.table(one)) for x in one.remarks] == [False, True, False]
+        assert str(one).count("First-stage F") == (strength in one.remarks)
+    assert jaxroot.pool([load(new), load(old)]).remarks[1:] == ("<two>", warning)
 
 
 def test_damaged_and_newer_files_are_named(tmp_path):

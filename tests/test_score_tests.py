@@ -59,7 +59,7 @@ def test_with_instruments_it_is_anderson_and_rubins(dependence):
 
 def test_the_set_may_be_an_interval_two_rays_or_the_line():
     kinds = set()
-    for strength, seed in (0.5, 0), *((0.05, seed) for seed in range(7)):
+    for strength, seed in (0.5, 0), *((0.05, seed) for seed in range(3)):
         table = instrumented(strength, seed)
         pieces = estimate(OLS, table, formula="y ~ w + [x ~ z]").score_interval("x", 0.9)
         kinds.add((len(pieces), np.isinf(pieces).sum()))

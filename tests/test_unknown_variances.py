@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 from problems import linear_H
 
-from jaxroot import Weighted, bootstrap, gmm, models, sandwich, solve
+from jaxroot import Weighted, bootstrap, estimate, gmm, models, sandwich, solve
 
 RNG = np.random.default_rng(0)
 ARM, AGE, NOISE = np.arange(120) % 2, RNG.normal(size=120), RNG.normal(size=120)
@@ -48,6 +48,13 @@ def test_a_level_that_one_row_has(method):
     found = METHODS[method](linear_H, *fit(LEVELS))
     assert np.isnan(found.stderr[2]) and "Row 7 has leverage 1" in found.summary()
     np.testing.assert_allclose(found.stderr[:2], by_hand(LEVELS, np.arange(120))[:2], 0.06)
+
+
+def test_that_row_is_numbered_as_in_a_table_that_has_gaps():
+    table = {"y": np.where(np.arange(120) < 3, np.nan, Y), "level": LEVELS[:, 2]}
+    found = estimate(models.least_squares(), table, formula="y ~ level")
+    for one in found, found.bootstrap(refit=False):
+        assert "Row 7 has leverage 1" in one.remarks[0]
 
 
 @pytest.mark.long

@@ -18,6 +18,7 @@ from jaxroot.data.tables.table import Table
 from jaxroot.equations.base import Model
 from jaxroot.equations.names import listed
 from jaxroot.inference.algebra import sum_of_squares, triangle
+from jaxroot.inference.remarks import Remarks, warning
 from jaxroot.models import families
 from jaxroot.models.generalised import GLM
 from jaxroot.models.instruments import TwoStage
@@ -109,21 +110,22 @@ def _with_usable_instruments(rows: AbsorbedRows, names: Sequence[str] | None) ->
     return table_of([X, y, Z[:, ~empty] if empty.any() else Z], table.count, table, columns)
 
 
-def _remarks(rows: AbsorbedRows) -> tuple[str, ...]:
+def _remarks(rows: AbsorbedRows) -> Remarks:
     model, kept = rows.model, rows.counted.kept
     sizes = {factor.name: int(factor.used(kept).sum()) for factor in rows.counted.factors}
-    remarks = [f"Absorbed: {', '.join(f'{name} ({n:,} levels)' for name, n in sizes.items())}."]
+    listed = ", ".join(f"{name} ({n:,} levels)" for name, n in sizes.items())
+    remarks = Remarks.on("absorbed", f"Absorbed: {listed}.")
     reasons = "alone in a level", "whose outcome the effects predict perfectly"
     for reason, lost in zip(reasons, (rows.alone, rows.dropped & ~rows.alone), strict=True):
         if count := int(lost.sum()):
-            remarks.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}.")
+            remarks += Remarks.on("dropped", f"Dropped {count:,} row{'s' * (count > 1)} {reason}.")
     is_biased = not is_linear(model)  # by the problem of incidental parameters
     if isinstance(model, GLM) and model.link == model.family.canonical:
         is_biased = not issubclass(model.family, families.Gaussian | families.Poisson)
     if is_biased and (each := kept.sum() / max(sizes.values())) < _FEW_ROWS:
-        remarks.append(
-            f"Warning: with {each:.1f} rows a level, the noise in the effects can bias this "
+        remarks += warning(
+            f"with {each:.1f} rows a level, the noise in the effects can bias this "
             "model's slopes by more than their standard errors. Least squares, Poisson and "
             "conditional logistic regression have no such bias."
         )
-    return tuple(remarks)
+    return remarks

@@ -43,6 +43,7 @@ from jaxroot.data.sharded import Sharded
 from jaxroot.data.source import Source
 from jaxroot.data.tables.table import Table, row_dtype
 from jaxroot.equations.base import Model
+from jaxroot.inference.remarks import Remarks
 from jaxroot.models.classifiers import Logistic
 from jaxroot.models.generalised import GLM
 from jaxroot.models.instruments import TwoStage
@@ -149,7 +150,8 @@ def absorb(model: Model, table: Table, ids: Mapping[str, Array], on_device: bool
         roots = Roots(profile, leaves[0], leaves[2])
         if not on_device:  # it keeps the only x̃, and makes each new one from X itself
             roots, leaves[0] = WarmRoots(profile, X, leaves[2], leaves[0]), X
-    counted = Counted(factors, kept, possible, shares, profile, (f"Absorbed: {', '.join(ids)}.",))
+    remarks = Remarks.on("absorbed", f"Absorbed: {', '.join(ids)}.")
+    counted = Counted(factors, kept, possible, shares, profile, remarks)
     count = kept.astype(dtype) if table.count is None else kept * table.count
     table = table_of(leaves, count, table, {0: table.schema.columns[0]})
     scale = on_host(weight.sum() / (weight * kept).sum())

@@ -20,6 +20,7 @@ from jaxroot.core import lapack, special
 Array: TypeAlias = jax.Array  # or NumPy's, which has the same methods
 Scalar: TypeAlias = Array | float
 Flag: TypeAlias = Array | bool
+Index: TypeAlias = Array | slice | tuple[Array | slice, ...]
 PyTree: TypeAlias = Any  # nested containers of those
 DType: TypeAlias = Any
 
@@ -103,12 +104,12 @@ def untouched(like: Array, shape: tuple[int, ...]) -> Array:
     return (jnp if _on_device((like,)) else np).zeros(shape, like.dtype)
 
 
-def put(array: Array, index: Array | tuple[slice, ...], value: Array) -> Array:
+def put(array: Array, index: Index, value: Scalar) -> Array:
     """`array.at[index].set(value)`."""
     return overwrite(array if _on_device((array,)) else array.copy(), index, value)
 
 
-def overwrite(array: Array, index: Array | tuple[slice, ...], value: Array) -> Array:
+def overwrite(array: Array, index: Index, value: Scalar) -> Array:
     """`put`, for a large array that the caller has done with, and that may be changed in place."""
     if _on_device((array, index, value)):
         return jnp.asarray(array).at[index].set(value)

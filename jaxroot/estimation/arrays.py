@@ -74,12 +74,10 @@ class ArraySample(Sample):
 
     def _encoded(self, batch: PyTree) -> Encoded:
         given = self.H.by_name(_bare(batch))
-        X, y, offset = (
-            None if given.get(key) is None else on_host(as_array(given[key], key))
-            for key in ("X", "y", "offset")
-        )
+        parts = {k: as_array(given[k], k) for k in ("X", "y", "offset") if given.get(k) is not None}
+        X, offset = on_host((parts["X"], parts.get("offset")))
         if self.H.is_keyed:
-            return Encoded(X, *(x if x is None else np.ravel(x) for x in (y, offset)))
+            return Encoded(X, *(x if x is None else np.ravel(x) for x in (parts.get("y"), offset)))
         table = read_table(batch, lambda rows: self.H.prepare(rows, self.in_memory), warn=False)
         table = table.on_host()
         own = self.H.by_name(table.schema.tree.unflatten(table.leaves))
@@ -281,7 +279,7 @@ def _complete_rows(
     tree: PyTree
     found, tree = jax.tree.flatten_with_path({"data": data, **roles}, is_leaf=is_typed_out)
     leaves = [leaf for _, leaf in found]
-    labels = [path[0].key + jax.tree_util.keystr(path[1:]) for path, _ in found]  # type: ignore[attr-defined]
+    labels = [path[0].key + jax.tree_util.keystr(path[1:]) for path, _ in found]
     check_same_index(leaves)
     missing_rows.index = index = next((x.index for x in leaves if hasattr(x, "iloc")), None)
     arrays = [
@@ -314,7 +312,7 @@ def _complete_rows(
 def named(matrix: Array, names: tuple[str, ...]) -> PyTree:
     """The matrix, with the names that the solver's messages will use."""
     if isinstance(matrix, np.ndarray | jax.Array):
-        return Named(matrix, names)  # type: ignore[arg-type]
+        return Named(matrix, names)
     matrix.column_names = names
     return matrix
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,15 +16,17 @@ from jaxroot.data.precision import for_caller, precision_for, with_x64
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import column_names
 from jaxroot.equations.model import as_model
-from jaxroot.estimation.arrays import ArraySample, without_unread
+from jaxroot.estimation.arrays import ArraySample
 from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.fitting import fit_with_errors
-from jaxroot.estimation.omitting import omitting, with_omitted
-from jaxroot.estimation.reading import Reading, callers_scope
+from jaxroot.estimation.omitting import T, omitting, with_omitted
+from jaxroot.estimation.reading import Reading, Request, callers_scope
 from jaxroot.estimation.reports import with_reports
 from jaxroot.estimation.result import Estimate, GMMEstimate
-from jaxroot.estimation.sample import Annotated, Assembly, MissingRows, NameOrArray
-from jaxroot.estimation.solved import Minimised, Solved
+from jaxroot.estimation.sample import Annotated, Assembly, MissingRows, NameOrArray, Sample
+from jaxroot.estimation.solved import Minimised
+from jaxroot.inference.clusters import Clusters
+from jaxroot.inference.gmm import GMM
 from jaxroot.inference.gmm import gmm as minimise
 from jaxroot.inference.sandwich import check_options, sandwich
 from jaxroot.methods.base import Method
@@ -108,17 +110,15 @@ def estimate(
     roles = {"weights": weights, "frequency": frequency, "offset": offset, "trials": trials}
     roles |= {"clusters": covariance.pop("clusters", None), "groups": groups, "time": time}
     roles |= {"strata": strata, "treatment": treatment, "observed": observed}
-    mesh, lags, scope = covariance.get("mesh"), covariance.get("lags"), callers_scope()
-    fitter = functools.partial(omitting, functools.partial(_fit, method, tol, bounds, covariance))
+    mesh, lags = covariance.get("mesh"), covariance.get("lags")
+    request = Request(H, data, theta0, formula, roles, missing, lags, mesh, callers_scope())
+    fitter = functools.partial(fit_with_errors, method, tol, bounds, covariance)
     is_designed = isinstance(data, Annotated) or H.has_formulas or H.has_learners
     with with_x64() if is_designed else precision_for(data, formula):
         if is_designed:
-            request = _request(H, data, theta0, formula, roles, missing, lags, mesh, scope)
-            fit = request.fitted(fitter, covariance)
+            fit = _designed(request, fitter, covariance)
         else:
-            if formula is None:
-                data = without_unread(H, data, theta0, roles, groups is not None and lags is None)
-            fit = fitter(Reading.of(H, data, formula, roles, missing, lags, mesh, scope), theta0)
+            fit = omitting(fitter, request.without_unread().read())
         if isinstance(data, Stream) or not H.is_built_in:
             fit._fit.complete()  # now, since the files, or what H closes over, may change
         fit = with_omitted(fit)
@@ -126,14 +126,14 @@ def estimate(
 
 
 def gmm(
-    moments: PyTree,
+    moments: Callable[..., PyTree],
     data: PyTree,
     theta0: PyTree = None,
     *,
     weight: ArrayLike | None = None,
     steps: int | str = 2,
     center: bool = False,
-    clusters: PyTree = None,
+    clusters: Clusters = None,
     lags: int | str | None = None,
     covariance: str = "updated",
     max_steps: int | None = None,
@@ -182,29 +182,27 @@ def gmm(
     if isinstance(data, Absorbed):
         raise TypeError(_NO_EFFECTS)
     roles = {"weights": weights, "frequency": frequency, "offset": offset}
-    ids = {"clusters": clusters, "groups": groups, "time": time}
-    options = {"weight": weight, "steps": steps, "center": center, "lags": lags}
+    ids: dict[str, PyTree] = {"clusters": clusters, "groups": groups, "time": time}
+    options: dict[str, PyTree] = {"weight": weight, "steps": steps, "center": center, "lags": lags}
     options |= {"covariance": covariance, "max_steps": max_steps, "mesh": mesh}
     is_bare = all(one is None for one in (formula, missing, *roles.values()))
-    has_table = formula is not None or isinstance(data, Annotated)
-    missing, scope = missing or ("drop" if has_table else "raise"), callers_scope()
-    fitter = functools.partial(omitting, functools.partial(_gmm, moments, options))
-    if isinstance(data, Annotated):
-        given = formula, roles | ids, missing, lags, mesh, scope, False
-        with with_x64():
-            fit = with_omitted(_request(moments, data, theta0, *given).fitted(fitter, {}))
-        return for_caller(fit)
-    with precision_for(data, formula):
-        if formula is None:
-            data = without_unread(as_model(moments), data, theta0, roles | ids, is_grouped=False)
-        if is_bare and not _has_names(ids.values(), data):
+    is_designed = isinstance(data, Annotated)
+    missing = missing or ("raise" if formula is None and not is_designed else "drop")
+    given = formula, roles | ids, missing, lags, mesh, callers_scope()
+    request = Request(moments, data, theta0, *given, may_group=False)
+    fitter = functools.partial(_gmm, moments, options)
+    with with_x64() if is_designed else precision_for(data, formula):
+        if is_designed:
+            fit = _designed(request, fitter, {})
+        elif is_bare and not _has_names(ids.values(), data):
+            data = request.without_unread().table
             found = minimise(moments, data, theta0, **ids, **options)
             # The rows are not copied. A later use checks that θ is still their minimum.
             sample = ArraySample(None, data, ids, Assembly(()), MissingRows(False), False)
-            fit = _minimised(found, known((found, ids)) and Fitted(), sample, moments, options)
+            fit = _minimised(found, None, sample, moments, options)
         else:
-            given = formula, roles | ids, missing, lags, mesh, scope, False
-            fit = with_omitted(fitter(Reading.of(moments, data, *given), theta0))
+            fit = omitting(fitter, request.without_unread().read())
+        fit = with_omitted(fit)
     return for_caller(fit)
 
 
@@ -262,14 +260,15 @@ def lasso_path(
         # As clusters do, the rows' folds go with the rows that are dropped, and with their groups.
         roles["clusters"] = folds if isinstance(folds, str) or np.ndim(folds) else None
         missing = missing or ("raise" if formula is None else "drop")
-        reading = Reading.of(model, data, formula, roles, missing, None, mesh, callers_scope())
+        scope = callers_scope()
+        reading = Request(model, data, None, formula, roles, missing, None, mesh, scope).read()
         sample, folds = reading.sample, reading.sample.ids.get("clusters", folds)
         folds = folds[0] if isinstance(folds, tuple) and len(folds) == 1 else folds
         with reading.counting_rows():
             rows = sample.prepared()
-            bounds = reading.bounds(bounds, rows, None, mesh)
+            bounds = reading.bounds(bounds, rows, mesh)
             found = path.lasso_path(sample.H, rows, l1, folds=folds, bounds=bounds, **options)
-    return replace(found, names=reading.names(found.names, None), _notes=sample.missing_rows.notes)
+    return replace(found, names=reading.names(found.names), _notes=sample.missing_rows.notes)
 
 
 def _check_covariance(options: Mapping[str, PyTree]) -> None:
@@ -283,51 +282,35 @@ def _check_covariance(options: Mapping[str, PyTree]) -> None:
     check_options(*(options.get(name, taken[name].default) for name in checked))
 
 
-def _request(*arguments: PyTree) -> PyTree:
-    from jaxroot.estimation.designs.request import Request  # which imports pandas and formulaic
+def _designed(request: Request, fit: Callable[[Reading], T], covariance: dict[str, PyTree]) -> T:
+    from jaxroot.estimation.designs.request import Designed  # which imports pandas and formulaic
 
-    return Request.of(*arguments)
-
-
-def _fit(
-    method: Method | None,
-    tol: float | None,
-    bounds: PyTree,
-    covariance: dict[str, PyTree],
-    reading: Reading,
-    theta0: PyTree,
-) -> Estimate:
-    fit = fit_with_errors(reading, theta0, method, tol, bounds, covariance)
-    if not ((sample := fit._fit.sample) and known(fit.solution)):
-        return fit
-    options = {k: x for k, x in covariance.items() if k not in ("parameters", "contrasts", "mesh")}
-    solved = Solved(sample, for_caller(fit.solution), options)
-    return replace(fit, _fitted=replace(fit._fit, solved=solved))
+    return Designed.of(request).fitted(functools.partial(omitting, fit), covariance)
 
 
-def _gmm(
-    moments: PyTree, options: Mapping[str, PyTree], reading: Reading, theta0: PyTree
-) -> GMMEstimate:
+def _gmm(moments: PyTree, options: Mapping[str, PyTree], reading: Reading) -> GMMEstimate:
     if reading.formula and reading.formula.effects:
         raise ValueError(_NO_EFFECTS)
-    sample, start = reading.sample, reading.start(theta0)
+    sample = reading.sample
     moments = sample.H if sample.H.is_built_in else moments
     with reading.counting_rows():
-        found = minimise(moments, sample.prepared(), start, **sample.ids, **options)
-    found = replace(found, names=reading.names(found.names, theta0))
-    fitted = reading.fitted(reading.predictor(found.theta, found.names), found.remarks)
-    if known(found):
-        fitted = with_reports(fitted, found.theta, found.names, options, None)
+        found = minimise(moments, sample.prepared(), reading.start, **sample.ids, **options)
+    found = replace(sample.renumbered(found), names=reading.names(found.names))
+    fitted = reading.fitted(reading.predictor(found.theta, found.names))
     return _minimised(found, fitted, fitted.sample, moments, options)
 
 
 def _minimised(
-    found: PyTree, fitted: PyTree, sample: PyTree, moments: PyTree, options: Mapping[str, PyTree]
+    found: GMM,
+    fitted: Fitted | None,
+    sample: Sample | None,
+    moments: PyTree,
+    options: Mapping[str, PyTree],
 ) -> GMMEstimate:
-    if fitted and sample and known(found):
+    if sample and known(found):
         root, weight = for_caller((found.theta, found.weight))
         solved = Minimised(sample, root, {**options, "mesh": None}, moments, weight)
-        fitted = replace(fitted, solved=solved)
+        fitted = with_reports(fitted or Fitted(), solved, found, found.names, None)
     return GMMEstimate(**vars(found), _fitted=fitted)
 
 

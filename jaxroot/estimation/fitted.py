@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from jaxroot.absorbed.effects import Effects
 from jaxroot.absorbed.levels import factors_of, labels_in, rank
 from jaxroot.core.arrays import Array, PyTree
-from jaxroot.core.checks import RowError
-from jaxroot.core.control import on_host
+from jaxroot.core.checks import RowError, check_level
+from jaxroot.core.control import in_float64, on_host
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.tables.frames import check_same_index, column_names
 from jaxroot.data.tables.table import as_array, check_length
@@ -21,9 +21,13 @@ from jaxroot.equations.estimable import Encoded, LogLikelihood
 from jaxroot.estimation.prediction import Function, Mean, Predictor, flat, intervals, means
 from jaxroot.estimation.sample import Sample
 from jaxroot.estimation.solved import Solved
-from jaxroot.inference.algebra import Factored
+from jaxroot.inference.reference import critical_value
+from jaxroot.inference.remarks import Remarks
+from jaxroot.inference.result import Inference
 
 if TYPE_CHECKING:
+    import pandas
+
     from jaxroot.estimation.formulas.formula import Formula
     from jaxroot.estimation.formulas.frame import Frame
 
@@ -55,18 +59,6 @@ class Deferred(Generic[T]):
         return self.value
 
 
-class Bands(NamedTuple):
-    """What a fit's intervals are made from."""
-
-    cov: np.ndarray
-    factored: Factored | None
-    critical: float  # which is safe for any prediction
-    critical_for: Callable[[Array], Array]  # for each row of a matrix of contrasts
-    is_robust: bool
-    has_lags: bool
-    ways: int  # of clustering
-
-
 class Segment(NamedTuple):
     """Some rows of a table. `blocks` encodes the complete ones, and gives their places."""
 
@@ -88,7 +80,7 @@ class Fitted:
     is_sampled: bool = False  # whether there are sampling weights
     sample: Sample | None = None  # a file does not hold it
     dropped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
-    notes: tuple[str, ...] = ()
+    notes: Remarks = Remarks()
     is_whole: bool = True  # false if the result is for some parameters or contrasts only
     whole: Deferred[PyTree] = field(default_factory=Deferred)  # then, perhaps, that for all
     likelihood: Deferred[LogLikelihood] = field(default_factory=Deferred)
@@ -170,23 +162,19 @@ class Fitted:
             yield self._matrix(new, offset)
 
     def predictions(
-        self, theta: PyTree, new: PyTree, kind: str | Function, offset: ArrayLike | None
+        self, theta: PyTree, segments: Iterable[Segment], kind: str | Function
     ) -> np.ndarray:
         self.needs_coefficients()
-        mean, segments = self.predictor.mean(kind), self.segments("predict", new, offset)
+        mean = self.predictor.mean(kind)
         values = self._by_class(mean, segments, lambda rows: self._means(theta, mean, rows))
         if self.predictor.is_relative and kind == "mean" and np.isin(values, (0, np.inf)).any():
             warnings.warn(_OUT_OF_RANGE, stacklevel=3)
         return values
 
     def with_intervals(
-        self,
-        theta: PyTree,
-        new: PyTree,
-        kind: str | Function,
-        offset: ArrayLike | None,
-        bands: Bands,
-    ) -> PyTree:
+        self, whole: Inference, segments: Iterable[Segment], kind: str | Function, level: float
+    ) -> "pandas.DataFrame":
+        check_level(level)
         if self.formula and self.formula.effects:
             raise ValueError(
                 "Absorbed effects have no standard errors, so a prediction has no interval. For "
@@ -195,15 +183,18 @@ class Fitted:
         predictor, mean = self.predictor, self.predictor.mean(kind)
 
         def compute(rows: Encoded) -> np.ndarray:
-            eta, design = predictor.linear(theta, rows)
-            spread = predictor.covariances(design, bands.cov, bands.factored)
-            each = map(bands.critical_for, predictor.contrasts(design, len(bands.cov)))
+            eta, design = predictor.linear(whole.theta, rows)
+            spread = predictor.covariances(design, whole)
+            each = (
+                np.broadcast_to(critical_value(level, whole._reference.df_of(some)), len(some))
+                for some in predictor.contrasts(design, len(whole.cov))
+            )
             critical = np.concatenate(list(each)).reshape(len(eta), -1).max(axis=1, keepdims=True)
             return intervals(mean, eta, spread, critical)
 
         classes = predictor.outputs(predictor.width(mean))
         axes = [_WITH_LIMITS] + [classes] * bool(classes)
-        return _as_frame(self.segments("predict", new, offset), compute, *axes)
+        return _as_frame(segments, compute, *axes)
 
     def residuals(
         self, theta: PyTree, new: PyTree, kind: str | Function, offset: ArrayLike | None
@@ -219,7 +210,7 @@ class Fitted:
         mean, classes = self.predictor.mean(kind), self.predictor.classes
 
         def compute(rows: Encoded) -> np.ndarray:
-            y, expected = np.reshape(rows.y, (len(rows.y), -1)), self._means(theta, mean, rows)
+            y, expected = np.reshape(rows.y, (rows.X.shape[0], -1)), self._means(theta, mean, rows)
             if classes and y.shape[1] == 1:
                 y = np.where(y == y, y == np.arange(len(classes)), np.nan)
             if y.shape != expected.shape:
@@ -231,11 +222,11 @@ class Fitted:
     def survival(
         self,
         theta: PyTree,
-        new: PyTree,
+        segments: Iterable[Segment],
         times: ArrayLike | None,
-        offset: ArrayLike | None,
-        bands: Bands | None,
-    ) -> PyTree:
+        whole: Inference,
+        level: float | None,
+    ) -> "pandas.DataFrame":
         import pandas
 
         predictor, baseline, errors = self.predictor, self.baseline(), self.predictor.model.errors
@@ -248,7 +239,9 @@ class Fitted:
         times = np.unique(baseline.time) if times is None else np.ravel(times).astype(float)  # type: ignore[union-attr]
         if not baseline and (times < 0).any():
             raise ValueError(f"A time cannot be negative, but `times` holds {times.min():g}.")
-        curve_errors = bands and baseline and self._curve_errors(theta, bands)
+        if has_bands := level is not None:
+            critical = critical_value(level, whole._reference.least_df())
+        curve_errors = has_bands and baseline and self._curve_errors(theta, whole)
 
         def compute(rows: Encoded) -> np.ndarray:
             """A curve is the chance that an error exceeds some z. With a baseline, z is log Λ."""
@@ -257,20 +250,20 @@ class Fitted:
                 z = baseline.logs(eta, times, rows.strata)
             else:
                 z = (np.log(times) - eta[:, :1]) / eta[:, 1:]
-            if not bands:
+            if not has_bands:
                 return errors.survival(z)
             if curve_errors:
                 stderr = curve_errors(rows.X, times, rows.strata)
             else:
                 design = predictor.linear(theta, rows).design
-                C = predictor.covariances(design, bands.cov, bands.factored)[..., None]
+                C = predictor.covariances(design, whole)[..., None]
                 stderr = np.sqrt(C[:, 0, 0] + 2 * z * C[:, 0, 1] + z**2 * C[:, 1, 1]) / eta[:, 1:]
             stderr = np.where((times <= 0) & (z == -np.inf), 0, stderr)  # all start alive
-            ends = (errors.survival(z + side * bands.critical * stderr) for side in (1, -1))
+            ends = (errors.survival(z + side * critical * stderr) for side in (1, -1))
             return np.hstack([errors.survival(z), errors.density(z) * stderr, *ends])
 
-        axes = [_WITH_LIMITS] * bool(bands) + [pandas.Index(times, name="time")]
-        return _as_frame(self.segments("survival", new, offset, "strata"), compute, *axes)
+        axes = [_WITH_LIMITS] * has_bands + [pandas.Index(times, name="time")]
+        return _as_frame(segments, compute, *axes)
 
     @precisely
     def _likelihood(
@@ -291,18 +284,19 @@ class Fitted:
             return None
         return found._replace(free=None if self.is_sampled else free + found.free)
 
-    def _curve_errors(self, theta: PyTree, bands: Bands) -> Callable[..., np.ndarray]:
-        baseline, is_dependent = self.baseline(), bands.has_lags or bands.ways
-        if baseline and baseline.log_stderr is not None and not is_dependent:
+    def _curve_errors(self, theta: PyTree, whole: Inference) -> Callable[..., np.ndarray]:
+        baseline, has_lags, ways = self.baseline(), whole.lags is not None, len(whole.n_clusters)
+        if baseline and baseline.log_stderr is not None and not (has_lags or ways):
             return lambda X, times, strata: baseline.stderr(len(X), times, strata)
         sample = self.training("level", "Find the bands before the fit is saved.")
         codes = sample.cluster_codes
-        is_one_way = bands.ways == (codes is not None) and not sample.assembly.design
-        if bands.has_lags or not is_one_way:
+        is_one_way = ways == (codes is not None) and not sample.assembly.design
+        if has_lags or not is_one_way:
             raise ValueError(
                 "The bands of these curves need independent rows, or one column of `clusters`."
             )
-        return sample.H.curve_errors(theta, sample.prepared(), bands.cov, codes, bands.is_robust)
+        cov, is_robust = in_float64(whole.cov), whole.correction != "model"
+        return sample.H.curve_errors(theta, sample.prepared(), cov, codes, is_robust)
 
     def _means(self, theta: PyTree, mean: Mean, rows: Encoded) -> np.ndarray:
         return means(mean, self.predictor.eta(theta, rows))[0]
@@ -362,7 +356,7 @@ def _gather(segments: Iterable[Segment], compute: _OfRows, width: int) -> tuple[
     return parts[1] if len(parts) == 2 else np.concatenate(parts), labels
 
 
-def _as_frame(segments: Iterable[Segment], compute: _OfRows, *axes: PyTree) -> PyTree:
+def _as_frame(segments: Iterable[Segment], compute: _OfRows, *axes: PyTree) -> "pandas.DataFrame":
     """With a column for each combination of the labels along `axes`."""
     import pandas
 

@@ -13,8 +13,9 @@ from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import WIDE
 from jaxroot.core.control import known, on_device
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.precision import for_caller
 from jaxroot.data.slab import on_cpu
-from jaxroot.data.weighted import Weighted
+from jaxroot.data.weighted import Weighted, weights_of
 from jaxroot.equations.model import split_l1
 from jaxroot.equations.setup import Reused, cross_moments, set_up
 from jaxroot.estimation.fitted import Deferred
@@ -23,8 +24,10 @@ from jaxroot.estimation.reading import Reading
 from jaxroot.estimation.reports import with_reports
 from jaxroot.estimation.result import Estimate
 from jaxroot.estimation.sample import Sample
+from jaxroot.estimation.solved import Solved
 from jaxroot.estimation.trials import by_trial
 from jaxroot.inference.contrasts import positions
+from jaxroot.inference.remarks import Remarks
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import why_no_errors
 from jaxroot.inference.sandwich import sandwich
@@ -32,27 +35,28 @@ from jaxroot.methods.base import Method
 from jaxroot.solving.solution import Solution
 from jaxroot.solving.solve import solve
 
+_FOR_THIS_FIT = "parameters", "contrasts", "mesh"  # options that a refit does not take over
+
 
 def fit_with_errors(
-    reading: Reading,
-    theta0: PyTree,
     method: Method | None,
     tol: float | None,
     bounds: PyTree,
     covariance: dict[str, PyTree],
+    reading: Reading,
 ) -> Estimate:
     sample, mesh = reading.sample, covariance.get("mesh")
-    H, ids = sample.H, sample.ids
-    in_blocks = method is None and mesh is None and on_cpu() and known((H, theta0)) is not None
+    H, ids, start = sample.H, sample.ids, reading.start
+    in_blocks = method is None and mesh is None and on_cpu() and known((H, start)) is not None
 
     with reading.counting_rows():
-        start, rows = reading.start(theta0), sample.prepared(lazily=in_blocks)
+        rows = sample.prepared(lazily=in_blocks)
         if reading.formula and reading.formula.effects and not reading.formula.names:
             return _effects_alone(reading, rows)
-        bounds = reading.bounds(bounds, rows, theta0, mesh)
+        bounds = reading.bounds(bounds, rows, mesh)
         placed = Reused(rows)
         found = solve(H, placed, start, method, tol=tol, mesh=mesh, bounds=bounds)
-        solution = replace(found, names=reading.names(found.names, theta0))
+        solution = replace(found, names=reading.names(found.names))
         predictor = reading.predictor(solution.theta, solution.names)
         chosen, notes = _parameters(reading, predictor, solution, covariance)
         is_solved = known(solution) is not None and solution.ok
@@ -64,8 +68,9 @@ def fit_with_errors(
             options = covariance | {"correction": "HC0"} if is_plain else covariance
             inference = H.amended(sandwich(H, placed, found, **ids, **options), rows, is_plain)
         elif is_plain and is_solved and (trials := by_trial(sample, rows, predictor, found.theta)):
-            inference = sandwich(H, trials.data, found, **covariance | chosen)
-            inference = replace(inference, n=trials.n, remarks=(*inference.remarks, trials.remark))
+            units, n, remark = trials
+            inference = sandwich(H, units, found, **covariance | chosen)
+            inference = replace(inference, n=n, remarks=inference.remarks + Remarks([remark]))
         elif is_solved and (narrow := _narrowed(reading, covariance)):
             chosen, notes, inference = _of_other_terms(narrow, rows, solution, covariance)
             is_whole = False
@@ -75,24 +80,26 @@ def fit_with_errors(
     if not is_whole:
         names = tuple(names[i] for i in chosen["parameters"]) if chosen else inference.names
     faults = _diagnosis(H, placed, solution, inference.n, mesh) if is_solved else ()
-    inference = replace(inference, names=names, remarks=inference.remarks + faults)
+    remarks = inference.remarks + Remarks.on("warning", *faults)
+    inference = sample.renumbered(replace(inference, names=names, remarks=remarks))
 
-    left_out = _left_out(H, rows) if reading.formula and isinstance(rows, Absorbed) else None
+    has_effects = reading.formula and isinstance(rows, Absorbed)
+    places, labels = _left_out(H, rows) if has_effects else (None, None)
     del rows, placed  # the design goes before the table's columns are copied
-    fitted = reading.fitted(predictor, inference.remarks, left_out and left_out[0])
-    if is_solved:
-        fitted = fitted.at(solution.theta, left_out and left_out[1])
+    fitted = reading.fitted(predictor, places)
+    if is_solved and (kept := fitted.sample):
+        theta, names = solution.theta, solution.names
+        options = {k: x for k, x in covariance.items() if k not in _FOR_THIS_FIT}
+        solved = Solved(kept, for_caller(solution), options)
         fitted = with_reports(
-            fitted, solution.theta, solution.names, covariance, reading.covariates
+            fitted.at(theta, labels), solved, inference, names, reading.covariates
         )
-    if narrow and len(solution.names) <= WIDE:
-        given = fitted.sample, flat(solution.theta), covariance
-        fitted = replace(fitted, whole=Deferred.of(_of_all_terms, *given))
-    return Estimate(
-        **vars(inference),
-        solution=solution,
-        _fitted=replace(fitted, notes=fitted.notes + notes, is_whole=is_whole),
-    )
+        if narrow and len(names) <= WIDE:
+            fitted = replace(
+                fitted, whole=Deferred.of(_of_all_terms, kept, flat(theta), covariance)
+            )
+    fitted = replace(fitted, notes=fitted.notes + notes, is_whole=is_whole)
+    return Estimate(**vars(replace(inference, _triangle=None)), solution=solution, _fitted=fitted)
 
 
 def _narrowed(reading: Reading, covariance: Mapping[str, PyTree]) -> PyTree:
@@ -100,7 +107,7 @@ def _narrowed(reading: Reading, covariance: Mapping[str, PyTree]) -> PyTree:
     asked = (covariance.get(option) is not None for option in ("parameters", "contrasts", "lags"))
     if reading.formula is None or covariance["correction"] != "auto" or any(asked):
         return None
-    return reading.sample.with_large_factors_absorbed()  # type: ignore[attr-defined]
+    return reading.sample.with_large_factors_absorbed()
 
 
 def _of_other_terms(
@@ -111,30 +118,31 @@ def _of_other_terms(
     slopes = flat(solution.theta)[places]
     found = sandwich(narrow.H, narrow.prepared(lazily=True), slopes, **narrow.ids, **covariance)
     # The fit itself has absorbed nothing, and keeps the rows that are alone in a level.
-    remarks = tuple(one for one in found.remarks if not one.startswith(("Absorbed", "Dropped")))
+    remarks = found.remarks.without("absorbed", "dropped")
     n = _observations(rows, np.ones(len(narrow.frames[0]), bool))
     factors = " and ".join(name for (name,) in formula.effects)
     note = f"The levels of {factors}, and any intercept, are in `.solution` and not in this table."
-    return {"parameters": places}, (note,), replace(found, n=n, remarks=remarks)
+    return {"parameters": places}, Remarks.on("levels", note), replace(found, n=n, remarks=remarks)
 
 
 def _of_all_terms(sample: Sample, theta: np.ndarray, covariance: Mapping[str, PyTree]) -> Inference:
-    return jax.device_get(sandwich(sample.H, sample.prepared(), theta, **sample.ids, **covariance))
+    found = sandwich(sample.H, sample.prepared(), theta, **sample.ids, **covariance)
+    return jax.device_get(sample.renumbered(found))
 
 
 def _effects_alone(reading: Reading, rows: Absorbed) -> Estimate:
     """With no slopes there is nothing to solve for, and the table is empty."""
     H, theta = reading.sample.H, np.zeros(0, jax.numpy.result_type(float))
     counted, (places, ids) = rows._absorbed(H).counted, _left_out(H, rows)
-    remarks = (*counted.remarks, "There are no slopes. The levels' values are in `.effects`.")
+    remark = "There are no slopes. The levels' values are in `.effects`."
     return Estimate(
         theta=on_device(theta, theta.dtype),
         cov=on_device(theta.reshape(0, 0), theta.dtype),
         n=_observations(rows.data, counted.kept),
         names=(),
         correction="no",
-        remarks=remarks,
-        _fitted=reading.fitted(reading.predictor(theta, ()), remarks, places).at(theta, ids),
+        remarks=counted.remarks + Remarks([remark]),
+        _fitted=reading.fitted(reading.predictor(theta, ()), places).at(theta, ids),
     )
 
 
@@ -148,7 +156,7 @@ def _left_out(H: PyTree, rows: Absorbed) -> tuple[np.ndarray, dict[str, np.ndarr
     """The rows that have no fitted effects, and their ids."""
     places = rows.dropped(H)
     if isinstance(rows.data, Weighted):
-        weights = (w for w in (rows.data.sampling, rows.data.frequency) if w is not None)
+        weights = weights_of(rows.data).values()
         places = np.concatenate([places, *(np.flatnonzero(w == 0) for w in weights)])
     return places, {name: ids[places] for name, ids in rows.ids.items()}
 
@@ -195,7 +203,7 @@ def _without_errors(
         n=setup.problem.measure(setup.theta, once=True).n,
         names=solution.names,
         correction="no",
-        remarks=(*setup.nuisance.remarks, reason),
+        remarks=setup.nuisance.remarks + Remarks([reason]),
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxroot.core.arrays import Flag, or_one
+from jaxroot.core.arrays import or_one
 from jaxroot.core.checks import check_choice, check_level
 from jaxroot.estimation.solved import Solved, observations_of, reweighted
 from jaxroot.inference.reference import critical_value
@@ -50,7 +50,7 @@ def fragility(fit: Inference, solved: Solved, place: int, change: str, level: fl
     data, name = solved.sample.prepared(), fit.names[place]
     if (influence := solved.influence(data)).problem.source.rows is None:
         raise ValueError("`fragility` fits again without some rows, so needs them in memory.")
-    way = solved.clusters(influence, data)
+    way = solved.clusters(data)
     codes = way.codes if way else np.arange(influence.problem.source.rows)
     side, was_significant = np.sign(fit._flat()[place]), fit._pvalue()[place] < 1 - level
     towards = 1 if change == "sign" or was_significant else -1  # zero
@@ -63,11 +63,11 @@ def fragility(fit: Inference, solved: Solved, place: int, change: str, level: fl
             error.add_note(f"This is the refit without the {len(units):,} most influential units.")
             raise
 
-    def has_changed(found: Inference) -> Flag:
+    def has_changed(found: Inference) -> bool:
         if change == "sign":
-            return side * found._flat()[place] <= 0
+            return bool(side * found._flat()[place] <= 0)
         is_significant, is_beyond = found._pvalue()[place] < 1 - level, side * found._flat()[place]
-        return is_significant != was_significant or (was_significant and is_beyond <= 0)
+        return bool(is_significant != was_significant or (was_significant and is_beyond <= 0))
 
     def ranked(found: Inference, state: Solved, rows: object) -> tuple[np.ndarray, int]:
         """The units that are left, best first, and how many should go next."""

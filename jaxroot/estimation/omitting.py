@@ -14,6 +14,7 @@ from jaxroot.equations.setup import set_up
 from jaxroot.estimation.reading import Reading
 from jaxroot.estimation.result import Estimate
 from jaxroot.inference.algebra import without
+from jaxroot.inference.remarks import Remarks
 from jaxroot.solving.solution import Interrupted, SolveError
 
 T = TypeVar("T", bound=Estimate)
@@ -21,13 +22,13 @@ T = TypeVar("T", bound=Estimate)
 _NAMED = 8  # columns in the note
 
 
-def omitting(fit: Callable[[Reading, PyTree], T], reading: Reading, theta0: PyTree) -> T:
+def omitting(fit: Callable[[Reading], T], reading: Reading) -> T:
     """Such columns are looked for only once a fit has failed, so they cost the others nothing.
 
     A hand-written H may count on each column's place, so is left as it is.
     """
     try:
-        return fit(reading, theta0)
+        return fit(reading)
     except (SolveError, ValueError) as error:
         H = reading.sample.H
         may_omit = reading.formula and H.is_built_in and not H.is_penalised
@@ -42,9 +43,9 @@ def omitting(fit: Callable[[Reading, PyTree], T], reading: Reading, theta0: PyTr
     names, formula = sample.formula.design.omitted, sample.formula
     shown = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)
     cause = "the other columns" + " or the effects" * bool(formula.effects)
-    notes = *reading.notes, f"Left out, as collinear with {cause}: {shown}."
-    start = _of_kept(theta_of(theta0), np.isin(reading.sample.formula.names, formula.names))
-    return fit(replace(reading, sample=sample, formula=formula, notes=notes), start)
+    note = f"Left out, as collinear with {cause}: {shown}."
+    start = _of_kept(theta_of(reading.theta0), np.isin(reading.sample.formula.names, formula.names))
+    return fit(replace(reading, sample=sample, theta0=start, notes=reading.notes + Remarks([note])))
 
 
 def _of_kept(theta: PyTree, is_kept: np.ndarray) -> PyTree:
@@ -57,15 +58,15 @@ def _of_kept(theta: PyTree, is_kept: np.ndarray) -> PyTree:
 @precisely
 def with_omitted(fit: T) -> T:
     """With a place in θ for each column that was left out, unless the result is for part of θ."""
-    formula, sample = fit._fit.formula, fit._fit.sample
-    if not (formula and formula.design.omitted and sample and fit._fit.is_whole):
+    kept, sample = fit._fit.formula, fit._fit.sample
+    if not (kept and kept.design.omitted and sample and fit._fit.is_whole):
         return fit
-    formula = replace(formula, design=formula.design.whole)
+    formula = replace(kept, design=kept.design.whole)
     sample = replace(sample, formula=formula)  # type: ignore[type-var]
     names, layout = formula.names, Layout.of(np.zeros(len(formula.names)), fit.cov.dtype)
-    if tuple(fit.names) != fit._fit.formula.names:  # type: ignore[union-attr]
+    if tuple(fit.names) != kept.names:
         setup = set_up(sample.H, sample.prepared(), None)
-        names, layout = tuple(Reading(sample, formula).names(setup.names, None)), setup.layout
+        names, layout = tuple(Reading(sample).names(setup.names)), setup.layout
     is_lost = ~np.isin(names, fit.names)
     embedding = np.eye(len(names))[:, ~is_lost]
     theta = np.where(is_lost, np.nan, embedding @ fit._flat()).astype(fit.cov.dtype)

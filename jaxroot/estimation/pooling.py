@@ -16,10 +16,11 @@ from jaxroot.estimation.result import Estimate
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import WeakInstruments
 from jaxroot.inference.ratios import Ratios
+from jaxroot.inference.remarks import Remarks, warning
 from jaxroot.inference.result import Inference
 
 _NORMAL = 1e9  # degrees of freedom that stand for infinity
-_WEAK = "Warning: the instruments are weak in some of the fits, so pooled intervals may not cover."
+_WEAK = "the instruments are weak in some of the fits, so pooled intervals may not cover."
 _NO_PREDICTIONS = (
     "Effects, a baseline or transforms differ between the fits, so this result does not predict. "
     "Average their predictions, or pool their margins."
@@ -52,9 +53,11 @@ def pool(fits: Iterable[Inference]) -> Inference:
 
     own = sum(_NORMAL if fit.df is None else in_float64(fit.df) for fit in fits) / count
     observed = (own + 1) / (own + 3) * own * np.maximum(1 - lost, 1 / _NORMAL)
-    remarks = [x for x in first.remarks if all(x in fit.remarks for fit in fits)]
-    remarks += [x for fit in fits for x in fit.remarks if x.startswith("Warning")]
-    remarks += [_WEAK] * any(isinstance(fit._own_reference, WeakInstruments) for fit in fits)
+    remarks = Remarks(x for x in first.remarks.records if all(str(x) in f.remarks for f in fits))
+    for fit in fits:
+        remarks += fit.remarks.about("warning")
+    if any(isinstance(fit._own_reference, WeakInstruments) for fit in fits):
+        remarks += warning(_WEAK)
     pooled = (
         f"Pooled over {count} imputations, which give up to {np.nanmax(lost):.0%} of a variance."
     )
@@ -68,7 +71,7 @@ def pool(fits: Iterable[Inference]) -> Inference:
             names=first.names,
             correction=f"pooled {first.correction}",
             lags=first.lags,
-            remarks=(pooled, *dict.fromkeys(remarks)),
+            remarks=Remarks([pooled]) + remarks,
             _factored=_factored(fits, spread),
             _fitted=_shared([getattr(fit, "_fit", Fitted()) for fit in fits]),
         )
@@ -118,7 +121,7 @@ def _shared(fits: Sequence[Fitted]) -> Fitted:
     return replace(
         first,
         predictor=first.predictor if is_alike and not has_more else Predictor(None),
-        notes=() if is_alike and not has_more else (_NO_PREDICTIONS,),
+        notes=Remarks([] if is_alike and not has_more else [_NO_PREDICTIONS]),
         blocks={name: _shared([fit.blocks[name] for fit in fits]) for name in first.blocks},
         sample=None,
         solved=None,

@@ -13,7 +13,7 @@ from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64
 from jaxroot.data.cpu import by_rows
 from jaxroot.equations.estimable import Encoded, MeanForm
-from jaxroot.inference.algebra import Factored
+from jaxroot.inference.result import Inference
 from jaxroot.models.means import model_with_mean
 
 Function: TypeAlias = Callable[[Array], Array]
@@ -98,9 +98,10 @@ class Predictor(MeanForm):
             return Linear(eta, scipy.sparse.hstack([first, X, last], format="csr"))
         return Linear(eta, np.column_stack([first, X, last]))
 
-    def covariances(self, design: Array, cov: np.ndarray, factored: Factored | None) -> np.ndarray:
+    def covariances(self, design: Array, whole: Inference) -> np.ndarray:
         """Each row's covariance of η. It is NaN if it needs a variance that is unknown."""
         assert self.places is not None
+        cov, factored = in_float64((whole.cov, whole._factored))
         unknown = np.append(np.isnan(cov.diagonal()), False)[self.places].any(axis=1)
         outputs = list(self.places.T)
         if factored:  # x·W is taken first, since x·cov·x would cancel away every digit

@@ -18,12 +18,13 @@ from jaxroot.core.control import known
 from jaxroot.data.tables.frames import column_names
 from jaxroot.equations.model import as_model, split_l1
 from jaxroot.equations.setup import set_up
-from jaxroot.estimation.arrays import read_arrays
+from jaxroot.estimation.arrays import read_arrays, without_unread
 from jaxroot.estimation.fitted import Fitted
 from jaxroot.estimation.prediction import Predictor
-from jaxroot.estimation.sample import Assembly
+from jaxroot.estimation.sample import Assembly, Sample
 from jaxroot.inference.contrasts import positions
 from jaxroot.inference.dependence import check_lags
+from jaxroot.inference.remarks import Remarks
 from jaxroot.solving.solution import SolveError
 
 if TYPE_CHECKING:
@@ -38,34 +39,36 @@ _ONE_GROUP = (
 )
 
 
-@dataclass(frozen=True)
-class Reading:
-    sample: PyTree  # a `Sample`, which with a formula has its frames
-    formula: "Formula | None" = None
-    notes: tuple[str, ...] = ()
-    theta0: PyTree = None  # these two, from the blocks of a stack that have formulas
-    blocks: Mapping[str, Fitted] = field(default_factory=dict)
-    covariates: PyTree = None  # the `Sample` as it was read, if learners have replaced its columns
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The arguments that say what to fit."""
 
-    @classmethod
-    def of(
-        cls,
-        H: PyTree,
-        data: PyTree,
-        formula: str | None,
-        roles: Mapping[str, PyTree],
-        missing: str,
-        lags: int | str | None,
-        mesh: Mesh | None,
-        scope: Mapping[str, PyTree],
-        may_group: bool = True,
-        unused: Array | None = None,
-    ) -> Self:
-        """`roles` are the weights, offset and ids: each a name, an array or None."""
-        check_choice(missing, "missing", ("drop", "raise"))
-        H, roles = as_model(H), {role: x for role, x in roles.items() if x is not None}
+    H: PyTree
+    table: PyTree
+    theta0: PyTree
+    formula: str | None
+    roles: Mapping[str, PyTree]  # the weights, offset and ids: each a name, an array or None
+    missing: str
+    lags: int | str | None
+    mesh: Mesh | None
+    scope: Mapping[str, PyTree]
+    may_group: bool = True
+
+    def without_unread(self) -> Self:
+        """So that text or gaps in a column of a dict do no harm unless H reads it."""
+        if self.formula is not None:
+            return self
+        is_grouped = self.may_group and self.roles["groups"] is not None and self.lags is None
+        table = without_unread(as_model(self.H), self.table, self.theta0, self.roles, is_grouped)
+        return replace(self, table=table)
+
+    def read(self, unused: Array | None = None) -> "Reading":
+        """`unused` rows are dropped."""
+        check_choice(self.missing, "missing", ("drop", "raise"))
+        H, data, formula, lags = as_model(self.H), self.table, self.formula, self.lags
+        roles = {role: x for role, x in self.roles.items() if x is not None}
         assembly = Assembly.of(H, roles, lags is not None, formula is not None)
-        assembly = assembly if may_group else Assembly(())
+        assembly = assembly if self.may_group else Assembly(())
         if lags is None and isinstance(formula, str) and _SHIFT.search(formula):
             # These ids are only for the formula's shifts, and not for the covariance.
             renamed = {k: v for k, v in _FOR_LAG.items() if k not in assembly.taken}
@@ -75,26 +78,41 @@ class Reading:
         if isinstance(groups, str) and groups in (column_names(data) or ()):
             groups = data[groups]
         check_lags(lags, ids.get("clusters"), ids.get("time"), groups, data)
+        drop, on_mesh = self.missing == "drop", self.mesh is not None
         if formula is None:
-            drop, on_mesh = missing == "drop", mesh is not None
-            return cls(read_arrays(H, data, roles, assembly, drop, on_mesh, unused))
-        if mesh is not None and jax.process_count() > 1:
+            sample = read_arrays(H, data, roles, assembly, drop, on_mesh, unused)
+            return Reading(sample, self.theta0)
+        if on_mesh and jax.process_count() > 1:
             raise ValueError("A formula is read by one process. Pass each process its own arrays.")
         from jaxroot.estimation.formulas.learning import read_formula
 
-        found, notes = read_formula(H, data, formula, roles, assembly, missing == "drop", scope)
-        return cls(found, found.formula, notes)
+        found, notes = read_formula(H, data, formula, roles, assembly, drop, self.scope)
+        return Reading(found, self.theta0, Remarks(notes))
 
-    def start(self, theta0: PyTree) -> PyTree:
-        if not (self.formula and self._has_plain_coefficients(theta0)) or self.formula.effects:
-            return theta0
+
+@dataclass(frozen=True)
+class Reading:
+    sample: PyTree  # a `Sample`, which with a formula has its frames
+    theta0: PyTree = None
+    notes: Remarks = Remarks()
+    blocks: Mapping[str, Fitted] = field(default_factory=dict)  # of a stack, with formulas
+    covariates: Sample | None = None  # as it was read, if learners have replaced its columns
+
+    @property
+    def formula(self) -> "Formula | None":
+        return getattr(self.sample, "formula", None)
+
+    @property
+    def start(self) -> PyTree:
+        if not (self.formula and self._has_plain_coefficients) or self.formula.effects:
+            return self.theta0
         return np.zeros(len(self.formula.names), jax.numpy.result_type(float))
 
-    def names(self, found: Sequence[str], theta0: PyTree) -> Sequence[str]:
+    def names(self, found: Sequence[str]) -> Sequence[str]:
         """In formulaic's spelling."""
         if self.formula is None:
             return found
-        if self._has_plain_coefficients(theta0):
+        if self._has_plain_coefficients:
             return self.formula.names
         if not self.sample.H.is_built_in:
             return tuple(found)
@@ -105,13 +123,13 @@ class Reading:
         size, columns = outputs * len(self.formula.names), set(self.formula.names)
         return (*names[:size], *(f"({name})" if name in columns else name for name in names[size:]))
 
-    def bounds(self, bounds: PyTree, rows: PyTree, theta0: PyTree, mesh: Mesh | None) -> PyTree:
+    def bounds(self, bounds: PyTree, rows: PyTree, mesh: Mesh | None) -> PyTree:
         """As `solve` takes them, where a side may be a dict such as {"age": 0}."""
         is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
         if not (is_pair and self.formula and any(isinstance(side, Mapping) for side in bounds)):
             return bounds
-        setup = set_up(split_l1(self.sample.H)[0], rows, self.start(theta0), mesh)
-        names, theta = self.names(setup.names, theta0), setup.layout.unflatten(setup.theta)
+        setup = set_up(split_l1(self.sample.H)[0], rows, self.start, mesh)
+        names, theta = self.names(setup.names), setup.layout.unflatten(setup.theta)
 
         def like_theta(side: PyTree, far: float) -> PyTree:
             if not isinstance(side, Mapping) or (
@@ -130,16 +148,11 @@ class Reading:
         columns = self.formula.names if self.formula else ()
         return Predictor(**vars(self.sample.H.mean_form(theta, names, columns)))
 
-    def fitted(
-        self, predictor: Predictor, remarks: Sequence[str], left_out: Array | None = None
-    ) -> Fitted:
+    def fitted(self, predictor: Predictor, left_out: Array | None = None) -> Fitted:
         """`left_out` are rows that the fit itself dropped."""
-        sample, missing_rows = self.sample, self.sample.missing_rows
-        notes = self.notes + missing_rows.notes
+        sample, notes = self.sample, self.notes + self.sample.missing_rows.notes
         if self.sample.assembly.is_grouped:
             notes += ("Each observation is a group of rows.",)
-        if missing_rows.notes and re.search(r"\brows? \d", " ".join(remarks)):
-            notes += (_RENUMBERED,)
         if left_out is not None and len(left_out):
             sample = sample.without(left_out)
         kept = None if known((sample.H, self.formula or sample.data)) is None else sample.owned()
@@ -168,7 +181,7 @@ class Reading:
                 ) from error
             raise
         except ValueError as error:
-            if missing_rows.notes and re.search(r"\brows? \d", str(error)):
+            if missing_rows.notes and re.search(r"\b[Rr]ows? \d", str(error)):
                 error.add_note(_RENUMBERED)
             raise
         except (TypeError, AttributeError) as error:
@@ -176,8 +189,9 @@ class Reading:
                 error.add_note(_ONE_GROUP)
             raise
 
-    def _has_plain_coefficients(self, theta0: PyTree) -> bool:
-        return self.formula is not None and theta0 is None and not self.sample.H.has_start
+    @property
+    def _has_plain_coefficients(self) -> bool:
+        return self.theta0 is None and not self.sample.H.has_start
 
 
 def callers_scope() -> Mapping[str, PyTree]:

@@ -1,28 +1,29 @@
 """What a paper reports beside the estimates. Each is plain data, which a saved fit keeps."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.absorbed.rows import is_linear
-from jaxroot.core.arrays import PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.control import on_host
+from jaxroot.core.pytrees import theta_of
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import read_table
 from jaxroot.data.weighted import Weighted
+from jaxroot.equations.estimable import Encoded
 from jaxroot.equations.setup import set_up
 from jaxroot.estimation.fitted import Deferred, Fitted
 from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.estimation.sample import Sample
-from jaxroot.estimation.solved import dependence_of
-from jaxroot.inference import first_stage
+from jaxroot.estimation.solved import Solved
 from jaxroot.inference.algebra import runs
-from jaxroot.inference.instruments import can_factor
-from jaxroot.inference.root import Root
+from jaxroot.inference.instruments import Projected, can_factor, first_stages
+from jaxroot.inference.result import Inference
 from jaxroot.solving.solution import SolveError
 from jaxroot.solving.solve import solve
 
@@ -30,39 +31,41 @@ _HELD = 2**20  # numbers in a block of rows
 
 
 def with_reports(
-    fitted: Fitted, theta: PyTree, names: Sequence[str], options: Mapping, covariates: Sample | None
+    fitted: Fitted,
+    solved: Solved,
+    result: Inference,
+    names: Sequence[str],
+    covariates: Sample | None,
 ) -> Fitted:
     """`covariates` has a treatment's confounders, if the fit's own rows do not."""
-    if not (sample := fitted.sample):
-        return fitted
-    H, theta, found = sample.H, on_host(theta), dict[str, Deferred]()
+    sample, found = solved.sample, dict[str, Deferred]()
+    H, theta = sample.H, on_host(theta_of(solved.root))
     if fitted.formula:
         found["clusters"] = Deferred([x for x in sample.roles.get("clusters", ()) if x[0] != "`"])
     if sample.in_memory and H.is_built_in:
-        found["fit"] = Deferred.of(_goodness, fitted, theta)
+        found["fit"] = Deferred.of(_goodness, fitted, sample, theta)
         if hasattr(H, "instruments"):
-            kept = {k: options[k] for k in {"correction", "cluster_adjust", "lags"} & {*options}}
-            found["instruments"] = Deferred.of(_instruments, sample, theta, names, kept)
+            given = Solved(sample, theta, solved.options), names, result.n, result._triangle
+            found["instruments"] = Deferred.of(_instruments, *given)
         if H.has_baseline and not (H.is_penalised or H.has_curves):
-            found["hazards"] = Deferred.of(_hazards, fitted, theta, names)
+            found["hazards"] = Deferred.of(_hazards, fitted, sample, theta, names)
         if H.has_weights:
             found["balance"] = Deferred.of(_balance, sample, theta, covariates or sample)
-    return replace(fitted, reports=found)
+    return replace(fitted, solved=solved, reports=found)
 
 
 @precisely
-def _goodness(fitted: Fitted, theta: PyTree) -> dict[str, float]:
-    sample: PyTree = fitted.sample
-    if sample.batches() is None or sample.assembly.taken or sample.H.is_keyed:
+def _goodness(fitted: Fitted, sample: Sample, theta: PyTree) -> dict[str, float]:
+    if sample.assembly.taken or sample.H.is_keyed or (batches := sample.batches()) is None:
         return {}
-    return _r2(fitted, theta) if is_linear(sample.H) else _pseudo_r2(fitted)
+    if is_linear(sample.H):
+        return _r2(fitted, sample, next(iter(batches)), theta)
+    return _pseudo_r2(fitted, sample, next(iter(batches))) if sample.H.is_discrete else {}
 
 
-def _r2(fitted: Fitted, theta: PyTree) -> dict[str, float]:
+def _r2(fitted: Fitted, sample: Sample, rows: Encoded, theta: PyTree) -> dict[str, float]:
     """As in R, the outcome is centred only if the fit has a constant."""
-    sample: PyTree = fitted.sample
-    (rows,), found = sample.batches(), {}
-    weight = np.ones(len(rows.y))
+    weight, found = np.ones(rows.X.shape[0]), {}
     for given in (x for x in (rows.weights, rows.frequency) if x is not None):
         weight = weight * np.ravel(given)
     y = np.nan_to_num(np.ravel(rows.y).astype(float))
@@ -80,14 +83,12 @@ def _r2(fitted: Fitted, theta: PyTree) -> dict[str, float]:
     return {"r2": 1 - weight @ np.where(weight > 0, errors, 0) ** 2 / (weight @ y**2), **found}
 
 
-def _pseudo_r2(fitted: Fitted) -> dict[str, float]:
+def _pseudo_r2(fitted: Fitted, sample: Sample, rows: Encoded) -> dict[str, float]:
     """McFadden's, for classes and counts. The null model has an intercept, and any offset."""
-    sample: PyTree = fitted.sample
     H = sample.H.with_intercept(True) if sample.H.constant == "own" else sample.H
-    if not (H.is_discrete and (own := fitted.likelihood())):
+    if not (own := fitted.likelihood()):
         return {}
-    (rows,) = sample.batches()
-    rows = rows._replace(X=np.zeros((len(rows.y), 1)))
+    rows = rows._replace(X=np.zeros((rows.X.shape[0], 1)))
     data = _with_design(sample.prepared(lazily=True), rows.X)
     try:
         null = solve(replace(H, l2=1.0), data)  # which fixes the slope on a column of zeros
@@ -109,17 +110,18 @@ def _with_design(data: PyTree, X: np.ndarray) -> PyTree:
 
 
 @precisely
-def _instruments(sample: Sample, theta: PyTree, names: Sequence[str], options: dict) -> PyTree:
-    if not can_factor(setup := set_up(sample.H, data := sample.prepared(), theta)):
+def _instruments(solved: Solved, names: Sequence[str], n: Scalar, R: Array | None) -> dict | None:
+    setup = set_up(solved.sample.H, data := solved.sample.prepared(), solved.root)
+    if not can_factor(setup):
         return None
-    root = Root.at(setup.problem, setup.theta)
-    dependence = dependence_of(sample, setup, data, options.get("lags"), lambda: root.means.n)
-    return first_stage.examined(setup, root, dependence, options, names)
+    rows = Projected.of(setup, solved.dependence(setup, data, n), R)
+    return first_stages(rows, solved.options, names)
 
 
 @precisely
-def _hazards(fitted: Fitted, theta: PyTree, names: Sequence[str]) -> dict[str, list]:
-    sample: PyTree = fitted.sample
+def _hazards(
+    fitted: Fitted, sample: Sample, theta: PyTree, names: Sequence[str]
+) -> dict[str, list]:
     found = sample.H.schoenfeld(theta, sample.prepared(), sample.cluster_codes)
     terms = [(name, [place]) for place, name in enumerate(names)]
     if fitted.formula:
@@ -138,9 +140,8 @@ def _balance(sample: Sample, theta: PyTree, covariates: Sample) -> dict[str, PyT
     weights = sample.H.weights(theta, sample.prepared())
     prepare: Callable = functools.partial(sample.H.prepare, whole=True)
     table = read_table(covariates.prepared(), prepare, warn=False).on_host()
-    count, sampling = (
-        np.ones(len(table)) if x is None else x for x in (table.count, table.sampling)
-    )
+    ones = np.ones(len(table))
+    count, sampling = (ones if x is None else x for x in (table.count, table.sampling))
     W, is_treated = table.leaves[0], np.ravel(table.leaves[1]) == 1
     W, arms = W.reshape(len(table), -1), np.array([is_treated, ~is_treated])
     each = np.vstack([arms, arms * weights]) * sampling

@@ -4,12 +4,13 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxroot.core.arrays import PyTree
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.checks import check_choice
 from jaxroot.core.control import on_device
 from jaxroot.core.tracing.programs import precisely
@@ -21,13 +22,16 @@ from jaxroot.estimation.with_fit import WithFit
 from jaxroot.inference.attribution import influence
 from jaxroot.inference.bootstrap import Bootstrap, bootstrap
 from jaxroot.inference.contrasts import picking, positions
-from jaxroot.inference.first_stage import FirstStage
 from jaxroot.inference.gmm import GMM
+from jaxroot.inference.instruments import FirstStage
 from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.ratios import Ratios
 from jaxroot.inference.reference import upper_tail
 from jaxroot.inference.result import Inference, Restriction
 from jaxroot.inference.score import ScoreTest
+
+if TYPE_CHECKING:
+    import pandas
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +76,7 @@ class Estimate(WithFit):
 
     @property
     @at_own_precision
-    def effects(self) -> dict[str, PyTree]:
+    def effects(self) -> dict[str, "pandas.Series"]:
         """For each absorbed effect, a pandas Series of its levels' values."""
         import pandas
 
@@ -90,7 +94,7 @@ class Estimate(WithFit):
         kind: str | Function = "mean",
         level: float | None = None,
         offset: ArrayLike | None = None,
-    ) -> PyTree:
+    ) -> "Array | pandas.DataFrame":
         """The mean of each row: an array, with a column for each class if there are classes.
 
         A Cox or conditional logistic model has no mean, so gives exp(η): the hazard or the odds,
@@ -105,16 +109,16 @@ class Estimate(WithFit):
                 interval is for the mean, not for a new observation.
             offset: The new rows' offset, unless it is a column of theirs.
         """
-        fitted = self._single("predict")._fit
+        segments = self._single("predict")._fit.segments("predict", new, offset)
         if level is None:
-            return fitted.predictions(self._root, new, kind, offset)
-        return fitted.with_intervals(self._root, new, kind, offset, self._bands(level))
+            return self._fit.predictions(self._root, segments, kind)
+        return self._fit.with_intervals(self._whole("An interval"), segments, kind, level)
 
     @precisely
     @at_own_precision
     def residuals(
         self, new: PyTree = None, *, kind: str | Function = "mean", offset: ArrayLike | None = None
-    ) -> PyTree:
+    ) -> "Array | pandas.DataFrame":
         """Each outcome less its mean, for the fitted rows or a `new` table. See `predict`.
 
         For a Cox model they are the martingale residuals of the fitted rows. `kind="schoenfeld"`
@@ -136,17 +140,18 @@ class Estimate(WithFit):
         *,
         offset: ArrayLike | None = None,
         level: float | None = None,
-    ) -> PyTree:
+    ) -> "pandas.DataFrame":
         """After a survival model, each row's chance of outliving each of `times`, as a DataFrame.
 
         `new` and `offset` are as for `predict`. A Cox model's default `times` are its events'.
         With a `level`, the columns are estimate, stderr, lower and upper, each for all the times.
         """
-        fitted, bands = self._single("survival")._fit, None if level is None else self._bands(level)
-        return fitted.survival(self._root, new, times, offset, bands)
+        segments = self._single("survival")._fit.segments("survival", new, offset, "strata")
+        whole = self if level is None else self._whole("An interval")
+        return self._fit.survival(self._root, segments, times, whole, level)
 
     @at_own_precision
-    def baseline_hazard(self) -> PyTree:
+    def baseline_hazard(self) -> "pandas.DataFrame":
         """A Cox model's cumulative hazard for a row of zeros at each event, as a DataFrame."""
         import pandas
 
@@ -155,7 +160,7 @@ class Estimate(WithFit):
         strata = {} if found.strata is None else {"stratum": found.strata}
         return pandas.DataFrame({**strata, "time": found.time, "cumulative": found.cumulative})
 
-    def proportional_hazards(self) -> PyTree:
+    def proportional_hazards(self) -> "pandas.DataFrame":
         """After a Cox model, tests that each term's effect is constant over time, and then all.
 
         A DataFrame of statistic, df and pvalue, as R's `cox.zph` gives with its defaults.
@@ -171,8 +176,7 @@ class Estimate(WithFit):
         """For each endogenous column, its regression on the instruments, with this fit's errors."""
         found = self._needed("instruments", "first_stage", "least squares with instruments")
         shared = {name: getattr(self, name) for name in ("n", "n_clusters", "lags")}
-        stages = copy.deepcopy(found["stages"])
-        return {name: FirstStage(**stage, **shared) for name, stage in stages.items()}
+        return {k: FirstStage(**copy.deepcopy(x), **shared) for k, x in found["stages"].items()}
 
     @property
     @precisely
@@ -183,7 +187,7 @@ class Estimate(WithFit):
         sample = self._fit.training("weights", "Take them from what `estimate` returns.")
         return sample.H.weights(self._root, sample.prepared())
 
-    def balance(self) -> PyTree:
+    def balance(self) -> "pandas.DataFrame":
         """After `ipw` or `aipw`, a DataFrame that compares the arms on each covariate.
 
         It has their weighted means, and their difference before and after weighting. Both
@@ -245,9 +249,8 @@ class Estimate(WithFit):
         by = [by] if isinstance(by, str) else list(by or ())
         frames = self._fit.frames("margins", data, None, "weights", by=by)
         found = averager.effects(frames, variables, {} if at is None else at, by)
-        result = whole._linearised(
-            on_device(found.values, self.cov.dtype), found.slopes, found.names
-        )
+        values = on_device(found.values, self.cov.dtype)
+        result = whole._linearised(values, found.slopes, found.names)
         result = replace(result, remarks=result.remarks + found.remarks)
         return Ratios(**vars(result)) if contrast == "ratio" else result
 
@@ -260,9 +263,8 @@ class Estimate(WithFit):
     ) -> WaldTest:
         """As `Inference.wald`. Or test all the columns of a `term`, such as "C(region)"."""
         if term is None:
-            return Inference.wald(
-                self._estimated() if restriction is None else self, restriction, value
-            )
+            tested = self._estimated() if restriction is None else self
+            return Inference.wald(tested, restriction, value)
         if restriction is not None:
             raise ValueError("Give a `restriction` or a `term`, not both.")
         columns = self._fit.needs_formula("`term`").columns_of(term)
@@ -290,7 +292,8 @@ class Estimate(WithFit):
         if np.size(value) not in (1, len(matrix)):
             raise ValueError(f"`value` must be one number, or {len(matrix)} of them.")
         whole._check_errors(np.flatnonzero(np.any(matrix, axis=0)).tolist())
-        return solved.hypothesis(matrix).test(constant + np.ravel(value) + np.zeros(len(matrix)))
+        value = constant + np.ravel(value) + np.zeros(len(matrix))
+        return solved.hypothesis(matrix, self.n).test(value)
 
     @precisely
     @at_own_precision
@@ -302,7 +305,7 @@ class Estimate(WithFit):
         """
         whole, solved = self._solved("score_interval")
         whole._check_errors(places := [self._place(name)])
-        hypothesis = solved.hypothesis(picking(places, len(whole.names)))
+        hypothesis = solved.hypothesis(picking(places, len(whole.names)), self.n)
         return hypothesis.interval(float(whole._stderr()[places[0]]), level)
 
     @precisely
@@ -347,7 +350,7 @@ class Estimate(WithFit):
             raise TypeError("`bootstrap` draws the fit's own clusters. Give them to `estimate`.")
         data, clusters = sample.prepared(), sample.ids.get("clusters")
         found = bootstrap(sample.H, data, self.solution, clusters=clusters, **options)
-        return replace(found, names=self.solution.names)
+        return replace(sample.renumbered(found), names=self.solution.names)
 
     @at_own_precision
     def influence(self, **options: PyTree) -> PyTree:
@@ -362,9 +365,6 @@ class Estimate(WithFit):
         """Write one file for `jaxroot.load`. It holds no pickle, and not the fitted rows."""
         whole = self._single("save")._completed()
         saving.write(path, vars(whole) | {"_fitted": whole._fit})
-
-    def __getitem__(self, name: str | list[str]) -> PyTree:
-        return Inference.__getitem__(self._having(name if isinstance(name, list) else [name]), name)
 
     def __reduce__(self) -> tuple[PyTree, ...]:
         return _rebuilt, (jax.device_get(vars(self)),)

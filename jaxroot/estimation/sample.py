@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -17,8 +17,10 @@ from jaxroot.data.tables.frames import columns_of
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.base import Model
 from jaxroot.equations.estimable import Encoded
+from jaxroot.inference.result import Inference
 from jaxroot.inference.survey import Design
 
+T = TypeVar("T", bound=Inference)
 NameOrArray: TypeAlias = str | ArrayLike  # a column's name, or a value for each row
 
 ID_ROLES = "clusters", "groups", "time", "strata"
@@ -122,7 +124,7 @@ class MissingRows:
 
     def original_row(self, row: int) -> int:
         """The position in the user's data of a row that was kept."""
-        lost = np.concatenate([np.zeros(0, int), *self.positions])
+        lost = np.sort(np.concatenate([np.zeros(0, int), *self.positions]))
         return row + int(np.searchsorted(lost - np.arange(len(lost)), row, side="right"))
 
     def kept(self, count: int) -> np.ndarray:
@@ -181,6 +183,12 @@ class Sample:
         lost = self.missing_rows
         places = lost.kept(rows[-1] + 1)[rows]
         return places if lost.index is None else np.asarray(lost.index[places])
+
+    def renumbered(self, found: T) -> T:
+        """With the rows that its remarks name at their positions in the user's data."""
+        if self.assembly.is_grouped:  # they name groups
+            return found
+        return replace(found, remarks=found.remarks.renumbered(self.missing_rows.original_row))
 
     @property
     def shape(self) -> Shape:

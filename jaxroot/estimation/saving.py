@@ -5,6 +5,7 @@ docs/reference/file-format.md describes it. A file of any earlier version must g
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
 from os import PathLike
 
@@ -21,6 +22,7 @@ from jaxroot.estimation.prediction import Predictor, flat
 from jaxroot.inference.algebra import Factored
 from jaxroot.inference.instruments import RobustTest, WeakInstruments
 from jaxroot.inference.reference import Satterthwaite, Student, UnitTerms
+from jaxroot.inference.remarks import Remark, Remarks, Topic
 from jaxroot.models.survival import BaselineHazard
 from jaxroot.solving.solution import Solution
 
@@ -38,6 +40,13 @@ _COUNTS = "residual", "steps", "passes", "history"
 _FITTED = "columns", "has_offset", "notes", "is_whole", "omitted"
 _FORMULA = "text", "adds_intercept", "offset", "weights", "effects", "slopes", "strata", "types"
 _EXPRESSION = "text", "columns", "is_column", "state", "optional", "is_exact"
+# For a file that lacks `topics`: how the releases that wrote those worded each.
+_OLD_WORDING: dict[Topic, str] = {
+    "warning": "Warning",
+    "absorbed": "Absorbed:",
+    "strength": "First-stage F",
+    "statistic": r"First-stage F for .*: [\d,.]+$",
+}
 
 
 def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
@@ -51,6 +60,7 @@ def write(path: str | PathLike[str], members: Mapping[str, PyTree]) -> None:
         "cov": members["cov"],
         "factored": members["_factored"] and tuple(members["_factored"]),
         "names": tuple(members["names"]),
+        "topics": [one.topics for one in Remarks(members["remarks"]).records],
         **dict(zip(LogLikelihood._fields, fitted.likelihood() or (None, 0, None), strict=True)),
         "effects": effects and _describe_effects(effects),
         "baseline": baseline and jax.tree.map(_plain_labels, baseline._asdict()),
@@ -114,6 +124,12 @@ def _reference(document: Mapping[str, PyTree]) -> Student | None:
     )
 
 
+def _remarks(document: Mapping[str, PyTree]) -> Remarks:
+    texts = document["remarks"]
+    old = [tuple(k for k, x in _OLD_WORDING.items() if re.match(x, text)) for text in texts]
+    return Remarks(Remark(*pair) for pair in zip(texts, document.get("topics", old), strict=True))
+
+
 def _describe_effects(effects: Effects) -> dict[str, PyTree]:
     levels = {name: _plain_labels(labels) for name, labels in effects.levels.items()}
     return vars(effects) | {"levels": levels}
@@ -145,12 +161,13 @@ def _members(document: dict[str, PyTree], transforms: Mapping[str, PyTree]) -> d
         members["_factored"] = basis, inner = Factored(*document["factored"])
         if basis.shape != (size, len(inner)) or inner.shape != (len(inner),) * 2:
             raise ValueError("its covariance and the factors of that differ in size")
-    members["_own_reference"] = _reference(document)
+    members |= {"_own_reference": _reference(document), "remarks": _remarks(document)}
     predictor, formula = Predictor(**document["predictor"]), document["formula"]
     if predictor.curve is not None or not predictor.model:
         raise ValueError("its predictor is unknown")
     formula = formula and _formula(formula, transforms)
     kept = {name: document[name] for name in _FITTED if name in document}
+    kept["notes"] = Remarks(document["notes"])
     kept["reports"] = {name: Deferred(one) for name, one in document.get("reports", {}).items()}
     if document["loglik"] is not None:
         kept["likelihood"] = Deferred(LogLikelihood(*map(document.get, LogLikelihood._fields)))  # type: ignore[arg-type]

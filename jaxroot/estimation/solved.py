@@ -1,13 +1,13 @@
 """The equations behind a result, kept so that they can be tested, or solved under other weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from jaxroot.absorbed.data import Absorbed
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.checks import refuse_wide
 from jaxroot.core.control import in_float64
 from jaxroot.data.groups import Grouped, Groups
@@ -75,21 +75,20 @@ class Solved:
         root = examine(setup)
         return replace(root.influence, bread=root.readout() @ root.influence.bread)
 
-    def clusters(self, influence: Influence, data: PyTree) -> Grouping | None:
+    def clusters(self, data: PyTree) -> Grouping | None:
         """Of the first way, or a survey's primary units."""
-        return next(iter(self._dependence(influence, data)[1].ways), None)
+        found = read_dependence(self.sample.ids.get("clusters"), self._set_up(data), data, None)
+        return next(iter(found.ways), None)
 
-    def _dependence(self, influence: Influence, data: PyTree) -> tuple[Setup, Dependence]:
-        def count() -> Array:
-            return in_float64(influence.problem.sums(influence.theta, once=True).n)
-
+    def hypothesis(self, matrix: np.ndarray, n: Scalar) -> Hypothesis:
+        self.influence(data := self.sample.prepared())  # which checks that θ is still the root
         setup = self._set_up(data)
-        return setup, dependence_of(self.sample, setup, data, self.options.get("lags"), count)
+        return Hypothesis.of(setup, self.dependence(setup, data, n), in_float64(matrix))
 
-    def hypothesis(self, matrix: np.ndarray) -> Hypothesis:
-        data = self.sample.prepared()
-        setup, dependence = self._dependence(self.influence(data), data)
-        return Hypothesis.of(setup, dependence, in_float64(matrix))
+    def dependence(self, setup: Setup, data: PyTree, n: Scalar) -> Dependence:
+        ids, lags = self.sample.ids, self.options.get("lags")
+        in_time = read_lags(lags, ids.get("time"), ids.get("groups"), setup, data, None, n)
+        return in_time or read_dependence(ids.get("clusters"), setup, data, None)
 
     def _set_up(self, data: PyTree) -> Setup:
         if hasattr(self.sample.H, "instruments"):  # a fixed first stage would hide weak ones
@@ -124,17 +123,6 @@ class Minimised(Solved):
 
     def _set_up(self, data: PyTree) -> Setup:
         return set_up_moments(self.moments, data, self.root)[0]
-
-
-def dependence_of(
-    sample: Sample, setup: Setup, data: PyTree, lags: int | str | None, count: Callable[[], Array]
-) -> Dependence:
-    ids = sample.ids
-    found = read_dependence(ids.get("clusters"), setup, data, None)
-    if lags is None:
-        return found
-    given = ids.get("time"), ids.get("groups"), setup, data, None, count()
-    return replace(found, lags=read_lags(lags, *given))
 
 
 def reweighted(data: PyTree, factors: np.ndarray) -> PyTree:

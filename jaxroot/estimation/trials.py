@@ -5,13 +5,12 @@ are observations only if they are independent, which the spread of the rows can 
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 from jaxroot.absorbed.data import Absorbed
-from jaxroot.core.arrays import Array, PyTree
+from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
@@ -24,15 +23,11 @@ from jaxroot.estimation.sample import Sample
 _EXCESS = 3
 
 
-class Trials(NamedTuple):
-    data: PyTree  # for `sandwich`
-    n: Array  # the user's rows
-    remark: str
-
-
 @precisely
-def by_trial(sample: Sample, data: PyTree, predictor: Predictor, theta: PyTree) -> Trials | None:
-    """None unless the outcome is a share of trials."""
+def by_trial(
+    sample: Sample, data: PyTree, predictor: Predictor, theta: PyTree
+) -> tuple[PyTree, Scalar, str] | None:
+    """Data for `sandwich`, the number of the user's rows, and a remark; if there are trials."""
     if sample.H.outcome != "shares" or (found := sample.batches()) is None:
         return None
     if not (role := _role_of_trials(first := next(iter(found)))):
@@ -57,12 +52,12 @@ def by_trial(sample: Sample, data: PyTree, predictor: Predictor, theta: PyTree) 
     remark = "Each row is one observation" if is_overdispersed else "Each trial is one observation"
     remark += f": Pearson's χ² for the rows is {pearson:,.1f} on {max(df, 0):,.0f} df."
     if isinstance(data, Stream):
-        return Trials(Stream(lambda: (split(rows, role) for rows in batches())), n, remark)
+        return Stream(lambda: (split(rows, role) for rows in batches())), n, remark
     units: PyTree = split(first, role)
     if isinstance(data, Absorbed):
         copies = 1 if is_overdispersed else 2
         units = Absorbed(units, {name: np.tile(ids, copies) for name, ids in data.ids.items()})
-    return Trials(units, n, remark)
+    return units, n, remark
 
 
 def _role_of_trials(rows: Encoded) -> str | None:
@@ -89,27 +84,32 @@ def _pearson(rows: Encoded, role: str, mean: np.ndarray) -> np.ndarray:
     return np.array([count.sum(dtype=float), copies.sum(where=used), squares.sum(where=used)])
 
 
+def _by_kind(rows: Encoded, role: str) -> tuple[Array, Array | None, Array | None]:
+    """The trials, and any other sampling and frequency weights."""
+    weights = None if role == "weights" else rows.weights
+    return getattr(rows, role), weights, None if role == "frequency" else rows.frequency
+
+
 def _each_row(rows: Encoded, role: str) -> Weighted:
-    trials, rows = getattr(rows, role), rows._replace(**{role: None})
+    trials, weights, frequency = _by_kind(rows, role)
     parts = (rows.X, rows.y, rows.offset)[: 2 + (rows.offset is not None)]
-    sampling = trials if rows.weights is None else trials * rows.weights
-    return Weighted(parts, sampling=sampling, frequency=rows.frequency)
+    sampling = trials if weights is None else trials * weights
+    return Weighted(parts, sampling=sampling, frequency=frequency)
 
 
 def _each_trial(rows: Encoded, role: str) -> Weighted:
     """A row of successes and one of failures. A single trial keeps its place, for messages."""
-    trials, rows, y = getattr(rows, role), rows._replace(**{role: None}), np.ravel(rows.y)
-    trials = trials if rows.frequency is None else trials * rows.frequency
+    (trials, weights, frequency), y = _by_kind(rows, role), np.ravel(rows.y)
+    trials = trials if frequency is None else trials * frequency
     first = (y > 0).astype(y.dtype)
     shares = np.concatenate([np.where(y > 0, y, 1), np.where(y > 0, 1 - y, 0)])
 
-    def twice(part: Array) -> Array:
+    def twice(part: Array | None) -> Array | None:
         if scipy.sparse.issparse(part):
             return scipy.sparse.vstack([part, part], format="csr")
         return None if part is None else np.concatenate([np.asarray(part)] * 2)
 
-    parts = twice(rows.X), np.concatenate([first, 1 - first]), twice(rows.offset)
-    frequency = (twice(trials) * shares).astype(y.dtype)
-    return Weighted(
-        parts[: 2 + (rows.offset is not None)], sampling=twice(rows.weights), frequency=frequency
-    )
+    outcome = np.concatenate([first, 1 - first])
+    parts = (twice(rows.X), outcome, twice(rows.offset))[: 2 + (rows.offset is not None)]
+    frequency = (np.tile(trials, 2) * shares).astype(y.dtype)
+    return Weighted(parts, sampling=twice(weights), frequency=frequency)

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree, Scalar
-from jaxroot.core.control import in_float64
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.programs import precisely
 from jaxroot.data.precision import at_own_precision
 from jaxroot.equations.estimable import LogLikelihood
-from jaxroot.estimation.fitted import Bands, Deferred, Fitted
+from jaxroot.estimation.fitted import Deferred, Fitted
 from jaxroot.estimation.solved import Solved
-from jaxroot.inference.contrasts import picking, positions
-from jaxroot.inference.reference import critical_value, upper_tail
+from jaxroot.inference.contrasts import NotFinite, picking, positions
+from jaxroot.inference.reference import upper_tail
+from jaxroot.inference.remarks import Remark, Remarks
 from jaxroot.inference.result import Inference
 from jaxroot.solving.solution import Solution
 
@@ -30,6 +30,9 @@ _NOTHING = Fitted()
 class WithFit(Inference):
     solution: Solution | None = None
     _fitted: Fitted | None = static(None)
+
+    def __getitem__(self, name: str | list[str]) -> PyTree:
+        return Inference.__getitem__(self._having(name if isinstance(name, list) else [name]), name)
 
     @property
     def _fit(self) -> Fitted:
@@ -49,7 +52,7 @@ class WithFit(Inference):
         """With the levels of large factors too, whose covariance is found on first use."""
         if not (self.solution and (whole := self._fit.whole())):
             return self
-        notes = self._fit.notes[:-1]  # the last tells of those levels
+        notes = self._fit.notes.without("levels")
         fitted = replace(self._fit, is_whole=True, whole=Deferred(), notes=notes)
         return replace(self, **vars(replace(whole, names=self.solution.names)), _fitted=fitted)
 
@@ -75,8 +78,8 @@ class WithFit(Inference):
     def delta(self, function: Callable[[PyTree], PyTree]) -> Inference:
         try:
             return super().delta(function)
-        except ValueError as error:
-            if self._fit.formula and self._fit.omitted and "NaN" in str(error):
+        except NotFinite as error:
+            if self._fit.formula and self._fit.omitted:
                 raise self._fit.formula.not_estimable("The function") from error
             raise
 
@@ -110,27 +113,12 @@ class WithFit(Inference):
         for place in (place for place in places if not self._stderr()[place] > 0):
             raise ValueError(f"{self.names[place]} has no standard error. The table says why.")
 
-    def _bands(self, level: float) -> Bands:
-        whole = self._whole("An interval")
-        cov, factored = in_float64((whole.cov, whole._factored))
-        critical = float(critical_value(level, whole._reference.least_df()))
-        is_robust, has_lags = self.correction != "model", self.lags is not None
-
-        def critical_for(contrasts: Array) -> Array:
-            df = whole._reference.df_of(contrasts)
-            return np.broadcast_to(critical_value(level, df), len(contrasts))
-
-        return Bands(
-            cov, factored, critical, critical_for, is_robust, has_lags, len(self.n_clusters)
-        )
-
     def _title(self) -> str:
         formula = self._fit.formula
         return f"{formula.text}\n{super()._title()}" if formula else super()._title()
 
-    def _notes(self) -> list[str]:
-        own = super(WithFit, self._estimated())._notes()
-        return [*self._fit.notes, *own, *self._reported()]
+    def _notes(self) -> Remarks:
+        return self._fit.notes + super(WithFit, self._estimated())._notes() + self._reported()
 
     @precisely
     @at_own_precision
@@ -154,16 +142,18 @@ class WithFit(Inference):
         sample = self._fit.training("schoenfeld", "Call it on what `estimate` returns.")
         return sample.H.schoenfeld(self._root, sample.prepared(), sample.cluster_codes)
 
-    def _reported(self) -> Iterator[str]:
+    def _reported(self) -> Iterator[str | Remark]:
         """The notes that some models' reports add to the table."""
         if found := self._report("instruments"):
-            if not any(remark.startswith("First-stage F") for remark in self.remarks):
+            if not self.remarks.about("strength"):
                 for name, stage in found["stages"].items():
-                    yield f"First-stage F for {name}: {stage['effective_f']:,.1f}."
+                    text = f"First-stage F for {name}: {stage['effective_f']:,.1f}."
+                    yield Remark(text, ("statistic",))
             if found["j"] and not hasattr(self, "j_statistic"):
                 J, df = found["j"]
                 pvalue = upper_tail(np.float64(J), df, None)
-                yield f"Over-identification: Hansen's J = {J:.4g} on {df} df, p = {pvalue:.3g}."
+                text = f"Over-identification: Hansen's J = {J:.4g} on {df} df, p = {pvalue:.3g}."
+                yield Remark(text, ("statistic",))
         if found := self._report("balance"):
             (low, high), sizes, effective = found["range"], found["sizes"], found["effective"]
             yield (

@@ -1,8 +1,7 @@
 """How much each row moves θ, or a few functions of it. The latter needs only products with A."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +20,7 @@ from jaxroot.core.arrays import (
     xp,
 )
 from jaxroot.core.checks import check_choice, check_positive, refuse_wide
-from jaxroot.core.control import in_float64, insist, known, on_device, on_host, possibly
+from jaxroot.core.control import in_float64, insist, known, on_device, on_host
 from jaxroot.core.matrices import Jacobian
 from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.programs import precisely
@@ -38,7 +37,7 @@ from jaxroot.solving.stochastic import layers
 
 @precisely
 def influence(
-    H: Any,
+    H: Callable[..., PyTree],
     data: PyTree,
     theta: PyTree,
     *,
@@ -158,25 +157,33 @@ def _damped(setup: Setup, chosen: Array | None, damping: Scalar) -> tuple[Array,
     shift, probe = damping, irregular(theta)
     if not problem.equation.has_loss:
         shift = xp.where(probe @ smooth.product(theta, probe) > 0, -damping, damping)
-    if chosen is not None:
-        problem, units = problem.by_diagonal(), 1 / xp.sqrt(or_one(abs(means.jacobian) + damping))
-        bread, is_solved = _solved(smooth, theta, chosen, shift, units.astype(theta.dtype))
-    # Curvature of both signs can defeat products, but not a matrix, if there is room for one.
-    if chosen is None or not (smooth.diagonal or possibly(is_solved)):
-        matrix = in_float64(smooth.measure(theta, "jacobian", once=True).jacobian)
-        damped = matrix - shift * np.eye(len(theta), dtype=matrix.dtype)
-        factored = Jacobian.of(damped, epsilon(theta))
-        bread = -factored.inverse if chosen is None else -chosen @ factored.inverse
-        is_solved = factored.full_rank
-    insist(is_solved, _too_slight)
+    units = 1 / xp.sqrt(or_one(abs(means.jacobian) + damping))
+    bread, is_solved = _bread(smooth, theta, chosen, shift, units.astype(theta.dtype))
+    problem = problem if chosen is None else problem.by_diagonal()
     blocks = Influence(problem, theta, in_float64(bread), in_float64(sums.mass)).rows()
     return xp.concatenate([block.leaves[0] * means.n for block in blocks]), is_finite & is_solved
 
 
-def _solved(
+def _bread(
+    problem: Problem, theta: Array, chosen: Array | None, shift: Scalar, units: Array
+) -> tuple[Array, Flag]:
+    """−chosen·(A − shift·I)⁻¹, and whether it was found."""
+    if chosen is not None:
+        try:
+            return _by_products(problem, theta, chosen, shift, units)
+        except _TooSlight:  # curvature of both signs can defeat products, but not a matrix
+            if problem.diagonal:
+                raise
+    matrix = in_float64(problem.measure(theta, "jacobian", once=True).jacobian)
+    factored = Jacobian.of(matrix - shift * np.eye(len(theta), dtype=matrix.dtype), epsilon(theta))
+    bread = -factored.inverse if chosen is None else -chosen @ factored.inverse
+    return bread, insist(factored.full_rank, _TooSlight)
+
+
+def _by_products(
     problem: Problem, theta: Array, chosen: Array, shift: Scalar, units: Array
 ) -> tuple[Array, Flag]:
-    """−chosen·(A − shift·I)⁻¹, a row at a time. The A of a loss is its own transpose."""
+    """The same, a row at a time. The A of a loss is its own transpose."""
     product = problem.linearised(theta, transposed=not problem.equation.has_loss)
     solve = krylov.solve_symmetric if problem.equation.has_loss else krylov.solve
 
@@ -187,13 +194,13 @@ def _solved(
     for target in chosen.astype(theta.dtype):
         row, converged = solve(damped, target, units)
         rows.append(-row)
-        if not possibly(ok := ok & converged):
-            break
+        ok &= insist(converged, _TooSlight)
     return xp.stack(rows), ok
 
 
-def _too_slight() -> ValueError:
-    return ValueError(
-        "Even with this `damping` the Jacobian is singular, or too badly conditioned to solve "
-        "with. Try ten times as much: it should outweigh any negative curvature of the loss."
-    )
+class _TooSlight(ValueError):
+    def __str__(self) -> str:
+        return (
+            "Even with this `damping` the Jacobian is singular, or too badly conditioned to solve "
+            "with. Try ten times as much: it should outweigh any negative curvature of the loss."
+        )

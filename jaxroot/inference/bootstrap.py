@@ -6,8 +6,8 @@ sample's, so Newton's plain steps reach nearly all of them, many at a time.
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +30,11 @@ from jaxroot.equations.basis import in_basis
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import correlations, transformed
-from jaxroot.inference.clusters import Grouping, read_clusters
+from jaxroot.inference.clusters import Clusters, Grouping, read_clusters
 from jaxroot.inference.covariance import covariance, spent
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.leverage import Leverage
+from jaxroot.inference.remarks import Remarks, warning
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, set_up_at_root
 from jaxroot.inference.wild import WEIGHTS, Wild
@@ -75,21 +76,21 @@ class Bootstrap(Inference):
 
         return end((1 - level) / 2), end((1 + level) / 2)
 
-    def _notes(self) -> list[str]:
+    def _notes(self) -> Remarks:
         draws = len(jax.tree.leaves(self.replicates)[0])
-        note = f"Warning: {_failures(self.failed, draws)}" if self.failed else f"{draws:,} draws."
-        return [*super()._notes(), note]
+        own = warning(_failures(self.failed, draws)) if self.failed else [f"{draws:,} draws."]
+        return super()._notes() + own
 
 
 @precisely
 def bootstrap(
-    H: Any,
+    H: Callable[..., PyTree],
     data: PyTree,
     theta: PyTree,
     *,
     draws: int = 1000,
     refit: bool = True,
-    clusters: ArrayLike | None = None,
+    clusters: Clusters = None,
     key: ArrayLike | None = None,
     mesh: Mesh | None = None,
     wild: str | None = None,

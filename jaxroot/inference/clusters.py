@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ from jaxroot.data.sparse import dense
 from jaxroot.data.tables.frames import check_same_index, column_names, columns_of
 from jaxroot.data.tables.table import is_typed_out
 from jaxroot.equations.setup import Setup
+
+# Ids for each row, for one way of clustering or several; or a function that gives one row's.
+Clusters: TypeAlias = ArrayLike | Mapping[str, ArrayLike] | Callable[[PyTree], PyTree] | None
 
 _MOST_WAYS = 6
 
@@ -52,7 +55,9 @@ class Grouping:
         return " × ".join(repr(ids[row : row + 1].tolist()[0]) for ids in self.ids)
 
 
-def read_clusters(clusters: Any, setup: Setup, data: PyTree, mesh: Mesh | None) -> list[Grouping]:
+def read_clusters(
+    clusters: Clusters, setup: Setup, data: PyTree, mesh: Mesh | None
+) -> list[Grouping]:
     """The terms of the inclusion–exclusion sum (Cameron, Gelbach and Miller), single ways first."""
     if clusters is None:
         return []
@@ -66,7 +71,7 @@ def read_clusters(clusters: Any, setup: Setup, data: PyTree, mesh: Mesh | None) 
     return [_intersection(setup, *zip(*some, strict=True)) for some in terms]
 
 
-def split(given: Any, option: str) -> dict[str, Any]:
+def split(given: ArrayLike, option: str) -> dict[str, ArrayLike]:
     """Each array of ids by name: from one array, or from a tuple, dict, matrix or frame of them."""
     if isinstance(given, Mapping):
         return {str(name): ids for name, ids in given.items()}

@@ -6,17 +6,19 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxroot.core.arrays import PyTree, Scalar
+from jaxroot.core.arrays import Scalar
 from jaxroot.core.checks import check_choice, check_count
 from jaxroot.inference.reference import upper_tail
 from jaxroot.inference.result import Inference, aligned, as_html
 
+if TYPE_CHECKING:
+    import pandas
+
 _STARS = 0.05, 0.01, 0.001
-_BARE_F = r"First-stage F for .*: [\d,.]+"  # a note that says no more than its row
 _STATISTICS = {
     **{key: key for key in ("effects", "observations", "clusters", "lags", "covariance")},
     **{"r2": "R²", "within_r2": "within R²", "pseudo_r2": "pseudo-R²"},
@@ -61,7 +63,7 @@ class Comparison:
     _rows: dict[str, str]  # the label of each parameter that is shown
     _footer: list[list[str]]
 
-    def to_frame(self, level: float = 0.95) -> PyTree:
+    def to_frame(self, level: float = 0.95) -> "pandas.DataFrame":
         """The numbers, with a row for each parameter and columns of (fit, statistic)."""
         frames = {
             label: fit.to_frame(level, exponentiate=self._exponentiate)
@@ -146,14 +148,9 @@ class Comparison:
             notes.append(", ".join(f"{'*' * i} p < {p}" for i, p in enumerate(_STARS, 1)))
         owners: dict[str, list[str]] = {}
         for label, fit in self._fits.items():
-            in_rows = (
-                "Over-identification:",
-                "J = ",
-                *["Absorbed:"] * bool(fit._report("effect_names")),
-            )
-            for note in fit._notes():
-                if not (note.startswith(in_rows) or re.fullmatch(_BARE_F, note)):
-                    owners.setdefault(note, []).append(label)
+            own = fit._notes().without("statistic")
+            for note in own.without("absorbed") if fit._report("effect_names") else own:
+                owners.setdefault(note, []).append(label)
         return [*notes, *(f"{', '.join(labels)}: {note}" for note, labels in owners.items())]
 
 

@@ -39,6 +39,10 @@ class UnknownName(KeyError, ValueError):
     __str__ = ValueError.__str__
 
 
+class NotFinite(ValueError):
+    """A function of θ has no value or no derivative there."""
+
+
 def positions(chosen: ArrayLike, names: Sequence[str], blocks: bool = False) -> list[int]:
     """The flat positions of parameters that are given by name or position, or as `blocks`."""
     found, directory = [], Directory(names)
@@ -267,7 +271,7 @@ def linearised(
 
     slopes, value = jax.jacfwd(flat_function, has_aux=True)(*ravel_pytree(theta))
     finite = xp.all(xp.array([all_finite(x) for x in jax.tree.leaves(on_host((value, slopes)))]))
-    insist(finite, lambda: ValueError("The function or its derivative is NaN or infinite at θ."))
+    insist(finite, lambda: NotFinite("The function or its derivative is NaN or infinite at θ."))
     return value, slopes
 
 

@@ -244,7 +244,8 @@ def _by_leverage(
     setup: Setup, root: Root, dependence: Dependence, rule: Correction, readout: Array
 ) -> _Squares:
     """With each row's or cluster's influence corrected. An intersection only adds a term."""
-    plain = dependence.terms(root.influence, apart=True) if dependence.groupings else [Term(0)]
+    of_rows = [Term(np.float32(0))]
+    plain = dependence.terms(root.influence, apart=True) if dependence.groupings else of_rows
     terms, findings, references = [], [], []
     ways = dependence.groupings or dependence.units
     for kind, (way, own) in enumerate(zip(ways, plain, strict=True)):
@@ -324,10 +325,8 @@ def _average_rows(
     squares, n = root.check.cov / root.means.n - chosen, copies.sum()
     if leverage.absorbed is not None:
         weights, n = copies / (1 - leverage.absorbed), copies @ (1 - leverage.absorbed)
-        squares = sum(
-            sum_of_squares(x.leaves[0], weights[x.index] * (x.index >= 0))
-            for x in root.influence.blocks()
-        )
+        rows = ((x.leaves[0], weights[x.index] * (x.index >= 0)) for x in root.influence.blocks())
+        squares = sum((sum_of_squares(*x) for x in rows), np.float32(0))
     df = xp.maximum(n - root.theta.size + used, 1)
     return squares * n / df, df
 

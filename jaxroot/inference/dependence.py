@@ -21,6 +21,7 @@ from jaxroot.equations.host.host_groups import sums_by_group
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import sum_of_squares
 from jaxroot.inference.clusters import (
+    Clusters,
     Grouping,
     one_cluster,
     ranks_within,
@@ -29,6 +30,7 @@ from jaxroot.inference.clusters import (
     wrong_length,
 )
 from jaxroot.inference.influence import Influence
+from jaxroot.inference.remarks import Remarks, warning
 
 _FULL = 0.5  # the least share of a grid's points that must be used, for it to be the calendar
 
@@ -50,8 +52,6 @@ class Lags:
     cells: Grouping | None = None  # of one group and period; None for one series in order
     places: Array | None = None  # each cell's on that line of time, in increasing order
     is_timed: bool = False  # whether those come from times, or only from the rows' order
-    df: float | None = None
-    remarks: tuple[str, ...] = ()
 
     @property
     def shared_cells(self) -> Grouping | None:
@@ -79,6 +79,8 @@ class Dependence:
 
     groupings: Sequence[Grouping] = ()
     lags: Lags | None = None
+    own_df: float | None = None  # if its periods or its design set the degrees of freedom
+    remarks: Remarks = Remarks()
 
     is_centred = False  # whether the units' sums are taken about their mean
     name = ""  # of its covariance, if that takes no correction
@@ -86,10 +88,6 @@ class Dependence:
     def on(self, setup: Setup, data: PyTree, mesh: Mesh | None) -> "Dependence":
         """With all that it needs of the rows."""
         return self
-
-    @property
-    def remarks(self) -> tuple[str, ...]:
-        return self.lags.remarks if self.lags else ()
 
     @property
     def ways(self) -> list[Grouping]:
@@ -114,7 +112,7 @@ class Dependence:
         """
         rows = rows or influence.blocks()
         if self.is_independent:
-            return [Term(sum(sum_of_squares(x.leaves[0], x.count) for x in rows))]
+            return [Term(sum((sum_of_squares(x.leaves[0], x.count) for x in rows), np.float32(0)))]
         _check_order(influence, "lags" if self.lags else "clusters")
         if self.lags:
             return [Term(self.lags.squares(rows))]
@@ -128,10 +126,8 @@ class Dependence:
         return tuple(term.units for term in terms[: len(self.ways)])
 
     def df(self, counts: Sequence[Scalar], otherwise: Scalar | None = None) -> Scalar | None:
-        """One less than the fewest clusters, or periods that rows share, if there are any."""
-        if counts:
-            return xp.min(xp.array(counts)) - 1.0
-        return self.lags.df if self.lags and self.lags.df else otherwise
+        """Its own, or one less than the fewest clusters, if there are any."""
+        return self.own_df or (xp.min(xp.array(counts)) - 1.0 if counts else otherwise)
 
     def variance(
         self, terms: Sequence[Term], adjust: bool = False, by_fewest: bool = False
@@ -147,7 +143,9 @@ class Dependence:
         return total
 
 
-def read_dependence(clusters: PyTree, setup: Setup, data: PyTree, mesh: Mesh | None) -> Dependence:
+def read_dependence(
+    clusters: Clusters | Dependence, setup: Setup, data: PyTree, mesh: Mesh | None
+) -> Dependence:
     """From the argument `clusters`, which `estimate` makes a survey's design."""
     if isinstance(clusters, Dependence):
         return clusters.on(setup, data, mesh)
@@ -171,8 +169,8 @@ def sum_by(groupings: Sequence[Grouping], rows: Iterable[Batch], apart: bool = T
             width = 1 + block.leaves[0].shape[1]
             totals = totals or [_Totals(np.zeros((size + 1, width))) for size in sizes]
             for i, way in enumerate(groupings):
-                given = totals[i], block._replace(index=None), pick(way.codes, block.index)
-                totals[i] = _added(*given, has_singles=sizes[i] < way.size)
+                coded = block._replace(index=pick(way.codes, block.index))
+                totals[i] = _added(totals[i], coded, has_singles=sizes[i] < way.size)
     if seen < ids:
         raise wrong_length(ids, f"{seen:,}", groupings[0].option)
     return [_term(way, x.kept[:-1], *x[1:]) for way, x in zip(groupings, totals, strict=True)]
@@ -185,8 +183,9 @@ class _Totals(NamedTuple):
 
 
 @fused
-def _added(totals: _Totals, block: Batch, codes: Array, *, has_singles: bool) -> _Totals:
-    (kept, squares, singles), spare = totals, len(totals.kept) - 1
+def _added(totals: _Totals, block: Batch, *, has_singles: bool) -> _Totals:
+    """The block's `index` is each row's cluster."""
+    (kept, squares, singles), spare, codes = totals, len(totals.kept) - 1, block.index
     both = xp.column_stack([block.weight, block.leaves[0] * block.count[:, None]])
     if has_singles:
         rest = both * (codes >= spare)[:, None]
@@ -226,7 +225,7 @@ def _check_order(influence: Influence, option: str) -> None:
 
 def check_lags(
     lags: int | str | None,
-    clusters: PyTree,
+    clusters: Clusters,
     time: ArrayLike | None,
     groups: ArrayLike | None,
     data: PyTree,
@@ -259,12 +258,12 @@ def read_lags(
     data: PyTree,
     mesh: Mesh | None,
     n: Scalar,
-) -> Lags | None:
+) -> Dependence | None:
     if lags is None:
         return None
     if time is None and groups is None:
         rows = setup.problem.source.rows if is_traced(n) else round(float(n))
-        return Lags(_chosen(lags, rows or 0, "rows"))
+        return Dependence(lags=Lags(_chosen(lags, rows or 0, "rows")))
     given = {name: way for name, way in (("groups", groups), ("time", time)) if way is not None}
     if is_traced(given):
         raise TypeError("`time` and `groups` cannot be traced. Close over them as NumPy arrays.")
@@ -274,31 +273,31 @@ def read_lags(
     return _panel(lags, ids, setup)
 
 
-def _panel(asked: int | str, ids: dict[str, np.ndarray], setup: Setup) -> Lags:
+def _panel(asked: int | str, ids: dict[str, np.ndarray], setup: Setup) -> Dependence:
     units = factorize(ids["groups"], "`groups`")[1] if "groups" in ids else np.int64(0)
     if is_timed := "time" in ids:
         times, codes = factorize(ids["time"], "`time`")
         periods, remark = number_periods(times)
-        periods, remarks = periods[codes], [remark] * bool(remark)
+        periods, remarks = periods[codes], Remarks([remark] * bool(remark))
     else:
-        periods, remarks = ranks_within(units), []
+        periods, remarks = ranks_within(units), Remarks()
     span = int(periods.max()) + 1
     lags = _chosen(asked, span, "periods")
     places, codes = np.unique(units * (span + lags) + periods, return_inverse=True)
     size, df = len(places), None
     if "groups" in ids:
-        remarks.append(f"Lags run within each of {np.max(units) + 1:,} groups.")
+        remarks += [f"Lags run within each of {np.max(units) + 1:,} groups."]
         if lags and 2 * np.sum(np.diff(places) <= lags) < size - np.max(units) - 1:
-            remarks.append(
-                f"Warning: most rows are more than {lags} periods from the next of their group, so "
+            remarks += warning(
+                f"most rows are more than {lags} periods from the next of their group, so "
                 "the lags do little. Number the periods, or use `clusters=`."
             )
     elif size < len(codes):
-        remarks.append(f"Driscoll–Kraay: the rows are summed in each of {size:,} periods.")
+        remarks += [f"Driscoll–Kraay: the rows are summed in each of {size:,} periods."]
         df = size - 1.0
     labels = codes if "groups" in ids else ids["time"]
     cells = Grouping(codes, size, size, (labels,), setup.nuisance.nested(codes), [*ids][-1])
-    return Lags(lags, cells, places, is_timed, df, tuple(remarks))
+    return Dependence((), Lags(lags, cells, places, is_timed), df, remarks)
 
 
 def _chosen(lags: int | str, length: int, units: str) -> int:

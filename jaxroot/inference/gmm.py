@@ -1,6 +1,6 @@
 """The generalised method of moments: the entry point, and the covariance and J test at its end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, Flag, PyTree, epsilon, xp
@@ -22,18 +23,19 @@ from jaxroot.equations.jumps.indicators import indicators_of
 from jaxroot.equations.jumps.probing import jumping, jumps_anywhere
 from jaxroot.equations.names import listed
 from jaxroot.equations.nuisance import Reducible
+from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup, cross_moments, set_up, trace_on_rows
 from jaxroot.inference.algebra import correlations, transformed
-from jaxroot.inference.clusters import Grouping
+from jaxroot.inference.clusters import Clusters, Grouping
 from jaxroot.inference.dependence import check_lags, read_dependence, read_lags
 from jaxroot.inference.leverage import Leverage, LeverageOne, is_suspect, search
 from jaxroot.inference.reference import upper_tail
+from jaxroot.inference.remarks import Remarks
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import singular
 from jaxroot.inference.weighting import (
     KeptMoments,
     Moments,
-    Objective,
     Plan,
     given_weight,
     inverse_root,
@@ -63,17 +65,16 @@ class GMM(Inference):
     weight: Array
     steps: Array
 
-    def _notes(self) -> list[str]:
-        test = (
-            f"J = {self.j_statistic:.4g} with {self.j_df} degrees of freedom, "
-            f"p = {self.j_pvalue:.3g}."
-        )
-        return [test if self.j_df else "Just identified: there is no J test.", *super()._notes()]
+    def _notes(self) -> Remarks:
+        if not self.j_df:
+            return Remarks(["Just identified: there is no J test."]) + super()._notes()
+        test = f"J = {self.j_statistic:.4g} with {self.j_df} degrees of freedom"
+        return Remarks.on("statistic", f"{test}, p = {self.j_pvalue:.3g}.") + super()._notes()
 
 
 @precisely
 def gmm(
-    moments: Any,
+    moments: Callable[..., PyTree],
     data: PyTree,
     theta0: PyTree,
     *,
@@ -84,7 +85,7 @@ def gmm(
     covariance: str,
     max_steps: int | None,
     mesh: Mesh | None,
-    clusters: Any = None,
+    clusters: Clusters = None,
     time: ArrayLike | None = None,
     groups: ArrayLike | None = None,
 ) -> GMM:
@@ -96,9 +97,7 @@ def gmm(
     dependence = read_dependence(clusters, setup, data, mesh)
     is_smooth = _is_smooth(setup, setup.theta)
     start = Moments.at(setup.problem, frozen(setup.theta))
-    dependence = replace(
-        dependence, lags=read_lags(lags, time, groups, setup, data, mesh, start.means.n)
-    )
+    dependence = read_lags(lags, time, groups, setup, data, mesh, start.means.n) or dependence
     steps = steps if size > setup.theta.size else 1
     plan = Plan(setup, dependence, bool(center), first, steps, max_steps)
     try:
@@ -253,26 +252,20 @@ def _check_options(data: PyTree, steps: int | str, covariance: str, max_steps: i
         check_count(max_steps, "max_steps")
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Square(Model):
+def _square(moments: Callable[..., PyTree], row: PyTree, theta: PyTree) -> PyTree:
     """A stand-in with θ's shape, through which `set_up` checks the data and θ₀ as for `solve`."""
-
-    moments: Any
-
-    def with_loss(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
-        self.moments(row, theta)
-        return theta, None
+    moments(row, theta)
+    return theta
 
 
 def set_up_moments(
     moments: Any, data: PyTree, theta0: PyTree, mesh: Mesh | None = None, settings: PyTree = ()
 ) -> tuple[Setup, int]:
-    """With an `Objective` for its problem; and the number of moments."""
+    """With the moments for its equation; and their number."""
     if not callable(moments):
         raise TypeError(f"`moments` must be a function, not {type(moments).__name__}.")
     is_model = isinstance(moments, Model)
-    setup = set_up(moments if is_model else _Square(moments), data, theta0, mesh)
+    setup = set_up(moments if is_model else Partial(_square, moments), data, theta0, mesh)
     layout, schema = setup.layout, setup.data.schema
 
     def call(moments: Any, *args: PyTree) -> tuple[Array, Array]:
@@ -286,8 +279,8 @@ def set_up_moments(
 
     moments = setup.model if is_model else moments
     if is_model and hasattr(moments, "instruments"):
-        moments = jax.tree_util.Partial(lambda model, *args: model.moments(*args), moments)
+        moments = Partial(lambda model, *args: model.moments(*args), moments)
     function = trace_on_rows(moments, schema, layout, call, unblock_gradients=True)
     source = setup.given(function, settings).problem.source
-    objective = Objective(Equation(function, schema.sparse), source)
-    return replace(setup, problem=objective), function.graph.outputs[0].size
+    problem = Problem(Equation(function, schema.sparse), source)
+    return replace(setup, problem=problem), function.graph.outputs[0].size

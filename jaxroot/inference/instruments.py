@@ -6,10 +6,9 @@ instrument, testing that is Anderson and Rubin's score test. With more, Moreira'
 likelihood ratio gives the part of it that bears on b the most weight.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -23,10 +22,12 @@ from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
 from jaxroot.equations.problem import Problem
 from jaxroot.equations.setup import Setup
-from jaxroot.inference.algebra import runs, transformed, triangle
+from jaxroot.inference.algebra import dependent_columns, runs, transformed, triangle
 from jaxroot.inference.covariance import Covariance, covariance
 from jaxroot.inference.dependence import Dependence
 from jaxroot.inference.reference import Curve, JointTest, Student, upper_tail
+from jaxroot.inference.remarks import Remark, Remarks
+from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root
 
 # Below about this F, a 5% t test can reject too often (Lee, McCrary, Moreira and Porter, 2022).
@@ -110,30 +111,47 @@ class WeakInstruments(Student):
         return self.others or Student(in_float64(self.df))
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class FirstStage(Inference):
+    """An `Inference` for the regression of one endogenous column on all the instruments.
+
+    Attributes:
+        robust_f: The Wald statistic of the excluded instruments, over their number.
+        effective_f: Montiel Olea and Pflueger's F, which is the better guide to the bias of
+            two-stage least squares. With one excluded instrument the two are the same.
+    """
+
+    robust_f: Array
+    effective_f: Array
+
+    def _notes(self) -> Remarks:
+        both = f"Robust F = {self.robust_f:,.2f}, and effective F = {self.effective_f:,.2f}."
+        return Remarks([both]) + super()._notes()
+
+
 def with_score_tests(
-    setup: Setup, root: Root, dependence: Dependence, found: Covariance, chosen: Array | None
-) -> tuple[Student | None, tuple[str, ...]]:
+    rows: "Projected", root: Root, found: Covariance, chosen: Array | None
+) -> tuple[Student | None, Remarks]:
     """The reference distribution for chosen·θ, and a remark for each endogenous column."""
-    size = root.theta.size
-    if not can_factor(setup):
-        return found.reference, ()
-    cov = transformed(root.readout(), found.matrix, epsilon(root.theta))
-    tests, remarks, stderr = {}, [], np.sqrt(np.abs(cov.diagonal()))
-    for place, f, test in _strengths(Projected.of(setup, root, dependence), stderr):
-        remarks.append(f"First-stage F for {setup.names[place]}: {f:,.1f}.")
+    size, cov = root.theta.size, transformed(root.readout(), found.matrix, epsilon(root.theta))
+    tests, remarks = {}, []
+    for place, f, test in _strengths(rows, np.sqrt(np.abs(cov.diagonal()))):
+        text = f"First-stage F for {rows.setup.names[place]}: {f:,.1f}."
         if test:
             tests[place] = test
-            remarks[-1] += (
+            text += (
                 f" Below {STRONG} a t test can mislead, so its p value and interval are from the "
                 "score test, and the interval may be lopsided or unbounded."
             )
+        remarks.append(Remark(text, ("strength",) if test else ("strength", "statistic")))
     readout = np.eye(size) if chosen is None else chosen
     rest = np.abs(np.delete(readout, [*tests], axis=1)).sum(axis=1)
     loadings = np.column_stack([readout[:, [*tests]], rest])
     weak = WeakInstruments(
         found.df, others=found.reference, tests=(*tests.values(),), loadings=loadings
     )
-    return weak if tests else found.reference, tuple(remarks)
+    return weak if tests else found.reference, Remarks(remarks)
 
 
 def can_factor(setup: Setup) -> bool:
@@ -146,20 +164,19 @@ def can_factor(setup: Setup) -> bool:
 class Projected(NamedTuple):
     """[X y] in terms of orthonormal instruments, from the R of all the rows' [X y Z]."""
 
-    setup: Setup
-    root: Root
+    setup: Setup  # at the root
     dependence: Dependence
-    Z: np.ndarray  # its columns of R
-    span: np.ndarray  # an orthonormal basis of those
+    R: np.ndarray
+    span: np.ndarray  # an orthonormal basis of its columns for Z
     recoding: np.ndarray  # from Z to that basis
     fitted: np.ndarray
     is_endogenous: np.ndarray
 
     @classmethod
-    def of(cls, setup: Setup, root: Root, dependence: Dependence) -> "Projected":
-        blocks = (block for part in setup.problem.source.parts() for block in _blocks(part.table))
-        R = triangle(_matrix(setup, x) * (_weight(x) / root.mass)[:, None] ** 0.5 for x in blocks)
-        size, noise = root.theta.size, epsilon(root.theta) ** 0.7
+    def of(cls, setup: Setup, dependence: Dependence, R: Array | None = None) -> Self:
+        """The rows are read only if their `R` is not known yet."""
+        R = _triangle(setup) if R is None else R
+        size, noise = setup.theta.size, epsilon(setup.theta) ** 0.7
         X, Z = R[:, :size], R[:, size + 1 :]
         scales = or_one(np.linalg.norm(Z, axis=0))
         span, sizes, axes = np.linalg.svd(Z / scales, full_matrices=False)
@@ -168,12 +185,12 @@ class Projected(NamedTuple):
         fitted = span.T @ R[:, : size + 1]
         left = np.linalg.norm(X - span @ fitted[:, :size], axis=0)
         is_endogenous = left > noise * np.linalg.norm(X, axis=0)
-        return cls(setup, root, dependence, Z, span, recoding, fitted, is_endogenous)
+        return cls(setup, dependence, R, span, recoding, fitted, is_endogenous)
 
     @property
     def residual(self) -> np.ndarray:
         """As a combination of [X y]."""
-        return np.append(-in_float64(self.root.reported), 1)
+        return np.append(-in_float64(self.setup.theta), 1)
 
     def regressed(self, outcome: Array, on: Array, at: Array, *rule: Any) -> Covariance:
         """Of the least squares of one combination of [X y] `on` several of the instruments.
@@ -181,7 +198,7 @@ class Projected(NamedTuple):
         `at` is its root, and the `rule` is as `covariance` takes it.
         """
         weights = scipy.linalg.block_diag(outcome[:, None], self.recoding @ on)
-        dtype = self.root.theta.dtype
+        dtype = self.setup.theta.dtype
 
         def columns(table: Table) -> Table:
             parts = (_matrix(self.setup, block) @ weights for block in _blocks(table))
@@ -192,6 +209,45 @@ class Projected(NamedTuple):
         equation = Equation(trace(_least_squares, [vector, number], vector), (False, False))
         problem = Problem(equation, self.setup.problem.source.map(columns))
         return covariance(self.setup, Root.at(problem, at.astype(dtype)), self.dependence, *rule)
+
+
+def first_stages(
+    rows: Projected, options: Mapping[str, Any], names: Sequence[str]
+) -> dict[str, Any]:
+    """As plain data: the "stages" by column, and Hansen's "j" with its degrees of freedom."""
+    model: Any = (setup := rows.setup).model
+    size, eps = setup.theta.size, epsilon(setup.theta)
+    Z, fitted = rows.R[:, size + 1 :], rows.fitted
+    own = setup.data.schema.columns[2] or [f"z[{i}]" for i in range(len(Z.T) - model.intercept)]
+    labels = np.array([*names[: model.intercept], *own])
+    redundant = dependent_columns(Z, eps**0.7 * np.linalg.norm(Z, axis=0))
+    kept = np.delete(np.arange(len(labels)), [*redundant])
+    Q, T = np.linalg.qr(Z[:, kept])
+    inverse = np.linalg.solve(T, Q.T @ rows.span)  # from the orthonormal instruments to those kept
+    excluded = _complement(fitted[:, :size][:, ~rows.is_endogenous])
+    # A first stage has no likelihood to trust, and `gmm` makes no correction.
+    correction = options.get("correction", "HC0").replace("model", "auto")
+    adjust, chosen = options.get("cluster_adjust"), np.r_[inverse, excluded]
+    stages, count = {}, len(kept)
+    for place in np.flatnonzero(rows.is_endogenous).tolist():
+        at, column = fitted[:, place], np.eye(size + 1)[place]
+        found = rows.regressed(column, np.eye(len(at)), at, correction, chosen, adjust)
+        cov = found.leverage_one.hide(transformed(chosen, in_float64(found.matrix), eps))
+        p, V = excluded @ at, cov[count:, count:]
+        stages[names[place]] = {
+            "names": tuple(labels[kept].tolist()),
+            "theta": inverse @ at,
+            "cov": cov[:count, :count],
+            "df": np.asarray(found.df)[:count] if np.ndim(found.df) else found.df,
+            "correction": found.correction,
+            "robust_f": _wald(p, V, eps) / len(p),
+            "effective_f": p @ p / np.trace(V),
+        }
+    if not len(spare := _complement(fitted[:, :size])):
+        return {"stages": stages, "j": None}
+    # The moments that the fit leaves free, with their covariance at its own residuals.
+    V = rows.regressed(rows.residual, spare.T, np.zeros(len(spare)), "HC0").matrix
+    return {"stages": stages, "j": (_wald(spare @ fitted @ rows.residual, V, eps), len(spare))}
 
 
 def _strengths(rows: Projected, stderr: Array) -> Iterator[tuple[int, float, RobustTest | None]]:
@@ -228,9 +284,17 @@ def _score_test(a: Array, p: Array, covs: Array, df: Array) -> RobustTest:
     return RobustTest(a, p, covs * df / (df - size + 1), df - size + 1)
 
 
-def _weight(table: Table) -> np.ndarray:
-    given = (x for x in (table.count, table.sampling) if x is not None)
-    return math.prod(given, start=np.ones(len(table)))
+def _triangle(setup: Setup) -> Array:
+    """R, for which RᵀR is the weighted mean of the rows' squares."""
+    masses = []
+
+    def weighted(table: Table) -> Array:
+        weights = np.ones(len(table)) if table.weight is None else in_float64(table.weight)
+        masses.append(weights.sum())
+        return _matrix(setup, table) * weights[:, None] ** 0.5
+
+    blocks = (block for part in setup.problem.source.parts() for block in _blocks(part.table))
+    return triangle(map(weighted, blocks)) / np.sqrt(sum(masses))
 
 
 def _blocks(table: Table) -> Iterator[Table]:
@@ -249,3 +313,15 @@ def _least_squares(row: list[Array], theta: Array) -> tuple[Array, Array]:
 
 def _form(left: Array, matrices: Array, right: Array) -> Array:
     return np.einsum("bi,bij,bj->b", left, matrices, right)
+
+
+def _complement(columns: np.ndarray) -> np.ndarray:
+    """Orthonormal rows for all the directions that some independent columns lack."""
+    return np.linalg.qr(columns, mode="complete")[0][:, columns.shape[1] :].T
+
+
+def _wald(value: np.ndarray, cov: np.ndarray, eps: float) -> float:
+    """NaN if there are too few clusters to test so many."""
+    if not np.isfinite(cov).all() or np.linalg.eigvalsh(cov)[0] <= 100 * eps * np.trace(cov):
+        return np.nan
+    return float(value @ np.linalg.solve(cov, value))

@@ -45,7 +45,7 @@ class Shares(NamedTuple):
     V: Array
     N: Array
     copies: Array  # of a row with a frequency, each of which is a unit
-    sampling: Array | None = None  # a row's weight, which the others include
+    sampling: Array  # a row's weight, which the others include; 1 for a cluster
 
 
 @jax.tree_util.register_dataclass
@@ -120,11 +120,11 @@ def _factors(shared: _Shared, row: list[Array], *, rank: int) -> list[Array]:
     """One row's H, U and V."""
     equation, smooth, theta = shared
     smooth = smooth or equation
-    if rank == theta.size:
-        slopes = jax.jacfwd(smooth, argnums=1)(row, theta)
-        return [equation(row, theta), slopes.T, jnp.eye(rank, dtype=theta.dtype)]
     # An equation in another basis hides its predictors, which the plain one shows.
     plain, basis = getattr(smooth, "plain", smooth), getattr(smooth, "basis", None)
+    if rank == theta.size or plain.form is None:
+        slopes = jax.jacfwd(smooth, argnums=1)(row, theta)
+        return [equation(row, theta), slopes.T, jnp.eye(rank, dtype=theta.dtype)]
     graph, nodes = plain.form.graph, _bottleneck(plain)
 
     def inputs(at: Array) -> dict[Node, Array]:
@@ -232,13 +232,13 @@ def _stacked(slots: Array, rows: Shares, count: int) -> Shares:
         return put(np.zeros((count, ranks.max() + 1, *part.shape[1:])), (slots, ranks), part)
 
     U, V, N = (placed(part).reshape(count, -1, part.shape[2]) for part in rows[1:4])
-    return Shares(placed(rows.value).sum(axis=1), U, V, N, np.ones(count))
+    return Shares(placed(rows.value).sum(axis=1), U, V, N, np.ones(count), np.ones(count))
 
 
 def _summed(value: Array, V: Array, N: Array, used: Array) -> Shares:
     """Units whose matrices are zero but for the `used` rows, which V and N hold."""
     U = xp.zeros_like(value)[:, None] + np.eye(value.shape[1], dtype=value.dtype)[used]
-    return Shares(value, U, V, N, xp.ones_like(value[:, 0]))
+    return Shares(value, U, V, N, ones := xp.ones_like(value[:, 0]), ones)
 
 
 def _used(stack: np.ndarray) -> np.ndarray:

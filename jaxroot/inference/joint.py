@@ -34,10 +34,10 @@ class WaldTest(_Test):
     f_df: Array | None = None
 
     def __repr__(self) -> str:
-        if self.f_df is None:
-            return f"WaldTest(χ²={self.statistic}, df={self.df}, pvalue={self.pvalue})"
-        both = f"df={self.df}, f_df={self.f_df}"
-        return f"WaldTest(f_statistic={self.f_statistic}, {both}, pvalue={self.pvalue})"
+        figures = f"χ²={self.statistic}, df={self.df}"
+        if self.f_df is not None:
+            figures = f"f_statistic={self.f_statistic}, df={self.df}, f_df={self.f_df}"
+        return f"{type(self).__name__}({figures}, pvalue={self.pvalue})"
 
     def tree_flatten(self) -> tuple[PyTree, None]:
         return (*self, self.f_statistic, self.f_df), None

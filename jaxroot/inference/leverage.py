@@ -17,7 +17,9 @@ import numpy as np
 
 from jaxroot.core.arrays import (
     Array,
+    Flag,
     PyTree,
+    Scalar,
     all_finite,
     epsilon,
     irregular,
@@ -65,7 +67,7 @@ class Units(NamedTuple):
 
     def corrected(self, power: float, *stacks: Array) -> list[Array]:
         """(I − M)⁻ᵖ times each line of some stacks. A leverage of 1 is left as it is."""
-        return _corrected(self._replace(places=None), stacks, power=power)
+        return _corrected(self._replace(places=np.zeros(0, int)), stacks, power=power)
 
 
 @fused
@@ -94,10 +96,10 @@ class LeverageOne(NamedTuple):
     """The results whose variance the data cannot estimate, and the unit that is most to blame."""
 
     touched: Array = np.False_
-    blame: Array = -1  # how many results that unit touches; −1 if no unit has leverage 1
-    unit: Array = -1
-    kind: Array = 0  # its place among the kinds of unit that were searched
-    nearly: Array = False  # whether a leverage near 1 was enough
+    blame: Scalar = -1  # how many results that unit touches; −1 if no unit has leverage 1
+    unit: Array | int = -1
+    kind: int = 0  # its place among the kinds of unit that were searched
+    nearly: Flag = False  # whether a leverage near 1 was enough
 
     def culprit(self, ways: Sequence[Grouping | None]) -> str:
         return f"Cluster {way.label(self.unit)}" if (way := ways[self.kind]) else f"Row {self.unit}"
@@ -125,7 +127,9 @@ class Leverage(NamedTuple):
     units: Array
     rounding: Array  # of a leverage
     nearly: bool = False  # whether one within `NEARLY` of 1 counts as 1
-    absorbed: Array = None  # each unit's leverage from effects that are not among the columns
+    absorbed: Array | None = (
+        None  # each unit's leverage from effects that are not among the columns
+    )
 
     @classmethod
     def of(cls, influence: Influence, jacobian: Jacobian, metric: Array) -> "Leverage":
@@ -134,14 +138,14 @@ class Leverage(NamedTuple):
         return cls(Jacobians.of(influence), *frozen((metric, jacobian.units, rounding)))
 
     @property
-    def margin(self) -> Array:
+    def margin(self) -> Scalar:
         return NEARLY if self.nearly else self.rounding
 
     def widened(self, readout: Array) -> Array:
         """With zeros for the columns of any effects."""
         return xp.pad(readout, [(0, 0), (0, len(self.units) - readout.shape[1])])
 
-    def of_units(self, way: Grouping | None, chosen: Array = None) -> Iterator[Units]:
+    def of_units(self, way: Grouping | None, chosen: Array | None = None) -> Iterator[Units]:
         """For the `chosen` clusters of a way, or rows; by default for all."""
         found = self.rows.of_clusters(way, chosen) if way else self.rows.of_rows(chosen)
         bread = self.rows.influence.bread.T / self.rows.influence.mass
@@ -155,7 +159,9 @@ class Leverage(NamedTuple):
         touched, blame, place = on_host(_moved(*given, self.units, self.margin))
         return LeverageOne(touched, blame, pick(units.places, place), nearly=self.nearly)
 
-    def screened(self, way: Grouping | None, floor: float, n: Array = None) -> Screened | None:
+    def screened(
+        self, way: Grouping | None, floor: float, n: Array | None = None
+    ) -> Screened | None:
         """The units whose M may be more than `floor` from their share of I, the largest first.
 
         None if it is as quick to look at them all. `n` stands in for the rows of a stream.
@@ -197,7 +203,7 @@ class Leverage(NamedTuple):
 
 @fused
 def _in_theta(
-    shares: Shares, bread: Array, units: Array, absorbed: Array, margin: Array
+    shares: Shares, bread: Array, units: Array, absorbed: Array | None, margin: Scalar
 ) -> tuple[Array, ...]:
     """The fields of `Units`, after their places."""
     L = times(shares.U, bread)
@@ -213,7 +219,7 @@ def _in_theta(
 
 
 @fused
-def _moved(L: Array, alone: Array, readout: Array, units: Array, margin: Array) -> PyTree:
+def _moved(L: Array, alone: Array, readout: Array, units: Array, margin: Scalar) -> PyTree:
     """The results that some unit moves, the most that one does, and that unit's place."""
     mix = alone @ irregular(np.ones(alone.shape[1], alone.dtype))
     vectors, readout = xp.einsum("gk,gkd->gd", mix, L) / units, readout * units
@@ -224,7 +230,7 @@ def _moved(L: Array, alone: Array, readout: Array, units: Array, margin: Array) 
 
 
 @offloaded
-def _in_metric(probes: Array, metric: Array, bread: Array, margin: Array) -> tuple[Array, Array]:
+def _in_metric(probes: Array, metric: Array, bread: Array, margin: Scalar) -> tuple[Array, Array]:
     """gᵀF⁻¹·bread and Fg for each probe g, where FFᵀ is the metric."""
     spread = or_one(xp.sqrt(xp.abs(xp.diagonal(metric))))
     identity = xp.diag(xp.ones_like(spread))
@@ -334,7 +340,7 @@ def _dominant(root: Root, u: Array, way: Grouping | None) -> tuple[Array, Array]
     return unit, u @ influence.product(members, moved) / (u @ noise)
 
 
-def _projection(m: Array, margin: Array) -> Array:
+def _projection(m: Array, margin: Scalar) -> Array:
     """On the eigenvectors whose eigenvalues λ are within `margin` of 1."""
     identity = np.eye(m.shape[1], dtype=m.dtype)
     # Its eigenvalues are δ²/(δ² + (1 − λ)²), which McWeeny's iteration takes to 0 or 1.

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxroot.core.arrays import Array
+from jaxroot.inference.remarks import Remarks
 from jaxroot.inference.result import Inference
 
 
@@ -28,11 +29,9 @@ class Ratios(Inference):
     def _columns(self, level: float, exponentiate: bool) -> dict[str, np.ndarray]:
         return super()._columns(level, False)
 
-    def _notes(self) -> list[str]:
-        return [
-            "The tests are of a ratio of 1, and they and the intervals are on the log scale.",
-            *super()._notes(),
-        ]
+    def _notes(self) -> Remarks:
+        note = "The tests are of a ratio of 1, and they and the intervals are on the log scale."
+        return Remarks([note]) + super()._notes()
 
     @property
     def _logs(self) -> Inference:

@@ -198,7 +198,7 @@ class Tally:
         self.M = self._W = self._B = self._squares = np.float32(0)  # sums over the units
 
     def add(self, units: Units) -> None:
-        units, kept = units._replace(places=None), self._kept
+        units, kept = units._replace(places=np.zeros(0, int)), self._kept
         size, parts, sums = _tallied(units, self._results)
         M, W, B, squares = in_float64(sums)
         self.count, self.M, self._W = self.count + len(size), self.M + M, self._W + W
@@ -207,7 +207,8 @@ class Tally:
         floor = kept.size.min() if kept and len(kept.size) == self._most else -1
         if not len(top := largest(on_host(size), floor, self._most)):
             return
-        units, size, parts = in_float64(_picked((units, size, parts), top))
+        *fields, size, parts = in_float64(_picked((*units[1:], size, parts), top))
+        units = Units(top, *fields)
         L, N = (times(x, self._readout.T) for x in units.corrected(self._power, units.L, units.N))
         own = L.mT @ N * units.left[:, None, None]
         new = _Kept(size, units.copies, units.left, parts, own, L.mT @ units.N, L.mT @ units.R)

@@ -27,10 +27,7 @@ class Remark(NamedTuple):
 
 
 class Remarks(tuple[str, ...]):
-    """A tuple of different strings, which keeps their `records` when it is added to another.
-
-    A text that is given twice has its first place and its last record.
-    """
+    """A tuple of different strings, which keeps their `records` when it is added to another."""
 
     records: tuple[Remark, ...]
 

@@ -19,6 +19,7 @@ from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed, w
 from jaxroot.inference.contrasts import Directory, derived_names, linearised, positions
 from jaxroot.inference.joint import WaldTest
 from jaxroot.inference.reference import Student
+from jaxroot.inference.remarks import Remarks, warning
 
 if TYPE_CHECKING:
     import pandas
@@ -89,7 +90,7 @@ class Inference(HasTheta):
         names: The parameters' names, in `ravel_pytree` order.
         correction: Which covariance this is.
         lags: The number of Newey–West lags, or None.
-        remarks: Warnings about the fit, which the summary shows.
+        remarks: A tuple of strings: warnings about the fit, which the summary shows.
     """
 
     theta: PyTree
@@ -101,9 +102,10 @@ class Inference(HasTheta):
     names: Sequence[str] = static()
     correction: str = static()
     lags: int | None = static(None)
-    remarks: tuple[str, ...] = static(())
+    remarks: Remarks = static(Remarks())
     _own_reference: Student | None = None  # where `df` does not say all
     _factored: Factored | None = None  # where `cov` is too badly conditioned to compute with
+    _triangle: Array | None = None  # the R of [X y Z], if the instruments were looked at
 
     # Without this, Python would iterate by calling `__getitem__` with 0, 1, 2, …
     __iter__ = None
@@ -327,7 +329,7 @@ class Inference(HasTheta):
     ) -> Summary:
         """At `most` so many rows are written out."""
         columns, names, title = self._columns(level, exponentiate), self.names[:most], self._title()
-        notes = [_EXPONENTIATED] * bool(exponentiate) + self._notes()
+        notes = [*[_EXPONENTIATED] * bool(exponentiate), *self._notes()]
         if hidden := len(self.names) - len(names):
             notes.insert(0, f"… and {hidden:,} more: see .summary()")
         rows = [["", *columns]] + [
@@ -352,12 +354,12 @@ class Inference(HasTheta):
         return ", ".join([*parts, self._reference.name])
 
     @precisely
-    def _notes(self) -> list[str]:
-        notes, cov = list(self.remarks), in_float64(self.cov)
-        if not (notes or np.isfinite(cov).all()):
+    def _notes(self) -> Remarks:
+        notes, cov = [], in_float64(self.cov)
+        if not (self.remarks or np.isfinite(cov).all()):
             which = " for some parameters" * bool(np.isfinite(cov).any())
             cure = "Call again outside jit and vmap to see why."
-            return [f"Warning: there is no covariance{which}. {cure}"]
+            return warning(f"there is no covariance{which}. {cure}")
         fewest = min(map(int, self.n_clusters), default=_FEW_CLUSTERS)
         if fewest < _FEW_CLUSTERS and not (self._own_reference or np.ndim(self.df)):
             cure = ' correction="auto" allows for that.' * (self.correction == "HC0")
@@ -366,4 +368,4 @@ class Inference(HasTheta):
             notes.append("Warning: some contrasts have a negative variance. See `repair=True`.")
         if self.residual is not None and (residual := float(self.residual)) > 0.1:
             notes.append(f"θ is about {residual:.2g} standard errors from the sample root.")
-        return notes
+        return Remarks(self.remarks) + notes

@@ -1,9 +1,8 @@
 """The public entry point for standard errors."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -17,7 +16,7 @@ from jaxroot.data.cpu import one_blas_thread
 from jaxroot.equations.names import listed
 from jaxroot.equations.setup import Setup
 from jaxroot.inference.algebra import Factored, least_eigenvalue, transformed
-from jaxroot.inference.clusters import Grouping
+from jaxroot.inference.clusters import Clusters, Grouping
 from jaxroot.inference.contrasts import checked_matrix, picking, positions
 from jaxroot.inference.covariance import (
     CORRECTIONS,
@@ -27,7 +26,8 @@ from jaxroot.inference.covariance import (
     model_based,
 )
 from jaxroot.inference.dependence import Dependence, check_lags, read_dependence, read_lags
-from jaxroot.inference.instruments import with_score_tests
+from jaxroot.inference.instruments import Projected, can_factor, with_score_tests
+from jaxroot.inference.remarks import Remarks, warning
 from jaxroot.inference.result import Inference
 from jaxroot.inference.root import Root, examine, is_near_in_contrasts, set_up_at_root
 from jaxroot.solving.placing import on_callers_mesh
@@ -37,12 +37,12 @@ _FEW_DF = 5  # below which t's tails depend on those of the noise
 
 @precisely
 def sandwich(
-    H: Any,
+    H: Callable[..., PyTree],
     data: PyTree,
     theta: PyTree,
     *,
     correction: str = "HC0",
-    clusters: Any = None,
+    clusters: Clusters = None,
     lags: int | str | None = None,
     mesh: Mesh | None = None,
     cluster_adjust: bool | None = None,
@@ -95,22 +95,14 @@ def sandwich(
         setup: Setup, solved: Flag, chosen: Array | None, groupings: list[Grouping]
     ) -> Inference:
         root = examine(setup, chosen)
+        root = root._replace(ok=root.ok & solved)
         in_time = read_lags(lags, time, groups, setup, data, mesh, root.means.n)
-        among = replace(dependence, groupings=groupings, lags=in_time)
+        among = in_time or replace(dependence, groupings=groupings)
         if correction == "model":
             found = model_based(setup, root)
         else:
             found = covariance(setup, root, among, correction, chosen, cluster_adjust)
-        result = _reported(
-            setup,
-            root._replace(ok=root.ok & solved),
-            among,
-            found,
-            chosen,
-            names,
-            correction,
-            repair,
-        )
+        result = _reported(setup, root, among, found, chosen, names, correction, repair)
         is_repaired = repair and len(found.counts) > 1
         return replace(result, correction=_described(found.correction, cluster_adjust, is_repaired))
 
@@ -145,12 +137,15 @@ def _reported(
     if is_multiway:
         cov = _repaired(cov) if repair else _checked(lone.hide(cov), names)
 
-    remarks, reference = dependence.remarks, found.reference
+    remarks, reference, triangle = dependence.remarks, found.reference, None
     if setup.problem.driver is Driver.HOST:  # where values can be looked at
         remarks = _warnings(root) + remarks + lone.remarks(names, dependence.units)
         if correction == "auto":
-            reference, strengths = with_score_tests(setup, root, dependence, found, chosen)
-            remarks += _on_few_units(found.df, names) + strengths
+            remarks += _on_few_units(found.df, names)
+        if correction == "auto" and can_factor(setup):
+            rows = Projected.of(replace(setup, theta=root.reported), dependence)
+            reference, strengths = with_score_tests(rows, root, found, chosen)
+            remarks, triangle = remarks + strengths, rows.R
     estimate = root.reported
     return Inference(
         theta=setup.layout.unflatten(estimate)
@@ -167,11 +162,12 @@ def _reported(
         lags=dependence.lags.count if dependence.lags else None,
         _own_reference=reference,
         _factored=factored,
+        _triangle=triangle,
     )
 
 
 def check_options(
-    correction: str, clusters: Any, lags: int | str | None, cluster_adjust: bool | None
+    correction: str, clusters: Clusters, lags: int | str | None, cluster_adjust: bool | None
 ) -> None:
     check_choice(correction, "correction", ("auto", *CORRECTIONS, "model"))
     if correction == "model" and (clusters is not None or lags is not None):
@@ -230,22 +226,22 @@ def _repaired(cov: Array) -> Array:
     return xp.where(least_eigenvalue(cov) < 0, repaired, cov)
 
 
-def _warnings(root: Root) -> tuple[str, ...]:
+def _warnings(root: Root) -> Remarks:
     if root.problem.diagonal:
-        return ()
+        return Remarks()
     remarks = {
-        "Warning: too few rows lie beyond a jump of H to show its variance.": root.is_at_edge,
-        "Warning: there are no more observations than parameters, so none shows the noise.": (
+        "too few rows lie beyond a jump of H to show its variance.": root.is_at_edge,
+        "there are no more observations than parameters, so none shows the noise.": (
             root.means.n <= root.theta.size and not root.problem.structure.unique
         ),
-        "Warning: A is so badly conditioned that standard errors may be good to only two digits. "
+        "A is so badly conditioned that standard errors may be good to only two digits. "
         "Centre the columns, or use float64.": root.error > 1e-3,
     }
-    return tuple(remark for remark, applies in remarks.items() if applies)
+    return warning(*(remark for remark, applies in remarks.items() if applies))
 
 
-def _on_few_units(df: Scalar, names: Sequence[str]) -> tuple[str, ...]:
-    if not (few := np.broadcast_to(df < _FEW_DF, len(names))).any():
+def _on_few_units(df: Scalar | None, names: Sequence[str]) -> tuple[str, ...]:
+    if not (few := np.broadcast_to(np.less(df, _FEW_DF), len(names))).any():
         return ()
     return (
         f"Only a few independent observations bear on {listed(names, 1.0 * few)}, so the "

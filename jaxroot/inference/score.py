@@ -49,9 +49,6 @@ _SINGULAR = 1e-12  # an eigenvalue of the moments' correlations
 class ScoreTest(joint.WaldTest):
     """The tuple (statistic, df, pvalue) of a score test."""
 
-    def __repr__(self) -> str:
-        return super().__repr__().replace("Wald", "Score")
-
 
 class Score(NamedTuple):
     value: np.ndarray  # S

@@ -5,13 +5,13 @@ and one with a missing value is gone, but their units still count in their strat
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxroot.core.arrays import Array, PyTree, Scalar
+from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64
 from jaxroot.data.slab import Batch
 from jaxroot.data.tables.table import Table
@@ -20,6 +20,7 @@ from jaxroot.inference.algebra import correlations, runs
 from jaxroot.inference.clusters import Grouping, read_clusters
 from jaxroot.inference.dependence import Dependence, Term, sums_by
 from jaxroot.inference.influence import Influence
+from jaxroot.inference.remarks import Remarks
 
 _BLOCK = 2**14  # rows of replicate weights that are put side by side
 _DEPENDENT = 1e-10  # an eigenvalue of their correlations; R's qr() has the same tolerance
@@ -27,24 +28,10 @@ _DEPENDENT = 1e-10  # an eigenvalue of their correlations; R's qr() has the same
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Design(Dependence):
-    ids: Array | None = None  # the unit of each row of the fit
-    design_df: float | None = None
-    description: str = ""
+    ids: Array = field(default_factory=lambda: np.zeros(0, int))  # the unit of each row of the fit
 
     is_independent, is_centred = False, True
     name = "design-based"
-
-    @property
-    def remarks(self) -> tuple[str, ...]:
-        return (self.description,)
-
-    def df(self, counts: Sequence[Scalar], otherwise: Scalar | None = None) -> Scalar | None:
-        return self.design_df
-
-    def variance(
-        self, terms: Sequence[Term], adjust: bool = False, by_fewest: bool = False
-    ) -> Array:
-        return terms[0].squares
 
     def _counted(self, setup: Setup) -> np.ndarray:
         """The units of the rows that have any weight."""
@@ -71,9 +58,8 @@ class Stratified(Design):
         text = f"Survey: {len(units):,} primary unit{'s' * (len(units) > 1)} in "
         text += f"{strata:,} strata" if strata > 1 else "1 stratum"
         text += ", from a finite population." if self.fractions.any() else "."
-        df = max(len(units) - strata, 1.0)
-        found = replace(self, groupings=ways, weighted=len(units))
-        return replace(found, design_df=float(df), description=text)
+        df, remarks = max(float(len(units) - strata), 1.0), Remarks([text])
+        return replace(self, groupings=ways, weighted=len(units), own_df=df, remarks=remarks)
 
     def terms(
         self, influence: Influence, apart: bool = False, rows: Iterator[Batch] | None = None
@@ -110,13 +96,13 @@ class Replicated(Design):
         sizes = np.linalg.eigvalsh(correlations(products)[0])
         rank = int(np.sum(sizes > _DEPENDENT))
         text = f"Survey: {len(self.scales):,} sets of replicate weights."
-        return replace(self, design_df=max(rank - 1.0, 1.0), description=text)
+        return replace(self, own_df=max(rank - 1.0, 1.0), remarks=Remarks([text]))
 
-    def factors(self) -> Iterator[tuple[str, np.ndarray]]:
+    def factors(self, rows: Array | slice = slice(None)) -> Iterator[tuple[str, np.ndarray]]:
         """Each replicate's name, and what it multiplies the rows' weights by."""
-        whole = self.weights[self.ids]
+        whole = self.weights[ids := self.ids[rows]]
         for name, weights in self.replicates.items():
-            yield name, np.divide(weights[self.ids], whole, np.zeros(len(whole)), where=whole > 0)
+            yield name, np.divide(weights[ids], whole, np.zeros(len(whole)), where=whole > 0)
 
     def squares(self, errors: Sequence[Array]) -> Array:
         return np.transpose(errors) * self.scales @ np.array(errors)
@@ -124,19 +110,20 @@ class Replicated(Design):
     def terms(
         self, influence: Influence, apart: bool = False, rows: Iterator[Batch] | None = None
     ) -> list[Term]:
-        """To first order, for where a replicate cannot be fitted again."""
-        value = _mean(influence)
-        values = (_mean(_reweighted(influence, factors)) for _, factors in self.factors())
-        return [Term(self.squares([influence.bread @ (own - value) for own in values]))]
-
-
-def _mean(influence: Influence) -> Array:
-    return in_float64(influence.problem.sums(influence.theta, once=True).means().value)
+        """To first order, for where a replicate cannot be fitted again. One pass serves all."""
+        sums = np.zeros((1 + len(self.scales), 1 + len(influence.bread)))
+        for block in influence.rows():
+            both = np.column_stack([block.weight, block.leaves[0] * block.count[:, None]])
+            for some in runs(len(both), _BLOCK):
+                factors = [own for _, own in self.factors(block.index[some])]
+                sums += np.array([np.ones(len(both[some])), *factors]) @ both[some]
+        whole, *each = sums[:, 1:] / sums[:, :1] * influence.mass
+        return [Term(self.squares(each - whole))]
 
 
 def _reweighted(influence: Influence, factors: np.ndarray) -> Influence:
     def change(table: Table) -> Table:
-        return replace(table, sampling=table.sampling * factors.astype(table.sampling.dtype))
+        return replace(table, sampling=table.sampling * factors.astype(influence.theta.dtype))
 
     problem = influence.problem
     return replace(influence, problem=replace(problem, source=problem.source.map(change)))

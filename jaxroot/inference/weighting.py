@@ -23,7 +23,7 @@ from jaxroot.core.control import (
     when,
 )
 from jaxroot.data.slab import Batch
-from jaxroot.equations.equation import Equation, Means
+from jaxroot.equations.equation import UNASKED, Equation, Means
 from jaxroot.equations.names import listed
 from jaxroot.equations.problem import EVERYTHING, Problem
 from jaxroot.equations.setup import Setup
@@ -43,19 +43,19 @@ _ROUNDS = 200  # the most for steps="iterate"
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Objective(Problem):
     """`equation` gives a row's moments g, and a loss of zero that marks this as a minimisation.
 
     DᵀW is no `Hold`: ḡ is not zero at the minimum, so the change in D has a first-order effect.
     """
 
-    whiten: Array | None = None  # R
+    whiten: Array  # R
 
     def measure(self, theta: Array, *parts: str, once: bool = False) -> Means:
         """The means for H = −DᵀWg, where D = ∂ḡ/∂θ."""
         sums = self.sums(theta, "jacobian", *{"meat"}.intersection(parts))
-        moments, jacobian, meat = sums.means(), None, None
+        moments, jacobian, meat = sums.means(), UNASKED, UNASKED
         value, slopes = self.whiten @ moments.value, self.whiten @ moments.jacobian
         if "jacobian" in parts:
             width, multiplier = self.equation.rows_width * self.size, value @ self.whiten
@@ -174,7 +174,8 @@ class Plan:
     def _round(self, number: Array, state: Step) -> Step:
         start, kept = state.at.theta, KeptMoments.of(state.at).kept
         whiten = self._whiten(number, state.at, kept)
-        objective = replace(self.setup.problem, whiten=whiten.astype(start.dtype))  # type: ignore[call-arg]
+        moments = self.setup.problem
+        objective = Objective(moments.equation, moments.source, whiten=whiten.astype(start.dtype))
         outcome = enter(_by_newton, objective, start, self.max_steps)
         setup, method = replace(self.setup, problem=objective), Newton()
         message = "GMM stopped at a maximum or a saddle of its objective. Try another theta0."
@@ -266,7 +267,7 @@ class KeptMoments(NamedTuple):
         kept, mix = when(flat, lambda: repeat(size, eliminate, (gram, whole))[1], whole)
         return cls(kept, mix / scale)
 
-    def confirm(self, objective: Problem, at: Moments) -> Array:
+    def confirm(self, objective: Problem, at: Moments) -> Flag:
         """Look at the rows, since Σ cannot tell an uncentred moment from a repeated one."""
         (theta, means, _), mix = at, self.remainders
 

@@ -20,6 +20,7 @@ from jaxroot.core.control import in_float64
 from jaxroot.inference.clusters import Grouping
 from jaxroot.inference.leverage import Leverage
 from jaxroot.inference.reference import Curve, JointTest, Student
+from jaxroot.inference.remarks import Remarks, warning
 from jaxroot.inference.root import Root
 
 WEIGHTS = {
@@ -77,12 +78,12 @@ class Wild(Student):
     def least_df(self) -> Array:
         raise ValueError('The wild bootstrap has no `band`. correction="auto" in `sandwich` does.')
 
-    def remarks(self) -> tuple[str, ...]:
+    def remarks(self) -> Remarks:
         if len(self.influences) >= _FEW or np.any(np.abs(self.weights) != 1):
-            return ()
-        return (
-            f"Warning: with {len(self.influences)} clusters these weights allow few draws, "
-            'so p values are coarse and intervals may be infinite. Use wild="webb".',
+            return Remarks()
+        return warning(
+            f"with {len(self.influences)} clusters these weights allow few draws, "
+            'so p values are coarse and intervals may be infinite. Use wild="webb".'
         )
 
     def of(self, matrix: Array) -> "Wild":

@@ -23,8 +23,9 @@ from jaxroot.equations.setup import set_up
 from jaxroot.estimation.arrays import columns_read
 from jaxroot.estimation.designs.columns import column, dense, design_at_all_rows, joined
 from jaxroot.estimation.fitted import Fitted
+from jaxroot.estimation.formulas.formula import Formula
 from jaxroot.estimation.formulas.frame import count_rows, names_in, no_column
-from jaxroot.estimation.reading import Reading
+from jaxroot.estimation.reading import Reading, Request
 
 
 class Columns(NamedTuple):
@@ -61,7 +62,7 @@ def by_block(
     extra = {f"{name}.rows": one.rows for name, one in formulas.items()}
     designs = {f"{name}.X": one for name, one in formulas.items() if one.fitted.sample}
     for key, one in designs.items():  # their shapes, until it is known that they are read
-        extra[key] = np.broadcast_to(0.0, (rows, len(one.reading.formula.names)))  # type: ignore[union-attr]
+        extra[key] = np.broadcast_to(0.0, (rows, len(one.formula.names)))
     data, reads = _read(H, table, extra, theta0, is_grouped=False)
     data |= {key: designs[key].design(table) for key in designs.keys() & data.keys()}
 
@@ -88,8 +89,7 @@ def by_block(
         if lost.any():
             notes.append(f"The block {name} leaves out {lost.sum():,} rows for missing values.")
     fitted = {name: one.fitted for name, one in formulas.items()}
-    texts = {name: (one.reading.formula.text, *one.reading.notes) for name, one in formulas.items()}  # type: ignore[union-attr]
-    titles = (f"{name}: {text}" for name, own in texts.items() for text in own)
+    titles = (f"{k}: {x}" for k, one in formulas.items() for x in (one.formula.text, *one.notes))
     unused = np.all(lacking, axis=0)
     if isinstance(table, pd.DataFrame):  # whose labels the dropped rows are to have
         data[".labels"] = pd.Series(np.zeros(rows, np.int8), index)
@@ -99,7 +99,8 @@ def by_block(
 @dataclass(frozen=True)
 class _Block:
     model: OnParts
-    reading: Reading
+    formula: Formula
+    notes: tuple[str, ...]
     rows: PyTree
     weights: np.ndarray
     names: tuple[str, ...]
@@ -121,26 +122,28 @@ class _Block:
         table = joined(table, dict.fromkeys(block.generated, stand_in))
         roles = {"weights": weight, "frequency": counts}
         try:
-            reading = Reading.of(block.model, table, block.text, roles, missing, None, None, scope)
+            given = block.text, roles, missing, None, None, scope
+            reading = Request(block.model, table, None, *given).read()
             H, rows, weights = _at_all_rows(reading, places)
             with reading.counting_rows():
-                setup = set_up(reading.sample.H, reading.sample.prepared(), reading.start(None))
+                setup = set_up(reading.sample.H, reading.sample.prepared(), reading.start)
             parts = _generated(block, reading, rows, f"{name}.rows")
         except (TypeError, ValueError) as error:
             error.add_note(f"This is in the block {name!r}.")
             raise
         model = OnParts(H, (parts,), None if weight else block.weight, single=True)
-        names, start = tuple(reading.names(setup.names, None)), setup.layout.unflatten(setup.theta)
-        fitted = reading.fitted(reading.predictor(start, names), ())
+        names, start = tuple(reading.names(setup.names)), setup.layout.unflatten(setup.theta)
+        fitted = reading.fitted(reading.predictor(start, names))
         fitted = replace(fitted, sample=None) if block.generated else fitted
         lost = np.isin(places, np.concatenate(reading.sample.missing_rows.positions))
         lost &= (counts > 0) & (weight is None or column(table, "weight", weight).to_numpy() != 0)
-        return cls(model, reading, rows, weights, names, start, fitted, lost)
+        return cls(
+            model, reading.sample.formula, reading.notes, rows, weights, names, start, fitted, lost
+        )
 
     def design(self, table: PyTree) -> np.ndarray:
-        formula: PyTree = self.reading.formula
-        X = design_at_all_rows(formula, table)
-        return np.column_stack([np.ones((len(X), int(formula.adds_intercept))), X])
+        X = design_at_all_rows(self.formula, table)
+        return np.column_stack([np.ones((len(X), int(self.formula.adds_intercept))), X])
 
 
 def _at_all_rows(reading: Reading, places: np.ndarray) -> tuple[PyTree, PyTree, np.ndarray]:
@@ -167,7 +170,7 @@ def _at_all_rows(reading: Reading, places: np.ndarray) -> tuple[PyTree, PyTree, 
 
 def _generated(block: OnFormula, reading: Reading, rows: PyTree, key: str) -> PyTree:
     """The part that gives a block its row. The stand-ins in `rows` are changed to ones."""
-    formula: PyTree = reading.formula
+    formula: Formula = reading.sample.formula
     if not block.generated:
         return OnParts.of(block.model, [key]).parts[0]
     if reading.sample.instruments:

@@ -35,7 +35,7 @@ def failures(solved: Solved, learnt: Learnt, read: Callable[[dict], Sample]) -> 
     solved = replace(solved, sample=read({}))  # with any rows that absorbed effects left out
     data = solved.sample.prepared()
     influence = solved.influence(data)
-    way = solved.clusters(influence, data)
+    way = solved.clusters(data)
     count = influence.problem.source.rows or 0
     units = np.arange(count)[observations_of(data)]
     places = solved.sample.missing_rows.kept(len(units))

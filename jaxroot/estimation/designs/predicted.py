@@ -15,7 +15,7 @@ import pandas as pd
 import scipy
 
 from jaxroot.absorbed.data import Absorbed
-from jaxroot.core.arrays import Array, PyTree, or_one
+from jaxroot.core.arrays import Array, PyTree, Scalar, or_one
 from jaxroot.core.control import in_float64, on_device
 from jaxroot.equations.model import as_model
 from jaxroot.estimation.arrays import ArraySample
@@ -23,11 +23,13 @@ from jaxroot.estimation.designs.columns import complete, frame_of
 from jaxroot.estimation.designs.learning import splits
 from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.formulas.frame import Frame
+from jaxroot.estimation.omitting import T
 from jaxroot.estimation.result import Estimate
 from jaxroot.estimation.sample import NameOrArray
 from jaxroot.estimation.solved import Minimised, Solved, observations_of, reweighted
 from jaxroot.inference.algebra import correlations
 from jaxroot.inference.influence import Influence
+from jaxroot.inference.remarks import Remarks, warning
 from jaxroot.inference.result import Inference
 from jaxroot.inference.sandwich import sandwich
 from jaxroot.inference.score import Hypothesis
@@ -37,7 +39,7 @@ _SAME = 1e-8  # of the estimates' variances: a gap that varies less is rounding
 _CHANCE = 1e-4  # the p value below which the checked rows are called unlike the rest
 _WEAK = 10  # the first-stage F below which influences do not describe an estimate
 _NOT_RANDOM = (
-    "Warning: the guesses fit differently in the checked rows than in all (p = {:.1g}), so those "
+    "the guesses fit differently in the checked rows than in all (p = {:.1g}), so those "
     "do not look like a random sample. If their chances differed, give `probability=`."
 )
 _PART_OF_A_GROUP = (
@@ -90,14 +92,12 @@ class Guesses:
         has_chances = any(x is not None and x.dtype.kind == "f" and (x % 1).any() for x in guessed)
         return own.for_outcome("successes") if own.is_binomial and has_chances else H
 
-    def corrected(
-        self, checked: Estimate, fit_guesses: Callable[[], Estimate], units: ArraySample
-    ) -> Estimate:
+    def corrected(self, checked: T, fit_guesses: Callable[[], T], units: ArraySample) -> T:
         """`units` has the table's rows, with the ids and frequencies that a covariance needs."""
 
-        def alone(reason: str) -> Estimate:
-            remark = f"Warning: this is the fit to the checked rows alone, since {reason}."
-            return replace(checked, remarks=(remark, *checked.remarks))
+        def alone(reason: str) -> T:
+            remark = warning(f"this is the fit to the checked rows alone, since {reason}.")
+            return replace(checked, remarks=remark + checked.remarks)
 
         if not np.isfinite(checked.cov).any():
             return alone("that has no standard errors")
@@ -127,7 +127,8 @@ class Guesses:
         fitted = found._fit.at(found.theta, {name: ids[:0] for name, ids in effects.items()})
         reports = {name: one for name, one in fitted.reports.items() if name == "clusters"}
         fitted = replace(fitted, solved=solved, likelihood=Deferred(), reports=reports)
-        notes = _of_outcome(checked) + other.fit._fit.notes[len(_of_outcome(guessed)) :]
+        # The guesses need not have the levels of the outcome.
+        notes = checked._fit.notes.about("outcome") + other.fit._fit.notes.without("outcome")
         fitted = replace(fitted, dropped=guessed.dropped, notes=notes)
         return replace(found, solution=None, _fitted=fitted)
 
@@ -183,9 +184,9 @@ class Corrected(Solved):
     def influence(self, data: PyTree) -> Influence:
         return super().influence(self.sample.prepared())
 
-    def hypothesis(self, matrix: np.ndarray) -> Hypothesis:
+    def hypothesis(self, matrix: np.ndarray, n: Scalar) -> Hypothesis:
         """The checked rows' own, since weak identification would spoil the regression."""
-        return self.checked.solved.hypothesis(matrix)
+        return self.checked.solved.hypothesis(matrix, self.checked.fit.n)
 
     def combined(self) -> tuple[PyTree, Self]:
         fit, size, data = self.checked.fit, len(self.checked.fit.cov), self.sample.prepared()
@@ -215,20 +216,20 @@ class Corrected(Solved):
         stderr = fit._stderr() * ratios
         cov = correlations(readout @ V @ readout.T)[0] * np.outer(stderr, stderr)
 
-        remarks = [
+        gain = (
             f"{checks:,.0f} observations were checked. With the guesses, standard errors are "
             f"{ratios.min():.2f} to {ratios.max():.2f} times those of these alone."
-        ]
+        )
+        remarks = Remarks([gain])
         if len(gap) and (pvalue := scipy.special.chdtrc(len(gap), gap @ gap / cost)) < _CHANCE:
-            remarks.append(_NOT_RANDOM.format(pvalue))
-        remarks += [x for x in fit.remarks if not x.startswith("First-stage F")]
+            remarks += warning(_NOT_RANDOM.format(pvalue))
         found = replace(
             fit,
             theta=fit._shaped(fit._flat() - gains * (slopes @ gap)),
             cov=on_device(cov, fit.cov.dtype),
             n=self.guessed.fit.n,
             n_clusters=self.guessed.fit.n_clusters,
-            remarks=tuple(remarks),
+            remarks=remarks + fit.remarks.without("strength"),
             _own_reference=None,
             _factored=None,
         )
@@ -263,11 +264,6 @@ class Corrected(Solved):
         stderr = np.maximum((some or every).fit._stderr(), [own.get(x, 0) for x in every.fit.names])
         scales = np.nan_to_num(1 / or_one(stderr))
         return gap * scales, influences * scales
-
-
-def _of_outcome(fit: Estimate) -> tuple[str, ...]:
-    """A fit's first notes. They name the outcome's levels, which the guesses need not share."""
-    return formula.outcome.notes if (formula := fit._fit.formula) else ()
 
 
 def _about_mean(row: Array, mean: Array) -> Array:

@@ -1,19 +1,18 @@
 """`estimate` and `gmm` where the table says more than its columns, or H asks more of it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
-from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import on_device
 from jaxroot.data.stream import Stream
-from jaxroot.data.weighted import Weighted
+from jaxroot.data.weighted import Weighted, weights_of
 from jaxroot.equations.base import Model
 from jaxroot.equations.model import as_model
 from jaxroot.equations.names import listed
@@ -27,43 +26,32 @@ from jaxroot.estimation.designs.survey import Sampling
 from jaxroot.estimation.designs.tables import Wrapper
 from jaxroot.estimation.fitted import Deferred
 from jaxroot.estimation.formulas.frame import count_rows, names_in
-from jaxroot.estimation.reading import Reading
-from jaxroot.estimation.result import Estimate
+from jaxroot.estimation.omitting import T
+from jaxroot.estimation.reading import Reading, Request
 from jaxroot.estimation.sample import Assembly, Sample, ways_of
 from jaxroot.inference.algebra import without
 from jaxroot.inference.contrasts import as_matrix
-
-Fitter = Callable[[Reading, PyTree], Estimate]  # from a reading and a start
+from jaxroot.inference.remarks import Remarks, warning
 
 _NOT_ORTHOGONAL = (
-    "Warning: the equation for {} is not orthogonal to the learnt column {}, so a learner's bias "
+    "the equation for {} is not orthogonal to the learnt column {}, so a learner's bias "
     "passes into the estimate, and its standard error is NaN. Use a doubly robust or "
     "partialled-out equation, or fit that column's model as a block of a stack."
 )
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
-    H: PyTree
-    table: PyTree
-    theta0: PyTree
-    formula: str | None
-    roles: Mapping[str, PyTree]
-    missing: str
-    lags: int | str | None
-    mesh: Mesh | None
-    scope: Mapping[str, PyTree]
-    may_group: bool = True
+class Designed(Request):
     sampling: Sampling | None = None
     learners: Learners | None = None
     learnt: Learnt | None = None
     guesses: Guesses | None = None
 
     @classmethod
-    def of(cls, *arguments: PyTree) -> Self:
-        return cls(*arguments)._with_formula()._unwrapped()
+    def of(cls, request: Request) -> Self:
+        return cls(**vars(request))._with_formula()._unwrapped()
 
-    def fitted(self, fit: Fitter, covariance: dict[str, PyTree]) -> Estimate:
+    def fitted(self, fit: Callable[[Reading], T], covariance: dict[str, PyTree]) -> T:
         """`covariance` has the options that `fit` gives to `sandwich`. `gmm` has none."""
         correction = covariance.get("correction", "auto")
         if self.sampling:
@@ -71,7 +59,7 @@ class Request:
                 raise ValueError("A Survey's design gives its errors, so takes no `correction`.")
             covariance |= {"correction": "auto", "cluster_adjust": None}
         if not (guesses := self.guesses):
-            return self._checked(self._fit(fit), covariance.get("contrasts"))
+            return self._checked(fit(self._reading()), covariance.get("contrasts"))
         for option in {"parameters", "contrasts", "mesh"} & covariance.keys():
             raise ValueError(f"`Predicted` takes no `{option}`.")
         if correction == "model":
@@ -80,12 +68,12 @@ class Request:
         if guesses.is_weighted:
             weights = self._numbers("weights") * guesses.weights
             true = replace(true, roles={**self.roles, "weights": weights})
-        checked = true._checked(true._fit(fit), None)
+        checked = true._checked(fit(true._reading()), None)
         H, table = guesses.model(self.H, checked), joined(self.table, guesses.columns)
-        guessed = functools.partial(replace(self, H=H, table=table)._fit, fit)
-        return guesses.corrected(checked, guessed, self._only_ids())
+        guessed = replace(self, H=H, table=table)
+        return guesses.corrected(checked, lambda: fit(guessed._reading()), self._only_ids())
 
-    def read(self) -> Reading:
+    def _reading(self) -> Reading:
         table, is_wrapped = self.table, self.sampling or self.learners or self.guesses
         H, roles = as_model(self.H), dict(self.roles)
         columns = blocks.Columns(self.H, table, self.theta0)
@@ -97,15 +85,11 @@ class Request:
             columns = blocks.by_name(H, table, self.theta0, is_grouped)
         if columns.data is not table:
             roles = {role: self._values(role) for role in roles}
-        given = self.formula, roles, self.missing, self.lags, self.mesh, self.scope, self.may_group
-        reading = Reading.of(columns.H, columns.data, *given, unused=columns.unused)
+        plain = replace(self, H=columns.H, table=columns.data, theta0=columns.theta0, roles=roles)
+        reading = plain.read(columns.unused)
         sample, notes = self._with_design(reading.sample), reading.notes + columns.notes
-        reading = replace(reading, sample=sample, notes=notes, theta0=columns.theta0)
-        reading = replace(reading, blocks=columns.blocks)
+        reading = replace(reading, sample=sample, notes=notes, blocks=columns.blocks)
         return self._cross_fitted(reading) if H.has_learners else reading
-
-    def _fit(self, fit: Fitter) -> Estimate:
-        return fit(reading := self.read(), reading.theta0)
 
     def _with_design(self, sample: PyTree) -> PyTree:
         if not self.sampling:
@@ -186,7 +170,7 @@ class Request:
             raise TypeError("Learners need the rows in memory, not a Stream.")
         given = data if isinstance(data, Weighted) else Weighted(data)
         rows, lost = tuple(map(dense, given.data)), sample.missing_rows
-        weights = np.prod([x for x in (given.sampling, given.frequency) if x is not None], axis=0)
+        weights = np.prod([*weights_of(given).values()], axis=0)
         learners = self.learners or Learners()
         total = len(rows[0]) + len(lost.dropped)
         folds = self.learnt.folds if self.learnt else learners.drawn(total, self._units())
@@ -197,10 +181,10 @@ class Request:
         lost.index = getattr(self.table, "index", None) if reading.formula else lost.index
         note = f"The nuisance models are cross-fitted, in {len(np.unique(folds))} folds."
         sample = ArraySample(H, data, sample.id_roles, sample.assembly, lost, True)
-        notes, covariates = (*reading.notes, note), reading.sample.owned()
-        return replace(reading, sample=sample, formula=None, notes=notes, covariates=covariates)
+        notes, covariates = reading.notes + Remarks([note]), reading.sample.owned()
+        return replace(reading, sample=sample, notes=notes, covariates=covariates)
 
-    def _checked(self, fit: Estimate, contrasts: ArrayLike | None) -> Estimate:
+    def _checked(self, fit: T, contrasts: ArrayLike | None) -> T:
         """With the errors that replicates give, and with none that a learnt column spoils."""
         if not np.isfinite(fit.cov).any():
             return fit
@@ -213,18 +197,15 @@ class Request:
             return fit
 
         def read(columns: dict[str, Array]) -> Sample:
-            return replace(self, table=joined(self.table, columns)).read().sample
+            return replace(self, table=joined(self.table, columns))._reading().sample
 
         failures = orthogonality.failures(solved, self.learnt, read)
         names, fails = (fit.solution or fit).names, np.any(list(failures.values()), axis=0)
         if not fails.any():
             return fit
-        remarks = [
-            _NOT_ORTHOGONAL.format(listed(names, 1.0 * x), k)
-            for k, x in failures.items()
-            if x.any()
-        ]
+        failing = {k: listed(names, 1.0 * x) for k, x in failures.items() if x.any()}
+        remarks = warning(*(_NOT_ORTHOGONAL.format(x, k) for k, x in failing.items()))
         hidden = fails if fit._fit.is_whole else np.ones(len(fit.cov), bool)
         cov = on_device(without(np.asarray(fit.cov), hidden), fit.cov.dtype)
         fitted = replace(fit._fit, whole=Deferred(), is_biased=True)
-        return replace(fit, cov=cov, remarks=(*fit.remarks, *remarks), _fitted=fitted)
+        return replace(fit, cov=cov, remarks=fit.remarks + remarks, _fitted=fitted)

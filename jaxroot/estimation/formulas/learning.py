@@ -32,6 +32,7 @@ from jaxroot.estimation.formulas.sample import FormulaSample, StreamedFrames
 from jaxroot.estimation.formulas.syntax import Parsed, Term, parse
 from jaxroot.estimation.formulas.transforms import shift_name, with_periods
 from jaxroot.estimation.sample import ID_ROLES, Assembly, ways_of
+from jaxroot.inference.remarks import Remarks
 from jaxroot.models.families import UNBOUNDED
 
 Roles = Mapping[str, Sequence[str]]
@@ -136,7 +137,7 @@ def read_formula(
         raise ValueError("The formula has fewer instruments than endogenous columns. Add some.")
     for name in (name for name, count in Counter(formula.names).items() if count > 1):
         raise ValueError(f"Two coefficients would be named {name!r}. Rename that column.")
-    return sample, outcome.notes + notes
+    return sample, Remarks.on("outcome", *outcome.notes) + notes
 
 
 def _shifts_in(expressions: Iterable[Expression]) -> list[str]:
