@@ -349,3 +349,8 @@ def test_small_updates_that_cannot_leave_an_accelerator_say_so(monkeypatch):
     monkeypatch.setattr("jaxroot.solving.placing._has_cpu", lambda: False)
     with pytest.warns(UserWarning, match="JAX_PLATFORMS"):
         np.testing.assert_allclose(path(), expected, rtol=1e-10)
+
+
+def test_a_tuned_run_needs_no_data():
+    fit = solve(lambda theta: np.array([1.0, 2.0]) - theta, None, np.zeros(2), SGD())
+    np.testing.assert_allclose(fit.theta, [1, 2])

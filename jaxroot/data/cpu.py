@@ -7,6 +7,7 @@ A thread for each core, with rows of its own that stay in its cache, is up to tw
 import contextlib
 import contextvars
 import functools
+import importlib
 import itertools
 import os
 import threading
@@ -90,6 +91,7 @@ def _blas() -> Any:
         from threadpoolctl import ThreadpoolController  # it takes a while to find the libraries
     except ImportError:  # a checkout on a card's machine, where nothing can be installed
         return None
+    importlib.import_module("scipy.linalg")  # which loads a BLAS of its own
     return ThreadpoolController().select(user_api="blas")
 
 

@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -48,6 +48,7 @@ from jaxroot.solving.status import (
 )
 
 T = TypeVar("T")
+Parts: TypeAlias = tuple[str, ...]  # fields of `Means`
 
 _MATRICES = "jacobian", "meat"
 # A plain recursion on few rows may take 10⁵ iterations, each cheaper than Python's overhead.
@@ -173,28 +174,30 @@ def continued(problem: Problem, task: Task, last: Run) -> Run:
 
 def iteration(problem: Problem, task: Task, old: Run) -> Run:
     """The method's next trial point, one pass there, and its review of that."""
-    # Some methods need A at every accepted point. A diagonal Σ costs little beside a diagonal A.
-    needed = _MATRICES[: 1 + problem.diagonal] * (
-        task.method.always_refreshes and not task.subsample
-    )
+    run = _iteration(problem, task, old, *_parts_of_a_pass(problem, task, old))
+    if task.reach is None:
+        return run
+    is_new = run.fresh[0] & ((run.view.steps > old.view.steps) | ~old.fresh[0])
+    is_asked = (old.halt == RUNNING) & (run.halt == RUNNING) & is_new & (run.view.steps > 0)
+    fades = select(is_asked, lambda: _fades(problem, task, run, is_asked), np.False_)
+    return run._replace(halt=choose(fades, np.int32(STUCK), run.halt))
+
+
+def _parts_of_a_pass(problem: Problem, task: Task, run: Run) -> tuple[Parts, Parts]:
+    """Those of A and Σ that every accepted point needs, and those that cost little to bring."""
+    # A diagonal Σ costs little beside a diagonal A.
+    is_needed = task.method.always_refreshes and not task.subsample
+    needed = _MATRICES[: 1 + problem.diagonal] * is_needed
     length = max(len(problem.equation.function.graph.steps) / 100, 1)
     is_slight = problem.costs_under(_SLIGHT * length**2)
     if problem.driver is Driver.TRACED:  # where a pass of its own for Σ is more to compile
-        both = bool(needed) and (is_slight or problem.is_cheap)
-        return _iteration(problem, task, old, _MATRICES if both else needed)
-
+        return _MATRICES if needed and (is_slight or problem.is_cheap) else needed, ()
     # On the host a call costs more than small sums do, so both may come with G unasked.
-    spare = _MATRICES * bool(old.lacks_matrices or is_slight)
-    run = _iteration(problem, task, old, needed and (spare or needed), spare)
-    is_new = run.fresh[0] and run.view.jacobian is not old.view.jacobian and run.view.steps > 0
-    if task.reach is not None and run.halt == RUNNING and is_new and _fades(problem, task, run):
-        return run._replace(halt=np.int32(STUCK))
-    return run
+    spare = _MATRICES * bool(run.lacks_matrices or is_slight)
+    return needed and (spare or needed), spare
 
 
-def _iteration(
-    problem: Problem, task: Task, old: Run, needed: tuple[str, ...], spare: tuple[str, ...] = ()
-) -> Run:
+def _iteration(problem: Problem, task: Task, old: Run, needed: Parts, spare: Parts) -> Run:
     propose = functools.partial(task.method.propose, old.memory, _shown(problem, old.view))
     memory, trial = select(old.iterations > 0, propose, (old.memory, old.view.point.theta))
     means = problem.measure(trial := xp.asarray(trial, task.start.dtype), "loss", *needed, *spare)
@@ -239,9 +242,7 @@ def _review(
     return run._replace(view=view, memory=memory, n=means.n, fresh=run.fresh & ~said.accept), said
 
 
-def _with_matrices(
-    problem: Problem, run: Run, means: Means, flag: Array, parts: tuple[str, ...]
-) -> Run:
+def _with_matrices(problem: Problem, run: Run, means: Means, flag: Array, parts: Parts) -> Run:
     """With these `parts` of the means factored, if `flag`."""
 
     def factored() -> dict[str, PyTree]:
@@ -295,7 +296,7 @@ def _refreshed(
     task: Task,
     run: Run,
     wanted: Array,
-    parts: tuple[str, ...],
+    parts: Parts,
     at_hand: Means | None,
 ) -> Run:
     """With the `wanted` ones among `parts` formed at the accepted point, in one pass."""
@@ -382,18 +383,21 @@ def is_fair(residual: Array, stride: int) -> Array:
     return residual <= 10 * stride**0.5
 
 
-def _fades(problem: Problem, task: Task, run: Run) -> Array:
+def _fades(problem: Problem, task: Task, run: Run, is_asked: Array) -> Array:
     """Whether some equations have all but vanished, and far ahead vanish without crossing zero.
 
-    Such a run could otherwise creep on until it underflows, a thousand passes later. This only
-    saves time, so is not worth compiling.
+    Such a run could otherwise creep on for a thousand passes, and under `vmap` hold up the rest.
     """
     (theta, value, _), matrices = run.view.point, (run.first_jacobian, run.view.jacobian.matrix)
-    first, now = (np.abs(A if problem.diagonal else np.diagonal(A)) for A in matrices)
+    first, now = (xp.abs(A if problem.diagonal else xp.diagonal(A)) for A in matrices)
     way, eps = theta - task.start, epsilon(theta)
-    faded = (now < eps * first) & (np.abs(value) < eps**0.5 * first * np.abs(way))
-    ahead = theta + task.reach * np.where(faded, way, 0)
-    return faded.any() and np.all(problem.value(ahead)[faded] == 0)
+    faded = (now < eps * first) & (xp.abs(value) < eps**0.5 * first * xp.abs(way))
+
+    def vanishes() -> Array:
+        ahead = problem.value(theta + task.reach * xp.where(faded, way, 0))
+        return xp.all((ahead == 0) | ~faded)
+
+    return when(is_asked & faded.any(), vanishes, np.False_)
 
 
 def _placeholders(problem: Problem, theta: Array) -> HeadStart:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, contract, irregular, or_one, solve_lower, xp
+from jaxroot.core.arrays import Array, PyTree, contract, irregular, xp
 from jaxroot.core.control import choose
 from jaxroot.core.krylov import dominant
 from jaxroot.core.shuffle import LONGEST_EPOCH, Key
@@ -135,9 +135,8 @@ def _rarity(problem: Problem, check: Check) -> Array:
 
     For a dummy that is 1 in a share p of the rows, it is about 1/p.
     """
-    meat, equation = check.view.meat, problem.equation
-    whiten = solve_lower(meat.factor, xp.diag(1 / or_one(meat.spread))).astype(equation.dtype)
-    given = equation, check.theta, whiten
+    equation = problem.equation
+    given = equation, check.theta, check.view.meat.whitener.astype(equation.dtype)
     moments, mass = problem.source.total(_fourth_moments, *given, width=equation.rows_width)
     largest = dominant(lambda vector: moments @ vector, irregular(check.theta), 10) / check.n
     return largest if mass is None else largest * (check.n / mass) ** 4
