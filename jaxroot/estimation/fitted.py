@@ -183,7 +183,7 @@ class Fitted:
         predictor, mean = self.predictor, self.predictor.mean(kind)
 
         def compute(rows: Encoded) -> np.ndarray:
-            eta, design = predictor.linear(whole.theta, rows)
+            eta, design = predictor.eta(whole.theta, rows), predictor.design(whole.theta, rows.X)
             spread = predictor.covariances(design, whole)
             each = (
                 np.broadcast_to(critical_value(level, whole._reference.df_of(some)), len(some))
@@ -255,8 +255,7 @@ class Fitted:
             if curve_errors:
                 stderr = curve_errors(rows.X, times, rows.strata)
             else:
-                design = predictor.linear(theta, rows).design
-                C = predictor.covariances(design, whole)[..., None]
+                C = predictor.covariances(predictor.design(theta, rows.X), whole)[..., None]
                 stderr = np.sqrt(C[:, 0, 0] + 2 * z * C[:, 0, 1] + z**2 * C[:, 1, 1]) / eta[:, 1:]
             stderr = np.where((times <= 0) & (z == -np.inf), 0, stderr)  # all start alive
             ends = (errors.survival(z + side * critical * stderr) for side in (1, -1))

@@ -88,16 +88,13 @@ def fit_with_errors(
     del rows, placed  # the design goes before the table's columns are copied
     fitted = reading.fitted(predictor, places)
     if is_solved and (kept := fitted.sample):
-        theta, names = solution.theta, solution.names
+        fitted, names = fitted.at(solution.theta, labels), solution.names
         options = {k: x for k, x in covariance.items() if k not in _FOR_THIS_FIT}
         solved = Solved(kept, for_caller(solution), options)
-        fitted = with_reports(
-            fitted.at(theta, labels), solved, inference, names, reading.covariates
-        )
+        fitted = with_reports(fitted, solved, inference, names, reading.covariates)
         if narrow and len(names) <= WIDE:
-            fitted = replace(
-                fitted, whole=Deferred.of(_of_all_terms, kept, flat(theta), covariance)
-            )
+            whole = Deferred.of(_of_all_terms, kept, flat(solution.theta), covariance)
+            fitted = replace(fitted, whole=whole)
     fitted = replace(fitted, notes=fitted.notes + notes, is_whole=is_whole)
     return Estimate(**vars(replace(inference, _triangle=None)), solution=solution, _fitted=fitted)
 

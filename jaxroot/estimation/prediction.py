@@ -21,13 +21,6 @@ Function: TypeAlias = Callable[[Array], Array]
 _HELD = 2**22  # numbers in a product of a design and a covariance
 
 
-class Linear(NamedTuple):
-    """Some rows' η, and the design, which is the derivative of each column of η."""
-
-    eta: np.ndarray
-    design: Array
-
-
 class Mean(NamedTuple):
     function: Function  # of one row's vector η
     scale: str | None = None  # the link on whose scale intervals are taken, if not on that of η
@@ -89,14 +82,14 @@ class Predictor(MeanForm):
             eta[:, : 1 if self.has_extras else None] += np.reshape(rows.offset, (len(eta), -1))
         return eta
 
-    def linear(self, theta: PyTree, rows: Encoded) -> Linear:
-        eta, X = self.eta(theta, rows), rows.X
+    def design(self, theta: PyTree, X: Array) -> Array:
+        """The derivative of each column of η in its coefficients."""
         if self.curve:
-            return Linear(eta, self._on_curve(theta, X)[1])
-        first, last = (np.ones((len(eta), int(has))) for has in (self.intercept, self.has_extras))
+            return self._on_curve(theta, X)[1]
+        first, last = (np.ones((X.shape[0], int(has))) for has in (self.intercept, self.has_extras))
         if scipy.sparse.issparse(X):
-            return Linear(eta, scipy.sparse.hstack([first, X, last], format="csr"))
-        return Linear(eta, np.column_stack([first, X, last]))
+            return scipy.sparse.hstack([first, X, last], format="csr")
+        return np.column_stack([first, X, last])
 
     def covariances(self, design: Array, whole: Inference) -> np.ndarray:
         """Each row's covariance of η. It is NaN if it needs a variance that is unknown."""

@@ -205,15 +205,16 @@ class Averager:
         self, frame: Frame, variables: Sequence[_Variable], weight: np.ndarray
     ) -> Iterator[np.ndarray]:
         """For each effect, a row for each mean: the weighted sum, then its gradient in θ."""
-        linear = self.predictor.linear(self.theta, self.formula.encode(frame))
+        rows, predictor = self.formula.encode(frame), self.predictor
+        eta, design = predictor.eta(self.theta, rows), predictor.design(self.theta, rows.X)
         places, size = np.asarray(self.predictor.places), flat(self.theta).size
-        sums = (one for v in variables for one in self._sums(frame, v, linear.eta, weight))
-        step = max(_HELD // (linear.eta.size * linear.eta.shape[1]), 1)
+        sums = (one for v in variables for one in self._sums(frame, v, eta, weight))
+        step = max(_HELD // (eta.size * eta.shape[1]), 1)
         while some := list(itertools.islice(sums, step)):
             slopes: Array = np.array([one.slopes for one in some])
             slopes *= weight.reshape(-1, 1, 1)
             flattened = np.moveaxis(slopes, 1, 0).reshape(len(frame), -1)
-            products = (linear.design.T @ flattened).reshape(-1, len(some), *slopes.shape[2:])
+            products = (design.T @ flattened).reshape(-1, len(some), *slopes.shape[2:])
             for one, product in zip(some, products.swapaxes(0, 1), strict=True):
                 product[one.columns] += one.direct
                 gradient = np.zeros((size + 1, product.shape[1]))
