@@ -188,6 +188,8 @@ def test_gee_in_float32_with_a_year_and_with_timestamps(float32):
     X, y = np.float32(np.c_[X[:, 1], wave]), np.float32(np.round(20 * np.exp(y / 2)))
     model, rows = models.gee("poisson", correlation="ar1", intercept=True), {"X": X, "y": y}
     expected = fitted(model, Grouped(rows | {"time": np.float32(wave)}, ids))
+    traced = jax.jit(lambda X: solve(model, Grouped((X, y), ids)).theta)(X + np.float32([0, 2015]))
+    assert_allclose(traced[1:], expected[0, 1:], 5e-3)
     late = 2020 + wave / 1e5
     given = {"groups": ids, "time": late, "correction": "HC0"}
     fit = jaxroot.estimate(model, (X + np.float32([0, 2015]), y), **given)

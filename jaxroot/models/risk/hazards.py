@@ -84,9 +84,14 @@ class Cohort:
         self._moving = xp.exp(eta - frozen(eta))
         self._dies = sets.event & present
         self._own = self._dies * xp.exp(xp.where(self._dies, eta - self._risks.top[sets.slot], 0))
-        self.rule, self.copies = rule, self._dies.astype(eta.dtype)
+        self.rule, self._count = rule, eta.dtype.type(1)
         if rule == "efron" and count is not None:
-            self.copies = self._dies * sets.whole(count)
+            self._count = sets.whole(count)
+
+    @property
+    def copies(self) -> Array:
+        """How many of the tied events at its slot each row is."""
+        return self._dies * self._count
 
     def totals(self, X: Array | None = None) -> Totals:
         slot, size = self.sets.slot, self.sets.size
