@@ -12,7 +12,7 @@ from jaxroot.absorbed.projection import Projection, blocks, over_rows
 from jaxroot.absorbed.rows import AbsorbedRows, absorb, is_linear, named, table_of
 from jaxroot.core.arrays import Array, is_numpy, or_one, xp
 from jaxroot.core.checks import check_finite
-from jaxroot.core.control import add_up, surely
+from jaxroot.core.control import add_up, insist, surely
 from jaxroot.data.memory import fits_in_one_piece
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.base import Model
@@ -45,14 +45,7 @@ class CheckedRows(AbsorbedRows):
             counted = replace(counted, factors=orthonormal(counted.factors, counted.kept))
         else:
             table = replace(table, count=given.count)
-        n = counted.kept.sum() if table.count is None else table.count.sum()
-        if n <= (slopes := table.leaves[0].shape[1]) + (effects := counted.count(())):
-            raise ValueError(
-                f"There are {n:,.12g} observations for {slopes:,} slopes and {effects:,} effects, "
-                "so none shows the noise. Absorb fewer levels, and leave out any effect that is "
-                "redundant given another."
-            )
-        return cls(**vars(replace(rows, table=table, counted=counted)))
+        return cls(**vars(with_rows_to_spare(replace(rows, table=table, counted=counted))))
 
     def equation(self, given: Model) -> Model:
         """Refuse columns that the effects absorb, which in a program are zeros."""
@@ -95,6 +88,17 @@ class CheckedRows(AbsorbedRows):
         weakest = X @ (axis / norms)[:, None]
         left = Projection(dummies_for(self.counted.factors, weight), weight).remove(weakest)[2]
         return axis if left[0] <= np.linalg.norm(axis / norms * self.noises[0]) else None
+
+
+def with_rows_to_spare(rows: AbsorbedRows) -> AbsorbedRows:
+    count, slopes, effects = rows.table.count, rows.table.leaves[0].shape[1], rows.counted.count(())
+    n = len(rows.table) if count is None else count.sum()
+    message = (
+        "There are {:,.12g} observations for {:,} slopes and {:,} effects, so none shows the "
+        "noise. Absorb fewer levels, and leave out any effect that is redundant given another."
+    )
+    insist(n > slopes + effects, lambda: ValueError(message.format(n, slopes, effects)))
+    return rows
 
 
 def _with_usable_instruments(rows: AbsorbedRows, names: Sequence[str] | None) -> Table:

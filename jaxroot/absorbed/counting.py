@@ -129,9 +129,8 @@ class Counted(Nuisance):
             sets = plain[0].joined(plain[-1], self.possible)
             return sum(map(dropped, factors)) - dropped(sets) * (len(plain) - 1)
 
-        return rank(factors, self.possible) - select(
-            xp.any(self.kept != self.possible), lost, np.int32(0)
-        )
+        has_dropped = xp.any(self.kept != self.possible)
+        return rank(factors, self.possible) - select(has_dropped, lost, np.int32(0))
 
 
 def _suits_columns(root: Root) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxroot.absorbed import index
-from jaxroot.absorbed.checked import CheckedRows
+from jaxroot.absorbed.checked import CheckedRows, with_rows_to_spare
 from jaxroot.absorbed.effects import Effects
 from jaxroot.absorbed.levels import read_effects
 from jaxroot.absorbed.rows import AbsorbedRows, absorb, is_linear
@@ -145,7 +145,8 @@ class Absorbed(Reducible):
         elif is_hand_written(given):
             model, key = index.HandWritten.of(given, self._read(given).schema.row)
         if Driver.for_inputs(self, key, settings) is Driver.TRACED:
-            return absorb(model, _dense(model, self._read(given)), self.ids, on_device=True)
+            table = _dense(model, self._read(given))
+            return with_rows_to_spare(absorb(model, table, self.ids, on_device=True))
         key, last = (key, jax.config.jax_enable_x64), self._last
         if not (last and _same(key, last[0])):
             last = self._last = None  # the old rows go before the new are made

@@ -100,6 +100,7 @@ class AbsorbedRows:
 
     @property
     def within(self) -> Array:
+        """The latest x̃."""
         return self.roots.along if self.roots else self.table.leaves[0]
 
 
@@ -117,11 +118,9 @@ def absorb(model: Model, table: Table, ids: Mapping[str, Array], on_device: bool
 
     X, y, *rest = table.leaves
     X, dummies = X.reshape(len(X), -1), dummies_for(factors, weight)
-    index = (
-        Index.of(model, [X, y, *rest], dtype)
-        if isinstance(model, GLM | Logistic | HandWritten)
-        else None
-    )
+    index = None
+    if isinstance(model, GLM | Logistic | HandWritten):
+        index = Index.of(model, [X, y, *rest], dtype)
     if isinstance(model, TwoStage):
         leaves = [X, y[:, None], rest[0].reshape(len(X), -1)]
     elif index:
