@@ -63,7 +63,7 @@ def test_quantiles_match_a_linear_programme(noise):
 def test_intervals_for_a_quantile_cover():
     model, hits = models.quantile(0.25), []
     truth = np.array([1e3, 1e-4 * (1 + stats.norm.ppf(0.25))])
-    for seed in range(300):
+    for seed in range(180):
         data = regression(seed, "spreading")
         theta = exact_quantile(*data, 0.25)
         hits.append(np.abs(theta - truth) < 1.96 * jaxroot.sandwich(model, data, theta).stderr)

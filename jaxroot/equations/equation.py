@@ -102,9 +102,14 @@ class Equation:
         return replace(self, function=function)
 
     @functools.cached_property
+    def factoring(self) -> Factoring:
+        """Its `graph` may be an equal one from an earlier call, whose nodes are not H's own."""
+        return factor(self.function.graph, len(self.sparse))
+
+    @functools.cached_property
     def form(self) -> Factoring | None:
         """The linear predictors, if there are fewer of them than parameters."""
-        form = factor(self.function.graph, len(self.sparse))
+        form = self.factoring
         predictors = sum(predictor.value.size for predictor in form.predictors)
         return form if form.terms and predictors < self.size else None
 
@@ -204,14 +209,14 @@ class Equation:
 
     def used_leaves(self) -> list[bool]:
         """Which leaves of a row H reads."""
-        form = factor(self.function.graph, len(self.sparse))
+        form = self.factoring
         needed = form.graph.needs(form.graph.outputs)
         return [node in needed for node in form.row]
 
     @functools.cached_property
     def _inner_width(self) -> int:
         """The most that H makes of one row on the way, with a loop counted by its length."""
-        form = factor(self.function.graph, len(self.sparse))
+        form = self.factoring
         made = (form.row_stage if self.form else form.graph.needs(form.graph.outputs)) & form.on_row
         return max([form.graph.work, *(node.size for node in made)])
 
@@ -227,7 +232,7 @@ class Equation:
 
         A design passes its NaN on through the product, so needs no second read.
         """
-        form = factor(self.function.graph, len(self.sparse))
+        form = self.factoring
         designs = {term.design for term in form.terms} if self.form else set()
         total = jnp.zeros_like(batch.count)
         for node, leaf, used in zip(form.row, batch.leaves, self.used_leaves(), strict=True):

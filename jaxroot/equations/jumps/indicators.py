@@ -126,9 +126,7 @@ class Indicators:
         return awkward
 
 
-@functools.lru_cache(maxsize=64)
-def _find_indicators(graph: Graph, row_leaves: int) -> Indicators:
-    return Indicators(graph, row_leaves)
+_find_indicators = functools.lru_cache(maxsize=64)(Indicators)
 
 
 def indicators_of(equation: Equation) -> Indicators:

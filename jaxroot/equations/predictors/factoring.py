@@ -266,9 +266,7 @@ class Factoring:
         return assemble
 
 
-@functools.lru_cache(maxsize=64)
-def factor(graph: Graph, row_leaves: int) -> Factoring:
-    return Factoring(graph, row_leaves)
+factor = functools.lru_cache(maxsize=64)(Factoring)
 
 
 def _is(node: Node, name: str) -> bool:

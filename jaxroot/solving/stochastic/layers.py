@@ -17,7 +17,7 @@ from jaxroot.core.pytrees import Layout
 from jaxroot.core.tracing.graph import Node
 from jaxroot.data.slab import Batch
 from jaxroot.equations.equation import Equation
-from jaxroot.equations.predictors.factoring import Factoring, factor
+from jaxroot.equations.predictors.factoring import Factoring
 
 _SMALL = 128
 _PRODUCTS = "dot_general", "conv_general_dilated", "mul"
@@ -29,7 +29,7 @@ _PASSING = *_ADDING, *_MOVING, "convert_element_type"
 
 def is_layered(equation: Equation) -> bool:
     """Whether an array of parameters multiplies something that a row computed from others."""
-    return not equation.function.graph.holds and _is_layered(_form(equation))
+    return not equation.function.graph.holds and _is_layered(equation.factoring)
 
 
 def is_network(equation: Equation) -> bool:
@@ -43,7 +43,7 @@ def suits(equation: Equation) -> bool:
 
 def width(equation: Equation) -> int:
     """The most numbers that one row holds in a layer."""
-    form = _form(equation)
+    form = equation.factoring
     steps = (step for step in form.graph.steps if step.name in _PRODUCTS)
     return max(node.size for step in steps for node in step.inputs if node in form.on_row)
 
@@ -94,7 +94,7 @@ class Layers:
     """One batch of dense rows at one θ."""
 
     def __init__(self, equation: Equation, batch: Batch, theta: Array) -> None:
-        form = _form(equation)
+        form = equation.factoring
         self.batch, graph = batch, form.graph
         self.on_row, self.outputs = form.on_row, graph.outputs
         shared = dict(zip(graph.inputs, equation.function.constants, strict=False))
@@ -148,16 +148,10 @@ class Layers:
         return step.name in _PASSING and any(map(self._is_worth_entering, step.inputs))
 
 
-def _form(equation: Equation) -> Factoring:
-    """Its `graph` may be an equal one from an earlier call, so nodes must be taken from that."""
-    return factor(equation.function.graph, len(equation.sparse))
-
-
 @functools.lru_cache(maxsize=64)
 def _is_layered(form: Factoring) -> bool:
-    on_theta = form.graph.reached_from(form.graph.inputs[-1:])
     return any(
-        all(node in on_theta and node.size > 1 for node in step.inputs)
+        all(node in form.on_theta and node.size > 1 for node in step.inputs)
         and sum(node in form.on_row for node in step.inputs) == 1
         for step in form.graph.steps
         if step.name in _PRODUCTS
