@@ -48,7 +48,7 @@ class Flat(Stored):
         return cls(aligned(np.empty, _length(shape, dtype), dtype), shape)
 
     @classmethod
-    def of(cls, parts: Sequence[np.ndarray], rows: int) -> "Flat":
+    def of(cls, parts: Sequence[Array], rows: int) -> "Flat":
         """A copy of the `parts` end to end, with room for so many `rows`."""
         flat, start = cls.empty(parts[0], rows), 0
         for part in parts:
