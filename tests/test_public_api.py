@@ -70,6 +70,17 @@ def test_a_plain_solve_loads_no_extra_and_leaves_x64_alone():
     assert subprocess.run(command, cwd=LISTING.parents[1]).returncode == 0
 
 
+def test_the_first_solve_of_a_process_holds_every_blas_to_one_thread():
+    """SciPy has a BLAS of its own, which it loads on first use."""
+    code = """
+import jaxroot, numpy, threadpoolctl
+def check(_):
+    assert {x["num_threads"] for x in threadpoolctl.threadpool_info()} == {1}
+jaxroot.solve(lambda x, t: x - t**3, numpy.arange(9, dtype="f"), 1.0, callback=check)
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=LISTING.parents[1]).returncode == 0
+
+
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match="pip install pyarrow"):

@@ -1,4 +1,4 @@
-"""Gaussian elimination on small matrices, in plain XLA. Each works along any leading axes.
+"""Gaussian elimination on small matrices, or on stacks of them, in plain XLA.
 
 A call of LAPACK needs its matrices transposed, and under `vmap` a loop over them. For a few rows
 that takes longer to compile, and to run, than the elimination does.
@@ -34,7 +34,7 @@ def cholesky(matrix: jax.Array) -> jax.Array:
     def eliminate(k: jax.Array, rest: jax.Array) -> jax.Array:
         rows, column = _rows(size), _column(rest, k)
         column = jnp.where(rows >= k, column, 0) * lax.rsqrt(_row(column, k))
-        return jnp.where(rows.T == k, column, rest - jnp.where(rows.T > k, column * column.mT, 0))
+        return jnp.where(k == rows.T, column, rest - jnp.where(k < rows.T, column * column.mT, 0))
 
     return lax.fori_loop(0, size, eliminate, matrix)
 

@@ -82,8 +82,7 @@ def cholesky(matrix: jax.Array) -> jax.Array:
 
 def solve_lower(factor: jax.Array, target: jax.Array) -> jax.Array:
     if len(factor) <= SMALL:
-        return elimination.solve_lower(factor, target.reshape(len(factor), -1)).reshape(
-            target.shape
-        )
+        columns = target.reshape(len(factor), -1)
+        return elimination.solve_lower(factor, columns).reshape(target.shape)
     solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=True)
     return _differentiable(solve)(factor, target)

@@ -127,9 +127,7 @@ class Leverage(NamedTuple):
     units: Array
     rounding: Array  # of a leverage
     nearly: bool = False  # whether one within `NEARLY` of 1 counts as 1
-    absorbed: Array | None = (
-        None  # each unit's leverage from effects that are not among the columns
-    )
+    absorbed: Array | None = None  # each unit's, from effects that are not among the columns
 
     @classmethod
     def of(cls, influence: Influence, jacobian: Jacobian, metric: Array) -> "Leverage":

@@ -190,11 +190,9 @@ def examine(setup: Setup, contrasts: Array | None = None) -> Root:
     else:
         is_near = root.jacobian.full_rank & (root.residual <= NEAR) & root.is_reached()
         root = root._replace(ok=is_near & xp.logical_not(root.is_at_edge))
-    return (
-        _with_wide_bread(setup, root, contrasts)
-        if setup.problem.diagonal and contrasts is not None
-        else root
-    )
+    if setup.problem.diagonal and contrasts is not None:
+        return _with_wide_bread(setup, root, contrasts)
+    return root
 
 
 def is_near_in_contrasts(setup: Setup, root: Root, cov: Array) -> Flag:

@@ -12,7 +12,7 @@ from jaxroot.core.arrays import Array, Flag, Scalar, all_finite, epsilon, pick, 
 from jaxroot.methods.base import Point
 
 _MAX_TRIES = 30
-_FACTORS = 2.0**2 ** np.arange(6)  # 2, 4, 16, 256, …: a start may be wrong by any power of ten
+_FACTORS = np.exp2([1, 2, 4, 8, 16, 32])  # a start may be wrong by any power of ten
 
 
 class Line(NamedTuple):

@@ -39,9 +39,8 @@ class About(NamedTuple):
 class Form(NamedTuple):
     about: About
     tree: PyTree
-    places: tuple[
-        tuple[int, int | None, tuple[int, ...]], ...
-    ]  # each leaf's array, its start there, and its shape
+    # Each leaf's array, its start there, and its shape.
+    places: tuple[tuple[int, int | None, tuple[int, ...]], ...]
 
 
 @jax.tree_util.register_dataclass
