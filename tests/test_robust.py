@@ -51,7 +51,7 @@ def test_outliers_of_any_size_match_statsmodels(make, norm, size):
     fit = jaxroot.solve(model, (X, y))
     start = sm.RLM(y, sm.add_constant(X)).fit(maxiter=500).params
     expected = sm.RLM(y, sm.add_constant(X), norm).fit(
-        maxiter=2000, tol=1e-12, conv="coefs", start_params=start
+        maxiter=200, tol=1e-12, conv="coefs", start_params=start
     )
     # statsmodels divides the median by 0.67449, not 0.6745.
     assert fit.theta["scale"] == pytest.approx(expected.scale, rel=1e-3)

@@ -18,7 +18,7 @@ from jaxroot.equations.base import Model
 from jaxroot.models.checks import average, check_each
 from jaxroot.models.families import LINKS, Multinomial
 from jaxroot.models.generalised import glm
-from jaxroot.models.linear import LinearModel, Penalised
+from jaxroot.models.linear import LinearModel, Penalised, Regression
 from jaxroot.models.parametric import Parametric
 
 _MOST_CLASSES = 100  # that are read off the data
@@ -78,9 +78,21 @@ class Logistic(LinearModel):
         return _labels_at(positive, self.classes or (0, 1))
 
 
+class _Multiclass(Regression):
+    def predict_proba(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
+        """The (rows, K) probabilities, with the classes in their order."""
+        return super().predict(theta, X, offset)
+
+    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
+        """The likeliest class for each row of X, from among the model's `classes`."""
+        if not self.classes:
+            raise ValueError("To predict labels, give the model `classes=`; or use predict_proba.")
+        return _labels_at(jnp.argmax(self.predict_proba(theta, X, offset), axis=1), self.classes)
+
+
 @settings
 @dataclass(frozen=True)
-class Softmax(LinearModel):
+class Softmax(_Multiclass, LinearModel):
     classes: tuple[Any, ...] = static(())
     reference: bool = static(True)
 
@@ -133,21 +145,13 @@ class Softmax(LinearModel):
     def cause(self, theta: PyTree, blame: PyTree, moments: Callable[..., Array]) -> str | None:
         return _empty_class(self, lambda y: jnp.arange(len(self.classes)) == y, moments)
 
-    def predict_proba(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
-        """The (rows, K) probabilities, with the classes in their given order."""
-        return super().predict(theta, X, offset)
-
-    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
-        """The likeliest class for each row of X."""
-        return _labels_at(jnp.argmax(self.predict_proba(theta, X, offset), axis=1), self.classes)
-
     def _logits(self, eta: Array) -> Array:
         return jnp.pad(eta, [(0, 0)] * (eta.ndim - 1) + [(int(self.reference), 0)])
 
 
 @settings
 @dataclass(frozen=True)
-class Ordered(Parametric):
+class Ordered(_Multiclass, Parametric):
     """y is recoded as a flag for each class, so that a row's shape tells how many there are."""
 
     link: str = static("logit")
@@ -177,16 +181,6 @@ class Ordered(Parametric):
     def expected(self, eta: Array, thresholds: Scalar = 0.0) -> Array:
         """The chance of each class, along a last axis."""
         return jnp.diff(LINKS[self.link].mean(thresholds - eta[..., None]), prepend=0, append=1)
-
-    def predict_proba(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
-        """The (rows, K) probabilities, from the lowest class to the highest."""
-        return super().predict(theta, X, offset)
-
-    def predict(self, theta: PyTree, X: ArrayLike, offset: ArrayLike | None = None) -> Array:
-        """The likeliest class for each row of X, from among the model's `classes`."""
-        if not self.classes:
-            raise ValueError("To predict labels, give the model `classes=`; or use predict_proba.")
-        return _labels_at(jnp.argmax(self.predict_proba(theta, X, offset), axis=1), self.classes)
 
     def start(self, row: PyTree, theta: PyTree) -> tuple[PyTree, None]:
         """No slopes, and thresholds that match the share of each class."""

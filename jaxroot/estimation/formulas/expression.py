@@ -160,9 +160,7 @@ class Expression:
             return not FILLING.isdisjoint([code.called_name(call), *names])
 
         chosen = [one for one in code.branches(body) if isinstance(one, ast.Name)]
-        parts = (
-            [one for one in ast.iter_child_nodes(body) if one not in chosen] if chosen else [body]
-        )
+        parts = [x for x in ast.iter_child_nodes(body) if x not in chosen] if chosen else [body]
         needed = {name for part in parts for name in code.columns_in(part, self._shifts)}
         filled = (code.columns_in(call) for call in code.calls(body) if fills(call))
         return set(self.columns) - needed.difference(*filled)

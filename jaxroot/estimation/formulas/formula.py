@@ -110,9 +110,8 @@ class Formula:
         """The columns of the design that depend on a variable, and their places in `names`."""
         blocks = self._blocks_using[variable]
         terms = dict.fromkeys(block.term for block in blocks)
-        return Design(tuple(blocks), self.design.omitted), [
-            place for term in terms for place in self.terms[term]
-        ]
+        places = [place for term in terms for place in self.terms[term]]
+        return Design(tuple(blocks), self.design.omitted), places
 
     def columns_of(self, terms: str | Sequence[str]) -> list[int]:
         """The places in `names` of some terms' columns. `g` will do for `C(g)`."""

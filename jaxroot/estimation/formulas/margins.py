@@ -316,10 +316,8 @@ def _groups(frame: Frame, by: Sequence[str]) -> Iterator[tuple[tuple[PyTree, ...
     for rows in np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1]):
         part = frame.take(rows).copy()
         firsts = (part[name].iloc[:1] for name in by)
-        yield (
-            tuple((x.cat.codes[0] if hasattr(x, "cat") else 0, x.tolist()[0]) for x in firsts),
-            part,
-        )
+        key = tuple((x.cat.codes[0] if hasattr(x, "cat") else 0, x.tolist()[0]) for x in firsts)
+        yield key, part
 
 
 def _ratios(means: np.ndarray, variables: Sequence[_Variable]) -> np.ndarray:

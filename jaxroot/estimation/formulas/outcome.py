@@ -95,9 +95,8 @@ def refuse_times_as_terms(parsed: Parsed, frame: Frame) -> None:
     *start, stop, event = outcome.values(frame).data.T
     events = np.unique(stop[event == 1])
     is_split = start and all(events.searchsorted(start[0], "right") >= events.searchsorted(stop))
-    for columns in map(
-        columns_in, getattr(outcome.tree.body, "args", [])[-1 if is_split else -2 :]
-    ):
+    unknown = getattr(outcome.tree.body, "args", [])[-1 if is_split else -2 :]
+    for columns in map(columns_in, unknown):
         for term in (one for one in parsed.terms if columns and columns <= parsed.columns_of(one)):
             raise ValueError(
                 f"`{':'.join(term)}` uses `{min(columns)}`, which is part of the outcome. For an "
@@ -149,9 +148,8 @@ def _check_ranks(H: Model, summary: FactorSummary, name: str) -> None:
     levels = summary.factor.levels or ()
     if len(levels) > _MOST_RANKS and not H.classes:
         raise ValueError(f"`{name}` has {len(levels):,} values, too many for classes. Group them.")
-    if not (H.classes or summary.order) and any(
-        isinstance(one, str) for one in summary.seen.values()
-    ):
+    is_text = any(isinstance(one, str) for one in summary.seen.values())
+    if is_text and not (H.classes or summary.order):
         raise ValueError(
             f"`{name}` holds text, whose order is unknown: {listing(levels)}. List them from the "
             "lowest, as in ordered(classes=[...]), or make the column an ordered Categorical."

@@ -162,11 +162,9 @@ class FormulaSample(Sample):
             for part in [frame] if effects and len(frame) else frame.chunks():
                 X = formula.design.row_maker(formula.factors, part, float)(slice(None))
                 X = np.c_[np.ones((len(X), int(formula.adds_intercept))), X]
-                factors = factors_of(formula.effect_ids(part), every := np.ones(len(X), bool))
-                yield (
-                    X,
-                    Projection(dummies_for(factors), 1.0 * every).residuals(X) if effects else X,
-                )
+                ones = np.ones(len(X))
+                factors = factors_of(formula.effect_ids(part), ones > 0)
+                yield X, Projection(dummies_for(factors), ones).residuals(X) if effects else X
 
     @property
     def id_roles(self) -> dict[str, PyTree]:

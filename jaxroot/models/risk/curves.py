@@ -40,11 +40,9 @@ class CurveErrors(NamedTuple):
     def variances(self, slots: np.ndarray, counts: np.ndarray, X: np.ndarray) -> np.ndarray:
         """For each row of X, and each Λ that is the sum of the first `counts` of the `slots`."""
         distinct, back = np.unique(counts, return_inverse=True)
-        blocks = np.array_split(
-            distinct, min(len(distinct) * len(self.X) // _HELD + 1, len(distinct))
-        )
+        count = min(len(distinct) * len(self.X) // _HELD + 1, len(distinct))
         moves = None if self.units is None else self._moves_of_beta(self.units)
-        parts = [self._terms(slots, block, moves) for block in blocks]
+        parts = [self._terms(slots, block, moves) for block in np.array_split(distinct, count)]
         own, shared, centre = map(np.concatenate, zip(*parts, strict=True))
         pulled = shared - centre @ self.cov
         at_zero = own - np.sum(centre * (shared + pulled), axis=1)
