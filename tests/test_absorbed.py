@@ -263,7 +263,7 @@ def test_a_separating_regressor_is_named():
     x = pd.DataFrame({"price": X[:, 0], "ban": 1.0 * ((COUNTS == 0) & (YEAR == 0))})
     failed = jaxroot.solve(POISSON, Absorbed((x, COUNTS), FIRM), throw=False)
     assert failed.status == jaxroot.Status.SEPARATION
-    assert "runs to infinity in ban." in failed.message
+    assert "runs to infinity in ban." in failed.message and failed.passes < 50
     with pytest.raises(jaxroot.SolveError, match="no finite root"):
         jaxroot.solve(models.logistic(), Absorbed((X, ETA > 0), (FIRM, YEAR)))
 

@@ -77,6 +77,16 @@ def test_a_dispersion_that_fades_into_rounding_is_no_root(H):
     assert_allclose(np.exp(solve(H, y, start).theta["dispersion"]), peer.params[1], rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_overdispersed_counts_with_a_group_of_zeros_are_separated(dtype):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X = np.column_stack([rng.normal(size=200), np.arange(200) % 7 == 0]).astype(dtype)
+        y = rng.poisson(np.exp(1 + X[:, 0] / 2) * rng.gamma(1, size=200)) * (1 - X[:, 1])
+        fit = solve(models.negative_binomial(intercept=True), (X, y.astype(dtype)), throw=False)
+        assert "runs to infinity in x[1]." in fit.message and fit.passes < 100
+
+
 def test_predictions_check_the_index():
     X = pd.DataFrame({"x": [1.0, 2.0, 3.0]})
     offset = pd.Series([10.0, 20.0, 30.0])

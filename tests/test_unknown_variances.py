@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 from problems import linear_H
 
-from jaxroot import Weighted, bootstrap, estimate, gmm, models, sandwich, solve
+from jaxroot import Weighted, bootstrap, estimate, gmm, models, sandwich, solve, stack
 
 RNG = np.random.default_rng(0)
 ARM, AGE, NOISE = np.arange(120) % 2, RNG.normal(size=120), RNG.normal(size=120)
@@ -48,6 +48,19 @@ def test_a_level_that_one_row_has(method):
     found = METHODS[method](linear_H, *fit(LEVELS))
     assert np.isnan(found.stderr[2]) and "Row 7 has leverage 1" in found.summary()
     np.testing.assert_allclose(found.stderr[:2], by_hand(LEVELS, np.arange(120))[:2], 0.06)
+
+
+def test_a_contrast_in_a_stack_neither_hides_that_row_nor_suggests_one(monkeypatch):
+    def errors(X):
+        H = stack(
+            line=lambda row, theta: linear_H(row, theta["line"]),
+            gap=lambda _, theta: theta["line"][1] - theta["line"][0] - theta["gap"],
+        )
+        return sandwich(H, (X, Y), solve(H, (X, Y), {"line": np.zeros(3)})).stderr
+
+    assert np.isnan(errors(LEVELS)["line"]).tolist() == [False, False, True]
+    monkeypatch.delattr("jaxroot.inference.leverage.Leverage.screened")
+    np.testing.assert_allclose(errors(ARMS)["line"], by_hand(ARMS, np.arange(120)))
 
 
 def test_that_row_is_numbered_as_in_a_table_that_has_gaps():

@@ -82,6 +82,16 @@ class Problem:
     def is_penalised(self) -> bool:
         return self.region is not None and self.region.l1 is not None
 
+    @property
+    def reads_no_row(self) -> np.ndarray:
+        """For each equation, whether it is in a block of a stack that has only parameters in it."""
+        found = np.zeros(self.size, bool)
+        for block in self.structure.blocks:
+            found[block.places] = not any(
+                Equation(block.equation, self.equation.sparse).used_leaves()
+            )
+        return found
+
     def held(self, theta: Array, for_matrices: bool = True) -> "Problem":
         """An ordinary problem with the same sums at `theta`. It is this one if H holds nothing."""
         if not self.holds:

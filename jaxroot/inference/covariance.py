@@ -230,12 +230,14 @@ def _by_sums(
         ]
     else:
         terms = dependence.terms(influence)
-    suspects = []
+    # An equation such as a contrast's has no noise, and that is no row's doing.
+    is_exact = root.problem.reads_no_row & (root.basis is None)
+    means, suspects = root.means._replace(meat=root.means.meat + np.diag(is_exact)), []
     for way, term in zip(dependence.units, terms, strict=False):
         # A penalty or a correction leaves residuals, and effects spread one unit's over others.
         is_hidden = (root.problem.structure.unique and rule.power < 1) or bool(rule.power and way)
         is_spread = ~xp.array(way.nested).all() if way else setup.nuisance.count(()) > 1
-        is_plain = is_suspect(way, term.squares, influence, root.means, margin(root.check))
+        is_plain = is_suspect(way, term.squares, influence, means, margin(root.check))
         suspects.append(is_plain | is_hidden | is_spread)
     return terms, search(dependence.units, suspects, leverage_of, readout), []
 

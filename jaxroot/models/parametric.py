@@ -229,8 +229,9 @@ def log_beta(a: Array, b: Array) -> Array:
 def log_negative_binomial(y: Array, eta: Array, alpha: Array) -> Array:
     """For the mean exp(η). Nothing is divided by α, so it tends smoothly to the Poisson's."""
     small, mean = alpha / (1 + 8 * alpha), jnp.exp(eta)
-    below, j = (1 / mean + alpha) * (y + 1), jnp.arange(8, dtype=y.dtype)
-    odds, excess = (1 + (y + 8) * alpha) / below, (1 + 7 * alpha - (y + 1) / mean) / below
+    inverse = 1 / jnp.where(y > 0, mean, 1)  # a zero has no use for it, and its mean may underflow
+    below, j = (inverse + alpha) * (y + 1), jnp.arange(8, dtype=y.dtype)
+    odds, excess = (1 + (y + 8) * alpha) / below, (1 + 7 * alpha - (y + 1) * inverse) / below
     # For large counts the odds are near 1, and for a tiny mean near 0. This holds digits at both.
     log_odds = 2 * jnp.arcsinh(excess / (2 * jnp.sqrt(odds)))
     shares = _log1p_over(jnp.stack([y * small, alpha * mean]))

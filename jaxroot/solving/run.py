@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, Scalar, all_finite, epsilon, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, all_finite, epsilon, ratio, xp
 from jaxroot.core.control import (
     Driver,
     choose,
@@ -395,7 +395,8 @@ def _fades(problem: Problem, task: Task, run: Run, is_asked: Array) -> Array:
 
     def vanishes() -> Array:
         ahead = problem.value(theta + task.reach * xp.where(faded, way, 0))
-        return xp.all((ahead == 0) | ~faded)
+        left = ratio(ahead, value)  # centring on absorbed effects can leave a trace of rounding
+        return xp.all(((left >= 0) & (left <= eps**0.5)) | ~faded)
 
     return when(is_asked & faded.any(), vanishes, np.False_)
 

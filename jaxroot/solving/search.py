@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, epsilon, solve_upper
+from jaxroot.core.arrays import Array, epsilon, solve_upper, xp
 from jaxroot.core.control import Driver, choose, when
 from jaxroot.core.status import Status
 from jaxroot.equations.base import Structure
@@ -67,7 +67,10 @@ def warm_up(problem: Problem, start: Array, limits: Limits) -> tuple[Array, Arra
             easier = replace(problem.with_function(function), structure=Structure())
             rough = limits._replace(tol=1e-3, max_steps=None)
             outcome = _in_any_basis(run_method, plainest(problem), easier, theta, rough)
-            theta, passes = outcome.theta, passes + outcome.passes
+            # From where they have faded already, the next run could not see equations fade.
+            ran_off = outcome.blame > 0.01 * outcome.blame.max()
+            theta = xp.where(ran_off & (outcome.status == Status.SEPARATION), theta, outcome.theta)
+            passes += outcome.passes
         return theta, passes
 
     is_wanted = bool(problem.structure.starts) and (start == 0).all()
