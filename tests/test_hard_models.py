@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import QuantileRegressor
 
 import jaxroot
-from jaxroot import SolveError, Status, Weighted, models, solve
+from jaxroot import Grouped, SolveError, Status, Weighted, models, solve
 
 
 def instrumented(Z):
@@ -78,13 +78,22 @@ def test_a_dispersion_that_fades_into_rounding_is_no_root(H):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_overdispersed_counts_with_a_group_of_zeros_are_separated(dtype):
+@pytest.mark.parametrize("kind", ["negative binomial", "tweedie", "poisson GEE", "binomial GEE"])
+def test_a_group_of_zeros_is_soon_found_to_be_separated(kind, dtype):
+    """A GEE's working correlation often leaves such data a root, which means nothing."""
     for seed in range(4):
         rng = np.random.default_rng(seed)
         X = np.column_stack([rng.normal(size=200), np.arange(200) % 7 == 0]).astype(dtype)
-        y = rng.poisson(np.exp(1 + X[:, 0] / 2) * rng.gamma(1, size=200)) * (1 - X[:, 1])
-        fit = solve(models.negative_binomial(intercept=True), (X, y.astype(dtype)), throw=False)
-        assert "runs to infinity in x[1]." in fit.message and fit.passes < 100
+        y = rng.poisson(np.exp(X[:, 0] / 2) * rng.gamma(1, size=200)) * (1 - X[:, 1])
+        data = X, (y > 0 if kind == "binomial GEE" else y).astype(dtype)
+        if kind.endswith("GEE"):
+            model, data = models.gee(kind[:-4], intercept=True), Grouped(data, np.arange(200) // 5)
+        elif kind == "tweedie":
+            model = models.glm("tweedie", power=1.5, intercept=True)
+        else:
+            model = models.negative_binomial(intercept=True)
+        fit = solve(model, data, throw=False)
+        assert "runs to infinity in x[1]." in fit.message and fit.passes < 50
 
 
 def test_predictions_check_the_index():

@@ -255,7 +255,9 @@ class Tweedie(Family):
 
     def loss(self, eta: Array, y: Array) -> Array:
         log_mean, p = self.link.log_mean(eta), self.shape
-        return jnp.exp((2 - p) * log_mean) / (2 - p) - y * jnp.exp((1 - p) * log_mean) / (1 - p)
+        # Under separation the mean of some zeros underflows, which would give 0·∞.
+        floored = jnp.maximum(log_mean, jnp.where(y == 0, -40, -np.inf))
+        return jnp.exp((2 - p) * log_mean) / (2 - p) - y * jnp.exp((1 - p) * floored) / (1 - p)
 
 
 class Steep(Tweedie):

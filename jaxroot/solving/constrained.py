@@ -145,9 +145,9 @@ class Optima:
             indicators_of(problem.equation).steps and possibly(jumping(problem, start).any())
         ):
             return _either_way(problem, region, start, limits, self._method.names)
-        start, passes = warm_up(problem, start, limits)
+        warm = warm_up(problem, start, limits)
         search = self._by_working_sets if self._method.wide else self._directly
-        return search(problem, region, region.clip(start), limits).after(passes)
+        return search(problem, region, region.clip(warm.theta), limits).after(warm.passes)
 
     def _directly(self, problem: Problem, region: Region, start: Array, limits: Limits) -> Outcome:
         problem, last, run = replace(problem, region=region), self._run, None
@@ -235,8 +235,8 @@ def _either_way(
     method = _active_set(problem)
     if problem.equation.has_loss:
         return find_root(replace(problem, region=region), start, method, limits)
-    start, passes = warm_up(problem, start, limits)
-    start = region.clip(start)
+    warm = warm_up(problem, start, limits)
+    start, passes = region.clip(warm.theta), warm.passes
     is_gradient = not problem.diagonal or problem.is_symmetric(start)
     insist(
         is_gradient,

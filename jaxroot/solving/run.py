@@ -393,8 +393,16 @@ def _fades(problem: Problem, task: Task, run: Run, is_asked: Array) -> Array:
     way, eps = theta - task.start, epsilon(theta)
     faded = (now < eps * first) & (xp.abs(value) < eps**0.5 * first * xp.abs(way))
 
+    def look(reach: Array) -> tuple[Array, Array]:
+        return reach / 5, problem.value(theta + reach * xp.where(faded, way, 0))
+
     def vanishes() -> Array:
-        ahead = problem.value(theta + task.reach * xp.where(faded, way, 0))
+        # Where a mean underflows H is often 0·∞, so the look is shortened until it sees a number.
+        _, ahead = problem.driver.loop(
+            lambda last: (last[0] > 1) & ~all_finite(last[1]),
+            lambda last: look(last[0]),
+            (theta.dtype.type(1) * task.reach, value * np.nan),
+        )
         left = ratio(ahead, value)  # centring on absorbed effects can leave a trace of rounding
         return xp.all(((left >= 0) & (left <= eps**0.5)) | ~faded)
 

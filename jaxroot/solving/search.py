@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, epsilon, solve_upper, xp
+from jaxroot.core.arrays import Array, epsilon, solve_upper
 from jaxroot.core.control import Driver, choose, when
 from jaxroot.core.status import Status
 from jaxroot.equations.base import Structure
@@ -46,11 +46,16 @@ def find_root(problem: Problem, start: Array, method: Method | None, limits: Lim
         return solve_in_order(find_root, problem, start, limits)
     if problem.region:  # which has had its start
         return _attempt(method, problem, start, limits)
-    start, passes = warm_up(problem, start, limits)
-    if is_as_given(method):
-        return run_method(method, problem, start, limits).after(passes)
+    warm = warm_up(problem, start, limits)
     search = _in_two_attempts if _can_restart(problem) else _attempt
-    return search(method, problem, start, limits).after(passes)
+    search = run_method if is_as_given(method) else search
+
+    def go_on() -> Outcome:
+        return search(method, problem, warm.theta, limits).after(warm.passes)
+
+    # Data that separate the easier equations separate these. Any root that a working correlation
+    # then leaves is an artefact.
+    return when(warm.status != Status.SEPARATION, go_on, warm)
 
 
 def is_as_given(method: Method) -> bool:
@@ -58,23 +63,19 @@ def is_as_given(method: Method) -> bool:
     return method.stochastic or getattr(method, "step", None) is not None
 
 
-def warm_up(problem: Problem, start: Array, limits: Limits) -> tuple[Array, Array]:
-    """Replace a start of zeros by the root of a model's easier equations, and count the passes."""
+def warm_up(problem: Problem, start: Array, limits: Limits) -> Outcome:
+    """Replace a start of zeros by the root of a model's easier equations."""
 
-    def solve() -> tuple[Array, Array]:
-        theta, passes = start, np.float32(0)
+    def solve() -> Outcome:
+        last, rough = Outcome.unmade(start), limits._replace(tol=1e-3, max_steps=None)
         for function in problem.structure.starts:
             easier = replace(problem.with_function(function), structure=Structure())
-            rough = limits._replace(tol=1e-3, max_steps=None)
-            outcome = _in_any_basis(run_method, plainest(problem), easier, theta, rough)
-            # From where they have faded already, the next run could not see equations fade.
-            ran_off = outcome.blame > 0.01 * outcome.blame.max()
-            theta = xp.where(ran_off & (outcome.status == Status.SEPARATION), theta, outcome.theta)
-            passes += outcome.passes
-        return theta, passes
+            found = _in_any_basis(run_method, plainest(problem), easier, last.theta, rough)
+            last = found.after(last.passes)
+        return last
 
     is_wanted = bool(problem.structure.starts) and (start == 0).all()
-    return when(is_wanted, solve, (start, np.float32(0)))
+    return when(is_wanted, solve, Outcome.unmade(start))
 
 
 def _can_restart(problem: Problem) -> bool:

@@ -49,7 +49,8 @@ def solve_in_epochs(problem: Problem, start: Array, method: Stochastic, limits: 
     problem, budget = _budget(affordable(problem), method, limits)
     is_tuned = isinstance(method, SGD) and method.tunes_itself
     has_pilot = is_tuned and not problem.diagonal
-    start, spent = (start, 0) if has_pilot else warm_up(problem, start, limits)
+    warm = Outcome.unmade(start) if has_pilot else warm_up(problem, start, limits)
+    start, spent = warm.theta, warm.passes
     updater = Updater(problem, method)
     is_eager = updater.on_host  # a trace would compile every fallback, used or not
     checker = replace(checker_for(problem, start, is_tuned), tol=limits.tol, screens=is_eager)

@@ -188,7 +188,7 @@ def safe_step(setup: Setup, method: SGD) -> float | None:
     """The mean-square limit: the lesser of those at the start and at a sample's root."""
     problem = replace(setup.problem, source=drawn(setup.problem.source, method.key))
     k = method.batch_size
-    start, _ = warm_up(problem, setup.theta, Limits())
+    start = warm_up(problem, setup.theta, Limits()).theta
     if problem.size > _EXACT:
         # For one sample the limit is about 2/trace, and summing k of them divides it by k at most.
         diagonal = problem.by_diagonal().measure(start, "jacobian").jacobian
