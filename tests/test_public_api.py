@@ -64,9 +64,10 @@ def test_the_listing_is_the_interface():
 def test_a_plain_solve_loads_no_extra_and_leaves_x64_alone():
     extras = "{'formulaic', 'matplotlib', 'pandas', 'pyarrow', 'tqdm', 'scipy.stats', 'sklearn'}"
     extras += ".union(['jax.experimental.pallas', 'scipy.sparse'])"
-    check = f"assert not {extras} & set(sys.modules) and not jax.config.jax_enable_x64"
+    before = "import sys, scipy.linalg; before = set(sys.modules)"  # older ones load scipy.sparse
+    check = f"assert not {extras} & set(sys.modules) - before and not jax.config.jax_enable_x64"
     fit = "jaxroot.solve(lambda x, mean: x - mean, [1, 2, 6], 0.0)"
-    command = [sys.executable, "-c", f"import sys, jax, jaxroot; {fit}; {check}"]
+    command = [sys.executable, "-c", f"{before}; import jax, jaxroot; {fit}; {check}"]
     assert subprocess.run(command, cwd=LISTING.parents[1]).returncode == 0
 
 
