@@ -55,6 +55,10 @@ class Newton(FullBatch):
 
     def review(self, memory: NewtonState, view: View, trial: Point) -> tuple[NewtonState, Review]:
         line, accept, failed = memory.line.judge(view.point, trial, _worse(memory, view, trial))
+        # A search that has to cut its step down to θ's last digits is following rounding in G.
+        move, size = xp.abs(trial.theta - view.point.theta), xp.abs(trial.theta)
+        is_idle = accept & (line.step < 1) & xp.all(move <= epsilon(size) ** 0.75 * size)
+        accept, failed = accept & ~is_idle, failed | is_idle
         was_damped = accept & (memory.attempt > _NEWTON)
         damping = xp.where(was_damped, memory.damping / (4 * line.step), memory.damping)
         attempt = xp.where(accept, _NEWTON, memory.attempt + failed)
