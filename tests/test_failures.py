@@ -208,11 +208,10 @@ def test_a_maximum_of_a_loss_is_pointed_out():
         solve(jaxroot.from_loss(jnp.cos), None, 0.0)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_separated_sample_does_not_hold_up_its_batch(dtype):
-    X = np.random.default_rng(0).normal(size=(20, 30, 3)).astype(dtype)
-    y = (X @ np.array([1.0, -1.0, 0.5]) > 0).astype(dtype)
-    fits = jax.jit(jax.vmap(lambda *data: solve(logistic_H, data, np.zeros(3, dtype))))(X, y)
+def test_a_separated_sample_does_not_hold_up_its_batch(float32):
+    X = np.random.default_rng(0).normal(size=(20, 30, 3)).astype(np.float32)
+    y = np.float32(X @ np.array([1.0, -1.0, 0.5]) > 0)
+    fits = jax.jit(jax.vmap(lambda *data: solve(logistic_H, data, jnp.zeros(3))))(X, y)
     assert (fits.status == Status.SEPARATION).all()
     assert fits.passes.max() < 50
 

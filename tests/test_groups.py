@@ -246,6 +246,17 @@ def test_conditional_logistic():
         solve(model, Grouped((X, 2 * y), ids))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_gives_separated_sets_no_root(dtype):
+    rng, ids = np.random.default_rng(0), np.arange(60) // 4
+    x, flag, y = rng.normal(size=(100, 60)), *(rng.random((2, 100, 60)) < [[[0.2]], [[0.5]]])
+    y = np.concatenate([y[:50] & ~flag[:50], y[50:] | flag[50:]])
+    fit = jax.vmap(lambda X, y: solve(models.conditional_logistic(), Grouped((X, y), ids)))
+    fits = jax.jit(fit)(np.stack([x, flag], axis=-1).astype(dtype), y.astype(dtype))
+    assert (fits.status == jaxroot.Status.SEPARATION).all() and fits.passes.max() < 30
+
+
 def test_one_case_in_each_set_is_a_stratified_cox_model(float32):
     X, y, ids = sample(EVEN + 1)
     x, case = np.float32(X[:, 1]), y == pd.Series(y).groupby(ids).transform("max").to_numpy()

@@ -79,7 +79,10 @@ class ConditionalLogistic(OnGroups, Relative):
         most = len(mask) // 2 if self.most is None else min(self.most, len(mask) // 2)
         given = sign * eta, chosen, mask
         loss, slopes = _by_inversion(*given) if most > _FEW_CHOSEN else _by_recursion(*given, most)
-        return self.penalised(theta, -sign * slopes @ X, loss)
+        # Under separation one set's rounding could cancel another's fading score, and pass for a
+        # root. Adding a large number and taking it away turns both into zero.
+        large = 32 * jnp.sqrt(mask @ X**2 + np.finfo(X.dtype).tiny)
+        return self.penalised(theta, (large - sign * slopes @ X) - large, loss)
 
     def check(self, y: Array, whole: bool) -> None:
         check_each(y, is_flag, "A case is 1, and a control 0")
