@@ -143,6 +143,11 @@ def choose(flag: Flag, yes: T, no: T) -> T:
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), yes, no)
 
 
+def once(tree: T) -> T:
+    """For values with many readers, in each of which XLA would compile them afresh."""
+    return on_tracers(lax.optimization_barrier, tree)
+
+
 def surely(flag: Flag) -> bool:
     """Whether `flag` is known now to be true."""
     return not is_traced(flag) and bool(flag)

@@ -18,6 +18,7 @@ from jaxroot.core.control import (
     Driver,
     choose,
     on_host,
+    once,
     possibly,
     select,
     surely,
@@ -234,7 +235,7 @@ def _review(
     memory = jax.tree.map(
         lambda new, old: new if np.ndim(new) == 2 else choose(begun, new, old), memory, run.memory
     )
-    said = Review(*(np.True_ & flag for flag in choose(begun, said, Review(True))))
+    said = once(Review(*(np.True_ & flag for flag in choose(begun, said, Review(True)))))
     view = run.view._replace(
         point=choose(said.accept, trial, run.view.point),
         steps=run.view.steps + (said.accept & begun),
