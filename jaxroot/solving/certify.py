@@ -9,7 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxroot.core.arrays import Array, all_finite, epsilon, irregular, or_one, pick, ratio, xp
+from jaxroot.core.arrays import (
+    Array,
+    Scalar,
+    all_finite,
+    epsilon,
+    irregular,
+    or_one,
+    pick,
+    ratio,
+    xp,
+)
 from jaxroot.core.control import choose, loop, select, surely, when
 from jaxroot.core.matrices import Jacobian, distance, equilibrate
 from jaxroot.core.status import Status
@@ -59,6 +69,32 @@ def near_a_root(run: Run) -> Array:
     """
     failure = xp.where(run.halt == SPENT, int(Status.MAX_STEPS), int(Status.NO_ROOT))
     return xp.where(run.found, int(Status.CONVERGED), failure).astype(np.int32)
+
+
+def fades(problem: Problem, run: Run, start: Array, reach: Scalar, is_asked: Array) -> Array:
+    """Whether some equations have all but vanished, and far ahead vanish without crossing zero.
+
+    Such a run could otherwise creep on for a thousand passes, and under `vmap` hold up the rest.
+    """
+    (theta, value, _), matrices = run.view.point, (run.first_jacobian, run.view.jacobian.matrix)
+    first, now = (xp.abs(A if problem.diagonal else xp.diagonal(A)) for A in matrices)
+    way, eps = theta - start, epsilon(theta)
+    faded = (now < eps * first) & (xp.abs(value) < eps**0.5 * first * xp.abs(way))
+
+    def look(far: Array) -> tuple[Array, Array]:
+        return far / 5, problem.value(theta + far * xp.where(faded, way, 0))
+
+    def vanishes() -> Array:
+        # Where a mean underflows H is often 0·∞, so the look is shortened until it sees a number.
+        _, ahead = problem.driver.loop(
+            lambda last: (last[0] > 1) & ~all_finite(last[1]),
+            lambda last: look(last[0]),
+            (theta.dtype.type(1) * reach, value * np.nan),
+        )
+        left = ratio(ahead, value)  # centring on absorbed effects can leave a trace of rounding
+        return xp.all(((left >= 0) & (left <= eps**0.5)) | ~faded)
+
+    return when(is_asked & faded.any(), vanishes, np.False_)
 
 
 def is_lost_in_rounding(problem: Problem, run: Run, start: Array) -> Array:

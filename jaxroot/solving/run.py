@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jaxroot.core.arrays import Array, PyTree, Scalar, all_finite, epsilon, ratio, xp
+from jaxroot.core.arrays import Array, PyTree, Scalar, all_finite, xp
 from jaxroot.core.control import (
     Driver,
     choose,
@@ -33,6 +33,7 @@ from jaxroot.data.memory import Whole
 from jaxroot.equations.equation import Means
 from jaxroot.equations.problem import Problem
 from jaxroot.methods.base import FullBatch, Point, Review, View
+from jaxroot.solving.certify import fades
 from jaxroot.solving.nearness import Nearness, nearness, on_face
 from jaxroot.solving.progress import Limits, Moment, Observer
 from jaxroot.solving.status import (
@@ -180,8 +181,9 @@ def iteration(problem: Problem, task: Task, old: Run) -> Run:
         return run
     is_new = run.fresh[0] & ((run.view.steps > old.view.steps) | ~old.fresh[0])
     is_asked = (old.halt == RUNNING) & (run.halt == RUNNING) & is_new & (run.view.steps > 0)
-    fades = select(is_asked, lambda: _fades(problem, task, run, is_asked), np.False_)
-    return run._replace(halt=choose(fades, np.int32(STUCK), run.halt))
+    look_ahead = functools.partial(fades, problem, run, task.start, task.reach, is_asked)
+    has_faded = select(is_asked, look_ahead, np.False_)
+    return run._replace(halt=choose(has_faded, np.int32(STUCK), run.halt))
 
 
 def _parts_of_a_pass(problem: Problem, task: Task, run: Run) -> tuple[Parts, Parts]:
@@ -382,32 +384,6 @@ def _halt(problem: Problem, task: Task, run: Run, said: Review, near: Nearness) 
 def is_fair(residual: Array, stride: int) -> Array:
     """A fair subsample's root is about √stride standard errors from that of all the rows."""
     return residual <= 10 * stride**0.5
-
-
-def _fades(problem: Problem, task: Task, run: Run, is_asked: Array) -> Array:
-    """Whether some equations have all but vanished, and far ahead vanish without crossing zero.
-
-    Such a run could otherwise creep on for a thousand passes, and under `vmap` hold up the rest.
-    """
-    (theta, value, _), matrices = run.view.point, (run.first_jacobian, run.view.jacobian.matrix)
-    first, now = (xp.abs(A if problem.diagonal else xp.diagonal(A)) for A in matrices)
-    way, eps = theta - task.start, epsilon(theta)
-    faded = (now < eps * first) & (xp.abs(value) < eps**0.5 * first * xp.abs(way))
-
-    def look(reach: Array) -> tuple[Array, Array]:
-        return reach / 5, problem.value(theta + reach * xp.where(faded, way, 0))
-
-    def vanishes() -> Array:
-        # Where a mean underflows H is often 0·∞, so the look is shortened until it sees a number.
-        _, ahead = problem.driver.loop(
-            lambda last: (last[0] > 1) & ~all_finite(last[1]),
-            lambda last: look(last[0]),
-            (theta.dtype.type(1) * task.reach, value * np.nan),
-        )
-        left = ratio(ahead, value)  # centring on absorbed effects can leave a trace of rounding
-        return xp.all(((left >= 0) & (left <= eps**0.5)) | ~faded)
-
-    return when(is_asked & faded.any(), vanishes, np.False_)
 
 
 def _placeholders(problem: Problem, theta: Array) -> HeadStart:
