@@ -150,7 +150,7 @@ def _positive(at: Predictors) -> Array:
     return select(flat.any(), repaired, at.curvature)
 
 
-def weights_of(kept: Array, weight: Array) -> Array:
+def normalised(kept: Array, weight: Array) -> Array:
     """With a mean of 1 over the rows that are kept."""
     weight = kept * weight
     return weight * (kept.sum() / or_one(weight.sum()))
@@ -243,7 +243,7 @@ class Within(Hold):
         (part,), (beta, slopes) = site.parts(), site.shared
         if not (roots := site.memory.get("effects")):
             X, y, offset, levels, *entries = part.rows
-            weight = weights_of(part.weight > 0, in_float64(part.weight))
+            weight = normalised(part.weight > 0, in_float64(part.weight))
             dummies = dummies_of(levels.T, self.sizes, entries, weight)
             roots = Roots(Profile(slopes, y, weight, dummies), X, offset)
         eta = roots.eta(beta)

@@ -21,7 +21,7 @@ from jaxroot.absorbed.profile import (
     WithEffects,
     Within,
     like_kept,
-    weights_of,
+    normalised,
 )
 from jaxroot.absorbed.projection import AnyDummies, Projection
 from jaxroot.core.arrays import Array, DType, sum_by, xp
@@ -143,7 +143,7 @@ def absorb(model: Model, table: Table, ids: Mapping[str, Array], on_device: bool
     else:
         leaves[1] = leaves[1][:, 0]
     leaves = [x.astype(dtype, copy=False) if x.dtype.kind == "f" else x for x in leaves]
-    shares, profile, roots = weights_of(kept, weight), None, None
+    shares, profile, roots = normalised(kept, weight), None, None
     if index:
         profile = Profile(index.slopes, leaves[1], shares, dummies)
         roots = Roots(profile, leaves[0], leaves[2])
@@ -179,7 +179,7 @@ def _reduced(
         eta = following(xp.where(xp.isfinite(eta), eta, frozen(offset)), offset)
         rest = [like_kept(y, kept), like_kept(eta, kept)]
 
-    projection, found, noises = Projection(dummies, weights_of(kept, weight)), [], []
+    projection, found, noises = Projection(dummies, normalised(kept, weight)), [], []
     for X in matrices:
         left, before, after = projection.remove(X)
         noise = max(4 * np.finfo(X.dtype).eps if X.dtype.kind == "f" else 0, 1e-13) * before
@@ -221,7 +221,7 @@ def _start(
     """Each row's η for slopes of zero, and the rows that have a finite one at any slopes."""
     edges = index.edges(y)
     kept, alone = informative(dummies, weight > 0, count, edges)
-    profile = Profile(index.slopes, y, weights_of(kept, weight), dummies)
+    profile = Profile(index.slopes, y, normalised(kept, weight), dummies)
     level, guess = index.guess(y, profile.weight)
     # The effects can take whatever part of the offset would overflow the link.
     offset = when(
@@ -234,7 +234,7 @@ def _start(
 
     def settle(state: tuple[Array, ...]) -> tuple[Array, ...]:
         eta, kept, alone, _ = state
-        found = profile._replace(weight=weights_of(kept, weight)).settle(eta, edges)
+        found = profile._replace(weight=normalised(kept, weight)).settle(eta, edges)
         rest = functools.partial(informative, dummies, kept & ~found.running, count, edges)
         kept, more = when(found.running.any(), rest, (kept, alone))
         return found.at.eta, kept, alone | more, found.running.any()

@@ -12,7 +12,7 @@ from jaxroot.core.arrays import Array, DType, contract, irregular
 from jaxroot.core.pytrees import static
 from jaxroot.core.tracing.graph import Graph, Traced
 from jaxroot.data.slab import Batch, weigh
-from jaxroot.data.sparse import SparseRows, dense
+from jaxroot.data.sparse import SparseRows
 from jaxroot.equations.predictors.factoring import Factoring, factor
 from jaxroot.equations.predictors.products import Products, Stages
 
@@ -222,7 +222,7 @@ class Equation:
 
     def _each_row(self, batch: Batch, theta: Array) -> tuple[Array, ...]:
         over_rows = jax.vmap(self.function, in_axes=(0, None), axis_size=len(batch.count))
-        return over_rows([dense(leaf) for leaf in batch.leaves], theta)
+        return over_rows(batch.dense, theta)
 
     def _products(self, batch: Batch, theta: Array) -> Products | None:
         return Products(self.stages, batch, theta) if self.form else None

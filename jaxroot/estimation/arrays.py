@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
-import scipy
 from numpy.typing import ArrayLike
 
 from jaxroot.absorbed.data import Absorbed
@@ -18,6 +17,7 @@ from jaxroot.core.pytrees import theta_of
 from jaxroot.core.tracing.graph import trace
 from jaxroot.data.groups import Grouped
 from jaxroot.data.sampler import Sampler
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import (
     Named,
@@ -324,7 +324,7 @@ def _as_ids(ids: PyTree) -> np.ndarray:
 def _missing_by_column(array: Array) -> Iterator[tuple[int, np.ndarray]]:
     if is_finite_on_device(array):
         return
-    array = array if scipy.sparse.issparse(array) else np.asarray(array).reshape(len(array), -1)
+    array = array if is_sparse(array) else np.asarray(array).reshape(len(array), -1)
     rows, columns = (array != array).nonzero()
     for place in np.unique(columns):
         yield place, np.bincount(rows[columns == place], minlength=array.shape[0]) > 0

@@ -12,6 +12,7 @@ import scipy
 from jaxroot.core.arrays import Array, PyTree
 from jaxroot.core.control import in_float64
 from jaxroot.data.cpu import by_rows
+from jaxroot.data.sparse import is_sparse
 from jaxroot.equations.estimable import Encoded, MeanForm
 from jaxroot.inference.result import Inference
 from jaxroot.models.means import model_with_mean
@@ -87,7 +88,7 @@ class Predictor(MeanForm):
         if self.curve:
             return self._on_curve(theta, X)[1]
         first, last = (np.ones((X.shape[0], int(has))) for has in (self.intercept, self.has_extras))
-        if scipy.sparse.issparse(X):
+        if is_sparse(X):
             return scipy.sparse.hstack([first, X, last], format="csr")
         return np.column_stack([first, X, last])
 

@@ -12,6 +12,7 @@ import scipy
 from jaxroot.absorbed.data import Absorbed
 from jaxroot.core.arrays import Array, PyTree, Scalar
 from jaxroot.core.tracing.programs import precisely
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.stream import Stream
 from jaxroot.data.weighted import Weighted
 from jaxroot.equations.estimable import Encoded
@@ -105,7 +106,7 @@ def _each_trial(rows: Encoded, role: str) -> Weighted:
     shares = np.concatenate([np.where(y > 0, y, 1), np.where(y > 0, 1 - y, 0)])
 
     def twice(part: Array | None) -> Array | None:
-        if scipy.sparse.issparse(part):
+        if is_sparse(part):
             return scipy.sparse.vstack([part, part], format="csr")
         return None if part is None else np.concatenate([np.asarray(part)] * 2)
 

@@ -18,7 +18,6 @@ from jaxroot.core.tracing.graph import Traced, trace
 from jaxroot.data.groups import as_ids, factorize
 from jaxroot.data.processes import Cluster
 from jaxroot.data.slab import Batch
-from jaxroot.data.sparse import dense
 from jaxroot.data.tables.frames import check_same_index, column_names, columns_of
 from jaxroot.data.tables.table import is_typed_out
 from jaxroot.equations.setup import Setup
@@ -137,7 +136,7 @@ def _from_rows(function: Callable[[PyTree], PyTree], setup: Setup) -> list[Array
 
 
 def _each_row(function: Traced, batch: Batch) -> PyTree:
-    return jax.vmap(function)([dense(leaf) for leaf in batch.leaves])
+    return jax.vmap(function)(batch.dense)
 
 
 def _intersection(setup: Setup, ids: tuple[Array, ...], keys: Sequence[Array]) -> Grouping:

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
@@ -20,6 +19,7 @@ from jaxroot.core.arrays import Array, PyTree, all_finite, xp
 from jaxroot.core.checks import WIDE, refuse_wide
 from jaxroot.core.control import as_numbers, insist, is_traced, on_host
 from jaxroot.core.pytrees import Layout
+from jaxroot.data.sparse import is_sparse
 from jaxroot.equations.names import Names, names_of
 
 _HELD = 2**26  # numbers in a matrix of contrasts
@@ -139,7 +139,7 @@ def _likely_places(name: str, names: Names) -> Iterator[int]:
 
 def checked_matrix(matrix: ArrayLike, size: int) -> Array:
     """One row for each linear combination of the parameters."""
-    if scipy.sparse.issparse(matrix):
+    if is_sparse(matrix):
         refuse_many(matrix.shape[0] if matrix.ndim == 2 else 1, size)
         matrix = matrix.toarray()
     matrix = xp.atleast_2d(as_numbers(matrix).astype(float))

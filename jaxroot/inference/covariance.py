@@ -13,7 +13,6 @@ from jaxroot.core.arrays import Array, PyTree, Scalar, epsilon, irregular, or_on
 from jaxroot.core.control import in_float64, insist, largest, on_host
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch
-from jaxroot.data.sparse import dense
 from jaxroot.equations.base import Likelihood, RowFunction
 from jaxroot.equations.basis import in_basis
 from jaxroot.equations.setup import Setup, trace_on_rows
@@ -373,5 +372,5 @@ def _with_working_model(
 
 
 def _weighted_sum(batch: Batch, function: Traced, theta: Array) -> Array:
-    each = jax.vmap(function, (0, None))([dense(leaf) for leaf in batch.leaves], theta)
+    each = jax.vmap(function, (0, None))(batch.dense, theta)
     return batch.weight @ jnp.ravel(jax.tree.leaves(each)[0])

@@ -22,7 +22,6 @@ from jaxroot.core.tracing.graph import Node
 from jaxroot.core.tracing.interpreter import interpreted
 from jaxroot.data.slab import Batch, power_of_two
 from jaxroot.data.source import fold_with
-from jaxroot.data.sparse import dense
 from jaxroot.data.tables.table import Table
 from jaxroot.equations.equation import Equation
 from jaxroot.inference.algebra import runs
@@ -145,7 +144,7 @@ def _factors(shared: _Shared, row: list[Array], *, rank: int) -> list[Array]:
 
 
 def _each_factors(rank: int, shared: _Shared, batch: Batch) -> list[Array]:
-    return jax.vmap(functools.partial(_factors, shared, rank=rank))([*map(dense, batch.leaves)])
+    return jax.vmap(functools.partial(_factors, shared, rank=rank))(batch.dense)
 
 
 def _bottleneck(equation: Equation) -> list[Node]:

@@ -47,10 +47,11 @@ def find_root(problem: Problem, start: Array, method: Method | None, limits: Lim
     if problem.region:  # which has had its start
         return _attempt(method, problem, start, limits)
     warm = warm_up(problem, start, limits)
-    search = _in_two_attempts if _can_restart(problem) else _attempt
-    search = run_method if is_as_given(method) else search
 
     def go_on() -> Outcome:
+        if is_as_given(method):
+            return run_method(method, problem, warm.theta, limits).after(warm.passes)
+        search = _in_two_attempts if _can_restart(problem) else _attempt
         return search(method, problem, warm.theta, limits).after(warm.passes)
 
     # Data that separate the easier equations separate these. Any root that a working correlation

@@ -17,7 +17,6 @@ from jaxroot.core.pytrees import settings
 from jaxroot.core.status import Status
 from jaxroot.core.tracing.graph import Traced
 from jaxroot.data.slab import Batch, on_cpu
-from jaxroot.data.sparse import dense
 from jaxroot.equations.basis import QR_PASSES, rebase
 from jaxroot.equations.problem import EVERYTHING, Matrices, Problem
 from jaxroot.methods.anderson import Anderson
@@ -354,5 +353,4 @@ def polished(
 
 
 def _design(regression: Traced, theta: Array, batch: Batch) -> tuple[Array, ...]:
-    rows = [dense(leaf) for leaf in batch.leaves]
-    return *jax.vmap(regression, (0, None))(rows, theta), batch.weight
+    return *jax.vmap(regression, (0, None))(batch.dense, theta), batch.weight

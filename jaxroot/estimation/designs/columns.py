@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
-import scipy
 from numpy.typing import ArrayLike
 
 from jaxroot.core.arrays import Array, PyTree
+from jaxroot.data.sparse import is_sparse
 from jaxroot.data.stream import Stream
 from jaxroot.data.tables.frames import column_names
 from jaxroot.data.tables.table import as_array
@@ -76,7 +76,7 @@ def flags(table: PyTree, role: str, value: NameOrArray) -> np.ndarray:
 
 
 def dense(leaf: ArrayLike) -> np.ndarray:
-    return leaf.toarray() if scipy.sparse.issparse(leaf) else np.asarray(as_array(leaf, "A column"))
+    return leaf.toarray() if is_sparse(leaf) else np.asarray(as_array(leaf, "A column"))
 
 
 def design_at_all_rows(formula: Formula, table: PyTree) -> np.ndarray:
